@@ -1,0 +1,39 @@
+"""The package's own exceptions and warning."""
+
+import inspect
+import warnings
+from pathlib import Path
+
+_PACKAGE = str(Path(__file__).parent.parent)
+
+
+class NotFittedError(RuntimeError):
+    """Something was used before its ``fit``."""
+
+
+class StaleCalibrationError(RuntimeError):
+    """A calibration met weights or parts other than those it was made with."""
+
+
+class NoRowsError(ValueError):
+    """There was nothing to learn from."""
+
+
+class BadRowsError(ValueError):
+    """Some rows hold unusable values. Its args: the problem, their count, the first, the remedy."""
+
+    def __str__(self) -> str:
+        problem, count, first, remedy = self.args
+        return f"{problem} in {count} row{'s' * (count > 1)} (the first is row {first}). {remedy}"
+
+
+class CalibrationWarning(UserWarning):
+    """The result is usable, but weaker than it looks."""
+
+
+def warn(message: str) -> None:
+    """Issue a :class:`CalibrationWarning` from the nearest line outside this package."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, CalibrationWarning, stacklevel=level)

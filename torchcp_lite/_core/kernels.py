@@ -1,0 +1,92 @@
+"""Array routines with a fast form for the CPU and a plain one for compilers and GPUs."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .tensors import is_readable, is_tracing
+
+_CPU_CHUNK = 1 << 17  # values; a chunk and its temporaries stay in cache
+_DEVICE_CHUNK = 1 << 25  # values; large enough to hide kernel launches
+
+
+def chunk_values(device: torch.device) -> int:
+    """How many values to work on at once."""
+    return _CPU_CHUNK * torch.get_num_threads() if device.type == "cpu" else _DEVICE_CHUNK
+
+
+def row_slices(rows: int, values_per_row: int, budget: int) -> Iterator[slice]:
+    """Consecutive slices of about ``budget`` values each, and of one row at least."""
+    step = max(1, budget // max(1, values_per_row))
+    return (slice(start, start + step) for start in range(0, rows, step))
+
+
+def map_rows(function: Callable[..., Tensor], first: Tensor, *others: Tensor) -> Tensor:
+    """``function(first, *others)`` for a function that treats rows apart, chunk by chunk."""
+    if is_tracing() or first.numel() <= chunk_values(first.device):
+        return function(first, *others)
+    rows = first.shape[0]
+    result = None
+    for part in row_slices(rows, first.numel() // rows, chunk_values(first.device)):
+        piece = function(first[part], *(other[part] for other in others))
+        if result is None:
+            result = piece.new_empty((rows, *piece.shape[1:]))
+        result[part] = piece
+    assert result is not None
+    return result
+
+
+def sort_rows(values: Tensor) -> Tensor:
+    """Each row in ascending order. NumPy's vectorised sort is the faster one on the CPU."""
+    if is_readable(values):
+        return torch.from_numpy(np.sort(values.detach().numpy(), axis=-1))
+    return values.sort(dim=-1).values
+
+
+def kth_smallest(values: Tensor, k: int) -> Tensor:
+    """The ``k``-th smallest value along the last axis, counted from 1."""
+    if is_readable(values):
+        parted = np.partition(values.detach().numpy(), k - 1, axis=-1)
+        return torch.from_numpy(parted[..., k - 1].copy())
+    return values.kthvalue(k, dim=-1).values
+
+
+def argmax_rows(values: Tensor) -> Tensor:
+    """The first column that holds each row's maximum."""
+    if is_readable(values):
+        return torch.from_numpy(values.detach().numpy().argmax(axis=1))
+    return values.argmax(dim=1)
+
+
+def search_sorted(ordered: Tensor, queries: Tensor, *, right: bool = False) -> Tensor:
+    """``torch.searchsorted``, spelled as a bisection while tracing since ONNX has no such op."""
+    if not is_tracing():
+        return torch.searchsorted(ordered, queries.contiguous(), right=right)
+    length = int(ordered.shape[-1])
+    count = torch.zeros_like(queries, dtype=torch.long)
+    for bit in reversed(range(length.bit_length())):
+        trial = count + (1 << bit)
+        index = trial.clamp(max=length) - 1
+        value = ordered[index] if ordered.ndim == 1 else ordered.gather(-1, index)
+        passed = (value <= queries) if right else (value < queries)
+        count = torch.where(passed & (trial <= length), trial, count)
+    return count
+
+
+def log_sigmoid(values: Tensor) -> Tensor:
+    """log σ(x), in a form that ONNX runtimes do not underflow."""
+    return values.clamp(max=0) - values.abs().neg().exp().log1p()
+
+
+def classes_last(values: Tensor) -> Tensor:
+    """``(N, K, ...)`` as ``(positions, K)``."""
+    return values if values.ndim == 2 else values.movedim(1, -1).flatten(0, -2)
+
+
+def classes_second(values: Tensor, like: Tensor) -> Tensor:
+    """Undo :func:`classes_last`, for positions laid out as in ``like``."""
+    if like.ndim == 2:
+        return values
+    return values.reshape(like.shape[0], *like.shape[2:], values.shape[-1]).movedim(-1, 1)

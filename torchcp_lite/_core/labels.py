@@ -1,0 +1,91 @@
+"""Targets: their shapes and values, checked against the output that they belong to."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .checks import check_rows, refuse_nan, refuse_non_finite, refuse_rows
+from .kernels import map_rows
+from .tensors import ArrayLike, as_tensor
+
+
+def class_labels(
+    target: ArrayLike, output: Tensor, *, multilabel: bool = False, ignore_index: int | None = None
+) -> Tensor:
+    """Checked labels in their own dtype: ``(N, ...)``, or shaped as ``output`` if multi-label."""
+    labels = as_tensor(target, "target").detach().to(output.device)
+    check_rows(output, labels)
+    shape = tuple(output.shape) if multilabel else (output.shape[0], *output.shape[2:])
+    if _without_unit_axis(tuple(labels.shape)) != _without_unit_axis(shape):
+        raise ValueError(
+            f"target has shape {tuple(labels.shape)}; expected {shape} for an output of shape "
+            f"{tuple(output.shape)}. {_shape_remedy(labels, output, multilabel)}"
+        )
+    labels = labels.reshape(shape)
+    binary = multilabel or output.ndim == 1
+    _check_label_values(labels, 2 if binary else max(2, output.shape[1]), ignore_index)
+    return labels
+
+
+def _without_unit_axis(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[:1] + shape[2:] if shape[1:2] == (1,) else shape
+
+
+def _shape_remedy(labels: Tensor, output: Tensor, multilabel: bool) -> str:
+    if multilabel:
+        return "Multi-label targets hold a 0 or 1 for each output."
+    if labels.shape == output.shape:
+        return (
+            "For one-hot labels pass target.argmax(1); for independent labels use "
+            "multilabel=True or the MultiLabel score; for regression use Residual or CQR."
+        )
+    if labels.shape == output.shape[:-1]:
+        return "The class axis must come second: pass output.movedim(-1, 1)."
+    return "Pass one class index for each row."
+
+
+def _check_label_values(labels: Tensor, classes: int, ignore_index: int | None) -> None:
+    if labels.numel() == 0 or labels.dtype == torch.bool:
+        return
+    if labels.is_floating_point():
+        refuse_nan(labels, "target")
+        refuse_rows(
+            labels != labels.round(),
+            "target is fractional",
+            "Expected class indices; for regression use the Residual or CQR score.",
+        )
+    low, high = labels.amin().item(), labels.amax().item()
+    if low >= 0 and high < classes:
+        return
+
+    def outside(part: Tensor) -> Tensor:
+        part = part.double()
+        bad = (part < 0) | (part >= classes)
+        bad = bad if ignore_index is None else bad & (part != ignore_index)
+        return bad.reshape(len(bad), -1).any(dim=1)
+
+    refuse_rows(
+        map_rows(outside, labels),
+        f"target ranges from {low:g} to {high:g}, outside the classes 0 to {classes - 1},",
+        "Count classes from 0, and mark unlabelled positions with ignore_index.",
+    )
+
+
+def real_targets(target: ArrayLike, shape: tuple[int, ...], output: Tensor) -> Tensor:
+    """Finite regression targets in their own dtype, shaped ``shape`` and never broadcast."""
+    values = as_tensor(target, "target").detach().to(output.device)
+    check_rows(output, values)
+    if _without_unit_axis(tuple(values.shape)) != _without_unit_axis(shape):
+        hint = "Pass one target for each predicted value."
+        if values.numel() == len(values) and math.prod(shape[1:]) > 1:
+            hint = (
+                "If the output is class logits, use the LAC or APS score; if it is a lower and an "
+                "upper quantile, CQR; if a mean and a spread, ScaledResidual."
+            )
+        raise ValueError(
+            f"target has shape {tuple(values.shape)}; expected {shape} for an output of shape "
+            f"{tuple(output.shape)}. {hint}"
+        )
+    refuse_non_finite(values, "target")
+    return values.reshape(shape)

@@ -1,0 +1,123 @@
+"""Logits and probabilities: converting between them, and telling when one is the other."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .checks import all_finite, refuse_nan, refuse_rows
+from .errors import warn
+from .tensors import ArrayLike, as_float, on_device_of
+
+_RANGE_SLACK = 1e-3  # saved softmax outputs reach 1.00001
+_SUM_SLACK = 0.02  # bfloat16 rows, and probabilities printed to two decimals
+
+
+def is_sigmoid(values: Tensor, multilabel: bool = False) -> bool:
+    """Whether each value stands alone, or shares a softmax along the class axis."""
+    return multilabel or values.ndim == 1 or values.shape[1] == 1
+
+
+def to_logits(probs: ArrayLike, *, multilabel: bool = False) -> Tensor:
+    """Logits that give back ``probs``. A probability of zero becomes ``-inf``, which is legal.
+
+    Args:
+        probs: ``(N, K, ...)`` probabilities, or the positive class's, ``(N,)`` or ``(N, 1)``.
+        multilabel: Each entry is the probability of its own label.
+
+    Example:
+        >>> to_logits([0.5, 0.0]).tolist()
+        [0.0, -inf]
+    """
+    values = as_float(probs, "probs")
+    check_has_rows(values, "probs")
+    check_probabilities(values, multilabel, "If these are logits already, use them as they are.")
+    return on_device_of(probs, unchecked_logits(values, multilabel))
+
+
+def unchecked_logits(probs: Tensor, multilabel: bool) -> Tensor:
+    """:func:`to_logits` without a look at the values, for prediction."""
+    if is_sigmoid(probs, multilabel):
+        probs = probs.clamp(0, 1)
+        return probs.log() - (-probs).log1p()
+    return probs.clamp(min=0).log()
+
+
+def to_probs(logits: Tensor, multilabel: bool = False) -> Tensor:
+    """Probabilities in the shape of ``logits``."""
+    return logits.sigmoid() if is_sigmoid(logits, multilabel) else logits.softmax(dim=1)
+
+
+def with_class_axis(logits: Tensor) -> Tensor:
+    """``(N, K, ...)`` with K ≥ 2: a single logit becomes two columns, and ±inf stays legal."""
+    if logits.ndim == 1:
+        logits = logits[:, None]
+    if logits.shape[1] > 1:
+        return logits
+    return torch.cat([(-logits).clamp(max=0), logits.clamp(max=0)], dim=1)
+
+
+def class_count(output: Tensor) -> int:
+    """The size of the class axis: 1 for a single logit."""
+    return 1 if output.ndim == 1 else int(output.shape[1])
+
+
+def check_has_rows(values: Tensor, name: str) -> None:
+    """There is a row axis, and something in each row."""
+    if values.ndim == 0 or 0 in values.shape[1:]:
+        raise ValueError(f"{name} has shape {tuple(values.shape)}; expected (N,) or (N, K, ...).")
+
+
+def check_same_classes(output: Tensor, fitted: int) -> None:
+    """As many classes as at ``fit``."""
+    if class_count(output) != fitted:
+        raise ValueError(
+            f"The output has shape {tuple(output.shape)}, with {class_count(output)} on the class "
+            f"axis, but fit saw {fitted}. Use the same model (one row is shaped (1, K)), or fit "
+            "again."
+        )
+
+
+def check_probabilities(probs: Tensor, multilabel: bool, remedy: str) -> None:
+    """Within [0, 1] and, under a softmax, summing to 1. NaN is left to :func:`refuse_nan`."""
+    if probs.numel() == 0:
+        return
+    probs = probs.detach()
+    if not (probs.amin() >= -_RANGE_SLACK and probs.amax() <= 1 + _RANGE_SLACK):
+        outside = (probs < -_RANGE_SLACK) | (probs > 1 + _RANGE_SLACK)
+        refuse_rows(outside, "Expected probabilities, but got values outside [0, 1]", remedy)
+    if not is_sigmoid(probs, multilabel):
+        refuse_rows(
+            (probs.sum(dim=1) - 1).abs() > _SUM_SLACK,
+            "The class probabilities do not sum to 1",
+            f"For independent labels, pass multilabel=True. {remedy}",
+        )
+
+
+def check_logits(logits: Tensor, multilabel: bool = False) -> None:
+    """No NaN, and under a softmax no row without a defined distribution."""
+    if all_finite(logits):
+        return
+    refuse_nan(logits, "The output")
+    if not is_sigmoid(logits, multilabel):
+        refuse_rows(
+            logits.amax(dim=1).isinf(),
+            "The logits hold +inf, or nothing but -inf,",
+            "Their softmax is undefined; look for an overflow in the model.",
+        )
+
+
+def warn_if_probabilities(logits: Tensor, multilabel: bool = False) -> None:
+    """Warn where the first rows of ``logits`` could all be probabilities."""
+    head = logits[: max(1, 4096 // math.prod(logits.shape[1:]), min(16, len(logits)))].float()
+    if head.numel() == 0 or not (head.amin() >= 0 and head.amax() <= 1 + _RANGE_SLACK):
+        return
+    if is_sigmoid(head, multilabel):
+        suspicious = head.numel() >= 8 and logits.amin() >= 0 and logits.amax() <= 1 + _RANGE_SLACK
+    else:
+        suspicious = ((head.sum(dim=1) - 1).abs() <= _SUM_SLACK).all()
+    if suspicious:
+        warn(
+            "These logits look like probabilities. If the model ends in a softmax or sigmoid, "
+            "convert with to_logits(probs), or pass from_logits=False to the wrapper or callback."
+        )

@@ -1,0 +1,67 @@
+"""Draws that depend only on (seed, stage, row), and a fence around the global generators."""
+
+import random
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .checks import one_per_row
+from .tensors import ArrayLike, is_readable
+
+
+def row_uniforms(seed: int, stage: str, rows: Tensor) -> Tensor:
+    """A float64 uniform in [0, 1) for each row index, whatever batch or process holds the row."""
+    # SplitMix64 (Steele, Lea and Flood, 2014) can jump straight to its i-th output.
+    start = np.random.SeedSequence([seed % 2**64, zlib.crc32(stage.encode())])
+    bits = rows.cpu().numpy().astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    bits += start.generate_state(1, np.uint64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        bits ^= bits >> np.uint64(shift)
+        bits *= np.uint64(factor)
+    bits ^= bits >> np.uint64(31)
+    return torch.from_numpy((bits >> np.uint64(11)).view(np.int64) * 2.0**-53)
+
+
+def stage_seed(seed: int, stage: str) -> int:
+    """A seed for the global generators that is unlike any that a user would type."""
+    return int(row_uniforms(seed, stage, torch.zeros(1, dtype=torch.long)) * 2**53)
+
+
+def shuffled(count: int, seed: int, stage: str) -> Tensor:
+    """A seeded permutation of ``range(count)``."""
+    return row_uniforms(seed, stage, torch.arange(count)).argsort()
+
+
+def prediction_uniforms(u: ArrayLike | None, like: Tensor) -> Tensor:
+    """The caller's ``u``, or else one draw for each row from torch's global generator."""
+    if u is None:
+        return torch.rand(like.shape[0], dtype=torch.float32, device=like.device)
+    if isinstance(u, int | float):
+        u = torch.full((like.shape[0],), float(u), dtype=torch.float64, device=like.device)
+    draws = one_per_row(u, "u", like)
+    if is_readable(draws) and not ((draws >= 0) & (draws <= 1)).all():
+        raise ValueError("u has values outside [0, 1]; expected uniform draws, as from torch.rand.")
+    return draws
+
+
+@contextmanager
+def isolated_generators(seed: int | None = None) -> Iterator[None]:
+    """Leave the global generators of torch, NumPy and Python as they were; seed them inside."""
+    on_gpu = torch.cuda.is_initialized()
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    with torch.random.fork_rng(devices=[torch.cuda.current_device()] if on_gpu else []):
+        try:
+            if seed is not None:
+                random.seed(seed)
+                np.random.seed(seed % 2**32)
+                torch.default_generator.manual_seed(seed % 2**63)
+                if on_gpu:
+                    torch.cuda.manual_seed(seed % 2**63)
+            yield
+        finally:
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)

@@ -1,0 +1,74 @@
+"""Which order statistic makes the guarantee true, and how many rows that takes."""
+
+import bisect
+import math
+from fractions import Fraction
+
+from .checks import check_rate
+
+
+def exact(rate: float | Fraction) -> Fraction:
+    """The decimal that was typed: 7/10 for 0.7, not the nearest binary fraction."""
+    return rate if isinstance(rate, Fraction) else Fraction(repr(rate))
+
+
+def conformal_rank(n: int, alpha: float | Fraction, delta: float | None = None) -> int:
+    """The rank of the threshold among ``n`` scores; ``n + 1`` stands for infinity.
+
+    It is ⌈(n + 1)(1 − α)⌉. The k-th smallest score covers a Beta(k, n + 1 − k) share of new rows,
+    so with ``delta`` it is the first k whose share falls below 1 − α with probability ≤ δ.
+    """
+    if delta is None:
+        return math.ceil((n + 1) * (1 - exact(alpha)))
+    from scipy.special import betainc
+
+    coverage = float(1 - exact(alpha))
+    return 1 + bisect.bisect_left(
+        range(1, n + 1), True, key=lambda k: bool(betainc(k, n + 1 - k, coverage) <= delta)
+    )
+
+
+def fewest_rows(alpha: float | Fraction, delta: float | None = None) -> int:
+    """The smallest ``n`` for which :func:`conformal_rank` is at most ``n``."""
+    if delta is None:
+        return math.ceil(1 / exact(alpha)) - 1
+    return math.ceil(math.log(delta) / math.log1p(-float(alpha)) - 1e-9)
+
+
+def rows_needed(
+    alpha: float = 0.1, *, delta: float | None = None, tolerance: float | None = None
+) -> int:
+    """How many calibration rows do I need?
+
+    Args:
+        alpha: The miscoverage rate.
+        delta: The chance, over the draw of the calibration rows, of falling short.
+        tolerance: Without it, the answer is the fewest rows for which
+            ``SplitConformal(score, alpha, delta=delta)`` has a finite threshold. With it, the
+            answer is enough rows for plain split conformal's coverage to lie within
+            ``1 - alpha ± tolerance`` with probability ``1 - delta`` (0.9 if not given).
+
+    With ``by_class`` or ``groups``, each class or group needs that many.
+
+    Example:
+        >>> rows_needed(0.1), rows_needed(0.1, delta=0.05)
+        (9, 29)
+    """
+    alpha = check_rate(alpha, "alpha")
+    delta = None if delta is None else check_rate(delta, "delta")
+    if tolerance is None:
+        return fewest_rows(alpha, delta)
+    from scipy.special import betainc
+
+    margin = check_rate(tolerance, "tolerance")
+    low, high = max(0.0, 1 - alpha - margin), min(1.0, 1 - alpha + margin)
+
+    def enough(n: int) -> bool:
+        k = conformal_rank(n, alpha)
+        inside = betainc(k, n + 1 - k, high) - betainc(k, n + 1 - k, low)
+        return bool(inside >= 1 - (0.1 if delta is None else delta))
+
+    least = most = fewest_rows(alpha)
+    while not enough(most):
+        most *= 2
+    return least + bisect.bisect_left(range(least, most), True, key=enough)

@@ -1,0 +1,87 @@
+"""Whether a region holds the truth, for every shape of region."""
+
+import torch
+from torch import Tensor
+
+from .checks import check_rows, refuse_nan, refuse_rows
+from .labels import class_labels, real_targets
+from .tensors import ArrayLike, as_tensor
+
+
+def as_sets(region: ArrayLike) -> Tensor:
+    """Prediction sets: a bool tensor with a class or label axis."""
+    sets = as_tensor(region, "region")
+    if sets.dtype != torch.bool or sets.ndim == 0:
+        raise TypeError(
+            f"Expected prediction sets, a bool array of shape (N, K, ...), but got {sets.dtype} of "
+            f"shape {tuple(sets.shape)}. Pass a rule's result or a wrapper's \"sets\"; for a 0/1 "
+            "mask, call .bool()."
+        )
+    return sets
+
+
+def as_intervals(region: ArrayLike) -> Tensor:
+    """Float64 intervals, ``(N, 2)`` or ``(N, D, 2)``, in order and without NaN."""
+    intervals = as_tensor(region, "region").detach()
+    if intervals.dtype == torch.bool or intervals.ndim < 2 or intervals.shape[-1] != 2:
+        raise ValueError(
+            f"Expected intervals, numbers of shape (N, 2) or (N, D, 2), but got {intervals.dtype} "
+            f"of shape {tuple(intervals.shape)}. Prediction sets must be bool, and intervals "
+            "stacked as torch.stack([lower, upper], -1)."
+        )
+    refuse_nan(intervals, "The interval")
+    crossed = intervals[..., 0] > intervals[..., 1]
+    refuse_rows(crossed, "The lower end is above the upper", "Expected (lower, upper).")
+    return intervals.double()
+
+
+def interval_targets(intervals: Tensor, target: ArrayLike) -> Tensor:
+    """One float64 target for each interval."""
+    return real_targets(target, tuple(intervals.shape[:-1]), intervals).double()
+
+
+def is_multilabel(sets: Tensor, target: Tensor) -> bool:
+    """Sets of classes have one axis more than their labels; sets of labels have as many."""
+    return sets.shape == target.shape or sets.ndim == 1 or sets.shape[1] == 1
+
+
+def hits(
+    region: ArrayLike,
+    target: ArrayLike,
+    ignore_index: int | None = None,
+    multilabel: bool | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Masks of the truths that are covered, and of all truths.
+
+    A truth is a target value, a position's class, or a label that is 1.
+    """
+    region, truth = as_tensor(region, "region"), as_tensor(target, "target")
+    check_rows(region, truth, "region")
+    if region.dtype != torch.bool:
+        intervals = as_intervals(region)
+        values = interval_targets(intervals, truth)
+        covered = (intervals[..., 0] <= values) & (values <= intervals[..., 1])
+        return covered, torch.ones_like(covered)
+    if multilabel is None:
+        multilabel = is_multilabel(region, truth)
+    elif not multilabel and (region.ndim == 1 or region.shape[1] == 1):
+        raise ValueError(
+            f"The sets have shape {tuple(region.shape)}; expected a column for each class. For "
+            "binary masks, pass multilabel=True."
+        )
+    labels = class_labels(truth, region, multilabel=multilabel, ignore_index=ignore_index).long()
+    counted = counted_positions(labels, ignore_index, multilabel)
+    if multilabel:
+        return region & counted, counted
+    return region.gather(1, (labels * counted)[:, None])[:, 0] & counted, counted
+
+
+def counted_positions(labels: Tensor, ignore_index: int | None, multilabel: bool) -> Tensor:
+    """Where there is a truth to cover."""
+    counted = labels == 1 if multilabel else torch.ones_like(labels, dtype=torch.bool)
+    return counted if ignore_index is None else counted & (labels != ignore_index)
+
+
+def per_row(values: Tensor) -> Tensor:
+    """``(N, ...)`` as ``(N, E)``."""
+    return values[:, None] if values.ndim == 1 else values.flatten(1)

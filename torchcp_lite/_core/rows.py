@@ -1,0 +1,144 @@
+"""Rows on their way through a fit, each with its place in the whole stream."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .checks import check_rows, check_weights
+from .errors import BadRowsError
+from .groups import as_groups
+from .logits import check_has_rows
+from .randomness import row_uniforms
+from .tensors import ArrayLike, as_tensor
+
+_TENSORS = ("output", "target", "weights", "features")
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Columns of equal length. ``index`` stays on the CPU; ``layout`` holds for all the rows."""
+
+    index: Tensor
+    output: Tensor
+    target: Tensor
+    groups: np.ndarray[Any, Any] | None = None
+    weights: Tensor | None = None
+    features: Tensor | None = None
+    layout: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def read(
+        cls,
+        output: ArrayLike,
+        target: ArrayLike,
+        groups: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+    ) -> "Rows":
+        """Rows numbered from 0, with their lengths and weights checked."""
+        values = as_tensor(output, "output").detach()
+        check_has_rows(values, "output")
+        truth = as_tensor(target, "target").detach().to(values.device)
+        check_rows(values, truth)
+        return cls(
+            torch.arange(len(values)),
+            values,
+            truth,
+            None if groups is None else as_groups(groups, len(values)),
+            None if weights is None else check_weights(weights, values),
+        )
+
+    @classmethod
+    def join(cls, parts: Sequence["Rows"]) -> "Rows":
+        """One after the other. They must be :meth:`alike`."""
+        first = parts[0]
+        if len(parts) == 1:
+            return first
+        for part in parts:
+            if not first.alike(part):
+                raise ValueError(
+                    f"The batches do not agree: one gave {first._outline()} and another "
+                    f"{part._outline()}. Every batch must hold the same things, in the same "
+                    "shapes beyond the row axis."
+                )
+        columns: dict[str, Any] = {
+            name: torch.cat([getattr(part, name) for part in parts])
+            for name in ("index", *first._tensors())
+        }
+        if first.groups is not None:
+            columns["groups"] = np.concatenate([np.asarray(part.groups) for part in parts])
+        return replace(first, **columns)
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return {name: getattr(self, name) for name in _TENSORS if getattr(self, name) is not None}
+
+    def _outline(self) -> dict[str, Any]:
+        shapes = {name: tuple(value.shape[1:]) for name, value in self._tensors().items()}
+        return {**shapes, **self.layout, **({} if self.groups is None else {"groups": ()})}
+
+    def alike(self, other: "Rows") -> bool:
+        """Whether the two can be joined."""
+        return self._outline() == other._outline()
+
+    @property
+    def values_per_row(self) -> int:
+        """How many numbers of output and features a row holds."""
+        features = 0 if self.features is None else self.features.shape[1:].numel()
+        return self.output.shape[1:].numel() + features
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Rows":
+        """With ``function`` applied to every tensor but ``index``."""
+        changed: dict[str, Any] = {k: function(v) for k, v in self._tensors().items()}
+        return replace(self, **changed)
+
+    def to(self, device: torch.device | str) -> "Rows":
+        """On another device."""
+        return self.map(lambda column: column.to(device))
+
+    def take(self, which: Tensor) -> "Rows":
+        """The rows that a CPU mask or index picks."""
+        groups = None if self.groups is None else self.groups[which.numpy()]
+        return replace(
+            self.map(lambda column: column[which]), index=self.index[which], groups=groups
+        )
+
+    def in_order(self) -> "Rows":
+        """As one process would have met them."""
+        ordered = bool((self.index[1:] >= self.index[:-1]).all())
+        return self if ordered else self.take(self.index.argsort(stable=True))
+
+    def uniforms(self, seed: int, stage: str) -> Tensor:
+        """One seeded draw for each row, beside the output."""
+        return row_uniforms(seed, stage, self.index).to(self.output.device)
+
+    @contextmanager
+    def numbered(self) -> Iterator[None]:
+        """Make errors about these rows give their number in the whole stream."""
+        try:
+            yield
+        except BadRowsError as error:
+            problem, count, first, remedy = error.args
+            error.args = (problem, count, int(self.index[first]), remedy)
+            raise
+
+
+def split_keys(seed: int, index: Tensor) -> Tensor:
+    """A seeded shuffle of the stream: rows with the lowest keys go to whatever learns."""
+    return row_uniforms(seed, "split", index)
+
+
+def learning_rows(total: int, share: float) -> int:
+    """How many of ``total`` rows learn, leaving one at least on each side."""
+    if total < 2:
+        raise ValueError(
+            f"Got {total} row; expected at least 2, since what learns and the threshold need "
+            "rows of their own. Give more calibration rows."
+        )
+    return min(total - 1, max(1, int(total * share)))

@@ -1,0 +1,167 @@
+"""Fitted state: how it is held, moved, saved and loaded."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .errors import NotFittedError
+from .settings import Configured, describe, first_difference
+from .tensors import working_device
+
+FORMAT_VERSION = 1
+HEADER = "header"
+
+
+def check_format(version: int) -> None:
+    """Refuse what a later release wrote."""
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"This state has format version {version}, but this release of torchcp_lite reads "
+            f"versions up to {FORMAT_VERSION}. Upgrade torchcp_lite to load it."
+        )
+
+
+def read_header(state: Mapping[str, Tensor], prefix: str = "") -> dict[str, Any]:
+    """The JSON that a :class:`Part` saved as bytes, so that tensor-only formats can hold it."""
+    try:
+        header: dict[str, Any] = json.loads(bytes(state[prefix + HEADER].tolist()))
+    except (TypeError, ValueError) as error:
+        raise ValueError(
+            f"{prefix}{HEADER} is damaged; expected uint8 JSON. Save the state dict without "
+            "casting or editing its tensors."
+        ) from error
+    check_format(header["format"])
+    return header
+
+
+def device_only(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """The device move within one of ``nn.Module``'s conversions, without its change of dtype."""
+
+    def move(tensor: Tensor) -> Tensor:
+        probe = convert(torch.empty(0, dtype=torch.float32, device=tensor.device))
+        return tensor.to(working_device(probe.device))
+
+    return move
+
+
+class Part(Configured, nn.Module):
+    """A module whose fit is buffers of any size, and plain ``facts`` such as a class count.
+
+    Buffers are replaced and never written to, so a snapshot is a shallow copy.
+    """
+
+    def __init__(self) -> None:
+        nn.Module.__init__(self)
+        self.facts: dict[str, Any] = {}
+        self.revision = 0  # counts fits and loads, so that a holder notices one it did not make
+        self._device: torch.device | None = None
+
+    @property
+    def fitted(self) -> bool:
+        """Whether ``fit`` has run, or a fitted state was loaded."""
+        return bool(self.facts)
+
+    def require_fit(self) -> None:
+        """Refuse use before ``fit``."""
+        if not self.fitted:
+            raise NotFittedError(
+                f"This {type(self).__name__} is not fitted. Call fit on held-out rows first, or "
+                "load a fitted state with load_state_dict."
+            )
+
+    def store(self, **tensors: Tensor) -> None:
+        """Keep copies of ``tensors`` as buffers that autograd can use, even in inference mode."""
+        with torch.inference_mode(False):
+            for name, tensor in tensors.items():
+                self._buffers[name] = tensor.detach().clone(memory_format=torch.contiguous_format)
+
+    def forget(self) -> None:
+        """Drop the fit of this part and of those within it."""
+        for part in self._parts():
+            part.facts, part.revision = {}, part.revision + 1
+            part._buffers.clear()
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        """Put the earlier fit back, here and in the parts within, if the block fails."""
+        saved = [(p, dict(p._buffers), dict(p.facts), p.revision) for p in self._parts()]
+        try:
+            yield
+        except BaseException:
+            for part, buffers, facts, revision in saved:
+                part._buffers.clear()
+                part._buffers.update(buffers)
+                part.facts, part.revision = facts, revision
+            raise
+
+    def _parts(self) -> list["Part"]:
+        return [module for module in self.modules() if isinstance(module, Part)]
+
+    def extra_repr(self) -> str:
+        shown = {k: v for k, v in self.settings().items() if not isinstance(v, nn.Module)}
+        return ", ".join(f"{k}={getattr(v, '__name__', None) or repr(v)}" for k, v in shown.items())
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Part":
+        # Rounding would move thresholds: bfloat16 turns 0.9985 into 1.
+        move, buffers = device_only(fn), dict(self._buffers)
+        self._buffers.clear()
+        try:
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        finally:
+            self._buffers.update(buffers)
+        with torch.inference_mode(False):
+            self._buffers.update({k: move(v) for k, v in buffers.items() if v is not None})
+        self._device = move(torch.empty(0, device=self._device)).device
+        return self
+
+    def _saved_facts(self) -> dict[str, Any]:
+        return self.facts
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        header = {
+            "format": FORMAT_VERSION,
+            "part": describe(self),
+            "facts": self._saved_facts(),
+            "tensors": {k: str(v.dtype) for k, v in self._buffers.items() if v is not None},
+        }
+        text = json.dumps(header).encode()
+        destination[prefix + HEADER] = torch.tensor(list(text), dtype=torch.uint8, device="cpu")
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        *rest: Any,
+    ) -> None:
+        if prefix + HEADER in state_dict:
+            self._adopt(read_header(state_dict, prefix), state_dict, prefix)
+        else:
+            missing_keys.append(prefix + HEADER)
+        others = {key: value for key, value in state_dict.items() if key != prefix + HEADER}
+        super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, *rest)
+
+    def _adopt(self, header: dict[str, Any], state: Mapping[str, Tensor], prefix: str) -> None:
+        difference = first_difference(header["part"], describe(self))
+        if difference:
+            raise ValueError(
+                f"This state was saved with other settings: {difference}. Its guarantee would not "
+                "hold here. Build the object as it was saved, or fit it again."
+            )
+        for name, dtype in header["tensors"].items():
+            found = str(getattr(state.get(prefix + name), "dtype", "missing"))
+            if found != dtype:
+                raise ValueError(
+                    f"{prefix}{name} is {found} in this state; expected {dtype}. Save the state "
+                    "dict whole, without casting it."
+                )
+        self._buffers.clear()
+        self.store(**{name: state[prefix + name].to(self._device) for name in header["tensors"]})
+        self.facts, self.revision = header["facts"], self.revision + 1

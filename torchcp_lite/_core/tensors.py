@@ -1,0 +1,103 @@
+"""From whatever users hold to tensors, and back to their device."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+#: A tensor, a NumPy array, a pandas column or frame, or nested lists.
+ArrayLike: TypeAlias = Any
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def as_tensor(value: ArrayLike, name: str) -> Tensor:
+    """``value`` as a tensor on a device that has float64. It may share memory with ``value``."""
+    if isinstance(value, Tensor):
+        return value.to(working_device(value.device))
+    if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
+        if any(getattr(item, "shape", None) != value[0].shape for item in value):
+            raise ValueError(
+                f"{name} is a list of tensors with different shapes; expected one array. "
+                "If they are batches, join them with torch.cat."
+            )
+        return as_tensor(torch.stack(list(value)), name)
+    array = _numeric_array(value, name)
+    if array.dtype.kind == "u" and array.itemsize > 1:
+        array = array.astype(np.int64)
+    shareable = array.flags.writeable and array.dtype.isnative
+    if not shareable or any(step < 0 or step % array.itemsize for step in array.strides):
+        array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
+    return torch.from_numpy(array)
+
+
+def _numeric_array(value: ArrayLike, name: str) -> np.ndarray[Any, Any]:
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(
+            f"{name} has rows of different lengths; expected a rectangular array of numbers."
+        ) from error
+    if array.dtype.kind in "biuf":
+        return array
+    text = next((item for item in array.flat if isinstance(item, str | bytes)), None)
+    if text is not None:
+        raise TypeError(
+            f"{name} holds text such as {str(text)!r}; expected numbers. Turn class names into the "
+            "indices of the model's output columns: [class_names.index(name) for name in labels]."
+        )
+    problem = TypeError(
+        f"{name} is a {type(value).__name__} of {array.dtype} values; expected a tensor, array or "
+        "list of real numbers, with none missing."
+    )
+    if array.dtype.kind != "O" or array.ndim == 0:
+        raise problem
+    try:
+        return array.astype(np.float64)
+    except (TypeError, ValueError) as error:
+        raise problem from error
+
+
+def widen(values: Tensor) -> Tensor:
+    """``values`` in float32 at least: half precision is too coarse to compute in."""
+    return values if values.dtype == torch.float64 else values.float()
+
+
+def as_float(value: ArrayLike, name: str) -> Tensor:
+    """``value`` as a float32 or float64 tensor."""
+    return widen(as_tensor(value, name))
+
+
+def working_device(device: torch.device) -> torch.device:
+    """Where to compute for data on ``device``: Apple's MPS has no float64."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def on_device_of(original: ArrayLike, result: Tensor) -> Tensor:
+    """``result`` on the device that ``original`` came from."""
+    if not isinstance(original, Tensor) or original.device == result.device:
+        return result
+    return (result.float() if result.dtype == torch.float64 else result).to(original.device)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    """Keeps a surrounding autocast from rounding our own matrix products."""
+    return nullcontext() if device.type == "meta" else torch.autocast(device.type, enabled=False)
+
+
+def is_tracing() -> bool:
+    """Whether a compiler or exporter is recording, so that values cannot steer the code."""
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined,no-untyped-call]
+
+
+def is_readable(values: Tensor) -> bool:
+    """Whether ``values`` can be looked at for free: no tracing, and no device to wait for."""
+    return not is_tracing() and values.device.type == "cpu"
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """``torch.compiler.assume_constant_result``, without importing the compiler at start-up."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
