@@ -1,0 +1,130 @@
+"""What every calibrator shares: reading its data, and the shape of its answer."""
+
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from .._core.checks import check_integer, check_not_empty
+from .._core.errors import NoRowsError, warn
+from .._core.kernels import classes_last, classes_second, map_rows
+from .._core.labelled import Block, Labelled
+from .._core.logits import (
+    check_has_rows,
+    check_logits,
+    check_same_classes,
+    warn_if_probabilities,
+    with_class_axis,
+)
+from .._core.state import Part
+from .._core.tensors import ArrayLike, as_tensor, on_device_of, widen, without_autocast
+
+_Self = TypeVar("_Self", bound="Calibrator")
+
+
+class Calibrator(Part, ABC):
+    """Maps logits to logits of the same shape, whose probabilities are closer to the truth.
+
+    To write your own, define :meth:`learn` and :meth:`transform`, and keep the fit with ``store``.
+
+    Args:
+        multilabel: Each logit is a label of its own, under a sigmoid.
+        ignore_index: A target value that marks positions to leave out of the fit.
+    """
+
+    def __init__(self, *, multilabel: bool = False, ignore_index: int | None = None) -> None:
+        super().__init__()
+        self.multilabel = bool(multilabel)
+        self.ignore_index = (
+            None if ignore_index is None else check_integer(ignore_index, "ignore_index")
+        )
+
+    @abstractmethod
+    def learn(self, data: Labelled) -> None:
+        """Fit to checked data."""
+
+    @abstractmethod
+    def transform(self, logits: Tensor) -> Tensor:
+        """Calibrate ``(M, K)`` logits; K is 1 for a single logit."""
+
+    @property
+    def learns(self) -> bool:
+        """Whether it needs ``fit``."""
+        return True
+
+    def set_task(self, multilabel: bool, ignore_index: int | None) -> None:
+        """Take on, here and in the calibrators within, what the caller knows about the targets."""
+        for part in self.modules():
+            if isinstance(part, Calibrator):
+                if multilabel and not part.multilabel:
+                    part.forget()
+                    part.multilabel = True
+                if ignore_index is not None and part.ignore_index is None and not part.fitted:
+                    part.ignore_index = ignore_index
+
+    def fit(
+        self: _Self, logits: ArrayLike, target: ArrayLike, *, weights: ArrayLike | None = None
+    ) -> _Self:
+        """Learn from held-out ``logits`` and their labels. A weight of 2 counts a row twice."""
+        values = as_tensor(logits, "logits")
+        data = Labelled.read(
+            values, target, weights, multilabel=self.multilabel, ignore_index=self.ignore_index
+        )
+        check_not_empty(len(data))
+        check_logits(data.values, self.multilabel)
+        warn_if_probabilities(data.values, self.multilabel)
+        if data.weights is not None and data.weights.any():
+            # Smoothing counts rows, so weights that sum to 1 must not pass for one row.
+            mean = data.weights[data.weights > 0].mean()
+            data = replace(data, weights=data.weights / mean.clamp(max=1))
+        if next(data.pooled().blocks(), None) is None:
+            raise NoRowsError(
+                "Got no rows to learn from: every target is ignore_index or has a weight of 0."
+            )
+        self.fit_checked(data)
+        return self
+
+    def fit_checked(self, data: Labelled) -> None:
+        """:meth:`fit` for a calibrator within another, which has checked the data already."""
+        with (
+            self.transaction(),
+            torch.no_grad(),
+            without_autocast(data.values.device),
+        ):
+            self.forget()
+            self.learn(data)
+            self.facts = {**self.facts, "classes": data.classes}
+
+    def forward(self, logits: ArrayLike) -> Tensor:
+        """Calibrated logits in the shape of ``logits``, in float32 or float64."""
+        values = self._read(logits)
+        columns = values[:, None] if values.ndim == 1 else values
+        result = map_rows(lambda part: self.transform(widen(part)), classes_last(columns))
+        result = classes_second(result, columns)
+        return on_device_of(logits, result[:, 0] if values.ndim == 1 else result)
+
+    def _read(self, logits: ArrayLike) -> Tensor:
+        if self.learns:
+            self.require_fit()
+        values = as_tensor(logits, "logits")
+        check_has_rows(values, "logits")
+        if "classes" in self.facts:
+            check_same_classes(values, self.facts["classes"])
+        return values
+
+
+def class_gaps(block: Block) -> Block:
+    """Each logit less its row's largest, with two columns for a single logit."""
+    logits = with_class_axis(block.values)
+    return block._replace(values=logits - logits.amax(dim=1, keepdim=True))
+
+
+def warn_impossible(count: int) -> None:
+    """Report rows that no rescaling can mend."""
+    if count:
+        warn(
+            f"{count} row{'s' * (count > 1)} gave the true class probability 0 and were left out "
+            "of the fit; a zero stays zero. IsotonicCalibration and AutoCalibration can lift zeros."
+        )

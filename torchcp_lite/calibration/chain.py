@@ -1,0 +1,62 @@
+"""One calibrator after another."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import cast
+
+from torch import Tensor, nn
+
+from .._core.checks import check_instance
+from .._core.labelled import Labelled
+from .base import Calibrator
+
+
+def calibrator_list(calibrators: Sequence[Calibrator], name: str) -> nn.ModuleList:
+    """A checked, non-empty list of distinct calibrators."""
+    if isinstance(calibrators, Calibrator) or len(calibrators) == 0:
+        raise TypeError(f"{name} must be a non-empty list of calibrators, got {calibrators!r}.")
+    for calibrator in calibrators:
+        check_instance(calibrator, f"Each of {name}", Calibrator, "PlattScaling()")
+    if len(set(calibrators)) < len(calibrators):
+        raise ValueError(f"{name} holds one object twice; give each place its own.")
+    return nn.ModuleList(calibrators)
+
+
+class Chain(Calibrator):
+    """Calibrators in order, each fitted on what those before it give.
+
+    Example:
+        >>> from torchcp_lite import PlattScaling, UndersamplingCorrection
+        >>> chain = Chain([UndersamplingCorrection(0.1), PlattScaling()])
+    """
+
+    def __init__(
+        self,
+        calibrators: Sequence[Calibrator],
+        *,
+        multilabel: bool = False,
+        ignore_index: int | None = None,
+    ) -> None:
+        super().__init__(multilabel=multilabel, ignore_index=ignore_index)
+        self.calibrators = calibrator_list(calibrators, "calibrators")
+        for source in (self, *self._links()):
+            self.set_task(source.multilabel, source.ignore_index)
+
+    def _links(self) -> Iterator[Calibrator]:
+        return cast("Iterator[Calibrator]", iter(self.calibrators))
+
+    @property
+    def learns(self) -> bool:
+        return any(link.learns for link in self._links())
+
+    def learn(self, data: Labelled) -> None:
+        *earlier, last = self._links()
+        for link in earlier:
+            link.fit_checked(data)
+            data = replace(data, values=link(data.values))
+        last.fit_checked(data)
+
+    def transform(self, logits: Tensor) -> Tensor:
+        for link in self._links():
+            logits = link(logits)
+        return logits

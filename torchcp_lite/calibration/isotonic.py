@@ -1,0 +1,82 @@
+"""Isotonic calibration."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._core.isotonic import Floats, Tally, pool
+from .._core.kernels import search_sorted
+from .one_vs_rest import Columns, OneAgainstRest, padded_rows
+
+_SUREST = 15.0  # log-odds whose float32 sigmoid is still short of 1
+_OUTER_SLOPE = 0.05  # keeps the ranking beyond the fitted range
+
+
+class IsotonicCalibration(OneAgainstRest):
+    """The non-decreasing map that fits best, by pool-adjacent-violators.
+
+    Zadrozny and Elkan (2002). It mends any shape of miscalibration, given a thousand rows or
+    more. With more than two classes, each is fitted against the rest.
+
+    Args:
+        strict: Join the centres of the fitted steps by straight lines in log-odds, and add half a
+            row of doubt to a step at 0 or 1. The map then rises strictly, so a binary model keeps
+            its ranking, and never reaches 0 or 1. ``False`` gives the plain steps, as
+            scikit-learn's ``IsotonicRegression(out_of_bounds="clip")`` does on the log-odds.
+        multilabel: Each logit is a label of its own.
+        ignore_index: A target value to leave out of the fit.
+    """
+
+    knots: Tensor
+    levels: Tensor
+
+    def __init__(
+        self, strict: bool = True, *, multilabel: bool = False, ignore_index: int | None = None
+    ) -> None:
+        super().__init__(multilabel=multilabel, ignore_index=ignore_index)
+        self.strict = bool(strict)
+
+    def _learn_columns(self, columns: Columns) -> None:
+        fits = [(_centred if self.strict else _steps)(column) for column in columns.tallies()]
+        knots, levels = (
+            padded_rows(list(side), columns.odds.device) for side in zip(*fits, strict=True)
+        )
+        self.store(knots=knots, levels=levels)
+
+    def _map_columns(self, odds: Tensor) -> Tensor:
+        knots, levels = self.knots.to(odds.device), self.levels.to(odds.device)
+        x = odds.T.double()
+        inside = torch.minimum(torch.maximum(x, knots[:, :1]), knots[:, -1:])
+        after = search_sorted(knots, inside).clamp(1, knots.shape[1] - 1)
+        left, right = knots.gather(1, after - 1), knots.gather(1, after)
+        low, high = levels.gather(1, after - 1), levels.gather(1, after)
+        share = (inside - left) / (right - left).masked_fill(right == left, 1)
+        level = low + share * (high - low)
+        if self.strict:
+            beyond = (x - inside).clamp(-1e6, 1e6)
+            return (level + _OUTER_SLOPE * beyond.sign() * beyond.abs().log1p()).T
+        if not self.multilabel and level.shape[0] > 1:  # all zero: uniform, once renormalised
+            level = level.masked_fill(level.sum(dim=0, keepdim=True) == 0, 0.5)
+        return (level.log() - (-level).log1p()).T
+
+
+def _steps(column: Tally) -> tuple[Floats, Floats]:
+    """Both ends of every step, and its probability."""
+    starts, _, rates = pool(column.weights, column.positives)
+    ends = np.r_[starts[1:], len(column.scores)] - 1
+    return column.scores[np.column_stack([starts, ends]).ravel()], rates.repeat(2)
+
+
+def _centred(column: Tally) -> tuple[Floats, Floats]:
+    """The centre of every step, and its log-odds."""
+    starts, weights, rates = pool(column.weights, column.positives)
+    # Medians, since one far-out logit would drag a mean to the edge of its step.
+    running = np.cumsum(column.weights)
+    before = np.r_[0, np.cumsum(weights)[:-1]]
+    doubt = 0.5 * ((rates == 0) | (rates == 1))
+    merged, _, rates = pool(weights + doubt, weights * rates + doubt * (rates == 0))
+    middle = before[merged] + np.add.reduceat(weights, merged) / 2
+    first, last = starts[merged], np.r_[starts[merged][1:], len(running)] - 1
+    centres = column.scores[np.searchsorted(running, middle).clip(first, last)]
+    rates = rates.clip(1e-300, 1 - 1e-16)
+    return centres, np.clip(np.log(rates) - np.log1p(-rates), -_SUREST, _SUREST)

@@ -1,0 +1,114 @@
+"""Turning any task into binary problems, one for each column, and back."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._core.errors import NoRowsError
+from .._core.isotonic import Floats, Tally, tally
+from .._core.kernels import log_sigmoid, map_rows
+from .._core.labelled import IGNORED, Labelled
+from .base import Calibrator
+
+_VERY_LOW = -1e30  # stands in for -inf where runtimes would make NaN of it
+
+
+class Columns(NamedTuple):
+    """``(M, C)`` log-odds and bool outcomes; weights are ``(M, C)`` or ``(M, 1)``."""
+
+    odds: Tensor
+    outcomes: Tensor
+    weights: Tensor | None
+
+    def rows(self, index: slice) -> "Columns":
+        """Some of the rows."""
+        weights = None if self.weights is None else self.weights[index]
+        return Columns(self.odds[index], self.outcomes[index], weights)
+
+    def only(self, mask: Tensor) -> "Columns":
+        """With a weight of zero outside ``mask``."""
+        return self._replace(weights=mask if self.weights is None else self.weights * mask)
+
+    def tallies(self) -> Iterator[Tally]:
+        """Each column sorted and merged, with infinite log-odds put just past the finite ones."""
+        odds, outcomes = self.odds.T.cpu().numpy(), self.outcomes.T.cpu().numpy()
+        weights = None if self.weights is None else self.weights.expand_as(self.odds).T.cpu()
+        for column, (scores, hits) in enumerate(zip(odds, outcomes, strict=True)):
+            mass = None if weights is None else weights[column].double().numpy()
+            if mass is not None:
+                scores, hits, mass = scores[mass > 0], hits[mass > 0], mass[mass > 0]
+            if len(scores) == 0:
+                raise NoRowsError(f"Label {column} has no rows to learn from: all are ignored.")
+            yield tally(_within_finite_range(scores), hits, mass)
+
+
+def _within_finite_range(scores: Floats) -> Floats:
+    finite = np.isfinite(scores)
+    if finite.all():
+        return np.ascontiguousarray(scores)
+    inner = scores[finite].astype(np.float64)
+    return np.clip(scores.astype(np.float64), inner.min(initial=0) - 1, inner.max(initial=0) + 1)
+
+
+def padded_rows(rows: list[Floats], device: torch.device) -> Tensor:
+    """Arrays of different lengths as one tensor, each continued with its last value."""
+    width = max(2, *map(len, rows))
+    table = np.stack([np.pad(row, (0, width - len(row)), mode="edge") for row in rows])
+    return torch.from_numpy(table).to(device)
+
+
+def odds_against_rest(logits: Tensor) -> Tensor:
+    """z_k − logsumexp(the others), accurate also for a class that takes nearly all the mass."""
+    top, where = logits.max(dim=1, keepdim=True)
+    is_top = torch.arange(logits.shape[1], device=logits.device) == where
+    gaps = logits - top
+    others = gaps.masked_fill(is_top, -math.inf)
+    second = others.amax(dim=1, keepdim=True).clamp(min=_VERY_LOW)
+    rest = (others - second).exp().sum(dim=1, keepdim=True).log() + second
+    without_own = (rest.exp() - others.exp()).clamp(min=0).log1p()
+    return torch.where(is_top, -rest, gaps - without_own)
+
+
+class OneAgainstRest(Calibrator):
+    """A binary map for each label, or for each class against the rest and then renormalised."""
+
+    @abstractmethod
+    def _learn_columns(self, columns: Columns) -> None:
+        """Fit one map for each column."""
+
+    @abstractmethod
+    def _map_columns(self, odds: Tensor) -> Tensor:
+        """``(M, C)`` log-odds to calibrated log-odds."""
+
+    def _odds(self, logits: Tensor) -> Tensor:
+        if self.multilabel or logits.shape[1] == 1:
+            return logits
+        if logits.shape[1] == 2:
+            return logits[:, 1:] - logits[:, :1]
+        return map_rows(odds_against_rest, logits)
+
+    def learn(self, data: Labelled) -> None:
+        logits, labels, weights = data.flat()
+        odds = self._odds(logits)
+        if self.multilabel or odds.shape[1] == 1:
+            outcomes = labels.reshape(odds.shape) == 1
+        else:
+            outcomes = labels[:, None] == torch.arange(odds.shape[1], device=odds.device)
+        columns = Columns(odds, outcomes, None if weights is None else weights[:, None])
+        if self.multilabel and data.ignore_index is not None:
+            columns = columns.only(labels != IGNORED)
+        self._learn_columns(columns)
+
+    def transform(self, logits: Tensor) -> Tensor:
+        odds = self._odds(logits)
+        odds = self._map_columns(odds).to(logits.dtype).masked_fill(odds.isnan(), math.nan)
+        if self.multilabel or logits.shape[1] == 1:
+            return odds
+        if logits.shape[1] == 2:
+            return log_sigmoid(torch.cat([-odds, odds], dim=1))
+        return log_sigmoid(odds).log_softmax(dim=1)

@@ -1,0 +1,124 @@
+"""Platt scaling."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import softplus
+
+from .._core.checks import all_finite
+from .._core.kernels import chunk_values, row_slices
+from .base import warn_impossible
+from .one_vs_rest import Columns, OneAgainstRest
+
+_WARM_UP_ROWS = 20_000
+_HUGE = 1e30  # masks such as finfo.min mean "impossible" too
+
+
+class PlattScaling(OneAgainstRest):
+    """σ(slope · z + intercept), fitted to the targets (N₊ + 1) / (N₊ + 2) and 1 / (N₋ + 2).
+
+    Platt (1999), solved by Newton steps with a line search. With more than two classes, each is
+    fitted against the rest and the results are renormalised; multi-label outputs get a pair each.
+
+    Example:
+        >>> fitted = PlattScaling().fit([-4.0, -4.0, 4.0, 4.0], [0, 0, 1, 1])
+        >>> fitted([4.0]).sigmoid().round(decimals=3).tolist()
+        [0.75]
+    """
+
+    slope: Tensor
+    intercept: Tensor
+
+    def _learn_columns(self, columns: Columns) -> None:
+        odds = columns.odds
+        if not (all_finite(odds) and odds.amax() < _HUGE and odds.amin() > -_HUGE):
+            finite = odds.abs() < _HUGE
+            wrong = ~finite & ((odds > 0) != columns.outcomes)
+            if columns.weights is not None:
+                wrong &= columns.weights > 0
+            warn_impossible(int(wrong.any(dim=1).sum()))
+            columns = columns._replace(odds=torch.where(finite, odds, 0)).only(finite)
+        slope, intercept = _Logistic(columns).solve()
+        self.store(slope=slope, intercept=intercept)
+
+    def _map_columns(self, odds: Tensor) -> Tensor:
+        certain = odds.abs() >= _HUGE
+        line = odds.masked_fill(certain, 0) * self.slope.to(odds) + self.intercept.to(odds)
+        return torch.where(certain, odds, line)
+
+
+class _Logistic:
+    """One two-parameter logistic regression for each column, all solved together."""
+
+    def __init__(self, columns: Columns) -> None:
+        self.columns = columns
+        moments = sum(
+            torch.stack([_total(v, w) for v in (torch.ones_like(x), y.double(), x, x * x)])
+            for x, y, w in self._chunks(columns)
+        )
+        assert isinstance(moments, Tensor)
+        count, positives, first, second = moments
+        self.count = count.clamp(min=1e-12)
+        self.high, self.low = (positives + 1) / (positives + 2), 1 / (count - positives + 2)
+        self.prior = ((positives + 1) / (count - positives + 1)).log()
+        # Standard units make the steps the same at any scale of logits.
+        self.centre = first / self.count
+        variance = second / self.count - self.centre**2
+        varies = variance > 1e-13 * self.centre**2
+        self.unit = torch.where(varies, variance.rsqrt(), 0)
+
+    @staticmethod
+    def _chunks(columns: Columns) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
+        rows, width = columns.odds.shape
+        for part in row_slices(rows, width, chunk_values(columns.odds.device) // 4):
+            odds, outcomes, weights = columns.rows(part)
+            yield odds.double(), outcomes, weights
+
+    def _measure(self, columns: Columns, line: Tensor) -> Tensor:
+        """Loss, gradient (2) and Hessian (3) of each column."""
+        sums = line.new_zeros(6, line.shape[1])
+        for odds, outcomes, weights in self._chunks(columns):
+            x = (odds - self.centre).mul_(self.unit)
+            goal = torch.where(outcomes, self.high, self.low)
+            z = torch.addcmul(line[1], x, line[0])
+            p = z.sigmoid()
+            error, spread = p - goal, p.mul_(1 - p)
+            loss = softplus(z, threshold=35).sub_(goal.mul_(z))
+            terms = (loss, error * x, error, spread * x * x, spread * x, spread)
+            sums += torch.stack([_total(term, weights) for term in terms])
+        return sums
+
+    def _newton(self, columns: Columns, line: Tensor, tolerance: float) -> Tensor:
+        sums = self._measure(columns, line)
+        damping = torch.ones_like(line[0])
+        for _ in range(200):
+            loss, g_slope, g_shift, h_slope, h_both, h_shift = sums.unbind()
+            h_slope, h_shift = h_slope * (1 + 1e-12) + 1e-12, h_shift * (1 + 1e-12) + 1e-12
+            step = torch.stack(
+                [h_both * g_shift - h_shift * g_slope, h_both * g_slope - h_slope * g_shift]
+            ) / (h_slope * h_shift - h_both.square())
+            gain = -(step[0] * g_slope + step[1] * g_shift)
+            done = gain <= tolerance * (loss + 1e-3)
+            if (done | (damping < 1e-15)).all():
+                return line + step * done
+            trial = line + damping * step
+            trial_sums = self._measure(columns, trial)
+            better = trial_sums[0] <= loss - 1e-4 * damping * gain
+            line, sums = torch.where(better, trial, line), torch.where(better, trial_sums, sums)
+            damping = torch.where(better, (damping * 4).clamp(max=1), damping / 4)
+        return line
+
+    def solve(self) -> tuple[Tensor, Tensor]:
+        """Slopes and intercepts, in the units of the log-odds."""
+        line = torch.stack([torch.zeros_like(self.prior), self.prior])
+        stride = len(self.columns.odds) // _WARM_UP_ROWS
+        if stride > 2:
+            line = self._newton(self.columns.rows(slice(None, None, stride)), line, 1e-4)
+        line = self._newton(self.columns, line, 1e-6 if stride > 2 else 1e-10)
+        slope = line[0] * self.unit
+        return slope, line[1] - slope * self.centre
+
+
+def _total(values: Tensor, weights: Tensor | None) -> Tensor:
+    return (values if weights is None else values * weights).sum(dim=0)

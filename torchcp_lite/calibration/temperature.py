@@ -1,0 +1,129 @@
+"""Temperature scaling."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.errors import warn
+from .._core.labelled import Labelled
+from .._core.logits import with_class_axis
+from .base import Calibrator, class_gaps, warn_impossible
+
+_WARM_UP_VALUES = 1 << 20
+_ZERO_GAP = -1e30  # masks such as finfo.min mean "impossible" too
+_FLOOR = -70.0  # exp of less adds nothing, and soon turns subnormal and slow
+_FLATTEST, _SHARPEST = 1e-4, 1e9  # bounds on (typical gap between logits) / T
+
+
+class TemperatureScaling(Calibrator):
+    """z / T, with the one T that minimises log loss. The order of classes never changes.
+
+    Guo, Pleiss, Sun and Weinberger (2017). Log loss is convex in 1 / T, and Newton steps inside a
+    bracket reach its minimum at any scale of logits. Multi-label outputs share one T.
+
+    Example:
+        >>> fitted = TemperatureScaling().fit([[8.0, 0.0]] * 100, [0] * 80 + [1] * 20)
+        >>> round(float(fitted.temperature), 3)
+        5.771
+    """
+
+    inverse: Tensor
+
+    @property
+    def temperature(self) -> Tensor:
+        """T: above 1 for a model that was overconfident."""
+        self.require_fit()
+        return 1 / self.inverse
+
+    def learn(self, data: Labelled) -> None:
+        inverse = fit_inverse_temperature(data.pooled())
+        self.store(inverse=torch.tensor(inverse, dtype=torch.float64, device=data.values.device))
+
+    def transform(self, logits: Tensor) -> Tensor:
+        return logits * self.inverse.to(logits)
+
+
+class _Slope(NamedTuple):
+    """Sums over rows at one β = 1 / T, in units of the scaled logits."""
+
+    gradient: float  # β · dL/dβ
+    curvature: float  # β² · d²L/dβ²
+    true_gap: float  # zero if every row's label is its top class
+    impossible: float
+
+
+def _measure(data: Labelled, inverse: float) -> _Slope:
+    sums = torch.zeros(4, dtype=torch.float64, device=data.values.device)
+    for block in data.blocks():
+        gaps = class_gaps(block).values
+        true = gaps.gather(1, block.labels[:, None])[:, 0]
+        possible = true > _ZERO_GAP
+        true = torch.where(possible, true, 0) * inverse
+        scaled = gaps.mul_(inverse).clamp_(min=_FLOOR)
+        odds = scaled.exp()
+        total = odds.sum(dim=1)
+        mean = odds.mul_(scaled).sum(dim=1) / total
+        variance = odds.mul_(scaled).sum(dim=1) / total - mean * mean
+        terms = (torch.where(possible, mean - true, 0), torch.where(possible, variance, 0), true)
+        sums += torch.stack([*map(block.total, terms), (~possible).sum()])
+    return _Slope(*sums.tolist())
+
+
+def _typical_gap(data: Labelled) -> float:
+    """The median distance below the top logit, or 0 if no temperature changes anything."""
+    for block in data.blocks():
+        gaps = class_gaps(block).values
+        gaps = gaps[(gaps < 0) & (gaps > _ZERO_GAP)]
+        if len(gaps):
+            return -float(gaps[:: 1 + len(gaps) // 10_000].median())
+    return 0.0
+
+
+def _newton(data: Labelled, gap: float, inverse: float, tolerance: float) -> tuple[float, _Slope]:
+    """The root of the gradient in β, by Newton steps that fall back on bisection."""
+    low, high = _FLATTEST / gap, _SHARPEST / gap
+    reach = 4.0
+    while True:
+        slope = _measure(data, inverse)
+        # Without one mistake the optimum is T = 0; count one typical row as wrong instead.
+        doubt = inverse * gap if slope.true_gap == 0 else 0.0
+        gradient = slope.gradient + doubt
+        low, high = (low, inverse) if gradient > 0 else (inverse, high)
+        step = -gradient / (slope.curvature + doubt + 1e-300)
+        if abs(step) < tolerance:
+            return inverse * (1 + step), slope
+        if high < low * (1 + 1e-6):
+            return inverse, slope
+        if not 1 / reach < 1 + step < reach:  # far away, where the parabola is a poor guide
+            step, reach = (reach if step > 0 else 1 / reach) - 1, reach * 2
+        proposal = inverse * (1 + step)
+        inverse = proposal if low < proposal < high else math.sqrt(low * high)
+
+
+def fit_inverse_temperature(data: Labelled) -> float:
+    """The 1 / T of least log loss, for softmax logits or a single logit."""
+    gap = _typical_gap(data)
+    if gap == 0:
+        warn_impossible(int(_measure(data, 1.0).impossible))
+        return 1.0
+    inverse, tolerance = 2 / gap, 1e-5
+    width = with_class_axis(data.values[:0]).shape[1]
+    if data.values.numel() > 4 * _WARM_UP_VALUES:
+        # Newton squares the error, so from a sample's optimum two full passes are enough.
+        sample = data.sample(max(1000, _WARM_UP_VALUES // max(width, 32)))
+        inverse, tolerance = _newton(sample, gap, inverse, 1e-2)[0], 2e-3
+    inverse, slope = _newton(data, gap, inverse, tolerance)
+    warn_impossible(int(slope.impossible))
+    if slope.true_gap == 0:
+        warn(
+            "The model is right on every calibration row, so the data cannot fix a temperature; "
+            "one row was counted as wrong. Use more rows, and none that the model was trained on."
+        )
+    elif inverse * gap < 2 * _FLATTEST:
+        warn(
+            "The model is no better or worse than chance on these rows, so the temperature is "
+            "very large. Check that the labels match the order of the output's columns."
+        )
+    return inverse

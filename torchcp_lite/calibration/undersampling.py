@@ -1,0 +1,73 @@
+"""The correction for training on undersampled data."""
+
+import numbers
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._core.checks import check_number
+from .._core.labelled import Labelled
+from .base import Calibrator
+
+
+class UndersamplingCorrection(Calibrator):
+    """Undo undersampling: p ↦ βp / (βp − p + 1), which adds log β to the log-odds.
+
+    Dal Pozzolo, Caelen, Johnson and Bontempi (2015). It needs no ``fit``.
+
+    Args:
+        keep_rate: β, the share of negatives that training kept (all positives being kept), or
+            the share kept of each class. For multi-label outputs, β for all or for each label.
+        multilabel: Each logit is a label of its own.
+        ignore_index: A target value to leave out, should ``fit`` be called.
+
+    Example:
+        >>> UndersamplingCorrection(0.1)([0.0]).sigmoid().round(decimals=4).tolist()
+        [0.0909]
+    """
+
+    def __init__(
+        self,
+        keep_rate: float | Sequence[float],
+        *,
+        multilabel: bool = False,
+        ignore_index: int | None = None,
+    ) -> None:
+        super().__init__(multilabel=multilabel, ignore_index=ignore_index)
+        single = isinstance(keep_rate, numbers.Real) or getattr(keep_rate, "ndim", 1) == 0
+        rates = [check_number(r, "keep_rate") for r in ([keep_rate] if single else keep_rate)]  # type: ignore[union-attr]
+        if not rates or not all(0 < rate <= 1 for rate in rates):
+            raise ValueError(
+                f"keep_rate must be a share above 0 and at most 1, got {keep_rate!r}. If training "
+                "kept one negative in ten, pass 0.1."
+            )
+        self.keep_rate = rates[0] if single else rates
+
+    @property
+    def learns(self) -> bool:
+        return False
+
+    def learn(self, data: Labelled) -> None:
+        self._factors(data.classes)
+
+    def _factors(self, columns: int) -> list[float]:
+        """What each column's odds are multiplied by."""
+        rates = self.keep_rate
+        if self.multilabel:
+            rates = rates if isinstance(rates, list) else [rates] * columns
+        elif not isinstance(rates, list):
+            rates = [rates, 1.0]
+        expected = columns if self.multilabel else max(2, columns)
+        if len(rates) != expected:
+            raise ValueError(
+                f"keep_rate is {self.keep_rate}, but the output has {expected} classes or labels. "
+                "Pass a list with one share for each."
+            )
+        if self.multilabel:
+            return rates
+        return [rates[0] / rates[1]] if columns == 1 else [1 / rate for rate in rates]
+
+    def transform(self, logits: Tensor) -> Tensor:
+        factors = torch.tensor(self._factors(logits.shape[1]), dtype=logits.dtype)
+        return logits + factors.log().to(logits.device, non_blocking=True)

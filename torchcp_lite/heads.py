@@ -1,0 +1,226 @@
+"""A quantile head: an ordinary last layer, or one fitted on a frozen network's features."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import silu, softplus
+
+from ._core.checks import check_integer, check_not_empty, check_rate, check_rows, refuse_non_finite
+from ._core.labels import real_targets
+from ._core.randomness import shuffled
+from ._core.regions import per_row
+from ._core.state import Part
+from ._core.tensors import ArrayLike, as_float, as_tensor, on_device_of, without_autocast
+
+_HIDDEN = 128
+_BATCH = 256
+_HELD_OUT_SHARE = 0.15
+_MOST_STEPS = 20_000
+_PATIENCE = 12  # looks at the held-out rows without a gain
+_LAYERS = ("hidden_weight", "hidden_bias", "last_weight", "last_bias")
+
+
+def _check_quantiles(quantiles: Sequence[float]) -> tuple[float, ...]:
+    levels = tuple(check_rate(level, "quantiles") for level in quantiles)
+    if not levels or any(low >= high for low, high in pairwise(levels)):
+        raise ValueError(f"quantiles must rise strictly, as (0.05, 0.95) does; got {quantiles!r}.")
+    return levels
+
+
+def _pinball(shortfall: Tensor, levels: Tensor) -> Tensor:
+    return torch.maximum(levels * shortfall, (levels - 1) * shortfall)
+
+
+def pinball_loss(output: ArrayLike, target: ArrayLike, quantiles: Sequence[float]) -> Tensor:
+    """The mean of max(q·(y − ŷ), (q − 1)·(y − ŷ)), which the true q-quantiles minimise.
+
+    Args:
+        output: ``(N, Q)`` or ``(N, D, Q)``, one column for each of ``quantiles``.
+        target: ``(N,)``, ``(N, 1)`` or ``(N, D)``.
+        quantiles: The levels, rising.
+
+    Example:
+        >>> round(float(pinball_loss([[0.0, 2.0]], [1.0], (0.1, 0.9))), 3)
+        0.1
+    """
+    levels = _check_quantiles(quantiles)
+    predicted, truth = as_float(output, "output"), as_float(target, "target")
+    check_rows(predicted, truth)
+    shape = predicted.shape[:-1]
+    fits = [n for n in truth.shape[1:] if n != 1] == [n for n in shape[1:] if n != 1]
+    if predicted.ndim < 2 or predicted.shape[-1] != len(levels) or not fits:
+        raise ValueError(
+            f"output has shape {tuple(predicted.shape)} and target {tuple(truth.shape)}; expected "
+            f"(N, {len(levels)}) with (N,), or (N, D, {len(levels)}) with (N, D): a last axis "
+            "with one column for each quantile."
+        )
+    shortfall = truth.to(predicted.device).reshape(*shape, 1) - predicted
+    return on_device_of(output, _pinball(shortfall, shortfall.new_tensor(levels)).mean())
+
+
+def _uncrossed(raw: Tensor) -> Tensor:
+    """A centre and positive gaps make quantiles that cannot cross."""
+    ladder = torch.cat([torch.zeros_like(raw[..., :1]), softplus(raw[..., 1:]).cumsum(-1)], dim=-1)
+    return raw[..., :1] + (ladder - ladder[..., -1:] / 2)
+
+
+class QuantileHead(Part):
+    """Quantiles of the target that cannot cross: ``(N, Q)``, or ``(N, D, Q)`` for D targets.
+
+    With ``in_features`` it is a last layer to train yourself, with :func:`pinball_loss`. Given as
+    ``head=QuantileHead()`` to a wrapper or callback, it is fitted for you on the frozen network's
+    features: one hidden layer that learns offsets from the point prediction, on standardised
+    values, and stops early on held-out rows.
+
+    Args:
+        in_features: The width of its input, if you train it yourself.
+        quantiles: The levels. CQR uses the first and last; alpha/2 and 1 − alpha/2 suit it best.
+        n_targets: D, if you train it yourself.
+        layer: As ``head=``, the name of the submodule whose input is the features. By default
+            the last ``nn.Linear`` that runs.
+
+    Example:
+        >>> QuantileHead(8)(torch.zeros(5, 8)).shape
+        torch.Size([5, 2])
+    """
+
+    centre: Tensor
+    unit: Tensor
+    spread: Tensor
+
+    def __init__(
+        self,
+        in_features: int | None = None,
+        quantiles: Sequence[float] = (0.05, 0.95),
+        *,
+        n_targets: int = 1,
+        layer: str | None = None,
+    ) -> None:
+        super().__init__()
+        self.quantiles = _check_quantiles(quantiles)
+        self.n_targets = check_integer(n_targets, "n_targets", 1)
+        self.layer = layer
+        self.in_features = (
+            None if in_features is None else check_integer(in_features, "in_features", 1)
+        )
+        if self.in_features is not None:
+            self.linear = nn.Linear(self.in_features, self.n_targets * len(self.quantiles))
+
+    def forward(self, features: Tensor, prediction: Tensor | None = None) -> Tensor:
+        """Quantiles from ``features``; after :meth:`fit`, around the point ``prediction``."""
+        if prediction is None:
+            if self.in_features is None or self.fitted:
+                raise ValueError(
+                    "To train a QuantileHead as a layer, build it with in_features. One that is "
+                    "fitted on frozen features is called as head(features, prediction)."
+                )
+            quantiles = _uncrossed(self.linear(features).unflatten(-1, (self.n_targets, -1)))
+            return quantiles[..., 0, :] if self.n_targets == 1 else quantiles
+        self.require_fit()
+        x, point = _inputs(features, prediction)
+        if x.shape[1] != self.centre.shape[0]:
+            raise ValueError(
+                f"Got {x.shape[1]} features and predictions in a row, but fit saw "
+                f"{self.centre.shape[0]}. Use the same network and layer, or fit again."
+            )
+        with without_autocast(x.device):
+            x = ((x - self.centre.to(x.device)) * self.unit.to(x.device)).float()
+            layers = [self.get_buffer(name).to(x.device) for name in _LAYERS]
+            offsets = _offsets(x, layers, len(self.quantiles)) * self.spread.to(x.device)[:, None]
+        quantiles = (point[..., None] + offsets).to(point.dtype)
+        if prediction.ndim > 2:
+            return torch.unflatten(quantiles, 1, prediction.shape[1:])
+        return quantiles[:, 0] if point.shape[1] == 1 else quantiles
+
+    def fit(
+        self, features: ArrayLike, prediction: ArrayLike, target: ArrayLike, *, seed: int = 0
+    ) -> "QuantileHead":
+        """Learn from a frozen network's ``(N, F)`` features and its point predictions."""
+        output = as_tensor(prediction, "prediction").detach()
+        truth = per_row(real_targets(target, tuple(output.shape), output))
+        refuse_non_finite(output, "The output")
+        x, point = _inputs(as_tensor(features, "features").detach().to(output.device), output)
+        refuse_non_finite(x, "features")
+        check_not_empty(len(x))
+        residuals = truth.double() - point.double()
+        spread = residuals.abs().mean(dim=0).clamp(min=1e-30)
+        deviation, centre = torch.std_mean(x, dim=0, correction=0)
+        unit = torch.where(deviation > 1e-6 * centre.abs(), 1 / deviation, 0)
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            without_autocast(x.device),
+        ):
+            x, y = ((x - centre) * unit).float(), (residuals / spread).float()
+            layers = _train(x.clone(), y.clone(), self.quantiles, seed)
+        self.forget()
+        self.store(
+            centre=centre, unit=unit, spread=spread, **dict(zip(_LAYERS, layers, strict=True))
+        )
+        self.facts = {"rows": len(x)}
+        return self
+
+
+def _inputs(features: Tensor, prediction: Tensor) -> tuple[Tensor, Tensor]:
+    """What the fitted head sees, and the ``(N, D)`` prediction."""
+    point, x = per_row(as_float(prediction, "prediction")), per_row(as_float(features, "features"))
+    check_rows(x, point, "features")
+    return torch.cat([x, point.to(x.dtype)], dim=1), point
+
+
+def _offsets(x: Tensor, layers: Sequence[Tensor], levels: int) -> Tensor:
+    hidden_weight, hidden_bias, last_weight, last_bias = layers
+    # A feature that was all but constant in training must not explode later.
+    hidden = silu(torch.addmm(hidden_bias, x.clamp(-8, 8), hidden_weight))
+    return _uncrossed(torch.addmm(last_bias, hidden, last_weight).unflatten(1, (-1, levels)))
+
+
+def _start(x: Tensor, y: Tensor, levels: Tensor, generator: torch.Generator) -> list[Tensor]:
+    """Layers that give every row the residuals' overall quantiles."""
+    overall = y[:100_000].quantile(levels, dim=0).T
+    gaps = overall.diff(dim=1).clamp(min=1e-3)
+    raw = torch.cat([(overall[:, :1] + overall[:, -1:]) / 2, gaps + (-gaps).expm1().neg().log()], 1)
+    weight = torch.randn(x.shape[1], _HIDDEN, generator=generator, dtype=x.dtype).to(x.device)
+    last_weight = x.new_zeros(_HIDDEN, raw.numel())
+    return [weight / math.sqrt(x.shape[1]), x.new_zeros(_HIDDEN), last_weight, raw.flatten()]
+
+
+def _train(x: Tensor, y: Tensor, quantiles: tuple[float, ...], seed: int) -> list[Tensor]:
+    generator, levels = torch.Generator().manual_seed(seed % 2**63), y.new_tensor(quantiles)
+    start = _start(x, y, levels, generator)
+    order = shuffled(len(x), seed, "head").to(x.device)
+    held, train = order.tensor_split([int(len(x) * _HELD_OUT_SHARE)])
+    if len(held) < 5:
+        return start
+
+    def row_losses(layers: Sequence[Tensor], rows: Tensor) -> Tensor:
+        shortfall = y[rows, :, None] - _offsets(x[rows], layers, len(quantiles))
+        return _pinball(shortfall, levels).mean(dim=(1, 2))
+
+    layers = [layer.clone().requires_grad_() for layer in start]
+    averaged, best = [layer.clone() for layer in start], start
+    optimizer = torch.optim.AdamW(
+        layers, lr=3e-3 * min(1, math.sqrt(64 / x.shape[1])), weight_decay=0.01
+    )
+    start_losses = best_losses = row_losses(start, held)
+    steps_per_look = min(200, max(10, 2 * len(train) // _BATCH))
+    stale = 0
+    for _ in range(_MOST_STEPS // steps_per_look):
+        draws = torch.randint(len(train), (steps_per_look, _BATCH), generator=generator)
+        for rows in train[draws.to(x.device)]:
+            optimizer.zero_grad()
+            row_losses(layers, rows).mean().backward()
+            optimizer.step()
+            for mean, layer in zip(averaged, layers, strict=True):  # evens out the steps' noise
+                mean.lerp_(layer.detach(), 1 / steps_per_look)
+        losses = row_losses(averaged, held)
+        stale = 0 if losses.mean() < best_losses.mean() * (1 - 1e-4) else stale + 1
+        if stale == 0:
+            best, best_losses = [layer.clone() for layer in averaged], losses
+        elif stale == _PATIENCE:
+            break
+    gains = start_losses - best_losses
+    return best if gains.mean() > gains.std() / math.sqrt(len(gains)) else start

@@ -1,0 +1,59 @@
+"""Metrics, each a ``torchmetrics.Metric`` with a functional twin.
+
+All update with ``(prediction, target)``. Their state is float64 sums, so a result does not depend
+on how the rows were batched or divided among processes.
+"""
+
+from .calibration_error import ExpectedCalibrationError, expected_calibration_error
+from .conditional import (
+    ClassCoverage,
+    GroupCoverage,
+    SizeCoverage,
+    class_coverage,
+    group_coverage,
+    size_coverage,
+)
+from .curve import Curve, calibration_curve
+from .kernel import MMCE, mmce
+from .proper import BrierScore, LogLoss, brier_score, log_loss
+from .regions import (
+    Coverage,
+    EmptyRate,
+    IntervalScore,
+    IntervalWidth,
+    SetSize,
+    coverage,
+    empty_rate,
+    interval_score,
+    interval_width,
+    set_size,
+)
+
+__all__ = [
+    "MMCE",
+    "BrierScore",
+    "ClassCoverage",
+    "Coverage",
+    "Curve",
+    "EmptyRate",
+    "ExpectedCalibrationError",
+    "GroupCoverage",
+    "IntervalScore",
+    "IntervalWidth",
+    "LogLoss",
+    "SetSize",
+    "SizeCoverage",
+    "brier_score",
+    "calibration_curve",
+    "class_coverage",
+    "coverage",
+    "empty_rate",
+    "expected_calibration_error",
+    "group_coverage",
+    "interval_score",
+    "interval_width",
+    "log_loss",
+    "mmce",
+    "set_size",
+    "size_coverage",
+]

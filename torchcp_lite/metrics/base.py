@@ -1,0 +1,93 @@
+"""The two kinds of metric state: sums of a fixed size, and one entry for each row."""
+
+import zlib
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+from torchmetrics.utilities.distributed import gather_all_tensors
+
+from .._core.checks import check_not_empty
+from .._core.state import device_only
+from .._core.tensors import ArrayLike, on_device_of
+
+
+def _gather_float64(state: Tensor, group: Any = None) -> list[Tensor]:
+    # For a process without rows, torchmetrics makes up an empty tensor in float32.
+    return gather_all_tensors(state.double(), group)
+
+
+class ExactMetric(Metric):
+    """A metric that is a function of float64 statistics, which no cast of the module rounds.
+
+    Args:
+        settings: Whatever changes the statistics. They go into the state's name, because a
+            ``MetricCollection`` merges metrics whose states are equal after the first batch.
+        shape: The shape of the sums; ``None`` to keep the statistics of every batch instead.
+    """
+
+    is_differentiable = False
+    full_state_update = False
+
+    def __init__(self, settings: Sequence[Any], shape: Sequence[int] | None, **kwargs: Any) -> None:
+        super().__init__(**{"dist_sync_fn": _gather_float64, **kwargs})
+        self._name = f"{type(self).__name__}_{zlib.crc32(repr(tuple(settings)).encode()):08x}"
+        if shape is None:
+            self.add_state(self._name, [], dist_reduce_fx="cat")
+        else:
+            self.add_state(
+                self._name, torch.zeros(*shape, dtype=torch.float64), dist_reduce_fx="sum"
+            )
+
+    @abstractmethod
+    def statistics(self, prediction: ArrayLike, target: ArrayLike) -> Tensor:
+        """One batch's share of the state."""
+
+    def value(self, statistics: Tensor) -> Tensor:
+        """The metric, from the state. By default that is (total, count)."""
+        return statistics[0] / statistics[1]
+
+    @property
+    def state(self) -> Tensor:
+        """The statistics of this process's rows so far."""
+        state: Tensor | list[Tensor] = getattr(self, self._name)
+        if isinstance(state, list):
+            return torch.cat(state) if state else torch.zeros(0, dtype=torch.float64)
+        return state
+
+    def _add(self, statistics: Tensor) -> None:
+        state = getattr(self, self._name)
+        if isinstance(state, list):
+            state.append(statistics.detach())
+        else:
+            setattr(self, self._name, state + statistics.to(state.device))
+
+    def update(self, prediction: ArrayLike, target: ArrayLike) -> None:
+        """Count one batch."""
+        self._add(self.statistics(prediction, target))
+
+    def compute(self) -> Tensor:
+        """The metric over all the rows so far; NaN if none counted."""
+        return self.value(self.state).float()
+
+    def once(self, prediction: ArrayLike, target: ArrayLike, **others: Any) -> Tensor:
+        """The metric of these rows alone, without touching the state."""
+        statistics = self.statistics(prediction, target, **others)
+        check_not_empty(len(prediction))
+        return on_device_of(prediction, self.value(statistics).float())
+
+    def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
+        """Plot one value or a series of them, as torchmetrics does. Returns figure and axes."""
+        return self._plot(val, ax)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> Any:
+        return super()._apply(device_only(fn), exclude_state)
+
+
+def total_and_count(values: Tensor) -> Tensor:
+    """The statistics of a mean."""
+    total = values.sum(dtype=torch.float64)
+    return torch.stack([total, torch.full_like(total, values.numel())])

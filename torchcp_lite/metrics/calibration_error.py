@@ -1,0 +1,108 @@
+"""Expected calibration error."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from .._core.checks import check_choice, check_integer
+from .._core.labelled import IGNORED
+from .._core.logits import class_count
+from .._core.tensors import ArrayLike, as_tensor
+from .base import ExactMetric
+from .forecasts import Forecasts, bin_sums, equal_mass_edges, equal_width_edges
+
+
+class ExpectedCalibrationError(ExactMetric):
+    """Σ_b (n_b / n) · |mean stated probability − observed rate| over bins (lower, upper].
+
+    Naeini, Cooper and Hauskrecht (2015). For ``(N,)`` predictions it is about the positive class,
+    and for ``(N, K, ...)`` about the top label. Even a perfect model shows some ECE on a finite
+    sample; ``calibration_report`` says how much.
+
+    Args:
+        n_bins: The number of bins.
+        norm: ``"l2"`` is the root of the mean squared gap, and ``"max"`` the largest.
+        binning: ``"width"``, or ``"mass"`` for equal counts, which has to keep every row.
+        classwise: Average over every class or label, each against the rest.
+        num_classes: The size of the class axis; needed for ``classwise``.
+        from_logits: The predictions are logits, not probabilities.
+        multilabel: Each prediction is a label of its own. They are pooled unless ``classwise``.
+        ignore_index: A target value to leave out.
+
+    Example:
+        >>> ExpectedCalibrationError(n_bins=10)([0.92, 1.0], [1, 0])
+        tensor(0.4600)
+    """
+
+    higher_is_better = False
+    plot_lower_bound, plot_upper_bound = 0.0, 1.0
+
+    def __init__(
+        self,
+        n_bins: int = 15,
+        *,
+        norm: Literal["l1", "l2", "max"] = "l1",
+        binning: Literal["width", "mass"] = "width",
+        classwise: bool = False,
+        num_classes: int | None = None,
+        from_logits: bool = False,
+        multilabel: bool = False,
+        ignore_index: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if classwise and num_classes is None:
+            raise ValueError("classwise=True needs num_classes, the size of the class axis.")
+        columns = check_integer(num_classes, "num_classes", 1) if classwise else 1
+        n_bins = check_integer(n_bins, "n_bins", 1)
+        by_mass = check_choice(binning, "binning", ("width", "mass")) == "mass"
+        forecasts = Forecasts(from_logits, multilabel, ignore_index)
+        shape = None if by_mass else (3, columns, n_bins)
+        super().__init__((shape, classwise, columns, *forecasts), shape, **kwargs)
+        self.n_bins, self.binning, self.classwise = n_bins, binning, classwise
+        self.norm = check_choice(norm, "norm", ("l1", "l2", "max"))
+        self.forecasts, self._columns = forecasts, columns
+
+    def statistics(self, prediction: ArrayLike, target: ArrayLike) -> Tensor:
+        data = self.forecasts.read(prediction, target)
+        if self.classwise and data.classes != self._columns:
+            raise ValueError(
+                f"The prediction has {data.classes} on the class axis, but num_classes is "
+                f"{self._columns}. Make them agree."
+            )
+        pairs = self.forecasts.pairs(data, self.classwise)
+        if self.binning == "mass":
+            rows = [torch.stack([p.double(), y.double()], dim=-1).flatten() for p, y in pairs]
+            return torch.cat([data.values.new_zeros(0, dtype=torch.float64), *rows])
+        sums = data.values.new_zeros(3, self._columns, self.n_bins, dtype=torch.float64)
+        for stated, outcomes in pairs:
+            sums += bin_sums(stated, outcomes, equal_width_edges(self.n_bins))
+        return sums
+
+    def bins(self, statistics: Tensor) -> Tensor:
+        """``(3, C, B)``: each bin's count, and its sums of stated probabilities and outcomes."""
+        if self.binning == "width":
+            return statistics
+        stated, outcomes = statistics.reshape(-1, self._columns, 2).unbind(dim=-1)
+        columns = zip(stated.T, outcomes.T, strict=True)
+        edges = [equal_mass_edges(p[y != IGNORED], self.n_bins) for p, y in columns]
+        return bin_sums(stated, outcomes, torch.stack(edges))
+
+    def value(self, statistics: Tensor) -> Tensor:
+        counts, stated, outcomes = self.bins(statistics).unbind()
+        gaps = (stated - outcomes).abs() / counts.clamp(min=1)
+        shares = counts / counts.sum(dim=1, keepdim=True)
+        if self.norm == "max":
+            return gaps.max().masked_fill(counts.sum() == 0, torch.nan)
+        power = 1 if self.norm == "l1" else 2
+        error: Tensor = (shares * gaps**power).sum(dim=1).nanmean() ** (1 / power)
+        return error
+
+
+def expected_calibration_error(
+    prediction: ArrayLike, target: ArrayLike, n_bins: int = 15, **options: Any
+) -> Tensor:
+    """:class:`ExpectedCalibrationError` of these rows; ``num_classes`` is not needed."""
+    if options.get("classwise"):
+        options.setdefault("num_classes", class_count(as_tensor(prediction, "prediction")))
+    return ExpectedCalibrationError(n_bins, **options).once(prediction, target)

@@ -1,0 +1,178 @@
+"""Coverage within each class, group or size of region, and the worst of them."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._core.checks import check_choice, check_integer, check_positive, refuse_rows
+from .._core.groups import as_groups
+from .._core.logits import class_count
+from .._core.regions import as_intervals, as_sets, hits, per_row
+from .._core.tensors import ArrayLike, as_tensor
+from .base import ExactMetric
+from .regions import outcomes
+
+Reduction = Literal["worst", "none"]
+
+
+class ConditionalCoverage(ExactMetric):
+    """Coverage in cells. The state is ``(2, cells)``: how many were covered, out of how many.
+
+    Args:
+        reduction: ``"worst"`` gives the lowest coverage; ``"none"`` each cell's, NaN if empty.
+        min_rows: Cells with fewer rows count as empty. The worst of many small cells is low by
+            chance alone.
+        ignore_index: A target value to leave out.
+    """
+
+    higher_is_better = True
+    plot_lower_bound, plot_upper_bound = 0.0, 1.0
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        settings: Sequence[Any] = (),
+        *,
+        reduction: Reduction = "worst",
+        min_rows: int = 1,
+        ignore_index: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__((*names, *settings, ignore_index), (2, len(names)), **kwargs)
+        self.names, self.ignore_index = list(names), ignore_index
+        self.reduction = check_choice(reduction, "reduction", ("worst", "none"))
+        self.min_rows = check_integer(min_rows, "min_rows", 1)
+
+    def _tally(self, cell: Tensor, covered: Tensor, counted: Tensor) -> Tensor:
+        cells = len(self.names)
+        return torch.stack([cell[m].bincount(minlength=cells) for m in (covered, counted)]).double()
+
+    def value(self, statistics: Tensor) -> Tensor:
+        tally = statistics * (statistics[1] >= self.min_rows)
+        return tally[0] / tally[1] if self.reduction == "none" else worst_coverage(tally)
+
+
+def worst_coverage(tally: Tensor) -> Tensor:
+    """The lowest rate in ``(2, cells)`` counts of the covered and of all; NaN if all are empty."""
+    rates = tally[0] / tally[1]
+    return rates.nan_to_num(nan=1.0).min().masked_fill(rates.isnan().all(), torch.nan)
+
+
+class ClassCoverage(ConditionalCoverage):
+    """Coverage of each true class. See :class:`ConditionalCoverage` for the options."""
+
+    plot_legend_name = "Class"
+
+    def __init__(self, num_classes: int, **options: Any) -> None:
+        count = check_integer(num_classes, "num_classes", 2)
+        super().__init__([str(k) for k in range(count)], **options)
+
+    def statistics(self, prediction: ArrayLike, target: ArrayLike) -> Tensor:
+        sets = as_sets(prediction)
+        covered, counted = hits(sets, target, self.ignore_index, multilabel=False)
+        if sets.shape[1] != len(self.names):
+            raise ValueError(
+                f"The sets have {sets.shape[1]} classes, but num_classes is {len(self.names)}. "
+                "Make them agree."
+            )
+        labels = as_tensor(target, "target").to(sets.device).long().reshape(covered.shape)
+        return self._tally(labels, covered, counted)
+
+
+class GroupCoverage(ConditionalCoverage):
+    """Coverage in each group; update with ``(prediction, target, groups=groups)``.
+
+    Args:
+        groups: How many there are, if they are numbered from 0; or else all their names or ids.
+        joint: As for :class:`Coverage`.
+        multilabel: As for :class:`Coverage`.
+        options: See :class:`ConditionalCoverage`.
+    """
+
+    plot_legend_name = "Group"
+
+    def __init__(
+        self,
+        groups: int | Sequence[int] | Sequence[str],
+        *,
+        joint: bool = False,
+        multilabel: bool = False,
+        **options: Any,
+    ) -> None:
+        known = np.arange(groups) if isinstance(groups, int) else as_groups(groups, len(groups))
+        super().__init__([str(name) for name in known], (joint, multilabel), **options)
+        self.joint, self.multilabel = joint, multilabel
+
+    def update(self, prediction: ArrayLike, target: ArrayLike, groups: ArrayLike = None) -> None:
+        self._add(self.statistics(prediction, target, groups))
+
+    def statistics(
+        self, prediction: ArrayLike, target: ArrayLike, groups: ArrayLike = None
+    ) -> Tensor:
+        if groups is None:
+            raise TypeError("GroupCoverage needs each row's group: update(..., groups=groups).")
+        masks = outcomes(prediction, target, self.joint, self.multilabel, self.ignore_index)
+        covered, counted = map(per_row, masks)
+        present, inverse = np.unique(as_groups(groups, len(covered)), return_inverse=True)
+        place_of = {name: place for place, name in enumerate(self.names)}
+        places = torch.tensor([place_of.get(str(name), -1) for name in present], dtype=torch.long)
+        cell = places[torch.from_numpy(inverse)].to(covered.device)
+        refuse_rows(cell < 0, "The group is unknown", "List every group when building the metric.")
+        return self._tally(cell[:, None].expand_as(covered), covered, counted)
+
+
+class SizeCoverage(ConditionalCoverage):
+    """Coverage by the size of the set, or the width of the interval.
+
+    Angelopoulos, Bates, Malik and Jordan (2021). It shows whether small sets can be trusted.
+
+    Args:
+        edges: The largest size in each cell but the last.
+        options: See :class:`ConditionalCoverage`.
+    """
+
+    plot_legend_name = "Size"
+
+    def __init__(self, edges: Sequence[float] = (1, 3, 10, 100), **options: Any) -> None:
+        limits = [check_positive(edge, "edges", or_zero=True) for edge in edges]
+        if not limits or any(low >= high for low, high in pairwise(limits)):
+            raise ValueError(f"edges must rise strictly, as (1, 3, 10) does; got {edges!r}.")
+        inner = [f"({low:g}, {high:g}]" for low, high in pairwise(limits)]
+        super().__init__([f"≤ {limits[0]:g}", *inner, f"> {limits[-1]:g}"], **options)
+        self.edges = limits
+
+    def statistics(self, prediction: ArrayLike, target: ArrayLike) -> Tensor:
+        region = as_tensor(prediction, "prediction")
+        covered, counted = hits(region, target, self.ignore_index, multilabel=False)
+        sizes = (
+            region.sum(dim=1) if region.dtype == torch.bool else as_intervals(region).diff()[..., 0]
+        )
+        edges = torch.tensor(self.edges, dtype=torch.float64, device=region.device)
+        return self._tally(torch.bucketize(sizes.double().contiguous(), edges), covered, counted)
+
+
+def class_coverage(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
+    """:class:`ClassCoverage` of these rows: the worst, or with ``reduction="none"`` each."""
+    return ClassCoverage(class_count(as_sets(prediction)), **options).once(prediction, target)
+
+
+def distinct_groups(groups: ArrayLike) -> list[Any]:
+    """The groups that occur, sorted."""
+    names: list[Any] = np.unique(as_groups(groups, len(groups))).tolist()
+    return names
+
+
+def group_coverage(
+    prediction: ArrayLike, target: ArrayLike, groups: ArrayLike, **options: Any
+) -> Tensor:
+    """:class:`GroupCoverage` of these rows, over the groups that occur, in sorted order."""
+    return GroupCoverage(distinct_groups(groups), **options).once(prediction, target, groups=groups)
+
+
+def size_coverage(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
+    """:class:`SizeCoverage` of these rows."""
+    return SizeCoverage(**options).once(prediction, target)

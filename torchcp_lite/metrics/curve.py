@@ -1,0 +1,86 @@
+"""The calibration curve, and how it is drawn."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from torch import Tensor
+
+from .._core.checks import check_choice, check_integer, check_not_empty
+from .._core.drawing import chance_band, plain_legend
+from .._core.tensors import ArrayLike
+from .forecasts import Forecasts, bin_sums, equal_mass_edges, equal_width_edges
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+
+class Curve(NamedTuple):
+    """For each bin that has rows: the observed rate, the mean prediction and the count."""
+
+    observed: Tensor
+    predicted: Tensor
+    counts: Tensor
+
+    @classmethod
+    def from_sums(cls, sums: Tensor) -> "Curve":
+        """From ``(3, B)`` counts, sums of stated probabilities and sums of outcomes."""
+        counts, stated, outcomes = sums[:, sums[0] > 0]
+        return cls(outcomes / counts, stated / counts, counts.long())
+
+
+def calibration_curve(
+    prediction: ArrayLike,
+    target: ArrayLike,
+    n_bins: int = 15,
+    *,
+    binning: Literal["width", "mass"] = "width",
+    from_logits: bool = False,
+    multilabel: bool = False,
+    ignore_index: int | None = None,
+) -> Curve:
+    """Observed rate against predicted probability, of the positive class or the top label.
+
+    It equals scikit-learn's, whose ``"uniform"`` is ``"width"`` here and ``"quantile"`` ``"mass"``.
+
+    Example:
+        >>> calibration_curve([0.1, 0.3, 0.8, 0.9], [0, 1, 1, 1], n_bins=2).observed.tolist()
+        [0.5, 1.0]
+    """
+    n_bins = check_integer(n_bins, "n_bins", 1)
+    forecasts = Forecasts(from_logits, multilabel, ignore_index)
+    stated, outcomes = forecasts.all_pairs(forecasts.read(prediction, target))
+    check_not_empty(len(stated))
+    if check_choice(binning, "binning", ("width", "mass")) == "mass":
+        edges = equal_mass_edges(stated, n_bins)
+    else:
+        edges = equal_width_edges(n_bins)
+    return Curve.from_sums(bin_sums(stated[:, None], outcomes[:, None], edges)[:, 0])
+
+
+def draw_curves(ax: "Axes", curves: Mapping[str, Curve]) -> None:
+    """A reliability diagram, with the share of rows in each bin along the bottom."""
+    shares = ax.twinx()
+    ax.set_zorder(shares.get_zorder() + 1)
+    ax.patch.set_visible(False)
+    entries = [(ax.plot([0, 1], [0, 1], "--", color="0.4", linewidth=1)[0], "perfect calibration")]
+    tallest, width = 0.0, 0.04 / len(curves)
+    for place, (name, curve) in enumerate(curves.items()):
+        observed, predicted, counts = (column.cpu().numpy() for column in curve)
+        colour = f"C{place}"
+        entries.append((ax.plot(predicted, observed, "o-", color=colour, markersize=4)[0], name))
+        band = ax.fill_between(
+            predicted, *chance_band(counts, predicted), color=colour, alpha=0.13, linewidth=0
+        )
+        offset = (place - (len(curves) - 1) / 2) * width
+        shares.bar(predicted + offset, counts / counts.sum(), width, color=colour, alpha=0.55)
+        tallest = max(tallest, counts.max() / counts.sum())
+    shares.set_ylim(0, 4.5 * tallest)
+    shares.set_yticks([0, tallest], ["0%", f"{tallest:.0%}"])
+    shares.set_ylabel("share of rows", loc="bottom")
+    ax.set(
+        xlim=(-0.03, 1.03),
+        ylim=(-0.03, 1.03),
+        xlabel="predicted probability",
+        ylabel="observed rate",
+    )
+    plain_legend(ax, [*entries, (band, "95% range if calibrated")], "upper left")

@@ -1,0 +1,96 @@
+"""Maximum mean calibration error, as a metric and as a training penalty."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.checks import check_not_empty, check_positive
+from .._core.tensors import ArrayLike, as_tensor, on_device_of
+from .base import ExactMetric
+from .forecasts import Forecasts
+
+
+def _pairs(forecasts: Forecasts, prediction: ArrayLike, target: ArrayLike) -> tuple[Tensor, Tensor]:
+    values = as_tensor(prediction, "prediction")
+    data = forecasts.read(values, target)
+    return forecasts.all_pairs(replace(data, values=values.reshape(data.values.shape)))  # with grad
+
+
+def _kernel_error(stated: Tensor, outcomes: Tensor, bandwidth: float) -> Tensor:
+    """On sorted values exp(−|a − b| / h) factors, so the double sum is a running sum."""
+    stated, order = stated.double().sort()
+    errors = (outcomes[order] - stated) / len(stated)
+    position = (stated - 0.5) / bandwidth
+    earlier = (errors * position.exp()).cumsum(dim=0)[:-1]
+    square = errors.square().sum() + 2 * (errors[1:] * (-position[1:]).exp() * earlier).sum()
+    return square.clamp(min=1e-30).sqrt()  # the floor keeps the gradient finite
+
+
+def _check_bandwidth(bandwidth: float) -> float:
+    if check_positive(bandwidth, "bandwidth") < 0.001:
+        raise ValueError(f"bandwidth must be at least 0.001, got {bandwidth!r}; 0.4 is usual.")
+    return float(bandwidth)
+
+
+class MMCE(ExactMetric):
+    """√(Σ_ij (c_i − r_i)(c_j − r_j) · exp(−|r_i − r_j| / bandwidth)) / n, without bins.
+
+    Kumar, Sarawagi and Jain (2018); r is the stated probability of the top label (or of the
+    positive class), and c whether it came true. It takes O(n log n) time, and keeps two numbers
+    for each row. To train with it, use :func:`mmce`.
+
+    Args:
+        bandwidth: The width of the Laplace kernel.
+        from_logits: The predictions are logits, not probabilities.
+        multilabel: Each prediction is a label of its own; they are pooled.
+        ignore_index: A target value to leave out.
+    """
+
+    higher_is_better = False
+    plot_lower_bound, plot_upper_bound = 0.0, 1.0
+
+    def __init__(
+        self,
+        bandwidth: float = 0.4,
+        *,
+        from_logits: bool = False,
+        multilabel: bool = False,
+        ignore_index: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        forecasts = Forecasts(from_logits, multilabel, ignore_index)
+        super().__init__(forecasts, None, **kwargs)
+        self.forecasts, self.bandwidth = forecasts, _check_bandwidth(bandwidth)
+
+    def statistics(self, prediction: ArrayLike, target: ArrayLike) -> Tensor:
+        stated, outcomes = _pairs(self.forecasts, prediction, target)
+        return torch.stack([stated.double(), outcomes.double()], dim=1).flatten()
+
+    def value(self, statistics: Tensor) -> Tensor:
+        if len(statistics) == 0:
+            return statistics.new_full((), torch.nan)
+        return _kernel_error(statistics[0::2], statistics[1::2], self.bandwidth)
+
+
+def mmce(
+    prediction: ArrayLike,
+    target: ArrayLike,
+    bandwidth: float = 0.4,
+    *,
+    from_logits: bool = False,
+    multilabel: bool = False,
+    ignore_index: int | None = None,
+) -> Tensor:
+    """:class:`MMCE` of these rows, differentiable in ``prediction``.
+
+    Example:
+        >>> logits, labels = torch.zeros(8, 3, requires_grad=True), torch.arange(8) % 3
+        >>> loss = torch.nn.functional.cross_entropy(logits, labels)
+        >>> (loss + 2 * mmce(logits, labels, from_logits=True)).backward()
+    """
+    stated, outcomes = _pairs(Forecasts(from_logits, multilabel, ignore_index), prediction, target)
+    check_not_empty(len(prediction))
+    error = _kernel_error(stated, outcomes, _check_bandwidth(bandwidth))
+    return on_device_of(prediction, error.to(stated.dtype))

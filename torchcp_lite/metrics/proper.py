@@ -1,0 +1,84 @@
+"""Proper scoring rules, which reward calibration and sharpness together."""
+
+from abc import abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.logits import with_class_axis
+from .._core.tensors import ArrayLike
+from .base import ExactMetric, total_and_count
+from .forecasts import Forecasts
+
+
+class _MeanLoss(ExactMetric):
+    higher_is_better = False
+    plot_lower_bound = 0.0
+
+    def __init__(
+        self,
+        *,
+        from_logits: bool = False,
+        multilabel: bool = False,
+        ignore_index: int | None = None,
+        **kwargs: Any,
+    ) -> None:
+        forecasts = Forecasts(from_logits, multilabel, ignore_index)
+        super().__init__(forecasts, (2,), **kwargs)
+        self.forecasts = forecasts
+
+    @abstractmethod
+    def _losses(self, values: Tensor, labels: Tensor) -> Tensor:
+        """The loss of each position, from float64 ``(M, K)`` values and ``(M, 1)`` labels."""
+
+    def statistics(self, prediction: ArrayLike, target: ArrayLike) -> Tensor:
+        data = self.forecasts.read(prediction, target).pooled()
+        sums = data.values.new_zeros(2, dtype=torch.float64)
+        for block in data.blocks():
+            sums += total_and_count(self._losses(block.values.double(), block.labels[:, None]))
+        return sums
+
+
+class BrierScore(_MeanLoss):
+    """The mean of (p − y)² for ``(N,)`` predictions; for ``(N, K, ...)``, summed over classes.
+
+    Args:
+        from_logits: The predictions are logits, not probabilities.
+        multilabel: Each prediction is a label of its own, and the mean is over all of them.
+        ignore_index: A target value to leave out.
+
+    Example:
+        >>> BrierScore()([0.7, 0.7], [1, 1])
+        tensor(0.0900)
+    """
+
+    def _losses(self, values: Tensor, labels: Tensor) -> Tensor:
+        probs = self.forecasts.probs(values).clamp(0, 1)
+        if probs.shape[1] == 1:
+            return (probs - labels).square()
+        return probs.scatter_(1, labels, probs.gather(1, labels) - 1).square_().sum(dim=1)
+
+
+class LogLoss(_MeanLoss):
+    """The mean of −log p_y. Nothing is clipped: a true class of probability 0 makes it infinite.
+
+    It takes the same arguments as :class:`BrierScore`.
+    """
+
+    def _losses(self, values: Tensor, labels: Tensor) -> Tensor:
+        if self.forecasts.from_logits:
+            return -with_class_axis(values).log_softmax(dim=1).gather(1, labels)
+        if values.shape[1] == 1:
+            values = torch.cat([1 - values, values], dim=1)
+        return -values.gather(1, labels).clamp(0, 1).log()
+
+
+def brier_score(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
+    """:class:`BrierScore` of these rows."""
+    return BrierScore(**options).once(prediction, target)
+
+
+def log_loss(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
+    """:class:`LogLoss` of these rows."""
+    return LogLoss(**options).once(prediction, target)

@@ -1,0 +1,22 @@
+"""Scores say how badly a label fits an output, and turn a threshold into a region."""
+
+from .adaptive import APS, RAPS, SAPS
+from .base import ClassScore, Score, SetScore
+from .intervals import CQR, RegressionScore, Residual, ScaledResidual
+from .lac import LAC
+from .multilabel import MultiLabel
+
+__all__ = [
+    "APS",
+    "CQR",
+    "LAC",
+    "RAPS",
+    "SAPS",
+    "ClassScore",
+    "MultiLabel",
+    "RegressionScore",
+    "Residual",
+    "ScaledResidual",
+    "Score",
+    "SetScore",
+]

@@ -1,0 +1,207 @@
+"""Scores for regression, whose regions are intervals."""
+
+import math
+from abc import abstractmethod
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.checks import check_choice, refuse_non_finite, refuse_rows
+from .._core.labels import real_targets
+from .._core.tensors import ArrayLike, on_device_of
+from .base import Score, read_output, read_threshold
+
+
+class Band(NamedTuple):
+    """What a threshold t widens: [lower − t·scale, upper + t·scale]."""
+
+    lower: Tensor
+    upper: Tensor
+    scale: Tensor
+
+
+class RegressionScore(Score):
+    """s = max(lower − y, y − upper) / scale, for the band that a subclass reads from the output.
+
+    With several targets each has its own score and threshold. With ``joint=True`` a row's score
+    is the worst over its targets, after putting them on one scale that is learnt on rows apart
+    from the threshold's, so that all targets are covered at once.
+    """
+
+    centres: Tensor
+    spreads: Tensor
+
+    def __init__(self, *, joint: bool = False) -> None:
+        super().__init__()
+        self.joint = bool(joint)
+
+    @abstractmethod
+    def _band(self, output: Tensor) -> Band:
+        """The band of a float64 output."""
+
+    def band(self, output: Tensor) -> Band:
+        """Float64 edges and scale: ``(N,)`` for one target, ``(N, D)`` for several."""
+        band = self._band(output.double())
+        if band.lower.ndim == 2 and band.lower.shape[1] == 1:
+            return Band(band.lower[:, 0], band.upper[:, 0], band.scale[:, 0])
+        return band
+
+    def _pair(self, output: Tensor, meaning: str) -> tuple[Tensor, Tensor]:
+        if output.ndim < 2 or output.shape[-1] != 2:
+            raise ValueError(
+                f"{type(self).__name__} expects an output of shape (N, 2) or (N, D, 2), {meaning}, "
+                f"but got {tuple(output.shape)}. For a point prediction use Residual(), or CQR() "
+                "with head=QuantileHead(); for class logits use LAC() or APS()."
+            )
+        return output[..., 0], output[..., 1]
+
+    def per_target(self, output: ArrayLike, target: ArrayLike) -> Tensor:
+        """The score of each target value; a last axis holds the two sides if they are apart."""
+        values = read_output(output)
+        lower, upper, scale = self.band(values)
+        truth = real_targets(target, tuple(lower.shape), values).double()
+        refuse_non_finite(values, "The output")
+        refuse_rows(
+            ~((scale > 0) & scale.isfinite()),
+            "The spread is not a positive number",
+            'If the model gives its logarithm, pass spread="log_std" or "log_variance".',
+        )
+        sides = torch.stack([lower - truth, truth - upper], dim=-1) / scale[..., None]
+        return sides if self.tails == 2 else sides.amax(dim=-1)
+
+    def forward(self, output: ArrayLike, target: ArrayLike, u: ArrayLike | None = None) -> Tensor:
+        """:meth:`per_target`, or for ``joint`` the worst of them in each row."""
+        scores = self.per_target(output, target)
+        if self.joint:
+            self.require_fit()
+            scores = (scores - self.centres.to(scores.device)) / self.spreads.to(scores.device)
+            scores = self.over_targets(scores).amax(dim=1)
+        return on_device_of(output, scores)
+
+    def over_targets(self, values: Tensor) -> Tensor:
+        """Values shaped as :meth:`per_target`, with all the targets on axis 1."""
+        sides = values.shape[-1:] if self.tails == 2 else ()
+        return values.reshape(len(values), math.prod(values.shape[1:]) // self.tails, *sides)
+
+    @property
+    def learns(self) -> bool:
+        return self.joint
+
+    def tune(self, output: Tensor, target: Tensor, alpha: float, u: Tensor) -> None:
+        scores = self.per_target(output, target)
+        centres = scores.mean(dim=0)
+        spreads = (scores - centres).abs().mean(dim=0)
+        self.store(centres=centres, spreads=spreads.masked_fill(spreads == 0, 1))
+        self.facts = {"tuned": True}
+
+    def region(self, output: ArrayLike, threshold: ArrayLike, u: ArrayLike | None = None) -> Tensor:
+        """``(N, 2)`` or ``(N, D, 2)``. ``threshold`` is a number, or shaped as the scores."""
+        values = read_output(output)
+        limit = read_threshold(threshold, values)
+        dtype = torch.float64 if values.dtype == torch.float64 else torch.float32
+        band = self.band(values)
+        below, above = self._sides(limit, band.lower)
+        lower, upper = band.lower - below * band.scale, band.upper + above * band.scale
+        middle = torch.where(lower - upper < math.inf, lower + upper, band.lower + band.upper) / 2
+        crossed = lower > upper  # a negative threshold can empty a narrow band
+        rounding = torch.finfo(dtype).eps  # a tie stays inside, however it was rounded
+        lower = lower - rounding * (band.lower.abs() + (below * band.scale).abs())
+        upper = upper + rounding * (band.upper.abs() + (above * band.scale).abs())
+        intervals = torch.where(
+            crossed[..., None], middle[..., None], torch.stack([lower, upper], -1)
+        )
+        defined = (band.lower + band.upper + band.scale).isfinite() & (band.scale > 0)
+        return on_device_of(output, intervals.masked_fill(~defined[..., None], math.nan).to(dtype))
+
+    def _sides(self, limit: Tensor, edge: Tensor) -> tuple[Tensor, Tensor]:
+        """The thresholds of the lower and the upper side, ready to broadcast against ``edge``."""
+        sides = (2,) if self.tails == 2 else ()
+        one_row = (*(() if self.joint else edge.shape[1:]), *sides)
+        shapes = ((), one_row, (1, *one_row), (edge.shape[0], *one_row))
+        if not any(limit.ndim == len(shape) and tuple(limit.shape) == shape for shape in shapes):
+            raise ValueError(
+                f"threshold has shape {tuple(limit.shape)}; expected a number, {one_row} for all "
+                f"rows, or {shapes[-1]}."
+            )
+        if self.joint:
+            self.require_fit()
+            if limit.ndim > len(sides):
+                limit = limit.reshape(-1, *[1] * (edge.ndim - 1), *sides)
+            limit = self.centres.to(limit.device) + limit * self.spreads.to(limit.device)
+        return (limit[..., 0], limit[..., 1]) if sides and limit.ndim else (limit, limit)
+
+    def inspect(self, output: Tensor, target: Tensor) -> None:
+        labels = not target.is_floating_point() and target.numel() == len(target) >= 16
+        if labels and ((target == 0) | (target == 1)).all():
+            raise ValueError(
+                f"{type(self).__name__} is for regression, but every target is the integer 0 or 1, "
+                "so the output seems to be class logits. Use LAC() or APS(); if this is "
+                "regression after all, pass the targets as floats."
+            )
+
+
+class Residual(RegressionScore):
+    """s(x, y) = |y − prediction|: intervals of one width for every row.
+
+    Lei, G'Sell, Rinaldo, Tibshirani and Wasserman (2018).
+
+    Args:
+        joint: Cover all of a row's targets at once.
+
+    Example:
+        >>> Residual().region(torch.tensor([10.0]), threshold=2.0).round()
+        tensor([[ 8., 12.]])
+    """
+
+    def _band(self, output: Tensor) -> Band:
+        return Band(output, output, torch.ones_like(output))
+
+
+class ScaledResidual(RegressionScore):
+    """s(x, y) = |y − mean| / std, for an output of ``(N, 2)`` or ``(N, D, 2)``: mean, spread.
+
+    Papadopoulos, Gammerman and Vovk (2008).
+
+    Args:
+        spread: What the model's second number is.
+        joint: Cover all of a row's targets at once.
+    """
+
+    def __init__(
+        self,
+        spread: Literal["std", "variance", "log_std", "log_variance"] = "std",
+        *,
+        joint: bool = False,
+    ) -> None:
+        super().__init__(joint=joint)
+        self.spread = check_choice(spread, "spread", ("std", "variance", "log_std", "log_variance"))
+
+    def _band(self, output: Tensor) -> Band:
+        mean, spread = self._pair(output, "a mean and a spread")
+        spread = spread.exp() if self.spread.startswith("log_") else spread
+        return Band(mean, mean, spread.sqrt() if self.spread.endswith("variance") else spread)
+
+
+class CQR(RegressionScore):
+    """Conformalized quantile regression: s(x, y) = max(lower − y, y − upper).
+
+    Romano, Patterson and Candès (2019). The threshold moves both ends of the model's own band.
+
+    Args:
+        symmetric: If False, each end gets its own threshold, and each tail at most alpha / 2.
+        joint: Cover all of a row's targets at once.
+
+    Example:
+        >>> CQR().region(torch.tensor([[1.0, 5.0]]), threshold=-1.0).round()
+        tensor([[2., 4.]])
+    """
+
+    def __init__(self, symmetric: bool = True, *, joint: bool = False) -> None:
+        super().__init__(joint=joint)
+        self.symmetric = bool(symmetric)
+        self.tails = 1 if symmetric else 2
+
+    def _band(self, output: Tensor) -> Band:
+        lower, upper = self._pair(output, "a lower and an upper quantile")
+        return Band(lower, upper, torch.ones_like(lower))

@@ -1,0 +1,58 @@
+"""The score for independent labels and binary masks."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._core.labels import class_labels
+from .._core.logits import check_logits
+from .._core.regions import per_row
+from .._core.tensors import ArrayLike, on_device_of
+from .base import TIE_TOLERANCE, SetScore, read_output, read_threshold
+
+
+class MultiLabel(SetScore):
+    """s(x, y) = max{1 − p_l : y_l = 1}, computed as minus that label's logit.
+
+    A region holds every label whose probability clears the threshold. Under ``SplitConformal``
+    it holds *all* true labels of a row with probability 1 − α; under ``RiskControl`` it misses a
+    share α of them on average.
+
+    Example:
+        >>> MultiLabel().region([[2.0, -0.5, -3.0]], threshold=1.0)
+        tensor([[ True,  True, False]])
+    """
+
+    multilabel = True
+
+    def forward(self, output: ArrayLike, target: ArrayLike, u: ArrayLike | None = None) -> Tensor:
+        """``(N,)`` scores; ``-inf`` for a row without a true label."""
+        logits = read_output(output)
+        labels = class_labels(target, logits, multilabel=True)
+        check_logits(logits, multilabel=True)
+        scores = (-logits.double()).masked_fill(labels != 1, -math.inf)
+        return on_device_of(output, per_row(scores).amax(dim=1))
+
+    def entry_thresholds(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
+        scores = -read_output(output).double()
+        entries = scores * (1 - TIE_TOLERANCE * scores.sign())
+        undefined = _along_rows(per_row(scores).isnan().any(dim=1), scores)
+        return on_device_of(output, entries.masked_fill(undefined, -math.inf))
+
+    def region(self, output: ArrayLike, threshold: ArrayLike, u: ArrayLike | None = None) -> Tensor:
+        """Bool, shaped as ``output``. ``threshold`` is a number or ``(N, 1)``."""
+        logits = read_output(output)
+        limit = read_threshold(threshold, logits)
+        if limit.ndim and tuple(limit.shape) not in ((1,), (1, 1), (logits.shape[0], 1)):
+            raise ValueError(
+                f"threshold has shape {tuple(limit.shape)}; expected a number or (N, 1)."
+            )
+        return on_device_of(output, self.entry_thresholds(logits) <= _along_rows(limit, logits))
+
+    def published(self, threshold: Tensor) -> Tensor:
+        return torch.where(threshold == math.inf, threshold, threshold.sigmoid())
+
+
+def _along_rows(values: Tensor, like: Tensor) -> Tensor:
+    return values.reshape(-1, *[1] * (like.ndim - 1))
