@@ -1,0 +1,149 @@
+"""What every rule shares: fitting in two steps, so that data can be streamed and gathered."""
+
+import copy
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .._core.checks import check_instance, check_integer, check_not_empty, check_rate
+from .._core.logits import check_same_classes, class_count
+from .._core.rows import Rows, learning_rows, split_keys
+from .._core.state import Part
+from .._core.tensors import ArrayLike
+from ..scores import RegressionScore, Score, SetScore
+from ..scores.base import read_output
+
+_Self = TypeVar("_Self", bound="Rule")
+
+#: The share of rows that a score which learns takes, when nothing else learns.
+TUNING_SHARE = 0.25
+
+
+class Rule(Part, ABC):
+    """Turns held-out rows into a threshold for ``score``."""
+
+    ignore_index: int | None = None
+
+    def __init__(self, score: Score, alpha: float, seed: int) -> None:
+        super().__init__()
+        check_instance(score, "score", Score, "LAC() or Residual()")
+        # A score that learns holds state, which another rule must not overwrite.
+        self.score = copy.deepcopy(score) if score.learns else score
+        self.alpha = check_rate(alpha, "alpha")
+        self.seed = check_integer(seed, "seed")
+
+    @abstractmethod
+    def _summarise(self, rows: Rows) -> Rows:
+        """The few numbers of each row that the threshold needs, in place of its output."""
+
+    @abstractmethod
+    def _calibrate(self, evidence: Rows) -> None:
+        """Set the threshold."""
+
+    @abstractmethod
+    def forward(
+        self,
+        output: ArrayLike,
+        *,
+        groups: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        alpha: float | None = None,
+        u: ArrayLike | None = None,
+    ) -> Tensor:
+        """The region of each row."""
+
+    def fit(
+        self: _Self,
+        output: ArrayLike,
+        target: ArrayLike,
+        *,
+        groups: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+    ) -> _Self:
+        """Calibrate on the outputs of rows that the model has never learnt from.
+
+        Args:
+            output: The model's outputs: logits, predictions or quantiles, as the score expects.
+            target: The truth for each row.
+            groups: An integer or a name for each row, for a guarantee within each group.
+            weights: For covariate shift, each row's density under the new data over that under
+                the calibration data, up to a constant.
+        """
+        rows = Rows.read(output, target, groups, weights)
+        check_not_empty(len(rows))
+        self.score.inspect(rows.output, rows.target)
+        with self.transaction():
+            if self.score.learns:
+                order = split_keys(self.seed, rows.index).argsort()
+                count = learning_rows(len(rows), TUNING_SHARE)
+                self.tune(rows.take(order[:count]))
+                rows = rows.take(order[count:].sort().values)
+            self.calibrate(self.evidence(rows))
+        return self
+
+    def tune(self, rows: Rows) -> None:
+        """Let the score learn from rows that will not set the threshold."""
+        with rows.numbered():
+            self.score.tune(rows.output, rows.target, self.alpha, rows.uniforms(self.seed, "tune"))
+
+    def evidence(self, rows: Rows) -> Rows:
+        """Check some rows and reduce them to what :meth:`calibrate` needs."""
+        with rows.numbered():
+            summary = self._summarise(rows)
+        return replace(summary, layout=self._layout(rows))
+
+    def calibrate(self, evidence: Rows) -> None:
+        """Set the threshold from all the evidence, in stream order."""
+        with self.transaction():
+            self._buffers.clear()
+            self.facts = {**evidence.layout, "rows": len(evidence)}
+            self.revision += 1
+            self._calibrate(evidence)
+
+    def _layout(self, rows: Rows) -> dict[str, Any]:
+        if isinstance(self.score, RegressionScore):
+            targets = list(self.score.band(rows.output[:0]).lower.shape[1:])
+            return {
+                "targets": targets,
+                "float64": rows.target.dtype in (torch.float64, torch.int64),
+            }
+        masks = isinstance(self.score, SetScore) and self.score.multilabel and rows.output.ndim > 2
+        return {"classes": None if masks else class_count(rows.output)}
+
+    def _read(self, output: ArrayLike) -> Tensor:
+        """A new output, checked against what ``fit`` saw."""
+        self.require_fit()
+        values = read_output(output)
+        if isinstance(self.score, RegressionScore):
+            if list(self.score.band(values).lower.shape[1:]) != self.facts["targets"]:
+                raise ValueError(
+                    f"The output has shape {tuple(values.shape)}, but fit saw targets of shape "
+                    f"{('N', *self.facts['targets'])}. Use the same model, or fit again."
+                )
+            # Intervals keep the targets' precision, whatever the model's.
+            return values.double() if self.facts["float64"] else values
+        if self.facts["classes"] is not None:
+            check_same_classes(values, self.facts["classes"])
+        return values
+
+    def _draws(self, rows: Rows) -> Tensor | None:
+        return rows.uniforms(self.seed, "calibrate") if self.score.randomized else None
+
+    def _refuse_dense(self, output: Tensor) -> None:
+        if isinstance(self.score, SetScore) and output.ndim > 2:
+            raise ValueError(
+                f"{type(self).__name__} got a dense output of shape {tuple(output.shape)}; "
+                "expected (N, K). The positions of one image are not exchangeable, so use "
+                "RiskControl, whose unit is the image."
+            )
+
+    def _refuse_options(self, **options: object) -> None:
+        for name, value in options.items():
+            if value is not None:
+                raise ValueError(
+                    f"{type(self).__name__} gives no guarantee with {name}=. Leave it out, or use "
+                    "SplitConformal."
+                )

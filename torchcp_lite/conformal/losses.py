@@ -1,0 +1,39 @@
+"""Losses for risk control: ``loss(region, target)`` gives one number in [0, 1] for each row."""
+
+from torch import Tensor
+
+from .._core.regions import as_sets, hits, per_row
+from .._core.settings import register
+from .._core.tensors import ArrayLike
+
+
+def _share_missed(covered: Tensor, counted: Tensor) -> Tensor:
+    return per_row(counted & ~covered).sum(dim=1).double() / per_row(counted).sum(dim=1).clamp(
+        min=1
+    )
+
+
+@register
+def false_negative_rate(
+    region: ArrayLike, target: ArrayLike, ignore_index: int | None = None
+) -> Tensor:
+    """The share of a row's true labels or mask pixels that its region lacks; 0 if it has none.
+
+    Example:
+        >>> false_negative_rate([[True, False, True]], [[1, 1, 0]]).tolist()
+        [0.5]
+    """
+    return _share_missed(*hits(as_sets(region), target, ignore_index, multilabel=True))
+
+
+@register
+def miscoverage_rate(
+    region: ArrayLike, target: ArrayLike, ignore_index: int | None = None
+) -> Tensor:
+    """The share of a row's pixels, tokens or targets whose truth is outside the region.
+
+    Example:
+        >>> miscoverage_rate([[True, False], [True, False]], [0, 1]).tolist()
+        [0.0, 1.0]
+    """
+    return _share_missed(*hits(region, target, ignore_index))

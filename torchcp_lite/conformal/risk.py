@@ -1,0 +1,178 @@
+"""Conformal risk control, for segmentation, multi-label and any monotone loss."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .._core.checks import check_integer, check_rate
+from .._core.kernels import row_slices
+from .._core.rank import exact, fewest_rows
+from .._core.rows import Rows
+from .._core.tensors import ArrayLike, constant_when_compiled, on_device_of
+from ..scores import Score, SetScore
+from .base import Rule
+from .loss_curves import any_loss_curves, share_missed_curves
+from .losses import false_negative_rate, miscoverage_rate
+
+_BUILT_IN = (false_negative_rate, miscoverage_rate)
+_CHUNK_VALUES = 1 << 21
+
+
+class RiskControl(Rule):
+    """The smallest regions whose expected loss on a new row (an image) is at most α.
+
+    The threshold is the first with (Σ loss + 1) / (n + 1) ≤ α (Angelopoulos, Bates, Fisch, Lei
+    and Schuster, 2024). With ``delta`` it is the first whose Hoeffding-Bentkus bound is at most α
+    (Bates, Angelopoulos, Lei, Malik and Jordan, 2021). Of each row only a staircase of up to 256
+    steps is kept, which overstates the built-in losses by less than 1/256.
+
+    Args:
+        score: ``MultiLabel()`` for labels and binary masks, ``LAC()`` for a class at each pixel,
+            or any other score with one threshold.
+        loss: ``loss(region, target)``, giving ``(N,)`` values in [0, 1] that never rise as the
+            region grows. Your own is called up to 257 times for each batch, with the targets as
+            they came.
+        alpha: The most that the expected loss may be.
+        delta: Hold the risk with probability 1 − δ over the calibration rows.
+        seed: For the draws of a randomised score, and for any split of the calibration rows.
+        ignore_index: A target value that the built-in losses leave out.
+
+    Example:
+        >>> from torchcp_lite import MultiLabel, false_negative_rate
+        >>> rule = RiskControl(MultiLabel(), false_negative_rate, alpha=0.1)
+    """
+
+    thresholds: Tensor
+    knots: Tensor
+    total_loss: Tensor
+
+    def __init__(
+        self,
+        score: Score,
+        loss: Callable[[Tensor, Tensor], Tensor],
+        alpha: float = 0.1,
+        *,
+        delta: float | None = None,
+        seed: int = 0,
+        ignore_index: int | None = None,
+    ) -> None:
+        super().__init__(score, alpha, seed)
+        if not callable(loss):
+            raise TypeError(
+                f"loss must be a function such as false_negative_rate, got {loss!r}. The order is "
+                "RiskControl(score, loss, alpha)."
+            )
+        if score.tails != 1:
+            raise ValueError("RiskControl sets one threshold; use CQR(symmetric=True).")
+        if loss is false_negative_rate and not (isinstance(score, SetScore) and score.multilabel):
+            raise ValueError(
+                f"false_negative_rate goes with the MultiLabel score, but got "
+                f"{type(score).__name__}. Use MultiLabel(), or the loss miscoverage_rate."
+            )
+        self.loss = loss
+        self.delta = None if delta is None else check_rate(delta, "delta")
+        self.ignore_index = (
+            None if ignore_index is None else check_integer(ignore_index, "ignore_index")
+        )
+
+    @property
+    def threshold(self) -> Tensor:
+        """For reading, in the score's published units."""
+        self.require_fit()
+        return self.score.published(self.thresholds)
+
+    def losses(self, region: Tensor, target: Tensor) -> Tensor:
+        """``loss`` on some regions, with ``ignore_index`` if it is a built-in one."""
+        for built_in in _BUILT_IN:
+            if self.loss is built_in:
+                return built_in(region, target, self.ignore_index)
+        return torch.as_tensor(self.loss(region, target))
+
+    def _summarise(self, rows: Rows) -> Rows:
+        self._refuse_options(groups=rows.groups, weights=rows.weights)
+        pieces = []
+        local = replace(rows, features=None)
+        for part in row_slices(len(rows), max(1024, local.values_per_row), _CHUNK_VALUES):
+            places = torch.arange(len(rows))[part]
+            piece = local.take(places)
+            with replace(piece, index=places).numbered():
+                data = piece.output, piece.target, self._draws(piece)
+                if self.loss in _BUILT_IN and isinstance(self.score, SetScore):
+                    knots, losses = share_missed_curves(self.score, *data, self.ignore_index)
+                else:
+                    knots, losses = any_loss_curves(self.score, self.losses, *data)
+            # Only the steps matter: the fall at each knot, after the loss at -inf.
+            falls = losses.diff(dim=1, prepend=torch.zeros_like(losses[:, :1]))
+            pieces.append(Rows(piece.index, knots, falls))
+        return Rows.join(pieces)
+
+    def _calibrate(self, evidence: Rows) -> None:
+        knots, changes = evidence.output[:, 1:], evidence.target[:, 1:]
+        knots, order = knots[changes != 0].sort(stable=True)
+        start = evidence.target[:, 0].sum().reshape(1)
+        total = torch.cat([start, start + changes[changes != 0][order].cumsum(dim=0)])
+        self.store(knots=torch.cat([torch.full_like(start, -math.inf), knots]), total_loss=total)
+        self.facts |= {"least_loss": max(0.0, float(total[-1]))}
+        self.store(thresholds=self._threshold_at(self.alpha))
+
+    def _threshold_at(self, alpha: float) -> Tensor:
+        budget = _budget(self.facts["rows"], self.facts["least_loss"], alpha, self.delta)
+        over = self.total_loss > self.total_loss.new_full((1,), budget)
+        return self.knots.masked_fill(over, math.inf).amin(dim=0)
+
+    def forward(
+        self,
+        output: ArrayLike,
+        *,
+        groups: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        alpha: float | None = None,
+        u: ArrayLike | None = None,
+    ) -> Tensor:
+        """The region of each row. Another ``alpha`` needs no new fit."""
+        self._refuse_options(groups=groups, weights=weights)
+        values = self._read(output)
+        threshold = (
+            self.thresholds if alpha is None else self._threshold_at(check_rate(alpha, "alpha"))
+        )
+        return on_device_of(output, self.score.region(values, threshold, u))
+
+
+@constant_when_compiled
+def _budget(n: int, least_loss: float, alpha: float, delta: float | None) -> float:
+    """The largest total loss over ``n`` rows that still gives the guarantee."""
+    needed = fewest_rows(alpha, delta)
+    if n < needed:
+        raise ValueError(
+            f"A risk of alpha={alpha} cannot be reached with {n} rows: {needed} rows are needed. "
+            "Give more calibration rows, or raise alpha."
+        )
+    budget = (
+        float(exact(alpha) * (n + 1) - 1) if delta is None else _bounded_budget(n, alpha, delta)
+    )
+    budget += 1e-12 * n  # the total is a rounded sum
+    if least_loss > budget:
+        raise ValueError(
+            f"A risk of alpha={alpha} cannot be reached: even the full region has a mean loss of "
+            f"{least_loss / n:.4g}, and {n} rows allow {budget / n:.4g}. Raise alpha, or use a "
+            "loss that is 0 for the full region."
+        )
+    return budget
+
+
+def _bounded_budget(n: int, alpha: float, delta: float) -> float:
+    from scipy.special import bdtr, rel_entr
+
+    def p_value(total: float) -> float:
+        risk = total / n
+        hoeffding = math.exp(-n * (rel_entr(risk, alpha) + rel_entr(1 - risk, 1 - alpha)))
+        return min(hoeffding, math.e * float(bdtr(math.ceil(total), n, alpha)))
+
+    low, high = 0.0, n * alpha
+    for _ in range(60):
+        middle = (low + high) / 2
+        low, high = (middle, high) if p_value(middle) <= delta else (low, middle)
+    return low

@@ -1,0 +1,116 @@
+"""Estimating ``weights`` and ``class_weights`` from unlabelled new data.
+
+Estimated weights are not the true ones, so the guarantee that uses them is approximate.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import one_hot, softplus
+
+from .._core.checks import check_not_empty, check_positive, refuse_non_finite
+from .._core.isotonic import Floats
+from .._core.labels import class_labels
+from .._core.logits import check_logits, check_same_classes, class_count, with_class_axis
+from .._core.regions import per_row
+from .._core.state import Part
+from .._core.tensors import ArrayLike, on_device_of
+from ..scores.base import read_output
+
+
+class DensityRatio(Part):
+    """Weights for covariate shift: the odds of a logistic regression of new rows against old.
+
+    Tibshirani, Barber, Candès and Ramdas (2019). The log of the ratio is taken to be linear in
+    the features, so pass ones in which the shift is simple, such as a network's last layer.
+    Coverage with these weights is **approximate**: it is as good as the estimate.
+
+    Args:
+        penalty: The L2 penalty on the standardised coefficients.
+
+    Example:
+        >>> old = torch.linspace(-2, 2, 200)
+        >>> ratio = DensityRatio().fit(old, old + 1)
+        >>> bool(ratio(torch.tensor([2.0])) > 1 > ratio(torch.tensor([-2.0])))
+        True
+    """
+
+    centre: Tensor
+    coefficients: Tensor
+    intercept: Tensor
+
+    def __init__(self, penalty: float = 1.0) -> None:
+        super().__init__()
+        self.penalty = check_positive(penalty, "penalty")
+
+    def fit(self, calibration_features: ArrayLike, new_features: ArrayLike) -> "DensityRatio":
+        """Learn from ``(N, F)`` features of the calibration rows and of unlabelled new rows."""
+        from scipy.optimize import minimize
+
+        old, new = (per_row(read_output(f)).double() for f in (calibration_features, new_features))
+        for name, features in (("calibration_features", old), ("new_features", new)):
+            check_not_empty(len(features))
+            refuse_non_finite(features, name)
+            _check_width(features, old.shape[1])
+        x = torch.cat([old, new.to(old.device)])
+        centre, spread = x.mean(dim=0), x.std(dim=0)
+        spread = spread.masked_fill(spread == 0, 1)
+        x = torch.cat([(x - centre) / spread, torch.ones_like(x[:, :1])], dim=1)
+        is_new = (torch.arange(len(x), device=x.device) >= len(old)).double()
+        penalty = torch.cat([torch.full_like(centre, self.penalty), centre.new_zeros(1)])
+
+        def objective(flat: Floats) -> tuple[float, Floats]:
+            beta = torch.from_numpy(flat).to(x)
+            z = x @ beta
+            loss = (softplus(z) - is_new * z).sum() + (penalty * beta**2).sum() / 2
+            gradient = (z.sigmoid() - is_new) @ x + penalty * beta
+            return float(loss) / len(x), gradient.cpu().numpy() / len(x)
+
+        result = minimize(objective, np.zeros(x.shape[1]), jac=True, method="L-BFGS-B", tol=1e-10)
+        beta = torch.from_numpy(result.x).to(x)
+        intercept = beta[-1] + float(np.log(len(old) / len(new)))
+        self.store(centre=centre, coefficients=beta[:-1] / spread, intercept=intercept)
+        self.facts = {"features": old.shape[1]}
+        return self
+
+    def forward(self, features: ArrayLike) -> Tensor:
+        """``(N,)`` weights, for the calibration rows at ``fit`` and for new rows at prediction."""
+        self.require_fit()
+        x = per_row(read_output(features)).double()
+        _check_width(x, self.facts["features"])
+        log_ratio = (x - self.centre.to(x)) @ self.coefficients.to(x) + self.intercept.to(x)
+        return on_device_of(features, log_ratio.clamp(-60, 60).exp())
+
+
+def _check_width(features: Tensor, expected: int) -> None:
+    if features.shape[1] != expected:
+        raise ValueError(
+            f"Got {features.shape[1]} features in a row; expected {expected}, as the calibration "
+            "rows have. Compute both in the same way."
+        )
+
+
+def estimate_class_weights(logits: ArrayLike, target: ArrayLike, new_logits: ArrayLike) -> Tensor:
+    """``(K,)`` weights for label shift, from labelled logits and unlabelled new ones.
+
+    Black-box shift estimation (Lipton, Wang and Smola, 2018): the non-negative weights under
+    which the labelled rows' mean prediction matches that of the new rows. Coverage with them is
+    **approximate**.
+    """
+    from scipy.optimize import nnls
+
+    old, new = read_output(logits), read_output(new_logits)
+    labels = class_labels(target, old).long().cpu()
+    check_same_classes(new, class_count(old))
+    for values in (old, new):
+        check_not_empty(len(values))
+        check_logits(values)
+        if values.ndim > 2:
+            raise ValueError(f"Got logits of shape {tuple(values.shape)}; expected (N, K).")
+    probs, new_probs = (with_class_axis(z.double()).softmax(dim=1).cpu() for z in (old, new))
+    members = one_hot(labels, probs.shape[1]).double()
+    absent = (members.sum(dim=0) == 0).nonzero()[:, 0].tolist()
+    if absent:
+        raise ValueError(f"Classes {absent} have no labelled row; expected some of every class.")
+    weights = nnls((probs.T @ members / len(probs)).numpy(), new_probs.mean(dim=0).numpy())[0]
+    return on_device_of(logits, torch.from_numpy(weights))

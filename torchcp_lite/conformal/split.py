@@ -1,0 +1,250 @@
+"""Split conformal prediction, with classes, groups and weights as options."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .._core.checks import check_positive, check_rate, one_per_row
+from .._core.errors import warn
+from .._core.logits import with_class_axis
+from .._core.rows import Rows
+from .._core.tensors import ArrayLike, on_device_of
+from ..scores import ClassScore, Score, SetScore
+from .base import Rule
+from .grouping import GroupIndex
+from .quantiles import ScoreCells, cell_ranks
+
+
+class SplitConformal(Rule):
+    """Regions that hold the truth with probability at least 1 − α.
+
+    The threshold is the ⌈(n + 1)(1 − α)⌉-th smallest of n held-out scores (Vovk, Gammerman and
+    Shafer, 2005). The probability is over calibration and new rows alike, which must be
+    exchangeable; with ``weights`` or ``class_weights``, exchangeable but for the stated shift.
+
+    Args:
+        score: Such as ``LAC()``, ``APS()``, ``Residual()`` or ``CQR()``.
+        alpha: The share of rows that may be missed: 0.1 for 90% coverage.
+        by_class: A threshold, and so a guarantee, for each class.
+        allow_empty: If False, a set that would be empty gets the most probable class.
+        delta: Reach 1 − α with probability 1 − δ over the calibration rows, not only on average.
+            With classes, groups or targets, that holds for each of them separately.
+        class_weights: For label shift, each class's new frequency over its calibration frequency.
+        seed: For the draws of a randomised score, and for any split of the calibration rows.
+
+    Example:
+        >>> from torchcp_lite import Residual
+        >>> rule = SplitConformal(Residual(), alpha=0.1).fit(torch.zeros(19), torch.arange(1.0, 20))
+        >>> float(rule.threshold)
+        18.0
+    """
+
+    thresholds: Tensor
+    label_weights: Tensor
+
+    def __init__(
+        self,
+        score: Score,
+        alpha: float = 0.1,
+        *,
+        by_class: bool = False,
+        allow_empty: bool = True,
+        delta: float | None = None,
+        class_weights: Sequence[float] | None = None,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(score, alpha, seed)
+        self.by_class, self.allow_empty = bool(by_class), bool(allow_empty)
+        self.delta = None if delta is None else check_rate(delta, "delta")
+        self.class_weights = None if class_weights is None else _read_class_weights(class_weights)
+        if (by_class or class_weights is not None) and not isinstance(score, ClassScore):
+            raise ValueError(
+                f"by_class and class_weights need a score for one class out of K, such as LAC(), "
+                f"but got {type(score).__name__}. Pass groups= or weights= to fit instead."
+            )
+        if not allow_empty and not isinstance(score, SetScore):
+            raise ValueError("allow_empty=False is for sets; an interval is never empty.")
+        self._check_delta(class_weights is not None)
+        self.cells, self.group_index = ScoreCells(), GroupIndex()
+
+    def _check_delta(self, weighted: bool) -> None:
+        if weighted and self.delta is not None:
+            raise ValueError(
+                "delta does not combine with weights or class_weights: its bound holds for "
+                "exchangeable rows only. Leave one of them out."
+            )
+
+    @property
+    def groups(self) -> list[int] | list[str]:
+        """The groups seen at ``fit``, in the order of ``threshold``'s first axis."""
+        return self.group_index.names
+
+    @property
+    def threshold(self) -> Tensor:
+        """For reading, in the score's published units: a number, or by group and class or target.
+
+        After a fit with ``weights`` it is that of a new row of the mean calibration weight.
+        """
+        self.require_fit()
+        table = self.thresholds[:-1].reshape(-1, *self.facts["shape"])
+        return self.score.published(table if self.groups else table[0])
+
+    def _summarise(self, rows: Rows) -> Rows:
+        self._refuse_dense(rows.output)
+        self._check_delta(rows.weights is not None)
+        scores = self.score(rows.output, rows.target, self._draws(rows))
+        classes = with_class_axis(rows.output[:0].float()).shape[1]
+        if self.class_weights is not None and len(self.class_weights) != classes:
+            raise ValueError(
+                f"class_weights has {len(self.class_weights)} entries, but the output has "
+                f"{classes} classes. Pass one for each class."
+            )
+        labels = (
+            rows.target.flatten()
+            if isinstance(self.score, ClassScore)
+            else scores.new_zeros(len(rows))
+        )
+        return replace(rows, output=scores, target=labels.long(), features=None)
+
+    def _calibrate(self, evidence: Rows) -> None:
+        scores, labels = evidence.output.reshape(len(evidence), -1), evidence.target
+        per_class = self.by_class or self.class_weights is not None
+        shape = [max(2, self.facts["classes"])] if per_class else list(evidence.output.shape[1:])
+        width = shape[0] if self.by_class else scores.shape[1]
+        self.facts |= {"shape": shape, "width": width, "weighted": evidence.weights is not None}
+        self.group_index.forget()
+        group = torch.zeros_like(labels)
+        if evidence.groups is not None:
+            group = self.group_index.learn(evidence.groups, labels.device)
+        places = torch.arange(max(1, len(self.groups)) + 1, device=labels.device)
+        cell = (group * width + labels)[:, None] if self.by_class else self._cells_of(group)
+        weights = self._calibration_weights(evidence)
+        spread = None if weights is None else weights[:, None].expand_as(scores).flatten()
+        self.cells.fill(scores.flatten(), cell.flatten(), len(places) * width, spread)
+        typical = None if evidence.weights is None else evidence.weights.mean().reshape(1)
+        self.store(thresholds=self._look_up(places, typical, self.alpha))
+
+    def _calibration_weights(self, evidence: Rows) -> Tensor | None:
+        weights = evidence.weights
+        if self.class_weights is not None:
+            self.store(label_weights=evidence.output.new_tensor(self.class_weights))
+            weights = self.label_weights[evidence.target] * (1 if weights is None else weights)
+        if weights is None:
+            return None
+        if not weights.any():
+            raise ValueError("Every calibration row has a weight of 0; expected some above 0.")
+        shares = weights / weights.sum()
+        effective = float(1 / shares.square().sum())
+        if effective < min(len(weights) / 2, max(50, 5 / self.alpha)):
+            warn(
+                f"The weights leave an effective sample size of {effective:.1f} out of "
+                f"{len(weights)} rows, so regions will be erratic and often infinite. Collect "
+                "calibration rows closer to the new data."
+            )
+        return weights
+
+    def _cells_of(self, group: Tensor) -> Tensor:
+        width: int = self.facts["width"]
+        return group[:, None] * width + torch.arange(width, device=group.device)
+
+    def _new_weight(self, weights: Tensor | None, device: torch.device) -> Tensor | None:
+        """The new row's own weight, for each candidate label."""
+        own = None if weights is None else weights.double()[:, None]
+        if self.class_weights is None:
+            return own
+        return self.label_weights.to(device)[None] * (1 if own is None else own)
+
+    def _look_up(self, group: Tensor, weights: Tensor | None, alpha: float) -> Tensor:
+        ranks = cell_ranks(
+            self.cells.counts, alpha, self.delta, self.score.tails, self.groups, self.by_class
+        )
+        cell, new_weight = self._cells_of(group), self._new_weight(weights, group.device)
+        if new_weight is None:
+            return self.cells.at_ranks(ranks).to(group.device)[cell]
+        return self.cells.at_level(cell, new_weight, alpha / self.score.tails)
+
+    def _read_rows(
+        self, output: ArrayLike, groups: ArrayLike | None, weights: ArrayLike | None
+    ) -> tuple[Tensor, Tensor, Tensor | None]:
+        values = self._read(output)
+        self._refuse_dense(values)
+        for name, given, needed in (
+            ("groups", groups is not None, self.group_index.fitted),
+            ("weights", weights is not None, self.facts["weighted"]),
+        ):
+            if given != needed:
+                raise ValueError(
+                    f"This rule was fitted {'with' if needed else 'without'} {name}, so its "
+                    f"guarantee holds only when predicting {'with' if needed else 'without'} "
+                    f"them. Pass {name}= to both fit and the call, or to neither."
+                )
+        if groups is None:
+            group = torch.zeros(1, dtype=torch.long, device=values.device)
+        else:
+            group = self.group_index(groups, values)
+        return values, group, None if weights is None else one_per_row(weights, "weights", values)
+
+    def forward(
+        self,
+        output: ArrayLike,
+        *,
+        groups: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        alpha: float | None = None,
+        u: ArrayLike | None = None,
+    ) -> Tensor:
+        """Bool sets ``(N, K)``, or intervals ``(N, 2)`` or ``(N, D, 2)``.
+
+        ``groups`` and ``weights`` are needed if ``fit`` had them. Another ``alpha`` needs no new
+        fit. ``u`` fixes the ``(N,)`` draws of a randomised score.
+        """
+        values, group, own_weights = self._read_rows(output, groups, weights)
+        if alpha is None and own_weights is None:
+            threshold = self.thresholds.to(values.device)[group]
+        else:
+            alpha = self.alpha if alpha is None else check_rate(alpha, "alpha")
+            threshold = self._look_up(group, own_weights, alpha)
+        if not isinstance(self.score, SetScore):
+            threshold = threshold.reshape(threshold.shape[0], *self.facts["shape"])
+        region = self.score.region(values, threshold, u)
+        return on_device_of(output, region if self.allow_empty else _never_empty(region, values))
+
+    def p_values(
+        self,
+        output: ArrayLike,
+        u: ArrayLike | None = None,
+        *,
+        groups: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+    ) -> Tensor:
+        """``(N, K)`` conformal p-values. The set at level α is the classes whose p exceeds α.
+
+        They take no account of ``delta`` or ``allow_empty``.
+        """
+        if not isinstance(self.score, SetScore):
+            raise TypeError(
+                f"p_values needs a score for classes, but this has {type(self.score).__name__}."
+                " For intervals at other levels, call the rule with alpha=."
+            )
+        values, group, own_weights = self._read_rows(output, groups, weights)
+        entries = self.score.entry_thresholds(values, u)
+        new_weight = self._new_weight(own_weights, values.device)
+        columns = entries[:, None] if entries.ndim == 1 else entries
+        found = self.cells.p_values(columns, self._cells_of(group), new_weight)
+        return on_device_of(output, found.reshape(entries.shape))
+
+
+def _read_class_weights(class_weights: Sequence[float]) -> list[float]:
+    if isinstance(class_weights, dict | str) or not hasattr(class_weights, "__len__"):
+        raise TypeError(f"class_weights must be a list in class order, got {class_weights!r}.")
+    return [check_positive(weight, "class_weights", or_zero=True) for weight in class_weights]
+
+
+def _never_empty(sets: Tensor, logits: Tensor) -> Tensor:
+    if sets.ndim == 1:
+        return torch.ones_like(sets)
+    logits = logits if sets.shape == logits.shape else with_class_axis(logits)
+    is_top = logits == logits.amax(dim=1, keepdim=True)
+    return sets | (is_top & ~sets.any(dim=1, keepdim=True))

@@ -1,0 +1,176 @@
+"""What the refitting methods share: calling a learner, and a limit on how often."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from .._core.checks import (
+    check_instance,
+    check_integer,
+    check_not_empty,
+    check_rate,
+    refuse_non_finite,
+)
+from .._core.errors import NotFittedError
+from .._core.networks import eval_mode
+from .._core.tensors import ArrayLike, as_tensor
+from ..conformal.quantiles import cell_ranks
+from ..scores import RegressionScore, Residual, Score
+from .ridge import Ridge
+from .tables import Table, as_table, row_count
+
+Predictor = Callable[[Any], Any]
+Learner = Callable[[Any, Any], Predictor]
+_Item = TypeVar("_Item")
+_Self = TypeVar("_Self", bound="Refitter")
+
+MAX_REFITS = 10_000
+#: Prediction holds about this many (training row, new row) pairs at once.
+PAIRS_AT_ONCE = 1 << 21
+
+
+class Refitter(ABC):
+    """Fits ``learner(x, y)``, which returns a function from x to outputs, many times over."""
+
+    def __init__(self, learner: Learner, max_refits: int, progress: bool) -> None:
+        if (
+            hasattr(learner, "get_params")
+            or isinstance(learner, nn.Module | type)
+            or not callable(learner)
+        ):
+            raise TypeError(
+                f"learner must be a function learner(x, y) that returns a predictor, got "
+                f"{learner!r}. Use Ridge(), SklearnLearner(estimator) or LightningLearner(...)."
+            )
+        self.learner, self.progress = learner, progress
+        self.max_refits = check_integer(max_refits, "max_refits", 1)
+        self._fitted = False
+
+    @abstractmethod
+    def _fit(self, x: Table, y: Table, target: Tensor) -> None:
+        """Learn, and change ``self`` only once nothing can fail. ``target`` is ``y``'s tensor."""
+
+    def fit(self: _Self, x: ArrayLike, y: ArrayLike) -> _Self:
+        """Learn from all the rows. The learner gets them in the type in which they came."""
+        target = as_tensor(y, "y").detach()
+        x, y = as_table(x, "x"), as_table(y, "y")
+        if row_count(x) != len(target):
+            raise ValueError(
+                f"x has {row_count(x)} rows but y has {len(target)}; pass one target for each row."
+            )
+        check_not_empty(len(target))
+        refuse_non_finite(target, "y")
+        self._fit(x, y, target)
+        self._fitted = True
+        return self
+
+    def _new_rows(self, x: ArrayLike) -> Table:
+        if not self._fitted:
+            raise NotFittedError(f"This {type(self).__name__} is not fitted. Call fit(x, y) first.")
+        return as_table(x, "x")
+
+    def _allow(self, refits: int, cheaper: str) -> None:
+        if refits > self.max_refits:
+            raise ValueError(
+                f"This {type(self).__name__} needs {refits:,} refits, past the limit of "
+                f"{self.max_refits:,}. Cheaper are {cheaper}. To run it anyway, pass "
+                f"max_refits={refits}."
+            )
+
+    def _with_progress(self, items: Sequence[_Item], unit: str) -> Iterable[_Item]:
+        name = type(self).__name__
+        return tqdm(items, desc=name, unit=unit, delay=1, leave=False, disable=not self.progress)
+
+    def _train(self, x: Table, y: Table, classes: int | None = None) -> "Outputs":
+        predictor = self.learner(x, y)
+        if not callable(predictor):
+            raise TypeError(
+                f"The learner returned a {type(predictor).__name__}; expected a function from x to "
+                "outputs. For an estimator, return its predict method."
+            )
+        seen = 0 if classes is None else int(as_tensor(y, "y").max()) + 1
+        return Outputs(predictor, seen, max(0, (classes or 0) - seen))
+
+
+class Outputs:
+    """A predictor's outputs as a tensor, in eval mode, with a column for every class."""
+
+    def __init__(self, predictor: Predictor, seen_classes: int, unseen_classes: int) -> None:
+        self.predictor, self.seen, self.unseen = predictor, seen_classes, unseen_classes
+
+    def __call__(self, x: Table) -> Tensor:
+        module = self.predictor if isinstance(self.predictor, nn.Module) else nn.Identity()
+        with torch.no_grad(), eval_mode(module):
+            output = as_tensor(self.predictor(x), "The predictor's output").detach()
+        if row_count(x) == 1 and output.shape[:1] != (1,):  # squeeze() took the row axis
+            output = output[None]
+        if output.shape[:1] != (row_count(x),):
+            raise ValueError(
+                f"The predictor gave shape {tuple(output.shape)} for {row_count(x)} rows; expected "
+                "one output for each row."
+            )
+        if self.unseen and output.ndim == 2 and output.shape[1] == self.seen > 1:
+            output = nn.functional.pad(output, (0, self.unseen), value=-math.inf)
+        return output
+
+
+def count_classes(target: Tensor) -> int | None:
+    """One more than the highest label, if ``target`` is one class for each row."""
+    return int(target.max()) + 1 if target.numel() == len(target) else None
+
+
+class Resampler(Refitter):
+    """A refitting method that gives regions."""
+
+    def __init__(
+        self,
+        learner: Learner,
+        score: Score | None,
+        alpha: float,
+        seed: int,
+        max_refits: int,
+        progress: bool,
+    ) -> None:
+        super().__init__(learner, max_refits, progress)
+        self.score = Residual() if score is None else score
+        check_instance(self.score, "score", Score, "Residual() or LAC()")
+        if self.score.learns:
+            raise ValueError(
+                f"{self.score!r} learns from rows of its own, and this method has none to spare. "
+                "Fix its parameters, or use SplitConformal."
+            )
+        if type(learner) is Ridge and not self._exact:
+            raise ValueError(
+                f"Ridge predicts points, which goes with the Residual score, not with "
+                f"{type(self.score).__name__}. Pass a learner whose outputs that score expects."
+            )
+        self.alpha, self.seed = check_rate(alpha, "alpha"), check_integer(seed, "seed")
+
+    @property
+    def _exact(self) -> bool:
+        """Whether closed forms stand in for refitting."""
+        return type(self.learner) is Ridge and type(self.score) is Residual
+
+    @property
+    def _regression(self) -> bool:
+        return isinstance(self.score, RegressionScore)
+
+    def _rank(self, n: int, alpha: float | None) -> int:
+        """The conformal rank among ``n`` scores; ``n + 1``, with a warning, if they are too few."""
+        level = self.alpha if alpha is None else check_rate(alpha, "alpha")
+        return cell_ranks([n, 0], level, None, self.score.tails, [], False)[0]
+
+    @abstractmethod
+    def __call__(
+        self, x: ArrayLike, *, alpha: float | None = None, u: ArrayLike | None = None
+    ) -> Tensor:
+        """The region of each new row."""
+
+    @abstractmethod
+    def predict(self, x: ArrayLike) -> Tensor:
+        """The learner's own output for new rows."""

@@ -1,0 +1,82 @@
+"""Calibration without a calibration split."""
+
+import copy
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from .._core.checks import check_instance, check_integer
+from .._core.kernels import log_sigmoid
+from .._core.logits import is_sigmoid, to_probs
+from .._core.rows import Rows
+from .._core.tensors import ArrayLike, on_device_of
+from ..calibration import Calibrator
+from .base import MAX_REFITS, Learner, Refitter, count_classes
+from .folds import Folds, held_out_rows, other_rows
+from .tables import Table, take
+
+
+class CrossCalibrated(Refitter):
+    """A model and a calibrator for each fold, with their probabilities averaged.
+
+    It does what scikit-learn's ``CalibratedClassifierCV`` does, for any learner and calibrator.
+    Like a calibrator it returns logits; :meth:`predict_proba` gives the probabilities.
+
+    Args:
+        learner: ``learner(x, y)`` returns a function from x to logits.
+        calibrator: Each fold fits a copy of it.
+        folds: A count (seeded and stratified), each row's fold, a list of (train, held-out)
+            indices, or a scikit-learn splitter.
+        seed: For the folds.
+        max_refits: A larger job is refused before it starts.
+        progress: Show a progress bar in long runs.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        calibrator: Calibrator,
+        *,
+        folds: Folds = 3,
+        seed: int = 0,
+        max_refits: int = MAX_REFITS,
+        progress: bool = True,
+    ) -> None:
+        super().__init__(learner, max_refits, progress)
+        check_instance(calibrator, "calibrator", Calibrator, "PlattScaling()")
+        self.calibrator, self.seed = calibrator, check_integer(seed, "seed")
+        self.folds = list(folds) if isinstance(folds, Iterator) else folds
+
+    def _fit(self, x: Table, y: Table, target: Tensor) -> None:
+        classes = None if self.calibrator.multilabel else count_classes(target)
+        folds = held_out_rows(self.folds, x, target, self.seed, stratify=classes is not None)
+        self._allow(len(folds), "fewer folds, and a calibrator fitted on one held-out split")
+        members = []
+        for held in self._with_progress(folds, "fit"):
+            train = other_rows(held, len(target))
+            predictor = self._train(take(x, train), take(y, train), classes)
+            rows = Rows(held, predictor(take(x, held)), target[held])
+            with rows.numbered():
+                members.append(
+                    (predictor, copy.deepcopy(self.calibrator).fit(rows.output, rows.target))
+                )
+        self._members = members
+
+    def __call__(self, x: ArrayLike) -> Tensor:
+        """The logits of the mean calibrated probabilities, in the shape of the learner's."""
+        table, mean = self._new_rows(x), None
+        for predictor, calibrator in self._members:
+            logits = calibrator(predictor(table))
+            sigmoid = is_sigmoid(logits, self.calibrator.multilabel)
+            own = log_sigmoid(torch.stack([-logits, logits])) if sigmoid else logits.log_softmax(1)
+            mean = own if mean is None else torch.logaddexp(mean, own)
+        assert mean is not None
+        return on_device_of(
+            x, mean[1] - mean[0] if sigmoid else mean - math.log(len(self._members))
+        )
+
+    def predict_proba(self, x: ArrayLike) -> Tensor:
+        """The mean calibrated probabilities."""
+        return to_probs(self(x), self.calibrator.multilabel)

@@ -1,0 +1,178 @@
+"""Full conformal prediction."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._core.checks import refuse_non_finite
+from .._core.errors import warn
+from .._core.randomness import prediction_uniforms, row_uniforms
+from .._core.tensors import ArrayLike, as_tensor, on_device_of
+from ..scores import ClassScore, Score
+from ..scores.base import TIE_TOLERANCE
+from .base import MAX_REFITS, Learner, Resampler
+from .exact_full import exact_intervals
+from .ridge import RidgeFit
+from .tables import Table, append, row_count, take
+
+_GRID_POINTS = 100
+
+
+class FullConformal(Resampler):
+    """Refit with each candidate label, and keep those that do not stand out: coverage 1 − α.
+
+    Vovk, Gammerman and Shafer (2005). **The learner must treat its rows symmetrically**: neither
+    their order nor which one is new may matter to it. Rows are shuffled before each new row's
+    refits, which sees to that for training by minibatches.
+
+    For regression the interval reaches to the first rejected grid point on each side, so that
+    nothing between points is lost. Where the region touches the grid's end there is a warning,
+    and that side is infinite. ``Ridge`` with ``Residual()`` is exact and needs no grid.
+
+    Args:
+        learner: ``learner(x, y)`` returns a function from x to outputs.
+        score: Such as ``Residual()``, ``CQR()``, ``LAC()`` or ``APS()``.
+        alpha: The miscoverage rate.
+        candidates: The labels to try. By default every class, or 100 values from half the
+            targets' range below their least to as far above their greatest.
+        seed: For the training rows' draws of a randomised score.
+        max_refits: A call needs new rows × candidates; more than this is refused at once.
+        progress: Show a progress bar in long runs.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        score: Score,
+        alpha: float = 0.1,
+        *,
+        candidates: ArrayLike | None = None,
+        seed: int = 0,
+        max_refits: int = MAX_REFITS,
+        progress: bool = True,
+    ) -> None:
+        super().__init__(learner, score, alpha, seed, max_refits, progress)
+        if not (self._regression or isinstance(score, ClassScore)):
+            raise ValueError("FullConformal needs one class or one value in a row; use CVPlus.")
+        self.candidates = None
+        if candidates is not None:
+            values = as_tensor(candidates, "candidates").detach().cpu()
+            if values.ndim != 1 or len(values) < 2:
+                raise ValueError(
+                    f"candidates has shape {tuple(values.shape)}; expected two or more labels in "
+                    "a flat list, such as torch.linspace(low, high, 100)."
+                )
+            refuse_non_finite(values, "candidates")
+            self.candidates = values.unique()
+
+    def _fit(self, x: Table, y: Table, target: Tensor) -> None:
+        if target.numel() != len(target):
+            raise ValueError(
+                f"y has shape {tuple(target.shape)}; FullConformal expects one target in a row. "
+                "Fit one for each target, or use JackknifePlus."
+            )
+        rows = torch.arange(len(target))
+        x, y = take(x, rows), take(y, rows)  # copies, since they are needed at every call
+        predictor = self._train(x, y)
+        output = predictor(x)
+        self.score(output, target, torch.zeros(len(target)))
+        self.score.inspect(output, target)
+        labels = self._labels(target.cpu(), output)
+        self._rank(len(target), None)
+        self._x, self._y, self._predictor, self._grid = x, y, predictor, labels
+        self._dtype = (
+            torch.float64 if target.dtype in (torch.float64, torch.int64) else torch.float32
+        )
+
+    def _labels(self, target: Tensor, output: Tensor) -> Tensor:
+        if self._regression:
+            low, high = float(target.min()), float(target.max())
+            margin = (high - low) / 2 or 1.0
+            grid = torch.linspace(low - margin, high + margin, _GRID_POINTS, dtype=torch.float64)
+            grid = grid if self.candidates is None else self.candidates
+            return grid.to(target.dtype if target.is_floating_point() else torch.float64)
+        if output.ndim > 2:
+            raise ValueError(f"Got a dense output, {tuple(output.shape)}; use RiskControl.")
+        classes = torch.arange(max(2, output.shape[1:].numel()))
+        labels = classes if self.candidates is None else self.candidates
+        if (labels != labels.long()).any() or labels.min() < 0:
+            raise ValueError(f"candidates must be class indices, got {labels.tolist()}.")
+        self._classes = max(len(classes), int(labels.max()) + 1)
+        return labels.to(torch.long if target.dtype == torch.bool else target.dtype)
+
+    def predict(self, x: ArrayLike) -> Tensor:
+        """The output of the model fitted to all the rows."""
+        table = self._new_rows(x)
+        return on_device_of(x, self._predictor(table))
+
+    def __call__(
+        self, x: ArrayLike, *, alpha: float | None = None, u: ArrayLike | None = None
+    ) -> Tensor:
+        """Intervals ``(N, 2)``, or bool sets ``(N, K)``."""
+        table = self._new_rows(x)
+        count, rank = row_count(table), self._rank(row_count(self._x), alpha)
+        fit = self._predictor.predictor
+        if self._exact and isinstance(fit, RidgeFit):
+            return on_device_of(x, exact_intervals(fit, table, rank).to(self._dtype))
+        self._allow(
+            count * len(self._grid),
+            "fewer candidates, CVPlus, JackknifePlus, SplitConformal, and Ridge as the learner",
+        )
+        beaten = torch.zeros(count, len(self._grid), dtype=torch.long)
+        draws = prediction_uniforms(u, beaten) if self.score.randomized else torch.ones(count)
+        if rank <= row_count(self._x):
+            for row in self._with_progress(range(count), "row"):
+                beaten[row] = self._beaten(take(table, torch.tensor([row])), draws[row : row + 1])
+        if self._regression:
+            return on_device_of(x, self._hull(beaten, rank).to(self._dtype))
+        sets = torch.zeros(count, self._classes, dtype=torch.bool)
+        sets[:, self._grid.long()] = beaten < rank
+        return on_device_of(x, sets)
+
+    def _beaten(self, new_row: Table, draw: Tensor) -> Tensor:
+        """For each candidate, how many training rows score lower than the new row does."""
+        n = row_count(self._x)
+        order = torch.randperm(n + 1)
+        place = int(order.argmax())
+        x = take(append(self._x, new_row), order)
+        u = torch.cat([row_uniforms(self.seed, "calibrate", torch.arange(n)), draw.double()])[order]
+        known = as_tensor(self._y, "y")
+        counts = []
+        for label in self._grid.to(known.device):
+            target = torch.cat([known, label.reshape(1, *known.shape[1:])])[order]
+            y = target if isinstance(self._y, Tensor) else target.numpy()
+            output = self._train(x, y, None if self._regression else self._classes)(x)
+            if output[place].isnan().any():
+                return torch.zeros(len(self._grid), dtype=torch.long)  # rule nothing out
+            scores = self.score(output, target, u)
+            if isinstance(self.score, ClassScore):
+                own = self.score.entry_thresholds(output[place, None], u[place, None])[
+                    0, int(label)
+                ]
+            else:
+                own = scores[place] * (1 - TIE_TOLERANCE * scores[place].sign())
+            lower = (scores < own).index_fill(0, torch.tensor([place], device=scores.device), False)
+            counts.append(int(lower.sum(dim=0).max()))
+        return torch.tensor(counts)
+
+    def _hull(self, beaten: Tensor, rank: int) -> Tensor:
+        accepted = beaten < rank
+        missed = ~accepted.any(dim=1)
+        if missed.any():
+            warn(
+                f"For {int(missed.sum())} of {len(missed)} rows no candidate was accepted, so the "
+                "region lies between or beyond the grid's points, and the interval is infinite. "
+                "Pass finer or wider candidates."
+            )
+        touching = accepted[:, 0] | accepted[:, -1]
+        if touching.any() and rank <= row_count(self._x):
+            warn(
+                f"For {int(touching.sum())} of {len(touching)} rows the region touches the grid's "
+                f"end ({float(self._grid[0]):g} to {float(self._grid[-1]):g}), so that side of the "
+                "interval is infinite. Pass wider candidates."
+            )
+        ends = torch.tensor([-math.inf, *self._grid.tolist(), math.inf], dtype=torch.float64)
+        first = accepted.long().argmax(dim=1)
+        last = len(self._grid) - 1 - accepted.flip(1).long().argmax(dim=1)
+        return torch.stack([ends[first], ends[last + 2]], dim=1)

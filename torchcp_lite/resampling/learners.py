@@ -1,0 +1,120 @@
+"""Adapters that make a learner of a scikit-learn estimator or a LightningModule."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from .._core.checks import check_integer
+from .._core.logits import to_logits
+from .._core.networks import device_of, eval_mode
+from .._core.randomness import isolated_generators
+from .._core.tensors import as_tensor
+
+
+class SklearnLearner:
+    """Fits a clone of ``estimator``. A classifier's predictor gives logits.
+
+    They come from ``decision_function`` if it has no ``predict_proba``. Labels must be 0 to K − 1;
+    a class that a fold lacks gets probability zero.
+
+    Example:
+        >>> from sklearn.linear_model import LinearRegression
+        >>> SklearnLearner(LinearRegression())([[0.0], [1.0]], [1.0, 3.0])([[2.0]]).round().tolist()
+        [5.0]
+    """
+
+    def __init__(self, estimator: Any) -> None:
+        if isinstance(estimator, type) or not hasattr(estimator, "fit"):
+            raise TypeError(
+                f"Expected a scikit-learn estimator such as Lasso(), got {estimator!r}."
+            )
+        self.estimator = estimator
+
+    def __call__(self, x: Any, y: Any) -> Callable[[Any], Tensor]:
+        """The fitted predictor."""
+        from sklearn.base import clone
+
+        fitted = clone(self.estimator).fit(_for_sklearn(x), _for_sklearn(y))
+        return functools.partial(_sklearn_outputs, fitted)
+
+
+def _for_sklearn(table: Any) -> Any:
+    return table.detach().cpu().numpy() if isinstance(table, Tensor) else table
+
+
+def _sklearn_outputs(fitted: Any, x: Any) -> Tensor:
+    x = _for_sklearn(x)
+    if not hasattr(fitted, "classes_"):
+        return as_tensor(fitted.predict(x), "The estimator's output")
+    if hasattr(fitted, "predict_proba"):
+        logits = (
+            to_logits(fitted.predict_proba(x))
+            if len(fitted.classes_) > 1
+            else torch.zeros(len(x), 1)
+        )
+    else:
+        logits = as_tensor(fitted.decision_function(x), "The estimator's output")
+        logits = torch.stack([torch.zeros_like(logits), logits], 1) if logits.ndim == 1 else logits
+    columns = torch.from_numpy(np.asarray(fitted.classes_).astype(np.int64))
+    full = logits.new_full((len(logits), max(2, int(columns.max()) + 1)), -torch.inf)
+    return full.index_copy(1, columns, logits)
+
+
+class LightningLearner:
+    """Trains a new LightningModule with a new Trainer at each call, on ``(x, y)`` batches.
+
+    Args:
+        make_module: Returns an untrained module, whose ``forward`` gives the outputs.
+        make_trainer: Returns a Trainer. Turn its logger, checkpoints and progress bar off.
+        batch_size: For training and prediction.
+        seed: Every fit starts from it, and the global generators are left as they were.
+    """
+
+    def __init__(
+        self,
+        make_module: Callable[[], nn.Module],
+        make_trainer: Callable[[], Any],
+        *,
+        batch_size: int = 64,
+        seed: int = 0,
+    ) -> None:
+        for name, factory in (("make_module", make_module), ("make_trainer", make_trainer)):
+            if isinstance(factory, nn.Module) or not callable(factory):
+                raise TypeError(
+                    f"{name} is a {type(factory).__name__}; expected a function that builds a new "
+                    "one, since each fit must start afresh. Pass lambda: ..."
+                )
+        self.make_module, self.make_trainer = make_module, make_trainer
+        self.batch_size = check_integer(batch_size, "batch_size", 1)
+        self.seed = check_integer(seed, "seed")
+
+    def __call__(self, x: Any, y: Any) -> Callable[[Any], Tensor]:
+        """The trained module, as a function that runs it in eval mode."""
+        with isolated_generators(self.seed), torch.inference_mode(False), torch.enable_grad():
+            module = self.make_module()
+            if getattr(module, "_trainer", None) is not None:
+                raise ValueError(
+                    "make_module returned a module that has been trained, and so has seen the "
+                    "held-out rows. It must build a new one at each call."
+                )
+            data = TensorDataset(_for_module(x, "x", module), _for_module(y, "y", module))
+            self.make_trainer().fit(module, DataLoader(data, self.batch_size, shuffle=True))
+        return functools.partial(_module_outputs, module, self.batch_size)
+
+
+def _for_module(table: Any, name: str, module: nn.Module) -> Tensor:
+    values = as_tensor(table, name)
+    return (
+        values.to(getattr(module, "dtype", torch.float32)) if values.is_floating_point() else values
+    )
+
+
+def _module_outputs(module: nn.Module, batch_size: int, x: Any) -> Tensor:
+    batches = _for_module(x, "x", module).split(batch_size)
+    with torch.no_grad(), eval_mode(module):
+        return torch.cat([torch.atleast_1d(module(b.to(device_of(module)))) for b in batches])

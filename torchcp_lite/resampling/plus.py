@@ -1,0 +1,226 @@
+"""Jackknife+ and CV+."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._core.kernels import kth_smallest, row_slices
+from .._core.logits import check_same_classes, class_count
+from .._core.randomness import prediction_uniforms
+from .._core.rows import Rows
+from .._core.tensors import ArrayLike, on_device_of
+from ..scores import ClassScore, RegressionScore, Score, SetScore
+from .base import MAX_REFITS, PAIRS_AT_ONCE, Learner, Outputs, Resampler, count_classes
+from .folds import Folds, held_out_rows, other_rows
+from .ridge import RidgeFit
+from .tables import Table, row_count, take
+
+
+class _Refits(NamedTuple):
+    """One predictor for each fold."""
+
+    predictors: list[Outputs]
+
+    def stacked(self, x: Table) -> Tensor:
+        """``(M, folds, ...)``."""
+        return torch.stack([predictor(x) for predictor in self.predictors], dim=1)
+
+
+class _RidgeRefits(NamedTuple):
+    """The same predictions, from one fit and each fold's change to it."""
+
+    fit: RidgeFit
+    changes: Tensor
+
+    def stacked(self, x: Table) -> Tensor:
+        coordinates = self.fit.coordinates(self.fit.centred(x))
+        outputs: Tensor = torch.tensordot(coordinates, self.changes, dims=1)
+        outputs += self.fit.mean(coordinates)[:, None]
+        return outputs.reshape(*outputs.shape[:2], *self.fit.target_shape)
+
+
+class CVPlus(Resampler):
+    """CV+: every row trains, and every row is scored by a model that did not see it.
+
+    Barber, Candès, Ramdas and Tibshirani (2021). With R_i the held-out score of row i and μ₋ᵢ the
+    model without its fold, the interval runs from the ⌊α(n + 1)⌋-th smallest μ₋ᵢ(x) − R_i to the
+    ⌈(1 − α)(n + 1)⌉-th smallest μ₋ᵢ(x) + R_i. Class sets follow Romano, Sesia and Candès (2020).
+
+    The guarantee is 1 − 2α − √(2/n), for folds of equal size; coverage is usually near 1 − α.
+    Stratified folds look at the labels, which the proof does not allow for: give ``folds`` of
+    your own to keep to its letter.
+
+    Args:
+        learner: ``learner(x, y)`` returns a function from x to outputs.
+        alpha: The nominal miscoverage rate.
+        folds: A count (seeded, and stratified for classes), each row's fold, a list of (train,
+            held-out) indices, or a scikit-learn splitter.
+        score: ``Residual()`` by default; ``CQR()``, ``LAC()`` and the others work too.
+        seed: For the folds, and the draws of a randomised score.
+        max_refits: A larger job is refused before it starts. ``Ridge`` needs none.
+        progress: Show a progress bar in long runs.
+
+    Example:
+        >>> from torchcp_lite import Ridge
+        >>> x = torch.linspace(0, 1, 50)[:, None]
+        >>> CVPlus(Ridge()).fit(x, x[:, 0].sin())(x[:3]).shape
+        torch.Size([3, 2])
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        alpha: float = 0.1,
+        *,
+        folds: Folds = 10,
+        score: Score | None = None,
+        seed: int = 0,
+        max_refits: int = MAX_REFITS,
+        progress: bool = True,
+    ) -> None:
+        super().__init__(learner, score, alpha, seed, max_refits, progress)
+        self.folds = list(folds) if isinstance(folds, Iterator) else folds
+
+    def _held_out(self, x: Table, target: Tensor) -> list[Tensor]:
+        return held_out_rows(self.folds, x, target, self.seed, isinstance(self.score, ClassScore))
+
+    def _fit(self, x: Table, y: Table, target: Tensor) -> None:
+        folds = self._held_out(x, target)
+        refits: _Refits | _RidgeRefits
+        if self._exact:
+            fit = self.learner(x, y)
+            assert isinstance(fit, RidgeFit)
+            residuals, changes = fit.left_out(folds)
+            refits, classes = _RidgeRefits(fit, changes), 0
+            residuals = residuals.reshape(target.shape)[torch.cat(folds)]
+            scores = self.score(torch.zeros_like(residuals), residuals)
+        else:
+            self._allow(
+                len(folds), "CVPlus with fewer folds, SplitConformal, and Ridge as the learner"
+            )
+            refits, scores, classes = self._refit(x, y, target, folds)
+        self._rank(len(target), None)
+        self._refits, self._scores, self._classes = refits, scores, classes
+        self._sizes = [len(rows) for rows in folds]
+        self._float64 = target.dtype in (torch.float64, torch.int64)
+
+    def _refit(
+        self, x: Table, y: Table, target: Tensor, folds: list[Tensor]
+    ) -> tuple[_Refits, Tensor, int]:
+        classes = count_classes(target) if isinstance(self.score, ClassScore) else None
+        predictors, pieces, scores = [], [], []
+        for held in self._with_progress(folds, "fit"):
+            train = other_rows(held, len(target))
+            predictors.append(self._train(take(x, train), take(y, train), classes))
+            output = predictors[-1](take(x, held))
+            if isinstance(self.score, SetScore) and output.ndim > 2:
+                raise ValueError(f"Got a dense output, {tuple(output.shape)}; use RiskControl.")
+            pieces.append(Rows(held, output, target[held].to(output.device)))
+            with pieces[-1].numbered():  # fold by fold, so that a misfit shows at once
+                draws = pieces[-1].uniforms(self.seed, "calibrate")
+                scores.append(self.score(output, pieces[-1].target, draws))
+        everything = Rows.join(pieces)
+        self.score.inspect(everything.output, everything.target)
+        return _Refits(predictors), torch.cat(scores), class_count(everything.output)
+
+    def __call__(
+        self, x: ArrayLike, *, alpha: float | None = None, u: ArrayLike | None = None
+    ) -> Tensor:
+        """Intervals ``(N, 2)`` or ``(N, D, 2)``, or bool sets ``(N, K)``."""
+        table = self._new_rows(x)
+        rank, count = self._rank(len(self._scores), alpha), row_count(table)
+        if not self._regression:
+            return on_device_of(x, self._sets(table, rank, u))
+        chunks = [self._intervals(part, rank) for part in self._chunks(table, count)]
+        return on_device_of(x, torch.cat(chunks))
+
+    def _chunks(self, table: Table, count: int) -> Iterator[Table]:
+        parts = list(row_slices(max(1, count), self._scores.numel(), PAIRS_AT_ONCE))
+        rows = torch.arange(count)
+        return (take(table, rows[part]) for part in self._with_progress(parts, "chunk"))
+
+    def predict(self, x: ArrayLike) -> Tensor:
+        """The mean output of the folds' models."""
+        table = self._new_rows(x)
+        parts = self._chunks(table, row_count(table))
+        mean = torch.cat([self._refits.stacked(part).double().mean(dim=1) for part in parts])
+        return on_device_of(x, mean if self._float64 and self._regression else mean.float())
+
+    def _intervals(self, table: Table, rank: int) -> Tensor:
+        assert isinstance(self.score, RegressionScore)
+        outputs, n = self._refits.stacked(table), len(self._scores)
+        lower, upper, scale = (
+            side.unflatten(0, outputs.shape[:2]).movedim(1, -1)
+            for side in self.score.band(outputs.flatten(0, 1))
+        )
+        undefined = ~(lower.sum(dim=-1) + upper.sum(dim=-1)).isfinite() | ~(scale.amin(dim=-1) > 0)
+        if len(self._sizes) < n:
+            sizes = torch.tensor(self._sizes, device=lower.device)
+            lower, upper, scale = (
+                t.repeat_interleave(sizes, dim=-1) for t in (lower, upper, scale)
+            )
+        scores = self._scores.to(lower.device).movedim(0, -1)
+        below, above = scores.unbind(dim=-2) if self.score.tails == 2 else (scores, scores)
+        if rank > n:
+            ends = [torch.full_like(lower[..., 0], end) for end in (-math.inf, math.inf)]
+        else:
+            ends = [
+                kth_smallest(lower.addcmul(scale, below, value=-1), n + 1 - rank),
+                kth_smallest(upper.addcmul(scale, above), rank),
+            ]
+        middle = (ends[0] + ends[1]) / 2
+        intervals = torch.stack([ends[0].fmin(middle), ends[1].fmax(middle)], dim=-1)
+        intervals = intervals.masked_fill(undefined[..., None], math.nan)
+        return intervals if self._float64 else intervals.float()
+
+    def _sets(self, table: Table, rank: int, u: ArrayLike | None) -> Tensor:
+        """A label is out once ``rank`` rows have a lower score under their own fold's model."""
+        assert isinstance(self.score, SetScore)
+        assert isinstance(self._refits, _Refits)
+        beaten = None
+        folds = list(zip(self._refits.predictors, self._scores.split(self._sizes), strict=True))
+        for predictor, scores in self._with_progress(folds, "model"):
+            output = predictor(table)
+            check_same_classes(output, self._classes)
+            u = prediction_uniforms(u, output) if self.score.randomized else None
+            entries = self.score.entry_thresholds(output, u).contiguous()
+            lower = torch.searchsorted(scores.to(entries.device).sort().values, entries)
+            beaten = lower if beaten is None else beaten + lower
+        assert beaten is not None
+        return beaten < rank
+
+
+class JackknifePlus(CVPlus):
+    """Jackknife+: :class:`CVPlus` with a fold for each row, which guarantees 1 − 2α.
+
+    Coverage is usually near 1 − α. It refits n times, or not at all with ``Ridge``. The learner
+    must treat its rows symmetrically.
+    """
+
+    def __init__(
+        self,
+        learner: Learner,
+        alpha: float = 0.1,
+        *,
+        score: Score | None = None,
+        seed: int = 0,
+        max_refits: int = MAX_REFITS,
+        progress: bool = True,
+    ) -> None:
+        super().__init__(
+            learner,
+            alpha,
+            folds=None,
+            score=score,
+            seed=seed,
+            max_refits=max_refits,
+            progress=progress,
+        )
+
+    def _held_out(self, x: Table, target: Tensor) -> list[Tensor]:
+        if len(target) < 2:
+            raise ValueError("Got 1 row; expected at least 2, so that one can be left out.")
+        return list(torch.arange(len(target)).split(1))
