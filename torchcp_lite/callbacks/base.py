@@ -1,0 +1,225 @@
+"""When, in a Trainer's life, to calibrate, measure and predict."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import lightning.pytorch
+import pytorch_lightning
+import torch
+from lightning.pytorch import LightningModule, Trainer
+from torch import nn
+
+from .._core.errors import StaleCalibrationError, warn
+from .._core.networks import fingerprint
+from ..calibration import Calibrator
+from ..wrappers.batches import BatchFn
+from ..wrappers.fitting import FitOptions, check_loaders, fit_pipeline
+from ..wrappers.loaders import Loader, share_rows
+from ..wrappers.network import OutputFn
+from ..wrappers.pipeline import Pipeline
+from ..wrappers.records import Record, state_key
+from .checkpoints import CheckpointFile, SaveLog, weights_restored
+from .data import NO_DATA, Found, find_calibration_rows, find_training_rows, loaders_in, one_loader
+from .keeper import Keeper
+from .predicting import PredictStep
+from .processes import check_strategy, everyone, on_each_rank, on_rank_zero, share_buffers
+from .reader import TrainerReader, evaluating
+from .testing import report_test
+
+
+class PipelineCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    """What both callbacks do. It has both bases, so that either package's CLI accepts it."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        options: FitOptions,
+        *,
+        name: str,
+        dataloader: Loader | None,
+        head_loader: Loader | Literal["train"] | None,
+        batch_fn: BatchFn | None,
+        output_fn: OutputFn | None,
+        sharded: bool | None,
+        recalibrate: bool,
+        figures: bool,
+        class_names: Sequence[str] | None,
+    ) -> None:
+        if not isinstance(name, str) or not name:
+            raise ValueError(f"name must be a non-empty string, got {name!r}.")
+        self.name, self.batch_fn, self.output_fn = name, batch_fn, output_fn
+        self.dataloader = None if dataloader is None else one_loader(dataloader, "dataloader")
+        self._head_learns_from_training = isinstance(head_loader, str) and head_loader == "train"
+        own_rows = head_loader is not None and not self._head_learns_from_training
+        self.head_loader = one_loader(head_loader, "head_loader") if own_rows else None
+        self.sharded, self.recalibrate = sharded, recalibrate
+        self.figures, self.class_names = figures, class_names
+        self._keeper, self._options = Keeper(pipeline, output_fn), options
+        self._saves: SaveLog | None = None
+        self._rows: Found | None = None  # those of the last calibration or fit
+
+    @property
+    def calibrator(self) -> Calibrator | None:
+        """The calibrator, if there is one."""
+        return self._keeper.pipeline.calibrator
+
+    @property
+    def state_key(self) -> str:
+        return state_key(self.name)
+
+    def state_dict(self) -> Record:
+        return self._keeper.record()
+
+    def load_state_dict(self, state_dict: Record) -> None:
+        if state_dict:
+            self._keeper.load(state_dict)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        check_strategy(trainer)
+        ours = [other for other in trainer.callbacks if isinstance(other, PipelineCallback)]
+        earlier = {part for other in ours[: ours.index(self)] for part in other._fitted_parts()}
+        if earlier & self._fitted_parts():  # one calibrator given to two callbacks
+            self._keeper.unshare()
+
+    def _fitted_parts(self) -> set[nn.Module]:
+        pipeline = self._keeper.pipeline
+        own = {module for module in pipeline.modules() if isinstance(module, Calibrator)}
+        return own | set(pipeline.parts())
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        self._keeper.clear()  # or a resumed run would copy its old calibration into new files
+        self._rows = self._find_rows(trainer, pl_module, remembered=False)
+        if self._rows is None:
+            raise ValueError(f"{type(self).__name__} found no calibration data. {NO_DATA}")
+        loader, head_loader = self._rows.loader, self._head_rows(trainer)
+        check_loaders(self._keeper.pipeline, loader, head_loader)
+        with self._reading(trainer, pl_module) as reader:
+            for source in (loader, head_loader):
+                if source is not None:
+                    reader.rehearse(self._keeper.pipeline, source)
+        self._saves = SaveLog.attach(trainer)
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        training = loaders_in(trainer.train_dataloader)
+        if self._rows and any(share_rows(self._rows.loader, loader) for loader in training):
+            warn(
+                "The calibration rows are also training rows, so the guarantee does not hold: "
+                "the model will look better on them than on new rows. Hold some rows out."
+            )
+
+    def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
+        # Only this hook sees the final weights whatever the order of callbacks (EMA, SWA).
+        saves, self._saves = self._saves, None
+        if saves is None:
+            return
+        saves.detach()
+        with self._reading(trainer, pl_module) as reader:
+            share_buffers(trainer, pl_module)
+            self._calibrate(reader, fingerprint(pl_module))
+            self._keeper.handoff.send(trainer, self.state_dict())
+            kept = on_rank_zero(trainer, saves.kept)
+            if kept:
+                self._calibrate_checkpoints(reader, kept)
+
+    def _calibrate_checkpoints(self, reader: TrainerReader, kept: list[tuple[str, int]]) -> None:
+        """Give each file a calibration of its own weights, with one pass for each distinct set."""
+        trainer, module, live = reader.trainer, reader.module, self.state_dict()
+        records = {live["weights"]: live}
+        try:
+            with weights_restored(module):
+                for path, step in kept:
+                    file = CheckpointFile(trainer, path)
+                    if not file.wear(module, step):
+                        continue
+                    weights = on_rank_zero(trainer, lambda: fingerprint(module))
+                    if weights not in records:
+                        self._calibrate(reader, weights)
+                        records[weights] = self.state_dict()
+                    file.add(self.state_key, records[weights])
+        finally:
+            self._keeper.load(live)
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._ensure_calibrated(trainer, pl_module)
+
+    def on_test_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        tested = loaders_in(trainer.test_dataloaders)
+        if self._rows and any(share_rows(self._rows.loader, loader) for loader in tested):
+            warn("The test rows are also calibration rows, so the test metrics are optimistic.")
+        with self._reading(trainer, pl_module) as reader:
+            report_test(reader, self._keeper.pipeline, self.name, self.figures, self.class_names)
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._ensure_calibrated(trainer, pl_module)
+        wrapper = self._keeper.wrap(pl_module)
+        unpack = TrainerReader(trainer, pl_module, self.batch_fn, self.output_fn, None).unpack
+
+        def predict(raw: Any) -> Any:
+            batch = unpack(raw, labelled=False)
+            extras = {"groups": batch.groups, "weights": batch.weights}
+            return wrapper(*batch.args, **(extras if wrapper.pipeline.rule else {}), **batch.kwargs)
+
+        PredictStep.attach(pl_module, self.name, predict)
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.teardown(trainer, pl_module, "")
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        PredictStep.detach(pl_module)
+        if self._saves is not None:
+            self._saves.detach()
+            self._saves = None
+
+    def _ensure_calibrated(self, trainer: Trainer, module: LightningModule) -> None:
+        share_buffers(trainer, module)
+        weights = fingerprint(module)
+        problem = self._keeper.problem(weights)
+        if problem is None and self._keeper.trial_run and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            problem = StaleCalibrationError("The calibration comes from a fast_dev_run")
+        if self.recalibrate:
+            problem = problem or ValueError("recalibrate=True asks for a new calibration")
+        if not any(everyone(trainer, lambda: problem is not None)):
+            return
+        self._rows = self._find_rows(trainer, module, remembered=True)
+        if self._rows is None:
+            problem = problem or StaleCalibrationError("Another rank has no calibration")
+            raise type(problem)(f"{problem}, and there is no data to calibrate on. {NO_DATA}")
+        with self._reading(trainer, module) as reader:
+            self._calibrate(reader, weights)
+        self._keeper.handoff.send(trainer, self.state_dict())
+
+    def _find_rows(
+        self, trainer: Trainer, module: LightningModule, remembered: bool
+    ) -> Found | None:
+        if self.dataloader is not None:
+            return Found(self.dataloader)
+        search = functools.partial(find_calibration_rows, trainer, module)
+        found = on_each_rank(trainer, search) or (self._rows if remembered else None)
+        if found is not None and found.is_validation and trainer.is_global_zero:
+            warn(
+                f"{type(self).__name__} is calibrating on the validation loader. Rows that chose "
+                f"the checkpoint or the settings make the guarantee approximate. {NO_DATA}"
+            )
+        return found
+
+    def _head_rows(self, trainer: Trainer) -> Loader | None:
+        if self._head_learns_from_training:
+            return on_each_rank(trainer, lambda: find_training_rows(trainer))
+        return self.head_loader
+
+    @contextmanager
+    def _reading(self, trainer: Trainer, module: LightningModule) -> Iterator[TrainerReader]:
+        reader = TrainerReader(trainer, module, self.batch_fn, self.output_fn, self.sharded)
+        with torch.inference_mode(False), torch.no_grad(), evaluating(trainer, module):
+            yield reader
+
+    def _calibrate(self, reader: TrainerReader, weights: str) -> None:
+        assert self._rows is not None
+        batches = int(getattr(reader.trainer, "fast_dev_run", 0))
+        reader.most_batches = max(2, batches) if batches else None
+        head_loader, pipeline = self._head_rows(reader.trainer), self._keeper.pipeline
+        fit_pipeline(pipeline, reader, self._rows.loader, head_loader, self._options)
+        pipeline.to(reader.module.device)
+        self._keeper.mark(weights, trial_run=bool(batches))

@@ -1,0 +1,145 @@
+"""``CalibrationCallback`` and ``ConformalCallback``."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+from torch import nn
+
+from ..calibration import Calibrator
+from ..conformal import Rule
+from ..heads import QuantileHead
+from ..wrappers import CalibratedModel, ConformalModel
+from ..wrappers.fitting import MAX_VALUES, FitOptions
+from ..wrappers.pipeline import Pipeline
+from .base import PipelineCallback
+
+
+class CalibrationCallback(PipelineCallback):
+    """Calibrated probabilities for a LightningModule that knows nothing of it.
+
+    It calibrates when ``fit`` ends, and stores that in every checkpoint of the run. ``test`` logs
+    ``ece``, ``ece_uncalibrated``, ``brier`` and ``log_loss``; ``predict`` gives calibrated logits.
+    Both calibrate first if the weights have no calibration.
+
+    Args:
+        calibrator: Such as ``TemperatureScaling()``.
+        name: The prefix of its metrics, and its key in checkpoints.
+        dataloader: The calibration rows. By default ``calibration_dataloader()`` of the datamodule
+            or the module, or else the validation loader.
+        batch_fn: Unpacks a batch that is not ``(x, y)`` or a Hugging Face mapping.
+        output_fn: ``output_fn(module, *inputs, **kwargs)``, if ``module(...)`` is not the logits.
+        from_logits: False for a module that gives probabilities.
+        max_values: The most logits held for the calibrator; past it, a uniform sample of rows.
+        sharded: With several processes, whether each rank's loaders hold only its own rows. It
+            must be given for iterable data sets.
+        recalibrate: Calibrate at every ``test`` and ``predict``, even with a stored calibration.
+        figures: Hand figures to the logger after ``test``.
+    """
+
+    def __init__(
+        self,
+        calibrator: Calibrator,
+        *,
+        name: str = "calibration",
+        dataloader: Any = None,
+        batch_fn: Callable[..., Any] | None = None,
+        output_fn: Callable[..., Any] | None = None,
+        from_logits: bool = True,
+        max_values: int = MAX_VALUES,
+        sharded: bool | None = None,
+        recalibrate: bool = False,
+        figures: bool = True,
+    ) -> None:
+        super().__init__(
+            Pipeline(None, calibrator, None, from_logits, output_fn is not None),
+            FitOptions(None, max_values),
+            name=name,
+            dataloader=dataloader,
+            head_loader=None,
+            batch_fn=batch_fn,
+            output_fn=output_fn,
+            sharded=sharded,
+            recalibrate=recalibrate,
+            figures=figures,
+            class_names=None,
+        )
+
+    def wrap(self, model: nn.Module) -> CalibratedModel:
+        """The fitted wrapper around ``model``, whose weights must be the calibrated ones."""
+        return cast("CalibratedModel", self._keeper.wrap(model))
+
+
+class ConformalCallback(PipelineCallback):
+    """Prediction sets or intervals for a LightningModule that knows nothing of it.
+
+    It calibrates when ``fit`` ends, and stores that in every checkpoint of the run. ``test`` logs
+    coverage, size and the calibration metrics; ``predict`` gives what :class:`ConformalModel`
+    does. Both calibrate first if the weights have no calibration.
+
+    Args:
+        rule: Such as ``SplitConformal(APS(), alpha=0.1)``.
+        calibrator: Applied to the logits first, and fitted on rows apart from the threshold's.
+        head: A ``QuantileHead()``, which gives a point regressor the quantiles that CQR needs.
+        head_loader: Rows for the head to learn from, or ``"train"`` for the training loader.
+        name: The prefix of its metrics, and its key in checkpoints.
+        dataloader: The calibration rows. By default ``calibration_dataloader()`` of the datamodule
+            or the module, or else the validation loader.
+        batch_fn: Unpacks a batch that is not ``(x, y)`` or a Hugging Face mapping; it can also
+            give ``groups`` and ``weights``.
+        output_fn: ``output_fn(module, *inputs, **kwargs)``, if ``module(...)`` is not the output.
+        from_logits: False for a classifier that gives probabilities.
+        learn_share: The share of rows for whatever learns, as in ``ConformalModel.fit``.
+        max_values: The most logits or features held for whatever learns.
+        sharded: With several processes, whether each rank's loaders hold only its own rows. It
+            must be given for iterable data sets.
+        recalibrate: Calibrate at every ``test`` and ``predict``, even with a stored calibration.
+        figures: Hand figures to the logger after ``test``.
+        class_names: For the figures.
+    """
+
+    def __init__(
+        self,
+        rule: Rule,
+        *,
+        calibrator: Calibrator | None = None,
+        head: QuantileHead | None = None,
+        head_loader: Any = None,
+        name: str = "conformal",
+        dataloader: Any = None,
+        batch_fn: Callable[..., Any] | None = None,
+        output_fn: Callable[..., Any] | None = None,
+        from_logits: bool = True,
+        learn_share: float | None = None,
+        max_values: int = MAX_VALUES,
+        sharded: bool | None = None,
+        recalibrate: bool = False,
+        figures: bool = True,
+        class_names: Sequence[str] | None = None,
+    ) -> None:
+        super().__init__(
+            Pipeline(rule, calibrator, head, from_logits, output_fn is not None),
+            FitOptions(learn_share, max_values),
+            name=name,
+            dataloader=dataloader,
+            head_loader=head_loader,
+            batch_fn=batch_fn,
+            output_fn=output_fn,
+            sharded=sharded,
+            recalibrate=recalibrate,
+            figures=figures,
+            class_names=class_names,
+        )
+
+    @property
+    def rule(self) -> Rule:
+        """The rule, fitted to the weights that were last calibrated or loaded."""
+        return cast("Rule", self._keeper.pipeline.rule)
+
+    @property
+    def head(self) -> QuantileHead | None:
+        """The head, if there is one."""
+        return self._keeper.pipeline.head
+
+    def wrap(self, model: nn.Module) -> ConformalModel:
+        """The fitted wrapper around ``model``, whose weights must be the calibrated ones."""
+        return cast("ConformalModel", self._keeper.wrap(model))

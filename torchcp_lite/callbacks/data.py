@@ -1,0 +1,93 @@
+"""Finding the calibration rows."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from lightning.pytorch import LightningModule, Trainer
+from torch.utils.data import DataLoader
+
+from .._core.randomness import isolated_generators
+from ..wrappers.loaders import Loader, check_loader
+
+NO_DATA = (
+    "Pass dataloader= to the callback, or define calibration_dataloader() on the datamodule or "
+    "the module, with labelled rows that the model was not trained on."
+)
+
+
+class Found(NamedTuple):
+    """A loader, and whether it is the one that validates the model."""
+
+    loader: Loader
+    is_validation: bool = False
+
+
+def loaders_in(value: Any) -> list[Any]:
+    """The loaders in what a ``*_dataloader`` hook returned."""
+    value = getattr(value, "flattened", value)  # a CombinedLoader
+    items = list(value.values()) if isinstance(value, Mapping) else value
+    if isinstance(items, list | tuple) and any(isinstance(item, DataLoader) for item in items):
+        return list(items)
+    return [value]
+
+
+def one_loader(value: Any, name: str) -> Loader:
+    """The single loader in ``value``, which can be gone through more than once."""
+    loader, *others = loaders_in(value)
+    if others:
+        raise ValueError(f"{name} is {len(others) + 1} loaders; expected one. {NO_DATA}")
+    check_loader(loader, name)
+    if (
+        isinstance(loader, Iterator)
+        and iter(loader) is loader
+        and not isinstance(loader, DataLoader)
+    ):
+        raise TypeError(
+            f"{name} is an iterator, which is used up after one pass, and the callback needs "
+            "several. Pass a DataLoader or a list of batches."
+        )
+    found: Loader = loader
+    return found
+
+
+def find_calibration_rows(trainer: Trainer, module: LightningModule) -> Found | None:
+    """``calibration_dataloader()`` of the datamodule or the module, else the validation loader."""
+    for owner in (getattr(trainer, "datamodule", None), module):
+        hook = getattr(owner, "calibration_dataloader", None)
+        if hook is not None:
+            return Found(_request(trainer, owner, hook, "calibration_dataloader()"))
+    source = trainer.fit_loop.epoch_loop.val_loop._data_source
+    if not source.is_defined():
+        return None
+    return Found(
+        _request(trainer, source.instance, source.dataloader, "The validation loader"), True
+    )
+
+
+def find_training_rows(trainer: Trainer) -> Loader:
+    """The training loader, for ``head_loader="train"``."""
+    source = trainer.fit_loop._data_source
+    if not source.is_defined():
+        raise ValueError(
+            'head_loader="train", but this call has no training data. Pass a datamodule, or give '
+            "head_loader a loader."
+        )
+    return _request(trainer, source.instance, source.dataloader, "The training loader")
+
+
+def _request(trainer: Trainer, owner: Any, hook: Callable[[], Any], name: str) -> Loader:
+    def attempt() -> Loader:
+        loader = one_loader(hook(), name)
+        if getattr(loader, "dataset", loader) is None:
+            raise ValueError(f"{name} has a data set of None. Build it in setup().")
+        return loader
+
+    with isolated_generators():
+        try:
+            return attempt()
+        except (AttributeError, KeyError, TypeError, ValueError):
+            if trainer.state.fn == "fit" or not hasattr(owner, "setup"):
+                raise
+        # Under test and predict, Lightning has set up the data of that stage only.
+        owner.setup("fit")
+        return attempt()

@@ -1,0 +1,62 @@
+"""Dealing a loader's batches among the ranks, so that every row counts exactly once.
+
+``DistributedSampler`` pads with repeated rows, so it is never used for this.
+"""
+
+import copy
+import itertools
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+
+from ..wrappers.loaders import Loader
+from ..wrappers.reader import Share
+
+Plan = list[Any]
+
+
+def is_indexed(loader: Loader) -> bool:
+    """Whether its batches can be told by their indices, without loading them."""
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def check_dealable(loader: Loader, sharded: bool | None) -> None:
+    """Refuse a loader of which nobody can know whether each rank has its own rows."""
+    if sharded is None and not is_indexed(loader) and not isinstance(loader, list | tuple):
+        raise ValueError(
+            "With several processes and an iterable data set, only you know which rows each rank "
+            "gets. Pass sharded=True to the callback if each yields its own share, or "
+            "sharded=False if each yields all the rows."
+        )
+
+
+def plan_batches(loader: Any) -> Plan:
+    """The indices of each batch that one process alone would load."""
+    # A DataLoader draws its workers' seed before its sampler shuffles.
+    torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+    batches = loader.batch_sampler
+    sampler = loader.sampler if batches is None else getattr(batches, "sampler", None)
+    if not isinstance(sampler, DistributedSampler):
+        return list(sampler if batches is None else batches)  # type: ignore[arg-type]
+    source: Any = sampler.dataset
+    # Lightning distributes a custom sampler by making a data set of its indices.
+    rows = list(getattr(source, "_sampler", range(len(source))))
+    if batches is None:
+        return rows
+    if type(batches) is BatchSampler:
+        return list(BatchSampler(rows, batches.batch_size, batches.drop_last))
+    whole = copy.copy(batches)
+    whole.sampler = rows
+    return list(whole)
+
+
+def planned_share(loader: Any, plan: Plan, rank: int, world: int) -> Share:
+    """Every ``world``-th batch of ``plan``, loaded as ``loader`` would."""
+    own = copy.copy(loader)
+    if loader.batch_sampler is None:  # each item is a batch, of a size that only loading tells
+        vars(own)["sampler"] = plan
+        return Share(own, turn=(rank, world))
+    vars(own)["batch_sampler"] = plan[rank::world]  # DataLoader forbids setting it
+    starts = [0, *itertools.accumulate(map(len, plan))]
+    return Share(own, starts=starts[rank::world])

@@ -1,0 +1,77 @@
+"""The figures of a test run, and handing them to the Trainer's loggers."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from lightning.fabric.utilities.cloud_io import get_filesystem
+from lightning.pytorch import Trainer
+
+from .._core.errors import warn
+from .._core.rows import Rows
+from ..metrics.curve import Curve, draw_curves
+from ..plots import draw_cells, draw_set_sizes, plot_intervals
+from ..wrappers.pipeline import Pipeline
+from .summary import Summary, group_table
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+
+def draw_figures(
+    summary: Summary, pipeline: Pipeline, class_names: Sequence[str] | None
+) -> dict[str, "Figure"]:
+    """The figures that suit the pipeline, by name; none where matplotlib is missing."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError:
+        return {}
+    figures: dict[str, Figure] = {}
+
+    def axes(name: str) -> "Axes":  # not through pyplot, which would keep them and open windows
+        figures[name] = Figure(figsize=(6, 4.8), layout="constrained")
+        return figures[name].subplots()
+
+    sums, rule = summary.sums, pipeline.rule
+    if "ece" in sums and sums["ece"][0].any():
+        keys = (
+            {"model": "ece"}
+            if pipeline.calibrator is None
+            else {"before": "ece_uncalibrated", "after": "ece"}
+        )
+        draw_curves(
+            axes("reliability"), {n: Curve.from_sums(sums[k][:, 0]) for n, k in keys.items()}
+        )
+    if "sizes" in sums and sums["sizes"].any():
+        draw_set_sizes(axes("set_sizes"), sums["sizes"])
+    if rule is not None and "classes" in sums and sums["classes"].any():
+        names = [str(k) for k in range(sums["classes"].shape[1])]
+        if class_names is not None and len(class_names) != len(names):
+            warn(f"Got {len(class_names)} class_names for {len(names)} classes; drawing numbers.")
+        elif class_names is not None:
+            names = list(class_names)
+        draw_cells(axes("class_coverage"), sums["classes"], names, rule.alpha, "class")
+    if rule is not None and summary.groups:
+        names, tally = group_table(summary)
+        draw_cells(axes("group_coverage"), tally, names, rule.alpha, "group")
+    if summary.shown:
+        shown = Rows.join(summary.shown).in_order()
+        plot_intervals(shown.output, shown.target, ax=axes("intervals"))
+    return figures
+
+
+def log_figures(trainer: Trainer, figures: dict[str, "Figure"]) -> None:
+    """To TensorBoard where that is the logger, and as PNG files in the log folder otherwise."""
+    for logger in trainer.loggers:
+        board = getattr(logger, "experiment", None)
+        add_figure = getattr(type(board), "add_figure", None)
+        for tag, figure in figures.items():
+            if add_figure is not None:
+                add_figure(board, tag, figure, trainer.global_step, close=False)
+                continue
+            folder = logger.log_dir or logger.save_dir or trainer.default_root_dir
+            files = get_filesystem(folder)
+            files.makedirs(folder, exist_ok=True)
+            name = "".join(c if c.isalnum() or c in "-_" else "_" for c in tag)
+            with files.open(f"{folder}/{name}.png", "wb") as file:
+                figure.savefig(file, format="png", dpi=120)

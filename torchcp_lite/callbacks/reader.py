@@ -1,0 +1,117 @@
+"""Running a LightningModule outside the Trainer's loops, as the loops would."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from lightning.pytorch import LightningModule, Trainer
+from torch.nn.parameter import is_lazy
+
+from .._core.checks import check_not_empty
+from .._core.randomness import stage_seed
+from .._core.rows import Rows
+from ..wrappers.batches import Batch, BatchFn
+from ..wrappers.loaders import Loader, replayed
+from ..wrappers.network import Network, OutputFn, Ran
+from ..wrappers.pipeline import Pipeline
+from ..wrappers.reader import Reader, Run, Share
+from .dealing import Plan, check_dealable, is_indexed, plan_batches, planned_share
+from .processes import everyone, on_rank_zero
+
+_Result = TypeVar("_Result")
+
+
+class TrainerReader(Reader):
+    """With the Trainer's precision, the batch-transfer hooks, and rows shared among the ranks."""
+
+    def __init__(
+        self,
+        trainer: Trainer,
+        module: LightningModule,
+        batch_fn: BatchFn | None,
+        output_fn: OutputFn | None,
+        sharded: bool | None,
+    ) -> None:
+        bar = trainer.progress_bar_callback
+        progress = bar is not None and trainer.is_global_zero and getattr(bar, "is_enabled", True)
+        super().__init__(Network(module, output_fn), batch_fn, progress)
+        self.trainer, self.module, self.sharded = trainer, module, sharded
+        self.dataloader_idx = 0
+        #: How many batches of a loader all the ranks read together, if not all of them.
+        self.most_batches: int | None = None
+        self._plan: Plan | None = None
+
+    def everyone(self, work: Callable[[], _Result]) -> list[_Result]:
+        return everyone(self.trainer, work)
+
+    def read(
+        self,
+        loader: Loader,
+        run: Run,
+        seed: int,
+        stage: str,
+        consume: Callable[[Iterator[Rows]], _Result],
+    ) -> list[_Result]:
+        self._plan = None
+        if self.trainer.world_size > 1:
+            check_dealable(loader, self.sharded)
+            if self.sharded:
+                seed += self.trainer.global_rank  # rows made at random must differ between ranks
+            elif is_indexed(loader):  # rank 0 decides, since a sampler may be seeded by rank
+                with replayed(loader, stage_seed(seed, stage)) as source:
+                    self._plan = on_rank_zero(self.trainer, lambda: plan_batches(source))
+        return super().read(loader, run, seed, stage, consume)
+
+    def rehearse(self, pipeline: Pipeline, loader: Loader) -> None:
+        """Try the first batches, so that a set-up which cannot work fails before training."""
+        self.most_batches = self.trainer.world_size
+        # Running a lazy module would initialise it, and so change the training.
+        lazy = any(map(is_lazy, self.module.parameters()))
+
+        def run(network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ran:
+            return pipeline.run(copy.deepcopy(network) if lazy else network, args, kwargs)
+
+        def try_rows(stream: Iterator[Rows]) -> int:
+            rows = next(stream, None)
+            if rows is not None:
+                pipeline.rehearse(rows)
+            return 0 if rows is None else len(rows)
+
+        check_not_empty(sum(self.read(loader, run, pipeline.seed, "Checking", try_rows)))
+
+    def _share(self, loader: Loader) -> Share:
+        rank, world, most = self.trainer.global_rank, self.trainer.world_size, self.most_batches
+        if self._plan is not None:
+            return planned_share(loader, self._plan[:most], rank, world)
+        if self.sharded and world > 1:
+            own = None if most is None else -(-most // world)
+            return Share(loader, offset=rank, stride=world, most_batches=own)
+        return Share(loader, turn=(rank, world), most_batches=most)
+
+    def _transfer(self, raw: Any) -> Any:
+        raw = self.module._on_before_batch_transfer(raw, dataloader_idx=self.dataloader_idx)
+        return self.trainer.strategy.batch_to_device(raw, dataloader_idx=self.dataloader_idx)
+
+    def _prepare(self, raw: Any) -> Batch:
+        # The Trainer casts the whole batch first, which would round regression targets.
+        convert = self.trainer.precision_plugin.convert_input
+        return self.unpack(self._transfer(raw), labelled=True).map_inputs(convert)
+
+    def _run(self, run: Run, batch: Batch) -> Ran:
+        with self.trainer.precision_plugin.forward_context():
+            return super()._run(run, batch)
+
+
+@contextmanager
+def evaluating(trainer: Trainer, module: LightningModule) -> Iterator[None]:
+    """The module on its device, and a stage at which hooks do not augment."""
+    stage, device = trainer.state.stage, module.device
+    if trainer.training:
+        trainer.validating = True
+    try:
+        module.to(trainer.strategy.root_device)
+        yield
+    finally:
+        trainer.state.stage = stage
+        module.to(device)

@@ -1,0 +1,254 @@
+"""Figures. Each takes an ``ax`` to draw on, or makes one, and returns it. They need matplotlib."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ._core.checks import check_choice, check_integer, check_not_empty, check_rate
+from ._core.drawing import PLAIN, chance_band, new_axes, plain_legend
+from ._core.logits import class_count
+from ._core.randomness import row_uniforms
+from ._core.regions import as_intervals, as_sets, interval_targets, per_row
+from ._core.tensors import ArrayLike, as_tensor
+from .conformal import Rule
+from .metrics import ClassCoverage, GroupCoverage, SizeCoverage, calibration_curve
+from .metrics.conditional import ConditionalCoverage, distinct_groups
+from .metrics.curve import draw_curves
+from .metrics.regions import outcomes, set_sizes
+from .scores import RegressionScore, SetScore
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+__all__ = [
+    "plot_conditional_coverage",
+    "plot_coverage",
+    "plot_intervals",
+    "plot_reliability",
+    "plot_set_sizes",
+]
+
+_MOST_CELLS = 40
+
+
+def plot_reliability(
+    prediction: ArrayLike | Mapping[str, ArrayLike],
+    target: ArrayLike,
+    *,
+    ax: "Axes | None" = None,
+    **options: Any,
+) -> "Axes":
+    """A reliability diagram, with the histogram of predictions and the band that noise explains.
+
+    Args:
+        prediction: Probabilities, or several by name: ``{"before": ..., "after": ...}``.
+        target: The labels.
+        ax: Where to draw.
+        options: For ``calibration_curve``: ``n_bins``, ``binning``, ``from_logits`` and so on.
+    """
+    named = prediction if isinstance(prediction, Mapping) else {"model": prediction}
+    curves = {name: calibration_curve(values, target, **options) for name, values in named.items()}
+    ax = new_axes(ax, (5.5, 5))
+    draw_curves(ax, curves)
+    return ax
+
+
+def plot_set_sizes(
+    sets: ArrayLike, *, multilabel: bool = False, ax: "Axes | None" = None
+) -> "Axes":
+    """How many sets there are of each size."""
+    sizes = set_sizes(sets, None, multilabel, None)
+    check_not_empty(len(sizes))
+    return draw_set_sizes(new_axes(ax), sizes.bincount())
+
+
+def draw_set_sizes(ax: "Axes", counts: Tensor) -> "Axes":
+    """The histogram with ``counts[k]`` sets of size k."""
+    shares = (counts / counts.sum()).cpu().numpy()
+    sizes = np.arange(len(shares))
+    if len(sizes) <= _MOST_CELLS:
+        ax.bar(sizes, shares)
+    else:
+        ax.hist(sizes, bins=_MOST_CELLS, weights=shares)
+    ax.locator_params(axis="x", integer=True)
+    ax.set(xlabel="set size", ylabel="share of sets", title=f"Mean size {shares @ sizes:.2f}")
+    return ax
+
+
+def plot_coverage(
+    rule: Rule,
+    output: ArrayLike,
+    target: ArrayLike,
+    *,
+    alphas: Sequence[float] = (0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5),
+    groups: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """The coverage of a fitted rule on test rows at each of ``alphas``, against 1 − alpha."""
+    levels = np.sort([check_rate(alpha, "alpha") for alpha in alphas])
+    u = row_uniforms(rule.seed, "plot", torch.arange(len(output)))
+    joint = isinstance(rule.score, RegressionScore) and rule.score.joint
+    multilabel = isinstance(rule.score, SetScore) and rule.score.multilabel
+    rates = []
+    for alpha in levels.tolist():
+        region = rule(output, groups=groups, weights=weights, alpha=alpha, u=u)
+        covered, counted = outcomes(region, target, joint, multilabel, rule.ignore_index)
+        rates.append(float(covered.sum() / counted.sum()))
+    ax = new_axes(ax)
+    band = chance_band(len(output), 1 - levels, rule.facts["rows"])
+    entries = [
+        (ax.plot(levels, rates, "o-")[0], "observed"),
+        (ax.plot(levels, 1 - levels, "--", color="0.4", linewidth=1)[0], "1 − alpha"),
+        (
+            ax.fill_between(levels, *band, color="0.5", alpha=0.2, linewidth=0),
+            "95% range by chance",
+        ),
+    ]
+    plain_legend(ax, entries)
+    ax.set(xlabel="alpha", ylabel="coverage")
+    return ax
+
+
+def plot_conditional_coverage(
+    region: ArrayLike,
+    target: ArrayLike,
+    alpha: float,
+    *,
+    by: Literal["class", "group", "size"] = "class",
+    groups: ArrayLike | None = None,
+    names: Sequence[str] | None = None,
+    calibration_rows: int | None = None,
+    ax: "Axes | None" = None,
+    **options: Any,
+) -> "Axes":
+    """Coverage by class, group or set size, with the range that chance explains.
+
+    Args:
+        region: Sets or intervals.
+        target: The truths.
+        alpha: The rule's.
+        by: What to divide the rows by; passing ``groups`` means ``"group"``.
+        groups: Each row's group.
+        names: For the classes, or the sorted groups. Past 40 cells, the worst 40 are shown.
+        calibration_rows: How many rows set each threshold. Without it the band is the noise of
+            the test rows alone, and so somewhat narrow.
+        ax: Where to draw.
+        options: For the metric, such as ``ignore_index`` or ``edges``.
+    """
+    kind = "group" if groups is not None else check_choice(by, "by", ("class", "group", "size"))
+    metric: ConditionalCoverage
+    if kind == "group":
+        if groups is None:
+            raise ValueError('by="group" needs groups=, the group of each row.')
+        metric = GroupCoverage(distinct_groups(groups), **options)
+        tally = metric.statistics(region, target, groups)
+    else:
+        by_class = kind == "class"
+        metric = (
+            ClassCoverage(class_count(as_sets(region)), **options)
+            if by_class
+            else SizeCoverage(**options)
+        )
+        tally = metric.statistics(region, target)
+    names = metric.names if names is None else names
+    return draw_cells(
+        new_axes(ax), tally, names, check_rate(alpha, "alpha"), kind, calibration_rows
+    )
+
+
+def draw_cells(
+    ax: "Axes",
+    tally: Tensor,
+    names: Sequence[str],
+    alpha: float,
+    kind: str,
+    calibration_rows: int | None = None,
+) -> "Axes":
+    """Coverage from ``(2, cells)`` counts of the covered and of all rows."""
+    covered, counts = tally.cpu().numpy()
+    if len(names) != len(counts):
+        raise ValueError(
+            f"Got {len(names)} names for {len(counts)} cells; pass one for each {kind}."
+        )
+    shown = np.flatnonzero(counts)
+    check_not_empty(len(shown))
+    cut = len(shown) > _MOST_CELLS
+    if cut:
+        shown = shown[np.argsort(covered[shown] / counts[shown], kind="stable")[:_MOST_CELLS]]
+    rates, places = covered[shown] / counts[shown], np.arange(len(shown))
+    low, high = chance_band(counts[shown].astype(int), 1 - alpha, calibration_rows)
+    colours = np.where(rates < low, "C3", "C0").tolist()
+    entries = [
+        (ax.bar(places, high - low, 0.7, low, color="0.85"), "95% range by chance"),
+        (ax.axhline(1 - alpha, linestyle="--", color="0.4", linewidth=1), f"target {1 - alpha:g}"),
+    ]
+    ax.scatter(places, rates, c=colours, zorder=3)
+    labels = [str(names[cell]) for cell in shown.tolist()]
+    slanted = sum(map(len, labels)) > 40
+    turn: dict[str, Any] = {
+        "rotation": 90 if len(labels) > 20 else 45,
+        "ha": "right",
+        "va": "center",
+        "rotation_mode": "anchor",
+    }
+    ax.set_xticks(places, labels, fontsize="small", **(turn if slanted else {}), **PLAIN)
+    ax.use_sticky_edges = False
+    ax.set(xlabel=f"{kind} (the worst {_MOST_CELLS})" if cut else kind, ylabel="coverage")
+    plain_legend(ax, entries)
+    return ax
+
+
+def plot_intervals(
+    intervals: ArrayLike,
+    target: ArrayLike,
+    prediction: ArrayLike | None = None,
+    *,
+    column: int = 0,
+    max_rows: int = 200,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Intervals against the truth, in order of their middles. Infinite ends run off the axes.
+
+    Args:
+        intervals: ``(N, 2)`` or ``(N, D, 2)``.
+        target: The truths.
+        prediction: Point predictions, to draw and order by.
+        column: Which of several targets.
+        max_rows: Evenly spaced rows are drawn; the title counts all of them.
+        ax: Where to draw.
+    """
+    ends = as_intervals(intervals).cpu()
+    check_not_empty(len(ends))
+    truth = per_row(interval_targets(ends, target))[:, column].numpy()
+    lower, upper = (per_row(side)[:, column].numpy() for side in ends.unbind(dim=-1))
+    hit = (lower <= truth) & (truth <= upper)
+    title = f"Coverage {hit.mean():.3f}, mean width {(upper - lower).mean():.3g}"
+    finite = np.concatenate([truth, lower[np.isfinite(lower)], upper[np.isfinite(upper)]])
+    margin = 0.05 * np.ptp(finite) or 1.0
+    view = finite.min() - margin, finite.max() + margin
+    lower, upper = lower.clip(*view), upper.clip(*view)
+    middle = (lower + upper) / 2
+    if prediction is not None:
+        middle = per_row(interval_targets(ends, as_tensor(prediction, "prediction")))[
+            :, column
+        ].numpy()
+    count = min(len(truth), check_integer(max_rows, "max_rows", 1))
+    rows = np.argsort(middle)[np.linspace(0, len(truth) - 1, count).round().astype(int)]
+    places, hit, ax = np.arange(count), hit[rows], new_axes(ax, (7.5, 4.2))
+    entries: list[tuple[Any, str]] = [
+        (ax.vlines(places, lower[rows], upper[rows], color="C0", alpha=0.35), "interval"),
+        (ax.scatter(places[hit], truth[rows][hit], s=8, color="0.15", zorder=3), "truth, inside"),
+        (
+            ax.scatter(places[~hit], truth[rows][~hit], s=22, color="C3", marker="x", zorder=3),
+            "truth, outside",
+        ),
+    ]
+    if prediction is not None:
+        entries.append((ax.plot(places, middle[rows], color="C0")[0], "prediction"))
+    plain_legend(ax, entries, "upper left")
+    ax.set(xlabel="rows, by prediction", ylabel="target", ylim=view, title=title)
+    return ax

@@ -1,0 +1,198 @@
+"""Fitting a pipeline on a stream, with no row used both to learn and to set the threshold."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from .._core.checks import check_integer, check_not_empty, check_rate, refuse_nan
+from .._core.errors import warn
+from .._core.regions import per_row
+from .._core.rows import Rows, learning_rows
+from ..conformal.base import TUNING_SHARE
+from .loaders import Loader, check_loader, share_rows
+from .pipeline import Pipeline
+from .reader import Reader
+from .sample import Sample
+
+_Result = TypeVar("_Result")
+
+LEARN_SHARE = 0.5
+MAX_VALUES = 10_000_000
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    """How many rows the parts that learn may take, and how many numbers may be held for them."""
+
+    learn_share: float | None = None
+    max_values: int = MAX_VALUES
+
+    def __post_init__(self) -> None:
+        if self.learn_share is not None:
+            check_rate(self.learn_share, "learn_share")
+        check_integer(self.max_values, "max_values", 1)
+
+
+def check_loaders(pipeline: Pipeline, loader: Loader, head_loader: Loader | None) -> None:
+    """Refuse loaders that cannot serve."""
+    check_loader(loader, "The calibration loader")
+    if head_loader is None:
+        return
+    check_loader(head_loader, "head_loader")
+    if pipeline.head is None:
+        raise ValueError("Got head_loader but no head. Pass head=QuantileHead(), or leave it out.")
+    if share_rows(loader, head_loader):
+        raise ValueError(
+            "head_loader holds rows of the calibration loader, which would make the guarantee "
+            "false. Pass other rows, such as the training data, or leave head_loader out."
+        )
+
+
+def fit_pipeline(
+    pipeline: Pipeline,
+    reader: Reader,
+    loader: Loader,
+    head_loader: Loader | None,
+    options: FitOptions,
+) -> None:
+    """Fit every part. If anything fails, the earlier fit stays."""
+    check_loaders(pipeline, loader, head_loader)
+    with pipeline.transaction(), torch.inference_mode(False), torch.no_grad():
+        pipeline.forget()
+        _Fit(pipeline, reader, loader, options).run(head_loader)
+    pipeline.seal()
+
+
+class _Fit:
+    """One fit. All that can fail runs within ``reader.everyone``, so that no process hangs."""
+
+    def __init__(
+        self, pipeline: Pipeline, reader: Reader, loader: Loader, options: FitOptions
+    ) -> None:
+        self.pipeline, self.reader, self.loader, self.options = pipeline, reader, loader, options
+
+    def run(self, head_loader: Loader | None) -> None:
+        pipeline, rule = self.pipeline, self.pipeline.rule
+        if head_loader is not None:
+            lessons = self._sample(head_loader, "Reading the head's rows")
+            self.reader.everyone(lambda: pipeline.fit_head(lessons.up_to()))
+        head = pipeline.head is not None and head_loader is None
+        calibrator = pipeline.calibrator is not None and pipeline.calibrator.learns
+        if rule is None:
+            sample = self._sample(self.loader)
+            self.reader.everyone(lambda: pipeline.learn(sample.up_to(), head=False))
+        else:
+            if head or calibrator or rule.score.learns:
+                share = self.options.learn_share or (
+                    LEARN_SHARE if head or calibrator else TUNING_SHARE
+                )
+                evidence = self._learn_then_score(share, head)
+            else:
+                found = self._over(self.loader, self._evidence)
+                evidence = [rows for chunks in found for rows in chunks]
+            check_not_empty(sum(map(len, evidence)))
+            self.reader.everyone(lambda: rule.calibrate(Rows.join(evidence).in_order()))
+        pipeline.facts = {**pipeline.facts, "fitted": True}
+
+    def _over(
+        self,
+        loader: Loader,
+        consume: Callable[[Iterator[Rows]], _Result],
+        stage: str = "Calibrating",
+        inspect: bool = True,
+    ) -> list[_Result]:
+        def inspected(stream: Iterator[Rows]) -> Iterator[Rows]:
+            for number, rows in enumerate(stream):
+                if inspect and number == 0:
+                    self.pipeline.inspect(rows)
+                with rows.numbered():  # here, since a sample may drop the row
+                    refuse_nan(rows.output, "The output")
+                    refuse_nan(rows.target, "target")
+                yield rows
+
+        pipeline = self.pipeline
+        return self.reader.read(
+            loader, pipeline.run, pipeline.seed, stage, lambda stream: consume(inspected(stream))
+        )
+
+    def _evidence(self, stream: Iterable[Rows]) -> list[Rows]:
+        return [self.pipeline.evidence(rows) for rows in stream if len(rows)]
+
+    def _sample(self, loader: Loader, stage: str = "Calibrating") -> Sample:
+        pipeline = self.pipeline
+        empty = Sample(pipeline.seed, self.options.max_values, thin=not pipeline.regression)
+        sample = Sample.merge(self._over(loader, empty.extend, stage))
+        check_not_empty(sample.seen)
+        return sample
+
+    def _learn(self, sample: Sample, count: int, head: bool) -> float:
+        """Learn from the first ``count`` rows of the shuffle, and return their highest key."""
+        key = sample.highest_key(count)
+        self.reader.everyone(lambda: self.pipeline.learn(sample.up_to(key), head=head))
+        return key
+
+    def _learn_then_score(self, share: float, head: bool) -> list[Rows]:
+        sample = self._sample(self.loader)
+        if not sample.complete:
+            count = min(len(sample), learning_rows(sample.seen, share))
+            replay = _Replay(sample, self._learn(sample, count, head))
+            passes = self._over(
+                self.loader,
+                lambda rows: (self._evidence(replay.others(rows)), replay.tally),
+                inspect=False,
+            )
+            if [sum(tally[i] for _, tally in passes) for i in (0, 1)] == [sample.seen, count]:
+                return [rows for evidence, _ in passes for rows in evidence]
+            _report_no_replay(sample)
+        key = self._learn(sample, learning_rows(len(sample), share), head)
+        rest = (chunk.take(sample.keys(chunk) > key) for chunk in sample.chunks)
+        evidence: list[Rows] = []
+        self.reader.everyone(lambda: evidence.extend(self._evidence(rest)))
+        return evidence
+
+
+class _Replay:
+    """A second pass. If the rows that learnt turn up in their old places, the others are new."""
+
+    def __init__(self, sample: Sample, key: float) -> None:
+        self.sample, self.key = sample, key
+        self.index, order = torch.cat([chunk.index for chunk in sample.chunks]).sort()
+        self.marks = torch.cat([_marks(chunk) for chunk in sample.chunks])[order]
+        self.tally = [0, 0]  # rows met, and rows that learnt and were recognised
+
+    def others(self, stream: Iterator[Rows]) -> Iterator[Rows]:
+        for rows in stream:
+            learnt = self.sample.keys(rows) <= self.key
+            known = self.sample.reduced(rows.take(learnt))
+            places = torch.searchsorted(self.index, known.index).clamp(max=len(self.index) - 1)
+            if not torch.allclose(_marks(known), self.marks[places], rtol=1e-3, atol=1e-5):
+                return
+            self.tally[0] += len(rows)
+            self.tally[1] += len(known)
+            yield rows.take(~learnt)
+
+
+def _marks(rows: Rows) -> Tensor:
+    """A few numbers of each row to know it by."""
+    output, target = per_row(rows.output), per_row(rows.target)
+    columns = torch.linspace(0, output.shape[1] - 1, 3).long()
+    return torch.cat([output[:, columns].float(), target[:, :1].float()], dim=1).cpu()
+
+
+def _report_no_replay(sample: Sample) -> None:
+    problem = (
+        f"The outputs exceed max_values={sample.max_values:,}, and the loader did not give the "
+        "same rows in the same order a second time"
+    )
+    remedy = (
+        "Use a loader that repeats itself (no own shuffling or augmentation), or raise max_values."
+    )
+    if sample.thinned:
+        raise ValueError(f"{problem}, which large dense outputs need. {remedy}")
+    warn(
+        f"{problem}. A uniform sample of {len(sample):,} of its {sample.seen:,} rows was split "
+        f"between learning and the threshold instead; the guarantee holds. {remedy}"
+    )

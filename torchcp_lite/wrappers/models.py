@@ -1,0 +1,130 @@
+"""``CalibratedModel`` and ``ConformalModel``: a trained network, made honest."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._core.tensors import ArrayLike
+from ..calibration import Calibrator
+from ..conformal import AdaptiveConformal, Rule
+from ..heads import QuantileHead
+from .base import Wrapper
+from .network import OutputFn
+from .pipeline import Pipeline
+
+
+class CalibratedModel(Wrapper):
+    """A classifier whose logits are calibrated. It predicts in eval mode, whatever its own.
+
+    Args:
+        model: Any trained ``nn.Module``.
+        calibrator: Such as ``TemperatureScaling()``.
+        output_fn: ``output_fn(model, *inputs, **kwargs)``, if ``model(...)`` is not the logits.
+        from_logits: False for a model that gives probabilities.
+
+    Example:
+        >>> from torchcp_lite import PlattScaling
+        >>> x, y = torch.linspace(-3, 3, 200)[:, None], torch.arange(200) % 2
+        >>> CalibratedModel(nn.Linear(1, 2), PlattScaling()).fit([(x, y)], progress=False)(x).shape
+        torch.Size([200, 2])
+    """
+
+    _has_rule = False
+
+    def __init__(
+        self,
+        model: nn.Module,
+        calibrator: Calibrator,
+        *,
+        output_fn: OutputFn | None = None,
+        from_logits: bool = True,
+    ) -> None:
+        pipeline = Pipeline(None, calibrator, None, from_logits, output_fn is not None)
+        super().__init__(model, pipeline, output_fn)
+
+    def forward(self, *inputs: Any, **model_kwargs: Any) -> Tensor:
+        """Calibrated logits, in the shape of the model's."""
+        return self.pipeline.refined(self._run(inputs, model_kwargs).output, None)
+
+
+class ConformalModel(Wrapper):
+    """A network that also gives sets or intervals. It predicts in eval mode, whatever its own.
+
+    Args:
+        model: Any trained ``nn.Module``.
+        rule: Such as ``SplitConformal(APS(), alpha=0.1)``.
+        calibrator: Applied to the logits first, and fitted on rows apart from the threshold's.
+        head: A ``QuantileHead()``, which gives a point regressor the quantiles that CQR needs.
+        output_fn: ``output_fn(model, *inputs, **kwargs)``, if ``model(...)`` is not the output.
+        from_logits: False for a classifier that gives probabilities.
+
+    Example:
+        >>> from torchcp_lite import LAC, SplitConformal
+        >>> x, y = torch.linspace(-3, 3, 200)[:, None], torch.arange(200) % 3
+        >>> wrapped = ConformalModel(nn.Linear(1, 3), SplitConformal(LAC()))
+        >>> list(wrapped.fit([(x, y)], progress=False)(x))
+        ['logits', 'probs', 'sets']
+    """
+
+    _has_rule = True
+
+    def __init__(
+        self,
+        model: nn.Module,
+        rule: Rule,
+        *,
+        calibrator: Calibrator | None = None,
+        head: QuantileHead | None = None,
+        output_fn: OutputFn | None = None,
+        from_logits: bool = True,
+    ) -> None:
+        pipeline = Pipeline(rule, calibrator, head, from_logits, output_fn is not None)
+        super().__init__(model, pipeline, output_fn)
+
+    @property
+    def rule(self) -> Rule:
+        """The rule."""
+        assert self.pipeline.rule is not None
+        return self.pipeline.rule
+
+    @property
+    def head(self) -> QuantileHead | None:
+        """The head, if there is one."""
+        return self.pipeline.head
+
+    def forward(
+        self,
+        *inputs: Any,
+        groups: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        alpha: float | None = None,
+        u: ArrayLike | None = None,
+        **model_kwargs: Any,
+    ) -> dict[str, Tensor]:
+        """``{"logits", "probs", "sets"}``, or ``{"prediction", "intervals"}``.
+
+        ``prediction`` is the network's own output. ``groups``, ``weights``, ``alpha`` and ``u`` go
+        to the rule, and everything else to the model.
+        """
+        self.rule.require_fit()
+        ran = self._run(inputs, model_kwargs)
+        answer: dict[str, Tensor] = self.pipeline(
+            ran.output, ran.features, groups=groups, weights=weights, alpha=alpha, u=u
+        )
+        return answer
+
+    def update(
+        self, *inputs: Any, target: ArrayLike, region: ArrayLike, **model_kwargs: Any
+    ) -> "ConformalModel":
+        """For ``AdaptiveConformal``: learn the truth about rows that were given ``region``."""
+        rule = self.rule
+        if not isinstance(rule, AdaptiveConformal):
+            raise TypeError(
+                f"update needs an AdaptiveConformal rule, but this is {type(rule).__name__}. "
+                "Call fit to calibrate afresh."
+            )
+        with torch.no_grad():
+            ran = self._run(inputs, model_kwargs)
+            rule.update(self.pipeline.refined(ran.output, ran.features), target, region=region)
+        return self

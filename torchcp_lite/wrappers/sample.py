@@ -1,0 +1,112 @@
+"""A seeded, uniform and bounded sample of a stream, the same however the stream was divided."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .._core.randomness import shuffled
+from .._core.rows import Rows, split_keys
+
+_FEWEST_IMAGES = 256  # a sample of dense outputs is spread over at least this many
+
+
+class Sample:
+    """The rows with the lowest seeded keys that fit in ``max_values`` numbers, on the CPU.
+
+    Of large dense outputs only some positions are kept, if ``thin`` allows it.
+    """
+
+    def __init__(self, seed: int, max_values: int, thin: bool) -> None:
+        self.seed, self.max_values, self.thin = seed, max_values, thin
+        self.chunks: list[Rows] = []
+        self.seen = 0
+        self.thinned = False
+        self._cutoff = math.inf  # rows with this key or a higher one are out
+        self._values = 0
+
+    def __len__(self) -> int:
+        return sum(map(len, self.chunks))
+
+    @property
+    def complete(self) -> bool:
+        """Whether it holds the whole stream."""
+        return len(self) == self.seen and not self.thinned
+
+    def keys(self, rows: Rows) -> Tensor:
+        """The place of each row in the seeded shuffle."""
+        return split_keys(self.seed, rows.index)
+
+    def reduced(self, rows: Rows) -> Rows:
+        """``rows`` as the sample would keep them."""
+        if not self.thin or rows.output.ndim < 3:
+            return rows
+        return _with_positions(rows, self.max_values // (_FEWEST_IMAGES * rows.output.shape[1]))
+
+    def extend(self, stream: Iterable[Rows]) -> "Sample":
+        """Offer every row of ``stream``."""
+        for rows in stream:
+            self.seen += len(rows)
+            kept = self.reduced(rows.take(self.keys(rows) < self._cutoff))
+            self.thinned |= kept.values_per_row < rows.values_per_row
+            if len(kept):
+                self.chunks.append(kept.to("cpu"))
+                self._values += len(kept) * kept.values_per_row
+            if self._values > 1.1 * self.max_values:
+                self._shrink()
+        return self
+
+    @staticmethod
+    def merge(samples: Sequence["Sample"]) -> "Sample":
+        """The sample of the whole, from those of its parts."""
+        whole, *others = samples
+        for other in others:
+            whole.chunks += other.chunks
+            whole.seen += other.seen
+            whole.thinned |= other.thinned
+            whole._cutoff = min(whole._cutoff, other._cutoff)
+        if whole.chunks:
+            whole._shrink()
+        return whole
+
+    def _shrink(self) -> None:
+        keys = [self.keys(chunk) for chunk in self.chunks]
+        sizes = torch.cat([torch.full((len(c),), c.values_per_row) for c in self.chunks])
+        ordered, order = torch.cat(keys).sort()
+        fitting = max(2, int((sizes[order].cumsum(dim=0) <= self.max_values).sum()))
+        if fitting < len(ordered):
+            self._cutoff = min(self._cutoff, float(ordered[fitting]))
+        for place, key in enumerate(keys):  # one at a time, so that memory never doubles
+            if (key >= self._cutoff).any():
+                self.chunks[place] = self.chunks[place].take(key < self._cutoff)
+        self.chunks = [chunk for chunk in self.chunks if len(chunk)]
+        self._values = sum(len(chunk) * chunk.values_per_row for chunk in self.chunks)
+
+    def highest_key(self, count: int) -> float:
+        """The key of the last of the first ``count`` rows in the shuffle."""
+        return float(
+            torch.cat([self.keys(chunk) for chunk in self.chunks]).sort().values[count - 1]
+        )
+
+    def up_to(self, key: float = math.inf) -> Rows:
+        """The rows with keys up to ``key``, joined in stream order."""
+        masks = [self.keys(chunk) <= key for chunk in self.chunks]
+        parts = [
+            c if m.all() else c.take(m) for c, m in zip(self.chunks, masks, strict=True) if m.any()
+        ]
+        if self.thin and parts[0].output.ndim > 2 and not all(map(parts[0].alike, parts)):
+            fewest = min(part.output.shape[2:].numel() for part in parts)  # images differ in size
+            parts = [_with_positions(part, fewest, flatten=True) for part in parts]
+        return Rows.join(parts).in_order()
+
+
+def _with_positions(rows: Rows, most: int, flatten: bool = False) -> Rows:
+    """Dense rows with a fixed pseudo-random choice of at most ``most`` positions."""
+    area = rows.output.shape[2:]
+    if (area.numel() <= most and not flatten) or rows.target.shape[-len(area) :] != area:
+        return rows  # a target of another shape is reported by whatever reads it
+    chosen = shuffled(area.numel(), 0, "positions")[: max(1, most)]
+    output, target = (t.flatten(-len(area))[..., chosen] for t in (rows.output, rows.target))
+    return replace(rows, output=output, target=target)
