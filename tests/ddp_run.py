@@ -1,0 +1,162 @@
+"""Run by test_ddp.py as ``python -m tests.ddp_run STRATEGY FOLDER``, with two gloo processes."""
+
+import sys
+from pathlib import Path
+
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, TensorDataset
+
+import torchcp_lite as cp
+from torchcp_lite import metrics as m
+from torchcp_lite.callbacks import CalibrationCallback, ConformalCallback
+
+from .data import loader
+from .modules import Classifier, class_rows, quiet_trainer
+from .test_callbacks import Stream
+
+X, Y = class_rows(101, 2)
+TESTS = [loader(*class_rows(51, 3), batch_size=8), loader(*class_rows(1, 4))]
+
+
+def rank_and_world():
+    return (torch.distributed.get_rank(), 2) if torch.distributed.is_initialized() else (0, 1)
+
+
+class OwnShare(Stream):
+    def __iter__(self):
+        rank, world = rank_and_world()
+        return zip(*(tensor[rank::world] for tensor in self.tensors), strict=True)
+
+
+class SeededByRank(RandomSampler):
+    def __iter__(self):
+        return iter(
+            torch.randperm(
+                101, generator=torch.Generator().manual_seed(rank_and_world()[0])
+            ).tolist()
+        )
+
+
+class Counting(Classifier):
+    """Counts its rows, and has a metric that an empty rank must not break."""
+
+    rows_seen = 0
+
+    def forward(self, x):
+        self.rows_seen += len(x)
+        return super().forward(x)
+
+    def test_step(self, batch, index, dataloader_idx=0):
+        pass
+
+    def on_test_end(self):
+        rank, world = rank_and_world()
+        metrics = m.ExpectedCalibrationError(binning="mass"), m.BrierScore()
+        for metric in metrics:
+            if rank == 0:
+                metric.update(X[:, :3].softmax(1), Y)
+        values = [float(metric.compute()) for metric in metrics]
+        torch.save(values, Path(self.trainer.default_root_dir) / f"metrics-{world}-{rank}.pt")
+
+
+def with_extras(batch):
+    return {
+        "inputs": batch[0],
+        "target": batch[1],
+        "groups": batch[0][:, 3] > 0,
+        "weights": batch[0][:, 0].sigmoid(),
+    }
+
+
+def as_regression(batch):
+    return batch[0], batch[0][:, :3] * batch[1][:, None]
+
+
+def make_callbacks():
+    data = TensorDataset(X, Y)
+    rows = DataLoader(data, 8)
+
+    def aps(name, source=rows, **options):
+        return ConformalCallback(
+            cp.SplitConformal(cp.APS()), name=name, dataloader=source, **options
+        )
+
+    return [
+        aps("plain", calibrator=cp.TemperatureScaling()),
+        aps("capped", calibrator=cp.PlattScaling(), max_values=60),
+        aps("empty_rank", DataLoader(data, 101)),
+        aps("shuffled", DataLoader(data, 8, shuffle=True)),
+        aps("seeded_by_rank", DataLoader(data, 8, sampler=SeededByRank(data))),
+        aps("replicated", DataLoader(Stream(X, Y), 8), sharded=False),
+        aps("extras", batch_fn=with_extras),
+        ConformalCallback(
+            cp.RiskControl(cp.LAC(), cp.miscoverage_rate), name="risk", dataloader=rows
+        ),
+        ConformalCallback(
+            cp.AdaptiveConformal(cp.LAC(), window=50), name="adaptive", dataloader=rows
+        ),
+        ConformalCallback(
+            cp.SplitConformal(cp.CQR()),
+            head=cp.QuantileHead(),
+            name="head",
+            dataloader=rows,
+            batch_fn=as_regression,
+        ),
+        CalibrationCallback(cp.IsotonicCalibration(), dataloader=rows),
+    ]
+
+
+def make_sharded():
+    source = DataLoader(OwnShare(X, Y), 8)
+    return ConformalCallback(
+        cp.SplitConformal(cp.APS()), name="sharded", dataloader=source, sharded=True
+    )
+
+
+def fails_on_rank_one(batch):
+    if rank_and_world()[0] == 1 and len(batch[1]) == 5:  # the last batch, so not in the rehearsal
+        raise OSError("unreadable file")
+    return batch
+
+
+def main(strategy, folder):
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    options = {"strategy": strategy, "devices": 2, "default_root_dir": folder}
+    model, callbacks, sharded = Counting(), make_callbacks(), make_sharded()
+    saver = ModelCheckpoint(folder / "checkpoints", save_top_k=-1)
+    trainer = quiet_trainer(*callbacks, sharded, saver, max_epochs=2, **options)
+    trainer.fit(model, loader(*class_rows(128, 0)))
+    results = {
+        "weights": {key: value.clone() for key, value in model.state_dict().items()},
+        "states": {c.name: c.wrap(model).pipeline.state_dict() for c in (*callbacks, sharded)},
+        "logged": quiet_trainer(*callbacks, **options).test(model, TESTS, verbose=False),
+    }
+    if strategy == "ddp":  # here each rank runs this script, and can be watched
+        padded = DataLoader(TensorDataset(X, Y), 8, sampler=DistributedSampler(range(101)))
+        counted, model.rows_seen = (
+            ConformalCallback(cp.SplitConformal(cp.LAC()), dataloader=padded),
+            0,
+        )
+        quiet_trainer(counted, **options).predict(model, loader(X[:2]))
+        results |= {
+            "rows_seen": model.rows_seen - 1,
+            "rows_counted": counted.rule.facts["rows"],
+            "errors": [],
+        }
+        for broken in (
+            {"dataloader": loader(X, Y, batch_size=32), "batch_fn": fails_on_rank_one},
+            {"dataloader": DataLoader(Stream(X, Y), 8)},
+        ):
+            try:
+                quiet_trainer(
+                    ConformalCallback(cp.SplitConformal(cp.LAC()), **broken), **options
+                ).fit(model, loader(X, Y))
+            except (OSError, RuntimeError, ValueError) as error:
+                results["errors"].append(str(error))
+    torch.save(results, folder / f"results-{trainer.global_rank}.pt")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]))

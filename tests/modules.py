@@ -1,0 +1,89 @@
+"""Small LightningModules that know nothing of the package, and data for them."""
+
+import lightning as L
+import torch
+from torch import nn
+
+from .data import loader, noisy_line
+
+
+def quiet_trainer(*callbacks, package=L, **options):
+    defaults = {
+        "max_epochs": 1,
+        "accelerator": "cpu",
+        "logger": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+        "enable_checkpointing": any("Checkpoint" in type(c).__name__ for c in callbacks),
+    }
+    return package.Trainer(callbacks=list(callbacks), **{**defaults, **options})
+
+
+class Steps:
+    def forward(self, x):
+        return self.net(x)
+
+    def training_step(self, batch, index):
+        return self.loss(self(batch[0]), batch[1])
+
+    def validation_step(self, batch, index):
+        self.log("val_loss", self.loss(self(batch[0]), batch[1]), sync_dist=True)
+
+    def test_step(self, batch, index, dataloader_idx=0):
+        pass
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.05)
+
+
+def classifier_net():
+    return nn.Sequential(
+        nn.Linear(4, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2), nn.Linear(16, 3)
+    )
+
+
+class Classifier(Steps, L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.loss = classifier_net(), nn.CrossEntropyLoss()
+
+
+class Regressor(Steps, L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Linear(3, 16), nn.Tanh(), nn.Linear(16, 1))
+
+    def loss(self, output, y):
+        return nn.functional.mse_loss(output[:, 0], y)
+
+
+def class_rows(n, seed):
+    generator = torch.Generator().manual_seed(seed)
+    y = torch.randint(3, (n,), generator=generator)
+    return torch.randn(n, 4, generator=generator) + 1.5 * nn.functional.one_hot(y, 4), y
+
+
+def line_rows(n, seed):
+    x, _, _, y = noisy_line(n, seed)
+    return x, y
+
+
+class Data(L.LightningDataModule):
+    def __init__(self, rows=class_rows):
+        super().__init__()
+        self.rows = rows
+
+    def train_dataloader(self):
+        return loader(*self.rows(128, 0), shuffle=True)
+
+    def val_dataloader(self):
+        return loader(*self.rows(64, 1))
+
+    def calibration_dataloader(self):
+        return loader(*self.rows(201, 2))
+
+    def test_dataloader(self):
+        return loader(*self.rows(151, 3))
+
+    def predict_dataloader(self):
+        return loader(*self.rows(40, 4))

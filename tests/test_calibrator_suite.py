@@ -1,0 +1,193 @@
+"""What every calibrator must do. A new calibrator joins by one line in CALIBRATORS."""
+
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
+
+import torchcp_lite as cp
+
+from .data import calibrated_logits, dense_logits
+
+ANY, BINARY = (1, 2, 5), (1, 2)
+#: How to build each from options, and the sizes of class axis that it takes.
+CALIBRATORS = {
+    "temperature": (cp.TemperatureScaling, ANY),
+    "platt": (cp.PlattScaling, ANY),
+    "isotonic": (cp.IsotonicCalibration, ANY),
+    "vector": (cp.VectorScaling, ANY),
+    "venn_abers": (cp.VennAbers, BINARY),
+    "auto": (cp.AutoCalibration, ANY),
+    "undersampling": (lambda **o: cp.UndersamplingCorrection(0.5, **o), BINARY),
+    "chain": (
+        lambda **o: cp.Chain([cp.UndersamplingCorrection(0.5), cp.PlattScaling()], **o),
+        BINARY,
+    ),
+}
+
+
+@pytest.fixture(
+    params=[(name, k) for name, (_, sizes) in CALIBRATORS.items() for k in sizes],
+    ids=lambda param: f"{param[0]}-{param[1]}",
+)
+def case(request):
+    name, classes = request.param
+    return CALIBRATORS[name][0], classes
+
+
+def probs(logits):
+    return logits.sigmoid() if logits.ndim == 1 or logits.shape[1] == 1 else logits.softmax(1)
+
+
+def loss(logits, labels):
+    if logits.ndim == 1:
+        return binary_cross_entropy_with_logits(logits, labels.float())
+    return cross_entropy(logits, labels)
+
+
+def distorted(case, n, seed=0, factor=3.0):
+    """Outputs with the fault that the calibrator is for, the labels, and the true logits."""
+    make, classes = case
+    true, labels = calibrated_logits(n, classes, 1.5, seed)
+    if make().learns:
+        return factor * true, labels, true
+    return true + math.log(2) * (1 if classes == 1 else torch.tensor([0, 1])), labels, true
+
+
+@pytest.mark.parametrize("factor", [0.01, 3.0, 100.0])
+def test_it_nearly_reaches_the_true_log_loss(case, factor):
+    calibrator = case[0]().fit(*distorted(case, 4000, 0, factor)[:2])
+    logits, labels, true = distorted(case, 20000, 1, factor)
+    best = loss(true, labels)
+    # One against the rest cannot undo a temperature exactly once there are several classes.
+    assert best - 0.002 < loss(calibrator(logits), labels) < best + (0.01 if case[1] < 3 else 0.025)
+
+
+def test_a_constant_added_to_a_row_changes_nothing(case):
+    logits, labels, _ = distorted(case, 500)
+    if logits.ndim == 1:
+        logits = torch.stack([torch.zeros(500), logits], 1)
+    logits = logits.double()
+    shifted = logits + 50 * torch.randn(500, 1)
+    first, second = (
+        probs(case[0]().fit(z[:300], labels[:300])(z[300:])) for z in (logits, shifted)
+    )
+    torch.testing.assert_close(first, second, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+def test_shapes_and_dtypes(case, dtype):
+    logits, labels, _ = distorted(case, 300)
+    logits = logits.to(dtype).reshape(300, -1)
+    original = logits.clone()
+    result = case[0]().fit(logits, labels)(logits)
+    assert result.shape == logits.shape
+    assert result.dtype == torch.promote_types(dtype, torch.float32)
+    assert torch.equal(logits, original)
+    wide = case[0]().fit(logits.float(), labels)(logits.float())
+    torch.testing.assert_close(probs(result).float(), probs(wide), atol=0.02, rtol=0)
+
+
+def test_state_survives_reloading_copying_and_casting(case, tmp_path):
+    logits, labels, _ = distorted(case, 300)
+    calibrator = case[0]().fit(logits, labels)
+    torch.save(calibrator.state_dict(), tmp_path / "state.pt")
+    fresh = case[0]()
+    fresh.load_state_dict(torch.load(tmp_path / "state.pt", weights_only=True))
+    for twin in (fresh, pickle.loads(pickle.dumps(calibrator)), copy.deepcopy(calibrator).half()):
+        assert torch.equal(twin(logits), calibrator(logits))
+
+
+def test_a_weight_counts_a_row_that_often(case):
+    logits, labels, _ = distorted(case, 300)
+    if isinstance(case[0](), cp.AutoCalibration):  # its folds are of rows; zeros must still count
+        weights, labels = (torch.arange(300) < 200).long(), torch.cat([labels[:200], labels[:100]])
+        tolerance = 0.1
+    else:
+        weights, tolerance = torch.randint(4, (300,)), 1e-3
+    repeated = case[0]().fit(
+        logits.repeat_interleave(weights, 0), labels.repeat_interleave(weights)
+    )
+    weighted = case[0]().fit(logits, labels, weights=weights)
+    torch.testing.assert_close(
+        probs(weighted(logits)), probs(repeated(logits)), atol=tolerance, rtol=0
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*probability 0")
+def test_zero_probabilities_are_legal_and_do_not_dominate(case):
+    logits, labels, _ = distorted(case, 3000)
+    clean, spoilt = case[0]().fit(logits, labels), logits.clone()
+    if logits.ndim == 1:
+        spoilt[:3] = torch.where(labels[:3] == 1, -math.inf, math.inf)
+    else:
+        spoilt[torch.arange(3), labels[:3]] = -math.inf
+    calibrator = case[0]().fit(spoilt, labels)
+    assert not calibrator(spoilt).isnan().any()
+    assert (probs(calibrator(logits)) - probs(clean(logits))).abs().mean() < 0.01
+
+
+def test_nan_stays_nan_is_refused_at_fit_and_the_earlier_fit_stays(case):
+    logits, labels, _ = distorted(case, 200)
+    calibrator = case[0]().fit(logits, labels)
+    before, bad = calibrator(logits), logits.clone()
+    bad.view(200, -1)[5, 0] = math.nan
+    assert probs(calibrator(bad))[5].isnan().all()
+    with pytest.raises(ValueError, match=r"NaN in 1 row \(the first is row 5\)"):
+        calibrator.fit(bad, labels)
+    assert torch.equal(calibrator(logits), before)
+
+
+def test_dense_outputs_equal_their_counted_positions(case):
+    logits, labels = dense_logits(20, case[1])
+    labels = labels.masked_fill(torch.rand(labels.shape) < 0.2, 255).to(torch.uint8)
+    dense = case[0](ignore_index=255).fit(2 * logits, labels)(2 * logits)
+    flat, counted = 2 * logits.movedim(1, -1).flatten(0, -2), labels.flatten() != 255
+    expected = case[0]().fit(flat[counted], labels.flatten()[counted])(flat)
+    assert dense.shape == logits.shape
+    tolerance = 0.06 if isinstance(case[0](), cp.AutoCalibration) else 1e-3  # folds are by image
+    torch.testing.assert_close(
+        probs(dense).movedim(1, -1).flatten(0, -2), probs(expected), atol=tolerance, rtol=0
+    )
+
+
+@pytest.mark.filterwarnings("ignore::torchcp_lite.CalibrationWarning")
+@pytest.mark.parametrize("kind", ["one row", "one class", "constant", "separable"])
+def test_degenerate_data_gives_finite_logits(case, kind):
+    logits, labels, _ = distorted(case, 50)
+    if kind == "one row":
+        logits, labels = logits[:1], labels[:1]
+    elif kind == "one class":
+        labels = torch.zeros_like(labels)
+    elif kind == "constant":
+        logits = torch.full_like(logits, 2.0)
+    else:
+        labels = (logits > 0).long() if logits.ndim == 1 else logits.argmax(1)
+    assert case[0]().fit(logits, labels)(distorted(case, 50, 1)[0]).isfinite().all()
+
+
+def test_it_fits_in_inference_mode_and_then_passes_gradients(case):
+    logits, labels, _ = distorted(case, 200)
+    with torch.inference_mode():
+        calibrator = case[0]().fit(logits, labels)
+    result = calibrator(logits.requires_grad_())
+    if result.requires_grad:  # a step function has no gradient
+        result.sum().backward()
+        assert logits.grad.isfinite().all()
+    assert result.isfinite().all()
+
+
+def test_misuse_is_refused(case):
+    logits, labels, _ = distorted(case, 200)
+    if case[0]().learns:
+        with pytest.raises(cp.NotFittedError):
+            case[0]()(logits)
+    with pytest.raises(ValueError, match="fit saw"):
+        case[0]().fit(logits, labels)(torch.zeros(3, 7))
+    with pytest.raises(ValueError, match="no rows"):
+        case[0]().fit(logits, labels, weights=torch.zeros(200))
+    with pytest.warns(cp.CalibrationWarning, match="look like probabilities"):
+        case[0]().fit(probs(logits), labels)

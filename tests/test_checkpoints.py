@@ -1,0 +1,371 @@
+"""Every kept checkpoint carries its own calibration, and nothing is ever lost."""
+
+import errno
+import multiprocessing
+import os
+import pickletools
+import signal
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from lightning.pytorch import callbacks as lc
+from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
+
+import torchcp_lite as cp
+from torchcp_lite.callbacks import CalibrationCallback, ConformalCallback
+
+from .data import assert_same_state, loader
+from .modules import Classifier, Data, Regressor, class_rows, line_rows, quiet_trainer
+from .test_callbacks import aps, cqr, lac, reference
+
+pytestmark = pytest.mark.filterwarnings("ignore:The model is no better")
+
+
+def weights_in(path, kind=Classifier):
+    model = kind()
+    model.load_state_dict(torch.load(path, weights_only=True)["state_dict"])
+    return model
+
+
+def assert_carries_its_own(path):
+    assert_same_state(
+        cp.ConformalModel.from_checkpoint(path, Classifier()), reference(weights_in(path))
+    )
+
+
+def ema():
+    if not hasattr(lc, "WeightAveraging"):
+        pytest.skip("this Lightning has no WeightAveraging")
+    return lc.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.9))
+
+
+RUNS = {
+    "top-k and last": (
+        {"monitor": "val_loss", "mode": "max", "save_top_k": 2, "save_last": True},
+        None,
+        3,
+    ),
+    "all": ({"save_top_k": -1}, None, 4),
+    "weights only": ({"monitor": "val_loss", "mode": "max", "save_weights_only": True}, None, 1),
+    "link": ({"save_last": "link"}, None, 2),
+    "early stopping": (
+        {"monitor": "val_loss", "mode": "max"},
+        lambda: lc.EarlyStopping("val_loss", mode="max", patience=1),
+        1,
+    ),
+    "ema": ({"save_top_k": -1}, ema, 4),
+    "swa": (
+        {"save_top_k": -1},
+        lambda: lc.StochasticWeightAveraging(0.01, 2, 1, device=None),
+        None,
+    ),
+}
+
+
+@pytest.mark.parametrize("run", RUNS)
+def test_every_kept_checkpoint_has_a_calibration_of_its_own_weights(run, tmp_path):
+    options, extra, files = RUNS[run]
+
+    def train(folder, *ours):
+        torch.manual_seed(0)
+        model, others = Classifier(), [extra()] if extra else []
+        quiet_trainer(
+            *ours, *others, lc.ModelCheckpoint(tmp_path / folder, **options), max_epochs=4
+        ).fit(model, datamodule=Data())
+        return model, sorted((tmp_path / folder).iterdir())
+
+    callback = aps()
+    (model, paths), (plain, plain_paths) = train("with", callback), train("without")
+    assert len(paths) == len(plain_paths) == (files or len(paths))
+    assert_same_state(model, plain)
+    assert_same_state(callback.wrap(model), reference(model))
+    for path, plain_path in zip(paths, plain_paths, strict=True):
+        assert_carries_its_own(path)
+        assert_same_state(weights_in(path), weights_in(plain_path))
+        assert (path.is_symlink(), path.stat().st_mode) == (
+            plain_path.is_symlink(),
+            plain_path.stat().st_mode,
+        )
+
+
+@pytest.fixture
+def run(tmp_path):
+    """A finished run whose best checkpoint does not hold the final weights."""
+    model, callback = Classifier(), aps()
+    saver = lc.ModelCheckpoint(tmp_path, monitor="val_loss", mode="max", save_last=True)
+    trainer = quiet_trainer(callback, saver, max_epochs=3)
+    trainer.fit(model, datamodule=Data())
+    return trainer, model, callback, saver.best_model_path
+
+
+def test_test_and_predict_use_the_stored_calibration_without_data(run):
+    trainer, model, callback, best = run
+    live, rows = callback.rule.threshold, loader(*class_rows(50, 9))
+    (logged,) = trainer.test(model, rows, ckpt_path="best", verbose=False)
+    assert live != callback.rule.threshold == reference(weights_in(best)).rule.threshold
+    assert quiet_trainer(aps()).test(Classifier(), rows, ckpt_path=best, verbose=False) == [logged]
+    probs = quiet_trainer(aps()).predict(Classifier(), rows, ckpt_path=best)[0]["probs"]
+    torch.testing.assert_close(probs, reference(weights_in(best))(rows.dataset[:32][0])["probs"])
+
+
+def test_other_weights_or_settings_are_recalibrated_or_refused(run):
+    _, _, callback, best = run
+    other, rows = Classifier(), loader(*class_rows(50, 9))
+    with pytest.raises(cp.StaleCalibrationError, match="other weights"):
+        callback.wrap(other)
+    loaded = aps()
+    loaded.load_state_dict(callback.state_dict())
+    with pytest.raises(cp.StaleCalibrationError, match=r"other weights.*no data"):
+        quiet_trainer(loaded).test(other, rows)
+    quiet_trainer(loaded).test(other, datamodule=Data(), verbose=False)
+    assert_same_state(loaded.wrap(other), reference(other))
+
+    stricter = ConformalCallback(
+        cp.SplitConformal(cp.APS(), 0.05), calibrator=cp.TemperatureScaling()
+    )
+    with pytest.raises(cp.StaleCalibrationError, match=r"alpha was 0\.1 and is 0\.05"):
+        quiet_trainer(stricter).test(other, rows, ckpt_path=best)
+    fresh = aps(dataloader=loader(*class_rows(60, 10)), recalibrate=True)
+    quiet_trainer(fresh).test(other, rows, ckpt_path=best, verbose=False)
+    assert fresh.rule.facts["rows"] == 30
+
+
+def test_from_checkpoint_refuses_edited_weights(run):
+    checkpoint = torch.load(run[3], weights_only=True)
+    checkpoint["state_dict"]["net.0.bias"] += 1
+    torch.save(checkpoint, run[3])
+    with pytest.raises(cp.StaleCalibrationError, match="not those that this calibration"):
+        cp.ConformalModel.from_checkpoint(run[3], Classifier())
+    with pytest.raises(ValueError, match="do not fit this Linear"):
+        cp.ConformalModel.from_checkpoint(run[3], torch.nn.Linear(4, 3))
+
+
+def test_resuming_rewrites_only_its_own_files_and_copies_no_old_calibration(run, tmp_path):
+    class Peek(lc.Callback):
+        def on_train_end(self, trainer, module):
+            self.keys = [
+                key
+                for path in later.iterdir()
+                for key in torch.load(path, weights_only=True)["callbacks"]
+            ]
+
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    later, peek = tmp_path / "later", Peek()
+    savers = (
+        lc.ModelCheckpoint(later, save_top_k=-1),
+        lc.ModelCheckpoint(tmp_path, monitor="val_loss", mode="max"),
+    )
+    quiet_trainer(aps(), peek, *savers, max_epochs=5).fit(
+        Classifier(), datamodule=Data(), ckpt_path=run[3]
+    )
+    assert peek.keys
+    assert not any("torchcp" in key for key in peek.keys)
+    assert all(path.read_bytes() == content for path, content in before.items())
+    for path in later.iterdir():
+        assert_carries_its_own(path)
+
+    model, callback = Classifier(), aps()  # a finished run trains no further, and still calibrates
+    quiet_trainer(callback, max_epochs=1).fit(model, datamodule=Data(), ckpt_path=run[3])
+    assert_same_state(callback.wrap(model), reference(model))
+
+
+def test_the_users_own_loading_needs_nothing_of_this_package(run):
+    assert_same_state(Classifier.load_from_checkpoint(run[3], strict=True), weights_in(run[3]))
+    with zipfile.ZipFile(run[3]) as archive:
+        pickled = archive.read(
+            next(name for name in archive.namelist() if name.endswith("data.pkl"))
+        )
+    imported = {
+        argument.split()[0]
+        for op, argument, _ in pickletools.genops(pickled)
+        if op.name == "GLOBAL"
+    }
+    assert imported == {"torch", "torch._utils", "collections"}
+
+
+def test_several_callbacks_are_told_apart_by_name(tmp_path):
+    saver, model = lc.ModelCheckpoint(tmp_path), Classifier()
+    callbacks = aps(name="wide"), lac(name="narrow"), CalibrationCallback(cp.AutoCalibration())
+    quiet_trainer(*callbacks, saver).fit(model, datamodule=Data())
+    path = saver.best_model_path
+    for callback in callbacks[:2]:
+        assert_same_state(
+            cp.ConformalModel.from_checkpoint(path, Classifier(), name=callback.name),
+            callback.wrap(model),
+        )
+    assert_same_state(
+        cp.CalibratedModel.from_checkpoint(path, Classifier()), callbacks[2].wrap(model)
+    )
+    with pytest.raises(ValueError, match=r"found 2 among \['calibration', 'narrow', 'wide'\]"):
+        cp.ConformalModel.from_checkpoint(path, Classifier())
+
+
+def binary_rows(n, seed):
+    x, y = line_rows(n, seed)
+    return x, (y > 0.5).float()
+
+
+def own_loss(sets, target):
+    return cp.miscoverage_rate(sets, target)
+
+
+PARTS = {
+    "head": lambda: (cqr(), Regressor, line_rows),
+    "adaptive": lambda: (
+        ConformalCallback(cp.AdaptiveConformal(cp.Residual())),
+        Regressor,
+        line_rows,
+    ),
+    "options": lambda: (
+        ConformalCallback(
+            cp.SplitConformal(cp.RAPS("auto"), by_class=True, class_weights=[1, 2, 1]),
+            calibrator=cp.VectorScaling(),
+        ),
+        Classifier,
+        class_rows,
+    ),
+    "risk": lambda: (
+        ConformalCallback(
+            cp.RiskControl(cp.SAPS(), cp.miscoverage_rate, delta=0.2),
+            calibrator=cp.IsotonicCalibration(),
+        ),
+        Classifier,
+        class_rows,
+    ),
+    "chain": lambda: (
+        CalibrationCallback(
+            cp.Chain([cp.UndersamplingCorrection(0.5), cp.PlattScaling(), cp.VennAbers()])
+        ),
+        Regressor,
+        binary_rows,
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:These logits look like")
+@pytest.mark.parametrize("parts", PARTS)
+def test_every_kind_of_part_is_rebuilt(parts, tmp_path):
+    (callback, kind, rows), saver = PARTS[parts](), lc.ModelCheckpoint(tmp_path)
+    model = kind()
+    quiet_trainer(callback, saver).fit(model, datamodule=Data(rows))
+    wrapped = callback.wrap(model)
+    assert_same_state(type(wrapped).from_checkpoint(saver.best_model_path, kind()), wrapped)
+
+
+def test_users_own_parts_are_passed_in(tmp_path):
+    def output_fn(module, x):
+        return 2 * module(x)
+
+    rule = lambda: cp.RiskControl(cp.LAC(), own_loss)  # noqa: E731
+    model, callback, saver = (
+        Classifier(),
+        ConformalCallback(rule(), output_fn=output_fn),
+        lc.ModelCheckpoint(tmp_path),
+    )
+    quiet_trainer(callback, saver).fit(model, datamodule=Data())
+    path = saver.best_model_path
+    with pytest.raises(ValueError, match=r"uses own_loss.*pass it as rule="):
+        cp.ConformalModel.from_checkpoint(path, Classifier())
+    with pytest.raises(ValueError, match="output_fn"):
+        cp.ConformalModel.from_checkpoint(path, Classifier(), rule=rule())
+    served = cp.ConformalModel.from_checkpoint(path, Classifier(), rule=rule(), output_fn=output_fn)
+    x = class_rows(20, 9)[0]
+    torch.testing.assert_close(served(x), callback.wrap(model)(x))
+
+
+@pytest.mark.parametrize("variant", ["bf16-true", "64-true", "compiled", "async", "path"])
+def test_unusual_runs_load_into_a_plain_module(variant, tmp_path):
+    model, callback, saver = Classifier(), aps(), lc.ModelCheckpoint(tmp_path)
+    options = {"precision": variant} if "true" in variant else {}
+    if variant == "compiled":
+        model.net = torch.compile(model.net, backend="eager")
+    elif variant == "async":
+        options["plugins"] = [AsyncCheckpointIO()]
+    elif variant == "path":
+        model.save_hyperparameters({"root": Path("data")})
+    quiet_trainer(callback, saver, **options).fit(model, datamodule=Data())
+    if variant == "path":
+        with pytest.raises(ValueError, match="weights_only=False"):
+            cp.ConformalModel.from_checkpoint(saver.best_model_path, Classifier())
+    served = cp.ConformalModel.from_checkpoint(
+        saver.best_model_path, Classifier(), weights_only=variant != "path"
+    )
+    assert served.rule.threshold == callback.rule.threshold
+
+
+class FailingIO(TorchCheckpointIO):
+    """Stops halfway through the second file that the callback writes."""
+
+    def __init__(self, fail):
+        self.fail, self.drafts = fail, 0
+
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        super().save_checkpoint(checkpoint, path)
+        self.drafts += any("torchcp" in key for key in checkpoint["callbacks"])
+        if self.drafts == 2:
+            os.truncate(path, 100)
+            self.fail()
+
+
+def train_until(folder, *ours, **options):
+    torch.manual_seed(0)
+    model = Classifier()
+    trainer = quiet_trainer(
+        *ours, lc.ModelCheckpoint(folder, save_top_k=-1), max_epochs=3, **options
+    )
+    return model, lambda: trainer.fit(model, datamodule=Data())
+
+
+def assert_nothing_lost(tmp_path, model=None):
+    plain, fit = train_until(tmp_path / "plain")
+    fit()
+    for path in (tmp_path / "plain").iterdir():
+        assert_same_state(weights_in(tmp_path / "run" / path.name), weights_in(path))
+    if model is not None:
+        assert_same_state(model, plain)
+        assert len(list((tmp_path / "run").iterdir())) == 3
+
+
+@pytest.mark.parametrize(
+    ("error", "batches"), [(RuntimeError, 3), (RuntimeError, 12), (KeyboardInterrupt, 18)]
+)
+def test_an_exception_during_calibration_loses_nothing(error, batches, tmp_path):
+    calls = iter(range(100))
+
+    def batch_fn(batch):
+        if next(calls) == batches:
+            raise error
+        return batch
+
+    model, fit = train_until(tmp_path / "run", aps(batch_fn=batch_fn))
+    handler = signal.getsignal(signal.SIGINT)
+    with pytest.raises((error, SystemExit)):
+        fit()
+    signal.signal(signal.SIGINT, handler)
+    assert_nothing_lost(tmp_path, model)
+
+
+def test_a_full_disk_loses_nothing(tmp_path):
+    def disk_full():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    callback = aps()
+    model, fit = train_until(tmp_path / "run", callback, plugins=[FailingIO(disk_full)])
+    with pytest.raises(OSError, match="No space"):
+        fit()
+    assert_nothing_lost(tmp_path, model)
+    assert_same_state(callback.wrap(model), reference(model))
+
+
+def test_a_kill_loses_nothing(tmp_path):
+    plugin = FailingIO(lambda: os.kill(os.getpid(), signal.SIGKILL))
+    child = multiprocessing.get_context("fork").Process(
+        target=train_until(tmp_path / "run", aps(), plugins=[plugin])[1]
+    )
+    child.start()
+    child.join(120)
+    assert child.exitcode == -signal.SIGKILL
+    assert_nothing_lost(tmp_path)
+    assert_carries_its_own(sorted((tmp_path / "run").glob("*.ckpt"))[0])

@@ -1,0 +1,83 @@
+"""Two real gloo processes on loopback give what one process gives."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from lightning.pytorch import strategies
+
+import torchcp_lite as cp
+
+from .ddp_run import TESTS, Counting, make_callbacks, make_sharded
+from .modules import quiet_trainer
+from .test_callbacks import lac
+
+pytestmark = pytest.mark.filterwarnings("ignore::torchcp_lite.CalibrationWarning")
+
+
+def one_process(model, folder):
+    callbacks, sharded = make_callbacks(), make_sharded()
+    logged = quiet_trainer(*callbacks, default_root_dir=folder).test(model, TESTS, verbose=False)
+    quiet_trainer(sharded).predict(model, TESTS[1])
+    return {c.name: c.wrap(model).pipeline.state_dict() for c in (*callbacks, sharded)}, logged
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_fork"])
+def test_two_processes_equal_one(strategy, tmp_path):
+    scratch = tmp_path / "tmp"
+    scratch.mkdir()
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    environment = {
+        **os.environ,
+        "MASTER_ADDR": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": loopback,
+        "TMPDIR": str(scratch),
+    }
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.ddp_run", strategy, str(tmp_path)],
+        cwd=Path(__file__).parent.parent,
+        env=environment,
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert not list(scratch.glob("torchcp_lite*"))
+    ranks = [torch.load(path, weights_only=True) for path in sorted(tmp_path.glob("results-*.pt"))]
+    assert len(ranks) == (2 if strategy == "ddp" else 1)
+
+    model = Counting()
+    model.load_state_dict(ranks[0]["weights"])
+    states, logged = one_process(model, tmp_path)
+    for results in ranks:
+        torch.testing.assert_close(results["states"], states, rtol=1e-5, atol=1e-6)
+        for found, expected in zip(results["logged"], logged, strict=True):
+            assert found == pytest.approx(expected, rel=1e-5, abs=1e-6)
+    alone, *together = (torch.load(path) for path in sorted(tmp_path.glob("metrics-*.pt")))
+    assert together == [alone, alone]
+
+    first = sorted((tmp_path / "checkpoints").iterdir())[0]
+    served = cp.ConformalModel.from_checkpoint(first, Counting(), name="plain")
+    torch.testing.assert_close(
+        served.pipeline.state_dict(), one_process(served.model, tmp_path)[0]["plain"]
+    )
+
+    if strategy == "ddp":
+        assert [results["rows_seen"] for results in ranks] == [53, 48]
+        for results in ranks:
+            assert results["rows_counted"] == 101
+            assert "unreadable file" in results["errors"][0]
+            assert "sharded=True" in results["errors"][1]
+
+
+@pytest.mark.parametrize("name", ["FSDPStrategy", "DeepSpeedStrategy", "ModelParallelStrategy"])
+def test_sharded_strategies_are_refused_at_setup(name):
+    # A Trainer cannot be built with these without a GPU, so it is the strategy alone that is real.
+    kind, callback = getattr(strategies, name), lac()
+    trainer = SimpleNamespace(strategy=kind.__new__(kind), callbacks=[callback])
+    with pytest.raises(ValueError, match=rf"(?s){name} is not supported.*load_from_checkpoint"):
+        callback.setup(trainer, Counting(), "fit")

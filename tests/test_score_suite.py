@@ -1,0 +1,169 @@
+"""What every score must do. A new score joins by one line in CASES."""
+
+import copy
+import math
+import pickle
+
+import pytest
+import torch
+
+import torchcp_lite as cp
+
+from .data import assert_mean_between, calibrated_logits, covered, multilabel_logits, noisy_line
+
+
+def classes(n, seed):
+    logits, labels = calibrated_logits(n, 6, 2.0, seed)
+    return 1.5 * logits, labels
+
+
+def binary(n, seed):
+    return calibrated_logits(n, 1, 1.0, seed)
+
+
+def labels(n, seed):
+    return multilabel_logits(n, 12, seed)
+
+
+def points(n, seed):
+    return noisy_line(n, seed)[1::2]
+
+
+def quantiles(n, seed):
+    _, mean, std, y = noisy_line(n, seed)
+    return torch.stack([mean - std, mean + 2 * std], -1), y
+
+
+def spreads(n, seed):
+    _, mean, std, y = noisy_line(n, seed)
+    return torch.stack([mean, std], -1), y
+
+
+class Margin(cp.ClassScore):
+    """A score as a user would write it."""
+
+    def all_scores(self, logits, u):
+        return logits.mean(1, keepdim=True) - logits
+
+
+CASES = {
+    "LAC": (cp.LAC, classes),
+    "LAC-binary": (cp.LAC, binary),
+    "APS": (cp.APS, classes),
+    "APS-binary": (cp.APS, binary),
+    "APS-deterministic": (lambda: cp.APS(randomized=False), classes),
+    "APS-include_last": (lambda: cp.APS(randomized=False, include_last=True), classes),
+    "RAPS": (lambda: cp.RAPS(0.05, 1), classes),
+    "SAPS": (cp.SAPS, classes),
+    "MultiLabel": (cp.MultiLabel, labels),
+    "Residual": (cp.Residual, points),
+    "ScaledResidual": (cp.ScaledResidual, spreads),
+    "CQR": (cp.CQR, quantiles),
+    "CQR-asymmetric": (lambda: cp.CQR(symmetric=False), quantiles),
+    "custom": (Margin, classes),
+}
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    return CASES[request.param]
+
+
+def fitted(case, n=200, **options):
+    make, data = case
+    return cp.SplitConformal(make(), **options).fit(*data(n, 0))
+
+
+def test_finite_sample_coverage(case):
+    # With 25 rows, a rank that is off by one moves coverage by 0.038, or 8 standard errors.
+    make, data = case
+    n, alpha, trials = 25, 0.2, 400
+    output, target = data(trials * 125, 1)
+    rates = []
+    for trial, (out, truth) in enumerate(zip(output.split(125), target.split(125), strict=True)):
+        rule = cp.SplitConformal(make(), alpha, seed=trial).fit(out[:n], truth[:n])
+        rates.append(covered(rule(out[n:]), truth[n:]).float().mean())
+    tails = make().tails
+    expected = 1 - tails * (1 - math.ceil((n + 1) * (1 - alpha / tails)) / (n + 1))
+    conservative = getattr(make(), "include_last", False)
+    assert expected >= 1 - alpha
+    assert_mean_between(rates, expected, 1 if conservative else expected)
+
+
+def test_regions_are_nested_in_alpha(case):
+    rule, (output, _), u = fitted(case), case[1](300, 2), torch.rand(300)
+    small, large = rule(output, alpha=0.3, u=u), rule(output, alpha=0.05, u=u)
+    assert not torch.equal(small, large)
+    if small.dtype == torch.bool:
+        assert (large | ~small).all()
+    else:
+        assert ((large[:, 0] <= small[:, 0]) & (small[:, 1] <= large[:, 1])).all()
+
+
+def test_alpha_at_call_time_equals_a_fit_with_it(case):
+    output, u = case[1](100, 2)[0], torch.rand(100)
+    assert torch.equal(fitted(case)(output, alpha=0.25, u=u), fitted(case, alpha=0.25)(output, u=u))
+
+
+def test_a_target_is_in_the_region_of_its_own_score(case):
+    score, (output, target), u = case[0](), case[1](200, 3), torch.rand(200)
+    scores = score(output, target, u)
+    threshold = scores if isinstance(score, cp.scores.RegressionScore) else scores[:, None]
+    assert covered(score.region(output, threshold, u), target).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_dtypes_give_the_answer_for_the_same_values(case, dtype):
+    (output, target), u = case[1](300, 4), torch.rand(300)
+    output = output.to(dtype)
+    given, plain = (cp.SplitConformal(case[0]()).fit(o, target) for o in (output, output.float()))
+    expected = plain(output.float(), u=u)
+    torch.testing.assert_close(given(output, u=u).to(expected.dtype), expected)
+
+
+def test_state_survives_reloading_copying_and_casting(case, tmp_path):
+    rule, (output, _), u = fitted(case), case[1](100, 5), torch.rand(100)
+    torch.save(rule.state_dict(), tmp_path / "rule.pt")
+    fresh = fitted(case, n=30)
+    fresh.load_state_dict(torch.load(tmp_path / "rule.pt", weights_only=True))
+    twins = [fresh, pickle.loads(pickle.dumps(rule)), copy.deepcopy(rule).to(torch.bfloat16)]
+    for twin in twins:
+        assert torch.equal(twin.threshold, rule.threshold)
+        assert torch.equal(twin(output, u=u, alpha=0.2), rule(output, u=u, alpha=0.2))
+
+
+def test_a_nan_row_is_never_confident(case):
+    rule, output = fitted(case), case[1](4, 6)[0]
+    output.view(4, -1)[1, 0] = math.nan
+    region = rule(output)
+    assert region[1].all() if region.dtype == torch.bool else region[1].isnan().all()
+    assert not region[0].float().isnan().any()
+
+
+def test_nan_is_refused_at_fit_and_the_earlier_fit_stays(case):
+    rule, (output, target) = fitted(case), case[1](50, 7)
+    before = rule.threshold
+    output.view(50, -1)[[7, 30], 0] = math.nan
+    with pytest.raises(ValueError, match=r"NaN in 2 rows \(the first is row 7\)"):
+        rule.fit(output, target)
+    assert torch.equal(rule.threshold, before)
+
+
+def test_inputs_are_not_changed_and_any_batch_size_works(case):
+    (output, target), u = case[1](100, 8), torch.rand(100)
+    output = output.double().requires_grad_()
+    original = output.detach().clone()
+    rule = cp.SplitConformal(case[0]()).fit(output, target)
+    whole = rule(output, u=u)
+    assert torch.equal(output, original)
+    assert torch.equal(rule(output[:1], u=u[:1]), whole[:1])
+    assert rule(output[:0]).shape == (0, *whole.shape[1:])
+
+
+def test_groups_and_weights_combine_with_it(case):
+    (output, target), u = case[1](400, 9), torch.rand(400)
+    groups, ones = torch.arange(400) % 2, torch.ones(400)
+    plain = cp.SplitConformal(case[0]()).fit(output, target, groups=groups)
+    weighted = cp.SplitConformal(case[0]()).fit(output, target, groups=groups, weights=0.3 * ones)
+    expected = plain(output, groups=groups, u=u)
+    assert torch.equal(weighted(output, groups=groups, weights=0.3 * ones, u=u), expected)
