@@ -1,0 +1,12 @@
+# The digits classifier of the examples. Stack one or more of the other files on it:
+#   python examples/cli.py fit -c configs/base.yaml -c configs/aps.yaml
+seed_everything: 0
+trainer:
+  max_epochs: 30
+  devices: 1
+  log_every_n_steps: 5
+  default_root_dir: outputs
+model:
+  class_path: image_classifier.ImageClassifier
+data:
+  class_path: image_data.Digits

@@ -1,0 +1,10 @@
+"""LightningCLI over the examples' models and data. The callbacks come from the configs.
+
+python examples/cli.py fit -c configs/base.yaml -c configs/aps.yaml
+python examples/cli.py test -c configs/base.yaml -c configs/aps.yaml --ckpt_path PATH
+"""
+
+from lightning.pytorch.cli import LightningCLI
+
+if __name__ == "__main__":
+    LightningCLI(save_config_kwargs={"overwrite": True})

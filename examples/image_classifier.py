@@ -1,0 +1,158 @@
+"""Train a small CNN with Lightning, and let one callback calibrate it and give it sets.
+
+python examples/image_classifier.py
+python examples/image_classifier.py --data fashion-mnist --root /usr/share/datasets/fashion-mnist
+python examples/image_classifier.py --data folder --root my_images --model resnet18
+"""
+
+import argparse
+import logging
+import textwrap
+import warnings
+from pathlib import Path
+
+import lightning as L
+import torch
+import torchvision
+from image_data import Digits, FashionMNIST, Folder, Splits
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
+from matplotlib.figure import Figure
+from torch import nn
+
+from torchcp_lite import APS, LAC, SplitConformal, TemperatureScaling, metrics
+from torchcp_lite.callbacks import ConformalCallback
+
+
+def small_cnn(classes: int) -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(1, 16, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(16, 32, 3, padding=1), nn.ReLU(), nn.AdaptiveMaxPool2d(4), nn.Flatten()),
+        *(nn.Linear(512, 128), nn.ReLU(), nn.Linear(128, classes)),
+    )
+
+
+def torchvision_model(name: str, classes: int, weights: str | None) -> nn.Module:
+    """The named model, with a new last layer."""
+    net = torchvision.models.get_model(name, weights=weights)
+    path, last = [(n, m) for n, m in net.named_modules() if isinstance(m, nn.Linear)][-1]
+    net.set_submodule(path, nn.Linear(last.in_features, classes))
+    return net
+
+
+class ImageClassifier(L.LightningModule):
+    """An ordinary LightningModule: it knows nothing of calibration."""
+
+    def __init__(
+        self, classes: int = 10, backbone: str | None = None, weights: str | None = None
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = torchvision_model(backbone, classes, weights) if backbone else small_cnn(classes)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        return self.net(images)
+
+    def training_step(self, batch: list[torch.Tensor], index: int) -> torch.Tensor:
+        return nn.functional.cross_entropy(self(batch[0]), batch[1])
+
+    def validation_step(self, batch: list[torch.Tensor], index: int) -> None:
+        self.log("accuracy", (self(batch[0]).argmax(1) == batch[1]).float().mean(), prog_bar=True)
+
+    test_step = validation_step
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        return torch.optim.Adam(self.parameters(), lr=2e-4 if self.hparams.backbone else 3e-3)
+
+
+def save_picture(data: Splits, labels: torch.Tensor, sets: torch.Tensor, path: Path) -> None:
+    """Test images in order of set size, from the smallest sets to the largest."""
+    sizes = sets.sum(1)
+    shown = torch.cat([(sizes == size).nonzero()[:8, 0] for size in sizes.unique()])
+    shown = shown[torch.linspace(0, len(shown) - 1, min(24, len(shown))).round().long()].tolist()
+    figure = Figure(figsize=(12, 6.4), layout="constrained")
+    figure.suptitle("Test images with their prediction sets (red: the set misses the true class)")
+    for place, row in enumerate(shown):
+        ax, image = figure.add_subplot(3, 8, place + 1), data.test_rows[row][0].movedim(0, -1)
+        ax.imshow((image - image.min()) / (image.max() - image.min() + 1e-9), cmap="gray_r")
+        names = [name for name, inside in zip(data.class_names, sets[row], strict=True) if inside]
+        text = textwrap.fill("{" + ", ".join(names) + "}", 22, max_lines=3, placeholder=" ...}")
+        colour = "black" if sets[row, labels[row]] else "red"
+        ax.set_title(text, fontsize=9, color=colour, parse_math=False)
+        ax.set_xlabel(f"true: {data.class_names[labels[row]]}", fontsize=9, parse_math=False)
+        ax.set(xticks=[], yticks=[])
+    figure.savefig(path, dpi=110)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--data", choices=["digits", "fashion-mnist", "folder"], default="digits")
+    parser.add_argument("--root", type=Path, default=Path("data"), help="where the images are")
+    parser.add_argument("--model", default="resnet18", help="for a folder: a torchvision model")
+    parser.add_argument("--weights", default="DEFAULT", help="its torchvision weights, or 'none'")
+    parser.add_argument("--size", type=int, default=224, help="for a folder: pixels a side")
+    parser.add_argument("--score", choices=["lac", "aps"], default="lac")
+    parser.add_argument("--alpha", type=float, help="0.02 for digits, else 0.05")
+    parser.add_argument("--epochs", type=int, help="60 for digits, else 8")
+    parser.add_argument("--out", type=Path, default=Path("outputs"))
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse_arguments()
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", module="lightning")  # advice on workers and logging
+    L.seed_everything(0, verbose=False)
+    if args.data == "folder":
+        data = Folder(args.root, args.size)
+        weights = None if args.weights.lower() == "none" else args.weights
+        model = ImageClassifier(len(data.class_names), args.model, weights)
+    else:
+        data, model = (
+            Digits() if args.data == "digits" else FashionMNIST(args.root),
+            ImageClassifier(),
+        )
+    alpha, epochs = (0.02, 60) if args.data == "digits" else (0.05, 8)
+    rule = SplitConformal(
+        {"lac": LAC, "aps": APS}[args.score](), alpha if args.alpha is None else args.alpha
+    )
+
+    callback = ConformalCallback(
+        rule, calibrator=TemperatureScaling(), class_names=data.class_names
+    )
+    logger, saver = CSVLogger(args.out, name=args.data), ModelCheckpoint()
+    trainer = L.Trainer(
+        callbacks=[callback, saver],
+        max_epochs=args.epochs or epochs,
+        logger=logger,
+        devices=1,
+        enable_model_summary=False,
+        enable_progress_bar=args.data != "digits",
+    )
+    trainer.fit(model, datamodule=data)
+    (test,) = trainer.test(model, datamodule=data, verbose=False)
+    batches = trainer.predict(model, datamodule=data)
+
+    with torch.no_grad():
+        raw = [(model.eval()(images), labels) for images, labels in data.test_dataloader()]
+    before, labels = (torch.cat(column) for column in zip(*raw, strict=True))
+    after, sets = (torch.cat([batch[key] for batch in batches]) for key in ("logits", "sets"))
+    print(f"\n{len(labels)} test images{'before':>12}{'after':>9}")
+    for name, measure in {
+        "accuracy": lambda logits: (logits.argmax(1) == labels).float().mean(),
+        "ECE": lambda logits: metrics.expected_calibration_error(logits.softmax(1), labels),
+        "Brier": lambda logits: metrics.brier_score(logits.softmax(1), labels),
+    }.items():
+        print(f"{name:<{len(str(len(labels))) + 12}}{measure(before):>12.4f}{measure(after):>9.4f}")
+    print(f"\ntemperature  {callback.calibrator.temperature:.2f}")
+    print(f"coverage     {test['conformal/coverage']:.4f} (target {1 - rule.alpha:g})")
+    print(f"set size     {test['conformal/set_size']:.2f}")
+    picture = args.out / f"{args.data}_sets.png"
+    save_picture(data, labels, sets, picture)
+    print(f"\nPicture: {picture}\nFigures and the calibrated checkpoint: {logger.log_dir}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""Wrap a pretrained network, with no Lightning: timm's ResNet-18 with a linear probe for digits.
+
+python examples/pretrained.py        (downloads the weights, 47 MB)
+"""
+
+import argparse
+
+import timm
+import torch
+from image_data import digit_rows
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from torchcp_lite import APS, ConformalModel, SplitConformal, TemperatureScaling, metrics
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--model", default="resnet18.a1_in1k")
+parser.add_argument("--offline", action="store_true", help="use random weights")
+args = parser.parse_args()
+
+torch.manual_seed(0)
+images, labels = digit_rows()
+images = nn.functional.interpolate(images, size=64, mode="bilinear")
+train, calibration, test = torch.randperm(len(labels)).split([400, 800, 597])
+
+net = timm.create_model(args.model, pretrained=not args.offline, in_chans=1, num_classes=10).eval()
+with torch.no_grad():
+    features = net.forward_head(net.forward_features(images[train]), pre_logits=True)
+optimizer = torch.optim.Adam(net.get_classifier().parameters(), lr=0.01)
+for _ in range(500):
+    optimizer.zero_grad()
+    nn.functional.cross_entropy(net.get_classifier()(features), labels[train]).backward()
+    optimizer.step()
+
+wrapped = ConformalModel(net, SplitConformal(APS(), alpha=0.05), calibrator=TemperatureScaling())
+wrapped.fit(DataLoader(TensorDataset(images[calibration], labels[calibration]), batch_size=64))
+with torch.no_grad():
+    answer = wrapped(images[test])
+
+print(f"accuracy  {(answer['probs'].argmax(1) == labels[test]).float().mean():.3f}")
+print(f"ECE       {metrics.expected_calibration_error(answer['probs'], labels[test]):.3f}")
+print(f"coverage  {metrics.coverage(answer['sets'], labels[test]):.3f} (target 0.95)")
+print(f"set size  {metrics.set_size(answer['sets']):.2f}")

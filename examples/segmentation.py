@@ -1,0 +1,54 @@
+"""Masks that miss at most 10% of an image's ink on average, from a torchvision FCN.
+
+The images are scikit-learn's digits, enlarged and buried in noise; the ink is the mask.
+
+python examples/segmentation.py
+"""
+
+from pathlib import Path
+
+import torch
+from image_data import digit_rows
+from matplotlib.figure import Figure
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+from torchvision.models.feature_extraction import create_feature_extractor
+from torchvision.models.segmentation.fcn import FCN, FCNHead
+
+from torchcp_lite import ConformalModel, MultiLabel, RiskControl, false_negative_rate
+
+torch.manual_seed(0)
+clean = nn.functional.interpolate(digit_rows()[0], size=24, mode="bilinear")
+images, masks = clean + torch.randn_like(clean), clean > 0.5
+train, calibration, test = torch.randperm(len(images)).split([700, 600, 497])
+
+body = nn.Sequential(nn.Conv2d(1, 16, 5, 2, 2), nn.ReLU(), nn.Conv2d(16, 32, 3, 1, 1), nn.ReLU())
+net = FCN(create_feature_extractor(body, {"3": "out"}), FCNHead(32, 1))
+optimizer = torch.optim.Adam(net.parameters(), lr=0.01)
+for rows in train.repeat(6).split(50):
+    optimizer.zero_grad()
+    logits = net(images[rows])["out"]
+    nn.functional.binary_cross_entropy_with_logits(logits, masks[rows].float()).backward()
+    optimizer.step()
+
+wrapped = ConformalModel(net, RiskControl(MultiLabel(), false_negative_rate, alpha=0.1))
+wrapped.fit(DataLoader(TensorDataset(images[calibration], masks[calibration]), batch_size=50))
+with torch.no_grad():
+    answer = wrapped(images[test])
+
+found = {"p > 0.5": answer["probs"] > 0.5, "risk control": answer["sets"]}
+for name, region in found.items():
+    missed = false_negative_rate(region, masks[test]).mean()
+    print(
+        f"{name:13} misses {missed:.3f} of the ink, marks {region.float().mean():.3f} of the image"
+    )
+figure = Figure(figsize=(9, 4.8), layout="constrained")
+pictures = {"image": images[test], "true mask": masks[test], **found}
+for axes, (name, shown) in zip(figure.subplots(4, 8), pictures.items(), strict=True):
+    for ax, picture in zip(axes, shown, strict=False):
+        ax.imshow(picture[0], cmap="gray_r")
+        ax.set(xticks=[], yticks=[])
+    axes[0].set_ylabel(name)
+Path("outputs").mkdir(exist_ok=True)
+figure.savefig("outputs/segmentation.png", dpi=110)
+print("Picture: outputs/segmentation.png")
