@@ -1,0 +1,1 @@
+"""Speed, memory and quality measurements. Run each as ``python -m benchmarks.NAME``."""

@@ -1,0 +1,203 @@
+"""Memory and time as data grows, and what the wrapper and the callback add. Needs Linux.
+
+python -m benchmarks.scale
+"""
+
+import logging
+import multiprocessing
+import statistics
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import torchcp_lite as cp
+
+from .common import duration, overconfident_logits, print_table, timed
+
+
+class Repeated:
+    """A stream that makes its batches on the fly, from a small pool of rows."""
+
+    def __init__(self, rows: int, classes: int, batch: int = 250) -> None:
+        self.pool, self.rows, self.batch = overconfident_logits(4 * batch, classes), rows, batch
+
+    def __iter__(self) -> Iterator[list[torch.Tensor]]:
+        for start in range(0, self.rows, self.batch):
+            yield [column[start % (4 * self.batch) :][: self.batch].clone() for column in self.pool]
+
+
+def stream_fit(rows: int, classes: int, calibrate: bool) -> Callable[[], object]:
+    calibrator = cp.TemperatureScaling() if calibrate else None
+    wrapped = cp.ConformalModel(nn.Identity(), cp.SplitConformal(cp.APS()), calibrator=calibrator)
+    stream = Repeated(rows, classes)
+    return lambda: wrapped.fit(stream, progress=False)(next(iter(stream))[0])
+
+
+def ridge_data(rows: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    generator = np.random.default_rng(0)
+    x, new = generator.normal(size=(2, rows, 64))
+    return x, x.sum(1) + generator.normal(size=rows), new
+
+
+def refit_free(name: str) -> Callable[[], object]:
+    x, y, new = ridge_data(20_000)
+    method = (
+        cp.FullConformal(cp.Ridge(), cp.Residual(), progress=False)
+        if name == "FullConformal"
+        else getattr(cp, name)(cp.Ridge(), progress=False)
+    )
+    return lambda: method.fit(x, y)(new)
+
+
+def dense_fit(make: Callable[[], cp.Calibrator]) -> Callable[[], object]:
+    logits, labels = (
+        torch.randn(40, 21, 256, 256),
+        torch.randint(21, (40, 256, 256), dtype=torch.uint8),
+    )
+    logits.scatter_(1, labels[:, None].long(), 3.0)
+    labels[:, :20] = 255
+    return lambda: make(ignore_index=255).fit(logits, labels)
+
+
+def mask_stream() -> Callable[[], object]:
+    logits = torch.randn(8, 1, 256, 256)
+    masks = logits + torch.randn_like(logits) > 1
+    wrapped = cp.ConformalModel(
+        nn.Identity(), cp.RiskControl(cp.MultiLabel(), cp.false_negative_rate)
+    )
+    return lambda: wrapped.fit(
+        ((logits.clone(), masks.clone()) for _ in range(500)), progress=False
+    )
+
+
+def memory(field: str) -> float:
+    line = next(
+        line
+        for line in Path("/proc/self/status").read_text().splitlines()
+        if line.startswith(field)
+    )
+    return int(line.split()[1]) * 1024 / 1e6
+
+
+def cost(prepare: Callable[[], Callable[[], object]]) -> list[str]:
+    torch.set_num_threads(1)
+    work = prepare()
+    Path("/proc/self/clear_refs").write_text("5")  # resets this process's own peak
+    before, seconds = memory("VmRSS"), timed(work, 1)[0]
+    return [duration(seconds), f"{memory('VmHWM') - before:.0f} MB"]
+
+
+def memory_rows() -> Iterator[list[str]]:
+    jobs = {
+        f"APS{' and temperature' * calibrate}, {rows:,} × {classes:,} streamed": partial(
+            stream_fit, rows, classes, calibrate
+        )
+        for calibrate in (False, True)
+        for rows, classes in ((25_000, 1000), (250_000, 1000), (2000, 50_000))
+    }
+    jobs["temperature, 40 × 21 × 256 × 256 (220 MB)"] = partial(dense_fit, cp.TemperatureScaling)
+    jobs["vector scaling, the same"] = partial(dense_fit, cp.VectorScaling)
+    jobs["RiskControl, 4,000 masks of 256 × 256 streamed"] = mask_stream
+    for name in ("JackknifePlus", "CVPlus", "FullConformal"):
+        jobs[f"{name} with Ridge, 20,000 × 64 and 20,000 new rows"] = partial(refit_free, name)
+    for name, prepare in jobs.items():  # each in a new process, so that none inherits a heap
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            yield [name, *pool.submit(cost, prepare).result()]
+
+
+def jackknife_row() -> list[str]:
+    from mapie.regression import CrossConformalRegressor
+    from sklearn.linear_model import Ridge
+    from sklearn.model_selection import LeaveOneOut
+
+    x, y, new = ridge_data(2000)
+    peer = CrossConformalRegressor(Ridge(), confidence_level=0.9, method="plus", cv=LeaveOneOut())
+    theirs, expected = timed(
+        lambda: peer.fit_conformalize(x, y).predict_interval(new)[1][..., 0], 1
+    )
+    ours, found = timed(lambda: cp.JackknifePlus(cp.Ridge()).fit(x, y)(new))
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+    return [
+        "jackknife+ with Ridge, 2,000 × 64 and 2,000 new rows",
+        f"{duration(ours)}; MAPIE {duration(theirs)} ({theirs / ours:.0f}×)",
+    ]
+
+
+@torch.no_grad()
+def wrapper_row(net: nn.Module) -> list[str]:
+    """The network's own time is taken inside each call, since its jitter exceeds what is added."""
+    images, inside = torch.randn(32, 3, 224, 224), []
+
+    def output_fn(model: nn.Module, x: torch.Tensor) -> torch.Tensor:
+        seconds, output = timed(lambda: model(x), 1)
+        inside.append(seconds)
+        return output
+
+    rule, calibrator = cp.SplitConformal(cp.APS()), cp.TemperatureScaling()
+    wrapped = cp.ConformalModel(net, rule, calibrator=calibrator, output_fn=output_fn)
+    wrapped.fit(
+        [(images, net(images).topk(3).indices[torch.arange(32), torch.arange(32) % 3])],
+        progress=False,
+    )
+    added = statistics.median(timed(lambda: wrapped(images), 1)[0] - inside[-1] for _ in range(9))
+    forward = statistics.median(inside)
+    return [
+        "APS and temperature around ResNet-18, batch 32",
+        f"{duration(added)} on {duration(forward)} ({added / forward:.2%})",
+    ]
+
+
+def callback_row(net: nn.Module) -> list[str]:
+    import lightning as L
+
+    from torchcp_lite.callbacks import ConformalCallback
+
+    class Module(L.LightningModule):
+        def __init__(self) -> None:
+            super().__init__()
+            self.net = net
+
+        def forward(self, x: torch.Tensor) -> torch.Tensor:
+            return self.net(x)
+
+        def test_step(self, batch: list[torch.Tensor], index: int) -> None:
+            self.log("loss", nn.functional.cross_entropy(self(batch[0]), batch[1]))
+
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
+    rows, calibration = (
+        DataLoader(TensorDataset(torch.randn(n, 3, 224, 224), torch.randint(1000, (n,))), 32)
+        for n in (256, 32)
+    )
+    model, seconds = Module(), []
+    for callbacks in ([], [ConformalCallback(cp.SplitConformal(cp.APS()), dataloader=calibration)]):
+        trainer = L.Trainer(
+            callbacks=callbacks, accelerator="cpu", logger=False, enable_progress_bar=False
+        )
+        seconds.append(timed(partial(trainer.test, model, rows, verbose=False), 2)[0])
+    return [
+        "trainer.test of ResNet-18 on 256 images, calibrated already",
+        f"{duration(seconds[0])} without the callback, {duration(seconds[1])} with it",
+    ]
+
+
+def main() -> None:
+    from threadpoolctl import threadpool_limits
+    from torchvision.models import resnet18
+
+    warnings.filterwarnings("ignore", module="lightning")
+    print_table(["job", "time", "extra peak memory"], memory_rows())
+    with threadpool_limits(1):
+        torch.set_num_threads(1)
+        net = resnet18().eval()
+        print_table(["job", "time"], [jackknife_row(), wrapper_row(net), callback_row(net)])
+
+
+if __name__ == "__main__":
+    main()
