@@ -1,5 +1,6 @@
 """Array routines with a fast form for the CPU and a plain one for compilers and GPUs."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -8,8 +9,10 @@ from torch import Tensor
 
 from .tensors import is_readable, is_tracing
 
-_CPU_CHUNK = 1 << 17  # values; a chunk and its temporaries stay in cache
+_CPU_CHUNK = 1 << 18  # values; a chunk and its temporaries stay in cache
 _DEVICE_CHUNK = 1 << 25  # values; large enough to hide kernel launches
+_FEW_COLUMNS = 32
+LOG2_E = math.log2(math.e)  # exp2 takes half the time of exp
 
 
 def chunk_values(device: torch.device) -> int:
@@ -36,6 +39,27 @@ def map_rows(function: Callable[..., Tensor], first: Tensor, *others: Tensor) ->
         result[part] = piece
     assert result is not None
     return result
+
+
+def for_reducing(values: Tensor) -> Tensor:
+    """``(M, K)`` values, laid out by column if that makes sums and maxima along K faster."""
+    if is_readable(values) and 1 < values.shape[1] <= _FEW_COLUMNS and values.shape[0] >= 256:
+        return values.T.contiguous().T
+    return values
+
+
+def top_gaps(logits: Tensor) -> Tensor:
+    """Each logit less the largest of its row, in a new tensor."""
+    logits = for_reducing(logits)
+    return logits - logits.amax(dim=1, keepdim=True)
+
+
+def not_below(values: Tensor, bound: Tensor) -> Tensor:
+    """``~(values < bound)``, which is true beside a NaN. NumPy compares faster on the CPU."""
+    if is_readable(values):
+        below = np.less(values.numpy(), bound.numpy())
+        return torch.from_numpy(np.logical_not(below, out=below))
+    return ~(values < bound)
 
 
 def sort_rows(values: Tensor) -> Tensor:

@@ -116,8 +116,9 @@ class Labelled:
         _, classes, count = self.values.shape
         budget = chunk_values(self.values.device)
         for rows in row_slices(len(self), classes * count, budget):
+            part = self if self.values.numel() <= budget else self.rows(rows)
             for positions in row_slices(count, classes, budget):
-                block = self.rows(rows).positions(positions).flat()
+                block = (part if classes * count <= budget else part.positions(positions)).flat()
                 if len(block.values):
                     yield block
 

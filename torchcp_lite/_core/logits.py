@@ -79,16 +79,17 @@ def check_same_classes(output: Tensor, fitted: int) -> None:
 
 
 def check_probabilities(probs: Tensor, multilabel: bool, remedy: str) -> None:
-    """Within [0, 1] and, under a softmax, summing to 1. NaN is left to :func:`refuse_nan`."""
+    """Within [0, 1] and, under a softmax, summing to 1."""
     if probs.numel() == 0:
         return
     probs = probs.detach()
-    if not (probs.amin() >= -_RANGE_SLACK and probs.amax() <= 1 + _RANGE_SLACK):
+    if not (float(probs.amin()) >= -_RANGE_SLACK and float(probs.amax()) <= 1 + _RANGE_SLACK):
+        refuse_nan(probs, "The probability")
         outside = (probs < -_RANGE_SLACK) | (probs > 1 + _RANGE_SLACK)
         refuse_rows(outside, "Expected probabilities, but got values outside [0, 1]", remedy)
     if not is_sigmoid(probs, multilabel):
         refuse_rows(
-            (probs.sum(dim=1) - 1).abs() > _SUM_SLACK,
+            probs.sum(dim=1).sub_(1).abs_() > _SUM_SLACK,
             "The class probabilities do not sum to 1",
             f"For independent labels, pass multilabel=True. {remedy}",
         )

@@ -16,7 +16,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def as_tensor(value: ArrayLike, name: str) -> Tensor:
     """``value`` as a tensor on a device that has float64. It may share memory with ``value``."""
     if isinstance(value, Tensor):
-        return value.to(working_device(value.device))
+        return value.cpu() if value.is_mps else value
     if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
         if any(getattr(item, "shape", None) != value[0].shape for item in value):
             raise ValueError(
@@ -94,7 +94,7 @@ def is_tracing() -> bool:
 
 def is_readable(values: Tensor) -> bool:
     """Whether ``values`` can be looked at for free: no tracing, and no device to wait for."""
-    return not is_tracing() and values.device.type == "cpu"
+    return not is_tracing() and values.is_cpu
 
 
 def constant_when_compiled(function: _Function) -> _Function:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._core.checks import check_integer, check_not_empty
 from .._core.errors import NoRowsError, warn
-from .._core.kernels import classes_last, classes_second, map_rows
+from .._core.kernels import classes_last, classes_second, map_rows, top_gaps
 from .._core.labelled import Block, Labelled
 from .._core.logits import (
     check_has_rows,
@@ -117,8 +117,7 @@ class Calibrator(Part, ABC):
 
 def class_gaps(block: Block) -> Block:
     """Each logit less its row's largest, with two columns for a single logit."""
-    logits = with_class_axis(block.values)
-    return block._replace(values=logits - logits.amax(dim=1, keepdim=True))
+    return block._replace(values=top_gaps(with_class_axis(block.values)))
 
 
 def warn_impossible(count: int) -> None:

@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from .._core.errors import warn
+from .._core.kernels import LOG2_E
 from .._core.labelled import Labelled
 from .._core.logits import with_class_axis
 from .base import Calibrator, class_gaps, warn_impossible
 
 _WARM_UP_VALUES = 1 << 20
 _ZERO_GAP = -1e30  # masks such as finfo.min mean "impossible" too
-_FLOOR = -70.0  # exp of less adds nothing, and soon turns subnormal and slow
+_FLOOR = -100.0  # exp2 of less adds nothing, and soon turns subnormal and slow
 _FLATTEST, _SHARPEST = 1e-4, 1e9  # bounds on (typical gap between logits) / T
 
 
@@ -46,29 +47,46 @@ class TemperatureScaling(Calibrator):
 
 
 class _Slope(NamedTuple):
-    """Sums over rows at one β = 1 / T, in units of the scaled logits."""
+    """Sums over rows at one β = 1 / T: the first four derivatives of L(β(1 + s)) at s = 0."""
 
-    gradient: float  # β · dL/dβ
-    curvature: float  # β² · d²L/dβ²
+    gradient: float
+    curvature: float
+    third: float
+    fourth: float
     true_gap: float  # zero if every row's label is its top class
     impossible: float
 
 
 def _measure(data: Labelled, inverse: float) -> _Slope:
-    sums = torch.zeros(4, dtype=torch.float64, device=data.values.device)
+    """The derivatives are the cumulants of the scaled logits under their own softmax."""
+    sums = torch.zeros(6, dtype=torch.float64, device=data.values.device)
     for block in data.blocks():
         gaps = class_gaps(block).values
         true = gaps.gather(1, block.labels[:, None])[:, 0]
         possible = true > _ZERO_GAP
-        true = torch.where(possible, true, 0) * inverse
-        scaled = gaps.mul_(inverse).clamp_(min=_FLOOR)
-        odds = scaled.exp()
+        true = torch.where(possible, true, 0) * (inverse * LOG2_E)
+        scaled = gaps.mul_(inverse * LOG2_E).clamp_(min=_FLOOR)
+        odds = scaled.exp2()
         total = odds.sum(dim=1)
-        mean = odds.mul_(scaled).sum(dim=1) / total
-        variance = odds.mul_(scaled).sum(dim=1) / total - mean * mean
-        terms = (torch.where(possible, mean - true, 0), torch.where(possible, variance, 0), true)
-        sums += torch.stack([*map(block.total, terms), (~possible).sum()])
-    return _Slope(*sums.tolist())
+        m1, m2, m3, m4 = (odds.mul_(scaled).sum(dim=1).div_(total) for _ in range(4))
+        square = m1 * m1
+        variance = m2 - square
+        third = m3 - m1 * (3 * variance + square)
+        fourth = m4 - 4 * m1 * third - 3 * variance**2 - square * (6 * variance + square)
+        terms = torch.stack([m1 - true, variance, third, fourth, true]).mul_(possible)
+        sums += torch.cat([block.total(terms.T), (~possible).sum()[None]])
+    powers = (1, 2, 3, 4, 1, 0)
+    return _Slope(*(value / LOG2_E**n for value, n in zip(sums.tolist(), powers, strict=True)))
+
+
+def _polished(slope: _Slope, doubt: float, step: float) -> float:
+    """A short Newton step, corrected by the higher derivatives: its error is of order step⁴."""
+    for _ in range(8):
+        bend = step**2 * (slope.third / 2 + step * slope.fourth / 6)
+        step = -(slope.gradient + doubt + bend) / (slope.curvature + doubt + 1e-300)
+        if abs(step) > 1:
+            return math.inf
+    return step
 
 
 def _typical_gap(data: Labelled) -> float:
@@ -93,7 +111,9 @@ def _newton(data: Labelled, gap: float, inverse: float, tolerance: float) -> tup
         low, high = (low, inverse) if gradient > 0 else (inverse, high)
         step = -gradient / (slope.curvature + doubt + 1e-300)
         if abs(step) < tolerance:
-            return inverse * (1 + step), slope
+            polished = _polished(slope, doubt, step)
+            if abs(polished - step) <= 0.1 * abs(step):  # else the loss bends too sharply here
+                return inverse * (1 + polished), slope
         if high < low * (1 + 1e-6):
             return inverse, slope
         if not 1 / reach < 1 + step < reach:  # far away, where the parabola is a poor guide
@@ -108,12 +128,12 @@ def fit_inverse_temperature(data: Labelled) -> float:
     if gap == 0:
         warn_impossible(int(_measure(data, 1.0).impossible))
         return 1.0
-    inverse, tolerance = 2 / gap, 1e-5
+    inverse, tolerance = 2 / gap, 1e-3
     width = with_class_axis(data.values[:0]).shape[1]
     if data.values.numel() > 4 * _WARM_UP_VALUES:
-        # Newton squares the error, so from a sample's optimum two full passes are enough.
+        # From a sample's optimum, one full pass is mostly enough.
         sample = data.sample(max(1000, _WARM_UP_VALUES // max(width, 32)))
-        inverse, tolerance = _newton(sample, gap, inverse, 1e-2)[0], 2e-3
+        inverse, tolerance = _newton(sample, gap, inverse, 0.1)[0], 0.04
     inverse, slope = _newton(data, gap, inverse, tolerance)
     warn_impossible(int(slope.impossible))
     if slope.true_gap == 0:

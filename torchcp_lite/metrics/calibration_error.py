@@ -61,7 +61,7 @@ class ExpectedCalibrationError(ExactMetric):
         super().__init__((shape, classwise, columns, *forecasts), shape, **kwargs)
         self.n_bins, self.binning, self.classwise = n_bins, binning, classwise
         self.norm = check_choice(norm, "norm", ("l1", "l2", "max"))
-        self.forecasts, self._columns = forecasts, columns
+        self.forecasts, self._columns, self._edges = forecasts, columns, equal_width_edges(n_bins)
 
     def statistics(self, prediction: ArrayLike, target: ArrayLike) -> Tensor:
         data = self.forecasts.read(prediction, target)
@@ -76,7 +76,7 @@ class ExpectedCalibrationError(ExactMetric):
             return torch.cat([data.values.new_zeros(0, dtype=torch.float64), *rows])
         sums = data.values.new_zeros(3, self._columns, self.n_bins, dtype=torch.float64)
         for stated, outcomes in pairs:
-            sums += bin_sums(stated, outcomes, equal_width_edges(self.n_bins))
+            sums += bin_sums(stated, outcomes, self._edges)
         return sums
 
     def bins(self, statistics: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.checks import refuse_nan
 from .._core.kernels import argmax_rows
 from .._core.labelled import IGNORED, Block, Labelled
 from .._core.logits import check_logits, check_probabilities, to_probs
@@ -28,7 +27,6 @@ class Forecasts(NamedTuple):
         if self.from_logits:
             check_logits(data.values, self.multilabel)
         else:
-            refuse_nan(data.values, "The prediction")
             check_probabilities(data.values, self.multilabel, "For logits, pass from_logits=True.")
         return data
 
@@ -75,10 +73,11 @@ def bin_sums(stated: Tensor, outcomes: Tensor, edges: Tensor) -> Tensor:
         cell = torch.bucketize(stated.contiguous(), edges)
     else:
         cell = torch.searchsorted(edges, stated.T.contiguous()).T
-    cell = cell + bins * torch.arange(columns, device=stated.device)
-    cell = cell.masked_fill(outcomes == IGNORED, columns * bins).flatten()
-    terms = torch.stack([torch.ones_like(stated), stated, outcomes.to(stated)]).flatten(1).double()
-    sums = terms.new_zeros(3, columns * bins + 1).index_add_(1, cell, terms)
+    if columns > 1:
+        cell = cell + bins * torch.arange(columns, device=stated.device)
+    cell = cell.masked_fill_(outcomes == IGNORED, columns * bins).flatten()
+    terms = torch.stack([torch.ones_like(stated), stated, outcomes]).flatten(1).double()
+    sums = terms.new_zeros(3, columns * bins + 1).scatter_add_(1, cell.expand(3, -1), terms)
     return sums[:, :-1].reshape(3, columns, bins)
 
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_integer, check_positive
-from .._core.kernels import kth_smallest, sort_rows
+from .._core.kernels import for_reducing, kth_smallest, not_below, sort_rows
 from .._core.rank import conformal_rank
+from .._core.tensors import is_readable
 from .base import TIE_TOLERANCE, ClassScore, undefined_rows
 
 _PENALTIES = (0.0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.5)
@@ -30,7 +31,9 @@ class RankedScore(ClassScore):
         left_out = (self._sorted_entries(ascending, u) > threshold).sum(dim=1, keepdim=True)
         cutoff = ascending.gather(1, left_out.clamp(max=classes - 1))
         cutoff = cutoff.masked_fill(left_out == classes, math.inf)
-        return ~(logits < cutoff.masked_fill(undefined_rows(logits), -math.inf))
+        # NaN sorts last, except in other runtimes.
+        undefined = undefined_rows(ascending[:, -1:] if is_readable(logits) else logits)
+        return not_below(logits, cutoff.masked_fill(undefined, -math.inf))
 
     def _entries(self, logits: Tensor, u: Tensor) -> Tensor:
         ascending, order = logits.sort(dim=1)
@@ -50,7 +53,8 @@ def _odds(logits: Tensor, top: Tensor) -> Tensor:
 
 
 def _rank(logits: Tensor, labels: Tensor) -> Tensor:
-    return (logits > logits.gather(1, labels)).sum(dim=1, keepdim=True).double() + 1
+    no_likelier = not_below(logits.gather(1, labels), logits).sum(dim=1, keepdim=True)
+    return (logits.shape[1] + 1 - no_likelier).double()
 
 
 def _sorted_ranks(ascending: Tensor) -> Tensor:
@@ -80,9 +84,10 @@ class APS(RankedScore):
         self.include_last = bool(include_last)
 
     def _true_scores(self, logits: Tensor, u: Tensor, labels: Tensor) -> Tensor:
+        logits = for_reducing(logits)
         odds = _odds(logits, logits.amax(dim=1, keepdim=True))
         own, total = odds.gather(1, labels), odds.sum(dim=1, keepdim=True)
-        odds.scatter_(1, labels, 0).masked_fill_(logits > logits.gather(1, labels), 0)
+        odds.scatter_(1, labels, 0).mul_(not_below(logits.gather(1, labels), logits))
         return -(odds.sum(dim=1, keepdim=True) + (1 - u) * own) / total
 
     def _sorted_entries(self, ascending: Tensor, u: Tensor) -> Tensor:

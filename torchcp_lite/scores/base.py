@@ -131,7 +131,7 @@ class ClassScore(SetScore):
         if self.randomized:
             draws = prediction_uniforms(u, logits).double()
         else:
-            draws = logits.new_ones((), dtype=torch.float64).expand(logits.shape[0])
+            draws = logits.new_ones(logits.shape[0], dtype=torch.float64)
         logits = logits[:, None] if logits.ndim == 1 else logits
         result = map_rows(
             lambda part, *rest: hook(with_class_axis(widen(part)), *rest),

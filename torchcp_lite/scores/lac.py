@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
+from .._core.kernels import LOG2_E, not_below, top_gaps
 from .._core.tensors import is_readable
 from .base import TIE_TOLERANCE, ClassScore
 
-_FLOAT32_FLOOR = -80.0  # exp of less is subnormal, and slow
+_FLOAT32_FLOOR = -120.0  # exp2 of less is subnormal, and slow
 _FLOAT32_TRUSTED = 1e-22  # sums above this do not feel that floor
 
 
@@ -22,19 +23,19 @@ class LAC(ClassScore):
     """
 
     def all_scores(self, logits: Tensor, u: Tensor) -> Tensor:
-        gaps = logits - logits.amax(dim=1, keepdim=True)
+        gaps = top_gaps(logits)
         return _top_score(gaps) - gaps
 
     def _true_scores(self, logits: Tensor, u: Tensor, labels: Tensor) -> Tensor:
-        gaps = logits - logits.amax(dim=1, keepdim=True)
+        gaps = top_gaps(logits)
         return _top_score(gaps) - gaps.gather(1, labels)
 
     def _region(self, logits: Tensor, u: Tensor, threshold: Tensor) -> Tensor:
-        gaps = logits - logits.amax(dim=1, keepdim=True)
+        gaps = top_gaps(logits)
         lowest = _top_score(gaps) - threshold / (1 - TIE_TOLERANCE)
         # A tiny positive bound must not round to 0, which would let the top class in.
         lowest = lowest.masked_fill(lowest > 0, 1).to(gaps.dtype)
-        return ~(gaps < lowest)  # a NaN row has a NaN bound, and so the full set
+        return not_below(gaps, lowest)  # a NaN row has a NaN bound, and so the full set
 
     def published(self, threshold: Tensor) -> Tensor:
         return torch.where(threshold.isinf(), threshold, -torch.expm1(-threshold))
@@ -43,12 +44,12 @@ class LAC(ClassScore):
 def _top_score(gaps: Tensor) -> Tensor:
     """−log p of the top class, with full relative precision even when that p rounds to 1."""
     if gaps.dtype == torch.float32 and is_readable(gaps):
-        rest = _mass_beside_top(gaps.clamp(min=_FLOAT32_FLOOR).exp_()).double()
+        rest = _mass_beside_top(gaps.mul(LOG2_E).clamp_(min=_FLOAT32_FLOOR).exp2_()).double()
         tiny = rest[:, 0] < _FLOAT32_TRUSTED
         if tiny.any():
             rest[tiny] = _mass_beside_top(gaps[tiny].double().exp_())
-    else:
-        rest = _mass_beside_top(gaps.double().exp())
+        return rest.log1p_()
+    rest = _mass_beside_top(gaps.double().exp())
     return torch.where(rest < 1e-9, rest, rest.log1p())  # ONNX computes log1p as log(1 + x)
 
 
@@ -56,4 +57,4 @@ def _mass_beside_top(odds: Tensor) -> Tensor:
     # The top class has odds of exactly 1, which would swallow the others in a plain sum.
     total = odds.sum(dim=1, keepdim=True)
     below = odds.frac_().sum(dim=1, keepdim=True)
-    return below + ((total - below).round() - 1)
+    return total.sub_(below).round_().sub_(1).add_(below)
