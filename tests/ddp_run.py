@@ -89,6 +89,7 @@ def make_callbacks():
         aps("shuffled", DataLoader(data, 8, shuffle=True)),
         aps("seeded_by_rank", DataLoader(data, 8, sampler=SeededByRank(data))),
         aps("replicated", DataLoader(Stream(X, Y), 8), sharded=False),
+        aps("sharded_is_for_streams", sharded=True),
         aps("extras", batch_fn=with_extras),
         ConformalCallback(
             cp.RiskControl(cp.LAC(), cp.miscoverage_rate), name="risk", dataloader=rows

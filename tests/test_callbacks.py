@@ -1,5 +1,7 @@
 """The callbacks in one process: data, early failure, test, predict and Trainer settings."""
 
+import itertools
+
 import lightning as L
 import pytest
 import pytorch_lightning
@@ -146,6 +148,12 @@ X, Y = class_rows(64, 0)
             "LAC or APS",
         ),
         (lambda: cqr(dataloader=loader(X, Y)), "LAC or APS"),
+        (
+            lambda: ConformalCallback(
+                cp.RiskControl(cp.LAC(), cp.miscoverage_rate, 0.01), dataloader=loader(X, Y)
+            ),
+            "99 rows are needed",
+        ),
         (lambda: CalibrationCallback(cp.VennAbers(), dataloader=loader(X, Y)), "binary"),
     ],
 )
@@ -399,3 +407,45 @@ def test_metrics_work_in_self_log():
     x, y = class_rows(64, 1)
     expected = m.expected_calibration_error(model.eval()(x), y, from_logits=True)
     torch.testing.assert_close(trainer.callback_metrics["ece"], expected)
+
+
+def test_a_modules_own_setup_is_never_run_again():
+    class Building(Classifier):
+        def setup(self, stage):
+            if stage == "fit":
+                raise AssertionError("this would rebuild the layers")
+
+        def calibration_dataloader(self):
+            return self.built_in_setup
+
+    with pytest.raises(ValueError, match="every stage of the module's setup"):
+        quiet_trainer(lac()).test(Building(), loader(X, Y))
+
+
+def test_an_endless_validation_stream_keeps_the_trainers_limit():
+    class Endless(IterableDataset):
+        def __iter__(self):
+            return itertools.cycle(zip(*class_rows(500, 1), strict=True))
+
+    callback = lac()
+    with pytest.warns(cp.CalibrationWarning, match="validation loader"):
+        quiet_trainer(callback, limit_val_batches=5).fit(
+            Classifier(), loader(X, Y), DataLoader(Endless(), 10)
+        )
+    assert callback.rule.facts["rows"] == 50
+
+
+def test_rare_counts_are_not_taken_for_class_labels():
+    counts = torch.tensor([0, 0, 0, 0, 1] * 10 + [3, 2])
+    callback = ConformalCallback(
+        cp.SplitConformal(cp.Residual()), dataloader=loader(line_rows(52, 0)[0], counts)
+    )
+    quiet_trainer(callback).fit(Regressor(), datamodule=Data(line_rows))
+    assert callback.rule.facts["rows"] == 52
+
+
+def test_groups_may_be_there_for_the_metrics_alone():
+    model, trainer = Classifier(), quiet_trainer(lac(dataloader=Data().calibration_dataloader()))
+    batches = DataLoader([{"inputs": X, "target": Y, "groups": Y}], batch_size=None)
+    assert "conformal/worst_group_coverage" in trainer.test(model, batches, verbose=False)[0]
+    assert trainer.predict(model, batches)[0]["sets"].shape == (64, 3)

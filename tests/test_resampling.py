@@ -256,6 +256,9 @@ def test_one_call_puts_jackknife_plus_on_a_frozen_networks_features():
     assert network.training
 
 
+SHARED = linear_model.Ridge()
+
+
 def never(x, y):
     raise AssertionError("a refused job must not start")
 
@@ -282,6 +285,7 @@ def never(x, y):
         (lambda x, y: cp.CVPlus(never, score=cp.RAPS("auto")), "none to spare"),
         (lambda x, y: cp.CVPlus(never).fit(x, y[1:]), "24 rows but y has 23"),
         (lambda x, y: cp.CVPlus(never)(x), "not fitted"),
+        (lambda x, y: cp.CVPlus(lambda a, b: SHARED.fit(a, b).predict).fit(x, y), "a new model"),
         (lambda x, y: cp.JackknifePlus(cp.Ridge(0)).fit(torch.randn(24, 50), y), "larger penalty"),
     ],
 )
@@ -304,3 +308,12 @@ def test_a_nan_row_gives_a_nan_interval(method):
         False,
         False,
     ]
+
+
+def test_a_tie_is_inside_however_it_was_rounded():
+    x, y = torch.zeros(100, 1), torch.tensor([0.2] * 65 + [0.9] * 35, dtype=torch.float64)
+    for method in (
+        cp.CVPlus(lambda a, b: lambda new: b.median().expand(len(new))),
+        cp.FullConformal(cp.Ridge(), cp.Residual()),
+    ):
+        assert covered(method.fit(x, y)(x), y).all()

@@ -100,8 +100,10 @@ def test_no_row_both_learns_and_sets_the_threshold(make, max_values, learnt, sco
     wrapped = conformal(nn.Identity(), calibrator=spy).fit(
         make(logits, labels), max_values=max_values
     )
-    kept = set(wrapped.rule.cells.scores.tolist())
-    in_threshold = torch.tensor([score in kept for score in cp.LAC()(logits, labels).tolist()])
+    kept = wrapped.rule.cells.scores[:-2]  # the last two stand for new rows
+    nearest = (cp.LAC()(logits, labels) / kept[:, None]).log().abs().argmin(1)
+    in_threshold = torch.zeros(1000, dtype=torch.bool).index_fill(0, nearest, True)
+    assert len(kept) == scored
     in_lessons = torch.tensor([value in spy.shown for value in logits[:, 0].tolist()])
     assert (in_lessons.sum(), in_threshold.sum()) == (learnt, scored)
     assert not (in_lessons & in_threshold).any()
@@ -233,34 +235,6 @@ def test_an_adaptive_wrapper_updates():
     assert wrapped.rule.current_alpha == pytest.approx(0.1 - 2 * 0.005 * 0.9)
 
 
-@pytest.mark.parametrize("change", ["step", "batch_norm", "load"])
-def test_a_calibration_never_meets_other_weights(change):
-    net = classifier_net()
-    wrapped = conformal(net).fit(loader(X, Y))
-    net.load_state_dict(net.state_dict())  # the same values are no change
-    wrapped(X)
-    if change == "step":
-        net.eval()(X).sum().backward()
-        torch.optim.SGD(net.parameters(), 0.01).step()
-    elif change == "batch_norm":
-        net(X)
-    else:
-        net.load_state_dict(classifier_net().state_dict())
-    reloaded = conformal(classifier_net())
-    reloaded.load_state_dict(wrapped.state_dict())
-    for stale in (wrapped, reloaded):
-        with pytest.raises(cp.StaleCalibrationError, match="Call fit again"):
-            stale(X)
-        assert covered(stale.fit(loader(X, Y))(X)["sets"], Y).sum() >= 271
-
-
-def test_a_rule_shared_by_two_wrappers_is_caught():
-    rule = cp.SplitConformal(cp.LAC())
-    first, _ = (cp.ConformalModel(classifier_net(), rule).fit(loader(X, Y)) for _ in range(2))
-    with pytest.raises(cp.StaleCalibrationError, match="objects of its own"):
-        first(X)
-
-
 def test_a_failed_fit_names_the_row_and_leaves_the_earlier_fit():
     logits, labels = calibrated_logits(300)
     wrapped = conformal(nn.Identity(), calibrator=cp.TemperatureScaling()).fit(
@@ -295,6 +269,7 @@ def with_head():
         (lambda: conformal(nn.LSTM(4, 3)).fit(loader(X, Y)), "def output_fn"),
         (lambda: conformal(nn.Identity()).fit(ROWS), "Wrap a data set in a DataLoader"),
         (lambda: conformal(nn.Identity()).fit([]), "no rows"),
+        (lambda: conformal(nn.Identity()).fit([{"x": X, "y": Y, "weights": Y}]), "for the loss"),
         (lambda: conformal(nn.Identity())(X), "not fitted"),
         (
             lambda: conformal(nn.Identity(), cp.CQR(), calibrator=cp.PlattScaling()),

@@ -58,6 +58,8 @@ class Part(Configured, nn.Module):
         nn.Module.__init__(self)
         self.facts: dict[str, Any] = {}
         self.revision = 0  # counts fits and loads, so that a holder notices one it did not make
+        #: The revision, and the fingerprint of the model's weights, at its last fit in a wrapper.
+        self.made_with: tuple[int, str] | None = None
         self._device: torch.device | None = None
 
     @property

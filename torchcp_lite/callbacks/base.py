@@ -12,16 +12,17 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 
 from .._core.errors import StaleCalibrationError, warn
-from .._core.networks import fingerprint
+from .._core.weights import fingerprint
 from ..calibration import Calibrator
 from ..wrappers.batches import BatchFn
-from ..wrappers.fitting import FitOptions, check_loaders, fit_pipeline
+from ..wrappers.fitting import FitOptions, check_loaders, check_row_count, fit_pipeline
 from ..wrappers.loaders import Loader, share_rows
 from ..wrappers.network import OutputFn
 from ..wrappers.pipeline import Pipeline
 from ..wrappers.records import Record, state_key
 from .checkpoints import CheckpointFile, SaveLog, weights_restored
 from .data import NO_DATA, Found, find_calibration_rows, find_training_rows, loaders_in, one_loader
+from .dealing import is_indexed
 from .keeper import Keeper
 from .predicting import PredictStep
 from .processes import check_strategy, everyone, on_each_rank, on_rank_zero, share_buffers
@@ -95,6 +96,8 @@ class PipelineCallback(lightning.pytorch.Callback, pytorch_lightning.Callback): 
             raise ValueError(f"{type(self).__name__} found no calibration data. {NO_DATA}")
         loader, head_loader = self._rows.loader, self._head_rows(trainer)
         check_loaders(self._keeper.pipeline, loader, head_loader)
+        if is_indexed(loader) and (rows := len(getattr(loader, "dataset", ()))) > 1:
+            check_row_count(self._keeper.pipeline, rows, head_loader, self._options)
         with self._reading(trainer, pl_module) as reader:
             for source in (loader, head_loader):
                 if source is not None:
@@ -158,8 +161,8 @@ class PipelineCallback(lightning.pytorch.Callback, pytorch_lightning.Callback): 
 
         def predict(raw: Any) -> Any:
             batch = unpack(raw, labelled=False)
-            extras = {"groups": batch.groups, "weights": batch.weights}
-            return wrapper(*batch.args, **(extras if wrapper.pipeline.rule else {}), **batch.kwargs)
+            options = wrapper.pipeline.rule_options(batch.groups, batch.weights)
+            return wrapper(*batch.args, **options, **batch.kwargs)
 
         PredictStep.attach(pl_module, self.name, predict)
 
@@ -176,13 +179,22 @@ class PipelineCallback(lightning.pytorch.Callback, pytorch_lightning.Callback): 
         share_buffers(trainer, module)
         weights = fingerprint(module)
         problem = self._keeper.problem(weights)
-        if problem is None and self._keeper.trial_run and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+        made_in, now = self._keeper.run, _run_settings(trainer)
+        if problem is None and made_in["fast_dev_run"] and not now["fast_dev_run"]:
             problem = StaleCalibrationError("The calibration comes from a fast_dev_run")
         if self.recalibrate:
             problem = problem or ValueError("recalibrate=True asks for a new calibration")
-        if not any(everyone(trainer, lambda: problem is not None)):
+        coarser = "16" in now["precision"] and made_in.get("precision") != now["precision"]
+        unusable = any(everyone(trainer, lambda: problem is not None))
+        if not (unusable or coarser):
             return
         self._rows = self._find_rows(trainer, module, remembered=True)
+        if self._rows is None and not unusable:
+            warn(
+                f"The calibration was made at precision {made_in['precision']}, and rounding to "
+                f"{now['precision']} can lower coverage. To calibrate again: {NO_DATA}"
+            )
+            return
         if self._rows is None:
             problem = problem or StaleCalibrationError("Another rank has no calibration")
             raise type(problem)(f"{problem}, and there is no data to calibrate on. {NO_DATA}")
@@ -217,9 +229,17 @@ class PipelineCallback(lightning.pytorch.Callback, pytorch_lightning.Callback): 
 
     def _calibrate(self, reader: TrainerReader, weights: str) -> None:
         assert self._rows is not None
-        batches = int(getattr(reader.trainer, "fast_dev_run", 0))
+        batches = _run_settings(reader.trainer)["fast_dev_run"]
         reader.most_batches = max(2, batches) if batches else None
         head_loader, pipeline = self._head_rows(reader.trainer), self._keeper.pipeline
+        self._keeper.recall()
         fit_pipeline(pipeline, reader, self._rows.loader, head_loader, self._options)
         pipeline.to(reader.module.device)
-        self._keeper.mark(weights, trial_run=bool(batches))
+        self._keeper.mark(weights, _run_settings(reader.trainer))
+
+
+def _run_settings(trainer: Trainer) -> dict[str, Any]:
+    return {
+        "precision": str(trainer.precision),
+        "fast_dev_run": int(getattr(trainer, "fast_dev_run", 0)),
+    }

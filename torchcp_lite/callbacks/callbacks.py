@@ -30,8 +30,8 @@ class CalibrationCallback(PipelineCallback):
         output_fn: ``output_fn(module, *inputs, **kwargs)``, if ``module(...)`` is not the logits.
         from_logits: False for a module that gives probabilities.
         max_values: The most logits held for the calibrator; past it, a uniform sample of rows.
-        sharded: With several processes, whether each rank's loaders hold only its own rows. It
-            must be given for iterable data sets.
+        sharded: With several processes, whether an iterable data set yields only its rank's own
+            rows. It must be given for those, and does not concern other loaders.
         recalibrate: Calibrate at every ``test`` and ``predict``, even with a stored calibration.
         figures: Hand figures to the logger after ``test``.
     """
@@ -90,8 +90,8 @@ class ConformalCallback(PipelineCallback):
         from_logits: False for a classifier that gives probabilities.
         learn_share: The share of rows for whatever learns, as in ``ConformalModel.fit``.
         max_values: The most logits or features held for whatever learns.
-        sharded: With several processes, whether each rank's loaders hold only its own rows. It
-            must be given for iterable data sets.
+        sharded: With several processes, whether an iterable data set yields only its rank's own
+            rows. It must be given for those, and does not concern other loaders.
         recalibrate: Calibrate at every ``test`` and ``predict``, even with a stored calibration.
         figures: Hand figures to the logger after ``test``.
         class_names: For the figures.

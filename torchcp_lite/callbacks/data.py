@@ -1,13 +1,17 @@
 """Finding the calibration rows."""
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningModule, Trainer
+from torch import nn
 from torch.utils.data import DataLoader
 
 from .._core.randomness import isolated_generators
-from ..wrappers.loaders import Loader, check_loader
+from ..wrappers.loaders import Loader, check_loader, detached
+from .dealing import is_stream
 
 NO_DATA = (
     "Pass dataloader= to the callback, or define calibration_dataloader() on the datamodule or "
@@ -59,9 +63,8 @@ def find_calibration_rows(trainer: Trainer, module: LightningModule) -> Found | 
     source = trainer.fit_loop.epoch_loop.val_loop._data_source
     if not source.is_defined():
         return None
-    return Found(
-        _request(trainer, source.instance, source.dataloader, "The validation loader"), True
-    )
+    loader = _request(trainer, source.instance, source.dataloader, "The validation loader")
+    return Found(_bounded(loader, trainer.limit_val_batches), is_validation=True)
 
 
 def find_training_rows(trainer: Trainer) -> Loader:
@@ -72,7 +75,26 @@ def find_training_rows(trainer: Trainer) -> Loader:
             'head_loader="train", but this call has no training data. Pass a datamodule, or give '
             "head_loader a loader."
         )
-    return _request(trainer, source.instance, source.dataloader, "The training loader")
+    loader = _request(trainer, source.instance, source.dataloader, "The training loader")
+    return _bounded(loader, trainer.limit_train_batches)
+
+
+@dataclass(frozen=True)
+class _FirstBatches:
+    loader: Loader
+    count: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(detached(self.loader), self.count)
+
+
+def _bounded(loader: Loader, limit: int | float) -> Loader:
+    """A stream may be endless, so it keeps the Trainer's limit. Other loaders are read whole."""
+    return (
+        _FirstBatches(loader, limit)
+        if is_stream(loader) and isinstance(limit, int) and limit
+        else loader
+    )
 
 
 def _request(trainer: Trainer, owner: Any, hook: Callable[[], Any], name: str) -> Loader:
@@ -85,9 +107,14 @@ def _request(trainer: Trainer, owner: Any, hook: Callable[[], Any], name: str) -
     with isolated_generators():
         try:
             return attempt()
-        except (AttributeError, KeyError, TypeError, ValueError):
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             if trainer.state.fn == "fit" or not hasattr(owner, "setup"):
                 raise
+            if isinstance(owner, nn.Module):  # its setup may build layers, and so wipe the weights
+                raise ValueError(
+                    f"{name} failed outside fit ({error!r}). Prepare its data in every stage of "
+                    "the module's setup(), or pass dataloader= to the callback."
+                ) from error
         # Under test and predict, Lightning has set up the data of that stage only.
         owner.setup("fit")
         return attempt()

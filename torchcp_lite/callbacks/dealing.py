@@ -21,14 +21,22 @@ def is_indexed(loader: Loader) -> bool:
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
 
 
-def check_dealable(loader: Loader, sharded: bool | None) -> None:
-    """Refuse a loader of which nobody can know whether each rank has its own rows."""
-    if sharded is None and not is_indexed(loader) and not isinstance(loader, list | tuple):
+def is_stream(loader: Loader) -> bool:
+    """Whether only going through it tells what it holds."""
+    return not is_indexed(loader) and not isinstance(loader, list | tuple)
+
+
+def is_sharded(loader: Loader, sharded: bool | None) -> bool:
+    """Whether each rank has rows of its own, which for a stream only the user can know."""
+    if not is_stream(loader):
+        return False
+    if sharded is None:
         raise ValueError(
             "With several processes and an iterable data set, only you know which rows each rank "
             "gets. Pass sharded=True to the callback if each yields its own share, or "
             "sharded=False if each yields all the rows."
         )
+    return sharded
 
 
 def plan_batches(loader: Any) -> Plan:

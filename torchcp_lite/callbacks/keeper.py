@@ -1,12 +1,14 @@
 """A callback's calibration, and the weights that it belongs to."""
 
 import copy
+import weakref
+from typing import Any
 
 from torch import nn
 
 from .._core.errors import NotFittedError, StaleCalibrationError
-from .._core.networks import fingerprint
 from .._core.state import check_format
+from .._core.weights import fingerprint
 from ..wrappers import CalibratedModel, ConformalModel
 from ..wrappers.base import Wrapper
 from ..wrappers.network import OutputFn
@@ -23,12 +25,18 @@ class Keeper:
         self._weights: str | None = None  # the fingerprint, while there is a calibration
         self._refusal: str | None = None  # why the last record could not be taken
         self._wrapper: Wrapper | None = None
-        self.trial_run = False  # made by fast_dev_run, from a few rows
+        self._lent: weakref.WeakSet[Wrapper] = weakref.WeakSet()
+        self._revision = pipeline.revision
+        #: The Trainer's ``precision`` and ``fast_dev_run`` when the calibration was made.
+        self.run: dict[str, Any] = {}
         self.handoff = Handoff()
 
     def __getstate__(self) -> dict[str, object]:
         self._catch_up()
-        return {**vars(self), "_wrapper": None}
+        return {**vars(self), "_wrapper": None, "_lent": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _lent=weakref.WeakSet())
 
     def _catch_up(self) -> None:
         record = self.handoff.receive()
@@ -45,21 +53,33 @@ class Keeper:
         """Work on copies of the parts from now on."""
         self._pipeline, self._wrapper = copy.deepcopy(self._pipeline), None
 
+    def recall(self) -> None:
+        """The pipeline is about to change, so wrappers that were handed out get their own copy."""
+        self._catch_up()
+        self._wrapper = None
+        while self._lent:
+            self._lent.pop().pipeline = copy.deepcopy(self._pipeline)
+
     def clear(self) -> None:
         """There is no calibration now."""
-        self._catch_up()
-        self._weights = self._refusal = self._wrapper = None
+        self.recall()
+        self._weights = self._refusal = None
 
-    def mark(self, weights: str, trial_run: bool = False) -> None:
+    def mark(self, weights: str, run: dict[str, Any]) -> None:
         """The pipeline has just been fitted to these weights."""
-        self._weights, self._refusal, self._wrapper, self.trial_run = weights, None, None, trial_run
+        self._weights, self._refusal, self._wrapper = weights, None, None
+        self._revision, self.run = self._pipeline.revision, run
+
+    @property
+    def _intact(self) -> bool:
+        return self.pipeline.intact and self._pipeline.revision == self._revision
 
     def record(self) -> Record:
         """What to save; empty without a calibration."""
         pipeline = self.pipeline
-        if self._weights is None or not pipeline.intact:
+        if self._weights is None or not self._intact:
             return {}
-        return {**make_record(pipeline, self._weights), "trial_run": self.trial_run}
+        return {**make_record(pipeline, self._weights), "run": self.run}
 
     def load(self, record: Record) -> None:
         """Take a saved calibration, unless it was made with other settings."""
@@ -71,11 +91,11 @@ class Keeper:
             return
         with self._pipeline.transaction():
             self._pipeline.load_state_dict(record["state"])
-        self.mark(record["weights"], record.get("trial_run", False))
+        self.mark(record["weights"], record["run"])
 
     def problem(self, weights: str) -> Exception | None:
         """Why the calibration cannot serve a model with this fingerprint, if it cannot."""
-        if not self.pipeline.intact and self._weights is not None:
+        if not self._intact and self._weights is not None:
             return StaleCalibrationError("The callback's parts were fitted again elsewhere")
         if self._refusal is not None:
             return StaleCalibrationError(self._refusal)
@@ -88,7 +108,7 @@ class Keeper:
     def wrap(self, model: nn.Module) -> Wrapper:
         """The fitted wrapper around ``model``, which checks its own weights from then on."""
         pipeline, known = self.pipeline, self._wrapper
-        if known is not None and known.model is model and pipeline.intact and not known.stale:
+        if known is not None and known.model is model and self._intact and not known.stale:
             return known
         weights = fingerprint(model)
         problem = self.problem(weights)
@@ -101,4 +121,5 @@ class Keeper:
         self._wrapper = kind.__new__(kind)
         Wrapper.__init__(self._wrapper, model, pipeline, self._output_fn)
         self._wrapper.bind_weights(weights)
+        self._lent.add(self._wrapper)
         return self._wrapper

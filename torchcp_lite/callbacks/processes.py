@@ -14,7 +14,7 @@ import torch.distributed as dist
 from lightning.pytorch import Trainer
 from torch import nn
 
-from .._core.networks import weights_of
+from .._core.weights import weights_of
 from ..wrappers.records import Record
 
 _Result = TypeVar("_Result")

@@ -16,7 +16,7 @@ from ..wrappers.loaders import Loader, replayed
 from ..wrappers.network import Network, OutputFn, Ran
 from ..wrappers.pipeline import Pipeline
 from ..wrappers.reader import Reader, Run, Share
-from .dealing import Plan, check_dealable, is_indexed, plan_batches, planned_share
+from .dealing import Plan, is_indexed, is_sharded, plan_batches, planned_share
 from .processes import everyone, on_rank_zero
 
 _Result = TypeVar("_Result")
@@ -55,8 +55,7 @@ class TrainerReader(Reader):
     ) -> list[_Result]:
         self._plan = None
         if self.trainer.world_size > 1:
-            check_dealable(loader, self.sharded)
-            if self.sharded:
+            if is_sharded(loader, self.sharded):
                 seed += self.trainer.global_rank  # rows made at random must differ between ranks
             elif is_indexed(loader):  # rank 0 decides, since a sampler may be seeded by rank
                 with replayed(loader, stage_seed(seed, stage)) as source:
@@ -84,7 +83,7 @@ class TrainerReader(Reader):
         rank, world, most = self.trainer.global_rank, self.trainer.world_size, self.most_batches
         if self._plan is not None:
             return planned_share(loader, self._plan[:most], rank, world)
-        if self.sharded and world > 1:
+        if world > 1 and is_sharded(loader, self.sharded):
             own = None if most is None else -(-most // world)
             return Share(loader, offset=rank, stride=world, most_batches=own)
         return Share(loader, turn=(rank, world), most_batches=most)

@@ -91,10 +91,8 @@ class Summariser:
         return summary
 
     def _measure(self, rows: Rows) -> Summary:
-        pipeline, rule = self.pipeline, self.pipeline.rule
-        # Batches may carry groups for the metrics alone, where the stored fit had none.
-        grouped = isinstance(rule, SplitConformal) and bool(rule.groups)
-        options = {"groups": rows.groups if grouped else None, "weights": rows.weights}
+        pipeline = self.pipeline
+        options = pipeline.rule_options(rows.groups, rows.weights)
         answer = pipeline(
             rows.output, rows.features, u=rows.uniforms(pipeline.seed, "test"), **options
         )

@@ -8,6 +8,7 @@ import functools
 import math
 from collections.abc import Sequence
 
+from .._core.errors import warn
 from ..wrappers.pipeline import Pipeline
 from .data import one_loader
 from .figures import draw_figures, log_figures
@@ -43,6 +44,7 @@ def report_test(
         for part in reader.read(rows, pipeline.run, pipeline.seed, "Measuring", summarise):
             summary.add(part)
         if not summary.sums:
+            warn(f"Test loader {index} gave no rows on a second pass, so {name!r} logs nothing.")
             continue
         suffix = f"/dataloader_idx_{index}" if len(loaders) > 1 else ""
         values = {

@@ -91,6 +91,10 @@ class RiskControl(Rule):
                 return built_in(region, target, self.ignore_index)
         return torch.as_tensor(self.loss(region, target))
 
+    def check_reachable(self, rows: int) -> None:
+        """Raise if so many rows are too few for ``alpha``, even with no loss at all."""
+        _budget(rows, 0.0, self.alpha, self.delta)
+
     def _summarise(self, rows: Rows) -> Rows:
         self._refuse_options(groups=rows.groups, weights=rows.weights)
         pieces = []

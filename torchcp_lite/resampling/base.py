@@ -119,6 +119,23 @@ class Outputs:
         return output
 
 
+def check_unchanged(predictor: Outputs, x: Table, output: Tensor) -> None:
+    """Refuse a first predictor that later fits have trained further, on its held-out rows too."""
+    if not torch.allclose(predictor(x).double(), output.double(), rtol=1e-5, atol=1e-6):
+        raise ValueError(
+            "The first fold's predictor gives other outputs after the later fits. The learner "
+            "must build a new model at each call (clone an estimator), and predict without noise."
+        )
+
+
+def finished(intervals: Tensor, float64: bool) -> Tensor:
+    """Float64 intervals in the targets' precision, with a tie inside however it was rounded."""
+    if not float64:
+        return intervals.float()
+    room = 5e-14 * intervals.abs().nan_to_num(posinf=0).sum(dim=-1, keepdim=True)
+    return intervals + torch.cat([-room, room], dim=-1)
+
+
 def count_classes(target: Tensor) -> int | None:
     """One more than the highest label, if ``target`` is one class for each row."""
     return int(target.max()) + 1 if target.numel() == len(target) else None

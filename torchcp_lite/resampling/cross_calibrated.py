@@ -13,7 +13,7 @@ from .._core.logits import is_sigmoid, to_probs
 from .._core.rows import Rows
 from .._core.tensors import ArrayLike, on_device_of
 from ..calibration import Calibrator
-from .base import MAX_REFITS, Learner, Refitter, count_classes
+from .base import MAX_REFITS, Learner, Refitter, check_unchanged, count_classes
 from .folds import Folds, held_out_rows, other_rows
 from .tables import Table, take
 
@@ -53,15 +53,17 @@ class CrossCalibrated(Refitter):
         classes = None if self.calibrator.multilabel else count_classes(target)
         folds = held_out_rows(self.folds, x, target, self.seed, stratify=classes is not None)
         self._allow(len(folds), "fewer folds, and a calibrator fitted on one held-out split")
-        members = []
+        members, outputs = [], []
         for held in self._with_progress(folds, "fit"):
             train = other_rows(held, len(target))
             predictor = self._train(take(x, train), take(y, train), classes)
             rows = Rows(held, predictor(take(x, held)), target[held])
+            outputs.append(rows.output)
             with rows.numbered():
                 members.append(
                     (predictor, copy.deepcopy(self.calibrator).fit(rows.output, rows.target))
                 )
+        check_unchanged(members[0][0], take(x, folds[0]), outputs[0])
         self._members = members
 
     def __call__(self, x: ArrayLike) -> Tensor:

@@ -11,7 +11,7 @@ from .._core.randomness import prediction_uniforms, row_uniforms
 from .._core.tensors import ArrayLike, as_tensor, on_device_of
 from ..scores import ClassScore, Score
 from ..scores.base import TIE_TOLERANCE
-from .base import MAX_REFITS, Learner, Resampler
+from .base import MAX_REFITS, Learner, Resampler, finished
 from .exact_full import exact_intervals
 from .ridge import RidgeFit
 from .tables import Table, append, row_count, take
@@ -114,7 +114,9 @@ class FullConformal(Resampler):
         count, rank = row_count(table), self._rank(row_count(self._x), alpha)
         fit = self._predictor.predictor
         if self._exact and isinstance(fit, RidgeFit):
-            return on_device_of(x, exact_intervals(fit, table, rank).to(self._dtype))
+            return on_device_of(
+                x, finished(exact_intervals(fit, table, rank), self._dtype == torch.float64)
+            )
         self._allow(
             count * len(self._grid),
             "fewer candidates, CVPlus, JackknifePlus, SplitConformal, and Ridge as the learner",

@@ -13,7 +13,16 @@ from .._core.randomness import prediction_uniforms
 from .._core.rows import Rows
 from .._core.tensors import ArrayLike, on_device_of
 from ..scores import ClassScore, RegressionScore, Score, SetScore
-from .base import MAX_REFITS, PAIRS_AT_ONCE, Learner, Outputs, Resampler, count_classes
+from .base import (
+    MAX_REFITS,
+    PAIRS_AT_ONCE,
+    Learner,
+    Outputs,
+    Resampler,
+    check_unchanged,
+    count_classes,
+    finished,
+)
 from .folds import Folds, held_out_rows, other_rows
 from .ridge import RidgeFit
 from .tables import Table, row_count, take
@@ -122,6 +131,7 @@ class CVPlus(Resampler):
             with pieces[-1].numbered():  # fold by fold, so that a misfit shows at once
                 draws = pieces[-1].uniforms(self.seed, "calibrate")
                 scores.append(self.score(output, pieces[-1].target, draws))
+        check_unchanged(predictors[0], take(x, folds[0]), pieces[0].output)
         everything = Rows.join(pieces)
         self.score.inspect(everything.output, everything.target)
         return _Refits(predictors), torch.cat(scores), class_count(everything.output)
@@ -174,7 +184,7 @@ class CVPlus(Resampler):
         middle = (ends[0] + ends[1]) / 2
         intervals = torch.stack([ends[0].fmin(middle), ends[1].fmax(middle)], dim=-1)
         intervals = intervals.masked_fill(undefined[..., None], math.nan)
-        return intervals if self._float64 else intervals.float()
+        return finished(intervals, self._float64)
 
     def _sets(self, table: Table, rank: int, u: ArrayLike | None) -> Tensor:
         """A label is out once ``rank`` rows have a lower score under their own fold's model."""

@@ -132,8 +132,12 @@ class RegressionScore(Score):
         return (limit[..., 0], limit[..., 1]) if sides and limit.ndim else (limit, limit)
 
     def inspect(self, output: Tensor, target: Tensor) -> None:
-        labels = not target.is_floating_point() and target.numel() == len(target) >= 16
-        if labels and ((target == 0) | (target == 1)).all():
+        if target.is_floating_point() or not ((target == 0) | (target == 1)).all():
+            return
+        # Rare counts are 0 or 1 too; Poisson counts with these odds would have shown some 2s.
+        ones = int(target.sum())
+        odds = ones / max(1, target.numel() - ones)
+        if target.dtype == torch.bool or ones * odds / 2 > 4.5:
             raise ValueError(
                 f"{type(self).__name__} is for regression, but every target is the integer 0 or 1, "
                 "so the output seems to be class logits. Use LAC() or APS(); if this is "

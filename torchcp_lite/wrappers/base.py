@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from .._core.checks import check_instance
-from .._core.errors import StaleCalibrationError
-from .._core.networks import WeightWatch, device_of, fingerprint
+from .._core.errors import StaleCalibrationError, warn
+from .._core.networks import device_of
 from .._core.state import Part
 from .._core.tensors import is_tracing
+from .._core.weights import WeightWatch, fingerprint
 from ..calibration import Calibrator
 from ..conformal import AdaptiveConformal, Rule
 from ..heads import QuantileHead
@@ -40,6 +41,7 @@ class Wrapper(Part):
         # The pipeline comes first, so that a state which it refuses leaves the weights alone.
         self.pipeline, self.model, self.output_fn = pipeline, model, output_fn
         self._watch: WeightWatch | None = None
+        self._bound_revision: int | None = None
         self.register_load_state_dict_post_hook(_watch_after_load)  # type: ignore[no-untyped-call]
 
     def settings(self) -> dict[str, Any]:
@@ -86,37 +88,64 @@ class Wrapper(Part):
 
     def bind_weights(self, digest: str | None = None) -> None:
         """Tie the fit to the model's present weights, and move it to their device."""
-        self.facts = {}
-        self._watch = WeightWatch(self.model, digest) if self.fitted else None
+        self._watch = WeightWatch(digest or fingerprint(self.model), self.model)
+        self._bound_revision = self.pipeline.revision
+        self.pipeline.note_weights(self._watch.digest)
         self.pipeline.to(device_of(self.model))
 
     @property
+    def _intact(self) -> bool:
+        return self.pipeline.intact and self._bound_revision in (None, self.pipeline.revision)
+
+    @property
     def stale(self) -> bool:
-        """Whether the weights have changed since the fit."""
+        """Whether the weights are other than those of the fit."""
         if isinstance(self.pipeline.rule, AdaptiveConformal):  # its promise holds for any model
             return False
-        return bool(self.facts) or (self._watch is not None and self._watch.changed(self.model))
+        if is_tracing():
+            return self._watch is not None and self._watch.found_changed
+        if self._watch is None:  # the parts may have been fitted in another wrapper
+            digest = self.pipeline.noted_weights()
+            self._watch = None if digest is None else WeightWatch(digest)
+        return self._watch is not None and self._watch.changed(self.model)
 
     def _run(self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any]) -> Ran:
-        if not is_tracing():
-            self.pipeline.require_intact()
-            if self.stale:
-                raise StaleCalibrationError(
-                    "The model's weights or BatchNorm statistics have changed since it was "
-                    "calibrated, so the calibration no longer holds. Call fit again."
-                )
-        return self.pipeline.run(Network(self.model, self.output_fn), inputs, model_kwargs)
+        if not self._intact:
+            raise StaleCalibrationError(
+                "The rule, calibrator or head was fitted again elsewhere, so it no longer belongs "
+                "to this model. Give each wrapper or callback objects of its own, and fit again."
+            )
+        if self.stale:
+            raise StaleCalibrationError(
+                "The model's weights or BatchNorm statistics are not those that it was calibrated "
+                "with, so the calibration does not hold. Call fit again. (To change their dtype, "
+                "cast the whole fitted wrapper.)"
+            )
+        ran = self.pipeline.run(Network(self.model, self.output_fn), inputs, model_kwargs)
+        half = ran.output.dtype in (torch.float16, torch.bfloat16)
+        fitted_in = self.pipeline.facts.get("dtype")
+        if half and not is_tracing() and fitted_in not in (None, str(ran.output.dtype)):
+            warn(
+                f"The model gives {ran.output.dtype} but was calibrated on {fitted_in} outputs. "
+                "Rounding can lower coverage; fit again at the precision that you serve in."
+            )
+        return ran
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Wrapper":
-        current = self._watch is not None and not self.stale
+        current = not self.stale and self._watch is not None
         super()._apply(fn, recurse)
-        if current and device_of(self.model) != torch.device("meta"):
-            self._watch = WeightWatch(self.model)  # a cast of the whole wrapper is asked for
+        if device_of(self.model) == torch.device("meta"):
+            self._watch = None
+            self.pipeline.note_weights(None)
+        elif current:  # a cast of the whole wrapper is asked for
+            self._watch = WeightWatch(fingerprint(self.model), self.model)
         return self
 
     def _saved_facts(self) -> dict[str, Any]:
-        stale = not is_tracing() and (self.stale or not self.pipeline.intact)
-        return {"stale": True} if stale else {}
+        if not self._intact:
+            return {"weights": "those of another model"}
+        digest = self.pipeline.noted_weights() if self._watch is None else self._watch.digest
+        return {"weights": digest}
 
     @classmethod
     def from_checkpoint(
@@ -166,10 +195,14 @@ class Wrapper(Part):
                 "file's weights were changed, calibrate again."
             )
         wrapper.bind_weights(record["weights"])
-        return wrapper
+        return wrapper.eval()
 
 
 def _watch_after_load(wrapper: Wrapper, incompatible_keys: Any) -> None:
-    facts = wrapper.facts
-    wrapper.bind_weights()
-    wrapper.facts = facts
+    facts, wrapper.facts = wrapper.facts, {}
+    if facts:  # else a partial load brought no header, and the old watch goes on
+        wrapper._watch = None if facts["weights"] is None else WeightWatch(facts["weights"])
+        wrapper._bound_revision = wrapper.pipeline.revision
+        wrapper.pipeline.to(device_of(wrapper.model))
+    if wrapper._watch is not None:
+        wrapper._watch.changed(wrapper.model)  # hashes now, and not at the first prediction

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 BatchFn = Callable[[Any], Any]
 
@@ -35,6 +36,9 @@ def _map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
         value = torch.from_numpy(value.copy())
     if isinstance(value, Mapping):
         return {key: _map_tensors(item, function) for key, item in value.items()}
+    if isinstance(value, PackedSequence):  # its batch_sizes must stay on the CPU
+        data, _, *orders = (_map_tensors(field, function) for field in value)
+        return PackedSequence(data, value.batch_sizes, *orders)
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         return type(value)(*(_map_tensors(item, function) for item in value))
     if isinstance(value, list | tuple):
@@ -92,6 +96,9 @@ class Unpacker:
             raise self._unreadable(
                 batch, f"both {targets[0]!r} and {targets[1]!r} may be the target"
             )
+        if self.batch_fn is None and "weights" in entries and "inputs" not in entries:
+            reason = "its 'weights' may be for the loss, or for calibration under a shift"
+            raise self._unreadable(batch, reason)
         parts = {key: entries.pop(key) for key in _EXTRA_KEYS if key in entries}
         parts["target"] = entries.pop(targets[0]) if targets else None
         if self.batch_fn is not None and "inputs" in entries and len(entries) > 1:

@@ -11,6 +11,7 @@ from .._core.checks import check_integer, check_not_empty, check_rate, refuse_na
 from .._core.errors import warn
 from .._core.regions import per_row
 from .._core.rows import Rows, learning_rows
+from ..conformal import RiskControl
 from ..conformal.base import TUNING_SHARE
 from .loaders import Loader, check_loader, share_rows
 from .pipeline import Pipeline
@@ -51,6 +52,25 @@ def check_loaders(pipeline: Pipeline, loader: Loader, head_loader: Loader | None
         )
 
 
+def _learning_share(pipeline: Pipeline, head_loader: Loader | None, options: FitOptions) -> float:
+    """The share of the calibration rows that is kept from the threshold."""
+    head = pipeline.head is not None and head_loader is None
+    if head or (pipeline.calibrator is not None and pipeline.calibrator.learns):
+        return options.learn_share or LEARN_SHARE
+    tunes = pipeline.rule is not None and pipeline.rule.score.learns
+    return (options.learn_share or TUNING_SHARE) if tunes else 0.0
+
+
+def check_row_count(
+    pipeline: Pipeline, rows: int, head_loader: Loader | None, options: FitOptions
+) -> None:
+    """Refuse, before any work, a number of rows with which the rule cannot be fitted."""
+    if isinstance(pipeline.rule, RiskControl):
+        share = _learning_share(pipeline, head_loader, options)
+        learning = learning_rows(rows, share) if share else 0
+        pipeline.rule.check_reachable(rows - learning)
+
+
 def fit_pipeline(
     pipeline: Pipeline,
     reader: Reader,
@@ -73,6 +93,7 @@ class _Fit:
         self, pipeline: Pipeline, reader: Reader, loader: Loader, options: FitOptions
     ) -> None:
         self.pipeline, self.reader, self.loader, self.options = pipeline, reader, loader, options
+        self._dtype: str | None = None
 
     def run(self, head_loader: Loader | None) -> None:
         pipeline, rule = self.pipeline, self.pipeline.rule
@@ -80,22 +101,20 @@ class _Fit:
             lessons = self._sample(head_loader, "Reading the head's rows")
             self.reader.everyone(lambda: pipeline.fit_head(lessons.up_to()))
         head = pipeline.head is not None and head_loader is None
-        calibrator = pipeline.calibrator is not None and pipeline.calibrator.learns
         if rule is None:
             sample = self._sample(self.loader)
             self.reader.everyone(lambda: pipeline.learn(sample.up_to(), head=False))
         else:
-            if head or calibrator or rule.score.learns:
-                share = self.options.learn_share or (
-                    LEARN_SHARE if head or calibrator else TUNING_SHARE
-                )
+            if share := _learning_share(pipeline, head_loader, self.options):
                 evidence = self._learn_then_score(share, head)
             else:
                 found = self._over(self.loader, self._evidence)
                 evidence = [rows for chunks in found for rows in chunks]
             check_not_empty(sum(map(len, evidence)))
             self.reader.everyone(lambda: rule.calibrate(Rows.join(evidence).in_order()))
-        pipeline.facts = {**pipeline.facts, "fitted": True}
+        dtypes = self.reader.everyone(lambda: self._dtype)  # a process without rows has none
+        dtype = None if rule is None else next(filter(None, dtypes))
+        pipeline.facts = {**pipeline.facts, "dtype": dtype}
 
     def _over(
         self,
@@ -108,6 +127,7 @@ class _Fit:
             for number, rows in enumerate(stream):
                 if inspect and number == 0:
                     self.pipeline.inspect(rows)
+                    self._dtype = str(rows.output.dtype)
                 with rows.numbered():  # here, since a sample may drop the row
                     refuse_nan(rows.output, "The output")
                     refuse_nan(rows.target, "target")

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from .._core.checks import check_instance, check_not_empty
 from .._core.errors import NotFittedError, StaleCalibrationError
-from .._core.networks import WeightWatch
 from .._core.regions import per_row
+from .._core.weights import WeightWatch, fingerprint
 from ..resampling import JackknifePlus, Resampler, Ridge
 from .batches import BatchFn
 from .loaders import Loader, check_loader
@@ -62,7 +62,7 @@ class LastLayerModel:
         self.method.fit(
             *(torch.cat([getattr(r, part) for r in chunks]) for part in ("output", "target"))
         )
-        self._watch = WeightWatch(self.model)
+        self._watch = WeightWatch(fingerprint(self.model), self.model)
         return self
 
     @torch.no_grad()

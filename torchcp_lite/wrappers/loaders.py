@@ -25,12 +25,18 @@ def check_loader(loader: Any, name: str) -> None:
         )
 
 
+def detached(loader: Loader) -> Loader:
+    """A DataLoader with workers of its own: starting persistent ones changes its later draws."""
+    if isinstance(loader, DataLoader):
+        loader = copy.copy(loader)
+        loader._iterator = None
+    return loader
+
+
 @contextmanager
 def replayed(loader: Loader, seed: int) -> Iterator[Loader]:
     """``loader`` in the same order every time, with every generator left as it was."""
-    if isinstance(loader, DataLoader):
-        loader = copy.copy(loader)
-        loader._iterator = None  # starting its persistent workers would change its later draws
+    loader = detached(loader)
     batch_sampler = getattr(loader, "batch_sampler", None)
     holders = (
         loader,
@@ -53,21 +59,26 @@ def share_rows(first: Any, second: Any) -> bool:
         return True
     if not (isinstance(first, DataLoader) and isinstance(second, DataLoader)):
         return False
-    (source, rows), (other_source, other_rows) = _source_rows(first), _source_rows(second)
-    return source is other_source and not rows.isdisjoint(other_rows)
+    if _root(first.dataset) is not _root(second.dataset):
+        return False
+    return bool(np.isin(_root_rows(first), _root_rows(second)).any())
 
 
-def _source_rows(loader: DataLoader[Any]) -> tuple[Any, set[int]]:
+def _root(dataset: Any) -> Any:
+    return _root(dataset.dataset) if isinstance(dataset, Subset) else dataset
+
+
+def _root_rows(loader: DataLoader[Any]) -> np.ndarray[Any, Any]:
     dataset: Any = loader.dataset
     batches = loader.batch_sampler
     sampler = loader.sampler if batches is None else getattr(batches, "sampler", None)
+    rows: np.ndarray[Any, Any] = np.arange(0)  # an unknown sampler may pick anything
     if isinstance(dataset, IterableDataset):
-        return dataset, {0}
-    rows: Iterable[int] = ()  # an unknown sampler may pick anything
+        return np.arange(1)
     if isinstance(sampler, SubsetRandomSampler):
-        rows = sampler.indices
+        rows = np.asarray(sampler.indices, dtype=np.int64)
     elif type(sampler).__name__ in ("SequentialSampler", "RandomSampler", "DistributedSampler"):
-        rows = range(len(dataset))
+        rows = np.arange(len(dataset))
     while isinstance(dataset, Subset):
-        rows, dataset = [dataset.indices[row] for row in rows], dataset.dataset
-    return dataset, {int(row) for row in rows}
+        rows, dataset = np.asarray(dataset.indices, dtype=np.int64)[rows], dataset.dataset
+    return rows

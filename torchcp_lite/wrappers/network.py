@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._core.networks import eval_mode, plain_name
+from .._core.networks import eval_mode
 from .._core.tensors import is_tracing
+from .._core.weights import plain_name
 from .batches import outline
 
 OutputFn = Callable[..., Any]

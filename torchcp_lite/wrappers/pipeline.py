@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_instance
-from .._core.errors import CalibrationWarning, NoRowsError, StaleCalibrationError
+from .._core.errors import CalibrationWarning, NoRowsError
 from .._core.logits import check_probabilities, to_probs, unchecked_logits, warn_if_probabilities
 from .._core.rows import Rows
 from .._core.state import Part
 from .._core.tensors import as_tensor, on_device_of, widen
 from ..calibration import Calibrator
-from ..conformal import Rule
+from ..conformal import Rule, SplitConformal
 from ..heads import QuantileHead
 from ..scores import CQR, MultiLabel, RegressionScore, SetScore
 from .network import Network, Ran
@@ -72,13 +72,22 @@ class Pipeline(Part):
         """Whether no part was fitted or loaded elsewhere since :meth:`seal`."""
         return self._revisions is None or self._revisions == [p.revision for p in self.parts()]
 
-    def require_intact(self) -> None:
-        """Refuse parts that were refitted behind this pipeline's back."""
-        if not self.intact:
-            raise StaleCalibrationError(
-                "The rule, calibrator or head was fitted again elsewhere, so it no longer belongs "
-                "to this model. Give each wrapper or callback objects of its own, and fit again."
-            )
+    def note_weights(self, digest: str | None) -> None:
+        """Mark the parts with their model's fingerprint, in case another wrapper is given them."""
+        for part in self.parts():
+            part.made_with = (part.revision, digest) if digest and part.fitted else None
+
+    def noted_weights(self) -> str | None:
+        """The fingerprint of the weights that some wrapper fitted the parts to, if one did."""
+        marks = [(part.revision, part.made_with) for part in self.parts()]
+        return next((mark[1] for revision, mark in marks if mark and mark[0] == revision), None)
+
+    def rule_options(self, groups: Any, weights: Any) -> dict[str, Any]:
+        """What the rule takes of a batch. Groups that its fit lacked are for the metrics alone."""
+        grouped = isinstance(self.rule, SplitConformal) and bool(self.rule.groups)
+        return (
+            {} if self.rule is None else {"groups": groups if grouped else None, "weights": weights}
+        )
 
     def run(self, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ran:
         """Run the network, with features if the head needs them."""

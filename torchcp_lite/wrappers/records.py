@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .._core.networks import plain_name
 from .._core.settings import describe, first_difference, rebuild
 from .._core.state import FORMAT_VERSION, check_format, read_header
+from .._core.weights import plain_name
 from .pipeline import Pipeline
 
 Record = dict[str, Any]
