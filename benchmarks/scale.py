@@ -36,7 +36,7 @@ class Repeated:
 def stream_fit(rows: int, classes: int, calibrate: bool) -> Callable[[], object]:
     calibrator = cp.TemperatureScaling() if calibrate else None
     wrapped = cp.ConformalModel(nn.Identity(), cp.SplitConformal(cp.APS()), calibrator=calibrator)
-    stream = Repeated(rows, classes)
+    stream = Repeated(rows, classes, batch=250 if classes <= 1000 else 32)
     return lambda: wrapped.fit(stream, progress=False)(next(iter(stream))[0])
 
 
@@ -170,7 +170,7 @@ def callback_row(net: nn.Module) -> list[str]:
         def test_step(self, batch: list[torch.Tensor], index: int) -> None:
             self.log("loss", nn.functional.cross_entropy(self(batch[0]), batch[1]))
 
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").setLevel(logging.ERROR)
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     rows, calibration = (
         DataLoader(TensorDataset(torch.randn(n, 3, 224, 224), torch.randint(1000, (n,))), 32)
         for n in (256, 32)

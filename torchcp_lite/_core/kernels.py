@@ -1,7 +1,7 @@
 """Array routines with a fast form for the CPU and a plain one for compilers and GPUs."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -26,19 +26,26 @@ def row_slices(rows: int, values_per_row: int, budget: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, rows, step))
 
 
-def map_rows(function: Callable[..., Tensor], first: Tensor, *others: Tensor) -> Tensor:
-    """``function(first, *others)`` for a function that treats rows apart, chunk by chunk."""
-    if is_tracing() or first.numel() <= chunk_values(first.device):
-        return function(first, *others)
-    rows = first.shape[0]
+def assemble(pieces: Iterable[tuple[slice, Tensor]], rows: int) -> Tensor:
+    """One tensor from its slices. Unlike ``cat`` it keeps no piece, so memory stays flat."""
     result = None
-    for part in row_slices(rows, first.numel() // rows, chunk_values(first.device)):
-        piece = function(first[part], *(other[part] for other in others))
+    for part, piece in pieces:
         if result is None:
             result = piece.new_empty((rows, *piece.shape[1:]))
         result[part] = piece
     assert result is not None
     return result
+
+
+def map_rows(
+    function: Callable[..., Tensor], first: Tensor, *others: Tensor, chunks_at_once: int = 1
+) -> Tensor:
+    """``function(first, *others)`` for a function that treats rows apart, chunk by chunk."""
+    if is_tracing() or first.numel() <= (budget := chunks_at_once * chunk_values(first.device)):
+        return function(first, *others)
+    rows = first.shape[0]
+    parts = row_slices(rows, first.numel() // rows, budget)
+    return assemble(((p, function(first[p], *(o[p] for o in others))) for p in parts), rows)
 
 
 def for_reducing(values: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from .randomness import row_uniforms
 from .tensors import ArrayLike, as_tensor
 
 _TENSORS = ("output", "target", "weights", "features")
+_LARGEST_CHUNK = 1 << 20  # values
 
 
 @dataclass(frozen=True)
@@ -127,6 +128,20 @@ class Rows:
             problem, count, first, remedy = error.args
             error.args = (problem, count, int(self.index[first]), remedy)
             raise
+
+
+def pile(chunks: list[Rows], rows: Rows) -> None:
+    """Append ``rows``, and merge chunks of like size, so that few allocations stay alive.
+
+    One small survivor for each batch would keep the allocator from reusing that batch's memory.
+    """
+    chunks.append(rows)
+    while len(chunks) > 1 and len(chunks[-2]) <= 2 * len(chunks[-1]):
+        last_two = chunks[-2:]
+        values = sum(len(chunk) * chunk.values_per_row for chunk in last_two)
+        if values > _LARGEST_CHUNK or not Rows.alike(*last_two):
+            return
+        chunks[-2:] = [Rows.join(last_two)]
 
 
 def split_keys(seed: int, index: Tensor) -> Tensor:

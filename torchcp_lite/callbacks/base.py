@@ -5,8 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
-import lightning.pytorch
-import pytorch_lightning
 import torch
 from lightning.pytorch import LightningModule, Trainer
 from torch import nn
@@ -20,6 +18,7 @@ from ..wrappers.loaders import Loader, share_rows
 from ..wrappers.network import OutputFn
 from ..wrappers.pipeline import Pipeline
 from ..wrappers.records import Record, state_key
+from .both_packages import Callback
 from .checkpoints import CheckpointFile, SaveLog, weights_restored
 from .data import NO_DATA, Found, find_calibration_rows, find_training_rows, loaders_in, one_loader
 from .dealing import is_indexed
@@ -30,8 +29,8 @@ from .reader import TrainerReader, evaluating
 from .testing import report_test
 
 
-class PipelineCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
-    """What both callbacks do. It has both bases, so that either package's CLI accepts it."""
+class PipelineCallback(Callback):
+    """What both callbacks do."""
 
     def __init__(
         self,

@@ -1,13 +1,13 @@
 """Jackknife+ and CV+."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._core.kernels import kth_smallest, row_slices
+from .._core.kernels import assemble, kth_smallest, row_slices
 from .._core.logits import check_same_classes, class_count
 from .._core.randomness import prediction_uniforms
 from .._core.rows import Rows
@@ -141,22 +141,21 @@ class CVPlus(Resampler):
     ) -> Tensor:
         """Intervals ``(N, 2)`` or ``(N, D, 2)``, or bool sets ``(N, K)``."""
         table = self._new_rows(x)
-        rank, count = self._rank(len(self._scores), alpha), row_count(table)
+        rank = self._rank(len(self._scores), alpha)
         if not self._regression:
             return on_device_of(x, self._sets(table, rank, u))
-        chunks = [self._intervals(part, rank) for part in self._chunks(table, count)]
-        return on_device_of(x, torch.cat(chunks))
+        return on_device_of(x, self._in_chunks(table, lambda part: self._intervals(part, rank)))
 
-    def _chunks(self, table: Table, count: int) -> Iterator[Table]:
-        parts = list(row_slices(max(1, count), self._scores.numel(), PAIRS_AT_ONCE))
-        rows = torch.arange(count)
-        return (take(table, rows[part]) for part in self._with_progress(parts, "chunk"))
+    def _in_chunks(self, table: Table, function: Callable[[Table], Tensor]) -> Tensor:
+        rows = torch.arange(row_count(table))
+        parts = list(row_slices(max(1, len(rows)), self._scores.numel(), PAIRS_AT_ONCE))
+        pieces = ((p, function(take(table, rows[p]))) for p in self._with_progress(parts, "chunk"))
+        return assemble(pieces, len(rows))
 
     def predict(self, x: ArrayLike) -> Tensor:
         """The mean output of the folds' models."""
         table = self._new_rows(x)
-        parts = self._chunks(table, row_count(table))
-        mean = torch.cat([self._refits.stacked(part).double().mean(dim=1) for part in parts])
+        mean = self._in_chunks(table, lambda part: self._refits.stacked(part).double().mean(dim=1))
         return on_device_of(x, mean if self._float64 and self._regression else mean.float())
 
     def _intervals(self, table: Table, rank: int) -> Tensor:
@@ -168,10 +167,9 @@ class CVPlus(Resampler):
         )
         undefined = ~(lower.sum(dim=-1) + upper.sum(dim=-1)).isfinite() | ~(scale.amin(dim=-1) > 0)
         if len(self._sizes) < n:
-            sizes = torch.tensor(self._sizes, device=lower.device)
-            lower, upper, scale = (
-                t.repeat_interleave(sizes, dim=-1) for t in (lower, upper, scale)
-            )
+            fold = torch.repeat_interleave(torch.tensor(self._sizes, device=lower.device))
+            fold = fold.expand(*lower.shape[:-1], n)
+            lower, upper, scale = (side.gather(-1, fold) for side in (lower, upper, scale))
         scores = self._scores.to(lower.device).movedim(0, -1)
         below, above = scores.unbind(dim=-2) if self.score.tails == 2 else (scores, scores)
         if rank > n:

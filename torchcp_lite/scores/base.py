@@ -83,6 +83,8 @@ class ClassScore(SetScore):
     To write your own, define :meth:`all_scores`; the other two hooks are there for speed.
     """
 
+    _chunks_at_once = 1
+
     def all_scores(self, logits: Tensor, u: Tensor) -> Tensor:
         """``(M, K)`` scores of every class. ``u`` is ``(M, 1)``, and 1 unless ``randomized``."""
         raise NotImplementedError(f"{type(self).__name__} must define all_scores(logits, u).")
@@ -138,6 +140,7 @@ class ClassScore(SetScore):
             classes_last(logits),
             _for_each_position(draws[:, None], logits),
             *others,
+            chunks_at_once=self._chunks_at_once,
         )
         return classes_second(result, logits)
 

@@ -22,6 +22,8 @@ class LAC(ClassScore):
         tensor([[ True,  True, False]])
     """
 
+    _chunks_at_once = 2  # it works in float32, where the others take float64
+
     def all_scores(self, logits: Tensor, u: Tensor) -> Tensor:
         gaps = top_gaps(logits)
         return _top_score(gaps) - gaps

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core.checks import check_integer, check_not_empty, check_rate, refuse_nan
 from .._core.errors import warn
 from .._core.regions import per_row
-from .._core.rows import Rows, learning_rows
+from .._core.rows import Rows, learning_rows, pile
 from ..conformal import RiskControl
 from ..conformal.base import TUNING_SHARE
 from .loaders import Loader, check_loader, share_rows
@@ -139,7 +139,10 @@ class _Fit:
         )
 
     def _evidence(self, stream: Iterable[Rows]) -> list[Rows]:
-        return [self.pipeline.evidence(rows) for rows in stream if len(rows)]
+        chunks: list[Rows] = []
+        for rows in filter(len, stream):
+            pile(chunks, self.pipeline.evidence(rows))
+        return chunks
 
     def _sample(self, loader: Loader, stage: str = "Calibrating") -> Sample:
         pipeline = self.pipeline

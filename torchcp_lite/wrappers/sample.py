@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core.randomness import shuffled
-from .._core.rows import Rows, split_keys
+from .._core.rows import Rows, pile, split_keys
 
 _FEWEST_IMAGES = 256  # a sample of dense outputs is spread over at least this many
 
@@ -52,7 +52,7 @@ class Sample:
             kept = self.reduced(rows.take(self.keys(rows) < self._cutoff))
             self.thinned |= kept.values_per_row < rows.values_per_row
             if len(kept):
-                self.chunks.append(kept.to("cpu"))
+                pile(self.chunks, kept.to("cpu"))
                 self._values += len(kept) * kept.values_per_row
             if self._values > 1.1 * self.max_values:
                 self._shrink()
@@ -78,10 +78,11 @@ class Sample:
         fitting = max(2, int((sizes[order].cumsum(dim=0) <= self.max_values).sum()))
         if fitting < len(ordered):
             self._cutoff = min(self._cutoff, float(ordered[fitting]))
-        for place, key in enumerate(keys):  # one at a time, so that memory never doubles
-            if (key >= self._cutoff).any():
-                self.chunks[place] = self.chunks[place].take(key < self._cutoff)
-        self.chunks = [chunk for chunk in self.chunks if len(chunk)]
+        waiting, self.chunks = self.chunks, []
+        for key in keys:  # one at a time, so that memory never doubles
+            chunk, stays = waiting.pop(0), key < self._cutoff
+            if stays.any():
+                pile(self.chunks, chunk if stays.all() else chunk.take(stays))
         self._values = sum(len(chunk) * chunk.values_per_row for chunk in self.chunks)
 
     def highest_key(self, count: int) -> float:

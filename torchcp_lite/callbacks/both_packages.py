@@ -1,0 +1,17 @@
+"""A base class that ``lightning`` and ``pytorch_lightning`` both take for their own callback."""
+
+import sys
+
+from lightning_utilities.core import rank_zero
+
+# Importing either package reroutes the other's messages to its own logger; undo that.
+_users_logger = rank_zero.log if {"lightning", "pytorch_lightning"} & set(sys.modules) else None
+
+import pytorch_lightning  # noqa: E402, I001
+import lightning.pytorch  # noqa: E402
+
+rank_zero.log = _users_logger or rank_zero.log
+
+
+class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    """Either package's LightningCLI accepts it."""
