@@ -1,4 +1,4 @@
-# The digits classifier of the examples. Stack one or more of the other files on it:
+# The digits classifier of the examples. Stack a calibrator's file, a score's, or one of each:
 #   python examples/cli.py fit -c configs/base.yaml -c configs/aps.yaml
 seed_everything: 0
 trainer:

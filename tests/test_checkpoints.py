@@ -36,8 +36,6 @@ def assert_carries_its_own(path):
 
 
 def ema():
-    if not hasattr(lc, "WeightAveraging"):
-        pytest.skip("this Lightning has no WeightAveraging")
     return lc.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.9))
 
 

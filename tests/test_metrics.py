@@ -105,6 +105,11 @@ def test_rounded_probabilities_are_accepted():
     assert m.log_loss([1.00001], [1]) == 0
 
 
+def test_probabilities_given_as_logits_warn():
+    with pytest.warns(cp.CalibrationWarning, match="from_logits=False"):
+        m.brier_score(PROBS, LABELS, from_logits=True)
+
+
 def brute_ece(stated, outcomes, cell, norm):
     gaps = [
         (np.mean(cell == c), abs(stated[cell == c].mean() - outcomes[cell == c].mean()))
@@ -231,6 +236,7 @@ def test_a_collection_keeps_metrics_apart_that_agree_on_the_first_batch():
         (lambda: m.brier_score(LOGITS, LABELS), "from_logits=True"),
         (lambda: m.brier_score(LOGITS.sigmoid(), LABELS), "multilabel=True"),
         (lambda: m.log_loss([0.5, math.nan], [0, 1]), "NaN in 1 row"),
+        (lambda: m.log_loss(LABELS, PROBS), "swapped"),
         (lambda: m.log_loss(PROBS[:0], LABELS[:0]), "no rows"),
         (lambda: m.coverage(PROBS, LABELS), "must be bool"),
         (lambda: m.coverage(INTERVALS, INTERVALS), r"expected \(120,\)"),

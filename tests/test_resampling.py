@@ -11,6 +11,7 @@ from sklearn import linear_model
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.datasets import load_iris
 from sklearn.model_selection import KFold, LeaveOneOut, ShuffleSplit, StratifiedKFold
+from sklearn.neighbors import KNeighborsClassifier
 from sklearn.svm import LinearSVC
 from torch import nn
 
@@ -237,6 +238,18 @@ def test_data_frames_reach_the_learner_and_a_fold_may_lack_a_class():
         assert method.fit(x, y)(new).tolist() == [[True, False, False]] * 2
 
 
+def test_a_multilabel_estimator_is_calibrated_label_by_label():
+    x = torch.randn(300, 2)
+    y, folds, learner = (
+        x + torch.randn(300, 2) > 0,
+        torch.arange(300) % 3,
+        cp.SklearnLearner(KNeighborsClassifier(99)),
+    )
+    both = cp.CrossCalibrated(learner, cp.PlattScaling(multilabel=True), folds=folds).fit(x, y)
+    first = cp.CrossCalibrated(learner, cp.PlattScaling(), folds=folds).fit(x, y[:, 0])
+    torch.testing.assert_close(both.predict_proba(x)[:, 0], first.predict_proba(x)[:, 1])
+
+
 def test_a_lightning_module_is_a_learner():
     x = torch.randn(60, 3)
     y, state = x[:, 0] + 0.1 * torch.randn(60), torch.get_rng_state()
@@ -285,6 +298,18 @@ def never(x, y):
         (lambda x, y: cp.CVPlus(never, score=cp.RAPS("auto")), "none to spare"),
         (lambda x, y: cp.CVPlus(never).fit(x, y[1:]), "24 rows but y has 23"),
         (lambda x, y: cp.CVPlus(never)(x), "not fitted"),
+        (
+            lambda x, y: cp.CVPlus(cp.Ridge()).fit(pd.DataFrame(x), y)(
+                pd.DataFrame(x).iloc[:, ::-1]
+            ),
+            "same order",
+        ),
+        (
+            lambda x, y: cp.CrossCalibrated(cp.SklearnLearner(LinearSVC()), cp.PlattScaling()).fit(
+                x, x[:, 0].sign()
+            ),
+            "pass y > 0",
+        ),
         (lambda x, y: cp.CVPlus(lambda a, b: SHARED.fit(a, b).predict).fit(x, y), "a new model"),
         (lambda x, y: cp.JackknifePlus(cp.Ridge(0)).fit(torch.randn(24, 50), y), "larger penalty"),
     ],

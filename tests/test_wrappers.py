@@ -194,6 +194,11 @@ def test_usual_batches_are_read_with_a_last_batch_of_one_row(model, pack, batch_
     assert wrapped.rule.threshold == cp.SplitConformal(cp.LAC()).fit(logits, labels).threshold
 
 
+def test_numpy_inputs_are_taken_at_prediction_too():
+    wrapped = conformal(classifier_net()).fit([(X.numpy(), Y.numpy())])
+    torch.testing.assert_close(wrapped(X.numpy()), wrapped(X))
+
+
 def test_groups_and_weights_travel_with_their_rows():
     logits, labels = calibrated_logits(400, 3)
     extras = {"groups": ["ab"[i % 3 == 0] for i in range(400)], "weights": 0.5 + torch.rand(400)}
@@ -269,6 +274,15 @@ def with_head():
         (lambda: conformal(nn.LSTM(4, 3)).fit(loader(X, Y)), "def output_fn"),
         (lambda: conformal(nn.Identity()).fit(ROWS), "Wrap a data set in a DataLoader"),
         (lambda: conformal(nn.Identity()).fit([]), "no rows"),
+        (lambda: conformal(nn.Identity()).fit((X, Y)), r"\[\(x, y\)\] is one batch"),
+        (
+            lambda: conformal(nn.Identity()).fit([{"image": X, "label": Y, "site": Y}]),
+            r"batch\['image'\], batch\['label'\]",
+        ),
+        (
+            lambda: conformal(nn.Identity(), output_fn=lambda m, x: (x.sum(), x)).fit([(X, Y)]),
+            r"kwargs\)\[1\]",
+        ),
         (lambda: conformal(nn.Identity()).fit([{"x": X, "y": Y, "weights": Y}]), "for the loss"),
         (lambda: conformal(nn.Identity())(X), "not fitted"),
         (

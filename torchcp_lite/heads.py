@@ -77,7 +77,8 @@ class QuantileHead(Part):
 
     Args:
         in_features: The width of its input, if you train it yourself.
-        quantiles: The levels. CQR uses the first and last; alpha/2 and 1 − alpha/2 suit it best.
+        quantiles: The levels; alpha/2 and 1 − alpha/2 suit CQR best. As ``head=``, the first
+            and last are used.
         n_targets: D, if you train it yourself.
         layer: As ``head=``, the name of the submodule whose input is the features. By default
             the last ``nn.Linear`` that runs.

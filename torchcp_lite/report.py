@@ -11,6 +11,7 @@ from ._core.checks import check_integer, check_not_empty, check_rate
 from ._core.drawing import new_axes
 from ._core.isotonic import pool, tally
 from ._core.labelled import Labelled
+from ._core.logits import warn_if_probabilities
 from ._core.tensors import ArrayLike
 from .metrics import brier_score, log_loss
 from .metrics.curve import Curve, draw_curves
@@ -146,6 +147,8 @@ def _examine(
     seed: int,
 ) -> tuple[SplitReport, Curve]:
     data = forecasts.read(prediction, target).pooled()
+    if forecasts.from_logits and data.sigmoid:
+        warn_if_probabilities(data.values)
     stated, outcomes = forecasts.all_pairs(data)
     check_not_empty(len(stated))
     slices = bin_sums(stated[:, None], outcomes[:, None], equal_width_edges(n_bins * _SLICES))

@@ -57,7 +57,7 @@ def check_integer(value: Any, name: str, least: int | None = None) -> int:
 
 def check_choice(value: str, name: str, choices: tuple[str, ...]) -> str:
     """One of a few words."""
-    if value not in choices:
+    if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
     return value
 

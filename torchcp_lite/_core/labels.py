@@ -33,6 +33,8 @@ def _without_unit_axis(shape: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _shape_remedy(labels: Tensor, output: Tensor, multilabel: bool) -> str:
+    if labels.ndim > output.ndim and labels.is_floating_point():
+        return "Are the arguments swapped? The output comes first."
     if multilabel:
         return "Multi-label targets hold a 0 or 1 for each output."
     if labels.shape == output.shape:
@@ -53,7 +55,7 @@ def _check_label_values(labels: Tensor, classes: int, ignore_index: int | None) 
         refuse_rows(
             labels != labels.round(),
             "target is fractional",
-            "Expected class indices; for regression use the Residual or CQR score.",
+            "Expected class indices, after the output. For regression use Residual or CQR.",
         )
     low, high = labels.amin().item(), labels.amax().item()
     if low >= 0 and high < classes:
@@ -68,7 +70,7 @@ def _check_label_values(labels: Tensor, classes: int, ignore_index: int | None) 
     refuse_rows(
         map_rows(outside, labels),
         f"target ranges from {low:g} to {high:g}, outside the classes 0 to {classes - 1},",
-        "Count classes from 0, and mark unlabelled positions with ignore_index.",
+        "Count classes from 0. Drop unlabelled rows, or pass ignore_index where that is an option.",
     )
 
 

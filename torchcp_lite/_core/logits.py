@@ -119,6 +119,6 @@ def warn_if_probabilities(logits: Tensor, multilabel: bool = False) -> None:
         suspicious = ((head.sum(dim=1) - 1).abs() <= _SUM_SLACK).all()
     if suspicious:
         warn(
-            "These logits look like probabilities. If the model ends in a softmax or sigmoid, "
-            "convert with to_logits(probs), or pass from_logits=False to the wrapper or callback."
+            "These logits look like probabilities. If they are, convert with to_logits(probs), or "
+            "pass from_logits=False to the wrapper, callback or metric."
         )

@@ -22,7 +22,7 @@ from .._core.tensors import ArrayLike, as_tensor
 from ..conformal.quantiles import cell_ranks
 from ..scores import RegressionScore, Residual, Score
 from .ridge import Ridge
-from .tables import Table, as_table, row_count
+from .tables import Table, as_table, column_names, row_count
 
 Predictor = Callable[[Any], Any]
 Learner = Callable[[Any, Any], Predictor]
@@ -45,7 +45,8 @@ class Refitter(ABC):
         ):
             raise TypeError(
                 f"learner must be a function learner(x, y) that returns a predictor, got "
-                f"{learner!r}. Use Ridge(), SklearnLearner(estimator) or LightningLearner(...)."
+                f"{learner!r} from {type(learner).__module__}. Use torchcp_lite.Ridge(),"
+                " SklearnLearner(estimator) or LightningLearner(...)."
             )
         self.learner, self.progress = learner, progress
         self.max_refits = check_integer(max_refits, "max_refits", 1)
@@ -66,12 +67,17 @@ class Refitter(ABC):
         check_not_empty(len(target))
         refuse_non_finite(target, "y")
         self._fit(x, y, target)
-        self._fitted = True
+        self._fitted, self._columns = True, column_names(x)
         return self
 
     def _new_rows(self, x: ArrayLike) -> Table:
         if not self._fitted:
             raise NotFittedError(f"This {type(self).__name__} is not fitted. Call fit(x, y) first.")
+        if (columns := column_names(x)) and self._columns and columns != self._columns:
+            raise ValueError(
+                f"x has the columns {columns}, but fit saw {self._columns}. Pass the same columns, "
+                "in the same order."
+            )
         return as_table(x, "x")
 
     def _allow(self, refits: int, cheaper: str) -> None:

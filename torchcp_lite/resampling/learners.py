@@ -51,6 +51,14 @@ def _sklearn_outputs(fitted: Any, x: Any) -> Tensor:
     x = _for_sklearn(x)
     if not hasattr(fitted, "classes_"):
         return as_tensor(fitted.predict(x), "The estimator's output")
+    if isinstance(fitted.classes_, list):  # multi-label, with a table of two classes for each label
+        tables = zip(fitted.predict_proba(x), fitted.classes_, strict=True)
+        return to_logits(np.stack([p @ (k == 1) for p, k in tables], axis=1), multilabel=True)
+    columns = as_tensor(fitted.classes_, "y")
+    if columns.long().min() < 0:
+        raise ValueError(
+            f"y has the labels {columns.tolist()}; expected 0 to K − 1. For −1 and +1, pass y > 0."
+        )
     if hasattr(fitted, "predict_proba"):
         logits = (
             to_logits(fitted.predict_proba(x))
@@ -60,9 +68,8 @@ def _sklearn_outputs(fitted: Any, x: Any) -> Tensor:
     else:
         logits = as_tensor(fitted.decision_function(x), "The estimator's output")
         logits = torch.stack([torch.zeros_like(logits), logits], 1) if logits.ndim == 1 else logits
-    columns = torch.from_numpy(np.asarray(fitted.classes_).astype(np.int64))
     full = logits.new_full((len(logits), max(2, int(columns.max()) + 1)), -torch.inf)
-    return full.index_copy(1, columns, logits)
+    return full.index_copy(1, columns.long(), logits)
 
 
 class LightningLearner:
@@ -102,7 +109,9 @@ class LightningLearner:
                     "make_module returned a module that has been trained, and so has seen the "
                     "held-out rows. It must build a new one at each call."
                 )
-            data = TensorDataset(_for_module(x, "x", module), _for_module(y, "y", module))
+            target = _for_module(y, "y", module)
+            target = target if target.is_floating_point() else target.long()
+            data = TensorDataset(_for_module(x, "x", module), target)
             self.make_trainer().fit(module, DataLoader(data, self.batch_size, shuffle=True))
         return functools.partial(_module_outputs, module, self.batch_size)
 

@@ -34,6 +34,11 @@ def row_count(table: Table) -> int:
     return len(table) if isinstance(table, list) else int(table.shape[0])
 
 
+def column_names(table: Table) -> list[Any]:
+    """A data frame's columns; nothing for other tables."""
+    return list(getattr(table, "columns", ()))
+
+
 def take(table: Table, index: Tensor) -> Table:
     """The rows at a CPU index."""
     if isinstance(table, list):

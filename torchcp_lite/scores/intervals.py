@@ -52,7 +52,8 @@ class RegressionScore(Score):
             raise ValueError(
                 f"{type(self).__name__} expects an output of shape (N, 2) or (N, D, 2), {meaning}, "
                 f"but got {tuple(output.shape)}. For a point prediction use Residual(), or CQR() "
-                "with head=QuantileHead(); for class logits use LAC() or APS()."
+                "with head=QuantileHead(); for class logits use LAC() or APS(); of more than two "
+                "quantiles pass output[..., [0, -1]]."
             )
         return output[..., 0], output[..., 1]
 

@@ -17,7 +17,7 @@ from .._core.weights import WeightWatch, fingerprint
 from ..calibration import Calibrator
 from ..conformal import AdaptiveConformal, Rule
 from ..heads import QuantileHead
-from .batches import BatchFn
+from .batches import BatchFn, from_array
 from .fitting import MAX_VALUES, FitOptions, fit_pipeline
 from .loaders import Loader
 from .network import Network, OutputFn, Ran
@@ -121,6 +121,9 @@ class Wrapper(Part):
                 "with, so the calibration does not hold. Call fit again. (To change their dtype, "
                 "cast the whole fitted wrapper.)"
             )
+        if not is_tracing():  # NumPy arrays are taken here as they are in batches
+            inputs = tuple(from_array(value, self.model) for value in inputs)
+            model_kwargs = {k: from_array(v, self.model) for k, v in model_kwargs.items()}
         ran = self.pipeline.run(Network(self.model, self.output_fn), inputs, model_kwargs)
         half = ran.output.dtype in (torch.float16, torch.bfloat16)
         fitted_in = self.pipeline.facts.get("dtype")

@@ -5,9 +5,11 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
+
+from .._core.networks import device_of
+from .._core.tensors import as_tensor
 
 BatchFn = Callable[[Any], Any]
 
@@ -31,9 +33,15 @@ class Batch(NamedTuple):
         )
 
 
-def _map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+def from_array(value: Any, model: nn.Module | None = None) -> Any:
+    """A numeric NumPy array as a tensor, on the device of ``model``; anything else as it is."""
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        value = torch.from_numpy(value.copy())
+        return as_tensor(value.copy(), "The input").to(None if model is None else device_of(model))
+    return value
+
+
+def _map_tensors(value: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    value = from_array(value)
     if isinstance(value, Mapping):
         return {key: _map_tensors(item, function) for key, item in value.items()}
     if isinstance(value, PackedSequence):  # its batch_sizes must stay on the CPU
@@ -117,13 +125,14 @@ class Unpacker:
 
     @staticmethod
     def _unreadable(batch: Any, reason: str) -> ValueError:
-        keys: list[Any] = list(batch) if isinstance(batch, Mapping) and batch else [0, 1]
-        last = keys[-1] if isinstance(batch, Mapping) else 1
+        keys: list[Any] = list(batch) if isinstance(batch, Mapping) else [0, 1]
+        target = next((key for key in keys if key in (*_TARGET_KEYS, 1)), "<the target's key>")
+        inputs = next((key for key in keys if key != target), "<the input's key>")
         return ValueError(
             f"Cannot read the batch {outline(batch)}: {reason}. Pass a batch_fn that returns "
             '(inputs, target), or a mapping with "inputs", "target" and optionally "groups" and '
-            f'"weights":\n\n    def batch_fn(batch):\n        return batch[{keys[0]!r}], '
-            f"batch[{last!r}]"
+            f'"weights":\n\n    def batch_fn(batch):\n        return batch[{inputs!r}], '
+            f"batch[{target!r}]"
         )
 
 

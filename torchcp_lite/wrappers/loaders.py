@@ -18,6 +18,8 @@ Loader = Iterable[Any]
 def check_loader(loader: Any, name: str) -> None:
     """An iterable of batches, and not the data set or the arrays themselves."""
     is_data = isinstance(loader, Tensor | np.ndarray | Dataset | str)
+    if isinstance(loader, tuple | list) and loader:  # (x, y) itself, without the list around it
+        is_data = all(isinstance(item, Tensor | np.ndarray) for item in loader)
     if (is_data and not isinstance(loader, IterableDataset)) or not isinstance(loader, Iterable):
         raise TypeError(
             f"{name} is a {type(loader).__name__}; expected a DataLoader or another iterable of "

@@ -130,7 +130,9 @@ def _read_output(output: Any) -> Tensor:
     if isinstance(found, Tensor):
         # A model that ends in squeeze() drops the row axis of a last batch of one row.
         return found.reshape(1) if found.ndim == 0 else found
-    key = next(iter(output), 0) if isinstance(output, Mapping) else 0
+    entries = dict(enumerate(output)) if isinstance(output, list | tuple) else output
+    items = entries.items() if isinstance(entries, Mapping) else ()
+    key = next((key for key, item in items if getattr(item, "ndim", 0)), 0)  # a loss has no rows
     raise TypeError(
         f"The model gave {outline(output)}; expected a tensor, or something with logits. Pass an "
         "output_fn that runs the model and returns one tensor (for two quantiles, or a mean and "
