@@ -39,6 +39,12 @@ def ema():
     return lc.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.9))
 
 
+def swa():
+    if "state_dict" not in vars(torch.optim.swa_utils.SWALR):
+        pytest.skip("this torch pickles a method of SWALR, so its files need weights_only=False")
+    return lc.StochasticWeightAveraging(0.01, 2, 1, device=None)
+
+
 RUNS = {
     "top-k and last": (
         {"monitor": "val_loss", "mode": "max", "save_top_k": 2, "save_last": True},
@@ -56,7 +62,7 @@ RUNS = {
     "ema": ({"save_top_k": -1}, ema, 4),
     "swa": (
         {"save_top_k": -1},
-        lambda: lc.StochasticWeightAveraging(0.01, 2, 1, device=None),
+        swa,
         None,
     ),
 }

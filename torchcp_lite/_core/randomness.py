@@ -40,7 +40,7 @@ def prediction_uniforms(u: ArrayLike | None, like: Tensor) -> Tensor:
     """The caller's ``u``, or else one draw for each row from torch's global generator."""
     if u is None:
         return torch.rand(like.shape[0], dtype=torch.float32, device=like.device)
-    if isinstance(u, int | float):
+    if isinstance(u, (int, float)):
         u = torch.full((like.shape[0],), float(u), dtype=torch.float64, device=like.device)
     draws = one_per_row(u, "u", like)
     if is_readable(draws) and not ((draws >= 0) & (draws <= 1)).all():

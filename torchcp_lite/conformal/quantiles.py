@@ -55,11 +55,11 @@ class ScoreCells(Part):
         return list(self.facts["counts"])
 
     def _starts(self) -> list[int]:
-        return [0, *itertools.accumulate(count + 1 for count in self.counts)]
+        return [0, *itertools.accumulate(count + 1 for count in self.counts[:-1])]
 
     def at_ranks(self, ranks: list[int]) -> Tensor:
         """The score of the given rank in each cell; a rank of n + 1 gives infinity."""
-        slots = [start + rank - 1 for start, rank in zip(self._starts(), ranks, strict=False)]
+        slots = [start + rank - 1 for start, rank in zip(self._starts(), ranks, strict=True)]
         return self.scores[torch.tensor(slots).to(self.scores.device, non_blocking=True)]
 
     def at_level(self, cell: Tensor, new_weight: Tensor, alpha: float) -> Tensor:

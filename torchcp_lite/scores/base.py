@@ -72,7 +72,7 @@ def read_output(output: ArrayLike) -> Tensor:
 
 def read_threshold(threshold: ArrayLike, output: Tensor) -> Tensor:
     """A float64 threshold beside ``output``."""
-    if isinstance(threshold, int | float):
+    if isinstance(threshold, (int, float)):
         return torch.full((), threshold, dtype=torch.float64, device=output.device)
     return as_tensor(threshold, "threshold").to(output.device, torch.float64)
 

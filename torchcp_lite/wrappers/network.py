@@ -4,6 +4,7 @@ import inspect
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -25,7 +26,8 @@ class Ran(NamedTuple):
     layer: str | None = None
 
 
-class Network(NamedTuple):
+@dataclass(frozen=True)
+class Network:
     """A model and the function, if any, that runs it."""
 
     model: nn.Module
@@ -44,10 +46,12 @@ class Network(NamedTuple):
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ran:
         """The output in eval mode."""
-        with eval_mode(self.model):
-            if self.output_fn is None:
-                return Ran(_read_output(self.model(*args, **kwargs)))
-            return Ran(_read_output(self.output_fn(self.model, *args, **kwargs)))
+        model, output_fn = self.model, self.output_fn
+        with eval_mode(model):
+            output = (
+                model(*args, **kwargs) if output_fn is None else output_fn(model, *args, **kwargs)
+            )
+        return Ran(_read_output(output))
 
     def run_with_features(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], layer: str | None
@@ -125,7 +129,7 @@ def _read_output(output: Any) -> Tensor:
     found = getattr(output, "logits", output)
     if isinstance(found, Mapping):  # "out" is torchvision's key for segmentation
         found = found.get("logits", found.get("out"))
-    elif isinstance(found, list | tuple) and len(found) == 1:
+    elif isinstance(found, (list, tuple)) and len(found) == 1:
         found = found[0]
     if isinstance(found, Tensor):
         # A model that ends in squeeze() drops the row axis of a last batch of one row.
