@@ -1,0 +1,146 @@
+"""A fitted wrapper gives the same answers after every way of shipping it."""
+
+import copy
+import io
+import math
+import pickle
+from pathlib import Path
+
+import onnxruntime
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+
+import torchcp_lite as cp
+
+from .data import assert_coverage, covered
+from .modules import Classifier, class_rows
+from .served import WRAPPERS, conformal, fitted, request, split
+
+FIXTURES = Path(__file__).parent / "fixtures"
+each_wrapper = pytest.mark.parametrize("name", WRAPPERS)
+
+
+@each_wrapper
+def test_state_dict_safetensors_copies_and_pickles(name, tmp_path):
+    wrapped, (x, extras) = fitted(name), request(name, 50, 1)
+    save_file(wrapped.state_dict(), tmp_path / "model.safetensors")
+    fresh = WRAPPERS[name][0]()
+    fresh.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    for twin in (
+        fresh,
+        copy.deepcopy(wrapped),
+        pickle.loads(pickle.dumps(wrapped)),
+        wrapped.to("cpu"),
+    ):
+        assert_close(twin(x, **extras), wrapped(x, **extras), rtol=0, atol=0)
+
+
+@each_wrapper
+@pytest.mark.filterwarnings("ignore:The model gives torch.bfloat16")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_casting_changes_the_model_and_not_the_fit(name, dtype):
+    wrapped, (x, extras) = fitted(name), request(name, 50, 1)
+    cast = copy.deepcopy(copy.deepcopy(wrapped).to(dtype))
+    assert_close(cast.pipeline.state_dict(), wrapped.pipeline.state_dict(), rtol=0, atol=0)
+    found, expected = cast(x.to(dtype), **extras), wrapped(x, **extras)
+    if isinstance(expected, dict):
+        found, expected = (list(answer.values())[-1].float() for answer in (found, expected))
+    assert found.float().isclose(expected, atol=0.1, rtol=0.05).float().mean() > 0.9
+
+
+def exported(wrapped, x, extras):
+    rows = {0: torch.export.Dim("rows")}
+    shapes = torch.export.ShapesCollection()
+    for tensor in (x, *extras.values()):
+        shapes[tensor] = rows
+    return torch.export.export(wrapped, (x,), extras, dynamic_shapes=shapes, strict=False)
+
+
+def onnx_session(program):
+    model = torch.onnx.export(program, dynamo=True, verbose=False).model_proto
+    return onnxruntime.InferenceSession(
+        model.SerializeToString(), providers=["CPUExecutionProvider"]
+    )
+
+
+@each_wrapper
+def test_compile_export_and_onnx_equal_eager(name):
+    torch.compiler.reset()
+    wrapped = fitted(name)  # left in train mode
+    requests = [request(name, rows, 2) for rows in (300, 1)]
+    x, extras = requests[0]
+    x[1] = math.nan
+    with torch.no_grad():
+        answers = [wrapped(x, **extras) for x, extras in requests]
+        compiled = torch.compile(wrapped, fullgraph=True, backend="aot_eager")
+        assert_close(compiled(x, **extras), answers[0], equal_nan=True)
+
+    if extras and torch.__version__ < (2, 10):
+        pytest.skip("this torch cannot run an export with keyword tensors and a dynamic batch")
+    program, file = exported(wrapped, *request(name, 5, 1)), io.BytesIO()
+    torch.export.save(program, file)
+    reloaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+    assert_close([reloaded(x, **extras) for x, extras in requests], answers, equal_nan=True)
+    assert wrapped.model.training
+
+    session = onnx_session(program)
+    for (x, extras), expected in zip(requests, answers, strict=True):
+        inputs = zip(session.get_inputs(), (x, *extras.values()), strict=True)
+        found = session.run(None, {slot.name: tensor.numpy() for slot, tensor in inputs})
+        tensors = list(expected.values()) if isinstance(expected, dict) else [expected]
+        assert_close([*map(torch.from_numpy, found)], tensors, equal_nan=True, atol=1e-4, rtol=1e-4)
+
+
+def test_randomised_sets_keep_their_coverage_in_every_runtime():
+    torch.compiler.reset()
+    wrapped = conformal(3, split(cp.APS())).fit([class_rows(2000, 0)])
+    x, y = class_rows(10000, 1)
+    program = exported(wrapped, x[:5], {})
+    onnxruntime.set_seed(0)
+    session = onnx_session(program)
+    answers = [
+        torch.compile(wrapped, fullgraph=True)(x)[
+            "sets"
+        ],  # the default backend, which generates code
+        program.module()(x)["sets"],
+        torch.from_numpy(session.run(None, {session.get_inputs()[0].name: x.numpy()})[-1]),
+    ]
+    for sets in answers:
+        assert_coverage(covered(sets, y), 2000)
+
+
+@pytest.mark.parametrize("name", ["lac", "masks", "scaled"])
+def test_a_compiled_wrapper_takes_another_alpha(name):
+    torch.compiler.reset()
+    wrapped, (x, extras) = fitted(name), request(name, 50, 1)
+    compiled = torch.compile(wrapped, fullgraph=True, backend="eager")
+    for alpha in (0.2, 0.3, 0.05):
+        assert_close(compiled(x, alpha=alpha, **extras), wrapped(x, alpha=alpha, **extras))
+
+
+@each_wrapper
+def test_prediction_reads_no_value_and_stays_on_its_device(name):
+    # Meta tensors have no values, so whatever would make a GPU wait raises here.
+    wrapped, (x, extras) = fitted(name).to("meta"), request(name, 50, 1)
+    extras = {key: value.to("meta") for key, value in extras.items()}
+    answers = [wrapped(x.to("meta"), **extras)]
+    if isinstance(getattr(wrapped, "rule", None), cp.SplitConformal | cp.RiskControl):
+        answers.append(wrapped(x.to("meta"), alpha=0.2, **extras))
+    for answer in answers:
+        assert all(t.is_meta for t in (answer.values() if isinstance(answer, dict) else [answer]))
+
+
+@each_wrapper
+def test_format_1_states_load_and_answer_as_they_did(name):
+    saved = torch.load(FIXTURES / "format_1_states.pt", weights_only=True)[name]
+    wrapped = WRAPPERS[name][0]()
+    wrapped.load_state_dict(saved["state"])
+    assert_close(wrapped(saved["x"], **saved["extras"]), saved["answer"])
+
+
+def test_a_format_1_checkpoint_loads_and_answers_as_it_did():
+    saved = torch.load(FIXTURES / "format_1_states.pt", weights_only=True)["checkpoint"]
+    served = cp.ConformalModel.from_checkpoint(FIXTURES / "format_1.ckpt", Classifier())
+    assert_close(served(saved["x"], **saved["extras"]), saved["answer"])
