@@ -74,6 +74,11 @@ def _check_label_values(labels: Tensor, classes: int, ignore_index: int | None) 
     )
 
 
+def needs_float64(target: Tensor) -> bool:
+    """Whether float32 answers would be coarser than these regression targets."""
+    return target.dtype in (torch.float64, torch.int64)
+
+
 def real_targets(target: ArrayLike, shape: tuple[int, ...], output: Tensor) -> Tensor:
     """Finite regression targets in their own dtype, shaped ``shape`` and never broadcast."""
     values = as_tensor(target, "target").detach().to(output.device)

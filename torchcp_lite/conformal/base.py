@@ -5,10 +5,10 @@ from abc import ABC, abstractmethod
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from .._core.checks import check_instance, check_integer, check_not_empty, check_rate
+from .._core.labels import needs_float64
 from .._core.logits import check_same_classes, class_count
 from .._core.rows import Rows, learning_rows, split_keys
 from .._core.state import Part
@@ -108,7 +108,7 @@ class Rule(Part, ABC):
             targets = list(self.score.band(rows.output[:0]).lower.shape[1:])
             return {
                 "targets": targets,
-                "float64": rows.target.dtype in (torch.float64, torch.int64),
+                "float64": needs_float64(rows.target),
             }
         masks = isinstance(self.score, SetScore) and self.score.multilabel and rows.output.ndim > 2
         return {"classes": None if masks else class_count(rows.output)}

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._core.checks import refuse_non_finite
 from .._core.errors import warn
+from .._core.labels import needs_float64
 from .._core.randomness import prediction_uniforms, row_uniforms
 from .._core.tensors import ArrayLike, as_tensor, on_device_of
 from ..scores import ClassScore, Score
@@ -81,9 +82,7 @@ class FullConformal(Resampler):
         labels = self._labels(target.cpu(), output)
         self._rank(len(target), None)
         self._x, self._y, self._predictor, self._grid = x, y, predictor, labels
-        self._dtype = (
-            torch.float64 if target.dtype in (torch.float64, torch.int64) else torch.float32
-        )
+        self._float64 = needs_float64(target)
 
     def _labels(self, target: Tensor, output: Tensor) -> Tensor:
         if self._regression:
@@ -114,9 +113,7 @@ class FullConformal(Resampler):
         count, rank = row_count(table), self._rank(row_count(self._x), alpha)
         fit = self._predictor.predictor
         if self._exact and isinstance(fit, RidgeFit):
-            return on_device_of(
-                x, finished(exact_intervals(fit, table, rank), self._dtype == torch.float64)
-            )
+            return on_device_of(x, finished(exact_intervals(fit, table, rank), self._float64))
         self._allow(
             count * len(self._grid),
             "fewer candidates, CVPlus, JackknifePlus, SplitConformal, and Ridge as the learner",
@@ -127,7 +124,7 @@ class FullConformal(Resampler):
             for row in self._with_progress(range(count), "row"):
                 beaten[row] = self._beaten(take(table, torch.tensor([row])), draws[row : row + 1])
         if self._regression:
-            return on_device_of(x, self._hull(beaten, rank).to(self._dtype))
+            return on_device_of(x, finished(self._hull(beaten, rank), self._float64))
         sets = torch.zeros(count, self._classes, dtype=torch.bool)
         sets[:, self._grid.long()] = beaten < rank
         return on_device_of(x, sets)

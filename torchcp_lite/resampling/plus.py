@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core.kernels import assemble, kth_smallest, row_slices
+from .._core.labels import needs_float64
 from .._core.logits import check_same_classes, class_count
 from .._core.randomness import prediction_uniforms
 from .._core.rows import Rows
@@ -114,7 +115,7 @@ class CVPlus(Resampler):
         self._rank(len(target), None)
         self._refits, self._scores, self._classes = refits, scores, classes
         self._sizes = [len(rows) for rows in folds]
-        self._float64 = target.dtype in (torch.float64, torch.int64)
+        self._float64 = needs_float64(target)
 
     def _refit(
         self, x: Table, y: Table, target: Tensor, folds: list[Tensor]

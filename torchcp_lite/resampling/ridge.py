@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_not_empty, check_positive, check_rows, refuse_non_finite
+from .._core.labels import needs_float64
 from .._core.regions import per_row
 from .._core.tensors import ArrayLike, as_tensor, on_device_of
 
@@ -53,7 +54,7 @@ class RidgeFit:
         refuse_non_finite(features, "x")
         refuse_non_finite(target, "y")
         self.n, self.penalty, self.intercept = len(features), penalty, intercept
-        self.target_shape, self.float64 = target.shape[1:], target.dtype != torch.float32
+        self.target_shape, self.float64 = target.shape[1:], needs_float64(target)
         self.centre = features.mean(dim=0) * intercept
         left, values, right = torch.linalg.svd(features - self.centre, full_matrices=False)
         noise = torch.finfo(torch.float64).eps * max(features.shape) * features.norm()
