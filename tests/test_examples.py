@@ -1,0 +1,169 @@
+"""Every example, every config, and every Python block of the README and the docs runs."""
+
+import gzip
+import re
+import runpy
+import struct
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from lightning.pytorch.cli import LightningCLI
+from PIL import Image
+from table_data import read_table
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run_example(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / f"{name}.py"), run_name="__main__")
+        return capsys.readouterr().out
+
+    return run_example
+
+
+def numbers(pattern, text):
+    return [float(number) for number in re.findall(pattern + r"\s+([\d.]+)", text)]
+
+
+def test_the_demo(run):
+    printed = run("image_classifier")
+    assert numbers("accuracy", printed)[0] > 0.85
+    assert 0.95 < numbers("coverage", printed)[0] < 1
+    assert 1 < numbers("set size", printed)[0] < 3
+    assert Image.open("outputs/digits_sets.png").width > 500
+
+
+@pytest.mark.filterwarnings("ignore::torchcp_lite.CalibrationWarning")
+def test_idx_files_and_an_image_folder(run, tmp_path):
+    pixels = np.random.default_rng(0).integers(255, size=(100, 28, 28), dtype=np.uint8)
+    for part, pack, ending in (("train", gzip.compress, ".gz"), ("t10k", bytes, "")):
+        images = struct.pack(">4I", 0x803, 100, 28, 28) + pixels.tobytes()
+        labels = struct.pack(">2I", 0x801, 100) + bytes(range(10)) * 10
+        Path(f"{part}-images-idx3-ubyte{ending}").write_bytes(pack(images))
+        Path(f"{part}-labels-idx1-ubyte{ending}").write_bytes(pack(labels))
+    assert "100 test images" in run(
+        "image_classifier", "--data", "fashion-mnist", "--root", ".", "--epochs", 1
+    )
+    for index, image in enumerate(pixels[:40]):
+        folder = tmp_path / "own" / ["$a$", r"$\b{"][index % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(folder / f"{index}.png")
+    options = ["--root", "own", "--weights", "none", "--size", 32, "--epochs", 1]
+    assert "8 test images" in run("image_classifier", "--data", "folder", *options)
+    Path("t10k-labels-idx1-ubyte").write_bytes(labels[:-1])
+    with pytest.raises(SystemExit, match="Cannot read t10k-labels"):
+        run("image_classifier", "--data", "fashion-mnist", "--root", ".")
+
+
+def test_pretrained(run):
+    assert (
+        0.91 < numbers("coverage", run("pretrained", "--offline", "--model", "resnet10t"))[0] < 0.99
+    )
+
+
+def test_regression(run):
+    assert 0.8 < numbers("cqr", run("regression"))[0] < 1
+    assert Path("outputs/intervals.png").exists()
+
+
+def test_imbalanced(run):
+    printed = run("imbalanced")
+    assert "as trained: miscalibrated: the probabilities are too high" in printed
+    assert all(float(ece) < 0.01 for ece in re.search(r"^ece +(.*)", printed, re.M)[1].split()[1:])
+
+
+def test_rare_class(run):
+    plain, by_class = numbers("worst class", run("rare_class"))
+    assert plain < 0.5 < 0.75 < by_class
+
+
+def test_drift(run):
+    frozen, adaptive = numbers("coverage", run("drift"))
+    assert frozen < 0.75 < 0.88 < adaptive < 0.92
+
+
+def test_segmentation(run):
+    plain, controlled = numbers("misses", run("segmentation"))
+    assert 0.08 < controlled < 0.12 < plain
+
+
+def test_iris(run):
+    rows = run("iris", "--repeats", 1).splitlines()[1:]
+    assert len(rows) == 33
+    assert 0.8 < np.mean([float(row.split()[-3]) for row in rows]) < 1
+
+
+@pytest.mark.parametrize(
+    "config", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem
+)
+def test_fit_then_test_from_each_config(config, run, tmp_path):
+    stack = ["-c", ROOT / "configs/base.yaml", "-c", config, "--trainer.enable_progress_bar=false"]
+    run("cli", "fit", *stack, "--trainer.max_epochs=8")
+    (checkpoint,) = tmp_path.rglob("*.ckpt")
+    printed = run("cli", "test", *stack, "--ckpt_path", checkpoint)
+    wanted = {"base": "accuracy", "temperature": "calibration/ece", "platt": "calibration/ece"}
+    assert wanted.get(config.stem, "conformal/coverage") in printed
+    assert (b"torchcp_lite/" in checkpoint.read_bytes()) == (config.stem != "base")
+
+
+def test_configs_stack_on_each_other(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["cli"])
+    files = [f"--config={ROOT / 'configs' / name}.yaml" for name in ("base", "platt", "aps")]
+    cli = LightningCLI(args=[*files, f"--trainer.default_root_dir={tmp_path}"], run=False)
+    assert [c.name for c in cli.trainer.callbacks if hasattr(c, "wrap")] == [
+        "calibration",
+        "conformal",
+    ]
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda p: p.name
+)
+def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = page.read_text(encoding="utf-8")
+    blocks = re.findall(r"^```python\n(.*?)^```", text, re.S | re.M)
+    Path("page.py").write_text("\n".join(blocks), encoding="utf-8")
+    runpy.run_path("page.py", run_name="__main__")
+    assert blocks or page.name in ("benchmarks.md", "development.md")
+    for target in re.findall(r"\]\((?!http|#)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+
+
+CSV = "a,b,y\n" + "".join(f"{i},{i / 4},{2 * i}\n" for i in range(60))
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        ("\ufeff" + CSV.replace("\n", "\r\n"), {}),
+        (CSV.replace(",", " , ") + "\n,,\n", {}),
+        (CSV.replace(",", ";").replace(".", ","), {"sep": ";", "decimal": ","}),
+    ],
+)
+def test_csv_files_as_people_save_them(text, options, tmp_path):
+    (tmp_path / "table.csv").write_bytes(text.encode())
+    x, y = read_table(tmp_path / "table.csv", None, **options)
+    assert (x.shape, x[5].tolist(), y[5]) == ((60, 2), [5, 1.25], 10)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CSV.replace(",", ";"), "--sep"),
+        (CSV.partition("\n")[2], "a name for every column"),
+        (CSV.replace("5,1.25,10", "5,n/a,10"), "line 7, column 'b': got 'n/a'"),
+        ("Results\n" + CSV, "header on its first line"),
+    ],
+)
+def test_unclear_csv_files_are_refused(text, message, tmp_path):
+    (tmp_path / "table.csv").write_text(text)
+    with pytest.raises(SystemExit, match=message):
+        read_table(tmp_path / "table.csv", None)
