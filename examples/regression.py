@@ -51,7 +51,9 @@ def main() -> None:
     )
     parser.add_argument("--csv", help="a numeric file with a header; by default, diabetes")
     parser.add_argument("--target", help="the column to predict; by default the last")
-    parser.add_argument("--sep", default=",")
+    parser.add_argument(
+        "--sep", help="by default a comma, semicolon or tab, whichever the file has"
+    )
     parser.add_argument("--decimal", default=".", choices=[".", ","])
     parser.add_argument("--alpha", type=float, default=0.1)
     parser.add_argument("--epochs", type=int, default=30)

@@ -1,5 +1,6 @@
 """Tabular regression data for the examples: scikit-learn's diabetes, or a numeric CSV file."""
 
+import csv
 import warnings
 from pathlib import Path
 
@@ -12,10 +13,13 @@ from torch.utils.data import TensorDataset
 
 
 def read_table(
-    path: Path, target: str | None, sep: str = ",", decimal: str = "."
+    path: Path, target: str | None, sep: str | None = None, decimal: str = "."
 ) -> tuple[np.ndarray, np.ndarray]:
     """Features and target from a UTF-8 file with one header line. Anything unclear is refused."""
     try:
+        if sep is None:
+            last_lines = path.read_text(encoding="utf-8").strip().splitlines()[-20:]
+            sep = csv.Sniffer().sniff("\n".join(last_lines), ",;\t").delimiter
         with warnings.catch_warnings():
             warnings.simplefilter("error", pd.errors.ParserWarning)  # rows longer than the header
             table = pd.read_csv(
@@ -26,13 +30,14 @@ def read_table(
                 skip_blank_lines=False,
                 keep_default_na=False,
             )
-    except (OSError, ValueError, pd.errors.ParserWarning) as error:
+    except (OSError, ValueError, csv.Error, pd.errors.ParserWarning) as error:
         raise SystemExit(
             f"Cannot read {path}: {str(error).strip()}\nExpected UTF-8 text with the header on its "
-            f"first line and columns parted by {sep!r} (see --sep)."
+            "first line, and columns parted by commas, semicolons or tabs (or pass --sep)."
         ) from None
     table = table.fillna("").map(str.strip).rename(columns=str.strip)
-    table = table.loc[table.ne("").any(axis=1), table.ne("").any()]
+    named = ~table.columns.str.startswith("Unnamed:")
+    table = table.loc[table.ne("").any(axis=1), table.ne("").any() | named]
     if table.shape[1] < 2 or len(table) < 50:
         raise SystemExit(
             f"{path} has {len(table)} rows and the columns {list(table.columns)}; expected 50 rows "
@@ -71,16 +76,16 @@ class Table(Splits):
 
     def __init__(
         self,
-        csv: str | None = None,
+        path: str | None = None,
         target: str | None = None,
-        sep: str = ",",
+        sep: str | None = None,
         decimal: str = ".",
         batch_size: int = 64,
     ) -> None:
         arrays = (
             load_diabetes(return_X_y=True)
-            if csv is None
-            else read_table(Path(csv), target, sep, decimal)
+            if path is None
+            else read_table(Path(path), target, sep, decimal)
         )
         x, y = (torch.tensor(array) for array in arrays)
         parts = split(range(len(y)), 0.4, 0.05, 0.35, 0.2)

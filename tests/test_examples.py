@@ -144,6 +144,8 @@ CSV = "a,b,y\n" + "".join(f"{i},{i / 4},{2 * i}\n" for i in range(60))
     ("text", "options"),
     [
         ("\ufeff" + CSV.replace("\n", "\r\n"), {}),
+        (CSV.replace(",", "\t"), {}),
+        (CSV.replace(",", ";"), {}),
         (CSV.replace(",", " , ") + "\n,,\n", {}),
         (CSV.replace(",", ";").replace(".", ","), {"sep": ";", "decimal": ","}),
     ],
@@ -157,7 +159,8 @@ def test_csv_files_as_people_save_them(text, options, tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (CSV.replace(",", ";"), "--sep"),
+        (CSV.replace(",", "|"), "--sep"),
+        (CSV.replace("\n", ",\n").replace("y,", "y,z"), "column 'z': got ''"),
         (CSV.partition("\n")[2], "a name for every column"),
         (CSV.replace("5,1.25,10", "5,n/a,10"), "line 7, column 'b': got 'n/a'"),
         ("Results\n" + CSV, "header on its first line"),

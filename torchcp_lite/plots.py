@@ -181,6 +181,7 @@ def draw_cells(
         shown = shown[np.argsort(covered[shown] / counts[shown], kind="stable")[:_MOST_CELLS]]
     rates, places = covered[shown] / counts[shown], np.arange(len(shown))
     low, high = chance_band(counts[shown].astype(int), 1 - alpha, calibration_rows)
+    ax.use_sticky_edges = False  # or the lowest band would touch the axis
     colours = np.where(rates < low, "C3", "C0").tolist()
     entries = [
         (ax.bar(places, high - low, 0.7, low, color="0.85"), "95% range by chance"),
@@ -196,7 +197,6 @@ def draw_cells(
         "rotation_mode": "anchor",
     }
     ax.set_xticks(places, labels, fontsize="small", **(turn if slanted else {}), **PLAIN)
-    ax.use_sticky_edges = False
     ax.set(xlabel=f"{kind} (the worst {_MOST_CELLS})" if cut else kind, ylabel="coverage")
     plain_legend(ax, entries)
     return ax
