@@ -93,6 +93,16 @@ def test_compile_export_and_onnx_equal_eager(name):
         assert_close([*map(torch.from_numpy, found)], tensors, equal_nan=True, atol=1e-4, rtol=1e-4)
 
 
+def test_compiling_a_head_leaves_the_users_hooks_working():
+    torch.compiler.reset()
+    wrapped, x = fitted("head"), request("head", 20, 1)[0]
+    layer = wrapped.model.net[-1]
+    handle = layer.register_forward_pre_hook(lambda module, inputs: None)
+    assert_close(torch.compile(wrapped, fullgraph=True, backend="eager")(x), wrapped(x))
+    handle.remove()
+    assert not layer._forward_pre_hooks
+
+
 def test_randomised_sets_keep_their_coverage_in_every_runtime():
     torch.compiler.reset()
     wrapped = conformal(3, split(cp.APS())).fit([class_rows(2000, 0)])

@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -105,7 +106,8 @@ def _hook(module: Any, hook: Callable[..., None]) -> Callable[[], None]:
     # torch.compile cannot follow a hook's registration, but can follow an attribute's change.
     others = module._forward_pre_hooks
     module._forward_pre_hooks = {**others, -1: hook}
-    return lambda: setattr(module, "_forward_pre_hooks", others)
+    # For an empty one torch 2.9 would put back a plain dict, which takes no more hooks.
+    return lambda: setattr(module, "_forward_pre_hooks", others if len(others) else OrderedDict())
 
 
 class _Seen:
