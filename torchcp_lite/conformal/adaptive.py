@@ -15,7 +15,7 @@ from .._core.rows import Rows
 from .._core.tensors import ArrayLike, on_device_of
 from ..scores import RegressionScore, Score, SetScore
 from .base import Rule
-from .quantiles import cell_ranks
+from .quantiles import plain_rank
 
 
 class AdaptiveConformal(Rule):
@@ -78,7 +78,7 @@ class AdaptiveConformal(Rule):
         return replace(rows, output=scores, target=scores.new_empty(len(rows), 0), features=None)
 
     def _calibrate(self, evidence: Rows) -> None:
-        cell_ranks([len(evidence), 0], self.alpha, None, self.score.tails, [], False)  # warns
+        plain_rank(len(evidence), self.alpha, self.score.tails)  # warns of too few rows
         level = torch.full_like(evidence.output[0], self.alpha / self.score.tails)
         self._advance(evidence.output, level, int(evidence.index[-1]) + 1)
 

@@ -132,3 +132,8 @@ def cell_ranks(
             f"{found}. There the threshold is infinite, and regions hold everything."
         )
     return [min(rank_of[n], n + 1) for n in counts]
+
+
+def plain_rank(n: int, alpha: float, tails: int) -> int:
+    """:func:`cell_ranks`, and its warning, for ``n`` scores without groups or classes."""
+    return cell_ranks([n, 0], alpha, None, tails, [], False)[0]

@@ -19,7 +19,7 @@ from .._core.checks import (
 from .._core.errors import NotFittedError
 from .._core.networks import eval_mode
 from .._core.tensors import ArrayLike, as_tensor
-from ..conformal.quantiles import cell_ranks
+from ..conformal.quantiles import plain_rank
 from ..scores import RegressionScore, Residual, Score
 from .ridge import Ridge
 from .tables import Table, as_table, column_names, row_count
@@ -186,7 +186,7 @@ class Resampler(Refitter):
     def _rank(self, n: int, alpha: float | None) -> int:
         """The conformal rank among ``n`` scores; ``n + 1``, with a warning, if they are too few."""
         level = self.alpha if alpha is None else check_rate(alpha, "alpha")
-        return cell_ranks([n, 0], level, None, self.score.tails, [], False)[0]
+        return plain_rank(n, level, self.score.tails)
 
     @abstractmethod
     def __call__(

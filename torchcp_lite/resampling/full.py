@@ -11,7 +11,7 @@ from .._core.labels import needs_float64
 from .._core.randomness import prediction_uniforms, row_uniforms
 from .._core.tensors import ArrayLike, as_tensor, on_device_of
 from ..scores import ClassScore, Score
-from ..scores.base import TIE_TOLERANCE
+from ..scores.base import with_room_for_ties
 from .base import MAX_REFITS, Learner, Resampler, finished
 from .exact_full import exact_intervals
 from .ridge import RidgeFit
@@ -150,7 +150,7 @@ class FullConformal(Resampler):
                     0, int(label)
                 ]
             else:
-                own = scores[place] * (1 - TIE_TOLERANCE * scores[place].sign())
+                own = with_room_for_ties(scores[place])
             lower = (scores < own).index_fill(0, torch.tensor([place], device=scores.device), False)
             counts.append(int(lower.sum(dim=0).max()))
         return torch.tensor(counts)

@@ -18,6 +18,11 @@ from .._core.tensors import ArrayLike, as_tensor, is_tracing, on_device_of, wide
 TIE_TOLERANCE = 1e-5
 
 
+def with_room_for_ties(scores: Tensor) -> Tensor:
+    """Scores lowered by the tie tolerance, whatever their sign."""
+    return scores * (1 - TIE_TOLERANCE * scores.sign())
+
+
 class Score(Part, ABC):
     """How badly a target fits an output (higher is worse), in float64."""
 
@@ -93,8 +98,7 @@ class ClassScore(SetScore):
         return self.all_scores(logits, u).gather(1, labels).double()
 
     def _entries(self, logits: Tensor, u: Tensor) -> Tensor:
-        scores = self.all_scores(logits, u).double()
-        return scores * (1 - TIE_TOLERANCE * scores.sign())
+        return with_room_for_ties(self.all_scores(logits, u).double())
 
     def _region(self, logits: Tensor, u: Tensor, threshold: Tensor) -> Tensor:
         return (self._entries(logits, u) <= threshold) | undefined_rows(logits)

@@ -9,7 +9,7 @@ from .._core.labels import class_labels
 from .._core.logits import check_logits
 from .._core.regions import per_row
 from .._core.tensors import ArrayLike, on_device_of
-from .base import TIE_TOLERANCE, SetScore, read_output, read_threshold
+from .base import SetScore, read_output, read_threshold, with_room_for_ties
 
 
 class MultiLabel(SetScore):
@@ -36,7 +36,7 @@ class MultiLabel(SetScore):
 
     def entry_thresholds(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
         scores = -read_output(output).double()
-        entries = scores * (1 - TIE_TOLERANCE * scores.sign())
+        entries = with_room_for_ties(scores)
         undefined = _along_rows(per_row(scores).isnan().any(dim=1), scores)
         return on_device_of(output, entries.masked_fill(undefined, -math.inf))
 

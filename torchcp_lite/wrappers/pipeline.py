@@ -113,7 +113,8 @@ class Pipeline(Part):
         if self.regression:
             answer = {"prediction": output}
         else:
-            answer = {"logits": widen(refined), "probs": to_probs(widen(refined), self.multilabel)}
+            logits = widen(refined)
+            answer = {"logits": logits, "probs": to_probs(logits, self.multilabel)}
         if self.rule is not None:
             answer["intervals" if self.regression else "sets"] = self.rule(refined, **options)
         return {key: on_device_of(output, value) for key, value in answer.items()}
