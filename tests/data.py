@@ -1,5 +1,6 @@
 """Simulated data whose true distribution is known, and bounds from theory."""
 
+import json
 import math
 import os
 
@@ -73,10 +74,17 @@ def assert_mean_between(values, low, high, sigmas=SIGMAS):
 
 
 def assert_same_state(first, second, **tolerance):
-    first, second = first.state_dict(), second.state_dict()
+    """Of two modules, state dicts or dicts of those. Checksums differ where last bits may."""
+    first, second = (s if isinstance(s, dict) else s.state_dict() for s in (first, second))
     assert first.keys() == second.keys()
-    for key in first:
-        torch.testing.assert_close(first[key], second[key], **(tolerance or {"rtol": 0, "atol": 0}))
+    for key, value in first.items():
+        if isinstance(value, dict):
+            assert_same_state(value, second[key], **tolerance)
+        elif tolerance and key.endswith("header"):
+            ours, theirs = (json.loads(bytes(state[key].tolist())) for state in (first, second))
+            assert ours | {"checksum": None} == theirs | {"checksum": None}
+        else:
+            torch.testing.assert_close(value, second[key], **(tolerance or {"rtol": 0, "atol": 0}))
 
 
 def disturbed(output):

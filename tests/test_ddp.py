@@ -62,7 +62,7 @@ def test_two_processes_equal_one(strategy, tmp_path):
     names = {callback.name for callback in logging(make_callbacks(), strategy)}
     logged = [{k: v for k, v in one.items() if k.split("/")[0] in names} for one in logged]
     for results in ranks:
-        torch.testing.assert_close(results["states"], states, rtol=1e-5, atol=1e-6)
+        assert_same_state(results["states"], states, rtol=1e-5, atol=1e-6)
         for found, expected in zip(results["logged"], logged, strict=True):
             # The error of the accepted rows is NaN where there are none.
             assert found == pytest.approx(expected, rel=1e-5, abs=1e-6, nan_ok=True)
@@ -71,8 +71,8 @@ def test_two_processes_equal_one(strategy, tmp_path):
 
     first = sorted((tmp_path / "checkpoints").iterdir())[0]
     served = cp.ConformalModel.from_checkpoint(first, Counting(), name="plain")
-    torch.testing.assert_close(
-        served.pipeline.state_dict(), one_process(served.model, tmp_path)[0]["plain"]
+    assert_same_state(
+        served.pipeline, one_process(served.model, tmp_path)[0]["plain"], rtol=1e-7, atol=1e-7
     )
 
     if strategy != "ddp_spawn":  # a failure after training reaches the launcher, as do the weights

@@ -8,7 +8,7 @@ import torch
 
 import torchcp_lite as cp
 
-from .data import loader
+from .data import assert_same_state, loader
 from .ddp_run import TESTS, X, make_callbacks
 from .fsdp_run import Sharded
 from .modules import quiet_trainer
@@ -26,7 +26,7 @@ def test_two_shards_equal_one_process(case, tmp_path):
     states, logged = one_process(model, tmp_path)
     sets = quiet_trainer(make_callbacks()[8]).predict(model, loader(X[:8]))[0]["sets"]
     for rank, results in enumerate(ranks):
-        torch.testing.assert_close(results["states"], states, rtol=1e-5, atol=1e-6)
+        assert_same_state(results["states"], states, rtol=1e-5, atol=1e-6)
         for found, expected in zip(results["logged"], logged, strict=True):
             # The error of the accepted rows is NaN where there are none.
             assert found == pytest.approx(expected, rel=1e-5, abs=1e-6, nan_ok=True)
@@ -43,7 +43,7 @@ def test_two_shards_equal_one_process(case, tmp_path):
         alone = make_callbacks()[0]
         (tested,) = quiet_trainer(alone).test(served.model, TESTS[0], verbose=False)
         expected = alone.wrap(served.model).pipeline.state_dict()
-        torch.testing.assert_close(served.pipeline.state_dict(), expected, rtol=1e-5, atol=1e-6)
+        assert_same_state(served.pipeline, expected, rtol=1e-5, atol=1e-6)
     assert ranks[0]["restored"][0] == pytest.approx(tested, rel=1e-5, abs=1e-6)
 
     if case == "folder":

@@ -69,7 +69,7 @@ def test_what_is_no_calibration_is_refused_and_nothing_is_lost(tmp_path):
     for spoil, message in (
         (lambda: path.write_bytes(saved[:500]), "damaged or cut short"),
         (lambda: torch.save(wrapped.state_dict(), path), "not written by save_calibration"),
-        (lambda: torch.save({**record, "format": 2}, path), "Upgrade torchcp_lite"),
+        (lambda: torch.save({**record, "format": 3}, path), "Upgrade torchcp_lite"),
     ):
         spoil()
         with pytest.raises(ValueError, match=message):

@@ -249,9 +249,9 @@ def test_state_with_other_settings_is_refused(other, message):
 
 def test_newer_or_rounded_state_is_refused():
     state = lac().fit(LOGITS, LABELS).state_dict()
-    header = {**json.loads(bytes(state["header"].tolist())), "format": 2}
+    header = {**json.loads(bytes(state["header"].tolist())), "format": 3}
     newer = {**state, "header": torch.tensor(list(json.dumps(header).encode()), dtype=torch.uint8)}
-    with pytest.raises(ValueError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(ValueError, match=r"format version 3.*Upgrade"):
         lac().load_state_dict(newer)
     with pytest.raises(ValueError, match="without casting"):
         lac().load_state_dict({**state, "thresholds": state["thresholds"].half()})

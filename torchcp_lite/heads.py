@@ -209,11 +209,12 @@ class QuantileHead(FittedModule):
         ):
             x, y = ((x - centre) * unit).float(), (residuals / spread).float()
             layers = _train(x.clone(), y.clone(), levels, seed)
-        self.forget()
-        self.store(
-            centre=centre, unit=unit, spread=spread, **dict(zip(_LAYERS, layers, strict=True))
-        )
-        self.fit_metadata = {"rows": len(x), "dense": dense}
+        with self.transaction():
+            self.forget()
+            self.store(
+                centre=centre, unit=unit, spread=spread, **dict(zip(_LAYERS, layers, strict=True))
+            )
+            self.fit_metadata = {"rows": len(x), "dense": dense}
         return self
 
 

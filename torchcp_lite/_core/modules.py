@@ -4,6 +4,7 @@ import functools
 import inspect
 import itertools
 import operator
+import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -16,6 +17,8 @@ from .tensors import is_tracing
 
 _TRAINING = operator.attrgetter("training")
 _LOCK = threading.Lock()
+if hasattr(os, "register_at_fork"):  # or a child could inherit the lock from a thread that it lacks
+    os.register_at_fork(after_in_child=lambda: globals().update(_LOCK=threading.Lock()))
 _HELD: list[list[nn.Module]] = []  # for each call in progress, the modules that were training
 
 

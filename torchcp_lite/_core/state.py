@@ -1,9 +1,11 @@
 """Fitted state: how it is held, moved, saved and loaded."""
 
 import itertools
+import os
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +14,19 @@ from . import released
 from .errors import NotFittedError, StaleCalibrationError
 from .settings import Configured, describe, first_difference, is_built_in
 from .snapshot import Snapshot
-from .state_format import FORMAT_VERSION, HEADER, check_format, damaged, read_header, write_header
+from .state_format import (
+    HEADER,
+    check_format,
+    damaged,
+    read_header,
+    verify_checksum,
+    with_checksum,
+    write_header,
+)
 from .tensors import working_device
 from .torch_private import buffers, load_hooks, unsaved_buffers
+
+_Self = TypeVar("_Self", bound="FittedModule")
 
 _FIT_IDS = itertools.count()
 _OWN_HOOK = -1  # torch counts its own keys up from 0
@@ -45,7 +57,14 @@ class FittedModule(Configured, nn.Module):
     _device: torch.device | None = None
     _derived: dict[str, Any]
     #: Attributes that hold within one process only, and so are not pickled.
-    _unpickled: tuple[str, ...] = ("fit_id", "_snapshot", "_device", "_derived", "fit_metadata")
+    _unpickled: tuple[str, ...] = (
+        "fit_id",
+        "_snapshot",
+        "_device",
+        "_derived",
+        "_locks",
+        "fit_metadata",
+    )
 
     def __init__(self) -> None:
         nn.Module.__init__(self)
@@ -138,6 +157,25 @@ class FittedModule(Configured, nn.Module):
                 table.update(before)
             raise
 
+    def _shallow_copy(self: _Self) -> _Self:
+        """The fit as it is at this instant. Changing the copy's own buffers leaves this alone."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        own = {"_buffers": dict(buffers(twin)), "fit_metadata": dict(twin.fit_metadata)}
+        vars(twin).update(own)
+        return twin
+
+    def _change_at_once(self: _Self, change: Callable[[_Self], object]) -> _Self:
+        """Apply ``change`` to a copy, and take over the result in one step.
+
+        An interrupt, another thread and a forked process all find the old state or the new.
+        """
+        # A lock for each process, since a fork may copy one that another thread holds.
+        with vars(self).setdefault("_locks", {}).setdefault(os.getpid(), threading.RLock()):
+            change(draft := self._shallow_copy())
+            vars(self).update(vars(draft))
+        return self
+
     def _parts(self) -> list["FittedModule"]:
         return [module for module in self.modules() if isinstance(module, FittedModule)]
 
@@ -163,9 +201,10 @@ class FittedModule(Configured, nn.Module):
         return self.fit_metadata if change is None else {**self.fit_metadata, "stale": change}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        saved = {k: destination[prefix + k] for k in buffers(self) if prefix + k in destination}
-        destination[prefix + HEADER] = write_header(describe(self), self._saved_metadata(), saved)
+        now = self._shallow_copy() if self.adapts else self
+        nn.Module._save_to_state_dict(now, destination, prefix, keep_vars)
+        saved = {k: destination[prefix + k] for k in buffers(now) if prefix + k in destination}
+        destination[prefix + HEADER] = write_header(describe(now), now._saved_metadata(), saved)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -184,7 +223,9 @@ class FittedModule(Configured, nn.Module):
         *rest: Any,
     ) -> None:
         if prefix + HEADER in state_dict:
-            self._adopt(read_header(state_dict, prefix), state_dict, prefix)
+            header = read_header(state_dict, prefix)
+            with self.transaction():  # a module of the user's may be loading this one
+                self._adopt(header, state_dict, prefix)
         else:
             missing_keys.append(prefix + HEADER)
         others = {key: value for key, value in state_dict.items() if key != prefix + HEADER}
@@ -198,7 +239,7 @@ class FittedModule(Configured, nn.Module):
             )
         buffers(self).clear()
         self.store(**{name: state[prefix + name].to(self._device) for name in header["tensors"]})
-        self.fit_metadata, self._snapshot = header["facts"], None
+        self.fit_metadata, self._snapshot = self._current_metadata(header), None
         if not self.fit_metadata:
             return
         try:
@@ -207,8 +248,13 @@ class FittedModule(Configured, nn.Module):
         except (AttributeError, IndexError, KeyError, TypeError) as error:
             raise damaged(f"{prefix}{HEADER} lacks part of its fit ({error})") from error
 
+    def _current_metadata(self, header: dict[str, Any]) -> dict[str, Any]:
+        """The ``fit_metadata`` in a header of any format version."""
+        facts: dict[str, Any] = header["facts"]
+        return facts
+
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
-        """The shapes of buffers, as far as the rest of the fit tells them."""
+        """The shapes that the rest of the fit implies, by which format 1 shows a cut tensor."""
         return {}
 
     def _check_loaded(
@@ -218,8 +264,8 @@ class FittedModule(Configured, nn.Module):
             if (found := tuple(self.get_buffer(name).shape)) != tuple(shape):
                 raise damaged(f"{prefix}{name} has shape {found}; expected {tuple(shape)}")
         for name, child in self.named_modules():
-            if name and isinstance(child, FittedModule) and f"{prefix}{name}.{HEADER}" not in state:
-                raise damaged(f"it has {prefix}{HEADER} but not {prefix}{name}.{HEADER}")
+            if name and isinstance(child, FittedModule):
+                read_header(state, f"{prefix}{name}.")  # now, while nothing of it is in use
 
     def _loaded(self, *, unpickled: bool) -> None:
         """Called once this part and those within it are loaded."""
@@ -233,8 +279,9 @@ class FittedModule(Configured, nn.Module):
         return released.new_object, (type(self).__name__,), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = super().__getstate__()  # type: ignore[no-untyped-call]
-        header = {"format": FORMAT_VERSION, "facts": dict(self._saved_metadata())}
+        now = self._shallow_copy() if self.adapts else self
+        state = nn.Module.__getstate__(now)
+        header = with_checksum({"facts": dict(now._saved_metadata())}, buffers(now))
         hooks = load_hooks(self)
         plain = type(hooks)((key, hook) for key, hook in hooks.items() if key != _OWN_HOOK)
         kept = {k: plain if v is hooks else v for k, v in state.items() if k not in self._unpickled}
@@ -244,9 +291,10 @@ class FittedModule(Configured, nn.Module):
         state = dict(state) if "_fit" in state else released.upgraded_attributes(state)
         header, fitted_for = state.pop("_fit"), state.get("fitted_for")
         check_format(header["format"])
+        verify_checksum(header, state["_buffers"], f"the pickled {type(self).__name__}")
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         load_hooks(self)[_OWN_HOOK] = _after_load
-        self.fit_metadata = header["facts"]
+        self.fit_metadata = self._current_metadata(header)
         if self.fit_metadata:
             self._derive()
         self.fitted_for = fitted_for

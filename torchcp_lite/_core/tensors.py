@@ -16,6 +16,11 @@ def as_tensor(value: ArrayLike, name: str) -> Tensor:
     if type(value) is not Tensor:
         refuse_masked(value, name)
     if isinstance(value, Tensor):
+        if value.is_complex():
+            raise TypeError(
+                f"{name} holds complex numbers; expected real ones. Pass its absolute value, or "
+                "torch.view_as_real of it for the two parts as two targets."
+            )
         return value.cpu() if value.is_mps else value
     if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
         if any(getattr(item, "shape", None) != value[0].shape for item in value):

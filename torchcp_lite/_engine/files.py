@@ -20,8 +20,11 @@ UNREADABLE = (pickle.UnpicklingError, EOFError, IndexError, KeyError, OSError, R
 
 def locate(path: Path) -> tuple[Any, str]:
     """The file system and the path within it. ``fsspec.open`` would read "[1]" as a pattern."""
-    files, name = fsspec.core.url_to_fs(os.fspath(path))
-    return files, name
+    # fsspec splits a chain of URLs at "::". With no URL after it, it is part of a file's name.
+    chain, scheme, last = os.fspath(path).rpartition("://")
+    token = uuid.uuid4().hex
+    files, name = fsspec.core.url_to_fs(chain + scheme + last.replace("::", token))
+    return files, name.replace(token, "::")
 
 
 def is_local(path: Path) -> bool:

@@ -11,7 +11,6 @@ from .._core.checks import check_positive
 from .._core.kernels import sort_rows
 from .._core.rank import conformal_rank
 from .._core.regions import per_row
-from .._core.rows import Rows
 from ..scores import Score
 from .quantiles import plain_rank
 from .stream import StreamRule
@@ -77,7 +76,7 @@ class AdaptiveConformal(StreamRule):
         plain_rank(fewest, self.alpha, self.score.tails)  # warns of too few rows
         self._advance(torch.full_like(scores[0], self.alpha / self.score.tails))
 
-    def _learn(self, scores: Tensor, misses: Tensor, rows: Rows) -> None:
+    def _learn(self, scores: Tensor, misses: Tensor, can_miss: Tensor) -> None:
         level = self.level + self.step * (self.alpha / self.score.tails - misses).nansum(dim=0)
         self._keep(torch.cat([self.recent, scores]))
         # Past this level the threshold is the lowest score, and a higher one is only a debt.
@@ -86,7 +85,7 @@ class AdaptiveConformal(StreamRule):
         highest = (1 - (lowest - 0.5) / (counts + 1)).reshape(level.shape)
         highest = highest.clamp(min=self.alpha / self.score.tails)
         if (level > highest).any():
-            free = (self._can_miss(rows) | scores.isnan()).all(dim=0)
+            free = (can_miss | scores.isnan()).all(dim=0)
             level = torch.where(free, level, level.minimum(highest))
         self._advance(level)
 

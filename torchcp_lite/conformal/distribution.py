@@ -1,6 +1,5 @@
 """Conformal predictive distributions: every quantile and level from one fit."""
 
-import copy
 from dataclasses import replace
 from typing import cast
 
@@ -143,8 +142,7 @@ class ConformalDistribution(Rule):
         """
         pairs = self._location_and_scale(self._read(output))
         cell, own_weights = self.split.cells_of_rows(pairs, groups, weights)
-        cells = self.split.cells  # a copy, since a later fit must leave this distribution alone
-        cells = copy.deepcopy(cells, {id(buffer): buffer for buffer in cells.buffers()})
+        cells = self.split.cells._shallow_copy()  # a later fit must leave this distribution alone
         like = pairs[:0].double() if self.fit_metadata["float64"] else pairs[:0]
         found = PredictiveDistribution(
             cells,

@@ -1,7 +1,6 @@
 """Noticing that new rows are no longer like the calibration rows."""
 
 import math
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -23,7 +22,6 @@ from . import martingale
 from .drift_statistics import Watched
 from .martingale import BETS, CELLS, POINTS
 
-_UPDATES = threading.RLock()  # not the monitor's own, since that must be copied and pickled
 _PILOT_SHARE = 0.2
 _MOST_PILOT_ROWS = 1000  # more would lie so close that the room for ties joins their cells
 _FEW_ROWS = 50
@@ -89,8 +87,8 @@ class DriftMonitor(FittedModule):
     def history(self) -> dict[str, tuple[Tensor, Tensor]]:
         """By statistic, up to 256 counts of rows, and the most evidence since the count before."""
         self.require_fit()
-        with _UPDATES:
-            fit, peaks = self.fit_metadata, self.peaks.cpu()
+        now = self._shallow_copy()
+        fit, peaks = now.fit_metadata, now.peaks.cpu()
         found = {}
         for stream, seen in enumerate(fit["seen"]):
             rows = torch.arange(0, seen, step := martingale.stretch(seen)).add(step).clamp(max=seen)
@@ -127,32 +125,33 @@ class DriftMonitor(FittedModule):
         cells = [np.searchsorted(e, column[rest]) for e, column in zip(edges, columns, strict=True)]
         if not labelled:  # labelled rows can still be compared with each other
             edges, cells = [*edges, martingale.edges_around_zero()], [*cells, cells[0][:0]]
-        with _UPDATES:
-            self._keep(
-                edges=np.stack(edges),
-                calibration_counts=np.stack([np.bincount(c, minlength=CELLS) for c in cells]),
-            )
-            self.fit_metadata = {"watched": list(watched), "guessed_without_labels": not labelled}
-            return self.reset()
+
+        def start(draft: DriftMonitor) -> None:
+            counts = np.stack([np.bincount(c, minlength=CELLS) for c in cells])
+            draft._keep(edges=np.stack(edges), calibration_counts=counts)
+            draft.fit_metadata = {"watched": list(watched), "guessed_without_labels": not labelled}
+            draft._start_run()
+
+        return self._change_at_once(start)
 
     def reset(self) -> "DriftMonitor":
         """Forget the alarm and the rows since ``fit``. A new run may raise a false one again."""
         self.require_fit()
-        with _UPDATES:
-            counts = self.calibration_counts.cpu().numpy()
-            self._keep(
-                counts=np.stack([counts] * 2),
-                capital=np.full((2, len(counts), len(BETS)), -np.inf),
-                peaks=np.full((2, len(counts), POINTS), -np.inf),
-            )
-            self.fit_metadata = {
-                **self.fit_metadata,
-                "seen": [0, 0],
-                "names": [[], []],
-                "log_evidence": 0.0,
-                "reason": None,
-            }
-        return self
+        return self._change_at_once(DriftMonitor._start_run)
+
+    def _start_run(self) -> None:
+        counts = self.calibration_counts.cpu().numpy()
+        self._keep(
+            counts=np.stack([counts] * 2),
+            capital=np.full((2, len(counts), len(BETS)), -np.inf),
+            peaks=np.full((2, len(counts), POINTS), -np.inf),
+        )
+        self.fit_metadata |= {
+            "seen": [0, 0],
+            "names": [[], []],
+            "log_evidence": 0.0,
+            "reason": None,
+        }
 
     def update(self, output: ArrayLike, target: ArrayLike | None = None) -> "DriftMonitor":
         """Watch more rows, in the order in which they came. ``output`` may be a wrapper's answer.
@@ -198,11 +197,14 @@ class DriftMonitor(FittedModule):
     def update_statistics(self, statistics: Mapping[str, Tensor], labelled: bool) -> None:
         """:meth:`update`, from what :func:`statistics_of` gave."""
         columns = {name: column.cpu().numpy() for name, column in statistics.items()}
-        with _UPDATES:
+
+        def advance(draft: DriftMonitor) -> None:
             for start in range(0, len(next(iter(columns.values()))), _CHUNK_ROWS):
-                self._advance(
+                draft._advance(
                     {k: v[start : start + _CHUNK_ROWS] for k, v in columns.items()}, int(labelled)
                 )
+
+        self._change_at_once(advance)
 
     def _advance(self, columns: dict[str, Any], stream: int) -> None:
         fit, edges = dict(self.fit_metadata), self.edges.cpu().numpy()

@@ -81,8 +81,9 @@ class DensityRatio(FittedModule):
         result = minimize(objective, np.zeros(x.shape[1]), jac=True, method="L-BFGS-B", tol=1e-10)
         beta = torch.from_numpy(result.x).to(x)
         intercept = beta[-1] + float(np.log(len(old) / len(new)))
-        self.store(centre=centre, coefficients=beta[:-1] / spread, intercept=intercept)
-        self.fit_metadata = {"features": old.shape[1]}
+        with self.transaction():
+            self.store(centre=centre, coefficients=beta[:-1] / spread, intercept=intercept)
+            self.fit_metadata = {"features": old.shape[1]}
         return self
 
     def _expected_shapes(self) -> dict[str, Sequence[int]]:

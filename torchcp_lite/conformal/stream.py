@@ -1,11 +1,10 @@
 """What the rules for time series and streams share: late labels, gaps and threads."""
 
 import math
-import threading
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -19,9 +18,6 @@ from ..scores import RegressionScore, Score, SetScore
 from .base import TRANSFORMED, Rule
 
 _Self = TypeVar("_Self", bound="StreamRule")
-
-# One for all rules, since a lock of its own would keep a rule from being copied or pickled.
-_UPDATES = threading.RLock()
 
 
 class StreamRule(Rule):
@@ -47,8 +43,11 @@ class StreamRule(Rule):
         """Set the thresholds from the scores of ``fit``; ``recent`` is set already."""
 
     @abstractmethod
-    def _learn(self, scores: Tensor, misses: Tensor, rows: Rows) -> None:
-        """Move the thresholds, and keep the new ``scores``. Both are NaN in the gaps."""
+    def _learn(self, scores: Tensor, misses: Tensor, can_miss: Tensor) -> None:
+        """Move the thresholds, and keep the new ``scores``. Scores and misses are NaN in the gaps.
+
+        ``can_miss`` says whether even the smallest region would have missed the truth.
+        """
 
     @property
     def threshold(self) -> Tensor:
@@ -91,41 +90,41 @@ class StreamRule(Rule):
         self._read(rows.output)
         if len(rows) == 0:
             return self
-        with _UPDATES:
-            seen = self.fit_metadata["seen"]
-            scores = self._summarise(replace(rows, index=rows.index + seen))["scores"]
-            if TRANSFORMED not in self.fit_metadata:
-                self._check_bounds(rows)
-            scores = scores.to(self.recent.device)
-            misses = self._misses(region, truth).to(scores).reshape(scores.shape)
-            self._learn(scores, misses.masked_fill(scores.isnan(), math.nan), rows)
-            self.fit_metadata = {**self.fit_metadata, "seen": seen + len(rows)}
-        return self
+        return self._change_at_once(lambda draft: draft._update(rows, region, truth))
 
-    def _can_miss(self, rows: Rows) -> Tensor:
-        """Shaped as their scores: whether even the smallest region would miss the truth."""
+    def _update(self, rows: Rows, region: ArrayLike, truth: Tensor) -> None:
+        seen = self.fit_metadata["seen"]
+        scores = self._summarise(replace(rows, index=rows.index + seen))["scores"]
+        if TRANSFORMED not in self.fit_metadata:
+            self._check_bounds(rows)
         smallest = self._region(rows.output, self.recent.new_tensor(-math.inf), 1.0)
-        missed = self._misses(smallest, rows.target).to(self.recent.device)
-        return missed.reshape(len(rows), *self.recent.shape[1:])
+        region = (as_sets if isinstance(self.score, SetScore) else as_intervals)(region)
+        if region.numel() != smallest.numel():
+            raise ValueError(
+                f"region has shape {tuple(region.shape)}; expected {tuple(smallest.shape)}. Pass "
+                "the regions that this rule issued for these outputs."
+            )
+        scores = scores.to(self.recent.device)
+        misses, can_miss = (
+            self._misses(*pair).to(scores.device).reshape(scores.shape)
+            for pair in ((region, truth), (smallest, rows.target))
+        )
+        self._learn(scores, misses.to(scores).masked_fill(scores.isnan(), math.nan), can_miss)
+        self.fit_metadata = {**self.fit_metadata, "seen": seen + len(rows)}
 
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
         each, kept = self.recent.shape[1:], len(self.recent)
         kept = min(self.window, max(kept, self.fit_metadata["rows"]))
         return {"thresholds": each, "recent": (kept, *each)}
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        with _UPDATES:
-            super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _misses(self, region: ArrayLike, target: Tensor) -> Tensor:
+    def _misses(self, region: Tensor, target: Tensor) -> Tensor:
         score = self.score
         if isinstance(score, SetScore):
-            covered, counted = self.task.hits(as_sets(region), target)
+            covered, counted = self.task.hits(region, target)
             return per_row(counted & ~covered).any(dim=1)
         assert isinstance(score, RegressionScore)
-        intervals = as_intervals(region)
-        truth = interval_targets(intervals, target, self.ignore_nan)
-        sides = torch.stack([truth < intervals[..., 0], truth > intervals[..., 1]], dim=-1)
+        truth = interval_targets(region, target, self.ignore_nan)
+        sides = torch.stack([truth < region[..., 0], truth > region[..., 1]], dim=-1)
         misses = sides if score.tails == 2 else sides.any(dim=-1)
         return score.over_targets(misses).any(dim=1) if score.joint else misses
 

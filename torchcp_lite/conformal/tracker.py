@@ -10,7 +10,6 @@ from torch import Tensor
 from .._core.checks import check_positive
 from .._core.rank import conformal_rank, exact
 from .._core.regions import per_row
-from .._core.rows import Rows
 from ..scores import Score
 from .stream import StreamRule
 
@@ -74,8 +73,8 @@ class QuantileTracker(StreamRule):
             thresholds.append(min(max(found, finite[0]), finite[-1]))
         self.store(thresholds=scores.new_tensor(thresholds).reshape(scores.shape[1:]))
 
-    def _learn(self, scores: Tensor, misses: Tensor, rows: Rows) -> None:
-        tables = (self.recent, scores, misses, self._can_miss(rows))
+    def _learn(self, scores: Tensor, misses: Tensor, can_miss: Tensor) -> None:
+        tables = (self.recent, scores, misses, can_miss)
         columns = zip(*(per_row(table).T.tolist() for table in tables), strict=True)
         thresholds = [
             self._tracked(threshold, recent, zip(*new, strict=True))

@@ -33,6 +33,8 @@ from .wrapper import Wrapper
 
 _Self = TypeVar("_Self", bound="ShippedWrapper")
 _FILE_NAME = "calibration.pt"
+# Any other ending may be part of a model's name, as in "Qwen2.5-7B" or "whisper-tiny.en".
+_FILE_ENDINGS = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".cal", ".calib", ".calibration", ".dat")
 
 
 class ShippedWrapper(Wrapper):
@@ -124,7 +126,8 @@ class ShippedWrapper(Wrapper):
         """Write the fit and a fingerprint of the weights, but not the weights, to a small file.
 
         Args:
-            path: A file or a URL; or a folder that exists or ends in "/", for ``calibration.pt``.
+            path: A file such as "calibration.pt", or a folder, which gets a file of that name and
+                is made if need be. Either may be a URL.
         """
         binding = self._bound()
         if binding is not None:
@@ -209,7 +212,9 @@ class ShippedWrapper(Wrapper):
 
 def _calibration_file(path: Path) -> Path:
     (files, name), text = locate(path), os.fspath(path)
-    return f"{text.rstrip('/')}/{_FILE_NAME}" if text.endswith("/") or files.isdir(name) else path
+    named_as_file = text.lower().endswith(_FILE_ENDINGS)
+    is_file = not files.isdir(name) if named_as_file else files.isfile(name)
+    return path if is_file else f"{text.rstrip('/')}/{_FILE_NAME}"
 
 
 def _read_calibration(path: Path, conformal: bool) -> Record:
