@@ -7,7 +7,6 @@ github.com/cleanlab/label-errors (Apache-2.0). The labels are those of the data 
 """
 
 import argparse
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -146,7 +145,6 @@ def main() -> None:
     )
     parser.add_argument("folder", type=Path)
     folder = parser.parse_args().folder
-    warnings.filterwarnings("ignore", ".*true class probability 0")
     real = {"CIFAR-10": load(folder, "cifar10"), "IMDB": load(folder, "imdb")}
     sources = [*real.items(), *other_models()]
     rows = (row for name, data in sources for row in calibration_rows(name, data, name in real))

@@ -8,7 +8,6 @@ python examples/iris.py [--repeats 20]
 
 import argparse
 import time
-import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -162,8 +161,6 @@ def main() -> None:
     )
     parser.add_argument("--repeats", type=int, default=20)
     repeats = parser.parse_args().repeats
-    # On so few, easy rows the model is often right on all of them, and the calibrators say so.
-    warnings.filterwarnings("ignore", "The model is right on every")
     features, species = (torch.tensor(array) for array in load_iris(return_X_y=True))
     x = features.float()
     print(f"{'target':19}{'method':30}{'coverage':>9}{'size':>7}{'ms':>8}")

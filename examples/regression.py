@@ -64,7 +64,7 @@ def main() -> None:
     data = Table(args.csv, args.target, args.sep, args.decimal)
     model, head = (
         Regressor(data.features),
-        QuantileHead(quantiles=(args.alpha / 2, 1 - args.alpha / 2)),
+        QuantileHead(),
     )
     callbacks = [
         ConformalCallback(SplitConformal(Residual(), args.alpha), name="residual"),

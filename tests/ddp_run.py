@@ -1,5 +1,7 @@
 """Run by test_ddp.py as ``python -m tests.ddp_run STRATEGY FOLDER``, with two gloo processes."""
 
+import faulthandler
+import os
 import pickle
 import sys
 import warnings
@@ -199,7 +201,15 @@ def logging(callbacks, strategy):
     return {"ddp_spawn": callbacks[::2], "ddp_fork": callbacks[1::2]}.get(strategy, callbacks)
 
 
+def log_errors_by_rank(folder):
+    """Else the rank that only lost its connection buries the error, or the crash, of the other."""
+    with (folder / f"rank-{os.environ.get('LOCAL_RANK', 0)}.log").open("a") as log:
+        os.dup2(log.fileno(), sys.stderr.fileno())
+    faulthandler.enable()
+
+
 def main(strategy, folder):
+    log_errors_by_rank(folder)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     options = {"strategy": strategy, "devices": 2, "default_root_dir": folder}

@@ -13,7 +13,16 @@ from torch.distributed.fsdp import fully_shard
 import torchcp_lite as cp
 
 from .data import loader
-from .ddp_run import TESTS, X, Y, fails_on_rank_one, make_callbacks, make_sharded, watching
+from .ddp_run import (
+    TESTS,
+    X,
+    Y,
+    fails_on_rank_one,
+    log_errors_by_rank,
+    make_callbacks,
+    make_sharded,
+    watching,
+)
 from .modules import Classifier, class_rows, quiet_trainer
 from .test_callbacks import lac
 
@@ -50,6 +59,7 @@ def weights(model):
 
 
 def main(case, folder):
+    log_errors_by_rank(folder)
     torch.set_num_threads(1)
     warnings.simplefilter("always", cp.CalibrationWarning)
     Sharded.whole = case == "file"

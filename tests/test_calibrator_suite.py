@@ -1,16 +1,21 @@
 """What every calibrator must do. A new calibrator joins by one line in CALIBRATORS."""
 
 import copy
+import functools
 import math
 import pickle
 
 import pytest
 import torch
+from sklearn.datasets import load_digits
+from sklearn.ensemble import RandomForestClassifier
+from sklearn.naive_bayes import GaussianNB
+from sklearn.svm import LinearSVC
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 import torchcp_lite as cp
 
-from .data import calibrated_logits, covered, dense_logits, disturbed
+from .data import calibrated_logits, covered, dense_logits, disturbed, multilabel_logits
 
 ANY, BINARY = (1, 2, 5), (1, 2)
 #: How to build each from options, and the sizes of class axis that it takes.
@@ -117,7 +122,6 @@ def test_a_weight_counts_a_row_that_often(case):
     )
 
 
-@pytest.mark.filterwarnings("ignore:.*probability 0")
 def test_zero_probabilities_are_legal_and_do_not_dominate(case):
     logits, labels, _ = distorted(case, 3000)
     clean, spoilt = case[0]().fit(logits, labels), logits.clone()
@@ -189,8 +193,10 @@ def test_misuse_is_refused(case):
         case[0]().fit(logits, labels)(torch.zeros(3, 7))
     with pytest.raises(ValueError, match="no rows"):
         case[0]().fit(logits, labels, weights=torch.zeros(200))
-    with pytest.warns(cp.CalibrationWarning, match="look like probabilities"):
-        case[0]().fit(probs(logits), labels)
+    if logits.ndim > 1:
+        with pytest.raises(ValueError, match="look like probabilities"):
+            case[0]().fit(probs(logits), labels)
+        case[0]().fit(logits.sigmoid(), labels)  # as similarities, which do not sum to 1
 
 
 def assert_ties_survive(make, classes, distinct, offset):
@@ -221,12 +227,88 @@ def test_a_tied_output_keeps_its_set_when_it_is_rounded_otherwise(case, distinct
 def test_probabilities_at_prediction_speak(case):
     logits, labels, _ = distorted(case, 200)
     calibrator = case[0]().fit(logits, labels)
-    with pytest.warns(cp.CalibrationWarning, match="to_logits"):
+    objects = functools.partial(pytest.raises, ValueError)
+    if logits.ndim == 1:  # single logits may lie between 0 and 1
+        objects = functools.partial(pytest.warns, cp.CalibrationWarning)
+    with objects(match="to_logits"):
         calibrator(probs(logits))
 
 
-def test_rows_of_one_class_speak(case):
+def test_rows_of_one_class_speak_and_change_nothing(case):
     logits, labels, _ = distorted(case, 600)
     if case[0]().learns:
         with pytest.warns(cp.CalibrationWarning, match="Every calibration row has the label 1"):
-            case[0]().fit(logits[labels == 1], labels[labels == 1])
+            calibrator = case[0]().fit(logits[labels == 1], labels[labels == 1])
+        assert_unchanged(calibrator, logits)
+
+
+def assert_unchanged(calibrator, logits):
+    """But for a link that learns nothing."""
+    fixed = [part for part in calibrator.modules() if isinstance(part, cp.UndersamplingCorrection)]
+    torch.testing.assert_close(
+        probs(calibrator(logits)), probs(fixed[0](logits) if fixed else logits)
+    )
+
+
+LEARNING = [name for name, (make, _) in CALIBRATORS.items() if make().learns]
+
+
+@pytest.mark.parametrize(("rows", "classes"), [(2000, 1000), (1000, 100)])
+@pytest.mark.parametrize("name", [name for name in LEARNING if CALIBRATORS[name][1] == ANY])
+def test_it_does_no_harm_with_many_classes_and_few_rows(name, rows, classes):
+    logits, labels = calibrated_logits(rows + 2000, classes, 3.5)
+    (old, new), (known, truth) = logits.split([rows, 2000]), labels.split([rows, 2000])
+    found = CALIBRATORS[name][0]().fit(old, known)(new)
+    # Each fitted number costs about 1 / (2 rows), and an isotonic map has some twenty steps.
+    assert loss(found, truth) < loss(new, truth) + 30 / rows
+    assert (found.argmax(1) == truth).sum() >= 0.98 * (new.argmax(1) == truth).sum()
+    unseen = torch.bincount(known, minlength=classes) == 0
+    assert unseen[found.argmax(1)].sum() >= 0.8 * unseen[new.argmax(1)].sum()
+
+
+@pytest.mark.parametrize("name", ["temperature", "platt", "isotonic", "auto"])
+def test_it_does_no_harm_with_many_rare_labels(name):
+    logits = multilabel_logits(2500, 200)[0] / 2 - 6.5
+    target = torch.bernoulli(logits.sigmoid())
+    found = CALIBRATORS[name][0](multilabel=True).fit(logits[:500], target[:500])(logits[500:])
+    own, calibrated = (loss(z.flatten(), target[500:].flatten()) for z in (logits[500:], found))
+    assert calibrated < own + 30 / (500 * 200)
+
+
+@pytest.mark.parametrize("rows", [40, 500])
+def test_a_sure_model_that_is_always_right_is_left_as_it_is(case, rows):
+    logits = calibrated_logits(rows, case[1])[0]
+    labels = with_two_columns(logits).argmax(1)
+    logits = logits + 7 * (2 * labels - 1 if case[1] == 1 else torch.eye(case[1])[labels])
+    assert_unchanged(case[0]().fit(logits, labels), distorted(case, 100, 1)[0])
+
+
+@functools.cache
+def outputs_of(estimator, classes):
+    """Held-out outputs on digits, as logits, and their labels."""
+    x, y = load_digits(return_X_y=True)
+    y = y % max(2, classes)
+    if estimator == "svm":
+        logits = torch.tensor(
+            LinearSVC().fit(x[:500] / 16, y[:500]).decision_function(x[500:] / 16)
+        )
+        return with_two_columns(logits) if classes > 1 else logits, torch.tensor(y[500:])
+    model = GaussianNB() if estimator == "bayes" else RandomForestClassifier(10, random_state=0)
+    p = model.fit(x[:500], y[:500]).predict_proba(x[500:]).astype("float32")
+    return cp.to_logits(p if classes > 1 else p[:, 1]), torch.tensor(y[500:])
+
+
+@pytest.mark.parametrize("estimator", ["forest", "bayes", "svm"])
+def test_the_log_loss_is_finite_and_no_worse_on_other_estimators(case, estimator):
+    logits, labels = outputs_of(estimator, case[1])
+    found = loss(case[0]().fit(logits[::2], labels[::2])(logits[1::2]), labels[1::2])
+    assert found.isfinite()
+    if case[0]().learns:
+        own = loss(logits[1::2], labels[1::2]).nan_to_num(math.inf, math.inf)
+        assert found < min(own + 30 / 650, math.log(max(2, case[1])))
+
+
+def test_a_zero_that_the_fit_never_saw_has_a_finite_loss(case):
+    calibrator = case[0]().fit(*distorted(case, 300)[:2])
+    zeros = torch.tensor([-math.inf, math.inf]) if case[1] == 1 else torch.eye(case[1]).log()
+    assert calibrator(zeros).isfinite().all()

@@ -58,10 +58,11 @@ def test_a_model_worse_than_chance_gets_a_finite_temperature_and_a_warning():
     assert 100 < fitted.temperature < math.inf
 
 
-def test_a_model_that_is_always_right_stays_short_of_certainty():
-    with pytest.warns(cp.CalibrationWarning, match="right on every"):
-        fitted = cp.TemperatureScaling().fit([[2.0, 0.0]] * 100, [0] * 100)
+def test_a_model_that_is_always_right_is_sharpened_only_where_that_is_surprising():
+    # The first would be right 100 times with a chance of 3e-6, and the second of 0.97.
+    fitted = cp.TemperatureScaling().fit([[2.0, 0.0], [0.0, 2.0]] * 50, [0, 1] * 50)
     assert float(fitted([[2.0, 0.0]]).softmax(1)[0, 1]) == pytest.approx(0.01, rel=1e-3)
+    assert cp.TemperatureScaling().fit([[8.0, 0.0], [0.0, 8.0]] * 50, [0, 1] * 50).temperature == 1
 
 
 @pytest.mark.parametrize("factor", [1e-6, 0.1, 3, 8, 50, 1e6])
@@ -95,11 +96,50 @@ def test_temperature_equals_scikit_learn():
 
 
 @pytest.mark.parametrize("make", [cp.TemperatureScaling, cp.PlattScaling, cp.VectorScaling])
-def test_impossible_labels_are_counted_in_a_warning(make):
-    logits, labels = calibrated_logits(500, 4)
-    logits[torch.arange(3), labels[:3]] = -math.inf
-    with pytest.warns(cp.CalibrationWarning, match="3 rows gave the true class probability 0"):
-        make().fit(logits, labels)
+@pytest.mark.parametrize("classes", [1, 4])
+def test_zeros_get_the_rate_at_which_they_come_true(make, classes):
+    probs = torch.tensor([[1.0, 0, 0, 0], [0, 1.0, 0, 0]] * 1000)[:, : max(2, classes)]
+    labels = probs.argmax(1).where(torch.arange(2000) >= 60, 1 - probs.argmax(1))
+    logits = cp.to_logits(probs if classes > 1 else probs[:, 1])
+    found = make().fit(logits, labels)(logits)
+    top = found.softmax(1).amax(1) if classes > 1 else found.abs().sigmoid()
+    torch.testing.assert_close(1 - top, torch.full((2000,), 60.5 / 2000.5), rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize("make", [cp.TemperatureScaling, cp.AutoCalibration])
+def test_zeros_of_half_precision_stay_below_every_other_probability(make):
+    true, labels = calibrated_logits(5000, 100, 4.5)
+    probs = (1.2 * true).softmax(1).half()
+    logits, zero = cp.to_logits(probs), probs[1000:] == 0
+    assert zero.float().mean() > 0.2
+    fitted = (make([cp.TemperatureScaling()]) if make is cp.AutoCalibration else make()).fit(
+        logits[:1000], labels[:1000]
+    )
+    found = fitted(logits[1000:])
+    assert (
+        found.masked_fill(~zero, -math.inf).amax(1) < found.masked_fill(zero, math.inf).amin(1)
+    ).all()
+    default = make().fit(logits[:1000], labels[:1000])(logits[1000:])
+    assert cross_entropy(default, labels[1000:]) < 1.01 * cross_entropy(true[1000:], labels[1000:])
+
+
+@pytest.mark.parametrize("make", [cp.PlattScaling, cp.IsotonicCalibration])
+def test_classes_with_few_positives_share_a_map_unless_they_are_clearly_biased(make):
+    true, labels = calibrated_logits(20_300, 10, 1.0)
+    alike = torch.zeros(1, 10)
+    shared = make().fit(2 * true[:300], labels[:300])(alike).softmax(1)
+    torch.testing.assert_close(shared, alike + 0.1)
+    biased = true + 4 * torch.eye(10)[0]
+    fitted = make().fit(biased[:300], labels[:300])
+    assert fitted(biased[300:]).softmax(1)[:, 0].mean() == pytest.approx(0.1, abs=0.07)
+
+
+def test_a_link_of_a_chain_sees_the_zeros_and_not_their_floor():
+    logits, labels = calibrated_logits(2000, 1)
+    logits = logits.masked_fill(torch.arange(2000) < 40, -math.inf)
+    chain = cp.Chain([cp.UndersamplingCorrection(0.5), cp.PlattScaling()]).fit(logits, labels)
+    alone = cp.PlattScaling().fit(logits, labels)
+    torch.testing.assert_close(chain(logits), alone(logits), atol=1e-3, rtol=1e-3)
 
 
 @pytest.mark.parametrize(("rows", "scale"), [(30, 1.0), (2000, 1e-3), (2000, 1e4), (70000, 2.0)])

@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import torchcp_lite as cp
 from torchcp_lite import metrics as m
-from torchcp_lite._core.rows import Rows
 from torchcp_lite.callbacks import CalibrationCallback, ConformalCallback
 
 from .data import assert_same_state, dense_logits, loader
@@ -60,7 +59,7 @@ def test_fit_test_and_predict():
 
     (logged,) = trainer.test(model, datamodule=Data(), verbose=False)
     x, y = class_rows(151, 3)
-    answer = expected(x, u=Rows.read(model.eval()(x), y).uniforms(0, "test"))
+    answer = expected(x)
     values = {
         "accuracy": (answer["probs"].argmax(1) == y).float().mean(),
         "ece": m.expected_calibration_error(answer["probs"], y),

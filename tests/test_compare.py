@@ -160,9 +160,11 @@ def test_the_usual_methods_suit_the_outputs_and_their_code_runs(rows, first, siz
     output, target = rows()
     comparison = compare(output, target, alpha=0.2, repeats=2)
     assert first in comparison.to_dict()
-    for values in comparison.to_dict().values():
+    for name, values in comparison.to_dict().items():
         assert 0 < values[size] < math.inf
-        assert abs(values["coverage"] - 0.8) < 4 * (2 * 0.16 / 200) ** 0.5
+        # A bound for each label says nothing about all of a row's labels at once.
+        promised = 1 - values["risk"] if name == "each label" else values["coverage"]
+        assert abs(promised - 0.8) < 4 * (2 * 0.16 / 200) ** 0.5
     assert built(comparison).fit([(output, target)], progress=False).rule.alpha == 0.2
 
 
@@ -201,7 +203,7 @@ def test_refusals(rows, options, message):
 
 
 def test_probabilities_are_noticed():
-    with pytest.warns(cp.CalibrationWarning, match="look like probabilities"):
+    with pytest.raises(ValueError, match="from_logits=False"):
         compare(LOGITS.softmax(1), LABELS, methods=[cp.LAC()], repeats=1)
 
 
@@ -230,3 +232,31 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
         assert not {"script", "b", "i", "link"} & {tag for tag, _ in page.tags}
     sources = [attributes["src"] for _, attributes in saved.tags if "src" in attributes]
     assert [source[:22] for source in sources] == ["data:image/png;base64,"] * 4
+
+
+def test_probabilities_are_compared_as_their_logits_are():
+    logits, labels = calibrated_logits(400, 4)
+    options = {"methods": [cp.LAC(), (cp.APS(), cp.TemperatureScaling())], "repeats": 2}
+    found = compare(logits.double().softmax(1), labels, from_logits=False, **options)
+    for name, expected in compare(logits.double(), labels, **options).to_dict().items():
+        assert found.to_dict()[name] == pytest.approx(expected, abs=1e-6)
+    assert found.code.endswith("from_logits=False)")
+
+
+@pytest.mark.parametrize(
+    ("shape", "values"),
+    [
+        ((60, 1, 6, 6), [0, 1, 255]),
+        ((60, 6, 6), [0, 255]),
+        ((300, 5), [0, 1, -100]),
+        ((300,), [-1, 1]),
+        ((300,), [1, 2]),
+    ],
+)
+def test_other_labels_than_0_and_1_are_not_taken_for_a_regression(shape, values):
+    target = torch.tensor(values)[torch.randint(len(values), shape)]
+    for given in (target, target.float()):
+        with pytest.raises(ValueError, match=r"holds only the values .* methods="):
+            compare(torch.randn(shape), given)
+    counts = torch.poisson(torch.ones(300)).clamp(max=2)
+    assert list(compare(torch.randn(300), counts, repeats=2).to_dict()) == ["Residual"]

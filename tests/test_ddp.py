@@ -46,7 +46,10 @@ def run_script(module, case, folder):
         text=True,
         timeout=400,
     )
-    assert done.returncode == 0, done.stderr[-3000:]
+    errors = [
+        f"--- {log.stem}\n{log.read_text()[-3000:]}" for log in sorted(folder.glob("rank-*.log"))
+    ]
+    assert done.returncode == 0, "\n".join([done.stderr[-3000:], *errors])
     assert not list(scratch.glob("torchcp_lite*"))
     return [torch.load(path, weights_only=True) for path in sorted(folder.glob("results-*.pt"))]
 

@@ -232,3 +232,25 @@ def some():
 def test_what_cannot_hold_is_refused(action, message):
     with pytest.raises((TypeError, ValueError), match=message):
         action()
+
+
+@pytest.mark.parametrize("bounds", [(None, None), (None, 1e9)])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_the_mean_and_the_variance_are_those_of_all_the_residuals(weighted, bounds):
+    errors, groups = (2 * torch.randn(20_000).double()).exp(), (torch.arange(20_000) < 6000).long()
+    weights = torch.rand(20_000).double() if weighted else torch.ones(20_000).double()
+    given = {"weights": weights} if weighted else {}
+    rule = cp.ConformalDistribution(cp.Residual(bounds=bounds))
+    rule.fit(0 * errors, errors, groups=groups, **given)
+    new = {"weights": torch.ones(2)} if weighted else {}
+    law = rule.distribution(torch.tensor([3.0, 3.0]).double(), groups=[0, 1], **new)
+    for group in (0, 1):
+        own, shares = (
+            errors[groups == group],
+            weights[groups == group] / weights[groups == group].sum(),
+        )
+        mean = shares @ own
+        torch.testing.assert_close(law.mean[group], 3 + mean, rtol=1e-6, atol=0)
+        torch.testing.assert_close(
+            law.variance[group], shares @ (own - mean) ** 2, rtol=1e-6, atol=0
+        )

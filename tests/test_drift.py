@@ -248,3 +248,20 @@ def test_the_monitor_travels_in_checkpoints(tmp_path):
     )
     served = cp.CalibratedModel.from_checkpoint(saver.best_model_path, Classifier())
     assert served.drift.update(served(class_rows(300, 7)[0] * 0)).alarm
+
+
+@pytest.mark.parametrize("seed", [0, 9])
+def test_false_alarms_keep_their_rate_under_one_seed_where_nearly_all_rows_tie(seed):
+    runs = (torch.rand(100, 2000) < 0.01).float()
+    alarms = sum(
+        cp.DriftMonitor(0.1, seed=seed).fit(run[:500]).update(run[500:]).alarm for run in runs
+    )
+    assert alarms <= stats.binom(100, 0.1).ppf(1 - 1e-4)
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_float64_outputs_are_watched_at_their_own_precision(labelled):
+    outputs = 1e6 + torch.randn(2000, dtype=torch.float64)
+    monitor = cp.DriftMonitor().fit(outputs[:1000], outputs[:1000] + 0.5 if labelled else None)
+    assert not monitor.update(outputs[1000:1500]).alarm
+    assert monitor.update(outputs[1500:1530] + 5).alarm

@@ -134,8 +134,8 @@ def test_rounded_probabilities_are_accepted():
     assert m.log_loss([1.00001], [1]) == 0
 
 
-def test_probabilities_given_as_logits_warn():
-    with pytest.warns(cp.CalibrationWarning, match="from_logits=False"):
+def test_probabilities_given_as_logits_are_refused():
+    with pytest.raises(ValueError, match="from_logits=False"):
         m.brier_score(PROBS, LABELS, from_logits=True)
 
 

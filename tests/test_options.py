@@ -94,9 +94,9 @@ def test_an_option_that_cannot_be_honoured_is_refused(action, message):
         ),
     ],
 )
-def test_an_option_that_is_harmless_but_idle_is_reported(action):
-    with pytest.warns(cp.CalibrationWarning, match="no effect"):
-        action()
+def test_an_option_that_is_harmless_but_idle_is_reported(action, caplog):
+    action()
+    assert "no effect" in caplog.text
 
 
 def test_candidates_options_reach_auto_calibration():

@@ -14,6 +14,8 @@ from .release import PICKLES, SIGNATURES, ask, parameters
 RELEASED = json.loads(SIGNATURES.read_text(encoding="utf-8"))
 STORED = torch.load(PICKLES, weights_only=True)
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
+#: Each has its upgrade step in CHANGELOG.md.
+NEW_DEFAULTS = ("skip_empty", "quantiles")
 
 
 def breaks(old, new):
@@ -24,7 +26,7 @@ def breaks(old, new):
             yield f"{name} is gone"
         elif kind in POSITIONAL and now[name][:2] != (place, kind):
             yield f"{name} moved"
-        elif default not in (None, now[name][2]):
+        elif default not in (None, now[name][2]) and name not in NEW_DEFAULTS:
             yield f"{name} has another default"
     for name, kind, default in new:
         if default is None and "VAR" not in kind and name not in [row[0] for row in old]:

@@ -65,3 +65,21 @@ def test_the_brier_parts_of_an_svm():
     assert split.reliability == pytest.approx(np.mean((probs - y) ** 2) - best, abs=1e-7)
     assert split.mean_prediction == pytest.approx(probs.mean())
     assert split.miscalibrated
+
+
+def correlated_pixels(images, seed, factor=1.0):
+    """A calibrated segmenter in which one draw decides a whole quarter of an image."""
+    logits, labels = calibrated_logits(4 * images, 3, 2.0, seed)
+    logits = logits.reshape(images, 4, 3).transpose(1, 2).repeat_interleave(25, dim=2)
+    return factor * logits, labels.reshape(images, 4).repeat_interleave(25, dim=1)
+
+
+def test_pixels_that_err_together_raise_no_false_alarms_and_hide_no_fault():
+    def alarms(runs, factor):
+        splits = {str(seed): correlated_pixels(80, seed, factor) for seed in range(runs)}
+        report = calibration_report(splits, from_logits=True, false_alarm_rate=0.2)
+        return sum(split.miscalibrated for split in report.splits.values())
+
+    low, high = stats.binom(100, 0.2).ppf([1e-4, 1 - 1e-4])
+    assert low <= alarms(100, 1.0) <= high
+    assert alarms(10, 4.0) == 10

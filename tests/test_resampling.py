@@ -243,10 +243,10 @@ def test_data_frames_reach_the_learner_and_a_fold_may_lack_a_class():
 
 
 def test_a_multilabel_estimator_is_calibrated_label_by_label():
-    x = torch.randn(300, 2)
+    x = torch.randn(600, 2)  # enough for each label to get a map of its own
     y, folds, learner = (
-        x + torch.randn(300, 2) > 0,
-        torch.arange(300) % 3,
+        x + 3 * torch.randn(600, 2) > 0,
+        torch.arange(600) % 3,
         cp.SklearnLearner(KNeighborsClassifier(99)),
     )
     both = cp.CrossCalibrated(learner, cp.PlattScaling(multilabel=True), folds=folds).fit(x, y)

@@ -41,7 +41,7 @@ def brute_threshold(logits, target, loss, alpha):
 @pytest.mark.parametrize("data", [lambda: multilabel_logits(60, 7), lambda: masks(30, 6)])
 def test_the_threshold_is_the_first_that_meets_the_bound(loss, data):
     logits, target = data()
-    rule = cp.RiskControl(cp.MultiLabel(), loss, 0.1).fit(logits, target)
+    rule = cp.RiskControl(cp.MultiLabel(), loss, 0.1, skip_empty=False).fit(logits, target)
     for alpha in (None, 0.25):
         expected = brute_threshold(logits, target, loss, alpha or 0.1)
         assert torch.equal(rule(logits, alpha=alpha), -logits <= expected)
@@ -80,6 +80,7 @@ def test_the_risk_of_an_image_is_controlled_where_pooling_pixels_fails():
 
 def test_delta_bounds_the_chance_of_too_much_risk():
     new, truth = multilabel_logits(20000, 4, seed=1000)
+    new, truth = new[truth.any(1)], truth[truth.any(1)]
     risks = {None: [], 0.1: []}
     for seed in range(150):
         for delta, found in risks.items():
@@ -89,8 +90,8 @@ def test_delta_bounds_the_chance_of_too_much_risk():
             )
     assert sum(risk > 0.1 for risk in risks[None]) > 0.25 * 150
     assert sum(risk > 0.1 for risk in risks[0.1]) <= stats.binom.ppf(0.999, 150, 0.1)
-    # Hoeffding's bound alone would give away this much.
-    assert_mean_between(risks[0.1], 0.1 - (torch.tensor(10.0).log() / 1000).sqrt(), 0.1)
+    # Hoeffding's bound alone would give away this much; 15 rows in 16 have a label.
+    assert_mean_between(risks[0.1], 0.1 - (torch.tensor(10.0).log() / (1000 * 15 / 16)).sqrt(), 0.1)
 
 
 def test_classes_at_each_pixel_with_ignore_index():

@@ -275,7 +275,10 @@ def test_every_rule_fitted_on_logits_speaks_of_probabilities(case, rows):
     probs = output.sigmoid() if data in (binary, labels) else output.softmax(1)
     for _, rule in each_rule(make):
         rule.fit(output, target)(output[:rows])
-        with pytest.warns(cp.CalibrationWarning, match="to_logits"):
+        sure = data not in (binary, labels) and rows > 1  # else it may be chance
+        with (pytest.raises if sure else pytest.warns)(
+            ValueError if sure else cp.CalibrationWarning, match="to_logits"
+        ):
             rule(probs[:rows])
 
 
@@ -330,7 +333,7 @@ def test_every_option_of_a_score_changes_its_regions(case):
         ("risk", "skip_empty", True),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*can never be missed", "ignore:.*bands to a point")
+@pytest.mark.filterwarnings("ignore:.*bands to a point")
 def test_every_option_of_a_rule_changes_its_regions_or_is_refused(case, kind, option, value):
     make, data = case
     (output, target), u = data(1500, 14), torch.rand(1500)
@@ -343,13 +346,20 @@ def test_every_option_of_a_rule_changes_its_regions_or_is_refused(case, kind, op
         order = make()(output, target, u).reshape(1500, -1)[:, 0].argsort()
         output, target = output[order], target[order]
     if option == "class_weights":  # the model is wrong about the heavy class
-        target = target * (torch.arange(1500) % 5 > 0) if target.ndim == 1 else target
+        if target.ndim == 1 and not target.is_floating_point():
+            top = output.argmax(1) if output.ndim > 1 else (output > 0).long()
+            target = top.masked_fill(torch.arange(1500) % 3 == 0, 0)
         value = [20.0, 1, 1, 1, 1, 1][: 2 if data is binary else 6]
     if getattr(make(), "include_last", False) and (option == "allow_empty" or data is binary):
         return  # its sets are never empty
-    build = {"risk": lambda **o: cp.RiskControl(make(), cp.miscoverage_rate, **o)}.get(
-        kind, lambda **o: RULES[kind](make(), **o)
-    )
+    if option == "allow_empty" and data is labels:  # the rows without a label look so
+        output = output - 20 * (target.sum(1, keepdim=True) == 0)
+
+    def build(**options):
+        if kind != "risk":
+            return RULES[kind](make(), **options)
+        return cp.RiskControl(make(), cp.miscoverage_rate, **{"skip_empty": False, **options})
+
     try:
         rule = build(**{"alpha": 0.6, option: value})
     except ValueError:

@@ -45,8 +45,9 @@ def test_scores_and_regions_follow_the_definition(name, mass, u):
     p, count = [m / sum(mass) for m in mass], len(mass)
     logits, draws = cp.to_logits(torch.tensor([p] * count)), torch.full((count,), u)
     expected = torch.tensor([definition(p, k, u) for k in range(count)], dtype=torch.float64)
+    expected[torch.tensor(p) == 0] = math.inf
     scores = score(logits, torch.arange(count), draws)
-    published = score.published(scores).nan_to_num(posinf=1.0)
+    published = score.published(scores)
     torch.testing.assert_close(published, expected, atol=1e-6, rtol=0)
     regions = expected[None] <= expected[:, None] + 1e-9
     # The same probabilities, rounded differently, through the per-row and the per-class paths.

@@ -103,12 +103,11 @@ def test_compiling_a_head_leaves_the_users_hooks_working():
     assert not layer._forward_pre_hooks
 
 
-def test_randomised_sets_keep_their_coverage_in_every_runtime():
+def test_randomised_sets_are_the_same_in_every_runtime():
     torch.compiler.reset()
     wrapped = conformal(3, split(cp.APS())).fit([class_rows(2000, 0)])
     x, y = class_rows(10000, 1)
     program = exported(wrapped, x[:5], {})
-    onnxruntime.set_seed(0)
     session = onnx_session(program)
     answers = [
         torch.compile(wrapped, fullgraph=True)(x)[
@@ -119,6 +118,8 @@ def test_randomised_sets_keep_their_coverage_in_every_runtime():
     ]
     for sets in answers:
         assert_coverage(covered(sets, y), 2000)
+        # Another runtime's rounding moves a draw by about 2e-5, and that share of the sets.
+        assert (sets != wrapped(x)["sets"]).any(1).sum() <= 4
 
 
 @pytest.mark.parametrize("name", ["lac", "masks", "scaled"])

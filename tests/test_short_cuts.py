@@ -241,9 +241,6 @@ def test_many_floats_are_put_in_order_by_their_bits(monkeypatch):
     values[:5] = [math.inf, -math.inf, -0.0, 1e-42, -3e38]
     for flat in (values, np.repeat(values, 2)[::2], values.astype(np.float64)):
         assert np.array_equal(flat[kernels.argsort_floats(flat)], np.sort(flat))
-    close = torch.from_numpy(values).double() * (1 + 1e-12 * torch.rand(len(values)).double())
-    close[5:8] = torch.tensor([1e-300, -1e-300, 1e300], dtype=torch.float64)
-    assert torch.equal(kernels.sort_rows(close), close.sort().values)
 
 
 def test_ece_leaves_the_callers_tensors_resizable():

@@ -92,18 +92,9 @@ def test_seeded_fits_repeat_and_leave_the_global_generator_alone():
         cp.SplitConformal(cp.APS(), seed=s).fit(logits, labels) for s in (3, 3, 4)
     )
     assert torch.equal(torch.get_rng_state(), state)
-    assert first.threshold == second.threshold != other.threshold
-    assert torch.equal(first(logits, u=u), second(logits, u=u))
-
-
-def test_a_reloaded_rule_draws_afresh_for_every_request():
-    logits, labels = calibrated_logits(300)
-    state, answers = cp.SplitConformal(cp.APS()).fit(logits, labels).state_dict(), []
-    for _ in range(200):
-        rule = cp.SplitConformal(cp.APS())
-        rule.load_state_dict(state)
-        answers.append(bool(rule(torch.tensor([[30.0] + [0.0] * 9]))[0, 0]))
-    assert stats.binomtest(sum(answers), 200, float(rule.threshold)).pvalue > 1e-3
+    assert first.threshold == second.threshold == other.threshold  # the seed is for calls with u
+    assert torch.equal(first.p_values(logits, u), second.p_values(logits, u))
+    assert not torch.equal(first.p_values(logits, u), other.p_values(logits, u))
 
 
 @pytest.mark.parametrize("score", [cp.LAC(), cp.APS()])
@@ -229,8 +220,8 @@ def test_refusals_name_the_cause(action, message):
         action()
 
 
-def test_probabilities_given_as_logits_warn():
-    with pytest.warns(cp.CalibrationWarning, match="to_logits"):
+def test_probabilities_given_as_logits_are_refused():
+    with pytest.raises(ValueError, match="to_logits"):
         lac().fit(LOGITS.softmax(1), LABELS)
 
 

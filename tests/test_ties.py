@@ -107,7 +107,8 @@ def test_include_last_takes_impossible_classes_only_when_it_must(make):
     logits = cp.to_logits([[0.6, 0.4, 0.0, 0.0]] * 20)
     rule = cp.SplitConformal(make(include_last=True))
     assert rule.fit(logits, [0] * 12 + [1] * 8)(logits[:1]).tolist() == [[True, True, False, False]]
-    assert rule.fit(logits, [0] * 12 + [2] * 8)(logits[:1]).all()
+    with pytest.warns(cp.CalibrationWarning, match="probability of 0"):
+        assert rule.fit(logits, [0] * 12 + [2] * 8)(logits[:1]).all()
 
 
 def test_raps_include_last_is_the_authors_rule():

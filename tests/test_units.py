@@ -216,15 +216,14 @@ def test_a_step_that_converts_the_target_is_not_advised_to_convert_twice():
         dataloader=loader(output, 500 + 30 * y),
         inverse_transform=TRANSFORMS["affine"],
     )
-    with pytest.warns(cp.CalibrationWarning) as caught:
+    with pytest.raises(ValueError, match="batch_fn") as caught:
         quiet_trainer(callback).test(Standardising(), loader(new, 500 + 30 * truth), verbose=False)
-    ours = [str(w.message) for w in caught if w.category is cp.CalibrationWarning]
-    assert [("batch_fn" in text, "def output_fn" in text) for text in ours] == [(True, False)] * 2
+    assert "def output_fn" not in str(caught.value)
 
 
-def test_targets_in_the_users_units_are_warned_of():
+def test_targets_in_the_users_units_are_refused():
     output, y = points(99, 0)
-    with pytest.warns(cp.CalibrationWarning, match="expected in the model's units"):
+    with pytest.raises(ValueError, match="expected in the model's units"):
         fitted(TRANSFORMS["affine"], (output, 500 + 30 * y))
 
 
@@ -251,3 +250,22 @@ def own_loss(region, target):
 def test_what_cannot_hold_is_refused(transform, rule, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fitted(transform, points(99, 0), rule)
+
+
+@pytest.mark.parametrize(
+    "mixing",
+    [
+        lambda y: y.cumsum(-1),
+        lambda y: y.cumsum(0),
+        lambda y: y + 0.01 * y.mean(-1, keepdim=True),
+        lambda y: y.flip(-1),
+    ],
+)
+@pytest.mark.parametrize("horizons", [2, 12])
+def test_a_map_that_mixes_values_is_refused(mixing, horizons):
+    x = torch.randn(200, horizons)
+    wrapped = cp.ConformalModel(
+        nn.Identity(), cp.SplitConformal(cp.Residual()), inverse_transform=mixing
+    )
+    with pytest.raises(ValueError, match="act on each value alone"):
+        wrapped.fit([(x, x + 0.1 * torch.randn_like(x))])

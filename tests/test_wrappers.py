@@ -129,9 +129,8 @@ def test_coverage_holds_with_a_calibrator_that_overfits():
 
 def test_a_model_that_ends_in_softmax():
     logits, labels = calibrated_logits(200)
-    with pytest.warns(cp.CalibrationWarning, match="from_logits=False") as caught:
+    with pytest.raises(ValueError, match="from_logits=False"):
         conformal(nn.Softmax(1), calibrator=cp.TemperatureScaling()).fit(loader(logits, labels))
-    assert len(caught) == 1
     wrapped = conformal(nn.Softmax(1), from_logits=False).fit(loader(logits, labels))
     assert torch.equal(
         wrapped(logits)["sets"], cp.SplitConformal(cp.LAC()).fit(logits, labels)(logits)

@@ -78,8 +78,9 @@ class QuantileHead(FittedModule):
 
     Args:
         in_features: The width of its input, if you train it yourself.
-        quantiles: The levels; alpha/2 and 1 − alpha/2 suit CQR best. As ``head=``, the first
-            and last are used, and for a score with ``side`` the default follows alpha.
+        quantiles: The levels, of which ``head=`` uses the first and the last. By default they
+            follow the rule: alpha/2 and 1 − alpha/2, or the one that a score with ``side`` needs.
+            Without a rule they are 0.05 and 0.95.
         n_targets: D, if you train it yourself.
         layer: As ``head=``, the name of the submodule whose input is the features. By default
             the last ``nn.Linear`` that runs, or for a dense output the last convolution.
@@ -96,13 +97,14 @@ class QuantileHead(FittedModule):
     def __init__(
         self,
         in_features: int | None = None,
-        quantiles: Sequence[float] = _USUAL_QUANTILES,
+        quantiles: Sequence[float] | None = None,
         *,
         n_targets: int = 1,
         layer: str | None = None,
     ) -> None:
         super().__init__()
-        self.quantiles = _check_quantiles(quantiles)
+        self.quantiles = _USUAL_QUANTILES if quantiles is None else _check_quantiles(quantiles)
+        self._automatic = ("quantiles",) if quantiles is None else ()
         self.n_targets = check_integer(n_targets, "n_targets", 1)
         self.layer = layer
         self.in_features = (
@@ -163,9 +165,11 @@ class QuantileHead(FittedModule):
         return {"unit": (inputs,), **dict(zip(_LAYERS, layers, strict=True))}
 
     def quantiles_for(self, side: str, alpha: float) -> tuple[float, ...]:
-        """Its own; but if those are the default, for one bound the quantile that it needs."""
-        if side == "both" or self.quantiles != _USUAL_QUANTILES:
+        """The levels to learn for a rule: those that were given, or else those that it needs."""
+        if not self._automatic:
             return self.quantiles
+        if side == "both":
+            return alpha / 2, 1 - alpha / 2
         other = min(alpha, (1 - alpha) / 2)
         return (other, 1 - alpha) if side == "upper" else (alpha, 1 - other)
 
@@ -184,7 +188,7 @@ class QuantileHead(FittedModule):
         ``quantiles`` are as many levels to learn in place of its own.
         """
         levels = self.quantiles if quantiles is None else _check_quantiles(quantiles)
-        if len(levels) != len(self.quantiles):
+        if len(levels) != len(self.quantiles) and not self._automatic:
             raise ValueError(f"Got the quantiles {levels}; expected as many as {self.quantiles}.")
         output = as_tensor(prediction, "prediction").detach()
         truth = real_targets(target, tuple(output.shape), output, ignore_nan)
@@ -211,6 +215,8 @@ class QuantileHead(FittedModule):
             layers = _train(x.clone(), y.clone(), levels, seed)
         with self.transaction():
             self.forget()
+            if self._automatic:
+                vars(self)["quantiles"] = levels
             self.store(
                 centre=centre, unit=unit, spread=spread, **dict(zip(_LAYERS, layers, strict=True))
             )

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ._core.labelled import Labelled
@@ -75,6 +76,11 @@ class Task(ABC):
         return {"ignore_index": self.ignore_index} | (
             {"ignore_nan": True} if self.ignore_nan else {}
         )
+
+    def judged_rows(self, target: Tensor) -> Tensor:
+        """``(N,)``: the rows that coverage is about; of multi-label ones, those with a label."""
+        every = target.new_ones(len(target), dtype=torch.bool)
+        return ~self.empty_rows(target) if self.multilabel else every
 
     def empty_rows(self, target: Tensor) -> Tensor:
         """``(N,)``: the rows without a truth, which no region can miss."""

@@ -44,6 +44,13 @@ def warn(message: str) -> None:
     warnings.warn(message, CalibrationWarning, stacklevel=level)
 
 
+def refuse_or_warn(problem: str, *, sure: bool) -> None:
+    """Raise for input that is wrong beyond doubt, and warn of input that only may be."""
+    if sure:
+        raise ValueError(problem)
+    warn(problem)
+
+
 def inform(message: str) -> None:
     """A notice for the logger ``torchcp_lite``; on stderr where logging is not set up."""
     if _LOGGER.hasHandlers():

@@ -68,6 +68,24 @@ def top_gaps(logits: Tensor) -> Tensor:
     return logits - logits.amax(dim=1, keepdim=True)
 
 
+def top_two(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The largest and the next value in each row of ``(M, K)``, which are equal in a tie."""
+    if not is_readable(values) or values.numel() == 0:
+        top = values.topk(2, dim=1).values
+        return top[:, :1], top[:, 1:]
+    array = viewed(values.detach())  # the CPU's topk takes several times as long as either way here
+    if array.shape[1] <= FEW_COLUMNS:
+        first, second = array[:, 0].copy(), np.full(len(array), -np.inf, array.dtype)
+        for column in np.ascontiguousarray(array.T[1:]):
+            np.maximum(second, np.minimum(first, column), out=second)
+            np.maximum(first, column, out=first)
+    else:
+        others, place = array.copy(), (np.arange(len(array)), array.argmax(axis=1))
+        first, others[place] = array[place], -np.inf
+        second = others.max(axis=1)
+    return torch.from_numpy(first[:, None]), torch.from_numpy(second[:, None])
+
+
 def by_row(operation: np.ufunc, values: NDArray[Any], others: NDArray[Any]) -> NDArray[Any]:
     """``operation`` on rows, and a column that is broadcast along them."""
     wide = values.ndim == 2 and values.shape[1] > _NUMPY_BUFFER
@@ -99,12 +117,7 @@ def indices_between(values: Tensor, low: float, high: float) -> Tensor:
 def sort_rows(values: Tensor) -> Tensor:
     """Each row in ascending order. NumPy's vectorised sort is the faster one on the CPU."""
     if is_readable(values):
-        array = values.detach().numpy()
-        if _HAS_RADIX_SORT and values.ndim == 1 and len(values) >= _RADIX_VALUES:
-            # Sorted as float32 they are all but in order, which a stable sort is quick to finish.
-            rough = array.take(argsort_floats(values.detach().float().numpy()))
-            return torch.from_numpy(np.sort(rough, kind="stable"))
-        return torch.from_numpy(np.sort(array, axis=-1))
+        return torch.from_numpy(np.sort(values.detach().numpy(), axis=-1))
     return values.sort(dim=-1).values
 
 

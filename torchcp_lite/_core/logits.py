@@ -8,16 +8,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .checks import all_finite, refuse_nan, refuse_rows
-from .errors import warn
-from .kernels import indices_between, log_sigmoid
+from .errors import refuse_or_warn
+from .kernels import classes_last, indices_between, log_sigmoid
 from .mistaken import is_mistaken
 from .tensors import ArrayLike, as_float, is_readable, on_device_of, widen
 
 _RANGE_SLACK = 1e-3  # saved softmax outputs reach 1.00001
-_SUM_SLACK = 0.02  # bfloat16 rows, and probabilities printed to two decimals
+_SUM_SLACK = 0.02  # bfloat16 rows
+_PRINTED_STEPS = (1e-2, 1e-3, 1e-4)
+_FEWEST_PROOFS = 8  # at prediction, fewer free values may sum to 1 by chance
 _LIKE_PROBABILITIES = (
     "These logits look like probabilities. If they are, convert with to_logits(probs), or pass "
-    "from_logits=False to the wrapper, callback or metric."
+    "from_logits=False to the wrapper, callback, metric or compare."
 )
 
 
@@ -102,10 +104,23 @@ def check_probabilities(probs: Tensor, multilabel: bool, remedy: str) -> None:
         refuse_rows(outside, "Expected probabilities, but got values outside [0, 1]", remedy)
     if not is_sigmoid(probs, multilabel):
         refuse_rows(
-            probs.sum(dim=1).sub_(1).abs_() > _SUM_SLACK,
+            _bad_sums(probs),
             "The class probabilities do not sum to 1",
             f"For independent labels, pass multilabel=True. {remedy}",
         )
+
+
+def _bad_sums(probs: Tensor) -> Tensor:
+    """Where the classes do not sum to 1, allowing for values printed to a few decimals."""
+    excess = probs.sum(dim=1).sub_(1)
+    bad = excess.abs() > _SUM_SLACK
+    for step in _PRINTED_STEPS if bad.any() else ():
+        if ((probs / step).round() * step - probs).abs().amax() < 1e-6:
+            # Each value moved by up to half a step, and a zero can only have been rounded down.
+            raised = (probs > 0).sum(dim=1)
+            too_low = (excess < -probs.shape[1] * step / 2 - 1e-6) | (raised == 0)
+            return bad & (too_low | (excess > raised * step / 2 + 1e-6))
+    return bad
 
 
 def are_probabilities(probs: NDArray[Any]) -> bool:
@@ -130,17 +145,41 @@ def check_logits(logits: Tensor, multilabel: bool = False) -> None:
         )
 
 
-def warn_if_probabilities(logits: Tensor, multilabel: bool = False) -> None:
-    """Warn where the first rows of ``logits`` could all be probabilities."""
+def check_not_probabilities(
+    logits: Tensor, multilabel: bool = False, *, any_scale: bool = False
+) -> None:
+    """Refuse the outputs of a softmax in place of logits, judging by the first rows.
+
+    Single logits between 0 and 1 may be just that, and so only get a warning. With ``any_scale``
+    the caller's result is right for any increasing score, and there is none.
+    """
     head = logits[: max(1, 4096 // math.prod(logits.shape[1:]), min(16, len(logits)))].float()
     if head.numel() == 0 or not (head.amin() >= 0 and head.amax() <= 1 + _RANGE_SLACK):
         return
-    if is_sigmoid(head, multilabel):
-        suspicious = head.numel() >= 8 and logits.amin() >= 0 and logits.amax() <= 1 + _RANGE_SLACK
-    else:
-        suspicious = ((head.sum(dim=1) - 1).abs() <= _SUM_SLACK).all()
-    if suspicious:
-        warn(_LIKE_PROBABILITIES)
+    if not is_sigmoid(head, multilabel):
+        if not _bad_sums(head).any() and ((sure := _sum_beyond_chance(head)) or not any_scale):
+            _object(sure=sure)
+    elif (
+        not any_scale and head.numel() >= 8 and may_be_probabilities(*map(float, logits.aminmax()))
+    ):
+        _object(sure=False)
+
+
+def _sum_exactly(values: Tensor) -> bool:
+    rounding = torch.finfo(torch.float32).eps * (2 + values.shape[1] ** 0.5)
+    return bool(((values.double().sum(dim=1) - 1).abs() <= rounding).all())
+
+
+def _sum_beyond_chance(values: Tensor) -> bool:
+    """Whether the sums keep to 1 exactly, or at least far more closely than the values vary."""
+    values = classes_last(values).float()
+    spread = (values.amax(dim=0) - values.amin(dim=0)).amax()
+    return _sum_exactly(values) or bool((values.sum(dim=1) - 1).abs().mean() < 0.1 * spread - 0.01)
+
+
+def _object(*, sure: bool) -> None:
+    proof = " Their classes sum to 1; if they are logits all the same, pass their log_softmax."
+    refuse_or_warn(_LIKE_PROBABILITIES + proof * sure, sure=sure)
 
 
 def probability_rows(logits: Tensor, multilabel: bool) -> Tensor:
@@ -162,8 +201,8 @@ def may_be_probabilities(one: float, other: float) -> bool:
     return 0 <= one <= 1 + _RANGE_SLACK and 0 <= other <= 1 + _RANGE_SLACK
 
 
-def warn_if_now_probabilities(logits: Tensor, multilabel: bool, usual_share: float | None) -> None:
-    """Warn at prediction where the logits look like probabilities, and those at ``fit`` did not."""
+def check_still_logits(logits: Tensor, multilabel: bool, usual_share: float | None) -> None:
+    """Object at prediction where the logits look like probabilities, unlike those at ``fit``."""
     if usual_share is None or not (is_readable(logits) and logits.numel()):
         return
     axis = min(1, logits.ndim - 1)
@@ -174,13 +213,14 @@ def warn_if_now_probabilities(logits: Tensor, multilabel: bool, usual_share: flo
     def beyond_chance(values: Tensor) -> bool:
         if is_sigmoid(values, multilabel):
             return len(values[0].flatten()[:256].unique()) >= 32
-        rounding = torch.finfo(torch.float32).eps * (2 + values.shape[1] ** 0.5)
-        return bool(((values.double().sum(dim=1) - 1).abs() <= rounding).all())
+        return _sum_exactly(values)
 
     if is_mistaken(
         logits, usual_share, lambda z: probability_rows(z, multilabel), beyond_chance
     ) and not (is_sigmoid(logits, multilabel) and _keep_together(logits)):
-        warn(_LIKE_PROBABILITIES)
+        softmax = not is_sigmoid(logits, multilabel)
+        free = softmax and logits.numel() - logits[:, 0].numel()
+        _object(sure=free >= _FEWEST_PROOFS and _sum_beyond_chance(logits.detach()))
 
 
 def _keep_together(values: Tensor) -> bool:

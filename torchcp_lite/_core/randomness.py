@@ -1,23 +1,60 @@
-"""Repeatable draws for each row, and a guard around the global generators."""
+"""The draws of randomised scores, seeded shuffles, and a guard around the global generators."""
 
 import math
 import random
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .checks import one_per_row
-from .kernels import row_slices
-from .tensors import ArrayLike, is_readable
+from .kernels import row_slices, top_two
+from .tensors import ArrayLike, is_readable, widen
+from .ties import gap_error
 
 # The multiples of these irrationals spread evenly around the unit circle.
 _GAP_TURN, _LABEL_TURN = (math.sqrt(5) - 1) / 2, math.sqrt(2) - 1
 _GAP_STEPS = 16  # in each unit of logit; past a gap of that size the steps grow with it
 _ROWS_IN_CACHE = 1 << 15
+# A draw sweeps [0, 1] this often in a unit of gap, and more slowly once the gap passes _BEND, since
+# rounding grows with it. At _WIDEST_GAP, which stands for a probability of 1, the draw is 0.
+_SWEEPS, _BEND = 48.0, 4.0
+_WIDEST_GAP = _BEND * math.expm1(1000.5 / (_SWEEPS * _BEND))
+_HIDDEN_SIZE = 20.0  # of the logits before a softmax or a calibrator took their offset
+
+
+def draw_from_gap(top: Any, second: Any) -> tuple[Any, Any]:
+    """The draw of an output with these two largest logits, and how far rounding may move it.
+
+    Any fixed function of the output keeps the guarantee exact, if calibration and prediction both
+    use it. This one is a fast triangle wave of the gap, so it is as good as uniform on continuous
+    outputs and has no jump for rounding to cross. It takes floats, or float64 tensors.
+    """
+    plain = isinstance(top, float)
+    gap: Any = min(top - second, _WIDEST_GAP) if plain else (top - second).clamp(max=_WIDEST_GAP)
+    stretch: Any = 1 + gap / _BEND
+    turns: Any = (math.log(stretch) if plain else stretch.log()) * (_SWEEPS * _BEND / 2) + 0.25
+    draw = abs(2 * (turns - (math.floor(turns) if plain else turns.floor())) - 1)
+    return draw, gap_error(abs(top) + gap + _HIDDEN_SIZE) * (_SWEEPS / 2) / stretch
+
+
+def output_draws(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """:func:`draw_from_gap` for ``(M, K)`` logits, as two ``(M, 1)`` columns."""
+    return draw_from_gap(*(column.double() for column in top_two(logits)))
+
+
+def coarse_draws(output: Tensor) -> Tensor:
+    """``(N,)`` draws that follow from any output, and that rounding seldom changes at all."""
+    first = widen(output if output.ndim < 3 else output.flatten(2)[..., 0])
+    first = first[:, None] if first.ndim == 1 else first
+    top, second = top_two(first) if first.shape[1] > 1 else (first.abs(), torch.zeros_like(first))
+    step = ((top - second).double().nan_to_num(0).clamp(max=_WIDEST_GAP) * 256 + 0.3).floor()
+    turns = step[:, 0] * step.new_full((1,), _GAP_TURN)  # ONNX would round a bare number
+    return turns - turns.floor()
 
 
 def row_uniforms(seed: int, stage: str, rows: Tensor) -> Tensor:
@@ -76,6 +113,12 @@ def _shifted_uniforms(
     return shifted - shifted.floor()
 
 
+def label_uniforms(seed: int, stage: str, rows: Tensor, labels: Tensor) -> Tensor:
+    """:func:`row_uniforms`, shifted by the labels. The caller adds a shift by the output."""
+    shifted = row_uniforms(seed, stage, rows).to(labels.device)
+    return shifted.add_(labels.flatten(), alpha=_LABEL_TURN).frac_()
+
+
 def stage_seed(seed: int, stage: str) -> int:
     """A seed for the global generators that is unlike any that a user would type."""
     return int(row_uniforms(seed, stage, torch.zeros(1, dtype=torch.long)) * 2**53)
@@ -86,10 +129,8 @@ def shuffled(count: int, seed: int, stage: str) -> Tensor:
     return row_uniforms(seed, stage, torch.arange(count)).argsort()
 
 
-def prediction_uniforms(u: ArrayLike | None, like: Tensor) -> Tensor:
-    """The caller's ``u``, or else one draw for each row from torch's global generator."""
-    if u is None:
-        return torch.rand(like.shape[0], dtype=torch.float32, device=like.device)
+def read_draws(u: ArrayLike, like: Tensor) -> Tensor:
+    """The caller's ``u``, as one draw for each row of ``like``."""
     if isinstance(u, (int, float)):
         u = torch.full((like.shape[0],), float(u), dtype=torch.float64, device=like.device)
     draws = one_per_row(u, "u", like)
@@ -98,11 +139,9 @@ def prediction_uniforms(u: ArrayLike | None, like: Tensor) -> Tensor:
     return draws
 
 
-def one_uniform(u: ArrayLike | None) -> float:
-    """:func:`prediction_uniforms` for a single row on the CPU."""
-    if u is None:
-        return torch.rand(1, dtype=torch.float32, device="cpu").item()
-    return prediction_uniforms(u, torch.empty(1, device="cpu")).item()
+def one_draw(u: ArrayLike | None) -> float | None:
+    """:func:`read_draws` for a single row on the CPU."""
+    return None if u is None else read_draws(u, torch.empty(1, device="cpu")).item()
 
 
 @contextmanager

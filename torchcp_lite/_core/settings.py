@@ -52,6 +52,10 @@ def _argument_names(kind: type) -> tuple[str, ...]:
 class Configured:
     """Keeps each constructor argument in an attribute of the same name."""
 
+    #: The arguments that were left at None. Their attributes hold the value in effect, which each
+    #: fit chooses and a loaded state brings along.
+    _automatic: tuple[str, ...] = ()
+
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         if cls.__module__.startswith("torchcp_lite."):
@@ -69,7 +73,15 @@ class Configured:
                 f"{name} cannot change after fit. Build a new {type(self).__name__}"
                 + (", or pass alpha= when predicting." if name == "alpha" else ".")
             )
+        if name in self._automatic:
+            self._automatic = tuple(other for other in self._automatic if other != name)
         super().__setattr__(name, value)
+
+    def _adopt_settings(self, description: dict[str, Any]) -> None:
+        """Take the values that the automatic arguments had in a saved state."""
+        saved = {**_LATER_SETTINGS, **description.get("settings", {})}
+        for name in self._automatic:
+            vars(self)[name] = tuple(saved[name]) if isinstance(saved[name], list) else saved[name]
 
 
 def describe(value: Any) -> Any:
@@ -82,7 +94,8 @@ def describe(value: Any) -> Any:
         kind = type(value)
         settings = {name: describe(item) for name, item in value.settings().items()}
         label = "type" if is_built_in(kind) else "custom"
-        return {label: kind.__name__, "settings": settings}
+        automatic = {"automatic": list(value._automatic)} if value._automatic else {}
+        return {label: kind.__name__, "settings": settings, **automatic}
     name = getattr(value, "__name__", type(value).__name__)
     return {"function": name} if is_built_in(value) else {"custom": name}
 
@@ -98,18 +111,20 @@ def rebuild(description: Any) -> Any:
         raise LookupError(name or description["custom"])
     if "function" in description:
         return _KNOWN[name]
-    return _KNOWN[name](**{key: rebuild(item) for key, item in description["settings"].items()})
+    settings = description["settings"] | dict.fromkeys(description.get("automatic", ()))
+    return _KNOWN[name](**{key: rebuild(item) for key, item in settings.items()})
 
 
 def first_difference(saved: Any, here: Any, path: str = "it") -> str | None:
-    """Where two descriptions part, in words. Seeds pass."""
+    """Where two descriptions part, in words. Seeds pass, and what is automatic ``here``."""
     if isinstance(saved, list) and isinstance(here, list) and len(saved) == len(here):
         pairs = [(a, b, f"{path}[{i}]") for i, (a, b) in enumerate(zip(saved, here, strict=True))]
     elif isinstance(saved, dict) and isinstance(here, dict) and _name(saved) == _name(here):
         old = {**_LATER_SETTINGS, **saved.get("settings", {})}
         new = here.get("settings", {})
         keys = [*saved.get("settings", {}), *(key for key in new if key in _LATER_SETTINGS)]
-        pairs = [(old[key], new.get(key), key) for key in keys if key != "seed"]
+        free = ("seed", *here.get("automatic", ()))
+        pairs = [(old[key], new.get(key), key) for key in keys if key not in free]
     else:
         return None if saved == here else f"{path} was {_name(saved)} and is {_name(here)} here"
     return next(filter(None, (first_difference(*pair) for pair in pairs)), None)

@@ -237,6 +237,7 @@ class FittedModule(Configured, nn.Module):
                 f"This state was saved with other settings: {difference}. Its guarantee would not "
                 "hold here. Build the object as it was saved, or fit it again."
             )
+        self._adopt_settings(header["part"])
         buffers(self).clear()
         self.store(**{name: state[prefix + name].to(self._device) for name in header["tensors"]})
         self.fit_metadata, self._snapshot = self._current_metadata(header), None

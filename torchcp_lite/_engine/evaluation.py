@@ -80,10 +80,11 @@ class Evaluation:
     def _measure(self, rows: Rows) -> Summary:
         pipeline, task = self.pipeline, self.pipeline.task
         options = pipeline.rule_options(rows.groups, rows.weights)
-        u = rows.uniforms(pipeline.seed, "test", task.ignore_index)
+        u = None if pipeline.rule is None else pipeline.rule._test_draws(rows)
         answer = pipeline(rows.output, rows.features, u=u, **options)
         answer["uncalibrated"] = pipeline.logits(rows.output)
         if pipeline.rule is not None and pipeline.rule.gives_distributions:
+            u = rows.uniforms(pipeline.seed, "test", task.ignore_index)
             answer["distribution"] = pipeline.distribution(
                 rows.output, rows.features, u=u, **options
             )
@@ -101,7 +102,8 @@ class Evaluation:
                 multilabel=task.multilabel,
                 **task.marks,
             )
-            tallies = metric.statistics(region, rows.target, rows.groups).T.cpu()
+            judged = replace(rows, output=region).take(task.judged_rows(rows.target).cpu())
+            tallies = metric.statistics(judged.output, judged.target, judged.groups).T.cpu()
             summary.groups = dict(zip(names, tallies, strict=True))
         if region is not None and task.regression and (early := rows.index < _SHOWN_ROWS).any():
             shown = replace(rows, output=region, features=None).take(early)

@@ -59,7 +59,11 @@ def other_state(model: nn.Module) -> dict[str, Any]:
     idle = tuple(path for path, module in modules.items() if hasattr(type(module), "metric_state"))
     entries = {plain_name(f"model.{key}"): value for key, value in model.state_dict().items()}
     # Of the headers of our own parts, only the settings: the rest differs between processes.
-    entries |= {p + HEADER: describe(m) for p, m in modules.items() if isinstance(m, FittedModule)}
+    entries |= {
+        path + HEADER: {key: value for key, value in describe(module).items() if key != "automatic"}
+        for path, module in modules.items()
+        if isinstance(module, FittedModule)
+    }
     return {
         key: value
         for key, value in entries.items()

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .._core.class_names import count_problem
 from .._core.errors import CalibrationWarning, NoRowsError
-from .._core.logits import check_probabilities, is_sigmoid, warn_if_probabilities
+from .._core.logits import check_not_probabilities, check_probabilities
 from .._core.rows import Rows, RowStatistics
 from ..conformal.base import TRANSFORMED
 from .drift import fit_monitor, with_drift_statistics
@@ -26,10 +27,11 @@ def start_fit(pipeline: Pipeline) -> None:
         pipeline.calibrator.set_task(pipeline.task.multilabel, pipeline.task.ignore_index)
 
 
-def inspect_first(pipeline: Pipeline, rows: Rows) -> dict[str, Any]:
+def inspect_first(pipeline: Pipeline, rows: Rows, *, trained: bool = True) -> dict[str, Any]:
     """Object to the first rows of a stream, if they are not what the parts expect.
 
-    It gives what the fit must remember of them.
+    It gives what the fit must remember of them. The outputs of a model that is not ``trained`` may
+    look like anything by chance, but for summing to 1.
     """
     names = None if pipeline.task.regression else pipeline.class_names
     if names is not None and (
@@ -40,13 +42,18 @@ def inspect_first(pipeline: Pipeline, rows: Rows) -> dict[str, Any]:
         with rows.numbered():
             remedy = "If the model gives logits, leave from_logits=True."
             check_probabilities(rows.output, pipeline.task.multilabel, remedy)
-    elif pipeline.head is not None:  # the output is a point, and not yet what the score reads
-        POINT.inspect(rows.output, rows.target)
-    elif pipeline.rule is not None:
-        pipeline.rule.score.inspect(rows.output, rows.target)
-    else:
-        warn_if_probabilities(rows.output, pipeline.task.multilabel)
+    elif not pipeline.task.regression:
+        any_scale = not trained or getattr(pipeline.calibrator, "_takes_any_scale", False)
+        check_not_probabilities(rows.output, pipeline.task.multilabel, any_scale=any_scale)
     units = pipeline.units(rows.output, rows.target)
+    if pipeline.rule is not None:
+        # A head is given a point, which is not yet what the score reads.
+        score = pipeline.rule.score if pipeline.head is None else POINT
+        score.inspect(rows.output, rows.target)
+        if trained and pipeline.task.regression:
+            score._inspect_outputs(rows.output, rows.target)
+    if trained and units is not None:
+        units.check_model_units(rows.target)
     with rows.numbered():
         return {} if units is None else {"units": units.inspect(rows.target)}
 
@@ -84,26 +91,30 @@ def learn(pipeline: Pipeline, rows: Rows, *, head: bool) -> None:
             warnings.filterwarnings("ignore", "These logits look like")  # inspect_first has said so
             pipeline.calibrator.fit(pipeline.logits(rows.output), rows.target, weights=rows.weights)
     if pipeline.rule is not None and pipeline.rule.score.learns:
-        pipeline.rule.tune(_for_rule(pipeline, rows))
+        pipeline.rule.tune(_for_rule(pipeline, rows, pipeline.refined(rows.output, rows.features)))
 
 
 def calibration_scores(pipeline: Pipeline, rows: Rows) -> RowStatistics:
     """What the rule and the drift monitor keep of some rows, on the CPU."""
-    refined = _for_rule(pipeline, rows)
-    kept = None if pipeline.rule is None else pipeline.rule.calibration_scores(refined)
+    refined, rule = pipeline.refined(rows.output, rows.features), pipeline.rule
+    kept = None if rule is None else rule.calibration_scores(_for_rule(pipeline, rows, refined))
     if (units := pipeline.units(rows.output, rows.target)) is not None:
         with rows.numbered():
             units.check_bounds(rows.target)
     if pipeline.drift is not None:
-        answered = pipeline.in_user_units(rows) if pipeline.task.regression else refined
+        answered = (
+            pipeline.in_user_units(rows)
+            if pipeline.task.regression
+            else replace(rows, output=refined)
+        )
         kept = with_drift_statistics(kept, answered, pipeline.task)
     assert kept is not None
     return kept.to("cpu")
 
 
-def _for_rule(pipeline: Pipeline, rows: Rows) -> Rows:
+def _for_rule(pipeline: Pipeline, rows: Rows, refined: Tensor) -> Rows:
     layout = rows.layout | ({} if pipeline.inverse_transform is None else {TRANSFORMED: True})
-    output = pipeline.refined(rows.output, rows.features)
+    output = pipeline.for_rule(rows.output, refined)
     return replace(rows, output=output, features=None, layout=layout)
 
 
@@ -121,14 +132,11 @@ def calibrate(pipeline: Pipeline, statistics: RowStatistics) -> None:
 
 def dry_run(pipeline: Pipeline, rows: Rows) -> None:
     """Raise what a fit would raise about shapes and targets, for a model still untrained."""
-    with warnings.catch_warnings():
-        # An untrained model's outputs look like anything by chance, but do not sum to 1.
-        if pipeline.task.regression or is_sigmoid(rows.output, pipeline.task.multilabel):
-            warnings.simplefilter("ignore", CalibrationWarning)
-        inspect_first(pipeline, rows)
+    inspect_first(pipeline, rows, trained=False)
     count = min(len(rows), 16, max(2, _DRY_RUN_VALUES // rows.values_per_row))
     rows = rows.take(torch.arange(count)).to("cpu")
-    rows = replace(rows, output=torch.full_like(rows.output, 0.5, dtype=torch.float32))
+    # Any score takes this value, and no number of classes makes it sum to 1.
+    rows = replace(rows, output=torch.full_like(rows.output, 0.4, dtype=torch.float32))
     trial = pipeline.copy()
     start_fit(trial)
     with warnings.catch_warnings(), suppress(NoRowsError):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_integer, check_not_empty, check_rate, refuse_nan
-from .._core.errors import warn
+from .._core.errors import inform, warn
 from .._core.labels import refuse_nan_targets
 from .._core.regions import per_row
 from .._core.rows import Rows, RowStatistics, append_chunk, learning_rows
@@ -40,12 +40,12 @@ class FitOptions:
 def check_loaders(
     pipeline: Pipeline, loader: Loader, head_loader: Loader | None, options: FitOptions
 ) -> None:
-    """Refuse loaders that cannot serve, and warn of options that would have no effect."""
+    """Refuse loaders that cannot serve, and report options that would have no effect."""
     check_loader(loader, "The calibration loader")
     warn_if_resampled(loader)
     splits = pipeline.needs_unseen_rows and _learning_share(pipeline, head_loader, options)
     if options.learn_share is not None and not splits:
-        warn(
+        inform(
             "learn_share has no effect: it divides the rows between a rule and something that "
             "learns, and here there are not both. Leave it out."
         )
@@ -90,19 +90,29 @@ def check_row_count(
 
 
 def fit_pipeline(
-    pipeline: Pipeline, source: Source, head_source: Source | None, options: FitOptions
+    pipeline: Pipeline,
+    source: Source,
+    head_source: Source | None,
+    options: FitOptions,
+    *,
+    trained: bool = True,
 ) -> None:
-    """Fit every part. If anything fails, the earlier fit stays."""
+    """Fit every part. If anything fails, the earlier fit stays.
+
+    Unless the model is ``trained``, its outputs are not judged by how well they fit the targets.
+    """
     with pipeline.transaction(), torch.inference_mode(False), torch.no_grad():
         fit_steps.start_fit(pipeline)
-        _Fit(pipeline, source, options).run(head_source)
+        _Fit(pipeline, source, options, trained).run(head_source)
 
 
 class _Fit:
     """One fit. All that can fail runs within ``all_gather``, so that no process hangs."""
 
-    def __init__(self, pipeline: Pipeline, source: Source, options: FitOptions) -> None:
-        self.pipeline, self.source, self.options = pipeline, source, options
+    def __init__(
+        self, pipeline: Pipeline, source: Source, options: FitOptions, trained: bool
+    ) -> None:
+        self.pipeline, self.source, self.options, self.trained = pipeline, source, options, trained
         self._seen: dict[str, Any] = {}  # how the model was run
         self._learnt = 0
 
@@ -139,7 +149,7 @@ class _Fit:
         def inspected(stream: Iterator[Rows]) -> Iterator[Rows]:
             for number, rows in enumerate(stream):
                 if inspect and number == 0:
-                    found = fit_steps.inspect_first(self.pipeline, rows)
+                    found = fit_steps.inspect_first(self.pipeline, rows, trained=self.trained)
                     dtype = None if self.pipeline.rule is None else str(rows.output.dtype)
                     self._seen = {"dtype": dtype, **rows.layout, **found}
                 with rows.numbered():  # here, since a sample may drop the row

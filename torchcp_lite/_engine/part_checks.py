@@ -1,7 +1,7 @@
 """Which parts and options of a pipeline go together."""
 
 from .._core.checks import check_instance
-from .._core.errors import warn
+from .._core.errors import inform
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor, Rule
 from ..heads import QuantileHead
@@ -67,7 +67,7 @@ def check_parts(
                 f"{head.quantiles}. Use SplitConformal(CQR()) with QuantileHead()."
             )
         if head.in_features is not None or head.n_targets != 1:
-            warn(
+            inform(
                 "As head=, a QuantileHead takes its sizes from the network and is fitted afresh, "
                 "so in_features and n_targets have no effect. Leave them out."
             )

@@ -214,12 +214,21 @@ class Pipeline(FittedModule):
         logits = self.logits(output)
         return logits if calibrator is None else calibrator(logits)
 
+    def for_rule(self, output: Tensor, refined: Tensor) -> Tensor:
+        """``refined`` with the model's masks, which the calibrator has lifted."""
+        calibrator = self.calibrator
+        return (
+            refined if calibrator is None else calibrator._with_masks(self.logits(output), refined)
+        )
+
     def forward(self, output: Tensor, features: Tensor | None, **options: Any) -> dict[str, Tensor]:
         """The answer for a network's output; ``options`` go to the rule."""
         refined = self.refined(as_tensor(output, "output"), features)
         answer, rule = self.task.answers(output, refined), self.rule
         if rule is not None:
-            answer[rule.answer_key or self.task.region_key] = rule(refined, **options)
+            answer[rule.answer_key or self.task.region_key] = rule(
+                self.for_rule(output, refined), **options
+            )
         if (units := self.units(output)) is not None:
             intervals = units.intervals(answer["intervals"])
             answer = {"prediction": units.prediction(), "intervals": intervals}

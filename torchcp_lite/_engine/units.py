@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from .._core.checks import refuse_rows
-from .._core.errors import warn
+from .._core.errors import refuse_or_warn
+from .._core.randomness import row_uniforms
 from .._core.regions import counted_positions, per_row
 from .._core.tensors import widen
 from .._core.ties import rounded_outwards
@@ -110,8 +111,8 @@ class Units(NamedTuple):
             values, counted = self._shaped(target)
             self.score.refuse_outside(self._outside(values, target.dtype) & counted)
 
-    def warn_of_other_units(self, target: Tensor) -> None:
-        """Of targets that seem to be in the user's units already."""
+    def check_model_units(self, target: Tensor) -> None:
+        """Object to targets that seem to be in the user's units already."""
         values, counted = self._shaped(target)
         lower, upper, _ = self.reader.band(self.output.detach())
         middle = (lower + upper) / 2
@@ -119,16 +120,16 @@ class Units(NamedTuple):
             own, other = ((values - m)[counted].abs() for m in (middle, self.mapped(middle)))
             # On skewed targets, any map that shrinks a mean gains by the median alone.
             if other.median() < own.median() / 2 and other.norm() < 0.8 * own.norm():
-                warn(
+                refuse_or_warn(
                     "The targets are far nearer to the transformed predictions than to the model's "
                     "own, but are expected in the model's units, as in training; the guarantee is "
                     "false otherwise. If they are in yours, convert them in a batch_fn; or leave "
-                    "inverse_transform out, and apply it in an output_fn."
+                    "inverse_transform out, and apply it in an output_fn.",
+                    sure=bool(other.norm() < own.norm() / 2 or other.median() < own.median() / 4),
                 )
 
     def inspect(self, target: Tensor) -> dict[str, Any]:
         """Refuse a map that is not monotone wherever an interval may end; what to save of it."""
-        self.warn_of_other_units(target)
         values, counted = self._shaped(target)
         remedy = "Targets are expected in the model's units, and the map must be defined on them."
         refuse_rows(
@@ -144,7 +145,9 @@ class Units(NamedTuple):
         count = max(9, min(1025, _GRID_VALUES // values.shape[1:].numel()))
         shares = torch.linspace(0, 1, count, dtype=low.dtype, device=low.device)
         grid = low + (high - low) * shares.reshape(-1, *[1] * (values.ndim - 1))
-        found = per_row(self.mapped(grid.expand(count, *values.shape[1:])))
+        grid = grid.expand(count, *values.shape[1:])
+        found = per_row(self.mapped(grid))
+        self._refuse_mixing(grid, found)
         steps, noise = found.diff(dim=0), 1e-7 * found[1:].abs().nan_to_num(0, 0, 0)
         rises, falls = bool((steps > noise).any()), bool((steps < -noise).any())
         if not (rises or falls):  # an offset may dwarf the steps
@@ -166,6 +169,18 @@ class Units(NamedTuple):
             for end in (-1, 1)
         ]
         return {**self.fit, "sign": sign, "limits": limits}
+
+    def _refuse_mixing(self, grid: Tensor, found: Tensor) -> None:
+        """Move a pseudo-random half of the values, and see that the others map as before."""
+        kept = row_uniforms(0, "units", torch.arange(grid.numel())).to(grid.device) < 0.5
+        moved = self.mapped(grid.where(kept.reshape(grid.shape), grid[len(grid) // 3]))
+        before, after = found.flatten()[kept], moved.flatten()[kept]
+        if not torch.isclose(before, after, rtol=1e-6, atol=1e-9, equal_nan=True).all():
+            raise ValueError(
+                "inverse_transform mixes values, as a cumulative sum or a matrix does; expected it "
+                "to act on each value alone, since the ends of intervals are mapped one by one. "
+                "Apply it in an output_fn and to the targets instead."
+            )
 
     def _limit(self, end: Tensor, inside: Tensor, direction: int) -> float | None:
         """The one finite value that the map has at that infinite end, as exp has 0."""

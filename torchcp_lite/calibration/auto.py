@@ -4,7 +4,6 @@ import copy
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import cast
 
 import torch
@@ -13,14 +12,14 @@ from torch import Tensor
 from .._core.checks import check_integer
 from .._core.errors import CalibrationWarning
 from .._core.labelled import Labelled
-from .._core.logits import to_log_probs, with_class_axis
+from .._core.logits import to_log_probs
 from .._core.randomness import shuffled
-from .._core.tensors import widen
-from .base import Calibrator
+from .base import Calibrator, true_log_probs
 from .isotonic import IsotonicCalibration
 from .platt import PlattScaling
 from .temperature import TemperatureScaling
 from .vector import VectorScaling
+from .zeros import ZERO, is_zero
 
 UNCHANGED = "unchanged"
 _MOST_POSITIONS = 200_000  # of dense outputs; more would cost time and change nothing
@@ -34,8 +33,7 @@ class AutoCalibration(Calibrator):
 
     The outputs are left alone unless a calibrator beats them by more than a standard error. Under
     500 rows that test often misses, so a temperature is fitted then, unless it is clearly worse.
-    Probabilities of exactly 0 are first lifted to a learnt floor, and no result is 0 or 1, so the
-    log loss is always finite. ``choice`` and ``losses`` say what was chosen and why.
+    ``choice`` and ``losses`` say what was chosen and why.
 
     Args:
         candidates: By default temperature, Platt, vector scaling and isotonic calibration.
@@ -44,6 +42,8 @@ class AutoCalibration(Calibrator):
         multilabel: Each logit is a label of its own.
         ignore_index: A target value to leave out of the fit.
     """
+
+    _unchanged_from = 0
 
     def __init__(
         self,
@@ -65,6 +65,10 @@ class AutoCalibration(Calibrator):
         self.candidates = self._members(candidates, "candidates")
         self.folds = check_integer(folds, "folds", 2, _MOST_FOLDS)
         self.seed = check_integer(seed, "seed")
+
+    @property
+    def _takes_any_scale(self) -> bool:  # type: ignore[override]
+        return any(candidate._takes_any_scale for candidate in self.candidates)
 
     @property
     def choice(self) -> dict[str, float]:
@@ -93,8 +97,6 @@ class AutoCalibration(Calibrator):
 
     def learn(self, data: Labelled) -> None:
         data = data.thinned(max(1, _MOST_POSITIONS // len(data)))
-        self.fit_metadata = {"floor": _zero_floor(data)}
-        data = replace(data, values=self._lifted(widen(data.values)))
         tried = [-1] + [
             index
             for index, candidate in enumerate(self.candidates)
@@ -106,15 +108,23 @@ class AutoCalibration(Calibrator):
             plain = [i for i in tried[1:] if isinstance(self.candidates[i], TemperatureScaling)]
             few = plain and len(weights) < _FEW_ROWS
             shares = _blend(log_probs, weights, tried.index(plain[0]) if few else 0)
+            if 0 < shares[0] < 1 and (true_log_probs(data, None)[0] <= ZERO).any():
+                shares[0] = 0  # it would only take from what the others give to zeros
+                shares /= shares.sum()
             blend = [[i, s] for i, s in zip(tried, shares.tolist(), strict=False) if s > 0]
             for index, _ in blend:
                 if index >= 0:
                     self._candidate(index).fit_checked(data)
         losses = (-weights @ log_probs).tolist()
-        self.fit_metadata |= {
+        self.fit_metadata = {
             "blend": blend,
             "losses": [*map(list, zip(tried, losses, strict=False))],
         }
+
+    def _keep_unchanged(self, data: Labelled) -> None:
+        log_probs, weights = true_log_probs(data, None)
+        loss = -float(weights @ _softened(log_probs, 30.0) / weights.sum())
+        self.fit_metadata = {"blend": [[-1, 1.0]], "losses": [[-1, loss]]}
 
     def _held_out(self, data: Labelled, tried: list[int]) -> tuple[Tensor, Tensor]:
         """The out-of-fold log-probability of each truth under each candidate, and its weight."""
@@ -126,38 +136,30 @@ class AutoCalibration(Calibrator):
             trainable = next(train.pooled().blocks(), None) is not None
             columns = []
             for index in tried:
-                values = held.values
-                if index >= 0 and trainable:
-                    trial = copy.deepcopy(self._candidate(index))
+                trial = copy.deepcopy(self._candidate(index)) if index >= 0 and trainable else None
+                if trial is not None:
                     trial.fit_checked(train)
-                    values = trial(values)
-                block = replace(held, values=values).pooled().flat()
-                true = with_class_axis(block.values).log_softmax(1).gather(1, block.labels[:, None])
-                columns.append(_softened(true.double(), 30.0))
-            pieces.append(torch.cat(columns, dim=1))
-            masses.append(
-                torch.ones_like(columns[0][:, 0]) if block.weights is None else block.weights
-            )
+                true, mass = true_log_probs(held, trial)
+                columns.append(_softened(true, 30.0))
+            pieces.append(torch.stack(columns, dim=1))
+            masses.append(mass)
         weights = torch.cat(masses)
         return torch.cat(pieces), weights / weights.sum()
 
-    def _lifted(self, logits: Tensor) -> Tensor:
-        floor = self.fit_metadata["floor"]
-        if self.multilabel or logits.shape[1] == 1:
-            return torch.where(logits.isinf(), -floor * logits.sign(), logits)
-        log_probs = logits.log_softmax(dim=1)
-        return log_probs.masked_fill(log_probs < -1e30, floor)
-
     def transform(self, logits: Tensor) -> Tensor:
         sigmoid = self.multilabel or logits.shape[1] == 1
-        logits = self._lifted(logits)
+        if (floor := self.fit_metadata.get("floor")) is not None:  # format 1 lifted zeros first
+            logits = logits if sigmoid else logits.log_softmax(dim=1)
+            logits = torch.where(is_zero(logits, sigmoid), -floor * logits.sign(), logits)
         terms = []
         for index, share in self.fit_metadata["blend"]:
             own = logits if index < 0 else self._candidate(index)(logits)
             own = to_log_probs(own, sigmoid)
             terms.append(own.clamp(min=-1e30) + math.log(share))
         mixed = terms[0] if len(terms) == 1 else torch.stack(terms).logsumexp(dim=0)
-        return _softened(mixed[1] - mixed[0], 12.0) if sigmoid else _softened(mixed, 30.0)
+        mixed = mixed[1] - mixed[0] if sigmoid else mixed
+        # A zero that the blend has left is for the floor to lift.
+        return mixed.where(is_zero(mixed, sigmoid), _softened(mixed, 12.0 if sigmoid else 30.0))
 
 
 def _softened(logits: Tensor, limit: float) -> Tensor:
@@ -165,21 +167,6 @@ def _softened(logits: Tensor, limit: float) -> Tensor:
     inside = logits.clamp(-limit, limit)
     beyond = (logits - inside).clamp(-1e9, 1e9)
     return inside + 0.2 * beyond.sign() * beyond.abs().log1p()
-
-
-def _zero_floor(data: Labelled) -> float:
-    """The log-probability to give a zero: how often zeros came true, if any did."""
-    zeros, came_true, lowest = 0, 0, 0.0
-    for block in data.pooled().blocks():
-        log_probs = with_class_axis(block.values).log_softmax(dim=1)
-        is_zero = log_probs < -1e30
-        zeros += int(is_zero.sum())
-        came_true += int(is_zero.gather(1, block.labels[:, None]).sum())
-        lowest = min(lowest, float(log_probs.masked_fill(is_zero, 0).min()))
-    rate = math.log((came_true + 0.5) / ((zeros or data.values.numel()) + 1))
-    # Else below the other probabilities, but not below what so many rows can vouch for.
-    rarest = math.log(0.5 / (data.values.numel() + 1))
-    return rate if came_true else min(rate, max(rarest, lowest - math.log(2)))
 
 
 def _blend(log_probs: Tensor, weights: Tensor, in_doubt: int) -> Tensor:

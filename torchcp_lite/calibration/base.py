@@ -1,8 +1,9 @@
 """What every calibrator shares: reading its data, and the shape of its answer."""
 
 import copy
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -12,32 +13,39 @@ from torch import Tensor, nn
 from .._core.checks import check_instance, check_integer, check_not_empty
 from .._core.errors import NoRowsError, warn
 from .._core.kernels import classes_last, classes_second, map_rows, top_gaps
-from .._core.labelled import Block, Labelled
+from .._core.labelled import IGNORED, Block, Labelled
 from .._core.logits import (
     check_has_rows,
     check_logits,
+    check_not_probabilities,
     check_same_classes,
+    check_still_logits,
     is_sigmoid,
     probability_rows,
-    warn_if_now_probabilities,
-    warn_if_probabilities,
     with_class_axis,
 )
 from .._core.mistaken import suspect_share
 from .._core.state import FittedModule
 from .._core.tensors import ArrayLike, as_tensor, is_readable, on_device_of, widen, without_autocast
 from ..tasks import classification
+from . import zeros
 
 _Self = TypeVar("_Self", bound="Calibrator")
 
 # Without a fit: how many single logits, and how many rows of them, may look like probabilities.
 _SUSPECT_LOGITS, _SUSPECT_ROWS = 0.75, 0.05
+_FLOOR_WITHOUT_FIT = 1e-12
+_FLOOR_POSITIONS = 200_000  # more would cost time and change nothing
+# A calibrated model is right on all samples with probability exp(-their total log loss).
+_SURPRISING_LOSS = 5.0
 
 
 class Calibrator(FittedModule, ABC):
     """Maps logits to logits of the same shape, whose probabilities are closer to the truth.
 
     To write your own, define :meth:`learn` and :meth:`transform`, and keep the fit with ``store``.
+    Where that leaves a probability of exactly 0, all are raised to a small learnt floor, so
+    the log loss is always finite.
 
     Args:
         multilabel: Each logit is a label of its own, under a sigmoid.
@@ -46,6 +54,10 @@ class Calibrator(FittedModule, ABC):
 
     #: The share of the calibration rows that it takes, where a rule needs the others.
     learn_share = 0.5
+    #: From how many samples on it leaves the model unchanged, where they have nothing to teach.
+    _unchanged_from: float = math.inf
+    #: Whether it can learn from any increasing score, such as a similarity between 0 and 1.
+    _takes_any_scale = False
 
     def __init__(self, *, multilabel: bool = False, ignore_index: int | None = None) -> None:
         super().__init__()
@@ -119,7 +131,7 @@ class Calibrator(FittedModule, ABC):
         data = classification(self.multilabel, self.ignore_index).read(values, target, weights)
         check_not_empty(len(data))
         check_logits(data.values, self.multilabel)
-        warn_if_probabilities(data.values, self.multilabel)
+        check_not_probabilities(data.values, self.multilabel, any_scale=self._takes_any_scale)
         if data.weights is not None and data.weights.any():
             # Smoothing counts rows, so weights that sum to 1 must not pass for one row.
             mean = data.weights[data.weights > 0].mean()
@@ -133,14 +145,12 @@ class Calibrator(FittedModule, ABC):
             suspects = probability_rows(values.detach(), self.multilabel)
             self.fit_metadata["suspect_share"] = suspect_share(suspects)
             if self.learns and (label := _only_label(data)) is not None:
-                self._warn_of_one_class(data, label)
+                warn(
+                    f"Every calibration row has the label {label}, so {type(self).__name__} has "
+                    "nothing to learn from. Use rows of every class; shuffle data that is sorted "
+                    "by class."
+                )
         return self
-
-    def _warn_of_one_class(self, data: Labelled, label: int) -> None:
-        warn(
-            f"Every calibration row has the label {label}, so {type(self).__name__} can only "
-            "learn to predict it. Use rows of every class; shuffle data that is sorted by class."
-        )
 
     def fit_checked(self, data: Labelled) -> None:
         """:meth:`fit` for a calibrator within another, which has checked the data already."""
@@ -150,17 +160,73 @@ class Calibrator(FittedModule, ABC):
             without_autocast(data.values.device),
         ):
             self.forget()
-            self.learn(data)
+            self._learn_or_keep(data)
             self.fit_metadata = {**self.fit_metadata, "classes": data.classes}
+            self.fit_metadata = {**self.fit_metadata, **self._learn_floor(data)}
             self.take_snapshot()
+
+    def _learn_or_keep(self, data: Labelled) -> None:
+        """Learn, unless the samples are of one class, or show no fault in a model that is right."""
+        if data.labels.numel() < self._unchanged_from:
+            return self.learn(data)
+        if _only_label(data) is not None:
+            return self._keep_unchanged(data)
+        if not _is_always_right(data):
+            return self.learn(data)
+        if (own_loss := _total_log_loss(data, None)) >= _SURPRISING_LOSS:
+            self.learn(data)
+            if _total_log_loss(data, self.transform) < own_loss:
+                return None
+        return self._keep_unchanged(data)
+
+    def _keep_unchanged(self, data: Labelled) -> None:
+        """Make the fit that changes no probability."""
+        self.learn(data)
+        self.fit_metadata = {**self.fit_metadata, "unchanged": True}
+
+    def _learn_floor(self, data: Labelled) -> dict[str, float]:
+        classes = 2 if data.sigmoid else data.classes
+        unseen = {"zero_floor": 0.5 / (classes * data.labels.numel())}
+        if not zeros.has_zeros(data.values, data.sigmoid):
+            return unseen
+        data = data.sample(_FLOOR_POSITIONS)
+        found = {"zeros_never_true": bool((true_log_probs(data, None)[0] > zeros.ZERO).all())}
+        if not any(zeros.has_zeros(self._unlifted(b.values), data.sigmoid) for b in data.blocks()):
+            return unseen | found
+        few = data.sample(max(1, _FLOOR_POSITIONS // data.classes))
+        some = self._unlifted(widen(classes_last(few.values)))
+        some = with_class_axis(some.reshape(-1, 1)) if data.sigmoid else some
+        floor = zeros.best_floor(*true_log_probs(data, self._unlifted), some)
+        return {"zero_floor": floor, "floor_everywhere": True, **found}
+
+    def _unlifted(self, logits: Tensor) -> Tensor:
+        """Calibrated ``(M, K)`` logits, in which a zero may still be zero."""
+        return logits if "unchanged" in self.fit_metadata else self.transform(logits)
+
+    def _calibrated(self, logits: Tensor) -> Tensor:
+        fit, logits = self.fit_metadata, self._unlifted(widen(logits))
+        if fit and "zero_floor" not in fit:  # a fit of format 1, behind which a rule saw the zeros
+            return logits
+        floor, sigmoid = (
+            fit.get("zero_floor", _FLOOR_WITHOUT_FIT),
+            is_sigmoid(logits, self.multilabel),
+        )
+        return zeros.lifted(logits, sigmoid, floor, everywhere="floor_everywhere" in fit)
+
+    def _with_masks(self, logits: Tensor, calibrated: Tensor) -> Tensor:
+        """For a rule: zeros that never came true in the fit stay zero, and so stay out of sets."""
+        if not self.fit_metadata.get("zeros_never_true", not self.fit_metadata):
+            return calibrated
+        logits = logits.to(calibrated)
+        return logits.where(zeros.is_zero(logits, is_sigmoid(logits, self.multilabel)), calibrated)
 
     def forward(self, logits: ArrayLike) -> Tensor:
         """Calibrated logits in the shape of ``logits``, in float32 or float64."""
         values = self._read(logits)
         if values is logits and values.ndim == 2 and is_readable(values) and len(values) == 1:
-            return self.transform(widen(values))  # a server's usual call
+            return self._calibrated(values)  # a server's usual call
         columns = values[:, None] if values.ndim == 1 else values
-        result = map_rows(lambda part: self.transform(widen(part)), classes_last(columns))
+        result = map_rows(self._calibrated, classes_last(columns))
         result = classes_second(result, columns)
         return on_device_of(logits, result[:, 0] if values.ndim == 1 else result)
 
@@ -173,7 +239,7 @@ class Calibrator(FittedModule, ABC):
             check_same_classes(values, self.fit_metadata["classes"])
         unknown = _SUSPECT_LOGITS if is_sigmoid(values, self.multilabel) else _SUSPECT_ROWS
         usual = self.fit_metadata.get("suspect_share", None if self.fit_metadata else unknown)
-        warn_if_now_probabilities(values, self.multilabel, usual)
+        check_still_logits(values, self.multilabel, usual)
         return values
 
 
@@ -186,15 +252,34 @@ def _only_label(data: Labelled) -> int | None:
     return seen.pop()
 
 
+def _is_always_right(data: Labelled) -> bool:
+    for block in data.pooled().blocks():
+        if (class_gaps(block).values.gather(1, block.labels[:, None]) < 0).any():
+            return False
+    return True
+
+
+def true_log_probs(
+    data: Labelled, calibrate: Callable[[Tensor], Tensor] | None
+) -> tuple[Tensor, Tensor]:
+    """The float64 log-probability of each counted truth after ``calibrate``, and its weight."""
+    found, masses = [data.values.new_zeros(0, dtype=torch.float64)], []
+    for logits, labels, weights in data.blocks():
+        logits = logits if calibrate is None else calibrate(logits)
+        logits = with_class_axis(logits.reshape(labels.numel(), -1))
+        counted, each = labels.flatten() != IGNORED, labels.numel() // len(labels)
+        true = logits.log_softmax(dim=1).gather(1, labels.reshape(-1, 1).clamp(min=0))
+        found.append(true[counted, 0].double())
+        ones = torch.ones_like(found[-1])
+        masses.append(ones if weights is None else weights.repeat_interleave(each)[counted])
+    return torch.cat(found), torch.cat([found[0], *masses])
+
+
+def _total_log_loss(data: Labelled, calibrate: Callable[[Tensor], Tensor] | None) -> float:
+    log_probs, weights = true_log_probs(data, calibrate)
+    return -float(weights @ log_probs)
+
+
 def class_gaps(block: Block) -> Block:
     """Each logit less its row's largest, with two columns for a single logit."""
     return block._replace(values=top_gaps(with_class_axis(block.values)))
-
-
-def warn_impossible(count: int) -> None:
-    """Report rows that no rescaling can mend."""
-    if count:
-        warn(
-            f"{count} row{'s' * (count > 1)} gave the true class probability 0 and were left out "
-            "of the fit; a zero stays zero. IsotonicCalibration and AutoCalibration can lift zeros."
-        )

@@ -6,7 +6,9 @@ from typing import cast
 
 from torch import Tensor
 
+from .._core.kernels import classes_last, classes_second, map_rows
 from .._core.labelled import Labelled
+from .._core.tensors import widen
 from .base import Calibrator
 
 
@@ -38,6 +40,10 @@ class Chain(Calibrator):
         return max((link.learn_share for link in links), default=0.0)
 
     @property
+    def _takes_any_scale(self) -> bool:  # type: ignore[override]
+        return any(link._takes_any_scale for link in self._links())
+
+    @property
     def learns(self) -> bool:
         return any(link.learns for link in self._links())
 
@@ -45,10 +51,15 @@ class Chain(Calibrator):
         *earlier, last = self._links()
         for link in earlier:
             link.fit_checked(data)
-            data = replace(data, values=link(data.values))
+            data = replace(data, values=_unlifted(link, data.values))
         last.fit_checked(data)
 
     def transform(self, logits: Tensor) -> Tensor:
         for link in self._links():
-            logits = link(logits)
+            logits = link._unlifted(logits)
         return logits
+
+
+def _unlifted(link: Calibrator, values: Tensor) -> Tensor:
+    """Zeros are lifted after the last link, or the next one would take the floor for a forecast."""
+    return classes_second(map_rows(link._unlifted, widen(classes_last(values))), values)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._core.isotonic import Floats, Tally, pool
 from .._core.kernels import search_sorted
-from .one_vs_rest import Columns, StepFit, padded_rows
+from .one_vs_rest import A_HANDFUL, Columns, StepFit, padded_rows
 
 _SUREST = 15.0  # log-odds whose float32 sigmoid is still short of 1
 _OUTER_SLOPE = 0.05  # keeps the ranking beyond the fitted range
@@ -18,13 +18,15 @@ class IsotonicCalibration(StepFit):
     """Isotonic regression: the non-decreasing map that fits best, by pool-adjacent-violators.
 
     Zadrozny and Elkan (2002). It mends any shape of miscalibration, given a thousand rows or
-    more. With more than two classes, each is fitted against the rest.
+    more. With more than two classes, each is fitted against the rest; those with under 150
+    positives share one map (under 50 without ``strict``), unless they are clearly biased.
 
     Args:
         strict: Join the centres of the fitted steps by straight lines in log-odds, and add half a
             row of doubt to a step at 0 or 1. The map then rises strictly, so a binary model keeps
             its ranking, and never reaches 0 or 1. ``False`` gives the plain steps, as
-            scikit-learn's ``IsotonicRegression(out_of_bounds="clip")`` does on the log-odds.
+            scikit-learn's ``IsotonicRegression(out_of_bounds="clip")`` does on the log-odds,
+            but for a probability of 1e-15 in place of 0.
         multilabel: Each logit is a label of its own.
         ignore_index: A target value to leave out of the fit.
     """
@@ -38,15 +40,24 @@ class IsotonicCalibration(StepFit):
         super().__init__(multilabel=multilabel, ignore_index=ignore_index)
         self.strict = bool(strict)
 
-    def _learn_columns(self, columns: Columns) -> None:
-        fits = [(_centred if self.strict else _steps)(column) for column in self._tallies(columns)]
+    @property
+    def _plenty(self) -> int:  # type: ignore[override]
+        return 150 if self.strict else 50
+
+    @property
+    def _unchanged_from(self) -> float:  # type: ignore[override]
+        return 0 if self.strict else A_HANDFUL
+
+    def _learn_columns(self, parts: list[Columns]) -> None:
+        fits = [(_centred if self.strict else _steps)(column) for column in self._tallies(parts)]
         knots, levels = (
-            padded_rows(list(side), columns.odds.device) for side in zip(*fits, strict=True)
+            padded_rows(list(side), parts[0].odds.device) for side in zip(*fits, strict=True)
         )
         self.store(knots=knots, levels=levels)
 
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
-        return dict.fromkeys(("knots", "levels"), (self._columns, self.knots.shape[-1]))
+        shape = (self._column_count(self.fit_metadata["classes"]), self.knots.shape[-1])
+        return {"knots": shape, "levels": shape}
 
     def _map_columns(self, odds: Tensor) -> Tensor:
         knots, levels = self.knots.to(odds.device), self.levels.to(odds.device)
@@ -69,7 +80,9 @@ def _steps(column: Tally) -> tuple[Floats, Floats]:
     """Both ends of every step, and its probability."""
     starts, _, rates = pool(column.weights, column.positives)
     ends = np.r_[starts[1:], len(column.scores)] - 1
-    return column.scores[np.column_stack([starts, ends]).ravel()], rates.repeat(2)
+    return column.scores[np.column_stack([starts, ends]).ravel()], rates.clip(
+        1e-15, 1 - 1e-15
+    ).repeat(2)
 
 
 def _centred(column: Tally) -> tuple[Floats, Floats]:

@@ -9,13 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.errors import NoRowsError
 from .._core.isotonic import Floats, Tally, merge_ties, tally
 from .._core.kernels import log_sigmoid, map_rows, search_sorted
 from .._core.labelled import IGNORED, Labelled
 from .._core.ties import free_logit_size, logit_room
+from .._core.torch_private import buffers
 from .base import Calibrator
 
+_FEWEST_POSITIVES, _CLEAR_BIAS = 10, 4.0  # standard errors
+_POOLED_VALUES, _POOLED_POSITIVES = 1 << 22, 2000  # enough for a shared map
+#: Fewer samples than this get the textbook's answer, even where they have nothing to teach.
+A_HANDFUL = 30
 _VERY_LOW = -1e30  # stands in for -inf where runtimes would make NaN of it
 
 
@@ -31,6 +35,20 @@ class Columns(NamedTuple):
         weights = None if self.weights is None else self.weights[index]
         return Columns(self.odds[index], self.outcomes[index], weights)
 
+    def columns(self, index: Tensor) -> "Columns":
+        """Some of the columns."""
+        weights = None if self.weights is None else self.weights.expand_as(self.odds)[:, index]
+        return Columns(self.odds[:, index], self.outcomes[:, index], weights)
+
+    def pooled(self) -> "Columns":
+        """All columns as one."""
+        weights = None if self.weights is None else self.weights.expand_as(self.odds).reshape(-1, 1)
+        return Columns(self.odds.reshape(-1, 1), self.outcomes.reshape(-1, 1), weights)
+
+    def total(self, values: Tensor) -> Tensor:
+        """The weighted sum of each column of ``values``."""
+        return (values if self.weights is None else values * self.weights).sum(dim=0).double()
+
     def only(self, mask: Tensor) -> "Columns":
         """With a weight of zero outside ``mask``."""
         return self._replace(weights=mask if self.weights is None else self.weights * mask)
@@ -43,8 +61,6 @@ class Columns(NamedTuple):
             mass = None if weights is None else weights[column].double().numpy()
             if mass is not None:
                 scores, hits, mass = scores[mass > 0], hits[mass > 0], mass[mass > 0]
-            if len(scores) == 0:
-                raise NoRowsError(f"Label {column} has no rows to learn from: all are ignored.")
             yield tally(_within_finite_range(scores), hits, mass)
 
 
@@ -76,19 +92,25 @@ def odds_against_rest(logits: Tensor) -> Tensor:
 
 
 class OneAgainstRest(Calibrator):
-    """A binary map for each label, or for each class against the rest and then renormalised."""
+    """A binary map for each label, or for each class against the rest and then renormalised.
+
+    Those with few positives share one map, since maps of their own would mostly learn noise.
+    """
+
+    _unchanged_from: float = 0
+    _takes_any_scale = True
+    #: How many positives, and negatives, earn a class a map of its own.
+    _plenty = 50
 
     @abstractmethod
-    def _learn_columns(self, columns: Columns) -> None:
-        """Fit one map for each column."""
+    def _learn_columns(self, parts: list[Columns]) -> None:
+        """Fit one map for each column of each part, and store them along a first axis."""
 
     @abstractmethod
     def _map_columns(self, odds: Tensor) -> Tensor:
         """``(M, C)`` log-odds to calibrated log-odds."""
 
-    @property
-    def _columns(self) -> int:
-        classes: int = self.fit_metadata["classes"]
+    def _column_count(self, classes: int) -> int:
         return 1 if classes == 2 and not self.multilabel else classes
 
     def _odds(self, logits: Tensor) -> Tensor:
@@ -108,7 +130,31 @@ class OneAgainstRest(Calibrator):
         columns = Columns(odds, outcomes, None if weights is None else weights[:, None])
         if self.multilabel and data.ignore_index is not None:
             columns = columns.only(labels != IGNORED)
-        self._learn_columns(columns)
+        if odds.shape[1] == 1 or (own := self._has_own_map(columns)).all():
+            return self._learn_columns([columns])
+        self._learn_columns([self._pool(columns, ~own), *[columns.columns(own)] * bool(own.any())])
+        places = own.cumsum(dim=0) * own
+        return self.store(**{name: maps[places] for name, maps in buffers(self).items()})
+
+    def _has_own_map(self, columns: Columns) -> Tensor:
+        """Which columns have plenty of samples, or some and a bias that is beyond doubt."""
+        positives, negatives = columns.total(columns.outcomes), columns.total(~columns.outcomes)
+        fewer = positives.minimum(negatives)
+        if (fewer >= self._plenty).all() or (fewer < _FEWEST_POSITIVES).all():
+            return fewer >= self._plenty
+        expected = columns.total(columns.odds.sigmoid())
+        biased = (positives - expected).abs() > _CLEAR_BIAS * positives.maximum(expected).sqrt()
+        return fewer >= torch.where(biased, _FEWEST_POSITIVES, self._plenty)
+
+    def _pool(self, columns: Columns, sharing: Tensor) -> Columns:
+        """What the shared map learns from: those who share it, or everyone if they are too few."""
+        positives = columns.total(columns.outcomes)
+        index = (sharing | (positives[sharing].sum() < self._plenty)).nonzero()[:, 0]
+        step = min(
+            len(columns.odds) * len(index) // _POOLED_VALUES,
+            int(positives[index].sum()) // _POOLED_POSITIVES,
+        )
+        return columns.columns(index[:: max(1, step)]).pooled()
 
     def transform(self, logits: Tensor) -> Tensor:
         odds = self._odds(logits)
@@ -126,10 +172,11 @@ class StepFit(OneAgainstRest):
     tied_scores: Tensor
     tie_room: Tensor
 
-    def _tallies(self, columns: Columns) -> Iterator[Tally]:
+    def _tallies(self, parts: list[Columns]) -> Iterator[Tally]:
         """Each column's tally. Its tied scores are stored once all have been taken."""
-        rooms, tied = logit_room(free_logit_size(columns.odds.T)), []
-        for column, room in zip(columns.tallies(), rooms[:, 0].tolist(), strict=True):
+        rooms, tied = torch.cat([logit_room(free_logit_size(part.odds.T)) for part in parts]), []
+        tallies = (column for part in parts for column in part.tallies())
+        for column, room in zip(tallies, rooms[:, 0].tolist(), strict=True):
             merged, scores = merge_ties(column, room)
             tied.append(np.r_[scores, math.inf])
             yield merged

@@ -6,13 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from .._core.checks import all_finite
 from .._core.kernels import chunk_values, row_slices
-from .base import warn_impossible
+from .._core.labelled import Labelled
 from .one_vs_rest import Columns, OneAgainstRest
+from .zeros import has_zeros, is_zero
 
 _WARM_UP_ROWS = 20_000
-_HUGE = 1e30  # masks such as finfo.min mean "impossible" too
 
 
 class PlattScaling(OneAgainstRest):
@@ -20,9 +19,10 @@ class PlattScaling(OneAgainstRest):
 
     Platt (1999), solved by Newton steps with a line search. With more than two classes, each is
     fitted against the rest and the results are renormalised; multi-label outputs get a pair each.
+    Classes or labels with under 50 positives share one pair, unless they are clearly biased.
 
     Example:
-        >>> fitted = PlattScaling().fit([-4.0, -4.0, 4.0, 4.0], [0, 0, 1, 1])
+        >>> fitted = PlattScaling().fit([-4.0] * 6 + [4.0] * 6, [0] * 5 + [1] * 6 + [0])
         >>> fitted([4.0]).sigmoid().round(decimals=3).tolist()
         [0.75]
     """
@@ -30,25 +30,33 @@ class PlattScaling(OneAgainstRest):
     slope: Tensor
     intercept: Tensor
 
-    def _learn_columns(self, columns: Columns) -> None:
-        odds = columns.odds
-        if not (all_finite(odds) and odds.amax() < _HUGE and odds.amin() > -_HUGE):
-            finite = odds.abs() < _HUGE
-            wrong = ~finite & ((odds > 0) != columns.outcomes)
-            if columns.weights is not None:
-                wrong &= columns.weights > 0
-            warn_impossible(int(wrong.any(dim=1).sum()))
-            columns = columns._replace(odds=torch.where(finite, odds, 0)).only(finite)
-        slope, intercept = _Logistic(columns).solve()
-        self.store(slope=slope, intercept=intercept)
+    def _learn_columns(self, parts: list[Columns]) -> None:
+        slopes, intercepts = zip(
+            *(_Logistic(_without_zeros(p)).solve() for p in parts), strict=True
+        )
+        self.store(slope=torch.cat(slopes), intercept=torch.cat(intercepts))
+
+    def _keep_unchanged(self, data: Labelled) -> None:
+        ones = data.values.new_ones(self._column_count(data.classes), dtype=torch.float64)
+        self.store(slope=ones, intercept=0 * ones)
 
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
-        return {"slope": (self._columns,), "intercept": (self._columns,)}
+        return dict.fromkeys(
+            ("slope", "intercept"), (self._column_count(self.fit_metadata["classes"]),)
+        )
 
     def _map_columns(self, odds: Tensor) -> Tensor:
-        certain = odds.abs() >= _HUGE
+        certain = is_zero(odds, sigmoid=True)
         line = odds.masked_fill(certain, 0) * self.slope.to(odds) + self.intercept.to(odds)
         return torch.where(certain, odds, line)
+
+
+def _without_zeros(columns: Columns) -> Columns:
+    """No line moves infinite log-odds, so they are left out of the fit."""
+    if not has_zeros(columns.odds, sigmoid=True):
+        return columns
+    finite = ~is_zero(columns.odds, sigmoid=True)
+    return columns._replace(odds=torch.where(finite, columns.odds, 0)).only(finite)
 
 
 class _Logistic:

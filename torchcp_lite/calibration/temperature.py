@@ -10,10 +10,10 @@ from .._core.errors import warn
 from .._core.kernels import LOG2_E
 from .._core.labelled import Labelled
 from .._core.logits import with_class_axis
-from .base import Calibrator, class_gaps, warn_impossible
+from .base import Calibrator, class_gaps
+from .zeros import ZERO
 
 _WARM_UP_VALUES = 1 << 20
-_ZERO_GAP = -1e30  # masks such as finfo.min mean "impossible" too
 _FLOOR = -100.0  # exp2 of less adds nothing, and soon turns subnormal and slow
 _FLATTEST, _SHARPEST = 1e-4, 1e9  # bounds on (typical gap between logits) / T
 
@@ -35,6 +35,7 @@ class TemperatureScaling(Calibrator):
     """
 
     learn_share = 0.2  # it fits one number
+    _unchanged_from = 0
 
     inverse: Tensor
 
@@ -48,9 +49,8 @@ class TemperatureScaling(Calibrator):
         inverse = fit_inverse_temperature(data.pooled())
         self.store(inverse=torch.tensor(inverse, dtype=torch.float64, device=data.values.device))
 
-    def _warn_of_one_class(self, data: Labelled, label: int) -> None:
-        if _measure(data.pooled(), 1.0).true_gap != 0:  # else learn has warned
-            super()._warn_of_one_class(data, label)
+    def _keep_unchanged(self, data: Labelled) -> None:
+        self.store(inverse=data.values.new_ones((), dtype=torch.float64))
 
     def transform(self, logits: Tensor) -> Tensor:
         return logits * self.inverse.to(logits.device)  # without axes, it takes their dtype
@@ -63,17 +63,16 @@ class _Slope(NamedTuple):
     curvature: float
     third: float
     fourth: float
-    true_gap: float  # zero if every row's label is its top class
-    impossible: float
+    true_gap: float  # zero if every row's label is its top class, or has probability 0
 
 
 def _measure(data: Labelled, inverse: float) -> _Slope:
     """The derivatives are the cumulants of the scaled logits under their own softmax."""
-    sums = torch.zeros(6, dtype=torch.float64, device=data.values.device)
+    sums = torch.zeros(5, dtype=torch.float64, device=data.values.device)
     for block in data.blocks():
         gaps = class_gaps(block).values
         true = gaps.gather(1, block.labels[:, None])[:, 0]
-        possible = true > _ZERO_GAP
+        possible = true > ZERO
         true = torch.where(possible, true, 0) * (inverse * LOG2_E)
         scaled = gaps.mul_(inverse * LOG2_E).clamp_(min=_FLOOR)
         odds = scaled.exp2()
@@ -84,8 +83,8 @@ def _measure(data: Labelled, inverse: float) -> _Slope:
         third = m3 - m1 * (3 * variance + square)
         fourth = m4 - 4 * m1 * third - 3 * variance**2 - square * (6 * variance + square)
         terms = torch.stack([m1 - true, variance, third, fourth, true]).mul_(possible)
-        sums += torch.cat([block.total(terms.T), (~possible).sum()[None]])
-    powers = (1, 2, 3, 4, 1, 0)
+        sums += block.total(terms.T)
+    powers = (1, 2, 3, 4, 1)
     return _Slope(*(value / LOG2_E**n for value, n in zip(sums.tolist(), powers, strict=True)))
 
 
@@ -103,7 +102,7 @@ def _typical_gap(data: Labelled) -> float:
     """The median distance below the top logit, or 0 if no temperature changes anything."""
     for block in data.blocks():
         gaps = class_gaps(block).values
-        gaps = gaps[(gaps < 0) & (gaps > _ZERO_GAP)]
+        gaps = gaps[(gaps < 0) & (gaps > ZERO)]
         if len(gaps):
             return -float(gaps[:: 1 + len(gaps) // 10_000].median())
     return 0.0
@@ -136,7 +135,6 @@ def fit_inverse_temperature(data: Labelled) -> float:
     """The 1 / T of least log loss, for softmax logits or a single logit."""
     gap = _typical_gap(data)
     if gap == 0:
-        warn_impossible(int(_measure(data, 1.0).impossible))
         return 1.0
     inverse, tolerance = 2 / gap, 1e-3
     width = with_class_axis(data.values[:0]).shape[1]
@@ -145,13 +143,9 @@ def fit_inverse_temperature(data: Labelled) -> float:
         sample = data.sample(max(1000, _WARM_UP_VALUES // max(width, 32)))
         inverse, tolerance = _newton(sample, gap, inverse, 0.1)[0], 0.04
     inverse, slope = _newton(data, gap, inverse, tolerance)
-    warn_impossible(int(slope.impossible))
-    if slope.true_gap == 0:
-        warn(
-            "The model is right on every calibration row, so the data cannot fix a temperature; "
-            "one row was counted as wrong. Use more rows, and none that the model was trained on."
-        )
-    elif inverse * gap < 2 * _FLATTEST:
+    if slope.true_gap == 0:  # without a mistake there is no cause to be less sure
+        return max(inverse, 1.0)
+    if inverse * gap < 2 * _FLATTEST:
         warn(
             "The model is no better or worse than chance on these rows, so the temperature is "
             "very large. Check that the labels match the order of the output's columns."

@@ -27,12 +27,22 @@ class VectorScaling(Calibrator):
     slope: Tensor
     intercept: Tensor
 
-    def learn(self, data: Labelled) -> None:
+    _unchanged_from = 0
+
+    def _refuse_multilabel(self) -> None:
         if self.multilabel:
             raise ValueError(
                 "VectorScaling is for classes that share a softmax. For multi-label outputs "
                 "PlattScaling(multilabel=True) fits a slope and an intercept for each label."
             )
+
+    def _keep_unchanged(self, data: Labelled) -> None:
+        self._refuse_multilabel()
+        ones = data.values.new_ones(max(2, data.classes), dtype=torch.float64)
+        self.store(inverse=ones[0], slope=ones, intercept=0 * ones)
+
+    def learn(self, data: Labelled) -> None:
+        self._refuse_multilabel()
         inverse = fit_inverse_temperature(data)
         slope, intercept = _Problem(data, inverse).solve()
         self.store(inverse=slope.new_tensor(inverse), slope=slope, intercept=intercept)

@@ -11,7 +11,7 @@ from .._core.isotonic import Floats
 from .._core.kernels import classes_last, search_sorted
 from .._core.labelled import Labelled
 from .._core.tensors import ArrayLike, on_device_of, widen
-from .one_vs_rest import Columns, StepFit
+from .one_vs_rest import A_HANDFUL, Columns, StepFit
 
 _Point = tuple[float, float]
 
@@ -32,6 +32,7 @@ class VennAbers(StepFit):
     scores: Tensor
     lower: Tensor
     upper: Tensor
+    _unchanged_from = A_HANDFUL
 
     def learn(self, data: Labelled) -> None:
         if data.classes > (1 if self.multilabel else 2):
@@ -41,8 +42,8 @@ class VennAbers(StepFit):
             )
         super().learn(data)
 
-    def _learn_columns(self, columns: Columns) -> None:
-        ((scores, weights, positives),) = self._tallies(columns)
+    def _learn_columns(self, parts: list[Columns]) -> None:
+        (columns,), ((scores, weights, positives),) = parts, self._tallies(parts)
         upper = _fits_with_a_positive(weights, positives)
         lower = 1 - _fits_with_a_positive(weights[::-1], (weights - positives)[::-1])[::-1]
         tables = {"scores": scores, "lower": lower, "upper": upper}

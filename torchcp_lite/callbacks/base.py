@@ -282,9 +282,8 @@ class PipelineCallback(Callback):
         identifier = Identifier(module)
         with buffers_kept(module) as changed, self._reading(trainer, module, report) as reader:
             reader.most_batches, reader.handed_to = max(2, batches) if batches else None, []
-            fit_pipeline(
-                pipeline, reader.source(loader), reader.head_source(head_loader), self._options
-            )
+            sources = reader.source(loader), reader.head_source(head_loader)
+            fit_pipeline(pipeline, *sources, self._options, trained=not batches)
             pipeline.to(module.device)
         inputs = next(filter(None, reader.all_gather(lambda: list(reader.unpack.choice))), [])
         identity = with_the_weights(trainer, identifier.identity)

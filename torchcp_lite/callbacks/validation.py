@@ -70,7 +70,7 @@ class ValidationTally:
             with warnings.catch_warnings(), torch.inference_mode(False):
                 warnings.simplefilter("ignore", CalibrationWarning)  # about a fit that is not kept
                 source = HeldOutputs(rows.map(torch.clone))
-                fit_pipeline(trial, source, None, self.options)
+                fit_pipeline(trial, source, None, self.options, trained=False)
                 evaluation = Evaluation(trial, _OF_REGIONS)
                 return evaluation.values(evaluation.over(source))
         except ValueError as error:

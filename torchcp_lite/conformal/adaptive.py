@@ -39,7 +39,7 @@ class AdaptiveConformal(StreamRule):
         alpha: The long-run share of rows that may be missed.
         step: How fast the level reacts. Keep step × (labels awaited) well below 1.
         window: How many recent scores are kept.
-        seed: For the draws of a randomised score.
+        seed: For any split of the calibration rows.
         ignore_nan: Each regression target learns from the rows where it is not NaN.
 
     Example:
@@ -73,8 +73,9 @@ class AdaptiveConformal(StreamRule):
 
     def _start(self, scores: Tensor) -> None:
         fewest = int((~scores.isnan()).sum(dim=0).min())
-        plain_rank(fewest, self.alpha, self.score.tails)  # warns of too few rows
         self._advance(torch.full_like(scores[0], self.alpha / self.score.tails))
+        if plain_rank(fewest, self.alpha, self.score.tails) <= fewest:  # else it has warned
+            self._warn_if_impossible(self.thresholds.cpu(), self.alpha)
 
     def _learn(self, scores: Tensor, misses: Tensor, can_miss: Tensor) -> None:
         level = self.level + self.step * (self.alpha / self.score.tails - misses).nansum(dim=0)

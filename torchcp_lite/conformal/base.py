@@ -17,7 +17,7 @@ from .._core.mistaken import suspect_share
 from .._core.regions import per_row
 from .._core.rows import Rows, RowStatistics, learning_rows, split_keys
 from .._core.state import FittedModule
-from .._core.tensors import ArrayLike
+from .._core.tensors import ArrayLike, is_readable
 from .._core.ties import typical_size
 from .._core.torch_private import buffers
 from ..scores import RegressionScore, Score, SetScore
@@ -31,8 +31,12 @@ _Self = TypeVar("_Self", bound="Rule")
 TUNING_SHARE = 0.25
 #: In a layout or a fit: the score's bounds are in other units, and the pipeline applies them.
 TRANSFORMED = "transformed"
-_MOST_EMPTY = 2 / 3  # past this, the other rows are missed three times as often as alpha says
-_FEW_LABELS = "Fit on the rows with a positive label, or use RiskControl with skip_empty=True."
+#: In a fit: it was made by a release that wrote format 1.
+FORMAT_1 = "format_1"
+#: Ends the names of what a rule keeps for callers who give their own draws.
+FOR_U = "_for_u"
+#: A label's score from here on is that of a probability of 0, or of a mask such as -1e9.
+IMPOSSIBLE = 1e8
 
 
 class Rule(FittedModule, ABC):
@@ -148,6 +152,7 @@ class Rule(FittedModule, ABC):
         rows = Rows.read(output, target, groups, weights)
         check_not_empty(len(rows))
         self.score.inspect(rows.output, rows.target)
+        self.score._inspect_outputs(rows.output, rows.target)
         with self.transaction():
             if self.score.learns:
                 order = split_keys(self.seed, rows.index).argsort()
@@ -185,13 +190,34 @@ class Rule(FittedModule, ABC):
         if isinstance(self.score, RegressionScore) and TRANSFORMED not in rows.layout:
             self.score.check_bounds(rows.target, self.ignore_index)
 
-    def _scores(self, rows: Rows) -> Tensor:
-        """Those of the targets; NaN in the gaps."""
-        if not self.ignore_nan:
-            return self.score(rows.output, rows.target, self._draws(rows))  # type: ignore[no-any-return]
-        scores: Tensor = self.score(rows.output, without_nan(rows.target))
-        shape = (*scores.shape[:-1], 1) if self.score.tails == 2 else scores.shape
-        return scores.masked_fill(rows.target.isnan().reshape(shape), math.nan)
+    def _scores(self, rows: Rows, *, both_draws: bool = False) -> Tensor:
+        """The targets' scores; NaN for a missing target, and for a row without a true label.
+
+        ``both_draws`` adds a last axis: for the outputs' own draws, and for independent ones.
+        """
+        output, target = rows.output, without_nan(rows.target) if self.ignore_nan else rows.target
+        if both_draws:
+            scores = self.score._with_both_draws(replace(rows, target=target), self.seed)
+        else:
+            scores = self.score(output, target, self.score._inputs(output, None)[1])[..., None]
+        if self.ignore_nan:
+            shape = (*scores.shape[:-2], 1) if self.score.tails == 2 else scores.shape[:-1]
+            scores = scores.masked_fill(rows.target.isnan().reshape(*shape, 1), math.nan)
+        elif self.task.multilabel:
+            scores = scores.masked_fill(self.task.empty_rows(target)[:, None], math.nan)
+        return scores if both_draws else scores[..., 0]
+
+    def _test_draws(self, rows: Rows) -> Tensor | None:
+        """The ``u`` for measuring it: none, as in serving, unless it would draw at random."""
+        draws = FORMAT_1 in self.fit_metadata and self.score.randomized
+        return rows.uniforms(self.seed, "test", self.ignore_index) if draws else None
+
+    def _current_metadata(self, header: dict[str, Any]) -> dict[str, Any]:
+        facts = super()._current_metadata(header)
+        return {**facts, FORMAT_1: True} if facts and header["format"] == 1 else facts
+
+    def _score_inputs(self, output: Tensor, u: ArrayLike | None) -> tuple[Tensor, ArrayLike | None]:
+        return self.score._inputs(output, u, format_1=FORMAT_1 in self.fit_metadata)
 
     def evidence(self, rows: Rows) -> RowStatistics:
         """Another name for :meth:`calibration_scores`."""
@@ -241,25 +267,22 @@ class Rule(FittedModule, ABC):
         return values
 
     def _region(self, output: Tensor, threshold: Tensor, u: ArrayLike | None) -> Tensor:
+        output, u = self._score_inputs(output, u)
         if not isinstance(self.score, RegressionScore):
             return self.score.region(output, threshold, u)
-        size = getattr(self, "output_size", None)
-        intervals = self.score.fitted_region(output, threshold, size, self.fit_metadata["float64"])
+        size, float64 = getattr(self, "output_size", None), self.fit_metadata["float64"]
+        intervals = self.score.fitted_region(output, threshold, u, size, float64)
         return intervals if TRANSFORMED in self.fit_metadata else self.score.clipped(intervals)
 
-    def _warn_if_mostly_empty(self, empty: Tensor | None, remedy: str = _FEW_LABELS) -> None:
-        """Rows without a truth are met by any region, and so spend none of alpha."""
-        if empty is not None and (share := float(empty.double().mean())) > _MOST_EMPTY:
-            others = min(1.0, self.alpha / max(1 - share, 1e-9))
-            warn(
-                f"{share:.0%} of the calibration rows have no positive label, or only ignored "
-                f"targets, and can never be missed. So alpha={self.alpha} allows a miss rate of "
-                f"{others:.0%} on the other rows. {remedy}"
-            )
+    def _note_impossible(self, scores: Tensor) -> None:
+        """Remember whether the model gave any calibration label a probability of 0."""
+        if isinstance(self.score, SetScore) and (scores >= IMPOSSIBLE).any():
+            self.fit_metadata["impossible"] = True
 
-    def _draws(self, rows: Rows) -> Tensor | None:
-        randomized = self.score.randomized
-        return rows.uniforms(self.seed, "calibrate", self.ignore_index) if randomized else None
+    def _warn_if_impossible(self, thresholds: Tensor, alpha: float) -> None:
+        """Warn where such labels are too many for any threshold short of the full set."""
+        if "impossible" in self.fit_metadata and is_readable(thresholds):
+            warn_if_impossible(thresholds, alpha)
 
     def _refuse_dense(self, output: Tensor) -> None:
         if isinstance(self.score, SetScore) and output.ndim > 2:
@@ -276,3 +299,13 @@ class Rule(FittedModule, ABC):
                     f"{type(self).__name__} gives no guarantee with {name}=. Leave it out, or use "
                     "SplitConformal."
                 )
+
+
+def warn_if_impossible(thresholds: Tensor, alpha: float) -> None:
+    """Warn of thresholds that labels of probability 0 have pushed to the full set."""
+    if (thresholds >= IMPOSSIBLE).any():
+        warn(
+            f"The model gives so many calibration labels a probability of 0 (a logit of -inf) that "
+            f"only full sets reach alpha={alpha}. Check any masking of the logits, raise alpha, or "
+            "put a calibrator first, which lifts zeros."
+        )

@@ -15,7 +15,6 @@ from .._core.groups import MOST_NAMED, name_some
 from .._core.kernels import sort_rows
 from .._core.rank import fewest_rows, level_in_words
 from .._core.regions import per_row
-from .._core.rows import RowStatistics
 from .._core.tensors import is_tracing
 from .._core.torch_private import constant_when_compiled
 from .budget import loss_budget
@@ -60,10 +59,14 @@ def _by_row(row: Tensor, rows: int, *values: Tensor) -> list[Tensor]:
     return [v.new_zeros(rows, width).index_put_((row, place), v[order]) for v in values]
 
 
-def class_curves(statistics: RowStatistics, classes: int) -> dict[str, Tensor]:
-    """Class after class, the ascending knots and the total loss from each on; the last is +inf."""
-    real = statistics["step_falls"] > 0
-    owner, knots, falls = (statistics[name][real] for name in COLUMNS)
+def class_curves(
+    owner: Tensor, knots: Tensor, falls: Tensor, classes: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Class after class, the ascending knots (the last is +inf) and the total loss from each on.
+
+    Then for each class, how many rows contain it and where its knots end.
+    """
+    owner, knots, falls = (column[falls > 0] for column in (owner, knots, falls))
     owner = torch.cat([owner.long(), torch.arange(classes, device=owner.device)])
     knots = torch.cat([knots, knots.new_full((classes,), math.inf)])
     falls = torch.cat([falls, falls.new_zeros(classes)])
@@ -72,12 +75,7 @@ def class_curves(statistics: RowStatistics, classes: int) -> dict[str, Tensor]:
     owner, steps = owner[order], owner.bincount()
     fallen, ends = running_sums(falls[order], owner, int(steps.max())), steps.cumsum(dim=0) - 1
     rows = fallen[ends]  # each row's share falls from 1 to 0
-    return {
-        "knots": knots[order],
-        "total_loss": rows[owner] - fallen,
-        "class_rows": rows.round().long(),
-        "class_ends": ends,
-    }
+    return knots[order], rows[owner] - fallen, rows.round().long(), ends
 
 
 @constant_when_compiled
@@ -97,10 +95,10 @@ def first_within(knots: Tensor, over: Tensor, ends: Tensor) -> Tensor:
 
 def warn_of_rare_classes(
     rows: Sequence[int], alpha: float, delta: float | None, learnt_from: int = 0
-) -> None:
-    """One warning for all the classes that are in too few rows."""
+) -> bool:
+    """Warn once of all the classes that are in too few rows, and say whether there are any."""
     if is_tracing():
-        return
+        return False
     needed = fewest_rows(alpha, delta)
     if rare := [label for label, count in enumerate(rows) if count < needed]:
         named = [f"class {label} is in {rows[label]}" for label in rare[:MOST_NAMED]]
@@ -112,3 +110,4 @@ def warn_of_rare_classes(
             f"At {level}, a class must be in {needed} calibration rows for a finite threshold, but "
             f"{name_some(named, len(rare))}. Such a class is in every set.{split}"
         )
+    return bool(rare)

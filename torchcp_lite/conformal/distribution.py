@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from .._core.randomness import prediction_uniforms
+from .._core.randomness import read_draws
 from .._core.rows import Rows, RowStatistics
 from .._core.tensors import ArrayLike, on_device_of
 from .._core.ties import relative_error
@@ -150,7 +150,7 @@ class ConformalDistribution(Rule):
             cast("tuple[Tensor, Tensor]", pairs.double().unbind(dim=-1)),
             (relative_error(pairs.dtype), self.output_size),
             own_weights,
-            None if u is None else prediction_uniforms(u, pairs),
+            None if u is None else read_draws(u, pairs),
             on_device_of(output, like),
         )
         return found if TRANSFORMED in self.fit_metadata else found.in_units(self.score.clipped)

@@ -130,6 +130,7 @@ class DriftMonitor(FittedModule):
             counts = np.stack([np.bincount(c, minlength=CELLS) for c in cells])
             draft._keep(edges=np.stack(edges), calibration_counts=counts)
             draft.fit_metadata = {"watched": list(watched), "guessed_without_labels": not labelled}
+            draft.fit_metadata["digest"] = int(_digests(self.seed, np.concatenate(cells), 0, 0)[-1])
             draft._start_run()
 
         return self._change_at_once(start)
@@ -149,6 +150,7 @@ class DriftMonitor(FittedModule):
         self.fit_metadata |= {
             "seen": [0, 0],
             "names": [[], []],
+            "digests": [[self.fit_metadata.get("digest", 0)] * len(counts)] * 2,
             "log_evidence": 0.0,
             "reason": None,
         }
@@ -214,9 +216,12 @@ class DriftMonitor(FittedModule):
         seen, rows = fit["seen"][stream], len(next(iter(columns.values())))
         # Each statistic of each stream is a martingale of its own, with an equal part of the rate.
         log_parts, alarms = math.log(2 * len(edges) - 1), []
+        digests = [list(each) for each in fit.get("digests", [[0] * len(edges)] * 2)]
         for place, (name, values) in enumerate(columns.items()):
-            draws = row_uniforms(self.seed, f"drift {stream} {place}", seen + torch.arange(rows))
             cells = np.searchsorted(edges[place], values)
+            so_far = _digests(self.seed, cells, seen, digests[stream][place])
+            digests[stream][place] = int(so_far[-1])
+            draws = row_uniforms(self.seed, f"drift {stream} {place}", so_far)
             p_values = martingale.p_values(counts[stream, place], cells, draws.numpy())
             path = martingale.log_capital(
                 capital[stream, place], martingale.log_returns(p_values), seen
@@ -238,7 +243,7 @@ class DriftMonitor(FittedModule):
         fit["seen"] = [count + rows * (place == stream) for place, count in enumerate(fit["seen"])]
         fit["names"] = [list(columns) if s == stream else n for s, n in enumerate(fit["names"])]
         self._keep(counts=counts, capital=capital, peaks=peaks)
-        self.fit_metadata = fit
+        self.fit_metadata = {**fit, "digests": digests}
 
     def _keep(self, **arrays: Any) -> None:
         self.store(
@@ -270,6 +275,20 @@ def _read(output: ArrayLike, target: ArrayLike | None) -> tuple[Tensor, Tensor |
     return values, None if target is None else Rows.read(values, target).target
 
 
+def _digests(seed: int, cells: Any, seen: int, earlier: int) -> Tensor:
+    """After each of these rows, a digest of all the cells so far, in their order.
+
+    Ties are broken by draws that follow from it. Draws by the row's number alone would be the same
+    in every run, and where most rows tie, they alone would decide on an alarm.
+    """
+    keys = (seen + torch.arange(len(cells))) * CELLS + torch.from_numpy(cells)
+    terms = (row_uniforms(seed, "drift digest", keys) * 2**32).long() + 1
+    return (
+        torch.cat([terms.new_full((1,), earlier), terms]).cumsum(dim=0)[-max(1, len(cells)) :]
+        % 2**53
+    )
+
+
 def _room(values: Any, watched: Watched) -> float:
     """Another batch size's rounding must not move a tied value into another cell."""
     size = float(np.quantile(np.abs(values), 0.99))
@@ -277,4 +296,7 @@ def _room(values: Any, watched: Watched) -> float:
     least = 1e-12 if watched.regression or watched.shape in ([], [1]) else 2e-5
     spread = float(np.subtract(*np.quantile(values, [0.99, 0.01])))
     most = least if watched.regression else 1e-3
-    return 4 * ties.relative_error(torch.float32) * size + min(max(spread / 2000, least), most)
+    rounding = 4 * ties.relative_error(torch.float32) * size
+    if watched.float64:  # it may come from float32, but must not hide what only float64 resolves
+        rounding = max(min(rounding, spread / 2000), 4 * ties.relative_error(torch.float64) * size)
+    return rounding + min(max(spread / 2000, least), most)

@@ -26,6 +26,8 @@ class Watched(NamedTuple):
     #: The shape of a row's output; None for the axes of an image, whose size may vary.
     shape: list[int | None]
     ignore_nan: bool = False
+    #: Whether the outputs are float64.
+    float64: bool = False
 
     @classmethod
     def guess(cls, output: Tensor, target: Tensor | None) -> "Watched":
@@ -49,7 +51,9 @@ class Watched(NamedTuple):
         shape: list[int | None] = [None] * (output.ndim - 1)
         if shape and not (regression and output.ndim > 2):
             shape[0] = output.shape[1]
-        return cls(regression, multilabel, ignore_index, shape)
+        return cls(
+            regression, multilabel, ignore_index, shape, float64=output.dtype == torch.float64
+        )
 
     def of_outputs(self, output: Tensor) -> dict[str, Tensor]:
         """``(N,)`` float64 values by name. An image gives the mean of its positions."""

@@ -17,6 +17,7 @@ from .._core.rows import Rows, RowStatistics
 from .._core.tensors import ArrayLike, on_device_of
 from ..scores import MultiLabel
 from ..tasks import Measure
+from .base import IMPOSSIBLE
 from .learn_then_test import Array, Certificate, certify_selection, certify_tail
 from .selective import DecisionRule
 
@@ -129,6 +130,11 @@ class OperatingPoint(DecisionRule):
         if found.threshold is None:
             kind = "positive" if self.recall else "negative"
             return Certificate(None, f"Give more {kind} rows, or ask for less. {found.advice}")
+        if found.threshold >= IMPOSSIBLE:
+            wrong = (
+                "positives a probability of 0" if self.recall else "negatives a probability of 1"
+            )
+            return Certificate(None, f"The model gives too many {wrong}; ask for less")
         return Certificate(sign * math.nextafter(found.threshold + room, math.inf))
 
     def _warn(self, failed: list[int], labels: int, advice: str) -> None:

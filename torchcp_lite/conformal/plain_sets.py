@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core.logits import may_be_probabilities
-from .._core.randomness import one_uniform
+from .._core.randomness import one_draw
 from .._core.tensors import ArrayLike, viewed
 from ..scores import ClassScore
 from ..scores.kernels import Kernel
@@ -19,13 +19,15 @@ class PlainSets(NamedTuple):
 
     score: ClassScore
     kernel: Kernel
-    threshold: float
+    #: For a call without ``u``, and for one with it.
+    thresholds: tuple[float, float]
     classes: int
     suspect_share: float | None
 
     def of(self, output: Tensor, u: ArrayLike | None) -> Tensor | None:
         """The sets, or None for an output that needs converting or refusing."""
-        score, kernel, threshold, classes, suspect_share = self
+        score, kernel, thresholds, classes, suspect_share = self
+        threshold = thresholds[u is not None]
         if output.dtype not in _FLOATS:
             return None
         values = viewed(output)
@@ -34,6 +36,6 @@ class PlainSets(NamedTuple):
         if may_be_probabilities(values.item(0), values.item(-1)):
             score._inspect_new(output.detach(), suspect_share)
         if len(values) == 1:
-            return kernel.one_row(values, one_uniform(u) if kernel.randomized else 1.0, threshold)
+            return kernel.one_row(values, one_draw(u) if kernel.randomized else 1.0, threshold)
         sets = kernel.small_batch(output.detach() if output.requires_grad else output, threshold)
         return score.region(output, threshold, u) if sets is None else sets

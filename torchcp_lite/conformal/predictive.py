@@ -187,18 +187,36 @@ class PredictiveDistribution(Distribution):
         for part in row_slices(count, self._location.numel(), _CHUNK_VALUES):
             yield levels[part], self._empirical(levels[part])
 
-    def _average(self, function: Map) -> Tensor:
-        sums = [(function(values).sum(dim=0), len(values)) for _, values in self.even_quantiles()]
-        return torch.stack([total for total, _ in sums]).sum(dim=0) / sum(n for _, n in sums)
+    def _moments(self) -> tuple[Tensor, Tensor]:
+        """The mean and the variance, over all the residuals."""
+        cell, device = self._cell[..., 1].expand(self.batch_shape), self._location.device
+        owner, residuals, shares = (t.to(device) for t in self._cells.shares())
+        ends = torch.tensor([-math.inf, math.inf], device="cpu")
+        if self._map is None and self._clip(ends).isinf().all():  # then the targets are a line
+            zeros = shares.new_zeros(len(self._cells.counts))
+            mean = zeros.index_add(0, owner, shares * residuals)
+            variance = zeros.index_add(0, owner, shares * (residuals - mean[owner]).square())
+            total = zeros.index_add(0, owner, shares)[cell]  # 0 for a group without rows
+            return self._targets(mean[cell] / total), self._scale.square() * variance[cell] / total
+        start, size = self._cells.starts.to(device)[cell], self._cells.sizes.to(device)[cell]
+        steps = torch.arange(max(self._cells.counts), device=device).reshape(-1, *[1] * cell.ndim)
+        centre = self._clip(self._targets(residuals[start + size // 2]))
+        sums = centre.new_zeros(3, *centre.shape)
+        for part in row_slices(len(steps), centre.numel(), _CHUNK_VALUES):
+            slot = start + steps[part].minimum(size)
+            share = shares[slot]
+            offset = (self._clip(self._targets(residuals[slot])) - centre).where(share > 0, 0)
+            sums += torch.stack([(share * offset**power).sum(dim=0) for power in range(3)])
+        shift = sums[1] / sums[0]
+        return centre + shift, (sums[2] / sums[0] - shift.square()).clamp(min=0)
 
     @property
     def mean(self) -> Tensor:
-        return self._result(self._average(lambda values: values))
+        return self._result(self._moments()[0])
 
     @property
     def variance(self) -> Tensor:
-        mean = self._average(lambda values: values)
-        return self._result(self._average(lambda values: (values - mean).square()))
+        return self._result(self._moments()[1])
 
     def __repr__(self) -> str:
         return f"PredictiveDistribution(batch_shape={tuple(self.batch_shape)})"

@@ -31,27 +31,29 @@ class ScoreCells(FittedModule):
     sizes: Tensor
     size_places: Tensor
 
-    def fill(self, scores: Tensor, cell: Tensor, cells: int, weights: Tensor | None) -> None:
-        """Sort flat ``scores`` into ``cells`` cells."""
+    def fill(self, tables: Tensor, cell: Tensor, cells: int, weights: Tensor | None) -> None:
+        """Sort the scores in each row of ``tables`` into ``cells`` cells of that row's own."""
         counts: list[int] = cell.bincount(minlength=cells).tolist()
-        padded = scores.new_full((len(scores) + cells,), torch.inf)
-        if weights is None and counts[0] == len(scores):
-            padded[: len(scores)] = sort_rows(scores)
-        else:
+        padded = tables.new_full((len(tables), len(cell) + cells), torch.inf)
+        spread = None if weights is None else torch.zeros_like(padded)
+        for place, scores in enumerate(tables):
+            if weights is None and counts[0] == len(scores):
+                padded[place, : len(scores)] = sort_rows(scores)
+                continue
             order = scores.argsort(stable=True)
             order = order[cell[order].argsort(stable=True)]
             slots = torch.arange(len(scores), device=scores.device) + cell[order]
-            padded.scatter_(0, slots, scores[order])
-            weights = None if weights is None else weights[order]
+            padded[place].scatter_(0, slots, scores[order])
+            if weights is not None and spread is not None:
+                spread[place].scatter_(0, slots, weights[order])
         self.forget()
-        self.store(scores=padded)
-        self.fit_metadata = {"counts": counts}
+        self.store(scores=padded.flatten())
+        self.fit_metadata = {"counts": counts * len(tables)}
         self._derive()
-        if weights is not None:
+        if spread is not None:
             ends = self.starts + self.sizes
-            spread = torch.zeros_like(self.scores).scatter(0, slots, weights)
             owner = torch.repeat_interleave(self.sizes + 1)
-            running = running_sums(spread, owner, max(counts) + 1)
+            running = running_sums(spread.flatten(), owner, max(counts) + 1)
             shares = (running / running[ends][owner].clamp(min=1e-300)).index_fill(0, ends, 1.5)
             self.store(keys=shares + 2 * owner, totals=running[ends])
 
@@ -65,6 +67,7 @@ class ScoreCells(FittedModule):
             size_places=places,
             distinct_sizes=distinct.tolist(),
             counts=counts,
+            one_cell=counts.tolist() in ([counts[0], 0], [counts[0], 0] * 2),
         )
 
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
@@ -76,6 +79,18 @@ class ScoreCells(FittedModule):
     def counts(self) -> list[int]:
         """The number of scores in each cell."""
         return list(self.fit_metadata["counts"])
+
+    def shares(self) -> tuple[Tensor, Tensor, Tensor]:
+        """For each score its cell, its value and its share of the cell's weight; 0 for the +inf."""
+        owner = torch.repeat_interleave(self.sizes + 1, output_size=len(self.scores))
+        place = torch.arange(len(owner), device=owner.device) - self.starts[owner]
+        real = place < self.sizes[owner]
+        if hasattr(self, "keys"):
+            reached = self.keys - 2 * owner
+            shares = reached - reached.roll(1).masked_fill(place == 0, 0)
+        else:
+            shares = 1 / self.sizes[owner].double()
+        return owner, self.scores.where(real, 0), shares.where(real, 0)
 
     def at_rank(self, cell: Tensor, alpha: float, delta: float | None, tails: int) -> Tensor:
         """The score of conformal rank in each given cell; infinite where it has too few."""
@@ -116,8 +131,12 @@ class ScoreCells(FittedModule):
     def _count_below(self, queries: Tensor, start: Tensor, size: Tensor) -> Tensor:
         """A bisection for each query within its own cell, whose +inf stops it."""
         scores, count = self.scores.to(queries.device), torch.zeros_like(start)
-        if len(self.sizes) == 2:  # one cell and the unseen group's
-            return search_sorted(scores, queries).minimum(size)
+        if self._derived["one_cell"]:  # in each table, beside the unseen group's
+            length = self._derived["distinct_sizes"][-1]
+            for first in range(0, len(scores), length + 2):
+                found = search_sorted(scores[first : first + length + 1], queries)
+                count = found.where(start == first, count)
+            return count.minimum(size)
         for bit in reversed(range(self._derived["distinct_sizes"][-1].bit_length())):
             trial = (count + (1 << bit)).minimum(size + 1)
             count = torch.where(scores[start + trial - 1] < queries, trial, count)
@@ -129,17 +148,19 @@ class ScoreCells(FittedModule):
         delta: float | None,
         tails: int,
         groups: Sequence[object],
+        width: int,
         each: str | None,
         learnt_from: int,
-    ) -> None:
-        """One warning for all the cells with too few rows; ``each`` names them within a group."""
+    ) -> bool:
+        """Warn once of all the cells with too few rows, and say whether there are any.
+
+        A group has ``width`` cells, which ``each`` names.
+        """
         if is_tracing():
-            return
-        counts = self._derived["counts"]
-        width = len(counts) // (max(1, len(groups)) + 1)
+            return False
         # Without gaps the targets of a group all have its count, so the first speaks for them.
         step = tails if each else width
-        counts = counts[:-width:step]
+        counts = self._derived["counts"][: max(1, len(groups)) * width : step]
         scant = np.flatnonzero(counts < _fewest(alpha, delta, tails))
 
         def describe(cell: int) -> str:
@@ -151,6 +172,7 @@ class ScoreCells(FittedModule):
         if len(scant):
             named = [describe(cell) for cell in scant[:MOST_NAMED].tolist()]
             _warn_scant(alpha, delta, tails, name_some(named, len(scant)), learnt_from)
+        return len(scant) > 0
 
 
 def running_sums(values: Tensor, owner: Tensor, longest: int) -> Tensor:

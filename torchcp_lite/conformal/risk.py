@@ -11,22 +11,24 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_integer, check_rate
-from .._core.errors import NoRowsError
+from .._core.errors import NoRowsError, warn
 from .._core.kernels import classes_last, row_slices
 from .._core.logits import class_count
+from .._core.rank import fewest_rows
 from .._core.regions import counted_positions, truth_classes
 from .._core.rows import Rows, RowStatistics
 from .._core.tensors import ArrayLike, on_device_of
 from ..scores import Score, SetScore
 from ..tasks import Answer, Measure
 from . import class_risk
-from .base import Rule
+from .base import FOR_U, Rule
 from .budget import loss_budget
 from .loss_curves import any_loss_curves, share_missed_curves, truth_scores
 from .losses import false_negative_rate, miscoverage_rate
 
 _BUILT_IN = (false_negative_rate, miscoverage_rate)
 _CHUNK_VALUES = 1 << 21
+_MOST_EMPTY = 2 / 3  # past this, the other rows may lose three times as much as alpha says
 
 
 class RiskControl(Rule):
@@ -49,11 +51,12 @@ class RiskControl(Rule):
             they came.
         alpha: The most that the expected loss may be.
         delta: Hold the risk with probability 1 − δ over the calibration rows.
-        seed: For the draws of a randomised score, and for any split of the calibration rows.
+        seed: For any split of the calibration rows, and for the threshold of calls with ``u``.
         ignore_index: A target value to leave out. Your own loss is given it if it has an argument
             of that name, and must leave such targets out itself.
         skip_empty: Average only over the rows that have a truth: a positive label, or a target
-            that is not ignored. With one label in a row, that bounds 1 − recall.
+            that is not ignored. With one label in a row, that bounds 1 − recall. It is the default
+            with the built-in losses, for which the other rows can never be missed.
         by_class: A threshold for each class or label, which bounds that class's missed share over
             the rows that contain it. With ``delta``, that holds for each class separately.
         ignore_nan: Leave out the regression targets that are NaN, as for ``ignore_index``.
@@ -70,7 +73,7 @@ class RiskControl(Rule):
     class_ends: Tensor
     step_sizes: Tensor
     skip_empty = by_class = False
-    _ragged = class_risk.COLUMNS
+    _ragged = (*class_risk.COLUMNS, *(name + FOR_U for name in class_risk.COLUMNS))
 
     def __init__(
         self,
@@ -81,7 +84,7 @@ class RiskControl(Rule):
         delta: float | None = None,
         seed: int = 0,
         ignore_index: int | None = None,
-        skip_empty: bool = False,
+        skip_empty: bool | None = None,
         by_class: bool = False,
         ignore_nan: bool = False,
     ) -> None:
@@ -105,7 +108,7 @@ class RiskControl(Rule):
         )
         self._take_ignore_nan(ignore_nan)
         self.skip_empty = bool(skip_empty)
-        if skip_empty and not (self.task.multilabel or ignore_nan) and ignore_index is None:
+        if skip_empty and not self._may_have_empty_rows:
             raise ValueError(
                 "skip_empty=True is for the MultiLabel score or for ignored targets, but here "
                 "every row has a truth. For padded tokens pass ignore_index=-100, or leave it out."
@@ -113,6 +116,17 @@ class RiskControl(Rule):
         self.by_class = bool(by_class)
         if by_class:
             self._check_by_class()
+        self._automatic = ("skip_empty",) if skip_empty is None else ()
+        self._choose_skip_empty()
+
+    @property
+    def _may_have_empty_rows(self) -> bool:
+        return self.task.multilabel or self.ignore_nan or self.ignore_index is not None
+
+    def _choose_skip_empty(self) -> None:
+        if self._automatic:
+            skips = self._may_have_empty_rows and not (self.has_own_loss or self.by_class)
+            vars(self)["skip_empty"] = skips
 
     def _check_by_class(self) -> None:
         if self.task.regression or self.has_own_loss:
@@ -133,6 +147,7 @@ class RiskControl(Rule):
         # A fit that met no padding holds with the mark too, but may be in use without it.
         own = copy.deepcopy(self, {id(self.loss): self.loss}) if self.fitted else self
         vars(own)["ignore_index"] = mark
+        own._choose_skip_empty()
         return own
 
     @property
@@ -201,13 +216,18 @@ class RiskControl(Rule):
             places = torch.arange(len(rows))[part]
             piece = local.take(places)
             with replace(piece, index=places).numbered():
-                columns = self._steps(piece)
-            ragged = class_risk.COLUMNS if self.by_class else ()
+                columns = self._steps(piece, self.score._inputs(piece.output, None)[1])
+                if self.score.randomized:
+                    others = self._steps(
+                        piece, piece.uniforms(self.seed, "calibrate", self.ignore_index)
+                    )
+                    columns |= {name + FOR_U: column for name, column in others.items()}
+            ragged = tuple(columns) if self.by_class else ()
             pieces.append(RowStatistics(piece.index, columns, ragged=ragged))
         return RowStatistics.join(pieces).columns
 
-    def _steps(self, rows: Rows) -> dict[str, Tensor]:
-        data = rows.output, rows.target, self._draws(rows)
+    def _steps(self, rows: Rows, u: Tensor | None) -> dict[str, Tensor]:
+        data = rows.output, rows.target, u
         if self.has_own_loss or not self.score.covers_by_own_score:
             knots, losses = any_loss_curves(self.score, self.losses, *data, self.ignore_nan)
             self._check_loss_ignores(rows)
@@ -239,18 +259,29 @@ class RiskControl(Rule):
             )
 
     def _calibrate(self, statistics: RowStatistics) -> None:
-        if self.by_class:
-            self._calibrate_classes(statistics)
-        else:
-            self._calibrate_all(statistics)
-        self.store(thresholds=self._threshold_at(self.alpha))
+        self._choose_skip_empty()
+        if not self.by_class:
+            statistics = self._rows_that_count(statistics)
+        if self.score.randomized:
+            self.fit_metadata["two_tables"] = True
+        for table in ("", FOR_U)[: 1 + self.score.randomized]:
+            (self._calibrate_classes if self.by_class else self._calibrate_all)(statistics, table)
+            self.store(**{"thresholds" + table: self._threshold_at(self.alpha, table)})
+        self._warn_of_full_sets(self.thresholds.cpu(), self.alpha, statistics.learnt_from)
 
-    def _calibrate_classes(self, statistics: RowStatistics) -> None:
+    def _warn_of_full_sets(self, thresholds: Tensor, alpha: float, learnt_from: int = 0) -> None:
+        rows = self._derived["class_rows"] if self.by_class else []
+        if not class_risk.warn_of_rare_classes(rows, alpha, self.delta, learnt_from):
+            self._warn_if_impossible(thresholds, alpha)
+
+    def _calibrate_classes(self, statistics: RowStatistics, table: str) -> None:
         classes = max(self.fit_metadata["classes"], 1 if self.task.multilabel else 2)
-        self.store(**class_risk.class_curves(statistics, classes))
+        owner, knots, falls = (statistics[name + table] for name in class_risk.COLUMNS)
+        self._note_impossible(knots)
+        knots, total_loss, rows, ends = class_risk.class_curves(owner, knots, falls, classes)
+        self.store(**{"knots" + table: knots, "total_loss" + table: total_loss})
+        self.store(class_rows=rows, class_ends=ends)  # these follow from the labels alone
         self._derive()
-        rows = self._derived["class_rows"]
-        class_risk.warn_of_rare_classes(rows, self.alpha, self.delta, statistics.learnt_from)
 
     def _derive(self) -> None:
         if self.by_class:
@@ -259,41 +290,56 @@ class RiskControl(Rule):
             self._store_derived(step_sizes=places.repeat_interleave(steps), sizes=sizes.tolist())
             self._derived["class_rows"] = self.class_rows.tolist()
 
-    def _calibrate_all(self, statistics: RowStatistics) -> None:
+    def _rows_that_count(self, statistics: RowStatistics) -> RowStatistics:
+        if "empty" not in statistics.columns:
+            return statistics
         if self.skip_empty:
-            statistics = statistics.take(~statistics["empty"].cpu())
-            if len(statistics) == 0:
-                raise NoRowsError("Got no rows with a truth, and skip_empty=True drops the others.")
-            self.fit_metadata["rows"] = len(statistics)
-        elif "empty" in statistics.columns:
-            remedy = "Pass skip_empty=True to average over those rows alone, as recall does."
-            self._warn_if_mostly_empty(
-                statistics["empty"] & (statistics["first_loss"] == 0), remedy
+            counted = statistics.take(~statistics["empty"].cpu())
+            needed = fewest_rows(self.alpha, self.delta)
+            if len(counted) < needed <= len(statistics):
+                raise NoRowsError(
+                    f"Only {len(counted)} of the {len(statistics)} calibration rows have a truth "
+                    f"(a positive label, or a target that is not ignored); {needed} are needed. "
+                    "Give more such rows, or pass skip_empty=False to average over all rows."
+                )
+            self.fit_metadata["rows"] = len(counted)
+            return counted
+        share = float((statistics["empty"] & (statistics["first_loss"] == 0)).double().mean())
+        if self._automatic and share > _MOST_EMPTY:
+            warn(
+                f"{share:.0%} of the calibration rows have no positive label, or only ignored "
+                "targets, and your loss is 0 for them whatever the region. Pass skip_empty=True to "
+                "bound it over the other rows, or skip_empty=False if they are meant to count."
             )
-        knots, changes = statistics["knots"], statistics["falls"]
+        return statistics
+
+    def _calibrate_all(self, statistics: RowStatistics, table: str) -> None:
+        knots, changes = statistics["knots" + table], statistics["falls" + table]
         knots, order = knots[changes != 0].sort(stable=True)
-        start = statistics["first_loss"].sum().reshape(1)
+        self._note_impossible(knots)
+        start = statistics["first_loss" + table].sum().reshape(1)
         total = torch.cat([start, start + changes[changes != 0][order].cumsum(dim=0)])
-        self.store(knots=torch.cat([torch.full_like(start, -math.inf), knots]), total_loss=total)
+        knots = torch.cat([torch.full_like(start, -math.inf), knots])
+        self.store(**{"knots" + table: knots, "total_loss" + table: total})
         self.fit_metadata |= {"least_loss": max(0.0, float(total[-1]))}
 
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
         each = self.class_rows.shape if self.by_class else ()
         return {"thresholds": each, "total_loss": self.knots.shape}
 
-    def _threshold_at(self, alpha: float) -> Tensor:
+    def _threshold_at(self, alpha: float, table: str) -> Tensor:
+        knots: Tensor = getattr(self, "knots" + table)
+        total_loss: Tensor = getattr(self, "total_loss" + table)
         if self.by_class:
             allowed = class_risk.budgets(self._derived["sizes"], alpha, self.delta)
-            limits = torch.tensor(allowed, dtype=torch.float64).to(
-                self.knots.device, non_blocking=True
-            )
-            over = self.total_loss > limits[self.step_sizes]
-            return class_risk.first_within(self.knots, over, self.class_ends)
+            limits = torch.tensor(allowed, dtype=torch.float64).to(knots.device, non_blocking=True)
+            over = total_loss > limits[self.step_sizes]
+            return class_risk.first_within(knots, over, self.class_ends)
         budget = loss_budget(
             self.fit_metadata["rows"], self.fit_metadata["least_loss"], alpha, self.delta
         )
-        over = self.total_loss > self.total_loss.new_full((1,), budget)
-        return self.knots.masked_fill(over, math.inf).amin(dim=0)
+        over = total_loss > total_loss.new_full((1,), budget)
+        return knots.masked_fill(over, math.inf).amin(dim=0)
 
     def forward(
         self,
@@ -307,11 +353,11 @@ class RiskControl(Rule):
         """The region of each row. Another ``alpha`` needs no new fit."""
         self._refuse_options(groups=groups, weights=weights)
         values = self._read(output)
-        threshold = self.thresholds
+        table = FOR_U if u is not None and "two_tables" in self.fit_metadata else ""
+        threshold = getattr(self, "thresholds" + table)
         if alpha is not None:
-            threshold = self._threshold_at(alpha := check_rate(alpha, "alpha"))
-            if self.by_class:
-                class_risk.warn_of_rare_classes(self._derived["class_rows"], alpha, self.delta)
+            threshold = self._threshold_at(alpha := check_rate(alpha, "alpha"), table)
+            self._warn_of_full_sets(threshold, alpha)
         return on_device_of(output, self._region(values, threshold, u))
 
 

@@ -15,9 +15,9 @@ from .._core.isotonic import Floats
 from .._core.labels import class_labels
 from .._core.logits import (
     check_logits,
+    check_not_probabilities,
     check_same_classes,
     class_count,
-    warn_if_probabilities,
     with_class_axis,
 )
 from .._core.regions import per_row
@@ -122,7 +122,7 @@ def estimate_class_weights(logits: ArrayLike, target: ArrayLike, new_logits: Arr
     for values in (old, new):
         check_not_empty(len(values))
         check_logits(values)
-        warn_if_probabilities(values)
+        check_not_probabilities(values)
         if values.ndim > 2:
             raise ValueError(f"Got logits of shape {tuple(values.shape)}; expected (N, K).")
     probs, new_probs = (with_class_axis(z.double()).softmax(dim=1).cpu() for z in (old, new))

@@ -17,7 +17,7 @@ from .._core.tensors import ArrayLike, is_readable, on_device_of
 from .._core.ties import gap_error, logit_size
 from .._core.torch_private import buffers, version
 from ..scores import ClassScore, Score, SetScore
-from .base import Rule
+from .base import FOR_U, FORMAT_1, Rule
 from .collapse import band_widths, collapsing_alpha, warn_if_collapsing
 from .grouping import GroupIndex
 from .plain_sets import PlainSets
@@ -30,6 +30,7 @@ class SplitConformal(Rule):
     The threshold is the ⌈(n + 1)(1 − α)⌉-th smallest of n held-out scores (Vovk, Gammerman and
     Shafer, 2005). The probability is over calibration and new rows alike, which must be
     exchangeable; with ``weights`` or ``class_weights``, exchangeable but for the stated shift.
+    With ``MultiLabel``, the guarantee is over the rows that have a true label.
 
     Args:
         score: Such as ``LAC()``, ``APS()``, ``Residual()`` or ``CQR()``.
@@ -39,7 +40,7 @@ class SplitConformal(Rule):
         delta: Reach 1 − α with probability 1 − δ over the calibration rows, not only on average.
             With classes, groups or targets, that holds for each of them separately.
         class_weights: For label shift, each class's new frequency over its calibration frequency.
-        seed: For the draws of a randomised score, and for any split of the calibration rows.
+        seed: For any split of the calibration rows, and for the threshold of calls with ``u``.
         ignore_nan: Calibrate each regression target on the rows where it is not NaN.
 
     Example:
@@ -105,13 +106,18 @@ class SplitConformal(Rule):
         After a fit with ``weights`` it is that of a new row of the mean calibration weight.
         """
         self.require_fit()
-        table = self.thresholds[:-1].reshape(-1, *self.fit_metadata["shape"])
+        table = self.thresholds[: self._places - 1].reshape(-1, *self.fit_metadata["shape"])
         return self.score.published(table if self.groups else table[0])
+
+    @property
+    def _places(self) -> int:
+        """The groups, and one for unseen groups. As many again follow for calls with ``u``."""
+        return max(1, len(self.group_index.fit_metadata.get("names", ()))) + 1
 
     def _summarise(self, rows: Rows) -> dict[str, Tensor]:
         self._refuse_dense(rows.output)
         self._check_delta(rows.weights is not None)
-        scores = self._scores(rows)
+        scores = self._scores(rows, both_draws=self.score.randomized)
         classes = with_class_axis(rows.output[:0].float()).shape[1]
         if self.class_weights is not None and len(self.class_weights) != classes:
             raise ValueError(
@@ -119,6 +125,8 @@ class SplitConformal(Rule):
                 f"{classes} classes. Pass one for each class."
             )
         columns = {"scores": scores}
+        if self.score.randomized:
+            columns = {"scores": scores[..., 0], "scores" + FOR_U: scores[..., 1]}
         if (widths := band_widths(self.score, rows.output)) is not None:
             columns["widths"] = widths
         if self.by_class or self.class_weights is not None:
@@ -136,32 +144,36 @@ class SplitConformal(Rule):
         group = scores.new_zeros(len(scores), dtype=torch.long)
         if statistics.groups is not None:
             group = self.group_index.learn(statistics.groups, scores.device)
-        places = torch.arange(max(1, len(self.groups)) + 1, device=scores.device)
+        tables = scores.reshape(1, -1)
+        if self.score.randomized:
+            self.fit_metadata["two_tables"] = True
+            tables = torch.cat([tables, statistics["scores" + FOR_U].reshape(1, -1)])
+        places = torch.arange(len(tables) * self._places, device=scores.device)
         cell = (
             group * width + statistics["labels"] if self.by_class else self._cells_of(group, scores)
         )
         weights = self._calibration_weights(statistics)
         spread = None if weights is None else weights[:, None].expand_as(scores).flatten()
-        flat, cells = scores.flatten(), cell.flatten()
-        if self.ignore_nan:
-            known = ~flat.isnan()
-            flat, cells, spread = (
-                flat[known],
-                cells[known],
-                None if spread is None else spread[known],
-            )
-            if len(flat) == 0:
-                raise NoRowsError("Got no rows with a target: every one is NaN.")
-        self.cells.fill(flat, cells, len(places) * width, spread)
+        cells = cell.flatten()
+        if self.ignore_nan or self.task.multilabel:
+            known = ~tables[0].isnan()
+            tables, cells = tables[:, known], cells[known]
+            spread = None if spread is None else spread[known]
+            if len(cells) == 0:
+                problem = "every one is NaN" if self.ignore_nan else "none has a label of 1"
+                raise NoRowsError(f"Got no rows with a target: {problem}.")
+            if self.task.multilabel:
+                self.fit_metadata["rows"] = len(cells)
+        self.cells.fill(tables, cells, self._places * width, spread)
         typical = None if own_weights is None else own_weights.mean().reshape(1)
-        self._warn_if_scant(self.alpha, statistics.learnt_from)
-        if self.task.multilabel:
-            self._warn_if_mostly_empty(statistics.columns.get("empty"))
 
         def table(alpha: float) -> Tensor:
             return self._look_up(self._cells_of(places, scores), typical, alpha)
 
         self.store(thresholds=table(self.alpha))
+        self._note_impossible(tables[0])
+        if not self._warn_if_scant(self.alpha, statistics.learnt_from):
+            self._warn_if_impossible(self.thresholds[: self._places - 1].cpu(), self.alpha)
         if "widths" in statistics.columns:
             level = collapsing_alpha(statistics["widths"], lambda a: table(a)[group], self.alpha)
             self.fit_metadata["collapsing_alpha"] = level
@@ -175,9 +187,8 @@ class SplitConformal(Rule):
             or self.ignore_nan
         ):
             return None
-        counts = torch.tensor(self.cells.fit_metadata["counts"]).reshape(
-            -1, self.fit_metadata["width"]
-        )
+        counts = torch.tensor(self.cells.counts).reshape(-1, self.fit_metadata["width"])
+        counts = counts[: self._places]
         if cells == "class" and self.by_class:
             return counts.sum(dim=0).tolist()
         if cells == "group" and self.takes_groups:
@@ -201,14 +212,15 @@ class SplitConformal(Rule):
         if len(self.thresholds) * self.fit_metadata["width"] != cells:
             raise damaged(f"{prefix}thresholds lacks the rows of some groups")
 
-    def _warn_if_scant(self, alpha: float, learnt_from: int = 0) -> None:
+    def _warn_if_scant(self, alpha: float, learnt_from: int = 0) -> bool:
         groups, width = self.group_index.fit_metadata.get("names", ()), self.fit_metadata["width"]
         gaps = self.ignore_nan and width > self.score.tails
-        self.cells.warn_if_scant(
+        return self.cells.warn_if_scant(
             alpha,
             self.delta,
             self.score.tails,
             groups,
+            width,
             "class" if self.by_class else "target" if gaps else None,
             learnt_from,
         )
@@ -251,8 +263,13 @@ class SplitConformal(Rule):
         return self.cells.at_level(cell, new_weight, alpha / self.score.tails)
 
     def _read_rows(
-        self, output: ArrayLike, groups: ArrayLike | None, weights: ArrayLike | None
+        self,
+        output: ArrayLike,
+        groups: ArrayLike | None,
+        weights: ArrayLike | None,
+        u: ArrayLike | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The checked output, each row's place in ``thresholds`` (None for 0), and the weights."""
         values = self._read(output)
         self._refuse_dense(values)
         for name, given, needed in (
@@ -266,6 +283,9 @@ class SplitConformal(Rule):
                     f"them. Pass {name}= to both fit and the call, or to neither."
                 )
         group = None if groups is None else self.group_index(groups, values)
+        if u is not None and "two_tables" in self.fit_metadata:
+            first = values.new_zeros(1, dtype=torch.long) if group is None else group
+            group = first + self._places
         return values, group, None if weights is None else one_per_row(weights, "weights", values)
 
     def cells_of_rows(
@@ -288,12 +308,13 @@ class SplitConformal(Rule):
         """Bool sets ``(N, K)``, or intervals ``(N, 2)`` or ``(N, D, 2)``.
 
         ``groups`` and ``weights`` are needed if ``fit`` had them. Another ``alpha`` needs no new
-        fit. ``u`` fixes the ``(N,)`` draws of a randomised score.
+        fit. ``u`` is ``(N,)`` uniform draws of your own for a randomised score, in place of those
+        that follow from the outputs.
         """
         plain = groups is None and weights is None and alpha is None and type(output) is Tensor
         if plain and is_readable(output) and (sets := self._plain_sets(output, u)) is not None:
             return sets
-        values, group, own_weights = self._read_rows(output, groups, weights)
+        values, group, own_weights = self._read_rows(output, groups, weights, u)
         if alpha is None and own_weights is None:
             table = self.thresholds.to(values.device)
             threshold = table[:1] if group is None else table[group]
@@ -301,9 +322,10 @@ class SplitConformal(Rule):
             threshold = self._look_up(self._cells_of(group, values), own_weights, self.alpha)
         else:
             alpha = check_rate(alpha, "alpha")
-            self._warn_if_scant(alpha)
             warn_if_collapsing(alpha, self.fit_metadata.get("collapsing_alpha", 1.0))
             threshold = self._look_up(self._cells_of(group, values), own_weights, alpha)
+            if not self._warn_if_scant(alpha):
+                self._warn_if_impossible(threshold, alpha)
         if not isinstance(self.score, SetScore):
             threshold = threshold.reshape(threshold.shape[0], *self.fit_metadata["shape"])
         region = self._region(values, threshold, u)
@@ -322,7 +344,9 @@ class SplitConformal(Rule):
 
     def _prepare_plain_sets(self) -> PlainSets | None:
         fit, score = self.fit_metadata, self.score
-        if not (isinstance(score, ClassScore) and score._defined_by(ClassScore, "region")):
+        if not (isinstance(score, ClassScore) and score._makes_its_draws):
+            return None
+        if FORMAT_1 in fit and (score.randomized or score._ranks_classes):
             return None
         if not is_built_in(type(self)):  # a subclass may have changed a step of the long way
             return None
@@ -331,7 +355,7 @@ class SplitConformal(Rule):
         return PlainSets(
             score,
             score._kernel(),
-            float(self.thresholds[0]),
+            (float(self.thresholds[0]), float(self.thresholds[-2])),
             fit["classes"],
             fit.get("suspect_share"),
         )
@@ -353,8 +377,8 @@ class SplitConformal(Rule):
                 f"p_values needs a score for classes, but this has {type(self.score).__name__}."
                 " For intervals at other levels, call the rule with alpha=."
             )
-        values, group, own_weights = self._read_rows(output, groups, weights)
-        entries = self.score.entry_thresholds(values, u)
+        values, group, own_weights = self._read_rows(output, groups, weights, u)
+        entries = self.score.entry_thresholds(*self._score_inputs(values, u))
         new_weight = self._new_weight(own_weights, values.device)
         columns = entries[:, None] if entries.ndim == 1 else entries
         found = self.cells.p_values(columns, self._cells_of(group, values), new_weight)

@@ -53,7 +53,11 @@ class StreamRule(Rule):
     def threshold(self) -> Tensor:
         """The current threshold, for reading, in the score's published units."""
         self.require_fit()
-        return self.score.published(self.thresholds)
+        return self.score.published(self._in_force())
+
+    def _in_force(self) -> Tensor:
+        """The thresholds that regions are made with."""
+        return self.thresholds
 
     def _summarise(self, rows: Rows) -> dict[str, Tensor]:
         self._refuse_dense(rows.output)
@@ -61,14 +65,13 @@ class StreamRule(Rule):
         return {"scores": self._scores(rows)}
 
     def _calibrate(self, statistics: RowStatistics) -> None:
-        if self.task.multilabel:
-            self._warn_if_mostly_empty(statistics.columns.get("empty"))
         self._keep(statistics["scores"])
+        self._note_impossible(statistics["scores"])
         self._start(statistics["scores"])
         self.fit_metadata = {**self.fit_metadata, "seen": int(statistics.index[-1]) + 1}
 
     def _keep(self, scores: Tensor) -> None:
-        if self.ignore_nan:
+        if self.ignore_nan or self.task.multilabel:
             scores = scores.gather(0, (~scores.isnan()).long().argsort(dim=0, stable=True))
         self.store(recent=scores[-self.window :])
 
@@ -109,6 +112,7 @@ class StreamRule(Rule):
             self._misses(*pair).to(scores.device).reshape(scores.shape)
             for pair in ((region, truth), (smallest, rows.target))
         )
+        self._note_impossible(scores)
         self._learn(scores, misses.to(scores).masked_fill(scores.isnan(), math.nan), can_miss)
         self.fit_metadata = {**self.fit_metadata, "seen": seen + len(rows)}
 
@@ -141,4 +145,4 @@ class StreamRule(Rule):
         self._refuse_options(groups=groups, weights=weights, alpha=alpha)
         values = self._read(output)
         self._refuse_dense(values)
-        return on_device_of(output, self._region(values, self.thresholds, u))
+        return on_device_of(output, self._region(values, self._in_force(), u))

@@ -11,15 +11,19 @@ from .._core.checks import check_positive
 from .._core.rank import conformal_rank, exact
 from .._core.regions import per_row
 from ..scores import Score
+from .base import IMPOSSIBLE
 from .stream import StreamRule
+
+_CEILING = 1.5  # sizes of the scores; the usual jitter of the threshold stays below it
 
 
 class QuantileTracker(StreamRule):
     """Quantile tracking (online conformal prediction): q_t ← q_t + η_t · (miss_t − α).
 
-    Angelopoulos, Candès and Tibshirani (2023). It moves the threshold itself, which is therefore
+    Angelopoulos, Candès and Tibshirani (2023). It moves the threshold itself, so an interval is
     never infinite. η_t is ``rate`` times the largest of the latest ``window`` scores, less their
-    median if that is negative.
+    median if that is negative. No finite threshold covers a label of probability 0, so once it has
+    met one, it gives the full set while the threshold is well above the other scores.
 
     On any sequence Σ η_t · (miss_t − α) = q_T − q_0, which stays within the scores' range and a few
     steps. So the miss rate, weighted by η_t, tends to α; the plain rate does so as far as the
@@ -35,7 +39,7 @@ class QuantileTracker(StreamRule):
         alpha: The long-run share of rows that may be missed.
         rate: How fast the threshold reacts. Keep rate × (labels awaited) below about 2.
         window: How many recent scores set the size of a step.
-        seed: For the draws of a randomised score.
+        seed: For any split of the calibration rows.
         ignore_nan: Each regression target learns from the rows where it is not NaN.
 
     Example:
@@ -45,6 +49,9 @@ class QuantileTracker(StreamRule):
         >>> round(float(rule.update(torch.zeros(1), [5.0], region=issued).threshold), 4)
         1.09
     """
+
+    #: Where labels of probability 0 were met, the thresholds past which the set is full.
+    ceilings: Tensor
 
     def __init__(
         self,
@@ -64,14 +71,37 @@ class QuantileTracker(StreamRule):
 
     def _start(self, scores: Tensor) -> None:
         """At the conformal quantile of all the scores, or else at the largest finite one."""
-        thresholds = []
+        thresholds, quantiles = [], []
         for column in per_row(scores).T:
-            known = column[~column.isnan()].sort().values
+            known = column[~column.isnan()].sort().values.tolist()
             rank = conformal_rank(len(known), exact(self.alpha) / self.score.tails)
-            finite = known[known.isfinite()].tolist() or [0.0]
-            found = float(known[rank - 1]) if rank <= len(known) else math.inf
+            quantiles += known[rank - 1 : rank]
+            found, finite = known[rank - 1] if rank <= len(known) else math.inf, self._finite(known)
             thresholds.append(min(max(found, finite[0]), finite[-1]))
-        self.store(thresholds=scores.new_tensor(thresholds).reshape(scores.shape[1:]))
+        self._set(thresholds, scores.shape[1:])
+        self._warn_if_impossible(torch.tensor(quantiles, device="cpu"), self.alpha)
+
+    def _set(self, thresholds: list[float], shape: torch.Size) -> None:
+        self.store(thresholds=self.recent.new_tensor(thresholds).reshape(shape))
+        if "impossible" in self.fit_metadata:
+            base, size = self._scale(self._finite(self.recent.tolist()))
+            self.store(ceilings=torch.full_like(self.thresholds, base + _CEILING * size))
+
+    def _in_force(self) -> Tensor:
+        if "impossible" not in self.fit_metadata:
+            return self.thresholds
+        return self.thresholds.masked_fill(self.thresholds > self.ceilings, math.inf)
+
+    def _finite(self, scores: Iterable[float]) -> list[float]:
+        """The scores that a threshold can reach, in ascending order."""
+        most = IMPOSSIBLE if "impossible" in self.fit_metadata else math.inf
+        return sorted(score for score in scores if -math.inf < score < most) or [0.0]
+
+    def _scale(self, finite: list[float]) -> tuple[float, float]:
+        """Where the scores count from, and their size from there."""
+        # Signed scores count from their median: their far negative tail is not the one bounded.
+        base = min(0.0, finite[len(finite) // 2])
+        return base, finite[-1] - base or float("impossible" in self.fit_metadata)
 
     def _learn(self, scores: Tensor, misses: Tensor, can_miss: Tensor) -> None:
         tables = (self.recent, scores, misses, can_miss)
@@ -83,22 +113,21 @@ class QuantileTracker(StreamRule):
             )
         ]
         self._keep(torch.cat([self.recent, scores]))
-        self.store(thresholds=scores.new_tensor(thresholds).reshape(self.thresholds.shape))
+        self._set(thresholds, self.thresholds.shape)
 
     def _tracked(
         self, threshold: float, recent: list[float], new: Iterable[tuple[float, float, bool]]
     ) -> float:
         """One threshold after some rows, taken one by one so that batches change nothing."""
         alpha, window = self.alpha / self.score.tails, deque(recent, maxlen=self.window)
+        near = 2 * _CEILING if "impossible" in self.fit_metadata else 1
         for score, miss, can_miss in new:
             if math.isnan(score):
                 continue
-            finite = sorted(filter(math.isfinite, window)) or [0.0]
-            # Signed scores count from their median: their far negative tail is not the one bounded.
-            base = min(0.0, finite[len(finite) // 2])
-            size = finite[-1] - base or (abs(score) if math.isfinite(score) else 1.0)
+            base, size = self._scale(finite := self._finite(window))
+            size = size or (abs(score) if math.isfinite(score) else 1.0)
             # A threshold that the scores have left far behind returns at its own scale.
-            size = max(size, base - threshold if miss else threshold - base)
+            size = max(size, base - threshold if miss else (threshold - base) / near)
             if miss or can_miss or threshold > finite[0]:
                 threshold += self.rate * size * (miss - alpha)
             window.append(score)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._core.kernels import argmax_rows
 from .._core.labelled import IGNORED, Block, Labelled
-from .._core.logits import check_logits, check_probabilities, to_probs, warn_if_probabilities
+from .._core.logits import check_logits, check_not_probabilities, check_probabilities, to_probs
 from .._core.tensors import ArrayLike
 from ..tasks import classification
 
@@ -26,7 +26,7 @@ class Forecasts(NamedTuple):
         if self.from_logits:
             check_logits(data.values, self.multilabel)
             if len(data) >= 8 and not data.sigmoid:  # single logits may well lie in [0, 1]
-                warn_if_probabilities(data.values)
+                check_not_probabilities(data.values)
         else:
             check_probabilities(data.values, self.multilabel, "For logits, pass from_logits=True.")
         return data

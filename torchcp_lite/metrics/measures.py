@@ -59,6 +59,13 @@ def region_measures(task: Task, alpha: float) -> dict[str, Measure]:
     }
     measures = {name: of_metric(metrics[name], task.region_key) for name in task.region_metrics}
 
+    def coverage(answer: Answer, target: Tensor) -> Tensor:
+        rows = task.judged_rows(target)
+        return metrics["coverage"].statistics(answer["sets"][rows], target[rows])
+
+    if task.multilabel:
+        measures["coverage"] = Measure(coverage, metrics["coverage"].value)
+
     def sizes(answer: Answer, target: Tensor) -> Tensor:
         return set_sizes(answer["sets"], target, task.multilabel, **marks).bincount()
 

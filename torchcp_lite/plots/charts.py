@@ -116,8 +116,8 @@ def plot_coverage(
 ) -> "Axes":
     """The coverage of a fitted rule on test rows at each of ``alphas``, against 1 − alpha."""
     levels = np.sort([check_rate(alpha, "alpha") for alpha in alphas])
-    u = Rows.read(output, target).uniforms(rule.seed, "plot")
-    task = rule.task
+    rows, task = Rows.read(output, target), rule.task
+    u, judged = rule._test_draws(rows), task.judged_rows(rows.target)
     rates = []
     for alpha in levels.tolist():
         with warnings.catch_warnings():  # the average is all that is drawn
@@ -126,9 +126,9 @@ def plot_coverage(
         covered, counted = outcomes(
             region, target, task.whole_rows, task.multilabel, task.ignore_index, task.ignore_nan
         )
-        rates.append(float(covered.sum() / counted.sum()))
+        rates.append(float(covered[judged].sum() / counted[judged].sum()))
     ax = new_axes(ax)
-    band = chance_band(len(output), 1 - levels, rule.fit_metadata["rows"])
+    band = chance_band(int(judged.sum()), 1 - levels, rule.fit_metadata["rows"])
     entries = [
         (ax.plot(levels, rates, "o-")[0], "observed"),
         (ax.plot(levels, 1 - levels, "--", color="0.4", linewidth=1)[0], "1 − alpha"),

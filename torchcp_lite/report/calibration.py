@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core.checks import check_integer, check_not_empty, check_rate
 from .._core.isotonic import pool, tally
 from .._core.labelled import Labelled
-from .._core.logits import warn_if_probabilities
+from .._core.logits import check_not_probabilities
 from .._core.tensors import ArrayLike
 from ..metrics import brier_score, log_loss
 from ..metrics.curve import Curve, draw_curves
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 _SIMULATIONS = 1999
 _MOST_BINS = 1000  # each costs the simulation 1 MB
 _SLICES = 32  # of each bin; rows within a slice are simulated as one binomial
+_MOST_GROUPS = 256  # more rows than this are resampled in groups
 
 
 @dataclass(frozen=True)
@@ -96,10 +97,12 @@ def calibration_report(
 ) -> CalibrationReport:
     """Compare each split's calibration error with what sampling noise alone would give.
 
-    The noise is found by drawing labels from the model's own probabilities. That takes rows, and
-    the pixels or labels within a row, to be independent; where they are not, alarms come too
-    easily. The Brier score is taken apart by isotonic regression, which needs no bins (Dimitriadis,
-    Gneiting and Jordan, 2021). Trust held-out splits: a model looks different on its training rows.
+    The noise is found by drawing labels from the model's own probabilities. The pixels or labels
+    of one row often err together, so for those it is also found by resampling whole rows, and the
+    larger counts; that takes a few dozen rows to show anything. The Brier score is taken apart by
+    isotonic regression, which needs no bins (Dimitriadis, Gneiting and Jordan, 2021).
+
+    Trust held-out splits: a model looks different on its training rows.
 
     Args:
         splits: ``{"test": (probabilities, labels), ...}``; or pass them by name.
@@ -147,13 +150,17 @@ def _examine(
 ) -> tuple[SplitReport, Curve]:
     data = forecasts.read(prediction, target).pooled()
     if forecasts.from_logits and data.sigmoid:
-        warn_if_probabilities(data.values)
+        check_not_probabilities(data.values)
     stated, outcomes = forecasts.all_pairs(data)
     check_not_empty(len(stated))
     slices = bin_sums(stated[:, None], outcomes[:, None], equal_width_edges(n_bins * _SLICES))
     slices = slices.reshape(3, n_bins, _SLICES).cpu()
     sums, n = slices.sum(dim=-1), len(stated)
     ece, noise = float((sums[1] - sums[2]).abs().sum()) / n, _simulated_ece(slices, seed)
+    if data.values.shape[2] > 1:
+        noise = np.maximum(
+            np.sort(noise), np.sort(_resampled_ece(forecasts, data, n_bins, seed)) / n
+        )
     p_value = (1 + int((noise >= ece - 1e-12).sum())) / (_SIMULATIONS + 1)
     brier = float(brier_score(prediction, target, **forecasts._asdict()))
     recalibrated, uncertainty = _reference_briers(forecasts, data)
@@ -176,6 +183,20 @@ def _simulated_ece(slices: Tensor, seed: int) -> np.ndarray[Any, Any]:
         counts.astype(int), rates, (_SIMULATIONS, *counts.shape)
     )
     gaps: np.ndarray[Any, Any] = np.abs((hits - stated).sum(axis=-1)).sum(axis=-1) / counts.sum()
+    return gaps
+
+
+def _resampled_ece(
+    forecasts: Forecasts, data: Labelled, n_bins: int, seed: int
+) -> np.ndarray[Any, Any]:
+    """The bins' summed gaps, with a random sign on each row's errors (a wild bootstrap)."""
+    groups, errors = min(len(data), _MOST_GROUPS), []
+    for group in range(groups):
+        stated, outcomes = forecasts.all_pairs(data.rows(slice(group, None, groups)))
+        sums = bin_sums(stated[:, None], outcomes[:, None], equal_width_edges(n_bins))[:, 0]
+        errors.append((sums[1] - sums[2]).cpu().numpy())
+    signs = np.random.default_rng(seed).choice([-1.0, 1.0], (_SIMULATIONS, groups))
+    gaps: np.ndarray[Any, Any] = np.abs(signs @ np.stack(errors)).sum(axis=1)
     return gaps
 
 

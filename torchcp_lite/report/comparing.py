@@ -111,6 +111,7 @@ def compare(
     class_names: Sequence[str] | None = None,
     repeats: int = 20,
     seed: int = 0,
+    from_logits: bool = True,
 ) -> Comparison:
     """Compare calibrators and scores: fit each on half of the rows and measure it on the others.
 
@@ -124,6 +125,7 @@ def compare(
         class_names: In the order of the output's columns.
         repeats: How many random splits, at most 1,000. All methods get the same ones.
         seed: For the splits.
+        from_logits: False for a classifier's probabilities.
 
     Example:
         >>> y = torch.linspace(-1, 1, 400)
@@ -138,6 +140,7 @@ def compare(
     if methods is None:
         rows = _for_task(rows, Classes())  # exact one-hot labels are classes
     tried = usual_methods(rows, level) if methods is None else given_methods(methods, level)
+    tried = {name: method._replace(from_logits=bool(from_logits)) for name, method in tried.items()}
     task = next(iter(tried.values())).rule.task
     if names is not None and task.regression:
         raise ValueError("class_names is for classifiers, and this is regression. Leave it out.")
@@ -162,7 +165,7 @@ def _pipeline(method: Method) -> Pipeline:
     rule, calibrator = copy.deepcopy(
         method[:2], {id(loss := getattr(method.rule, "loss", None)): loss}
     )
-    return Pipeline(rule, calibrator, None, True, False)
+    return Pipeline(rule, calibrator, None, method.from_logits, False)
 
 
 def _fitted(method: Method, rows: Rows) -> Pipeline:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, cast
 
-from torch import nn
+from torch import Tensor, nn
 
 from .._core.rows import Rows
 from .._core.settings import Configured
@@ -22,12 +22,14 @@ class Method(NamedTuple):
     rule: Rule
     calibrator: Calibrator | None = None
     grouped: bool = False
+    from_logits: bool = True
 
     def code(self) -> str:
         """A line that builds it around ``model``."""
         calibrator = "" if self.calibrator is None else f", calibrator={_code(self.calibrator)}"
         note = "  # with groups in its batches and calls" * self.grouped
-        return f"ConformalModel(model, {_code(self.rule)}{calibrator}){note}"
+        kind = "" if self.from_logits else ", from_logits=False"
+        return f"ConformalModel(model, {_code(self.rule)}{calibrator}{kind}){note}"
 
 
 def _code(value: Any) -> str:
@@ -37,7 +39,7 @@ def _code(value: Any) -> str:
         return getattr(value, "__name__", None) or repr(value)
     parameters, arguments = inspect.signature(type(value)).parameters, []
     for name, setting in value.settings().items():
-        default = parameters[name].default
+        default = setting if name in value._automatic else parameters[name].default
         if default is inspect.Parameter.empty and parameters[name].kind.name != "KEYWORD_ONLY":
             arguments.append(_code(setting))
         elif name == "alpha" or _code(setting) != _code(default):
@@ -50,6 +52,7 @@ def usual_methods(rows: Rows, alpha: float) -> dict[str, Method]:
     output, target = rows.output, rows.target
     kind = Watched.guess(output, target)
     if kind.regression:
+        _refuse_other_labels(target)
         methods = {n: Method(SplitConformal(s, alpha)) for n, s in _regression_scores(rows).items()}
     elif kind.multilabel and output.shape[1:].numel() > 1:
         name, rule = "all labels", cast("Rule", SplitConformal(MultiLabel(), alpha))
@@ -84,6 +87,21 @@ def usual_methods(rows: Rows, alpha: float) -> dict[str, Method]:
     if rows.groups is not None and (kind.regression or output.ndim <= 2):
         methods[f"{name} by group"] = first._replace(grouped=True)
     return methods
+
+
+def _refuse_other_labels(target: Tensor) -> None:
+    """Two whole numbers, or 0 and 1 beside marks such as 255 or -100, are seldom quantities."""
+    values = target[~target.isnan()].double().unique()
+    if len(values) > 4 or (values != values.round()).any():
+        return
+    is_mark = (values < 0) | (values >= 99)
+    if len(values) <= 2 or ((is_mark | (values <= 1)).all() and is_mark.sum() <= 2):
+        raise ValueError(
+            f"target holds only the values {values.long().tolist()}; expected labels of 0 and 1, "
+            "or the numbers of a regression. For other labels, pass target == positive. For a "
+            "value to leave out, pass methods=[RiskControl(MultiLabel(), false_negative_rate, "
+            "ignore_index=...)]. For a regression, pass methods=[Residual()]."
+        )
 
 
 def _regression_scores(rows: Rows) -> dict[str, Score]:

@@ -227,7 +227,7 @@ class Resampler(Refitter):
         return cast("RegressionScore", self.score).clipped(finished(intervals, float64))
 
     def _entries(self, outputs: Tensor, u: ArrayLike | None) -> Tensor:
-        return cast("SetScore", self.score).entry_thresholds(outputs, u)
+        return cast("SetScore", self.score).entry_thresholds(*self.score._inputs(outputs, u))
 
     def _room_for(self, outputs: Tensor) -> Room:
         if not self._regression:

@@ -2,14 +2,12 @@
 
 import copy
 import math
-import warnings
 from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from .._core.checks import check_instance, check_integer
-from .._core.errors import CalibrationWarning, warn
 from .._core.logits import is_sigmoid, to_log_probs, to_probs
 from .._core.rows import Rows
 from .._core.tensors import ArrayLike, on_device_of
@@ -54,16 +52,15 @@ class CrossCalibrated(Refitter):
         classes = None if self.calibrator.multilabel else count_classes(target)
         folds = held_out_rows(self.folds, x, target, self.seed, stratify=classes is not None)
         self._allow(len(folds), "fewer folds, and a calibrator fitted on one held-out split")
-        unmixed = classes is not None and self.calibrator.learns and _warn_if_unmixed(target, folds)
+        if classes is not None and self.calibrator.learns:
+            _refuse_unmixed(target, folds)
         members, outputs = [], []
         for held in self._with_progress(folds, "fit"):
             train = other_rows(held, len(target))
             predictor = self._train(take(x, train), take(y, train), classes)
             rows = Rows(held, predictor(take(x, held)), target[held])
             outputs.append(rows.output)
-            with rows.numbered(), warnings.catch_warnings():
-                if unmixed:  # one warning has named the cause
-                    warnings.simplefilter("ignore", CalibrationWarning)
+            with rows.numbered():
                 members.append(
                     (predictor, copy.deepcopy(self.calibrator).fit(rows.output, rows.target))
                 )
@@ -88,8 +85,8 @@ class CrossCalibrated(Refitter):
         return to_probs(self(x), self.calibrator.multilabel)
 
 
-def _warn_if_unmixed(target: Tensor, folds: list[Tensor]) -> bool:
-    """Whether some fold lacks classes that its calibrator would have to learn from."""
+def _refuse_unmixed(target: Tensor, folds: list[Tensor]) -> None:
+    """Refuse folds that lack classes which their calibrators would have to learn from."""
     labels = target.cpu().flatten().unique(return_inverse=True)[1]
     shares = labels.bincount() / len(labels)
 
@@ -100,9 +97,8 @@ def _warn_if_unmixed(target: Tensor, folds: list[Tensor]) -> bool:
 
     count = sum(map(unmixed, folds))
     if count:
-        warn(
+        raise ValueError(
             f"{count} of the {len(folds)} folds hold out one class only, or lack a common one, so "
-            "their calibrators learn wrong probabilities. Use a few folds that each hold every "
-            "class, such as folds=3, which is stratified; for a rare class, use fewer."
+            "their calibrators would learn wrong probabilities. Use a few folds that each hold "
+            "every class, such as folds=3, which is stratified; for a rare class, use fewer."
         )
-    return count > 0

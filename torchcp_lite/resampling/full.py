@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from .._core.checks import refuse_non_finite
-from .._core.errors import warn
+from .._core.errors import inform, warn
 from .._core.labels import needs_float64
-from .._core.randomness import prediction_uniforms
+from .._core.randomness import read_draws, shuffled
 from .._core.rows import Rows
 from .._core.tensors import ArrayLike, as_tensor, on_device_of
 from .._core.ties import with_room
@@ -17,7 +17,7 @@ from ..scores.own import check_own_score
 from .base import MAX_REFITS, Learner, Resampler, count_classes, ridge_room
 from .exact_full import exact_intervals
 from .ridge import RidgeFit
-from .tables import Table, append, row_count, take
+from .tables import Table, append, as_text, row_count, take
 
 _GRID_POINTS = 100
 
@@ -39,7 +39,7 @@ class FullConformal(Resampler):
         alpha: The miscoverage rate.
         candidates: The labels to try. By default every class, or 100 values from half the
             targets' range below their least to as far above their greatest.
-        seed: For the training rows' draws of a randomised score.
+        seed: For that shuffle, and for the training rows' draws in a call with ``u``.
         max_refits: A call needs new rows × candidates; more than this is refused at once.
         progress: Show a progress bar in long runs.
     """
@@ -74,7 +74,7 @@ class FullConformal(Resampler):
             refuse_non_finite(values, "candidates")
             self.candidates = values.unique()
             if self._exact:
-                warn("Ridge with Residual() is exact, so candidates has no effect. Leave it out.")
+                inform("Ridge with Residual() is exact, so candidates has no effect. Leave it out.")
 
     def _fit(self, x: Table, y: Table, target: Tensor) -> None:
         if target.numel() != len(target):
@@ -89,6 +89,7 @@ class FullConformal(Resampler):
         output = predictor(x)
         self.score(output, target, torch.zeros(len(target)))
         self.score.inspect(output, target)
+        self.score._inspect_outputs(output, target)
         check_own_score(self.score, output, target)
         labels = self._labels(target.cpu(), output)
         self._rank(len(target), None)
@@ -133,20 +134,22 @@ class FullConformal(Resampler):
             "fewer candidates, CVPlus, JackknifePlus, SplitConformal, and Ridge as the learner",
         )
         beaten = torch.zeros(count, len(self._grid), dtype=torch.long)
-        draws = prediction_uniforms(u, beaten) if self.score.randomized else torch.ones(count)
+        draws = None if u is None or not self.score.randomized else read_draws(u, beaten)
         if rank <= row_count(self._x):
             for row in self._with_progress(range(count), "row"):
-                beaten[row] = self._beaten(take(table, torch.tensor([row])), draws[row : row + 1])
+                draw = None if draws is None else float(draws[row])
+                beaten[row] = self._beaten(take(table, torch.tensor([row])), draw)
         if self._regression:
             return on_device_of(x, self._finished(self._hull(beaten, rank), self._float64))
         sets = torch.zeros(count, self._classes, dtype=torch.bool)
         sets[:, self._grid.long()] = beaten < rank
         return on_device_of(x, sets)
 
-    def _beaten(self, new_row: Table, draw: Tensor) -> Tensor:
+    def _beaten(self, new_row: Table, draw: float | None) -> Tensor:
         """For each candidate, how many training rows score lower than the new row does."""
         n = row_count(self._x)
-        order = torch.randperm(n + 1)
+        # The order is as good as random over data sets, and yet the same for the same input.
+        order = shuffled(n + 1, self.seed, f"{as_text(new_row)} {as_text(self._y)}")
         place = int(order.argmax())
         x = take(append(self._x, new_row), order)
         known = as_tensor(self._y, "y")
@@ -157,11 +160,13 @@ class FullConformal(Resampler):
             output = self._train(x, y, None if self._regression else self._classes)(x)
             if output[place].isnan().any():
                 return torch.zeros(len(self._grid), dtype=torch.long)  # rule nothing out
-            u = Rows(order, output, target.to(output.device)).uniforms(self.seed, "calibrate")
-            u[place] = draw[0]
+            u = self.score._inputs(output, None)[1]
+            if draw is not None:
+                u = Rows(order, output, target.to(output.device)).uniforms(self.seed, "calibrate")
+                u[place] = draw
             scores = self.score(output, target, u)
             if self._one_class:
-                own = self._entries(output[place, None], u[place, None])[0, int(label)]
+                own = self._entries(output[place, None], draw)[0, int(label)]
             else:
                 band = self._band(output[place, None])
                 own = with_room(scores[place]) - (self._room.at(band.size()) / band.scale)[0]

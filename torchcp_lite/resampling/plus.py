@@ -10,9 +10,9 @@ from torch import Tensor
 from .._core.kernels import assemble, kth_smallest, row_slices
 from .._core.labels import needs_float64
 from .._core.logits import check_same_classes, class_count
-from .._core.randomness import prediction_uniforms
 from .._core.rows import Rows
 from .._core.tensors import ArrayLike, on_device_of
+from ..conformal.base import warn_if_impossible
 from ..scores import RegressionScore, Score
 from ..scores.own import check_own_score
 from .base import (
@@ -74,7 +74,7 @@ class CVPlus(Resampler):
         folds: A count (seeded, and stratified for classes), each row's fold, a list of (train,
             held-out) indices, or a scikit-learn splitter.
         score: ``Residual()`` by default; ``CQR()``, ``LAC()`` and the others work too.
-        seed: For the folds, and the draws of a randomised score.
+        seed: For the folds, and for the scores that serve calls with ``u``.
         max_refits: A larger job is refused before it starts. ``Ridge`` needs none.
         progress: Show a progress bar in long runs.
 
@@ -84,6 +84,9 @@ class CVPlus(Resampler):
         >>> CVPlus(Ridge()).fit(x, x[:, 0].sin())(x[:3]).shape
         torch.Size([3, 2])
     """
+
+    #: The scores for calls with ``u``. A pickle of format 1 has those alone, as ``_scores``.
+    _scores_for_u: Tensor | None = None
 
     def __init__(
         self,
@@ -112,7 +115,7 @@ class CVPlus(Resampler):
             residuals, changes = fit.left_out(folds)
             refits, classes = _RidgeRefits(fit, changes), 0
             residuals = residuals.reshape(target.shape)[torch.cat(folds)]
-            scores = self.score(torch.zeros_like(residuals), residuals)
+            scores = self.score(torch.zeros_like(residuals), residuals)[..., None]
             room = ridge_room(x, target)
         else:
             self._allow(
@@ -120,8 +123,14 @@ class CVPlus(Resampler):
             )
             refits, scores, outputs = self._refit(x, y, target, folds)
             classes, room = class_count(outputs), self._room_for(outputs)
-        self._rank(len(target), None)
-        self._refits, self._scores, self._classes = refits, scores, classes
+        if (task := self.score.prediction_task()).multilabel:  # a row without a label is not missed
+            counted = ~task.empty_rows(target).cpu()
+            scores, folds = scores[counted[torch.cat(folds)]], [f[counted[f]] for f in folds]
+        rank = self._rank(len(scores), None)
+        if not self._regression and rank <= len(scores):
+            warn_if_impossible(kth_smallest(scores[:, 0], rank), self.alpha)
+        self._refits, self._classes = refits, classes
+        self._scores, self._scores_for_u = scores[..., 0], scores[..., -1]
         self._sizes = [len(rows) for rows in folds]
         self._float64, self._room = needs_float64(target), room
 
@@ -138,13 +147,19 @@ class CVPlus(Resampler):
                 raise ValueError(f"Got a dense output, {tuple(output.shape)}; use RiskControl.")
             pieces.append(Rows(held, output, target[held].to(output.device)))
             with pieces[-1].numbered():  # fold by fold, so that a misfit shows at once
-                draws = pieces[-1].uniforms(self.seed, "calibrate")
-                scores.append(self.score(output, pieces[-1].target, draws))
+                scores.append(self._held_out_scores(pieces[-1]))
         check_unchanged(predictors[0], take(x, folds[0]), pieces[0].output)
         everything = Rows.join(pieces)
         self.score.inspect(everything.output, everything.target)
+        self.score._inspect_outputs(everything.output, everything.target)
         check_own_score(self.score, everything.output, everything.target)
         return _Refits(predictors), torch.cat(scores), everything.output
+
+    def _held_out_scores(self, rows: Rows) -> Tensor:
+        """Along a last axis, the scores for a call without ``u`` and, if they differ, with it."""
+        if not self.score.randomized:
+            return cast("Tensor", self.score(rows.output, rows.target)[..., None])
+        return self.score._with_both_draws(rows, self.seed)
 
     def __call__(
         self, x: ArrayLike, *, alpha: float | None = None, u: ArrayLike | None = None
@@ -200,11 +215,13 @@ class CVPlus(Resampler):
         """A label is out once ``rank`` rows have a lower score under their own fold's model."""
         assert isinstance(self._refits, _Refits)
         beaten = None
-        folds = list(zip(self._refits.predictors, self._scores.split(self._sizes), strict=True))
+        held_out = self._scores if u is None or self._scores_for_u is None else self._scores_for_u
+        folds = list(zip(self._refits.predictors, held_out.split(self._sizes), strict=True))
         for predictor, scores in self._with_progress(folds, "model"):
             output = predictor(table)
             check_same_classes(output, self._classes)
-            u = prediction_uniforms(u, output) if self.score.randomized else None
+            if self._scores_for_u is None:
+                output, u = self.score._inputs(output, u, format_1=True)
             entries = self._entries(output, u).contiguous()
             lower = torch.searchsorted(scores.to(entries.device).sort().values, entries)
             beaten = lower if beaten is None else beaten + lower

@@ -59,3 +59,9 @@ def append(table: Table, rows: Table) -> Table:
 
         return pd.concat([table, rows], ignore_index=True)
     return np.concatenate([table, rows.cpu().numpy() if isinstance(rows, Tensor) else rows])
+
+
+def as_text(table: Table) -> str:
+    """All its values, written the same in every process."""
+    values = table.to_numpy() if hasattr(table, "iloc") else table
+    return str(values if isinstance(values, list) else values.tolist())

@@ -10,7 +10,7 @@ from .._core.kernels import kth_smallest, search_sorted
 from .._core.rank import conformal_rank
 from .base import ClassScore
 from .cpu_kernels import CpuAPSKernel
-from .kernels import Kernel, RankCost, SAPSKernel, before_zeros
+from .kernels import Kernel, RankCost, SAPSKernel, unless_masked
 
 _PENALTIES = (0.0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.5)
 
@@ -32,23 +32,25 @@ class APS(ClassScore):
     """Adaptive prediction sets (APS): s(x, y) = Σ{p_k : p_k > p_y} + u·p_y, computed as s − 1.
 
     Romano, Sesia and Candès (2020). s − 1 is minus the mass that is left, which keeps its
-    precision where s would round to 1.
+    precision where s would round to 1. A class of probability 0 has an infinite score.
 
     References:
         Classification with Valid and Adaptive Coverage
         https://arxiv.org/abs/2006.02544
 
     Args:
-        randomized: Draw u uniformly, which makes coverage exact. Otherwise u = 1.
+        randomized: Use a draw u between 0 and 1, which makes coverage exact. The draw follows from
+            the logits, so the same input gets the same set. Otherwise u = 1.
         include_last: The textbook form: add classes until their mass reaches the threshold, so
             that the one which crosses it is in. It is deterministic, never empty and very
-            conservative: a confident model is covered nearly always, whatever alpha is. Classes
-            of probability 0 come in only if the calibration rows need them.
+            conservative: a confident model is covered nearly always, whatever alpha is.
 
     Example:
         >>> APS(randomized=False).region(torch.tensor([[0.5, 0.3, 0.2]]).log(), threshold=0.8 - 1)
         tensor([[ True,  True, False]])
     """
+
+    _ranks_classes = True
 
     def __init__(self, randomized: bool = True, include_last: bool = False) -> None:
         super().__init__()
@@ -57,8 +59,7 @@ class APS(ClassScore):
 
     def all_scores(self, logits: Tensor, u: Tensor) -> Tensor:
         probs = logits.double().softmax(dim=1)
-        scores = -(mass_after(probs) + (1 - u) * probs)
-        return before_zeros(scores, probs) if self.include_last else scores
+        return unless_masked(-(mass_after(probs) + (1 - u) * probs), logits)
 
     def published(self, threshold: Tensor) -> Tensor:
         return threshold + 1
@@ -146,14 +147,14 @@ class SAPS(ClassScore):
         weight: The cost of each rank past the first.
     """
 
-    randomized = True
+    randomized = _ranks_classes = True
 
     def __init__(self, weight: float = 0.2) -> None:
         super().__init__()
         self.weight = check_positive(weight, "weight")
 
     def all_scores(self, logits: Tensor, u: Tensor) -> Tensor:
-        return self._by_rank(logits, ranks(logits), u)
+        return unless_masked(self._by_rank(logits, ranks(logits), u), logits)
 
     def _by_rank(self, logits: Tensor, rank: Tensor, u: Tensor) -> Tensor:
         top = logits.softmax(dim=1).amax(dim=1, keepdim=True).double()

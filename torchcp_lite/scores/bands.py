@@ -196,14 +196,20 @@ class RegressionScore(Score):
             )
 
     def fitted_region(
-        self, output: Tensor, threshold: Tensor, typical_size: Tensor | None, float64: bool
+        self,
+        output: Tensor,
+        threshold: Tensor,
+        u: ArrayLike | None,
+        typical_size: Tensor | None,
+        float64: bool,
     ) -> Tensor:
         """:meth:`region`, unclipped, given the calibration outputs' size and the targets' dtype."""
         if self._defined_by(RegressionScore, "region"):
             # A fit that was saved without that size keeps the narrow room that it had.
             error = relative_error(output.dtype) / (8 if typical_size is None else 1)
             return self._intervals(output, threshold, error, typical_size, float64)
-        return self.region(output.double() if float64 else output, threshold)
+        draws = (u,) if self.randomized else ()
+        return self.region(output.double() if float64 else output, threshold, *draws)
 
     def _intervals(
         self,

@@ -9,29 +9,34 @@ import torch
 from torch import Tensor
 
 from .._core.checks import all_finite
-from .._core.kernels import classes_last, classes_second, map_rows
+from .._core.kernels import classes_last, classes_second, for_reducing, map_rows
 from .._core.labels import class_labels
 from .._core.logits import (
     check_has_rows,
     check_logits,
+    check_not_probabilities,
+    check_still_logits,
+    is_sigmoid,
     probability_rows,
-    warn_if_now_probabilities,
-    warn_if_probabilities,
     with_class_axis,
 )
-from .._core.randomness import one_uniform, prediction_uniforms
+from .._core.randomness import coarse_draws, label_uniforms, one_draw, output_draws, read_draws
+from .._core.rows import Rows
 from .._core.state import FittedModule
 from .._core.tensors import ArrayLike, as_tensor, is_readable, on_device_of, viewed, widen
 from .._core.ties import with_room
 from ..tasks import Task, classification
-from .kernels import Kernel, undefined_rows
+from .kernels import MASK_GAP, Kernel, RankedKernel, undefined_rows
 
 
 class Score(FittedModule, ABC):
     """How badly a target fits an output (higher is worse), in float64."""
 
-    #: Whether it uses one uniform draw ``u`` for each row.
+    #: Whether it uses a draw ``u`` between 0 and 1 for each row. Unless the caller gives one, that
+    #: follows from the row's output.
     randomized = False
+    #: Whether format 1 gave impossible classes the score of the least likely ones.
+    _ranks_classes = False
     #: How many one-sided bounds share alpha.
     tails = 1
     #: Whether the output is a lower and an upper quantile, as a head gives.
@@ -79,7 +84,10 @@ class Score(FittedModule, ABC):
         return threshold
 
     def inspect(self, output: Tensor, target: Tensor) -> None:
-        """Object to data that only looks wrong over many rows."""
+        """Object to targets or shapes that it cannot score, whatever the outputs' values."""
+
+    def _inspect_outputs(self, output: Tensor, target: Tensor) -> None:
+        """Object to a trained model's outputs where, over many rows, they are of another kind."""
 
     def _suspect_rows(self, output: Tensor) -> Tensor | None:
         """``(N,)``: the rows that look like another kind of output, if that can be told."""
@@ -87,6 +95,38 @@ class Score(FittedModule, ABC):
 
     def _inspect_new(self, output: Tensor, usual_share: float | None) -> None:
         """Warn of new outputs that are all suspect, where only that share was at ``fit``."""
+
+    def _inputs(
+        self, output: Tensor, u: ArrayLike | None, *, format_1: bool = False
+    ) -> tuple[Tensor, ArrayLike | None]:
+        """The output and the draws that a rule hands to this score.
+
+        A fit of format 1 holds only for independent draws, and for the scores of that time.
+        """
+        if format_1 and self._ranks_classes:
+            output = widen(output)
+            if is_sigmoid(output):
+                output = output.clamp(-MASK_GAP / 2, MASK_GAP / 2)
+            else:
+                output = output.maximum(output.amax(dim=1, keepdim=True) - MASK_GAP / 2)
+        if u is not None or not self.randomized:
+            return output, u
+        if format_1:
+            return output, torch.rand(output.shape[0], dtype=torch.float32, device=output.device)
+        return output, None if self._makes_its_draws else coarse_draws(output)
+
+    @property
+    def _makes_its_draws(self) -> bool:
+        """Whether, called without ``u``, it is known to take the draws from the output."""
+        return False
+
+    def _with_both_draws(self, rows: Rows, seed: int) -> Tensor:
+        """Along a last axis, the scores with the outputs' own draws and with independent ones.
+
+        A caller's ``u`` is like the second, and where outputs repeat, unlike the first.
+        """
+        draws = self._inputs(rows.output, None)[1], rows.uniforms(seed, "calibrate")
+        return torch.stack([self(rows.output, rows.target, u) for u in draws], dim=-1)
 
     def _defined_by(self, owner: type, method: str) -> bool:
         """Whether ``method`` is still that of ``owner``, so that a short cut may replace it."""
@@ -106,14 +146,14 @@ class SetScore(Score):
         """For each label its score: a threshold that puts it in the region, with room to spare."""
         return -with_room(-self.entry_thresholds(output, u), 2e-5)
 
-    def inspect(self, output: Tensor, target: Tensor) -> None:
-        warn_if_probabilities(output, self.multilabel)
+    def _inspect_outputs(self, output: Tensor, target: Tensor) -> None:
+        check_not_probabilities(output, self.multilabel, any_scale=self.multilabel)
 
     def _suspect_rows(self, output: Tensor) -> Tensor:
         return probability_rows(output, self.multilabel)
 
     def _inspect_new(self, output: Tensor, usual_share: float | None) -> None:
-        warn_if_now_probabilities(output, self.multilabel, usual_share)
+        check_still_logits(output, self.multilabel, usual_share)
 
 
 def read_output(output: ArrayLike) -> Tensor:
@@ -147,20 +187,45 @@ class ClassScore(SetScore):
         """``(N, ...)`` scores of the labels ``target`` under ``(N, K, ...)`` logits."""
         logits = read_output(output)
         labels = class_labels(target, logits).long()
-        kernel = self._kernel()
-        if not kernel.shows_undefined:
+        return on_device_of(
+            output, self._checked(self._kernel().true_scores, logits, u, labels)[:, 0]
+        )
+
+    def _checked(
+        self, hook: Callable[..., Tensor], logits: Tensor, u: ArrayLike | None, labels: Tensor
+    ) -> Tensor:
+        """The labels' scores by ``hook``, refusing rows that have no softmax."""
+        shows_undefined = self._kernel().shows_undefined
+        if not shows_undefined:
             check_logits(logits)
-        scores = self._map(kernel.true_scores, logits, u, labels.reshape(-1, 1))
-        if kernel.shows_undefined and not all_finite(scores):
+        scores = self._map(hook, logits, u, labels.reshape(-1, 1))
+        if shows_undefined and not all_finite(scores):
             check_logits(logits)
-        return on_device_of(output, scores[:, 0])
+        return scores
+
+    @property
+    def _makes_its_draws(self) -> bool:
+        return self._defined_by(ClassScore, "forward") and self._defined_by(ClassScore, "region")
+
+    def _with_both_draws(self, rows: Rows, seed: int) -> Tensor:
+        if not self._makes_its_draws:
+            return super()._with_both_draws(rows, seed)
+        labels, kernel = class_labels(rows.target, rows.output).long(), self._kernel()
+
+        def both(logits: Tensor, u: Tensor, labels: Tensor) -> Tensor:  # in one pass
+            own = output_draws(logits := for_reducing(logits))[0]
+            return kernel.true_scores(logits, torch.cat([own, (own + u).frac_()], dim=1), labels)
+
+        return self._checked(
+            both, rows.output, label_uniforms(seed, "calibrate", rows.index, labels), labels
+        )
 
     def entry_thresholds(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
         def entries(logits: Tensor, draws: Tensor) -> Tensor:
             found = self._kernel().entries(logits, draws)
             return found.masked_fill(undefined_rows(logits), -math.inf)
 
-        return on_device_of(output, self._map(entries, read_output(output), u))
+        return on_device_of(output, self._map(entries, read_output(output), u, best=torch.minimum))
 
     def label_scores(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
         return on_device_of(output, self._map(self.all_scores, read_output(output), u).double())
@@ -171,8 +236,9 @@ class ClassScore(SetScore):
         limit = read_threshold(threshold, logits)
         single = logits.ndim == 2 and is_readable(logits) and len(logits) == 1 < logits.shape[1]
         if single and limit.numel() == 1 and limit.ndim <= 2:
-            row, draw = viewed(widen(logits)), one_uniform(u) if self.randomized else 1.0
-            return on_device_of(output, self._kernel().one_row(row, draw, limit.item()))
+            row, draw = viewed(widen(logits)), one_draw(u) if self.randomized else 1.0
+            if (sets := self._kernel().one_row(row, draw, limit.item())) is not None:
+                return on_device_of(output, sets)
         rows, classes = logits.shape[0], max(2, math.prod(logits.shape[1:2]))
         limit = limit.reshape(1, -1) if limit.ndim < 2 else limit
         if limit.ndim > 2 or limit.shape[1] not in (1, classes) or limit.shape[0] not in (1, rows):
@@ -181,23 +247,42 @@ class ClassScore(SetScore):
                 f"each class, ({rows}, 1) for each row, or ({rows}, {classes})."
             )
         limit = _for_each_position(limit.expand(rows, -1), logits)
-        return on_device_of(output, self._map(self._kernel().region, logits, u, limit))
+        sets = self._map(self._kernel().region, logits, u, limit, best=torch.logical_or)
+        return on_device_of(output, sets)
 
     def _map(
-        self, hook: Callable[..., Tensor], logits: Tensor, u: ArrayLike | None, *others: Tensor
+        self,
+        hook: Callable[..., Tensor],
+        logits: Tensor,
+        u: ArrayLike | None,
+        *others: Tensor,
+        best: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> Tensor:
-        if self.randomized:
-            draws = prediction_uniforms(u, logits).double()
-        else:
-            draws = logits.new_ones(logits.shape[0], dtype=torch.float64)
+        """``hook(logits, draws, *others)`` on chunks of ``(M, K)`` logits.
+
+        ``best`` picks from two results. With it, the outputs' own draws get room for rounding.
+        """
+        kernel, own_draws = self._kernel(), self.randomized and u is None
         logits = logits[:, None] if logits.ndim == 1 else logits
-        result = map_rows(
-            lambda part, *rest: hook(with_class_axis(widen(part)), *rest),
-            classes_last(logits),
-            _for_each_position(draws[:, None], logits),
-            *others,
-            chunks_at_once=self._kernel().chunks_at_once(logits.shape[1]),
-        )
+        if not own_draws:
+            ones = logits.new_ones(logits.shape[0], dtype=torch.float64)
+            draws = read_draws(u, logits).double() if self.randomized else ones
+            others = (_for_each_position(draws[:, None], logits), *others)
+
+        def of_chunk(part: Tensor, *rest: Tensor) -> Tensor:
+            part = with_class_axis(widen(part))
+            if not own_draws:
+                return hook(part, *rest)
+            if best is not None and isinstance(kernel, RankedKernel):
+                return hook(part, None, *rest)
+            draws, room = output_draws(part)
+            if best is None:
+                return hook(part, draws, *rest)
+            # Nothing is known of how this score changes with its draw.
+            return best(*(hook(part, u.clamp(0, 1), *rest) for u in (draws - room, draws + room)))
+
+        chunks = kernel.chunks_at_once(logits.shape[1])
+        result = map_rows(of_chunk, classes_last(logits), *others, chunks_at_once=chunks)
         return classes_second(result, logits)
 
 

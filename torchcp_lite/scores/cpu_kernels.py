@@ -16,9 +16,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._core import ties
-from .._core.kernels import LOG2_E, by_row, for_reducing, not_below, sort_rows
+from .._core.kernels import LOG2_E, by_row, for_reducing, not_below, sort_rows, top_two
+from .._core.randomness import draw_from_gap
 from .._core.tensors import is_readable, viewed
-from .kernels import FLOAT32_TRUSTED, APSKernel, LACKernel, before_zeros, float32_odds
+from .kernels import (
+    FLOAT32_TRUSTED,
+    MASK_GAP,
+    APSKernel,
+    LACKernel,
+    float32_odds,
+    lowest_draws,
+    unless_masked,
+)
 
 #: Between these logits, exp and its sums neither overflow nor underflow in float32.
 _LOWEST, _HIGHEST = -80.0, 70.0
@@ -62,7 +71,7 @@ class CpuLACKernel(LACKernel):
         found = _moderate_lac_sets(logits, threshold)
         return None if found is None or (found[1] is not None and found[1].any()) else found[0]
 
-    def one_row(self, row: NDArray[Any], u: float, threshold: float) -> Tensor:
+    def one_row(self, row: NDArray[Any], u: float | None, threshold: float) -> Tensor | None:
         first = row.argmax()
         top, bottom = row.item(first), row.item(row.argmin())
         if bottom > _LOWEST and top < _HIGHEST:
@@ -70,7 +79,7 @@ class CpuLACKernel(LACKernel):
         elif math.isfinite(top):
             odds = _shifted_odds(row, top)
         else:
-            return super().one_row(row, u, threshold)
+            return None
         top_odds = odds.item(first)
         odds[0, first] = 0  # it would swallow the others
         top_score = math.log1p(odds.dot(_ones(row.size)).item() / top_odds)
@@ -78,7 +87,7 @@ class CpuLACKernel(LACKernel):
         if deepest_gap < 0:
             return torch.from_numpy(np.zeros(row.shape, bool))
         if not deepest_gap < 1e30:
-            return super().one_row(row, u, threshold)
+            return None
         return torch.from_numpy(row >= top - deepest_gap)
 
 
@@ -133,14 +142,13 @@ class CpuAPSKernel(APSKernel):
         # The floor tells in a tiny sum, unless it is empty; rounding tells where a cost cancels it.
         count = _count(no_likelier)
         unsure, scores = (after < FLOAT32_TRUSTED) & (count > 1), -left
-        if self.include_last:
-            scores = before_zeros(scores, own)
         if self.cost is not None:
             scores = scores + self.cost.of(logits.shape[1] + 1 - count)
-            unsure |= scores.abs() < 0.2 * left
+            unsure |= (scores.abs() < 0.2 * left).any(dim=1, keepdim=True)
+        scores = unless_masked(scores, own_logit, top)
         return _redo(scores, unsure[:, 0], super().true_scores, logits, u, labels)
 
-    def region(self, logits: Tensor, u: Tensor, threshold: Tensor) -> Tensor:
+    def region(self, logits: Tensor, u: Tensor | None, threshold: Tensor) -> Tensor:
         classes = logits.shape[1]
         if (
             not is_readable(logits)
@@ -164,6 +172,10 @@ class CpuAPSKernel(APSKernel):
         likeliest.numpy()[np.arange(width) < counts.numpy()] = viewed(logits).take(found)
         ascending, size = sort_rows(likeliest), ties.logit_size(top, bottom).double()
         tolerance = ties.score_tolerance(size, self.randomized)
+        if u is None:  # the second class is mostly among the likeliest
+            second, alone = ascending[:, -2:][:, :1].clone(), counts[:, 0] < 2
+            second[alone] = top_two(logits[alone])[1]
+            u = lowest_draws(top, second)
         beneath = odds.mul_(unlikely).sum(dim=1, keepdim=True)
         entries = self._sorted_entries(ascending, u, tolerance, beneath)
         cutoff, left_out = self._cutoff(ascending, entries, size, threshold)
@@ -171,12 +183,15 @@ class CpuAPSKernel(APSKernel):
         unsure = (left_out < width - counts) | (threshold.abs() < _TINY_THRESHOLD)
         return _redo(not_below(logits, cutoff), unsure[:, 0], super().region, logits, u, threshold)
 
-    def one_row(self, row: NDArray[Any], u: float, threshold: float) -> Tensor:
+    def one_row(self, row: NDArray[Any], u: float | None, threshold: float) -> Tensor | None:
         ascending = row[0].copy()
         ascending.sort()
         top, bottom, classes = ascending.item(-1), ascending.item(0), row.size
-        if self.include_last or not math.isfinite(top):
-            return super().one_row(row, u, threshold)
+        if self.include_last or not math.isfinite(top) or threshold == math.inf:
+            return None
+        if u is None:
+            draw, room = draw_from_gap(top, ascending.item(-2))
+            u = max(draw - room, 0.0)
         moderate = bottom > _LOWEST and top < _HIGHEST
         odds = np.exp(ascending) if moderate else _shifted_odds(ascending, top)
         through = np.add.accumulate(odds, dtype=np.float64)
@@ -192,7 +207,9 @@ class CpuAPSKernel(APSKernel):
         left_out = bisect.bisect_left(range(classes), True, key=is_in)
         if left_out == classes:
             return torch.from_numpy(np.zeros(row.shape, bool))
-        return torch.from_numpy(row >= ascending.item(left_out) - ties.gap_error(size))
+        return torch.from_numpy(
+            row >= max(ascending.item(left_out) - ties.gap_error(size), top - MASK_GAP)
+        )
 
 
 def _count(flags: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from .._core.checks import check_choice
-from .._core.errors import warn
+from .._core.errors import refuse_or_warn, warn
 from .._core.mistaken import is_mistaken
 from .._core.regions import per_row
 from .bands import Band, Bounds, RegressionScore, Side
@@ -15,8 +15,9 @@ from .bands import Band, Bounds, RegressionScore, Side
 _SWAPPED = (
     "The output's lower quantile is above its upper one in most rows, but CQR expects (lower, "
     "upper). If the columns are swapped, pass output.flip(-1); for a mean and a spread, use "
-    "ScaledResidual()."
+    "ScaledResidual(). If quantiles just cross, pass output.sort(-1).values."
 )
+_FEWEST_ROWS = 20
 
 
 class Residual(RegressionScore):
@@ -86,22 +87,29 @@ class ScaledResidual(RegressionScore):
             output = output.mean, spread.log() if self.spread.startswith("log_") else spread
         return _stacked(output)
 
-    def inspect(self, output: Tensor, target: Tensor) -> None:
-        super().inspect(output, target)
+    def _inspect_outputs(self, output: Tensor, target: Tensor) -> None:
         mean, spread = self._pair(output.double(), "a mean and a spread")
-        if target.numel() == mean.numel() >= 20:
-            truth = target.reshape(mean.shape)
-            swapped, own = (truth - spread).abs(), (truth - mean).abs()
-            # On tied targets a median alone may be 0 by chance.
-            if (
-                swapped.nanmedian() < own.nanmedian() / 4
-                and swapped.nanmean() < 0.7 * own.nanmean()
-            ):
-                warn(
-                    "The output's second column is far nearer to the targets than its first, but "
-                    "ScaledResidual expects (mean, spread). If they are swapped, pass "
-                    "output.flip(-1)."
-                )
+        if not target.numel() == mean.numel() >= _FEWEST_ROWS:
+            return
+        truth = target.reshape(mean.shape).double()
+        swapped, own = (truth - spread).abs(), (truth - mean).abs()
+        # Beyond doubt where the first column is also the size of the second one's errors.
+        scale = self.band(output.flip(-1)).scale.reshape(mean.shape)
+        size = (swapped / scale).square().nanmean()
+        # Its Gaussian log loss beside that of one spread for all rows; NaN if it is not positive.
+        excess = scale.log().mean() + (size / swapped.square().nanmean()).log() / 2
+        fits = 0.1 < size < 10 and excess < 0.1
+        sure = bool(fits and swapped.nanmean() < own.nanmean() / 2)
+        # On tied targets a median alone may be 0 by chance.
+        nearer = (
+            swapped.nanmedian() < own.nanmedian() / 4 and swapped.nanmean() < 0.7 * own.nanmean()
+        )
+        if sure or nearer:
+            refuse_or_warn(
+                "The output's second column is far nearer to the targets than its first, but "
+                "ScaledResidual expects (mean, spread). If they are swapped, pass output.flip(-1).",
+                sure=sure,
+            )
 
 
 class CQR(RegressionScore):
@@ -143,11 +151,19 @@ class CQR(RegressionScore):
     def from_model(self, output: Any) -> Any:
         return _stacked(output)
 
-    def inspect(self, output: Tensor, target: Tensor) -> None:
-        super().inspect(output, target)
+    def _inspect_outputs(self, output: Tensor, target: Tensor) -> None:
         lower, upper, _ = self.band(output)
-        if len(output) >= 8 and (per_row(lower > upper).double().mean(dim=0) > 0.75).any():
-            warn(_SWAPPED)
+        if len(output) < 8 or target.numel() != lower.numel():
+            return
+        shape = (len(output), -1) if lower.ndim <= 2 else (-1, 1)  # pixels are judged together
+        lower, upper, truth = (v.reshape(shape).double() for v in (lower, upper, target))
+        crossed = (lower > upper).double().mean(dim=0)
+        if (crossed > 0.75).any():
+            # A poor model's quantiles may cross too, but do not then make a band around the truth.
+            between = ((upper <= truth) & (truth <= lower)).sum(dim=0) / (~truth.isnan()).sum(dim=0)
+            error = (truth - (lower + upper) / 2).abs().nanmean(dim=0)
+            is_band = (crossed > 0.9) & (between > 0.3) & ((lower - upper).mean(dim=0) > error / 4)
+            refuse_or_warn(_SWAPPED, sure=len(output) >= _FEWEST_ROWS and bool(is_band.any()))
 
     def _suspect_rows(self, output: Tensor) -> Tensor:
         lower, upper, _ = self.band(output)

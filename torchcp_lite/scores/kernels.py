@@ -15,12 +15,21 @@ from torch import Tensor
 
 from .._core import ties
 from .._core.kernels import LOG2_E, for_reducing, not_below, search_sorted, sort_rows
+from .._core.randomness import draw_from_gap
 from .._core.tensors import is_readable, is_tracing
 
 Formula = Callable[[Tensor, Tensor], Tensor]
 
 _FLOAT32_FLOOR = -120.0  # exp2 of less is subnormal, and slow
 FLOAT32_TRUSTED = 1e-22  # sums above this do not feel that floor
+#: A logit further below the largest is a mask, such as -inf or -1e4: its class is impossible.
+MASK_GAP = 5000.0
+
+
+def unless_masked(scores: Tensor, logits: Tensor, top: Tensor | None = None) -> Tensor:
+    """Infinite scores for impossible classes, which ranks would not tell from unlikely ones."""
+    top = logits.amax(dim=1, keepdim=True) if top is None else top
+    return scores.masked_fill(logits < top - MASK_GAP, math.inf)
 
 
 def undefined_rows(logits: Tensor) -> Tensor:
@@ -58,8 +67,9 @@ class Kernel:
         return 1
 
     def true_scores(self, logits: Tensor, u: Tensor, labels: Tensor) -> Tensor:
-        """``(M, 1)`` float64 scores of the ``(M, 1)`` labels."""
-        return self.formula(logits, u).gather(1, labels).double()
+        """The float64 scores of the ``(M, 1)`` labels, with a column for each one of ``u``."""
+        scores = [self.formula(logits, draws).gather(1, labels) for draws in u.split(1, dim=1)]
+        return torch.cat(scores, dim=1).double()
 
     def entries(self, logits: Tensor, u: Tensor) -> Tensor:
         """``(M, K)`` entries."""
@@ -78,16 +88,17 @@ class Kernel:
         ordered = scores.sort(dim=1).values
         lower = search_sorted(ordered, scores)
         before = -ties.with_room(-ordered.gather(1, (lower - 1).clamp(min=0)), tolerance)
-        return torch.minimum(entries, before).masked_fill(lower == 0, -math.inf)
+        return unless_masked(torch.minimum(entries, before), logits).masked_fill(
+            lower == 0, -math.inf
+        )
 
     def region(self, logits: Tensor, u: Tensor, threshold: Tensor) -> Tensor:
         """``(M, K)`` sets, for a threshold of ``(M, 1)`` or ``(M, K)``."""
         return (self.entries(logits, u) <= threshold) | undefined_rows(logits)
 
-    def one_row(self, row: NDArray[Any], u: float, threshold: float) -> Tensor:
-        """:meth:`region` of a ``(1, K)`` row on the CPU, where each call to torch costs most."""
-        draw, limit = torch.tensor([[[u]], [[threshold]]], dtype=torch.float64, device="cpu")
-        return self.region(torch.from_numpy(row.copy()), draw, limit)
+    def one_row(self, row: NDArray[Any], u: float | None, threshold: float) -> Tensor | None:
+        """The set of a ``(1, K)`` row on the CPU, if there is a way without torch's slow calls."""
+        return None
 
     def small_batch(self, logits: Tensor, threshold: float) -> Tensor | None:
         """The sets of rows on the CPU, if there is a way that needs no draws and no chunks."""
@@ -152,26 +163,36 @@ class LACKernel(Kernel):
         return not_below(logits - top, lowest)  # a NaN row has a NaN bound, and so the full set
 
 
+def lowest_draws(top: Tensor, second: Tensor) -> Tensor:
+    """The draws of outputs with these two largest logits, less the room for rounding."""
+    draws, room = draw_from_gap(top.double(), second.double())
+    return torch.clamp(draws - room, min=0)
+
+
 class RankedKernel(Kernel):
-    """For a score that never falls as probability falls: a set is all above one cut-off."""
+    """For a score that never falls as probability falls: a set is all above one cut-off.
+
+    Nor does it fall as the draw rises. For a ``u`` of None, it takes the outputs' own draws.
+    """
 
     @abstractmethod
     def _sorted_entries(self, ascending: Tensor, u: Tensor, tolerance: Tensor) -> Tensor:
         """Entries of sorted logits. Among ties only the last, ranked first, is used."""
 
-    def _sorted(self, logits: Tensor, u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _sorted(self, logits: Tensor, u: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         ascending = for_reducing(sort_rows(logits))
         size = ties.logit_size(ascending[:, -1:], ascending[:, :1]).double()
         tolerance = ties.score_tolerance(size, self.randomized)
+        u = lowest_draws(ascending[:, -1:], ascending[:, -2:-1]) if u is None else u
         return ascending, self._sorted_entries(ascending, u, tolerance), size
 
-    def entries(self, logits: Tensor, u: Tensor) -> Tensor:
+    def entries(self, logits: Tensor, u: Tensor | None) -> Tensor:
         ascending, entries, size = self._sorted(logits, u)
-        return _among_ties(entries, ascending, logits, size)
+        return unless_masked(_among_ties(entries, ascending, logits, size), logits)
 
-    def region(self, logits: Tensor, u: Tensor, threshold: Tensor) -> Tensor:
+    def region(self, logits: Tensor, u: Tensor | None, threshold: Tensor) -> Tensor:
         if threshold.shape[1] > 1:
-            return super().region(logits, u, threshold)
+            return (self.entries(logits, u) <= threshold) | undefined_rows(logits)
         ascending, entries, size = self._sorted(logits, u)
         cutoff = self._cutoff(ascending, entries, size, threshold)[0]
         # NaN sorts last, except in other runtimes.
@@ -185,7 +206,10 @@ class RankedKernel(Kernel):
         """The lowest logit in each set, and how many of the sorted classes lie below it."""
         left_out, classes = (entries > threshold).sum(dim=1, keepdim=True), ascending.shape[1]
         cutoff = ascending.gather(1, left_out.clamp(max=classes - 1)) - ties.gap_error(size)
-        return cutoff.to(ascending.dtype).masked_fill(left_out == classes, math.inf), left_out
+        possible = (ascending[:, -1:] - MASK_GAP).masked_fill(threshold == math.inf, -math.inf)
+        return cutoff.to(ascending.dtype).maximum(possible).masked_fill(
+            left_out == classes, math.inf
+        ), left_out
 
 
 def _odds(logits: Tensor, top: Tensor) -> Tensor:
@@ -201,12 +225,6 @@ def _label_rank(logits: Tensor, labels: Tensor) -> Tensor:
 
 def _sorted_ranks(ascending: Tensor) -> Tensor:
     return torch.arange(ascending.shape[1], 0, -1, dtype=torch.float64, device=ascending.device)
-
-
-def before_zeros(scores: Tensor, probs: Tensor) -> Tensor:
-    """APS scores in which the last possible class comes strictly before those of probability 0."""
-    least = scores.new_full((1,), -torch.finfo(torch.float64).tiny)
-    return torch.where(probs > 0, torch.minimum(scores, least), scores)
 
 
 class RankCost(NamedTuple):
@@ -234,12 +252,13 @@ class APSKernel(RankedKernel):
 
     def true_scores(self, logits: Tensor, u: Tensor, labels: Tensor) -> Tensor:
         logits = for_reducing(logits)
-        odds = _odds(logits, logits.amax(dim=1, keepdim=True))
+        top, own_logit = logits.amax(dim=1, keepdim=True), logits.gather(1, labels)
+        odds = _odds(logits, top)
         own, total = odds.gather(1, labels), odds.sum(dim=1, keepdim=True)
-        odds.scatter_(1, labels, 0).mul_(not_below(logits.gather(1, labels), logits))
+        odds.scatter_(1, labels, 0).mul_(not_below(own_logit, logits))
         scores = -(odds.sum(dim=1, keepdim=True) + (1 - u) * own) / total
-        scores = before_zeros(scores, own) if self.include_last else scores
-        return scores if self.cost is None else scores + self.cost.of(_label_rank(logits, labels))
+        scores = scores if self.cost is None else scores + self.cost.of(_label_rank(logits, labels))
+        return unless_masked(scores, own_logit, top)
 
     def _sorted_entries(
         self, ascending: Tensor, u: Tensor, tolerance: Tensor, beneath: Tensor | None = None
@@ -256,10 +275,9 @@ class APSKernel(RankedKernel):
         if self.cost is not None:
             entries += self.cost.of(ranks)
         if self.include_last:  # in while the class before it is short of the threshold
-            before = before_zeros(through * (-(1 - tolerance) / through[:, -1:]), through)
+            before = through * (-(1 - tolerance) / through[:, -1:])
             before = before if self.cost is None else before + self.cost.of(ranks - 1)
-            # Adding a cost can round away what sets the impossible classes apart.
-            entries = torch.where(through > 0, torch.minimum(entries, before), entries)
+            entries = torch.minimum(entries, before)
             entries[:, -1] = -math.inf
         return entries
 
@@ -272,7 +290,8 @@ class SAPSKernel(RankedKernel):
         self.by_rank = by_rank
 
     def true_scores(self, logits: Tensor, u: Tensor, labels: Tensor) -> Tensor:
-        return self.by_rank(logits, _label_rank(logits, labels), u)
+        scores = self.by_rank(logits, _label_rank(logits, labels), u)
+        return unless_masked(scores, logits.gather(1, labels), logits.amax(dim=1, keepdim=True))
 
     def _sorted_entries(self, ascending: Tensor, u: Tensor, tolerance: Tensor) -> Tensor:
         return ties.with_room(self.by_rank(ascending, _sorted_ranks(ascending), u), tolerance)

@@ -209,11 +209,12 @@ class ConformalModel(ShippedWrapper):
             ran = self._run(inputs, model_kwargs)
             target = self.pipeline.from_names(target, ran.output)
             refined = self.pipeline.refined(ran.output, ran.features)
+            refined = self.pipeline.for_rule(ran.output, refined)
             if (units := self.pipeline.units(ran.output)) is None:
                 cast("Any", rule).update(refined, target, region=region)
             else:
                 rows = Rows.read(refined, target)
-                units.warn_of_other_units(rows.target)
+                units.check_model_units(rows.target)
                 units.check_bounds(rows.target)
                 cast("Any", rule).update_rows(rows, region, units.targets(rows.target))
         return self

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from .._core.checks import check_rate
-from .._core.errors import NotFittedError, StaleCalibrationError, warn
+from .._core.errors import NotFittedError, StaleCalibrationError, inform
 from .._core.modules import device_of
 from .._engine.binding import Binding
 from .._engine.checkpoints import read_checkpoint, restore_model
@@ -45,7 +45,7 @@ class ShippedWrapper(Wrapper):
         cls: type[_Self], record: Record, model: nn.Module, given: dict[str, Any], **options: Any
     ) -> _Self:
         if not cls._has_rule and any(v is not None for k, v in given.items() if k != "calibrator"):
-            warn(
+            inform(
                 f"{cls.__name__} has no rule or head and no inverse_transform, so those have no "
                 f"effect. Leave them out."
             )

@@ -1,0 +1,62 @@
+"""Probabilities of exactly 0, which no rescaling can mend and one mistake makes infinitely bad."""
+
+import math
+
+import numpy as np
+from torch import Tensor
+
+from .._core.logits import with_class_axis
+from .._core.tensors import is_readable
+
+#: A logit this low is a probability of 0; masks such as ``finfo.min`` mean that too.
+ZERO = -1e30
+_BELOW_FLOOR = 0.01  # in log-odds, so that rounding never ties a zero with a tiny probability
+
+
+def is_zero(logits: Tensor, sigmoid: bool) -> Tensor:
+    """Where a class has probability 0; of logits that stand alone, where either class has."""
+    return logits.abs() >= -ZERO if sigmoid else logits <= ZERO
+
+
+def has_zeros(logits: Tensor, sigmoid: bool) -> bool:
+    """Whether :func:`is_zero` may hold anywhere, at the cost of one pass."""
+    if logits.numel() == 0:
+        return False
+    logits = logits.detach()
+    return not (float(logits.amin()) > ZERO and (not sigmoid or float(logits.amax()) < -ZERO))
+
+
+def lifted(logits: Tensor, sigmoid: bool, floor: float, *, everywhere: bool) -> Tensor:
+    """``(M, K)`` logits with each probability p raised to √(p² + floor²), which keeps their order.
+
+    Unless ``everywhere``, a row without a zero stays as it is.
+    """
+    if not everywhere and is_readable(logits) and not has_zeros(logits, sigmoid):
+        return logits
+    classes = with_class_axis(logits.reshape(-1, 1)) if sigmoid else logits
+    zero = classes <= ZERO
+    found = (classes.softmax(dim=1).square() + floor**2).log() / 2 - _BELOW_FLOOR * zero.to(
+        logits.dtype
+    )
+    if sigmoid:
+        found = (found[:, 1] - found[:, 0]).reshape(logits.shape)
+    if everywhere:
+        return found
+    return found.where(is_zero(logits, True) if sigmoid else zero.any(dim=1, keepdim=True), logits)
+
+
+def best_floor(true_log_probs: Tensor, weights: Tensor, some_logits: Tensor) -> float:
+    """The floor of least log loss, counting half a sample more whose label had probability 0.
+
+    ``some_logits`` are ``(M, K)`` typical rows, which show how much a floor adds to a row's total.
+    """
+    from scipy.optimize import minimize_scalar
+
+    true, masses = np.r_[true_log_probs.exp().cpu().numpy(), 0], np.r_[weights.cpu().numpy(), 0.5]
+    probs = some_logits.double().softmax(dim=1).cpu().numpy()
+
+    def loss(log_floor: float) -> float:
+        total = np.hypot(probs, math.exp(log_floor)).sum(axis=1).mean()
+        return float(masses @ np.log(total / np.hypot(true, math.exp(log_floor))))
+
+    return math.exp(minimize_scalar(loss, bounds=(-27, 0), method="bounded").x)
