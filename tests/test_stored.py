@@ -11,7 +11,7 @@ from .stored import BUILDERS, answer
 
 STORED = {
     version: torch.load(FIXTURES / f"format_{version}_parts.pt", weights_only=True)
-    for version in (1,)
+    for version in (1, 2)
 }
 
 
