@@ -195,3 +195,18 @@ def test_complex_numbers_are_refused():
     ):
         with pytest.raises(TypeError, match="complex"):
             action()
+
+
+@pytest.mark.parametrize("name", ["c.safetensors", "c.pt.tmp", "c.PT", "c.pt.gz"])
+def test_a_new_name_with_an_extension_is_a_file(name, tmp_path):
+    fitted("lac", rows=60).save_calibration(tmp_path / name)
+    assert (tmp_path / name).is_file()
+
+
+def test_a_calibration_never_replaces_another_kind_of_file(tmp_path):
+    wrapped, path = fitted("lac", rows=60), tmp_path / "model.pt"
+    torch.save(wrapped.model.state_dict(), path)
+    before = path.read_bytes()
+    with pytest.raises(FileExistsError, match="no calibration file"):
+        wrapped.save_calibration(path)
+    assert path.read_bytes() == before

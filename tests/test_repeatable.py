@@ -178,3 +178,14 @@ def test_a_state_of_format_1_goes_on_drawing_until_it_is_fitted_again(name):
     assert not torch.equal(rule(logits), rule(logits))
     rule.fit(logits, labels)
     assert torch.equal(rule(logits), rule(logits))
+
+
+@pytest.mark.parametrize("rule", [cp.AdaptiveConformal, cp.QuantileTracker])
+def test_on_repeated_outputs_a_stream_covers_from_the_start_with_u(rule):
+    given = []
+    for seed in range(60):
+        logits, labels = repeated(500, seed)
+        fitted = rule(cp.APS()).fit(logits[:199], labels[:199])
+        sets = fitted(logits[199:], u=torch.rand(301, generator=seeded(seed + 7)))
+        given.append(covered(sets, labels[199:]).double().mean())
+    assert_mean_between(given, 0.9, 0.901)

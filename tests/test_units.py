@@ -269,3 +269,12 @@ def test_a_map_that_mixes_values_is_refused(mixing, horizons):
     )
     with pytest.raises(ValueError, match="act on each value alone"):
         wrapped.fit([(x, x + 0.1 * torch.randn_like(x))])
+
+
+def test_targets_in_the_users_units_are_refused_for_a_weak_model_too():
+    x, noise = torch.randn(2, 600, generator=torch.Generator().manual_seed(0))
+    rule = cp.SplitConformal(cp.Residual())
+    wrapped = cp.ConformalModel(torch.nn.Identity(), rule, inverse_transform=lambda v: v * 50)
+    with pytest.raises(ValueError, match="expected in the model's units"):
+        wrapped.fit([(x, (x + 0.7 * noise) * 50)])
+    assert wrapped.fit([(x, x + 0.7 * noise)]).fitted

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -163,6 +164,11 @@ class QuantileHead(FittedModule):
         inputs, outputs = len(self.centre), len(self.spread) * len(self.quantiles)
         layers = ((inputs, _HIDDEN), (_HIDDEN,), (_HIDDEN, outputs), (outputs,))
         return {"unit": (inputs,), **dict(zip(_LAYERS, layers, strict=True))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A pickle of format 1 does not say whether its levels were given or the default.
+        usual = state["quantiles"] == _USUAL_QUANTILES
+        super().__setstate__({"_automatic": ("quantiles",) if usual else (), **state})
 
     def quantiles_for(self, side: str, alpha: float) -> tuple[float, ...]:
         """The levels to learn for a rule: those that were given, or else those that it needs."""

@@ -13,9 +13,12 @@ from .kernels import classes_last, indices_between, log_sigmoid
 from .mistaken import is_mistaken
 from .tensors import ArrayLike, as_float, is_readable, on_device_of, widen
 
+#: A logit further below the largest is a mask, such as -inf or -1e4: its class is impossible.
+MASK_GAP = 5000.0
 _RANGE_SLACK = 1e-3  # saved softmax outputs reach 1.00001
 _SUM_SLACK = 0.02  # bfloat16 rows
 _PRINTED_STEPS = (1e-2, 1e-3, 1e-4)
+_MANY_CLASSES = 20  # so many logits never all lie between 0 and 1 and sum to about 1
 _FEWEST_PROOFS = 8  # at prediction, fewer free values may sum to 1 by chance
 _LIKE_PROBABILITIES = (
     "These logits look like probabilities. If they are, convert with to_logits(probs), or pass "
@@ -174,6 +177,8 @@ def _sum_beyond_chance(values: Tensor) -> bool:
     """Whether the sums keep to 1 exactly, or at least far more closely than the values vary."""
     values = classes_last(values).float()
     spread = (values.amax(dim=0) - values.amin(dim=0)).amax()
+    if values.shape[1] >= _MANY_CLASSES:
+        return True
     return _sum_exactly(values) or bool((values.sum(dim=1) - 1).abs().mean() < 0.1 * spread - 0.01)
 
 

@@ -31,7 +31,7 @@ def damaged(problem: str) -> ValueError:
 
 def _checksum(header: Mapping[str, Any], tensors: Mapping[str, Any]) -> int | None:
     """A CRC-32 of both; None for tensors without values, as on ``meta`` or during an export."""
-    if any(type(tensor) is not Tensor or tensor.is_meta for tensor in tensors.values()):
+    if any(type(t) not in (Tensor, torch.nn.Parameter) or t.is_meta for t in tensors.values()):
         return None
     entries = {key: value for key, value in header.items() if key != "checksum"}
     # A pickled part of the user's own may hold values that JSON has no form for.

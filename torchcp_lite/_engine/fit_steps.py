@@ -12,7 +12,7 @@ from .._core.class_names import count_problem
 from .._core.errors import CalibrationWarning, NoRowsError
 from .._core.logits import check_not_probabilities, check_probabilities
 from .._core.rows import Rows, RowStatistics
-from ..conformal.base import TRANSFORMED
+from ..conformal.base import IMPOSSIBLE, TRANSFORMED, warn_if_impossible
 from .drift import fit_monitor, with_drift_statistics
 from .pipeline import POINT, Pipeline
 from .positions import extent, with_positions
@@ -128,6 +128,10 @@ def calibrate(pipeline: Pipeline, statistics: RowStatistics) -> None:
         }
     if pipeline.rule is not None:
         pipeline.rule.calibrate(statistics)
+    if (rule := pipeline.rule) is not None and rule.answer_key is None:
+        lifted = {} if pipeline.calibrator is None else pipeline.calibrator.fit_metadata
+        if lifted.get("labels_at_zero", 0) > rule.alpha:  # the rule has seen only the floor
+            warn_if_impossible(torch.tensor(IMPOSSIBLE, device="cpu"), rule.alpha)
 
 
 def dry_run(pipeline: Pipeline, rows: Rows) -> None:

@@ -119,13 +119,19 @@ class Units(NamedTuple):
         if int(counted.sum()) >= _FEWEST_ROWS:
             own, other = ((values - m)[counted].abs() for m in (middle, self.mapped(middle)))
             # On skewed targets, any map that shrinks a mean gains by the median alone.
-            if other.median() < own.median() / 2 and other.norm() < 0.8 * own.norm():
+            nearer = other.norm() < 0.8 * own.norm()
+            moved = (self.mapped(middle) - middle)[counted].norm()
+            far = moved > 2 * (middle - middle.mean(dim=0))[counted].norm()
+            # A weak model gains little, but a map that moves it this far gains nothing by chance.
+            plain = bool(far and other.median() < 0.8 * own.median())
+            if nearer and (plain or other.median() < own.median() / 2):
                 refuse_or_warn(
                     "The targets are far nearer to the transformed predictions than to the model's "
                     "own, but are expected in the model's units, as in training; the guarantee is "
                     "false otherwise. If they are in yours, convert them in a batch_fn; or leave "
                     "inverse_transform out, and apply it in an output_fn.",
-                    sure=bool(other.norm() < own.norm() / 2 or other.median() < own.median() / 4),
+                    sure=plain
+                    or bool(other.norm() < own.norm() / 2 or other.median() < own.median() / 4),
                 )
 
     def inspect(self, target: Tensor) -> dict[str, Any]:

@@ -38,6 +38,7 @@ _FLOOR_WITHOUT_FIT = 1e-12
 _FLOOR_POSITIONS = 200_000  # more would cost time and change nothing
 # A calibrated model is right on all samples with probability exp(-their total log loss).
 _SURPRISING_LOSS = 5.0
+_CLEARLY_WORSE = 1.05  # times the model's own log loss, on the very samples of the fit
 
 
 class Calibrator(FittedModule, ABC):
@@ -56,6 +57,8 @@ class Calibrator(FittedModule, ABC):
     learn_share = 0.5
     #: From how many samples on it leaves the model unchanged, where they have nothing to teach.
     _unchanged_from: float = math.inf
+    #: Up to how many mistakes for each class its smoothing may outweigh what the samples show.
+    _smoothing_mistakes = 0
     #: Whether it can learn from any increasing score, such as a similarity between 0 and 1.
     _takes_any_scale = False
 
@@ -141,7 +144,7 @@ class Calibrator(FittedModule, ABC):
                 "Got no rows to learn from: every target is ignore_index or has a weight of 0."
             )
         with self.transaction():
-            self.fit_checked(data)
+            self.fit_checked(zeros.with_masks_as_zeros(data))
             suspects = probability_rows(values.detach(), self.multilabel)
             self.fit_metadata["suspect_share"] = suspect_share(suspects)
             if self.learns and (label := _only_label(data)) is not None:
@@ -171,11 +174,14 @@ class Calibrator(FittedModule, ABC):
             return self.learn(data)
         if _only_label(data) is not None:
             return self._keep_unchanged(data)
-        if not _is_always_right(data):
+        most = self._smoothing_mistakes * max(2, data.classes)
+        if (mistakes := _count_mistakes(data, most)) > most:
             return self.learn(data)
-        if (own_loss := _total_log_loss(data, None)) >= _SURPRISING_LOSS:
+        if (own_loss := _total_log_loss(data, None)) >= _SURPRISING_LOSS or mistakes:
             self.learn(data)
-            if _total_log_loss(data, self.transform) < own_loss:
+            if _total_log_loss(data, self.transform) < own_loss * (
+                _CLEARLY_WORSE if mistakes else 1
+            ):
                 return None
         return self._keep_unchanged(data)
 
@@ -190,7 +196,8 @@ class Calibrator(FittedModule, ABC):
         if not zeros.has_zeros(data.values, data.sigmoid):
             return unseen
         data = data.sample(_FLOOR_POSITIONS)
-        found = {"zeros_never_true": bool((true_log_probs(data, None)[0] > zeros.ZERO).all())}
+        share = float((true_log_probs(data, None)[0] <= zeros.ZERO).double().mean())
+        found = {"zeros_never_true": share == 0, "labels_at_zero": share}
         if not any(zeros.has_zeros(self._unlifted(b.values), data.sigmoid) for b in data.blocks()):
             return unseen | found
         few = data.sample(max(1, _FLOOR_POSITIONS // data.classes))
@@ -252,11 +259,14 @@ def _only_label(data: Labelled) -> int | None:
     return seen.pop()
 
 
-def _is_always_right(data: Labelled) -> bool:
+def _count_mistakes(data: Labelled, most: int) -> int:
+    """How many labels are not the top class; the count stops once it is past ``most``."""
+    count = 0
     for block in data.pooled().blocks():
-        if (class_gaps(block).values.gather(1, block.labels[:, None]) < 0).any():
-            return False
-    return True
+        count += int((class_gaps(block).values.gather(1, block.labels[:, None]) < 0).sum())
+        if count > most:
+            break
+    return count
 
 
 def true_log_probs(

@@ -73,7 +73,10 @@ class IsotonicCalibration(StepFit):
             return (level + _OUTER_SLOPE * beyond.sign() * beyond.abs().log1p()).T
         if not self.multilabel and level.shape[0] > 1:  # all zero: uniform, once renormalised
             level = level.masked_fill(level.sum(dim=0, keepdim=True) == 0, 0.5)
-        return (level.log() - (-level).log1p()).T
+        found = (level.log() - (-level).log1p()).T
+        if odds.dtype == torch.float64:
+            return found
+        return found.where(found.isinf(), found.clamp(max=_SUREST))
 
 
 def _steps(column: Tally) -> tuple[Floats, Floats]:

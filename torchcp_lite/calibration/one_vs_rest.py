@@ -98,6 +98,7 @@ class OneAgainstRest(Calibrator):
     """
 
     _unchanged_from: float = 0
+    _smoothing_mistakes = 3
     _takes_any_scale = True
     #: How many positives, and negatives, earn a class a map of its own.
     _plenty = 50

@@ -1,11 +1,13 @@
 """Probabilities of exactly 0, which no rescaling can mend and one mistake makes infinitely bad."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
-from .._core.logits import with_class_axis
+from .._core.labelled import Labelled
+from .._core.logits import MASK_GAP, with_class_axis
 from .._core.tensors import is_readable
 
 #: A logit this low is a probability of 0; masks such as ``finfo.min`` mean that too.
@@ -24,6 +26,30 @@ def has_zeros(logits: Tensor, sigmoid: bool) -> bool:
         return False
     logits = logits.detach()
     return not (float(logits.amin()) > ZERO and (not sigmoid or float(logits.amax()) < -ZERO))
+
+
+def with_masks_as_zeros(data: Labelled) -> Labelled:
+    """The data with infinity for a finite mask such as -1e4, if a label lies under one.
+
+    That label's loss would otherwise outweigh all the others.
+    """
+    values, labels = data.values, data.labels
+    if data.sigmoid:
+        if max(abs(float(end)) for end in values.aminmax()) <= MASK_GAP:
+            return data
+        true = values * (2 * labels.reshape(values.shape).to(values.dtype) - 1)
+    else:
+        true = values.gather(1, labels.long().clamp(0, data.classes - 1)[:, None])
+    if data.ignore_index is not None:
+        true = true.masked_fill(labels.reshape(true.shape) == data.ignore_index, 0)
+    if float(true.nan_to_num(neginf=0).amin()) >= -MASK_GAP:
+        return data
+    masked = (values.abs() if data.sigmoid else -values) > MASK_GAP
+    ordinary = values.abs() < MASK_GAP / 10
+    # Logits that are merely large fill the range between the two.
+    if not ((masked | ordinary).all() and ordinary.any(dim=1).float().mean() > 0.5):
+        return data
+    return replace(data, values=values.where(~masked, values * math.inf))
 
 
 def lifted(logits: Tensor, sigmoid: bool, floor: float, *, everywhere: bool) -> Tensor:

@@ -306,6 +306,5 @@ def warn_if_impossible(thresholds: Tensor, alpha: float) -> None:
     if (thresholds >= IMPOSSIBLE).any():
         warn(
             f"The model gives so many calibration labels a probability of 0 (a logit of -inf) that "
-            f"only full sets reach alpha={alpha}. Check any masking of the logits, raise alpha, or "
-            "put a calibrator first, which lifts zeros."
+            f"only full sets reach alpha={alpha}. Check any masking of the logits, or raise alpha."
         )

@@ -15,7 +15,7 @@ from .._core.regions import as_intervals, as_sets, interval_targets, per_row
 from .._core.rows import Rows, RowStatistics
 from .._core.tensors import ArrayLike, on_device_of
 from ..scores import RegressionScore, Score, SetScore
-from .base import TRANSFORMED, Rule
+from .base import FOR_U, TRANSFORMED, Rule
 
 _Self = TypeVar("_Self", bound="StreamRule")
 
@@ -62,12 +62,22 @@ class StreamRule(Rule):
     def _summarise(self, rows: Rows) -> dict[str, Tensor]:
         self._refuse_dense(rows.output)
         self._refuse_options(groups=rows.groups, weights=rows.weights)
-        return {"scores": self._scores(rows)}
+        if not self.score.randomized:
+            return {"scores": self._scores(rows)}
+        own, independent = self._scores(rows, both_draws=True).unbind(dim=-1)
+        return {"scores": own, "scores" + FOR_U: independent}
 
     def _calibrate(self, statistics: RowStatistics) -> None:
-        self._keep(statistics["scores"])
         self._note_impossible(statistics["scores"])
-        self._start(statistics["scores"])
+        starts = []
+        for name in ["scores" + FOR_U] * self.score.randomized + ["scores"]:
+            self._keep(statistics[name])
+            self._start(statistics[name])
+            starts.append(self.thresholds)
+        if self.score.randomized:
+            # Where outputs repeat, a caller's draws need another threshold than their own do.
+            shifts = (starts[0] - starts[1]).nan_to_num(0, 0, 0)
+            self.fit_metadata["shift" + FOR_U] = float(shifts.max())
         self.fit_metadata = {**self.fit_metadata, "seen": int(statistics.index[-1]) + 1}
 
     def _keep(self, scores: Tensor) -> None:
@@ -145,4 +155,7 @@ class StreamRule(Rule):
         self._refuse_options(groups=groups, weights=weights, alpha=alpha)
         values = self._read(output)
         self._refuse_dense(values)
-        return on_device_of(output, self._region(values, self._in_force(), u))
+        thresholds = self._in_force()
+        if u is not None:
+            thresholds = thresholds + self.fit_metadata.get("shift" + FOR_U, 0.0)
+        return on_device_of(output, self._region(values, thresholds, u))

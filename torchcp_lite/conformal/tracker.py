@@ -12,6 +12,7 @@ from .._core.rank import conformal_rank, exact
 from .._core.regions import per_row
 from ..scores import Score
 from .base import IMPOSSIBLE
+from .quantiles import plain_rank
 from .stream import StreamRule
 
 _CEILING = 1.5  # sizes of the scores; the usual jitter of the threshold stays below it
@@ -75,6 +76,8 @@ class QuantileTracker(StreamRule):
         for column in per_row(scores).T:
             known = column[~column.isnan()].sort().values.tolist()
             rank = conformal_rank(len(known), exact(self.alpha) / self.score.tails)
+            if not known:
+                plain_rank(0, self.alpha, self.score.tails)  # warns of too few rows
             quantiles += known[rank - 1 : rank]
             found, finite = known[rank - 1] if rank <= len(known) else math.inf, self._finite(known)
             thresholds.append(min(max(found, finite[0]), finite[-1]))

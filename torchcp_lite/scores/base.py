@@ -12,6 +12,7 @@ from .._core.checks import all_finite
 from .._core.kernels import classes_last, classes_second, for_reducing, map_rows
 from .._core.labels import class_labels
 from .._core.logits import (
+    MASK_GAP,
     check_has_rows,
     check_logits,
     check_not_probabilities,
@@ -26,7 +27,7 @@ from .._core.state import FittedModule
 from .._core.tensors import ArrayLike, as_tensor, is_readable, on_device_of, viewed, widen
 from .._core.ties import with_room
 from ..tasks import Task, classification
-from .kernels import MASK_GAP, Kernel, RankedKernel, undefined_rows
+from .kernels import Kernel, RankedKernel, undefined_rows
 
 
 class Score(FittedModule, ABC):

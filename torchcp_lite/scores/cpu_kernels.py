@@ -17,11 +17,11 @@ from torch import Tensor
 
 from .._core import ties
 from .._core.kernels import LOG2_E, by_row, for_reducing, not_below, sort_rows, top_two
+from .._core.logits import MASK_GAP
 from .._core.randomness import draw_from_gap
 from .._core.tensors import is_readable, viewed
 from .kernels import (
     FLOAT32_TRUSTED,
-    MASK_GAP,
     APSKernel,
     LACKernel,
     float32_odds,

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._core import ties
 from .._core.kernels import LOG2_E, for_reducing, not_below, search_sorted, sort_rows
+from .._core.logits import MASK_GAP
 from .._core.randomness import draw_from_gap
 from .._core.tensors import is_readable, is_tracing
 
@@ -22,8 +23,6 @@ Formula = Callable[[Tensor, Tensor], Tensor]
 
 _FLOAT32_FLOOR = -120.0  # exp2 of less is subnormal, and slow
 FLOAT32_TRUSTED = 1e-22  # sums above this do not feel that floor
-#: A logit further below the largest is a mask, such as -inf or -1e4: its class is impossible.
-MASK_GAP = 5000.0
 
 
 def unless_masked(scores: Tensor, logits: Tensor, top: Tensor | None = None) -> Tensor:

@@ -1,7 +1,9 @@
 """A fitted wrapper to and from files: checkpoints, calibration files and ONNX."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -33,8 +35,8 @@ from .wrapper import Wrapper
 
 _Self = TypeVar("_Self", bound="ShippedWrapper")
 _FILE_NAME = "calibration.pt"
-# Any other ending may be part of a model's name, as in "Qwen2.5-7B" or "whisper-tiny.en".
-_FILE_ENDINGS = (".pt", ".pth", ".bin", ".ckpt", ".pkl", ".cal", ".calib", ".calibration", ".dat")
+# Other endings may be part of a model's name, as in "Qwen2.5-7B" or "whisper-tiny.en".
+_FILE_ENDING = re.compile(r"[^/]\.(pt|gz|[a-z]{3,})$", re.IGNORECASE)
 
 
 class ShippedWrapper(Wrapper):
@@ -141,7 +143,8 @@ class ShippedWrapper(Wrapper):
         record = make_record(self.pipeline, identity)
         if name := self.inner or self.pipeline.fit_metadata.get("submodule"):
             record["inner"] = describe_inner(self.model, name, identity, self.pipeline)
-        write_file(_calibration_file(path), lambda file: torch.save(record, file))
+        _refuse_other_file(target := _calibration_file(path))
+        write_file(target, lambda file: torch.save(record, file))
 
     @classmethod
     def load_calibration(
@@ -212,9 +215,22 @@ class ShippedWrapper(Wrapper):
 
 def _calibration_file(path: Path) -> Path:
     (files, name), text = locate(path), os.fspath(path)
-    named_as_file = text.lower().endswith(_FILE_ENDINGS)
+    named_as_file = _FILE_ENDING.search(text)
     is_file = not files.isdir(name) if named_as_file else files.isfile(name)
     return path if is_file else f"{text.rstrip('/')}/{_FILE_NAME}"
+
+
+def _refuse_other_file(path: Path) -> None:
+    files, name = locate(path)
+    if not (files.isfile(name) and files.size(name)):
+        return
+    with suppress(ValueError):
+        if isinstance(found := read_file(path, weights_only=True), Mapping) and "format" in found:
+            return
+    raise FileExistsError(
+        f"{os.fspath(path)} exists and is no calibration file, so it would be lost. Give another "
+        "name or a folder, or delete it first."
+    )
 
 
 def _read_calibration(path: Path, conformal: bool) -> Record:
