@@ -20,11 +20,6 @@ from .test_styles import NEW, TRUTH, X, Y, in_batches, pasted, right_sets
 from .test_wrappers import conformal
 
 
-def ours(caught):
-    (warning,) = (w for w in caught if w.category is cp.CalibrationWarning)
-    return str(warning.message)
-
-
 def run_regressor(loss):
     steps = {"test_step": lambda self, batch, index: loss(self, *batch)}
     model, (x, y) = type("Stepping", (Regressor,), steps)(), line_rows(64, 0)
@@ -41,33 +36,21 @@ def both_units(self, x, y):
 
 
 @pytest.mark.parametrize(
-    ("loss", "inverse"),
+    ("loss", "cause"),
     [
-        (lambda m, x, y: F.mse_loss(m(x)[:, 0], (y - 2) / m.scale), lambda z, x: 7 * z + 2),
-        (lambda m, x, y: F.mse_loss(m(x), (3 * y).log1p()[:, None]), lambda z, x: z.expm1() / 3),
-        (lambda m, x, y: F.mse_loss(m(x)[:, 0], y - x[:, 2]), lambda z, x: z + x[:, 2]),
-        (both_units, lambda z, x: 7 * z + 2),
-        (lambda m, x, y: F.mse_loss(m(x).view_as(y) * 5, y), lambda z, x: 5 * z),
-        (lambda m, x, y: F.mse_loss(m(x)[:, 0].clamp(min=4), y), lambda z, x: z.clamp(min=4)),
+        (lambda m, x, y: F.mse_loss(m(x)[:, 0], (y - 2) / m.scale), r"target \(sub, div\)"),
+        (lambda m, x, y: F.mse_loss(m(x), (3 * y).log1p()[:, None]), r"target \(mul, log1p\)"),
+        (lambda m, x, y: F.mse_loss(m(x)[:, 0], y - x[:, 2]), r"target \(sub\)"),
+        (lambda m, x, y: F.mse_loss(m(x), m.scaler(y[:, None])), r"target \(self.scaler\)"),
+        (lambda m, x, y: F.mse_loss(m(x)[:, 0], y - y.mean()), r"target \(sub\)"),
+        (both_units, "computes more.*mul, add"),
+        (lambda m, x, y: F.mse_loss(m(x).view_as(y) * 5, y), "computes more.*mul"),
+        (lambda m, x, y: F.mse_loss(m(x)[:, 0].clamp(min=4), y), "computes more.*clamp"),
+        (lambda m, x, y: F.mse_loss(m(x / x.max().item())[:, 0], y), "prepares the input"),
     ],
 )
-def test_a_step_in_other_units_gets_the_way_back(loss, inverse):
-    with pytest.warns(cp.CalibrationWarning) as caught:
-        model, x = run_regressor(loss)
-    found = pasted(ours(caught), "output_fn")(model, x)
-    torch.testing.assert_close(found.flatten(), inverse(model(x)[:, 0], x))
-
-
-@pytest.mark.parametrize(
-    "loss",
-    [
-        lambda m, x, y: F.mse_loss(m(x), m.scaler(y[:, None])),
-        lambda m, x, y: F.mse_loss(m(x)[:, 0], y - y.mean()),
-        lambda m, x, y: F.mse_loss(m(x / x.max().item())[:, 0], y),
-    ],
-)
-def test_what_cannot_be_written_gets_an_outline(loss):
-    with pytest.warns(cp.CalibrationWarning, match="the step's own lines"):
+def test_a_step_in_other_units_is_named_as_the_cause(loss, cause):
+    with pytest.warns(cp.CalibrationWarning, match=f"(?s){cause}.*def output_fn"):
         run_regressor(loss)
 
 

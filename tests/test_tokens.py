@@ -469,7 +469,7 @@ def test_a_step_that_changes_the_logits_is_still_noticed():
 
     data = batches(sequences("tagger", 16))
     callback = ConformalCallback(risk(), dataloader=data, class_axis=-1)
-    with pytest.warns(cp.CalibrationWarning, match=r"(?s)computes more.*/ 3"):
+    with pytest.warns(cp.CalibrationWarning, match=r"computes more from that \(div\)"):
         quiet_trainer(callback).test(Rescaled("tagger"), batches(sequences("tagger", 8)))
 
 

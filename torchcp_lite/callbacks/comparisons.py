@@ -1,23 +1,14 @@
 """Where a recorded step sets a prediction against the batch's truth, and in which units."""
 
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
-
-import torch
+from collections.abc import Collection
+from typing import NamedTuple
 
 from .recording import Operation, Recording, Value, history
 
-#: What changes a target's units, and what undoes it where that can be written.
-_INVERSES: dict[str, Callable[..., Any] | None] = {
-    **dict.fromkeys(("add", "radd", "iadd"), torch.sub),
-    **dict.fromkeys(("sub", "isub"), torch.add),
-    **dict.fromkeys(("mul", "rmul", "imul"), torch.div),
-    **dict.fromkeys(("div", "idiv", "truediv", "itruediv"), torch.mul),
-    "log": torch.exp,
-    "log1p": torch.expm1,
-    "sqrt": torch.square,
-    "asinh": torch.sinh,
-    **dict.fromkeys(("log2", "log10", "pow", "rsub")),
+#: The operations that change a target's units.
+_CONVERSIONS = {
+    *("add", "radd", "iadd", "sub", "rsub", "isub", "mul", "rmul", "imul", "pow"),
+    *("div", "idiv", "truediv", "itruediv", "log", "log1p", "log2", "log10", "sqrt", "asinh"),
 }
 
 
@@ -26,26 +17,13 @@ class Comparison(NamedTuple):
 
     prediction: Value
     path: str
-    #: Each operation, with its argument that came from the entry.
-    conversions: list[tuple[Operation, Value]]
-
-    def in_target_units(self) -> Value | None:
-        """The prediction with the conversions undone, if they all can be."""
-        value = self.prediction
-        for operation, truth in reversed(self.conversions):
-            inverse = _INVERSES.get(operation.name)
-            commutes = inverse in (torch.sub, torch.div)
-            if inverse is None or operation.kwargs or not (commutes or operation.args[0] is truth):
-                return None
-            others = [argument for argument in operation.args if argument is not truth]
-            parents = [value, *(other for other in others if isinstance(other, Value))]
-            value = Value("", Operation(inverse, (value, *others), {}, parents), predicted=True)
-        return value
+    #: The names of the operations that changed them.
+    conversions: list[str]
 
 
 def comparisons(recording: Recording, paths: Collection[str]) -> list[Comparison]:
     """In the step's order, for the entries of the batch at ``paths``."""
-    truths: dict[Value, tuple[str, list[tuple[Operation, Value]]]] = {
+    truths: dict[Value, tuple[str, list[str]]] = {
         entry: (entry.path, []) for entry in recording.entries if entry.path in paths
     }
     found: list[Comparison] = []
@@ -58,14 +36,14 @@ def comparisons(recording: Recording, paths: Collection[str]) -> list[Comparison
         predicted = [parent for parent in operation.parents if parent.predicted]
         found += [Comparison(p, path, conversions) for p in predicted if p not in truths]
         if not predicted and _converts(recording, operation):
-            conversions = [*conversions, (operation, truth)]
+            conversions = [*conversions, operation.name]
         truths |= dict.fromkeys(operation.results, (path, conversions))
     return found
 
 
 def _converts(recording: Recording, operation: Operation) -> bool:
     if not isinstance(operation.function, str):
-        return operation.name in _INVERSES
+        return operation.name in _CONVERSIONS
     # A scaler keeps its statistics in buffers.
     return next(recording.module.get_submodule(operation.function).buffers(), None) is not None
 

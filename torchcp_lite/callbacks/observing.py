@@ -289,9 +289,7 @@ class ObservingCallback(PipelineCallback):
         if reading is not None:
             message = f"The callback reads {batch.in_words()}. But {step} {reading}"
         else:
-            with trainer.precision_plugin.forward_context():
-                advice = check.advice(step, outputs.reader.unpack.inputs.positional)
-            message = f"The callback calibrates what {called} gives, but {advice}"
+            message = f"The callback calibrates what {called} gives, but {check.advice(step)}"
         _WARNED.add(module)
         if trainer.is_global_zero:
             warn(message)
@@ -313,11 +311,7 @@ class ObservingCallback(PipelineCallback):
     def _learn_submodule(self, module: LightningModule, recording: Recording, step: str) -> None:
         check = self._first_check(recording, Unpacker(None, self.batch_fn))
         self._submodule = None if check is None else check.sole_submodule()
-        advice = (
-            check and check.advice(step, [], trained=step == "training_step")
-            if self._submodule is None
-            else None
-        )
+        advice = check and check.advice(step) if self._submodule is None else None
         if advice and isinstance(self._run.postponed, NoForwardError):
             raise ValueError(f"{type(module).__name__} has no forward, and {advice}")
 
@@ -330,8 +324,7 @@ class ObservingCallback(PipelineCallback):
         reading = self._other_reading(recording, check.batch if check else None)
         advice = reading and f"{step} {reading}"
         if advice is None and check and check.differs_from_one_call():
-            with trainer.precision_plugin.forward_context():
-                advice = check.advice(step, outputs.reader.unpack.inputs.positional)
+            advice = check.advice(step)
         if advice:
             # Without the error's own suggestion, which was made without a look at the step.
             cause = re.split(r" Pass an? (?:batch|output)_fn", str(error))[0]

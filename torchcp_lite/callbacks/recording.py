@@ -68,9 +68,8 @@ class Recording(TorchFunctionMode):
             if not isinstance(item, int | float | str | None)
         }
         self.entries = [value for _, value in self._known.values()]
-        #: The paths of the entries that any operation got, and the floats that any gave.
+        #: The paths of the entries that any operation got.
         self.touched: set[str] = set()
-        self.numbers: set[float] = set()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -100,9 +99,7 @@ class Recording(TorchFunctionMode):
             operation = Operation(function, known_args, known_kwargs, parents, is_network)
             self.touched |= {parent.path for parent in parents if parent.operation is None}
             result = call(*args, **kwargs)
-            if parents and isinstance(result, float):
-                self.numbers.add(result)
-            _drop_template(operation, result)
+            _drop_template(operation)
             self._add(operation, args[0] if operation.name == "setitem" else result)
         finally:
             self._inside -= 1
@@ -129,16 +126,11 @@ class Recording(TorchFunctionMode):
             self.operations.append(operation)
 
 
-def _drop_template(operation: Operation, result: Any) -> None:
-    """``output.view_as(y)`` owes nothing to ``y``, so say it without."""
-    first, *others = operation.args or [None]
-    if isinstance(first, Value) and len(others) == 1 and isinstance(others[0], Value):
-        if operation.name in ("view_as", "reshape_as"):
-            operation.function, operation.args = Tensor.reshape, (first, -1, *result.shape[1:])
-            operation.parents = [first]
-        elif operation.name in ("type_as", "to"):
-            operation.function, operation.args = Tensor.to, (first, result.dtype)
-            operation.parents = [first]
+def _drop_template(operation: Operation) -> None:
+    """Forget ``y`` as a source of ``output.view_as(y)``, whose values owe nothing to it."""
+    first = next(iter(operation.args), None)
+    if isinstance(first, Value) and operation.name in ("view_as", "reshape_as", "type_as", "to"):
+        operation.parents = [first]
 
 
 def history(value: Value) -> list[Value]:

@@ -1,35 +1,27 @@
 """Comparing a recorded step with the callback's own call, and advising where they differ."""
 
-import textwrap
-from contextlib import suppress
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from .._core.fsdp import sharded_modules
 from .._core.kernels import classes_last
-from .._core.logits import is_sigmoid
-from .._core.randomness import isolated_generators
-from .._engine.batches import Batch, copied, map_movable, named_tensors, named_values
-from .._engine.network import Network
+from .._engine.batches import Batch, named_tensors
 from .._engine.pipeline import Pipeline
-from .agreement import agrees, cause, main_prediction, network_calls, same_prediction
+from .agreement import agrees, cause, main_prediction, network_calls
 from .comparisons import Comparison, comparisons, endings
 from .recording import Recording, Value, history
-from .step_code import StepCode, compiled
 
-_TEMPLATE = """def output_fn(model, *inputs, **kwargs):
-    ...  # the step's own lines, up to the prediction"""
+_PASS_OUTPUT_FN = """pass an output_fn to the callback and to from_checkpoint:
+
+    def output_fn(model, *inputs, **kwargs):
+        ...  # the step's own lines, up to the prediction"""
 
 
 class StepCheck:
     """``batch`` is a reading of ``raw``, a copy of the step's batch from before the step."""
 
     def __init__(self, recording: Recording, raw: Any, batch: Batch, pipeline: Pipeline) -> None:
-        self.module, self.batch, self.pipeline = recording.module, batch, pipeline
-        self.recording = recording
-        self.paths = {id(item): path for path, item in named_values(raw, "batch")}
+        self.batch, self.pipeline = batch, pipeline
         leaves = dict(named_tensors(raw, "batch"))
         inputs = {id(tensor) for _, tensor in named_tensors((batch.args, batch.kwargs), "")}
         targets = {path for path, tensor in leaves.items() if tensor is batch.target}
@@ -76,87 +68,26 @@ class StepCheck:
         calls = [] if self.prediction is None else network_calls(self.prediction)
         return str(calls[0].function) or None if len(calls) == 1 else None
 
-    def advice(self, step: str, names: list[str], *, trained: bool = False) -> str | None:
-        """The cause, and what to paste. ``names`` are those of the model's positional inputs."""
+    def advice(self, step: str) -> str | None:
+        """Say how the step's prediction differs from the callback's, and what to do about it."""
         if self.prediction is None:
             return None
-        if self.converted is not None and self.pipeline.inverse_transform is not None:
+        if self.converted is None:
+            return (
+                f"{step} {cause(self.prediction)}. To calibrate the predictor that it measures, "
+                f"move that into forward, or {_PASS_OUTPUT_FN}"
+            )
+        if self.pipeline.inverse_transform is not None:
             return (
                 f"{step} converts the target before it compares them, and inverse_transform "
                 "expects targets in the model's units. Pass a batch_fn that returns the inputs and "
                 "the target converted in the same way."
             )
-        source = _TEMPLATE
-        # Whatever the step does, the warning must still come.
-        with suppress(Exception), isolated_generators(), torch.no_grad():
-            source = self._source(self.prediction, names, verify=not trained)
-        problem = (
-            f"{cause(self.prediction)}. To calibrate the predictor that it measures, move that"
-        )
-        if self.converted is not None:
-            names = [operation.name for operation, _ in self.converted.conversions]
-            problem = (
-                f"compares that with a converted target ({', '.join(names)}). For intervals in "
-                "the target's units, move the inverse"
-            )
+        conversions = ", ".join(self.converted.conversions)
         return (
-            f"{step} {problem} into forward, or pass this output_fn to the callback and to "
-            "from_checkpoint:\n\n" + textwrap.indent(source, "    ")
+            f"{step} compares that with a converted target ({conversions}). For intervals in the "
+            f"target's units, move the inverse into forward, or {_PASS_OUTPUT_FN}"
         )
-
-    def _source(self, prediction: Value, names: list[str], verify: bool) -> str:
-        batch, task, seen = self.batch, self.pipeline.task, prediction.tensor
-        assert seen is not None
-        names = [*names, *(f"x{place or ''}" for place in range(len(names), len(batch.args)))]
-        arguments = {**dict(zip(names, batch.args, strict=False)), **batch.kwargs}
-        within = [pair for name, value in arguments.items() for pair in named_values(value, name)]
-        inputs = {self.paths[id(item)]: name for name, item in within if id(item) in self.paths}
-        first = next(name for name, item in within if isinstance(item, Tensor))
-        code = StepCode(self.recording, inputs, first, len(seen))
-        can_run = not sharded_modules(self.module.modules())  # other ranks would not join in
-        if self.converted is not None:
-            undone = self.converted.in_target_units()
-            if undone is None:
-                return _TEMPLATE
-            source = code.write(undone, list(arguments), "")
-            if not can_run:
-                return source
-            given = copied((batch.args, batch.kwargs))
-            output = Network(self.module, compiled(source)).call(*given)
-            return source if output.numel() == seen.numel() == batch.target.numel() else _TEMPLATE
-        source = code.write(prediction, list(arguments), self._ending(seen))
-
-        def shorter(value: Any) -> Any:
-            whole = not isinstance(value, Tensor) or value.shape[:1] != seen.shape[:1]
-            return value if whole else value[1:]
-
-        tensors_only = all(isinstance(value, Tensor) for value in arguments.values())
-        for cut in (False, True)[: (verify and can_run) * (1 + (tensors_only and len(seen) > 2))]:
-            given = map_movable(copied((batch.args, batch.kwargs)), shorter if cut else lambda x: x)
-            output = self.pipeline.read(Network(self.module, compiled(source)).call(*given))
-            logits = self._as_in_step(self.pipeline.from_model_layout(output))
-            if not same_prediction(seen[cut:], logits, task):
-                return _TEMPLATE
-        return source
-
-    def _ending(self, seen: Tensor) -> str:
-        """What turns the step's prediction into logits or probabilities, as is expected."""
-        task = self.pipeline.task
-        if task.regression:
-            return ""
-        axis, seen = self.pipeline.class_axis, self.pipeline.from_model_layout(seen)
-        sigmoid = is_sigmoid(seen, task.multilabel)
-        probs = bool(((seen >= 0) & (seen <= 1)).all())
-        if sigmoid:  # single logits may lie there by chance, so see where they came from
-            assert self.prediction is not None
-            probs = probs and "sigmoid" in cause(self.prediction)
-        else:
-            probs = probs and bool(((seen.float().sum(dim=1) - 1).abs() < 0.02).all())
-        if probs != self.pipeline.from_logits:
-            return ""
-        if probs:
-            return ".logit()" if sigmoid else ".log()"
-        return ".sigmoid()" if sigmoid else f".softmax({axis})"
 
 
 def _summarised(end: Value, size: int) -> list[Value]:
