@@ -444,7 +444,7 @@ BATCHES = {
     "graph by attribute": (one, Graph, Graph),
 }
 
-#: These must be asked about, and the suggestion must then serve.
+#: These must be asked about, and their entry in ``BATCH_FNS`` must then serve.
 UNCLEAR = {
     "target in a pair": (one, lambda x, y: (x, (y, None)), lambda x: x),
     "target in a mapping": (one, lambda x, y: (x, {"boxes": x, "labels": y}), lambda x: (x,)),
@@ -463,4 +463,27 @@ UNCLEAR = {
     ),
     "row numbers second": (one, lambda x, y: (x, ids(x), y), lambda x: (x, ids(x))),
     "weights": (one, lambda x, y: {"x": x, "y": y, "weights": x[:, 0]}, lambda x: {"x": x}),
+}
+
+
+def by_place(batch, target):
+    """The first entry, and what ``target`` takes from a batch that has labels."""
+    if isinstance(batch, torch.Tensor):
+        return batch, None
+    try:
+        return batch[0], target(batch)
+    except IndexError:
+        return batch[0], None
+
+
+BATCH_FNS = {
+    "target in a pair": lambda b: by_place(b, lambda b: b[1][0]),
+    "target in a mapping": lambda b: by_place(b, lambda b: b[1]["labels"]),
+    "input after the target": lambda b: ((b[0], b[-1]), b[1] if len(b) == 3 else None),
+    "unknown target": lambda b: (b["image"], b.get("diagnosis")),
+    "two fit": lambda b: (b["a"], b.get("label")),
+    "other names": lambda b: ((b["left"], b["right"]), b.get("label")),
+    "mask by another name": lambda b: ({"x": b["x"], "mask": b["attention"]}, b.get("label")),
+    "row numbers second": lambda b: by_place(b, lambda b: b[2]),
+    "weights": lambda b: (b["x"], b.get("y")),
 }

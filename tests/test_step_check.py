@@ -16,7 +16,7 @@ from . import styles
 from .data import loader
 from .modules import Data, Regressor, line_rows, quiet_trainer
 from .test_callbacks import lac
-from .test_styles import NEW, TRUTH, X, Y, in_batches, pasted, right_sets
+from .test_styles import NEW, TRUTH, X, Y, in_batches, right_sets
 from .test_wrappers import conformal
 
 
@@ -111,14 +111,35 @@ MISREAD = {
 }
 
 
+#: What the message must say, and the ``batch_fn`` that follows from it.
+READINGS = {
+    "a group second": ("[0] as input and batch[2]", lambda b: styles.by_place(b, lambda b: b[2])),
+    "the label first": (
+        "[1] as input and batch[0]",
+        lambda b: (b, None) if torch.is_tensor(b) else (b[1], b[0]),
+    ),
+    "an id first": ("[1] as input and batch[2]", lambda b: (b[1], b[2] if len(b) == 3 else None)),
+    "an input last": (
+        "[0], batch[2] as input and batch[1]",
+        styles.BATCH_FNS["input after the target"],
+    ),
+    "the target first, by another name": (
+        "['image'] as input and batch['mask']",
+        lambda b: (b["image"], b.get("mask")),
+    ),
+}
+
+
 @pytest.mark.parametrize("name", MISREAD)
-def test_a_step_that_reads_its_batch_otherwise_gives_the_batch_fn(name):
+def test_a_step_that_reads_its_batch_otherwise_has_its_entries_named(name):
+    entries, batch_fn = READINGS[name]
     function, step, labelled, unlabelled = MISREAD[name]
     model, rows = styles.taking(function), in_batches(labelled, X, Y)
     type(model).test_step = lambda self, batch, index: step(self, batch)
     with pytest.raises((cp.CalibrationWarning, ValueError), match="test_step takes") as caught:
         quiet_trainer(lac(dataloader=rows)).test(model, in_batches(labelled, NEW, TRUTH))
-    trainer = quiet_trainer(lac(dataloader=rows, batch_fn=pasted(caught.value, "batch_fn")))
+    assert f"takes batch{entries} as the target" in str(caught.value)
+    trainer = quiet_trainer(lac(dataloader=rows, batch_fn=batch_fn))
     trainer.test(model, in_batches(labelled, NEW, TRUTH), verbose=False)
     for batches in (in_batches(labelled, NEW, TRUTH), in_batches(unlabelled, NEW)):
         sets = torch.cat([answer["sets"] for answer in trainer.predict(model, batches)])
@@ -198,13 +219,13 @@ def test_a_packed_sequence_alone_is_one_input():
     assert torch.equal(torch.cat([answer["sets"] for answer in answers]), right_sets(model))
 
 
-def test_a_wrappers_suggestion_picks_the_narrow_output_and_keeps_the_signature():
+def test_an_output_fn_picks_among_outputs_and_gets_the_entries_that_it_names():
     class Pair(nn.Linear):
         def forward(self, ids, mask):
             return ids * mask, super().forward(ids)
 
     model, rows = Pair(4, 3), [{"ids": X, "mask": X > 0, "kinds": X, "labels": Y}]
-    with pytest.raises(TypeError, match="def output_fn") as caught:
+    with pytest.raises(TypeError, match="def output_fn"):
         conformal(model).fit(rows)
-    wrapped = conformal(model, output_fn=pasted(caught.value, "output_fn")).fit(rows)
+    wrapped = conformal(model, output_fn=lambda m, ids, mask: m(ids, mask)[1]).fit(rows)
     torch.testing.assert_close(wrapped(X, X > 0)["logits"], model(X, X > 0)[1])

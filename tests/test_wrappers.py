@@ -276,11 +276,11 @@ def with_head():
         (lambda: conformal(nn.Identity()).fit((X, Y)), r"\[\(x, y\)\] is one batch"),
         (
             lambda: conformal(nn.Identity()).fit([{"image": X, "label": Y % 2, "site": Y}]),
-            r"batch\['image'\], batch\['label'\]",
+            r"inputs: batch\['image'\].*inputs: batch\['site'\].*both fit",
         ),
         (
             lambda: conformal(nn.Identity(), output_fn=lambda m, x: (x.sum(), x)).fit([(X, Y)]),
-            r"kwargs\)\[1\]",
+            r"gave \(float32\[\], float32\[300, 4\]\).*output_fn",
         ),
         (lambda: conformal(nn.Identity()).fit([{"x": X, "y": Y, "weights": Y}]), "for the loss"),
         (lambda: conformal(nn.Identity())(X), "not fitted"),

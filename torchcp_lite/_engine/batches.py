@@ -14,6 +14,13 @@ from .._core.tensors import as_tensor
 
 BatchFn = Callable[[Any], Any]
 
+BATCH_FN_ADVICE = """Pass a batch_fn that returns (inputs, target), or a mapping with "inputs", \
+"target" and optionally "groups" and "weights". Several inputs go in a tuple or a dict, and the \
+target is None where there are no labels. For example:
+
+    def batch_fn(batch):
+        return batch["image"], batch.get("diagnosis")"""
+
 
 class Batch(NamedTuple):
     """The model is called as ``model(*args, **kwargs)``."""

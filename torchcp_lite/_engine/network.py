@@ -1,7 +1,6 @@
 """The one way in which a user's model is run, for fitting and for serving alike."""
 
 import inspect
-import math
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -174,13 +173,9 @@ def sole_predictor(model: nn.Module, output_fn: OutputFn | None) -> str | None:
     names = predicting_children(model)
     if len(names) == 1 and has_forward(model.get_submodule(names[0])):
         return names[0]
-    call = "x"
-    for name in names:
-        call = f"model.{name}({call})"
     raise NoForwardError(
         f"{type(model).__name__} has no forward, and it is not known how {names} make its "
-        "prediction. Define forward, or pass an output_fn. Check that this one computes what you "
-        f"mean:\n\n    def output_fn(model, x):\n        return {call}"
+        "prediction. Define forward, or pass an output_fn(model, *inputs) that gives it."
     )
 
 
@@ -204,38 +199,16 @@ def read_output(output: Any) -> Tensor:
     if isinstance(found, Tensor):
         # A model that ends in squeeze() drops the row axis of a last batch of one row.
         return found.reshape(1) if found.ndim == 0 else found
-    entries = dict(enumerate(output)) if isinstance(output, list | tuple) else output
-    items = entries.items() if isinstance(entries, Mapping) else ()
-    sizes = {
-        key: math.prod(item.shape) for key, item in items if getattr(item, "ndim", 0)
-    }  # no loss
-    # Features are usually wider than logits.
-    raise SeveralOutputsError(outline(output), min(sizes, key=sizes.__getitem__, default=0))
+    raise SeveralOutputsError(
+        f"The model gave {outline(output)}; expected a tensor, or something with logits. Pass an "
+        "output_fn that runs the model and returns one tensor (for two quantiles, or a mean and a "
+        "spread, torch.stack them along a last axis). For example:\n\n"
+        "    def output_fn(model, x):\n        return model(x)[0]"
+    )
 
 
 class SeveralOutputsError(TypeError):
-    """Its args: an outline of what the model gave, and the key of the likeliest prediction."""
-
-    def __str__(self) -> str:
-        return self.for_call(0, [])
-
-    def for_call(self, count: int, names: list[str]) -> str:
-        """Naming the keywords of the call keeps a batch's other entries from the model."""
-        given, key = self.args
-        taken = passed = "*inputs, **kwargs"
-        if names:
-            places = [f"x{place}" for place in range(count)]
-            taken, passed = (
-                ", ".join(places + names),
-                ", ".join(places + [f"{n}={n}" for n in names]),
-            )
-        return (
-            f"The model gave {given}; expected a tensor, or something with logits. Pass an "
-            "output_fn that runs the model and returns one tensor (for two quantiles, or a mean "
-            "and a spread, torch.stack them along a last axis). Check that this one picks the "
-            f"prediction:\n\n    def output_fn(model, {taken}):\n"
-            f"        return model({passed})[{key!r}]"
-        )
+    """The model gave several things, and it is not known which is its prediction."""
 
 
 def _class_logits(output: Distribution) -> Tensor:

@@ -15,13 +15,12 @@ from .._core.randomness import stage_seed
 from .._core.rows import Rows
 from .._core.tensors import as_tensor
 from .alignment import Alignment
-from .batch_advice import NoTargetError
 from .batches import Batch, BatchFn, copied, moved, named_tensors
 from .loaders import Loader, replayed
-from .network import ModelOutput, Network, SeveralOutputsError
+from .network import ModelOutput, Network
 from .pipeline import Pipeline
 from .precision import half_dtypes, precision
-from .readings import Readings
+from .readings import NoTargetError, Readings
 from .sources import CHUNK_VALUES, SHOWN_IMAGES, Consumer, Result, Source, in_pieces, is_large
 from .tokens import DecoderInputs
 from .unpacking import Unpacker
@@ -91,10 +90,7 @@ class Reader:
     def _run(self, run: Run, batch: Batch, index: Tensor) -> Rows:
         batch = self._as_called(batch)
         with self._decoder.explained(batch):
-            try:
-                ran = run(self.network, batch.args, batch.kwargs)
-            except SeveralOutputsError as error:
-                raise TypeError(error.for_call(len(batch.args), list(batch.kwargs))) from None
+            ran = run(self.network, batch.args, batch.kwargs)
         return self.as_rows(ran, batch, index)
 
     def _as_called(self, batch: Batch) -> Batch:

@@ -7,7 +7,6 @@ import numpy as np
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from .batch_advice import NO_TARGET
 from .batches import Batch, entries_of, name_of, named_tensors, outline
 from .detection import refuse_detections
 from .signatures import TARGET_KEYS, Inputs, counts_rows, is_id, is_numeric
@@ -18,8 +17,12 @@ Readings = list[list[Batch]]
 _RULE_KEYS = ("groups", "weights")
 
 
-class UnreadableError(Exception):
+class UnreadableError(ValueError):
     """Why a batch has no reading."""
+
+
+class NoTargetError(UnreadableError):
+    """A batch without labels: no use for fitting, and left out of metrics."""
 
 
 def readings(given: Any, inputs: Inputs, *, labelled: bool, from_batch_fn: bool) -> Readings:
@@ -38,7 +41,7 @@ def readings(given: Any, inputs: Inputs, *, labelled: bool, from_batch_fn: bool)
         raise UnreadableError(f"{source} neither (inputs, target) nor a mapping")
     everything = [batch for group in groups for batch in group]
     if labelled and everything and all(batch.target is None for batch in everything):
-        raise UnreadableError(NO_TARGET)
+        raise NoTargetError("it has no target, and calibration needs labelled rows")
     for batch in everything if labelled else ():
         refuse_detections(batch.target, "The target")
     fitting = [[b for b in group if inputs.accept(b.args, b.kwargs)] for group in groups]

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .batch_advice import unreadable
-from .batches import Batch, BatchFn
+from .batches import BATCH_FN_ADVICE, Batch, BatchFn, outline
 from .readings import Readings, UnreadableError, readings
 from .signatures import Inputs, is_id, is_numeric
 
@@ -39,7 +38,7 @@ class Unpacker:
             own = self.batch_fn is not None
             found = readings(given, self.inputs, labelled=labelled, from_batch_fn=own)
         except UnreadableError as reason:
-            raise unreadable(raw, str(reason), self.inputs) from None
+            raise type(reason)(_cannot_read(raw, str(reason))) from None
         known = [batch for group in found for batch in group if batch.input_names == self.choice]
         if not labelled and not known and len(found[0]) > 1:
             # Without labels the target's place may hold an input, so take as many as at the fit.
@@ -60,7 +59,7 @@ class Unpacker:
                     failures.append(error)
             if len(working) > 1:
                 both = " and ".join(f"({batch.in_words()})" for batch, _ in working[:2])
-                raise unreadable(raw, f"the readings {both} both fit", self.inputs)
+                raise ValueError(_cannot_read(raw, f"the readings {both} both fit"))
             if working:
                 if working[0][0].input_names != self.choice:
                     self._refuse_dropped_input(raw, *working[0], trial)
@@ -69,7 +68,7 @@ class Unpacker:
         if len(found[0]) == 1:
             raise failures[0]
         reason = f"no reading of it works (the first gave: {failures[0]})"
-        raise unreadable(raw, reason, self.inputs) from failures[0]
+        raise ValueError(_cannot_read(raw, reason)) from failures[0]
 
     def _refuse_dropped_input(self, raw: Any, batch: Batch, output: Tensor, trial: Trial) -> None:
         """Offer the model what was left aside, for an optional input that it did not get."""
@@ -82,4 +81,8 @@ class Unpacker:
                     other = trial(batch._replace(kwargs={**batch.kwargs, free[0]: value}))
                 if other.shape != output.shape or not torch.equal(other, output):
                     reason = f"{name} may be the model's {free[0]}, since it changes the output"
-                    raise unreadable(raw, reason, self.inputs, name if key.isdigit() else None)
+                    raise ValueError(_cannot_read(raw, reason))
+
+
+def _cannot_read(raw: Any, reason: str) -> str:
+    return f"Cannot read the batch {outline(raw)}: {reason}. {BATCH_FN_ADVICE}"

@@ -12,11 +12,11 @@ from lightning.pytorch import LightningModule, Trainer
 
 from .._core.errors import NotFittedError, StaleCalibrationError, warn
 from .._core.rows import Rows
-from .._engine.batch_advice import NoTargetError
-from .._engine.batches import Batch, copied, entries_of
+from .._engine.batches import Batch, copied
 from .._engine.evaluation import Evaluation, Summary
 from .._engine.loaders import share_rows
 from .._engine.network import NoForwardError, has_forward
+from .._engine.readings import NoTargetError
 from .._engine.sources import in_pieces
 from .._engine.tokens import ClassAxisError
 from .._engine.unpacking import Unpacker
@@ -27,7 +27,7 @@ from .lightning_private import running_loaders
 from .observer import StepOutputs
 from .recording import Recording
 from .step_check import StepCheck
-from .step_reading import batch_advice
+from .step_reading import reading_difference
 from .testing import log_test_figures, log_values, own_passes, suffix
 from .validation import ValidationTally
 from .weights import buffers_kept
@@ -297,8 +297,7 @@ class ObservingCallback(PipelineCallback):
     def _other_reading(
         self, recording: Recording, ours: Batch | None, agrees: bool = False
     ) -> str | None:
-        entries = len(entries_of(self._run.raw) or ())
-        return batch_advice(recording, ours, entries, agrees) if self.batch_fn is None else None
+        return reading_difference(recording, ours, agrees) if self.batch_fn is None else None
 
     def _first_check(self, recording: Recording, unpack: Unpacker) -> StepCheck | None:
         """For the most usual reading of the batch, where none could be tried on the model."""

@@ -1,22 +1,17 @@
 """Which entries of its batch a recorded step takes for the inputs and for the target."""
 
-import re
 from collections.abc import Iterable
 
-from .._engine.batches import Batch
+from .._engine.batches import BATCH_FN_ADVICE, Batch
 from .._engine.signatures import TARGET_KEYS
 from .comparisons import comparisons, entries_behind
 from .recording import Operation, Recording, Value
 
-_PLACE = re.compile(r"batch\[(\d+)\]")
 
+def reading_difference(recording: Recording, ours: Batch | None, agrees: bool) -> str | None:
+    """Say which entries the step takes, if it reads its batch otherwise than ``ours`` does.
 
-def batch_advice(
-    recording: Recording, ours: Batch | None, entries: int, agrees: bool
-) -> str | None:
-    """A ``batch_fn`` for a step that reads its batch otherwise than ``ours`` does.
-
-    The batch has so many ``entries``. If our output ``agrees`` with the step's, our inputs will do.
+    If our output ``agrees`` with the step's, our inputs will do.
     """
     calls = [operation for operation in recording.operations if operation.is_network]
     fed = _entries_of(calls)
@@ -33,11 +28,8 @@ def batch_advice(
     arguments = arguments or dict(enumerate(path for path in fed if path != target))
     if not (target and arguments):
         return None
-    body = "".join(f"\n        {line}" for line in _lines(arguments, target, entries))
-    return (
-        f"takes {', '.join(arguments.values())} as input and {target} as the target. To do the "
-        f"same, pass this batch_fn:\n\n    def batch_fn(batch):{body}"
-    )
+    inputs = ", ".join(arguments.values())
+    return f"takes {inputs} as input and {target} as the target. {BATCH_FN_ADVICE}"
 
 
 def _entries_of(operations: Iterable[Operation]) -> list[str]:
@@ -65,27 +57,3 @@ def _plain_arguments(calls: list[Operation]) -> dict[int | str, str] | None:
     given = {key: value for key, value in given.items() if key not in TARGET_KEYS}
     plain = all(isinstance(value, Value) and value.operation is None for value in given.values())
     return {key: value.path for key, value in given.items()} if plain else None
-
-
-def _lines(arguments: dict[int | str, str], target: str, entries: int) -> list[str]:
-    """They also serve for a batch without its target."""
-    place = _PLACE.match(target)
-
-    def steady(found: re.Match[str]) -> str:  # what follows the target is counted from the end
-        later = place is not None and int(found[1]) > int(place[1])
-        return f"batch[{int(found[1]) - entries}]" if later else found[0]
-
-    paths = {key: _PLACE.sub(steady, path) for key, path in arguments.items()}
-    if all(isinstance(key, str) for key in paths):
-        inputs = "{" + ", ".join(f"{key!r}: {path}" for key, path in paths.items()) + "}"
-    else:
-        inputs = ", ".join(paths.values()).join("()" if len(paths) > 1 else ("", ""))
-    if place is not None:
-        return [
-            "batch = batch if isinstance(batch, (list, tuple)) else [batch]",
-            f"return {inputs}, {target} if len(batch) == {entries} else None",
-        ]
-    key = re.match(r"batch(?:\[(.+?)\]|\.(\w+))", target)
-    assert key is not None
-    there = f"{key[1]} in batch" if key[1] else f"hasattr(batch, {key[2]!r})"
-    return [f"return {inputs}, {target} if {there} else None"]
