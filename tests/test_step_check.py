@@ -111,20 +111,20 @@ MISREAD = {
 }
 
 
-#: What the message must say, and the ``batch_fn`` that follows from it.
+#: The entries that are named, unless the first call fails before any step; and the ``batch_fn``.
 READINGS = {
     "a group second": ("[0] as input and batch[2]", lambda b: styles.by_place(b, lambda b: b[2])),
     "the label first": (
-        "[1] as input and batch[0]",
+        None,
         lambda b: (b, None) if torch.is_tensor(b) else (b[1], b[0]),
     ),
-    "an id first": ("[1] as input and batch[2]", lambda b: (b[1], b[2] if len(b) == 3 else None)),
+    "an id first": (None, lambda b: (b[1], b[2] if len(b) == 3 else None)),
     "an input last": (
         "[0], batch[2] as input and batch[1]",
         styles.BATCH_FNS["input after the target"],
     ),
     "the target first, by another name": (
-        "['image'] as input and batch['mask']",
+        None,
         lambda b: (b["image"], b.get("mask")),
     ),
 }
@@ -136,9 +136,9 @@ def test_a_step_that_reads_its_batch_otherwise_has_its_entries_named(name):
     function, step, labelled, unlabelled = MISREAD[name]
     model, rows = styles.taking(function), in_batches(labelled, X, Y)
     type(model).test_step = lambda self, batch, index: step(self, batch)
-    with pytest.raises((cp.CalibrationWarning, ValueError), match="test_step takes") as caught:
+    with pytest.raises((cp.CalibrationWarning, ValueError), match="a batch_fn") as caught:
         quiet_trainer(lac(dataloader=rows)).test(model, in_batches(labelled, NEW, TRUTH))
-    assert f"takes batch{entries} as the target" in str(caught.value)
+    assert entries is None or f"test_step takes batch{entries} as the target" in str(caught.value)
     trainer = quiet_trainer(lac(dataloader=rows, batch_fn=batch_fn))
     trainer.test(model, in_batches(labelled, NEW, TRUTH), verbose=False)
     for batches in (in_batches(labelled, NEW, TRUTH), in_batches(unlabelled, NEW)):

@@ -1,16 +1,16 @@
 """What the callbacks do around the module's own steps: check against them, and measure."""
 
 import inspect
-import re
 import weakref
 from collections import Counter
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
-from .._core.errors import NotFittedError, StaleCalibrationError, warn
+from .._core.errors import BadRowsError, warn
 from .._core.rows import Rows
 from .._engine.batches import Batch, copied
 from .._engine.evaluation import Evaluation, Summary
@@ -18,7 +18,6 @@ from .._engine.loaders import share_rows
 from .._engine.network import NoForwardError, has_forward
 from .._engine.readings import NoTargetError
 from .._engine.sources import in_pieces
-from .._engine.tokens import ClassAxisError
 from .._engine.unpacking import Unpacker
 from .base import PipelineCallback
 from .data import loaders_in
@@ -33,14 +32,18 @@ from .validation import ValidationTally
 from .weights import buffers_kept
 
 _WARNED: "weakref.WeakSet[LightningModule]" = weakref.WeakSet()  # once, however many callbacks
+_UNLIKE_THE_STEP = (
+    "The callback calls the module on the first entries of a batch. If your own step takes other "
+    "entries, pass a batch_fn. If it does more than call the module, pass an output_fn."
+)
 
 
 @dataclass
 class _Run:
     """What one call of ``fit``, ``validate`` or ``test`` has seen."""
 
-    #: An error that a look at the module's own step may explain, or cure.
-    postponed: Exception | None = None
+    #: Whether the module has no ``forward``, and a step has yet to show which submodule predicts.
+    awaits_step: bool = False
     check_due: bool = True
     outputs: StepOutputs | None = None
     #: The batch of the step in progress, as it was before it, and the recording if one is made.
@@ -70,40 +73,47 @@ class ObservingCallback(PipelineCallback):
         self._run = _Run()
 
     def _dry_run(self, trainer: Trainer, module: LightningModule) -> None:
-        try:
+        with self._first_call():
             super()._dry_run(trainer, module)
-        except Exception as error:
-            explained = self.output_fn is not None or isinstance(error, ClassAxisError)
-            if explained or self._run.postponed is not None:
+
+    @contextmanager
+    def _first_call(self) -> Iterator[None]:
+        """Add advice to an error that may come from calling the module unlike its own step."""
+        try:
+            yield
+        except NoForwardError:
+            self._run.awaits_step = True
+        except (RuntimeError, TypeError, ValueError) as error:
+            # Any other subclass, such as that for a lack of memory, names its cause already.
+            general = type(error) in (RuntimeError, TypeError, ValueError, BadRowsError)
+            if self.output_fn is not None or not general:
                 raise
-            self._run.postponed = error
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{error}\n\n{_UNLIKE_THE_STEP}") from error
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         super().on_train_start(trainer, pl_module)
         self._run.check_due = True  # an untrained network may have hidden a difference
-        if self._submodule is not None or not isinstance(self._run.postponed, NoForwardError):
-            self._try_again(trainer, pl_module)
+        if self._submodule is not None:
+            self._finish_setup(trainer, pl_module)
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
-        if self._run.postponed is not None:
+        if self._run.awaits_step:
             self._before_step(trainer, pl_module, "training_step", batch)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
-        if self._run.postponed is not None:
+        if self._run.awaits_step:
             self._check_step(trainer, pl_module, "training_step", 0)
             self._run.check_due = True
-            self._try_again(trainer, pl_module)
+            self._finish_setup(trainer, pl_module)
 
-    def _try_again(self, trainer: Trainer, module: LightningModule) -> None:
-        """Raise the postponed error, unless a step has shown which submodule predicts."""
-        error = self._run.postponed
-        if isinstance(error, NoForwardError) and self._submodule is not None:
-            (self._ensure_calibrated if trainer.testing else self._dry_run)(trainer, module)
-        elif error is not None:
-            raise error
-        self._run.postponed = None
+    def _finish_setup(self, trainer: Trainer, module: LightningModule) -> None:
+        """Do what had to wait for a step, or raise if that showed no submodule that predicts."""
+        if self._run.awaits_step:
+            self._run.awaits_step = False
+            (self._ensure_calibrated if trainer.testing else super()._dry_run)(trainer, module)
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._start_epoch(trainer, self.log_validation and not trainer.sanity_checking)
@@ -145,20 +155,14 @@ class ObservingCallback(PipelineCallback):
         self._run.tallies = {}
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        try:
+        with self._first_call():
             self._ensure_calibrated(trainer, pl_module)
-        except Exception as error:
-            if self.output_fn is not None or isinstance(
-                error, NotFittedError | StaleCalibrationError | ClassAxisError
-            ):
-                raise
-            self._run.postponed = error
         self._start_epoch(trainer, True)
 
     def on_test_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._run.collecting and self._run.check_due and self._run.postponed is None:
+        if self._run.collecting and self._run.check_due and not self._run.awaits_step:
             self._follow_weights(trainer, pl_module)
         self._before_step(trainer, pl_module, "test_step", batch)
 
@@ -174,14 +178,14 @@ class ObservingCallback(PipelineCallback):
         run = self._run
         self._check_step(trainer, pl_module, "test_step", dataloader_idx)
         if trainer.world_size == 1:  # else the ranks may not all get here
-            self._try_again(trainer, pl_module)
+            self._finish_setup(trainer, pl_module)
         if (rows := self._rows_of_step(trainer, pl_module, dataloader_idx)) is not None:
             run.evaluation = run.evaluation or Evaluation(self._keeper.pipeline)
             summary = run.evaluation.summarise(in_pieces(rows))
             run.tallies.setdefault(dataloader_idx, Summary()).add(summary)
 
     def on_test_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._try_again(trainer, pl_module)
+        self._finish_setup(trainer, pl_module)
         run, recalibrated = self._run, self._follow_weights(trainer, pl_module)
         tested = loaders_in(trainer.test_dataloaders)
         if self._rows and any(share_rows(self._rows.loader, loader) for loader in tested):
@@ -266,7 +270,6 @@ class ObservingCallback(PipelineCallback):
                 stack.enter_context(outputs.reader.running())
                 batch, run.checked_rows = outputs.rows(run.raw, run.counts[loader], recording)
             except Exception:  # fitting reports a real fault; a check must not stop the run
-                self._explain(trainer, recording, step)
                 return
             self._compare(trainer, recording, step, batch)
 
@@ -274,16 +277,12 @@ class ObservingCallback(PipelineCallback):
         run, module, outputs = self._run, trainer.lightning_module, self._run.outputs
         assert outputs is not None
         assert run.checked_rows is not None
-        failed = run.postponed is not None and not isinstance(run.postponed, NoForwardError)
-        if self.output_fn is not None or (module in _WARNED and not failed):
+        if self.output_fn is not None or module in _WARNED:
             return
         check = StepCheck(recording, run.raw, batch, self._keeper.pipeline)
         agrees = check.agrees_with(run.checked_rows.output) or outputs.is_random(run.raw)
-        reading = self._other_reading(recording, batch, agrees)
+        reading = reading_difference(recording, batch, agrees) if self.batch_fn is None else None
         if agrees and reading is None:
-            return
-        if failed:
-            self._explain(trainer, recording, step)
             return
         called = "the module" if has_forward(module) else f"self.{self._submodule}"
         if reading is not None:
@@ -294,38 +293,12 @@ class ObservingCallback(PipelineCallback):
         if trainer.is_global_zero:
             warn(message)
 
-    def _other_reading(
-        self, recording: Recording, ours: Batch | None, agrees: bool = False
-    ) -> str | None:
-        return reading_difference(recording, ours, agrees) if self.batch_fn is None else None
-
-    def _first_check(self, recording: Recording, unpack: Unpacker) -> StepCheck | None:
-        """For the most usual reading of the batch, where none could be tried on the model."""
-        try:
-            batch = unpack.readings(self._run.raw, labelled=True)[0][0]
-        except ValueError:
-            return None
-        return StepCheck(recording, self._run.raw, batch, self._keeper.pipeline)
-
     def _learn_submodule(self, module: LightningModule, recording: Recording, step: str) -> None:
-        check = self._first_check(recording, Unpacker(None, self.batch_fn))
-        self._submodule = None if check is None else check.sole_submodule()
-        advice = check and check.advice(step) if self._submodule is None else None
-        if advice and isinstance(self._run.postponed, NoForwardError):
-            raise ValueError(f"{type(module).__name__} has no forward, and {advice}")
-
-    def _explain(self, trainer: Trainer, recording: Recording, step: str) -> None:
-        """Raise the postponed error with what the step does otherwise, if that is why."""
-        error, outputs = self._run.postponed, self._run.outputs
-        check = outputs and self._first_check(recording, outputs.reader.unpack)
-        if error is None or outputs is None:
+        try:
+            batch = Unpacker(None, self.batch_fn).readings(self._run.raw, labelled=True)[0][0]
+        except ValueError:
             return
-        reading = self._other_reading(recording, check.batch if check else None)
-        advice = reading and f"{step} {reading}"
-        if advice is None and check and check.differs_from_one_call():
-            advice = check.advice(step)
-        if advice:
-            # Without the error's own suggestion, which was made without a look at the step.
-            cause = re.split(r" Pass an? (?:batch|output)_fn", str(error))[0]
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"Calling the module failed: {cause}\n\nBut {advice}") from error
+        check = StepCheck(recording, self._run.raw, batch, self._keeper.pipeline)
+        self._submodule = check.sole_submodule()
+        if self._submodule is None and self._run.awaits_step and (advice := check.advice(step)):
+            raise ValueError(f"{type(module).__name__} has no forward, and {advice}")

@@ -55,14 +55,6 @@ class StepCheck:
             classes_last(logits) if self.pipeline.class_axis == -1 and logits.ndim > 2 else logits
         )
 
-    def differs_from_one_call(self) -> bool:
-        """Whether the step does more than call the module on the batch's own tensors."""
-        operations = (
-            {value.operation for value in history(self.prediction)} if self.prediction else set()
-        )
-        functions = [operation.function for operation in operations if operation]
-        return functions != [""] or bool(self.prediction and self.prediction.path)
-
     def sole_submodule(self) -> str | None:
         """The one submodule that makes the prediction, if it is one."""
         calls = [] if self.prediction is None else network_calls(self.prediction)

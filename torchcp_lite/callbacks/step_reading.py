@@ -8,20 +8,20 @@ from .comparisons import comparisons, entries_behind
 from .recording import Operation, Recording, Value
 
 
-def reading_difference(recording: Recording, ours: Batch | None, agrees: bool) -> str | None:
+def reading_difference(recording: Recording, ours: Batch, agrees: bool) -> str | None:
     """Say which entries the step takes, if it reads its batch otherwise than ``ours`` does.
 
     If our output ``agrees`` with the step's, our inputs will do.
     """
     calls = [operation for operation in recording.operations if operation.is_network]
     fed = _entries_of(calls)
-    if ours is not None and _takes_for_target(recording, calls, ours.target_name):
+    if _takes_for_target(recording, calls, ours.target_name):
         target = ours.target_name
     else:
         measured = _entries_of(filter(_gives_a_loss, recording.operations))
         target = next((c.path for c in comparisons(recording, set(measured) - set(fed))), "")
     arguments = _plain_arguments(calls)
-    if ours is not None and target == ours.target_name:
+    if target == ours.target_name:
         alike = agrees or arguments is None or set(arguments.values()) == set(ours.input_names)
         if alike:
             return None
