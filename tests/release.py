@@ -1,6 +1,7 @@
 """What the release offered, and objects that it pickled, with the question to put to each.
 
 ``write`` made the two files in ``fixtures/`` with the released code. They are never written again.
+Of the signatures, only those of names that the release's docs show are kept.
 """
 
 import importlib

@@ -122,7 +122,7 @@ def test_names_in_other_forms():
 def test_regression_has_no_classes():
     with pytest.raises(ValueError, match="is for classifiers"):
         wrapper(rule=cp.SplitConformal(cp.Residual()))
-    with pytest.warns(cp.CalibrationWarning, match="is for classifiers"):
+    with pytest.raises(ValueError, match="is for classifiers"):
         ConformalCallback(cp.SplitConformal(cp.Residual()), class_names=NAMES)
 
 
@@ -169,22 +169,18 @@ def test_callbacks_read_save_and_hand_on_names(tmp_path):
         assert kind.from_checkpoint(path, Classifier()).class_names == NAMES
     assert callback.wrap(model).class_names == copy.deepcopy(callback).class_names == NAMES
 
-    reworded, rows = aps(class_names=list("abc")), Data().test_dataloader()
-    quiet_trainer(reworded).test(Classifier(), rows, ckpt_path=path, verbose=False)
-    assert reworded.class_names == list("abc")
-    with pytest.raises(cp.StaleCalibrationError, match="class_names was"):
-        quiet_trainer(aps(class_names=NAMES[::-1])).test(Classifier(), rows, ckpt_path=path)
+    rows = Data().test_dataloader()
+    for names in (list("abc"), NAMES[::-1]):
+        with pytest.raises(cp.StaleCalibrationError, match="class_names was"):
+            quiet_trainer(aps(class_names=names)).test(Classifier(), rows, ckpt_path=path)
 
 
 def test_a_wrong_count_speaks_before_training():
-    trainer = quiet_trainer(CalibrationCallback(cp.TemperatureScaling(), class_names=NAMES[:2]))
-    with pytest.raises(ValueError, match="2 class_names for 3"):
-        trainer.fit(Classifier(), datamodule=Data())
-    assert trainer.global_step == 0
-    model, callback = Classifier(), aps(class_names=NAMES[:2])
-    with pytest.warns(cp.CalibrationWarning, match="2 class_names for 3"):
-        quiet_trainer(callback).fit(model, datamodule=Data())
-    assert callback.wrap(model).fitted
+    calibrating = CalibrationCallback(cp.TemperatureScaling(), class_names=NAMES[:2])
+    for trainer in map(quiet_trainer, (calibrating, aps(class_names=NAMES[:2]))):
+        with pytest.raises(ValueError, match="2 class_names for 3"):
+            trainer.fit(Classifier(), datamodule=Data())
+        assert trainer.global_step == 0
 
 
 def test_an_operating_point_takes_a_single_logits_two_names():

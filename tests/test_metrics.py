@@ -76,16 +76,13 @@ def test_any_batching_and_any_cast_give_the_functional_value(name, batch_size):
 def test_a_collection_takes_torchmetrics_keywords(name):
     make, function, options, prediction, target = METRICS[name]
     expected = function(prediction, target, **options)
-    for keyword in ("preds", "prediction"):
-        collection = torchmetrics.MetricCollection(
-            {"ours": make(**options), "theirs": torchmetrics.MeanMetric()}
-        )
-        given = {keyword: prediction, "target": target, "value": 2.0}
-        collection.update(**given)
-        torch.testing.assert_close(collection(**given)["ours"], expected)
-        assert collection.compute()["theirs"] == 2
-    with pytest.raises(TypeError, match="both of prediction and preds"):
-        make(**options).update(prediction, target, preds=prediction)
+    collection = torchmetrics.MetricCollection(
+        {"ours": make(**options), "theirs": torchmetrics.MeanMetric()}
+    )
+    given = {"preds": prediction, "target": target, "value": 2.0}
+    collection.update(**given)
+    torch.testing.assert_close(collection(**given)["ours"], expected)
+    assert collection.compute()["theirs"] == 2
 
 
 def test_keywords_reach_ours_and_torchmetrics_own_alike():

@@ -80,15 +80,6 @@ class FittedModule(Configured, nn.Module):
         vars(self).update(fit_id=next(_FIT_IDS), fitted_for=None)
 
     @property
-    def facts(self) -> dict[str, Any]:
-        """Another name for ``fit_metadata``."""
-        return self.fit_metadata
-
-    @facts.setter
-    def facts(self, value: dict[str, Any]) -> None:
-        self.fit_metadata = value
-
-    @property
     def learns(self) -> bool:
         """Whether it needs rows to learn from."""
         return True

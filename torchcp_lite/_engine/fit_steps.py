@@ -37,7 +37,7 @@ def inspect_first(pipeline: Pipeline, rows: Rows, *, trained: bool = True) -> di
     if names is not None and (
         problem := count_problem(names, rows.output, pipeline.task.multilabel)
     ):
-        pipeline.object_to_names(problem)
+        raise ValueError(problem)
     if not pipeline.from_logits:
         with rows.numbered():
             remedy = "If the model gives logits, leave from_logits=True."

@@ -19,7 +19,6 @@ from .._core.class_names import (
 from .._core.errors import (
     NotFittedError,
     StaleCalibrationError,
-    warn,
 )
 from .._core.logits import (
     class_count,
@@ -49,8 +48,6 @@ class Pipeline(FittedModule):
     _unpickled = (*FittedModule._unpickled, "task", "adapts")
     #: Those that were given, or else those of a loaded state. They are saved with the fit.
     class_names: list[str] | None = None
-    #: Whether names that do not suit the output are an error, or only cost their use.
-    insists_on_names = True
     #: The model's. The parts always get the classes on the second axis.
     class_axis = 1
     inverse_transform: InverseTransform | None = None
@@ -111,15 +108,9 @@ class Pipeline(FittedModule):
         """Take ``class_names``."""
         self.class_names = check_names(names)
         if names is not None and self.task.regression:
-            self.object_to_names(
+            raise ValueError(
                 "class_names is for classifiers, and this is regression. Leave it out."
             )
-
-    def object_to_names(self, problem: str) -> None:
-        """Raise or warn of ``class_names`` that do not suit the output."""
-        if self.insists_on_names:
-            raise ValueError(problem)
-        warn(problem)
 
     def _saved_metadata(self) -> dict[str, Any]:
         saved = super()._saved_metadata()
@@ -127,7 +118,7 @@ class Pipeline(FittedModule):
 
     def _adopt(self, header: dict[str, Any], state: Mapping[str, Tensor], prefix: str) -> None:
         saved, given = header["facts"].pop("class_names", None), self.class_names
-        if saved and given and saved != given and self.insists_on_names:
+        if saved and given and saved != given:
             raise ValueError(
                 f"This state was saved with other settings: class_names was {saved} and is "
                 f"{given}. Build the object as it was saved, or leave class_names out."

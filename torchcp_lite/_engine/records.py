@@ -76,10 +76,7 @@ def settings_difference(record: Record, pipeline: Pipeline) -> str | None:
     difference = first_difference(saved_settings(record), describe(pipeline))
     saved, given = read_header(record["state"])["facts"].get("class_names"), pipeline.class_names
     if difference is None and saved and given and saved != given:
-        # Where names are only for figures they may be reworded, but not put in another order.
-        moved = any(new != old and new in saved for new, old in zip(given, saved, strict=False))
-        if moved or pipeline.insists_on_names:
-            return f"class_names was {saved} and is {given}"
+        return f"class_names was {saved} and is {given}"
     return difference
 
 

@@ -41,7 +41,6 @@ class PipelineCallback(Callback):
 
     #: In a module without ``forward``, the submodule that its step was seen to predict with.
     _submodule: str | None = None
-    _insists_on_names = True
     _warned_of_alignment = False
 
     def __init__(
@@ -86,11 +85,12 @@ class PipelineCallback(Callback):
 
     @class_names.setter
     def class_names(self, names: Sequence[str] | None) -> None:
-        self._keeper.name_classes(names, self._insists_on_names)
+        self._keeper.name_classes(names)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if names := vars(self).pop("class_names", None):  # older pickles hold them here
+        names = vars(self).pop("class_names", None)  # older pickles hold them here
+        if names and not self._keeper.pipeline.task.regression:
             self.class_names = names
 
     @property

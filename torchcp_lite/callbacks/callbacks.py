@@ -115,8 +115,6 @@ class ConformalCallback(ObservingCallback):
             ``AffineTransform(mean, std)``. Targets stay in the model's units.
     """
 
-    _insists_on_names = False  # programs pass it names that only spoil a figure
-
     def __init__(
         self,
         rule: Rule,

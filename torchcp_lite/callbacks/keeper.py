@@ -63,10 +63,9 @@ class Keeper:
         self._catch_up()
         return self._pipeline
 
-    def name_classes(self, names: Any, insist: bool) -> None:
+    def name_classes(self, names: Any) -> None:
         """Take ``class_names``."""
-        self.pipeline.insists_on_names = insist
-        self._pipeline.name_classes(names)
+        self.pipeline.name_classes(names)
         self._given_names, self._wrapper = self._pipeline.class_names, None
 
     def unshare(self) -> None:
@@ -146,5 +145,5 @@ class Keeper:
         self._wrapper = kind.__new__(kind)
         Wrapper.__init__(self._wrapper, model, own, self._output_fn, self._check_weights)
         self._wrapper.inner = self._inner.get("name")
-        self._wrapper.bind(self.binding.watch.identity)
+        self._wrapper._bind(self.binding.watch.identity)
         return self._wrapper

@@ -219,20 +219,16 @@ class Rule(FittedModule, ABC):
     def _score_inputs(self, output: Tensor, u: ArrayLike | None) -> tuple[Tensor, ArrayLike | None]:
         return self.score._inputs(output, u, format_1=FORMAT_1 in self.fit_metadata)
 
-    def evidence(self, rows: Rows) -> RowStatistics:
-        """Another name for :meth:`calibration_scores`."""
-        return self.calibration_scores(rows)
-
-    def calibrate(self, evidence: RowStatistics) -> None:
-        """Set the threshold from all the evidence, in stream order."""
+    def calibrate(self, statistics: RowStatistics) -> None:
+        """Set the threshold from the statistics of all samples, in stream order."""
         with self.transaction():
             buffers(self).clear()
-            self.fit_metadata = {**evidence.layout, "rows": len(evidence)}
-            if "suspect" in evidence.columns:
-                self.fit_metadata["suspect_share"] = suspect_share(evidence["suspect"])
-            if "sizes" in evidence.columns:
-                self.store(output_size=typical_size(evidence["sizes"]))
-            self._calibrate(evidence)
+            self.fit_metadata = {**statistics.layout, "rows": len(statistics)}
+            if "suspect" in statistics.columns:
+                self.fit_metadata["suspect_share"] = suspect_share(statistics["suspect"])
+            if "sizes" in statistics.columns:
+                self.store(output_size=typical_size(statistics["sizes"]))
+            self._calibrate(statistics)
             self.take_snapshot()
 
     def _layout(self, rows: Rows) -> dict[str, Any]:

@@ -70,20 +70,15 @@ class ExactMetric(Metric):
         else:
             setattr(self, self._name, state + statistics.to(state.device))
 
-    def update(
-        self, prediction: ArrayLike = None, target: ArrayLike = None, *, preds: ArrayLike = None
-    ) -> None:
-        """Count one batch. ``preds`` is torchmetrics' name for ``prediction``."""
-        self._add(self.statistics(*self._arguments(prediction, target, preds)))
+    def update(self, preds: ArrayLike, target: ArrayLike = None) -> None:
+        """Count one batch."""
+        self._require(target)
+        self._add(self.statistics(preds, target))
 
-    def _arguments(self, prediction: Any, target: Any, preds: Any) -> tuple[Any, Any]:
-        name = type(self).__name__
-        if (prediction is None) == (preds is None):
-            got = "neither" if preds is None else "both"
-            raise TypeError(f"{name} got {got} of prediction and preds; pass one of them.")
+    def _require(self, target: ArrayLike) -> None:
         if target is None and self._needs_target:
+            name = type(self).__name__
             raise TypeError(f"{name} got no target; call it as update(preds, target).")
-        return preds if prediction is None else prediction, target
 
     def compute(self) -> Tensor:
         """The metric over all the rows so far; NaN if none counted."""

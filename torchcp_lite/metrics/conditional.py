@@ -119,15 +119,9 @@ class GroupCoverage(ConditionalCoverage):
     def _places(self) -> dict[str, int]:
         return {name: place for place, name in enumerate(self.names)}
 
-    def update(
-        self,
-        prediction: ArrayLike = None,
-        target: ArrayLike = None,
-        groups: ArrayLike = None,
-        *,
-        preds: ArrayLike = None,
-    ) -> None:
-        self._add(self.statistics(*self._arguments(prediction, target, preds), groups))
+    def update(self, preds: ArrayLike, target: ArrayLike = None, groups: ArrayLike = None) -> None:
+        self._require(target)
+        self._add(self.statistics(preds, target, groups))
 
     def statistics(
         self, prediction: ArrayLike, target: ArrayLike, groups: ArrayLike = None

@@ -14,7 +14,7 @@ from .._core.state import FittedModule
 from .._core.tensors import ArrayLike, as_tensor, is_tracing
 from .._engine.batches import Batch, BatchFn, from_array
 from .._engine.binding import Binding
-from .._engine.fingerprint import Identifier, Identity, identify, weights_of
+from .._engine.fingerprint import Identifier, Identity, weights_of
 from .._engine.fitting import MAX_VALUES, FitOptions, check_loaders, fit_pipeline
 from .._engine.loaders import Loader
 from .._engine.network import ModelOutput, Network, OutputFn, sole_predictor
@@ -126,18 +126,14 @@ class Wrapper(FittedModule):
         clear_caches(self.model)
         identifier = Identifier(self.model)
         fit_pipeline(self.pipeline, reader.source(loader), reader.head_source(head_loader), options)
-        self.bind(identifier.identity())
+        self._bind(identifier.identity())
         self.inner = None
         if reader.alignment is not None and reader.alignment.problem:
             warn(reader.alignment.problem)
         return self
 
-    def bind_weights(self, digest: str | None = None) -> None:
-        """Tie the fit to the model's present weights, and move it to their device."""
-        self.bind({"weights": digest} if digest else identify(self.model))
-
-    def bind(self, identity: Identity) -> None:
-        """:meth:`bind_weights`, for a model that is known to have this identity."""
+    def _bind(self, identity: Identity) -> None:
+        """Tie the fit to the model, which has this identity, and move it to the model's device."""
         self._binding = Binding(self.pipeline, identity, self.model)
         self.pipeline.to(device_of(self.model))
 
