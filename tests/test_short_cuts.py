@@ -87,9 +87,7 @@ def test_sorting_the_likeliest_classes_gives_the_sets_of_sorting_all(
         assert (sets != score.region(logits, threshold, u)).sum() <= 1  # one may be on the edge
 
 
-@pytest.mark.parametrize("numpy_exp2", [False, True])
-def test_a_top_class_that_scores_nearly_nothing_is_judged_precisely(numpy_exp2, monkeypatch):
-    monkeypatch.setattr(cpu_kernels, "_NUMPY_HAS_FAST_EXP2", numpy_exp2)
+def test_a_top_class_that_scores_nearly_nothing_is_judged_precisely():
     margins = torch.arange(5.0, 60)
     logits = torch.stack([margins, 0 * margins, 0 * margins - 1], dim=1)
     for level in (8.5, 15.5, 40.5):
@@ -157,14 +155,13 @@ def test_the_plain_call_notices_a_changed_score_and_honours_a_region_of_its_own(
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_numpy_is_left_as_it_was_and_has_nothing_to_warn_of(kind):
-    (logits, labels, _), buffer = drawn(kind, 60, 600), np.getbufsize()
+def test_numpy_has_nothing_to_warn_of(kind):
+    logits, labels, _ = drawn(kind, 60, 600)
     with np.errstate(all="raise"):
         for make in SCORES.values():
             rule = cp.SplitConformal(make()).fit(logits, labels)
             assert rule(logits).any()
             rule(logits[:1])
-    assert np.getbufsize() == buffer
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -16,7 +16,6 @@ _DEVICE_CHUNK = 1 << 25  # values; large enough to hide kernel launches
 FEW_COLUMNS = 32
 _RADIX_VALUES = 1 << 18
 _HAS_RADIX_SORT = torch.backends.cpu.get_cpu_capability().startswith("AVX")  # only on x86
-_NUMPY_BUFFER = 256  # values
 LOG2_E = math.log2(math.e)  # exp2 takes half the time of exp
 
 
@@ -86,22 +85,10 @@ def top_two(values: Tensor) -> tuple[Tensor, Tensor]:
     return torch.from_numpy(first[:, None]), torch.from_numpy(second[:, None])
 
 
-def by_row(operation: np.ufunc, values: NDArray[Any], others: NDArray[Any]) -> NDArray[Any]:
-    """``operation`` on rows, and a column that is broadcast along them."""
-    wide = values.ndim == 2 and values.shape[1] > _NUMPY_BUFFER
-    # To fill its usual buffer, NumPy would copy the column out to the length of the rows.
-    usual = np.setbufsize(_NUMPY_BUFFER) if wide else None
-    try:
-        return operation(values, others)  # type: ignore[no-any-return]
-    finally:
-        if usual is not None:
-            np.setbufsize(usual)
-
-
 def not_below(values: Tensor, bound: Tensor) -> Tensor:
     """``~(values < bound)``, which is true beside a NaN. NumPy compares faster on the CPU."""
     if is_readable(values):
-        below = by_row(np.less, values.numpy(), bound.numpy())
+        below = values.numpy() < bound.numpy()
         return torch.from_numpy(np.logical_not(below, out=below))
     return ~(values < bound)
 

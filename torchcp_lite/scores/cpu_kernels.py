@@ -6,7 +6,6 @@ Each takes the usual case, and hands every row that it cannot settle to the kern
 import bisect
 import functools
 import math
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._core import ties
-from .._core.kernels import LOG2_E, by_row, for_reducing, not_below, sort_rows, top_two
+from .._core.kernels import LOG2_E, for_reducing, not_below, sort_rows, top_two
 from .._core.logits import MASK_GAP
 from .._core.randomness import draw_from_gap
 from .._core.tensors import is_readable, viewed
@@ -36,10 +35,6 @@ _SUM_ERROR = 4e-6  # well above the rounding of the log of a plain float32 sum
 _MANY_CLASSES, _MANY_VALUES = 128, 1 << 14  # below either, sorting everything costs no more
 _FEW_VALUES = 1 << 19  # up to here, chunks gain nothing
 _TINY_THRESHOLD = 1e-15  # nearer to 0, the classes that float32 cannot resolve may matter
-# There it takes three quarters of torch's time; elsewhere it is not vectorised.
-_NUMPY_HAS_FAST_EXP2 = (
-    sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() == "AVX512"
-)
 
 
 @functools.lru_cache(8)
@@ -98,12 +93,7 @@ def _moderate_lac_sets(logits: Tensor, threshold: Any) -> tuple[Tensor, Any] | N
     bottom: Any = laid_out.amin(dim=1).numpy()
     if not (bottom.item(bottom.argmin()) > _LOWEST and top.item(top.argmax()) < _HIGHEST):
         return None
-    values = viewed(logits)
-    if _NUMPY_HAS_FAST_EXP2 and torch.get_num_threads() == 1:
-        powers = (values if laid_out is logits else viewed(laid_out)) * LOG2_E
-        odds = torch.from_numpy(np.exp2(powers, out=powers))
-    else:
-        odds = laid_out.mul(LOG2_E).exp2_()
+    odds = laid_out.mul(LOG2_E).exp2_()
     top_score = np.log(odds.sum(dim=1).numpy() / np.exp2(top * LOG2_E))
     tolerance = ties.score_tolerance(ties.logit_size(top, bottom), False)
     deepest_gap = ties.highest_with_room(threshold, tolerance) - top_score
@@ -114,7 +104,7 @@ def _moderate_lac_sets(logits: Tensor, threshold: Any) -> tuple[Tensor, Any] | N
         cutoff[deepest_gap < 0] = math.inf
         # The room for ties covers the sum's rounding, but for a top class that scores about 0.
         unsure = ~(abs(deepest_gap) > _SUM_ERROR)
-    return torch.from_numpy(by_row(np.greater_equal, values, cutoff[:, None])), unsure
+    return torch.from_numpy(viewed(logits) >= cutoff[:, None]), unsure
 
 
 def _shifted_odds(row: NDArray[Any], top: float) -> NDArray[np.float64]:
