@@ -222,13 +222,13 @@ def check_still_logits(logits: Tensor, multilabel: bool, usual_share: float | No
 
     if is_mistaken(
         logits, usual_share, lambda z: probability_rows(z, multilabel), beyond_chance
-    ) and not (is_sigmoid(logits, multilabel) and _keep_together(logits)):
+    ) and not (is_sigmoid(logits, multilabel) and _looks_autocorrelated(logits)):
         softmax = not is_sigmoid(logits, multilabel)
         free = softmax and logits.numel() - logits[:, 0].numel()
         _object(sure=free >= _FEWEST_PROOFS and _sum_beyond_chance(logits.detach()))
 
 
-def _keep_together(values: Tensor) -> bool:
+def _looks_autocorrelated(values: Tensor) -> bool:
     """Whether single logits may all lie in [0, 1] because they are few, alike or in a series."""
     values = values.detach().flatten()[:4096].double()
     if len(values) >= 64 and values.max() - values.min() > 0.9:

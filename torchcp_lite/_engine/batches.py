@@ -34,7 +34,7 @@ class Batch(NamedTuple):
     input_names: tuple[str, ...] = ()
     target_name: str = ""
     #: What else the batch held, by such names.
-    aside: Mapping[str, Any] = {}
+    unused_fields: Mapping[str, Any] = {}
 
     def map_inputs(self, function: Callable[[Any], Any]) -> "Batch":
         """With ``function`` applied to the arguments, which it gets as one pair."""
@@ -43,7 +43,7 @@ class Batch(NamedTuple):
 
     def in_words(self) -> str:
         """What was taken for what."""
-        aside = f"; left aside: {', '.join(self.aside)}" if self.aside else ""
+        aside = f"; left aside: {', '.join(self.unused_fields)}" if self.unused_fields else ""
         return f"inputs: {', '.join(self.input_names)}; target: {self.target_name}{aside}"
 
 

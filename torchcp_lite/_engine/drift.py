@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core.randomness import row_uniforms
 from .._core.rows import Rows, RowStatistics
 from ..conformal.drift import DriftMonitor, statistics_of
-from ..conformal.drift_statistics import Watched
+from ..conformal.drift_statistics import OutputSpec
 from ..tasks import Task
 
 _PREFIX = "drift: "
@@ -18,13 +18,13 @@ _PREFIX = "drift: "
 
 def with_drift_statistics(kept: RowStatistics | None, rows: Rows, task: Task) -> RowStatistics:
     """What a rule keeps of some rows, with what a monitor does. Their output is the answered."""
-    watched = Watched.of(rows.output, task.regression, task.multilabel, task.ignore_index)
-    watched = watched._replace(ignore_nan=task.ignore_nan)
+    spec = OutputSpec.of(rows.output, task.regression, task.multilabel, task.ignore_index)
+    spec = spec._replace(ignore_nan=task.ignore_nan)
     with rows.numbered():
-        found = statistics_of(watched, rows.output, rows.target)
+        found = statistics_of(spec, rows.output, rows.target)
     kept = kept or RowStatistics(rows.index, {})
     columns = {**kept.columns, **{_PREFIX + name: column for name, column in found.items()}}
-    return replace(kept, columns=columns, layout={**kept.layout, _PREFIX: watched})
+    return replace(kept, columns=columns, layout={**kept.layout, _PREFIX: spec})
 
 
 def _own(statistics: RowStatistics) -> dict[str, Tensor]:

@@ -20,7 +20,7 @@ from .loaders import Loader, replayed
 from .network import ModelOutput, Network
 from .pipeline import Pipeline
 from .precision import half_dtypes, precision
-from .readings import NoTargetError, Readings
+from .readings import BatchCandidates, NoTargetError
 from .sources import CHUNK_VALUES, SHOWN_IMAGES, Consumer, Result, Source, in_pieces, is_large
 from .tokens import DecoderInputs
 from .unpacking import Unpacker
@@ -100,7 +100,9 @@ class Reader:
         """For a look at the model's own loss."""
         self.network.call(*copied((batch.args, batch.kwargs)))
 
-    def rows_of(self, raw: Any, found: Readings, run: Run, index: Tensor) -> tuple[Batch, Rows]:
+    def rows_of(
+        self, raw: Any, found: BatchCandidates, run: Run, index: Tensor
+    ) -> tuple[Batch, Rows]:
         """The reading of a batch that works, and the rows that the model makes of it."""
         made: dict[int, Rows] = {}
 
@@ -232,7 +234,7 @@ def _first_images(batch: Batch, rows: int) -> Tensor | None:
     return None
 
 
-def row_count(found: Readings) -> int:
+def row_count(found: BatchCandidates) -> int:
     """How many rows a labelled batch has."""
     if holds_text(given := found[0][-1].target) or is_all_blank(given):
         return len(text_rows(given))

@@ -11,8 +11,8 @@ from .batches import Batch, entries_of, name_of, named_tensors, outline
 from .detection import refuse_detections
 from .signatures import TARGET_KEYS, Inputs, counts_rows, is_id, is_numeric
 
-#: Readings of equal standing, the most usual group first. A later group is a last resort.
-Readings = list[list[Batch]]
+#: BatchCandidates of equal standing, the most usual group first. A later group is a last resort.
+BatchCandidates = list[list[Batch]]
 
 _RULE_KEYS = ("groups", "weights")
 
@@ -25,7 +25,7 @@ class NoTargetError(UnreadableError):
     """A batch without labels: no use for fitting, and left out of metrics."""
 
 
-def readings(given: Any, inputs: Inputs, *, labelled: bool, from_batch_fn: bool) -> Readings:
+def readings(given: Any, inputs: Inputs, *, labelled: bool, from_batch_fn: bool) -> BatchCandidates:
     """All that fit the signature, of a loader's batch or of what ``batch_fn`` made of it."""
     fields = getattr(given, "_fields", ())
     if isinstance(given, Tensor | np.ndarray | PackedSequence):
@@ -76,7 +76,7 @@ def _is_mask(value: Any) -> bool:
 def _check_target(batch: Batch) -> None:
     target = batch.target
     if counts_rows(target) and any(
-        is_numeric(v) and not counts_rows(v) for v in batch.aside.values()
+        is_numeric(v) and not counts_rows(v) for v in batch.unused_fields.values()
     ):
         raise UnreadableError(
             f"{batch.target_name} counts up, as row numbers do and targets do not"
@@ -101,15 +101,15 @@ def _calls(value: Any, name: str) -> Iterator[Batch]:
     yield Batch((value,), {}, input_names=(name,))
 
 
-def _by_position(given: Any, inputs: Inputs, labelled: bool) -> Readings:
+def _by_position(given: Any, inputs: Inputs, labelled: bool) -> BatchCandidates:
     """The inputs come first, the target next, and the rest is left aside."""
     names = [f"batch[{place}]" for place in range(len(given))]
 
     def with_rest(batch: Batch, count: int) -> Batch:
         if count == len(given):
             return batch
-        aside = dict(zip(names[count + 1 :], given[count + 1 :], strict=True))
-        return batch._replace(target=given[count], target_name=names[count], aside=aside)
+        unused = dict(zip(names[count + 1 :], given[count + 1 :], strict=True))
+        return batch._replace(target=given[count], target_name=names[count], unused_fields=unused)
 
     if not given:
         return []
@@ -127,11 +127,13 @@ def _by_position(given: Any, inputs: Inputs, labelled: bool) -> Readings:
     if labelled and len(usual) == 2 and inputs.positional[1:2] == ["attention_mask"]:
         # A mask would also pass for the labels of tokens.
         usual = usual[1:] if _is_mask(given[1]) and not _is_mask(usual[1].target) else usual
-    whole = with_rest(Batch((given,), {}, input_names=("batch",)), 1)._replace(aside={})
+    whole = with_rest(Batch((given,), {}, input_names=("batch",)), 1)._replace(unused_fields={})
     return [usual, first[1:], [whole]]
 
 
-def _by_name(given: Any, entries: dict[Any, Any], inputs: Inputs, from_batch_fn: bool) -> Readings:
+def _by_name(
+    given: Any, entries: dict[Any, Any], inputs: Inputs, from_batch_fn: bool
+) -> BatchCandidates:
     """Entries go to the arguments of their name, and one left over to one that is missing."""
     names = {key: name_of(key, given, "batch") for key in entries}
     targets = [key for key in TARGET_KEYS if key in entries]
@@ -159,8 +161,10 @@ def _by_name(given: Any, entries: dict[Any, Any], inputs: Inputs, from_batch_fn:
             kwargs[missing[0]] = entries[first]
         elif first is not None:
             args = (entries[first],)
-        aside = {names[key]: value for key, value in entries.items() if key not in used}
-        return Batch(args, kwargs, input_names=tuple(names[k] for k in used), aside=aside, **parts)
+        unused = {names[key]: value for key, value in entries.items() if key not in used}
+        return Batch(
+            args, kwargs, input_names=tuple(names[k] for k in used), unused_fields=unused, **parts
+        )
 
     data = [key for key, value in entries.items() if not is_id(key, value)]
     numeric = [key for key in data if is_numeric(entries[key])]

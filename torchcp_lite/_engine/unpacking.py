@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .batches import BATCH_FN_ADVICE, Batch, BatchFn, outline
-from .readings import Readings, UnreadableError, readings
+from .readings import BatchCandidates, UnreadableError, readings
 from .signatures import Inputs, is_id, is_numeric
 
 #: Gives the model's output for a reading, and raises if that or the target is of no use.
@@ -31,7 +31,7 @@ class Unpacker:
         #: The ``input_names`` of the reading in use.
         self.choice: tuple[str, ...] = ()
 
-    def readings(self, raw: Any, *, labelled: bool) -> Readings:
+    def readings(self, raw: Any, *, labelled: bool) -> BatchCandidates:
         """The readings still in question: one, once a batch of this form has been read."""
         given = raw if self.batch_fn is None else self.batch_fn(raw)
         try:
@@ -47,7 +47,7 @@ class Unpacker:
             found[0] = alike or found[0]
         return [known[:1]] if known else found
 
-    def choose(self, raw: Any, found: Readings, trial: Trial, check: Trial) -> Batch:
+    def choose(self, raw: Any, found: BatchCandidates, trial: Trial, check: Trial) -> Batch:
         """The one reading that works. ``check`` is a stricter ``trial``, to decide among equals."""
         failures: list[Exception] = []
         for group in found:
@@ -73,7 +73,7 @@ class Unpacker:
     def _refuse_dropped_input(self, raw: Any, batch: Batch, output: Tensor, trial: Trial) -> None:
         """Offer the model what was left aside, for an optional input that it did not get."""
         free = self.inputs.unfilled(batch.args, batch.kwargs)[:1] if self.batch_fn is None else []
-        for name, value in batch.aside.items() if free else ():
+        for name, value in batch.unused_fields.items() if free else ():
             key = name.removeprefix("batch").strip("[]'.")
             if is_numeric(value) and not is_id(key, value):
                 other = output

@@ -38,14 +38,14 @@ _DIFFERENCES = {
 
 
 class ModelWatch:
-    """Hashes the model only after one of its :class:`Signs` has changed."""
+    """Hashes the model only after one of its :class:`ChangeDetector` has changed."""
 
     def __init__(self, identity: Identity, model: nn.Module | None = None) -> None:
         """Pass ``model`` only if it is known to have this identity."""
         self.identity = identity
         #: The last verdict of :meth:`difference`, for code that cannot or need not look.
         self.found: str | None = None
-        self._signs = self._listed = None if model is None else Signs(model, identity)
+        self._signs = self._listed = None if model is None else ChangeDetector(model, identity)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ModelWatch, (self.identity,)  # a copy has other tensors, so it must hash anew
@@ -53,9 +53,12 @@ class ModelWatch:
     def difference(self, model: nn.Module, *, thorough: bool = False) -> str | None:
         """What of ``model`` is not as it was, if anything."""
         signs = self._signs
-        if thorough or self.found or signs is None or not signs.hold(model):
+        if thorough or self.found or signs is None or not signs.unchanged(model):
             clear_caches(model)  # they may date from other weights
-            now, signs = identify(model, unwatched(self.identity)), Signs(model, self.identity)
+            now, signs = (
+                identify(model, unwatched(self.identity)),
+                ChangeDetector(model, self.identity),
+            )
             odd = [key for key, value in self.identity.items() if now.get(key) != value]
             if list(self.identity) == odd == ["weights"]:
                 odd = [] if released_digest(model) == self.identity["weights"] else odd
@@ -73,13 +76,13 @@ class ModelWatch:
             return None if same else _DIFFERENCES["weights"]
         return self.found
 
-    def signs(self, model: nn.Module, *, checked: bool) -> "Signs":
+    def signs(self, model: nn.Module, *, checked: bool) -> "ChangeDetector":
         """The lists of ``model``. ``checked`` says that :meth:`difference` has just seen it."""
         if checked and self._signs is not None:
             return self._signs
         if self._listed is None or not self._listed.same_modules(model):
             # Kept apart, since nothing vouches for these weights.
-            self._listed = Signs(model, self.identity)
+            self._listed = ChangeDetector(model, self.identity)
         return self._listed
 
 
@@ -88,7 +91,7 @@ def watch_weights(fingerprint: str) -> ModelWatch:
     return ModelWatch({"weights": fingerprint})
 
 
-class Signs:
+class ChangeDetector:
     """A model's modules and tensors, listed once, and what shows a change to them.
 
     That is another object or address, a counted write, and since fused optimisers do not count
@@ -125,15 +128,15 @@ class Signs:
 
     def same_modules(self, model: nn.Module) -> bool:
         """Whether ``modules`` still lists ``model``."""
-        return model is self.modules[0] and self._children.hold()
+        return model is self.modules[0] and self._children.unchanged()
 
-    def hold(self, model: nn.Module) -> bool:
+    def unchanged(self, model: nn.Module) -> bool:
         """Whether nothing has changed. The probes come last, once their memory is known."""
         for module in self._sharded:
             module.reshard()
         return (
             self.same_modules(model)
-            and self._tensors.hold()
+            and self._tensors.unchanged()
             and self._read_marks() == self._marks
             and (not self._holders or _same_objects(self._read_held(), self._held))
             and b"".join(self._probes) == self._probed
@@ -161,7 +164,7 @@ class _Tables:
         self._views, self._empty = list(filter(None, views)), [v for v in views if not v]
         self._objects = list(itertools.chain.from_iterable(self._views))
 
-    def hold(self) -> bool:
+    def unchanged(self) -> bool:
         now = list(itertools.chain.from_iterable(self._views))
         return _same_objects(now, self._objects) and not any(self._empty)
 

@@ -19,7 +19,7 @@ from .._engine.network import ModelOutput, Network
 from .._engine.pipeline import Pipeline
 from .._engine.reader import Reader, Run, Shard
 from .._engine.sources import Consumer, Result
-from .handing_on import run_and_watch
+from .delegation import run_and_watch
 from .lightning_private import before_batch_transfer
 from .lockstep import Lockstep
 from .processes import all_gather, divides_the_model, on_rank_zero

@@ -68,7 +68,7 @@ class Rule(FittedModule, ABC):
         """The kind of outputs and targets that it takes."""
         return replace(self.score.prediction_task(self.ignore_index), ignore_nan=self.ignore_nan)
 
-    def _take_ignore_nan(self, ignore_nan: bool) -> None:
+    def _set_ignore_nan(self, ignore_nan: bool) -> None:
         self.ignore_nan = bool(ignore_nan)
         if ignore_nan and not self.task.regression:
             raise ValueError(
@@ -80,9 +80,9 @@ class Rule(FittedModule, ABC):
         """This rule for tokens whose padding is ``mark``, if it takes tokens at all."""
         return self
 
-    def _take_gaps(self, ignore_nan: bool) -> None:
+    def _set_ignore_nan_by_target(self, ignore_nan: bool) -> None:
         """``ignore_nan``, for a rule with a threshold for each target."""
-        self._take_ignore_nan(ignore_nan)
+        self._set_ignore_nan(ignore_nan)
         if ignore_nan and self.task.whole_rows:
             raise ValueError(
                 "joint=True covers all of a row's targets at once, which rows with gaps cannot "

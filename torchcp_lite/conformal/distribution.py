@@ -65,7 +65,7 @@ class ConformalDistribution(Rule):
                 "ConformalDistribution gives each target a whole distribution, so it takes no "
                 "score with side=, joint=True or a region of its own. For one bound, use icdf."
             )
-        self._take_gaps(ignore_nan)
+        self._set_ignore_nan_by_target(ignore_nan)
         signed = ScaledResidual(symmetric=False, bounds=score.bounds)
         self.split = SplitConformal(signed, self.alpha, seed=self.seed, ignore_nan=ignore_nan)
 

@@ -19,7 +19,7 @@ from .._core.state import FittedModule
 from .._core.tensors import ArrayLike, as_float
 from ..tasks import classification
 from . import martingale
-from .drift_statistics import Watched
+from .drift_statistics import OutputSpec
 from .martingale import BETS, CELLS, POINTS
 
 _PILOT_SHARE = 0.2
@@ -104,13 +104,11 @@ class DriftMonitor(FittedModule):
     def fit(self, output: ArrayLike, target: ArrayLike | None = None) -> "DriftMonitor":
         """Learn what is usual, from the outputs of rows that the model has never learnt from."""
         values, truth = _read(output, target)
-        watched = Watched.guess(values, truth)
-        return self.fit_statistics(
-            watched, statistics_of(watched, values, truth), truth is not None
-        )
+        spec = OutputSpec.guess(values, truth)
+        return self.fit_statistics(spec, statistics_of(spec, values, truth), truth is not None)
 
     def fit_statistics(
-        self, watched: Watched, statistics: Mapping[str, Tensor], labelled: bool
+        self, spec: OutputSpec, statistics: Mapping[str, Tensor], labelled: bool
     ) -> "DriftMonitor":
         """:meth:`fit`, from what :func:`statistics_of` gave."""
         columns = [column.cpu().numpy() for column in statistics.values()]
@@ -121,7 +119,7 @@ class DriftMonitor(FittedModule):
             )
         order = row_uniforms(self.seed, "drift", torch.arange(rows)).argsort().numpy()
         pilot, rest = np.split(order, [min(max(1, int(_PILOT_SHARE * rows)), _MOST_PILOT_ROWS)])
-        edges = [martingale.cell_edges(c[pilot], _room(c[pilot], watched)) for c in columns]
+        edges = [martingale.cell_edges(c[pilot], _room(c[pilot], spec)) for c in columns]
         cells = [np.searchsorted(e, column[rest]) for e, column in zip(edges, columns, strict=True)]
         if not labelled:  # labelled rows can still be compared with each other
             edges, cells = [*edges, martingale.edges_around_zero()], [*cells, cells[0][:0]]
@@ -129,7 +127,7 @@ class DriftMonitor(FittedModule):
         def start(draft: DriftMonitor) -> None:
             counts = np.stack([np.bincount(c, minlength=CELLS) for c in cells])
             draft._keep(edges=np.stack(edges), calibration_counts=counts)
-            draft.fit_metadata = {"watched": list(watched), "guessed_without_labels": not labelled}
+            draft.fit_metadata = {"watched": list(spec), "guessed_without_labels": not labelled}
             draft.fit_metadata["digest"] = int(_digests(self.seed, np.concatenate(cells), 0, 0)[-1])
             draft._start_run()
 
@@ -162,39 +160,42 @@ class DriftMonitor(FittedModule):
         again when its label comes. Within a stream, give each row once.
         """
         self.require_fit()
-        watched, names = (
-            Watched(*self.fit_metadata["watched"]),
+        spec, names = (
+            OutputSpec(*self.fit_metadata["watched"]),
             self.fit_metadata.get("class_names"),
         )
-        if not watched.regression and holds_names(target, names):
+        if not spec.regression and holds_names(target, names):
             names = require_names(names, target)
             target = from_names(
-                target, names, watched.multilabel and len(names) == (watched.shape or [1])[0]
+                target, names, spec.multilabel and len(names) == (spec.shape or [1])[0]
             )
         values, truth = _read(output, target)
-        if truth is not None and not watched.regression:
-            truth = classification(watched.multilabel).targets(values, truth)
-        watched = self._watched(values, truth)
+        if truth is not None and not spec.regression:
+            truth = classification(spec.multilabel).targets(values, truth)
+        spec = self._spec_of(values, truth)
         if len(values):
-            self.update_statistics(statistics_of(watched, values, truth), truth is not None)
+            self.update_statistics(statistics_of(spec, values, truth), truth is not None)
         return self
 
-    def _watched(self, output: Tensor, target: Tensor | None) -> Watched:
-        watched = Watched(*self.fit_metadata["watched"])
-        shape = Watched.of(output, bool(watched.regression), False, None).shape
-        if (shape or [1]) != (watched.shape or [1]):
+    def _spec_of(self, output: Tensor, target: Tensor | None) -> OutputSpec:
+        spec = OutputSpec(*self.fit_metadata["watched"])
+        shape = OutputSpec.of(output, bool(spec.regression), False, None).shape
+        if (shape or [1]) != (spec.shape or [1]):
             raise ValueError(
                 f"The output has shape {tuple(output.shape)}, but fit saw rows of shape "
-                f"{tuple(watched.shape)}. One row is shaped (1, K); else fit again."
+                f"{tuple(spec.shape)}. One row is shaped (1, K); else fit again."
             )
         if target is not None and self.fit_metadata["guessed_without_labels"]:
-            if output.shape[1:].numel() > 1 and Watched.guess(output, target)[:2] != (False, False):
+            if output.shape[1:].numel() > 1 and OutputSpec.guess(output, target)[:2] != (
+                False,
+                False,
+            ):
                 raise ValueError(
                     "This DriftMonitor was fitted without targets, and took the outputs for the "
                     "logits of classes. For other targets, give them to fit too."
                 )
-            return watched._replace(regression=None if output.shape[1:].numel() == 1 else False)
-        return watched
+            return spec._replace(regression=None if output.shape[1:].numel() == 1 else False)
+        return spec
 
     def update_statistics(self, statistics: Mapping[str, Tensor], labelled: bool) -> None:
         """:meth:`update`, from what :func:`statistics_of` gave."""
@@ -259,12 +260,10 @@ class DriftMonitor(FittedModule):
         }
 
 
-def statistics_of(watched: Watched, output: Tensor, target: Tensor | None) -> dict[str, Tensor]:
+def statistics_of(spec: OutputSpec, output: Tensor, target: Tensor | None) -> dict[str, Tensor]:
     """The statistics of the outputs, then that of the targets."""
     output = as_float(output, "output")
-    return watched.of_outputs(output) | (
-        {} if target is None else watched.of_targets(output, target)
-    )
+    return spec.of_outputs(output) | ({} if target is None else spec.of_targets(output, target))
 
 
 def _read(output: ArrayLike, target: ArrayLike | None) -> tuple[Tensor, Tensor | None]:
@@ -289,14 +288,14 @@ def _digests(seed: int, cells: Any, seen: int, earlier: int) -> Tensor:
     )
 
 
-def _room(values: Any, watched: Watched) -> float:
+def _room(values: Any, spec: OutputSpec) -> float:
     """Another batch size's rounding must not move a tied value into another cell."""
     size = float(np.quantile(np.abs(values), 0.99))
     # Log-odds are differences of logits, which may be far larger. Single outputs have any units.
-    least = 1e-12 if watched.regression or watched.shape in ([], [1]) else 2e-5
+    least = 1e-12 if spec.regression or spec.shape in ([], [1]) else 2e-5
     spread = float(np.subtract(*np.quantile(values, [0.99, 0.01])))
-    most = least if watched.regression else 1e-3
+    most = least if spec.regression else 1e-3
     rounding = 4 * ties.relative_error(torch.float32) * size
-    if watched.float64:  # it may come from float32, but must not hide what only float64 resolves
+    if spec.float64:  # it may come from float32, but must not hide what only float64 resolves
         rounding = max(min(rounding, spread / 2000), 4 * ties.relative_error(torch.float64) * size)
     return rounding + min(max(spread / 2000, least), most)

@@ -16,8 +16,8 @@ _MOST_COLUMNS = 8
 _MOST_LOGIT = 100.0
 
 
-class Watched(NamedTuple):
-    """What the rows are."""
+class OutputSpec(NamedTuple):
+    """What kind of outputs a monitor gets: their task, shape and precision."""
 
     #: None for single outputs that were fitted without their targets.
     regression: bool | None
@@ -30,7 +30,7 @@ class Watched(NamedTuple):
     float64: bool = False
 
     @classmethod
-    def guess(cls, output: Tensor, target: Tensor | None) -> "Watched":
+    def guess(cls, output: Tensor, target: Tensor | None) -> "OutputSpec":
         """Without a rule to say. A wrong guess can only make a change harder to see."""
         if target is None:
             return cls.of(output, False, False, None)
@@ -46,7 +46,7 @@ class Watched(NamedTuple):
     @classmethod
     def of(
         cls, output: Tensor, regression: bool, multilabel: bool, ignore_index: int | None
-    ) -> "Watched":
+    ) -> "OutputSpec":
         """For outputs like this one."""
         shape: list[int | None] = [None] * (output.ndim - 1)
         if shape and not (regression and output.ndim > 2):

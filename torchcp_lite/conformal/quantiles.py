@@ -142,7 +142,7 @@ class ScoreCells(FittedModule):
             count = torch.where(scores[start + trial - 1] < queries, trial, count)
         return count
 
-    def warn_if_scant(
+    def warn_if_too_few_samples(
         self,
         alpha: float,
         delta: float | None,

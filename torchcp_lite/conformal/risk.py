@@ -106,7 +106,7 @@ class RiskControl(Rule):
         self.ignore_index = (
             None if ignore_index is None else check_integer(ignore_index, "ignore_index")
         )
-        self._take_ignore_nan(ignore_nan)
+        self._set_ignore_nan(ignore_nan)
         self.skip_empty = bool(skip_empty)
         if skip_empty and not self._may_have_empty_rows:
             raise ValueError(

@@ -69,7 +69,7 @@ class SplitConformal(Rule):
         ignore_nan: bool = False,
     ) -> None:
         super().__init__(score, alpha, seed)
-        self._take_gaps(ignore_nan)
+        self._set_ignore_nan_by_target(ignore_nan)
         self.by_class, self.allow_empty = bool(by_class), bool(allow_empty)
         self.delta = None if delta is None else check_rate(delta, "delta")
         self.class_weights = None if class_weights is None else _read_class_weights(class_weights)
@@ -215,7 +215,7 @@ class SplitConformal(Rule):
     def _warn_if_scant(self, alpha: float, learnt_from: int = 0) -> bool:
         groups, width = self.group_index.fit_metadata.get("names", ()), self.fit_metadata["width"]
         gaps = self.ignore_nan and width > self.score.tails
-        return self.cells.warn_if_scant(
+        return self.cells.warn_if_too_few_samples(
             alpha,
             self.delta,
             self.score.tails,

@@ -33,7 +33,7 @@ class StreamRule(Rule):
     ) -> None:
         super().__init__(score, alpha, seed)
         self.window = check_integer(window, "window", self._least_window())
-        self._take_gaps(ignore_nan)
+        self._set_ignore_nan_by_target(ignore_nan)
 
     def _least_window(self) -> int:
         return fewest_rows(self.alpha / self.score.tails)

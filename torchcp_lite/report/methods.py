@@ -11,7 +11,7 @@ from .._core.rows import Rows
 from .._core.settings import Configured
 from ..calibration import Calibrator, IsotonicCalibration, PlattScaling, TemperatureScaling
 from ..conformal import RiskControl, Rule, SplitConformal, false_negative_rate, miscoverage_rate
-from ..conformal.drift_statistics import Watched
+from ..conformal.drift_statistics import OutputSpec
 from ..conformal.split import as_rule
 from ..scores import APS, CQR, LAC, RAPS, MultiLabel, Residual, ScaledResidual, Score
 
@@ -50,7 +50,7 @@ def _code(value: Any) -> str:
 def usual_methods(rows: Rows, alpha: float) -> dict[str, Method]:
     """Those that suit these outputs and targets, the simplest first."""
     output, target = rows.output, rows.target
-    kind = Watched.guess(output, target)
+    kind = OutputSpec.guess(output, target)
     if kind.regression:
         _refuse_other_labels(target)
         methods = {n: Method(SplitConformal(s, alpha)) for n, s in _regression_scores(rows).items()}

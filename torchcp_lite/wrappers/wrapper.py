@@ -119,7 +119,7 @@ class Wrapper(FittedModule):
         reader = Reader(network, batch_fn, progress, self.pipeline)
 
         def report(batch: Batch) -> None:
-            if progress or batch.aside:
+            if progress or batch.unused_fields:
                 inform(f"{type(self).__name__} reads {batch.in_words()}.")
 
         reader.report = report
