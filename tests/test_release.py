@@ -9,10 +9,13 @@ import pickle
 import pytest
 import torch
 
-from .release import PICKLES, SIGNATURES, ask, parameters
+from .release import FIXTURES, PICKLES, SIGNATURES, ask, parameters
 
 RELEASED = json.loads(SIGNATURES.read_text(encoding="utf-8"))
 STORED = torch.load(PICKLES, weights_only=True)
+# Callbacks and LastLayerModel were pickled with other attributes later within the same format.
+LATER = torch.load(FIXTURES / "format_1_later_pickles.pt", weights_only=True)
+STORED |= {f"later {name}": case for name, case in LATER.items()}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
 #: Each has its upgrade step in CHANGELOG.md.
 NEW_DEFAULTS, RENAMED = ("skip_empty", "quantiles"), {"prediction": "preds"}
