@@ -27,7 +27,7 @@ LAYERS = [
     ["calibration", "scores", "heads", "metrics"],
     ["conformal"],
     ["resampling"],
-    ["_engine"],
+    ["_engine", "_checks"],
     ["wrappers"],
     ["plots"],
     ["report"],
@@ -52,7 +52,8 @@ def imports(path):
 def test_imports_point_upwards(name):
     for path in [*PACKAGE.glob(f"{name}.py"), *PACKAGE.glob(f"{name}/*.py")]:
         for top, inner, *_ in (f"{module}.".split(".") for module in imports(path)):
-            assert top != "torchcp_lite" or inner == name or DEPTH[inner] < DEPTH[name], path
+            together = inner == name or {inner, name} == {"_engine", "_checks"}
+            assert top != "torchcp_lite" or together or DEPTH[inner] < DEPTH[name], path
             assert "lightning" not in top or name == "callbacks", path
 
 

@@ -6,7 +6,7 @@ import itertools
 import operator
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,8 @@ _LOCK = threading.Lock()
 if hasattr(os, "register_at_fork"):  # or a child could inherit the lock from a thread that it lacks
     os.register_at_fork(after_in_child=lambda: globals().update(_LOCK=threading.Lock()))
 _HELD: list[list[nn.Module]] = []  # for each call in progress, the modules that were training
+#: Called in place of a ``forward``, with that and its arguments.
+Interceptor = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
 
 @contextmanager
@@ -114,3 +116,37 @@ def device_of(model: nn.Module) -> torch.device | None:
     """Where the model's first tensor lives, if it has one."""
     first = next(itertools.chain(model.parameters(), model.buffers()), None)
     return None if first is None else first.device
+
+
+def restore(owner: object, name: str, shadowed: Any) -> None:
+    """Put back the attribute that the instance had, if any."""
+    if shadowed is None:
+        vars(owner).pop(name, None)
+    else:
+        vars(owner)[name] = shadowed
+
+
+class _Route:
+    def __init__(self, forward: Callable[..., Any], interceptor: Interceptor) -> None:
+        functools.update_wrapper(self, forward)
+        self._forward, self._interceptor = forward, interceptor
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._interceptor(self._forward, args, kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A module that the step copies or pickles gets its own plain ``forward``."""
+        return operator.getitem, ((self._forward,), 0)
+
+
+@contextmanager
+def intercepted(interceptors: Mapping[nn.Module, Interceptor]) -> Iterator[None]:
+    """Route each module's ``forward`` through a function. Hooks would miss ``self.forward(x)``."""
+    shadowed = {module: vars(module).get("forward") for module in interceptors}
+    try:
+        for module, interceptor in interceptors.items():
+            vars(module)["forward"] = _Route(module.forward, interceptor)
+        yield
+    finally:
+        for module, before in shadowed.items():
+            restore(module, "forward", before)

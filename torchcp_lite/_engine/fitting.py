@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._checks.loaders import check_loader, share_rows, warn_if_resampled
 from .._core.checks import check_integer, check_not_empty, check_rate, refuse_nan
 from .._core.errors import inform, warn
 from .._core.labels import refuse_nan_targets
@@ -14,7 +15,7 @@ from .._core.regions import per_row
 from .._core.rows import Rows, RowStatistics, append_chunk, learning_rows
 from ..conformal.base import TUNING_SHARE
 from . import fit_steps
-from .loaders import Loader, check_loader, share_rows, warn_if_resampled
+from .loaders import Loader
 from .pipeline import Pipeline
 from .reservoir import Reservoir
 from .sources import Consumer, Result, Source

@@ -15,8 +15,7 @@ from .._core.modules import eval_mode
 from .._core.regions import per_row
 from .._core.tensors import is_tracing
 from .._core.torch_private import add_input_hook, is_compiled, plain_name, uncompiled
-from .batches import outline
-from .detection import refuse_detections
+from .batches import outline, refuse_detections
 
 OutputFn = Callable[..., Any]
 

@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from .._checks.parts import check_parts, check_transformable, for_tokens
 from .._core.checks import check_instance
 from .._core.class_names import (
     check_names,
@@ -33,11 +34,9 @@ from ..conformal.predictive import PredictiveDistribution
 from ..heads import QuantileHead
 from ..scores import RegressionScore, Residual
 from ..tasks import Task, classification
-from .inverse_transform import InverseTransform
 from .network import ModelOutput, Network, read_output
-from .part_checks import check_parts, check_transformable, for_tokens
 from .tokens import PADDING, check_class_axis, classes_to_second, refuse_classes_last
-from .units import Units
+from .units import InverseTransform, Units
 
 POINT = Residual()  # reads what a head is given
 

@@ -20,10 +20,9 @@ from .loaders import Loader, replayed
 from .network import ModelOutput, Network
 from .pipeline import Pipeline
 from .precision import half_dtypes, precision
-from .readings import BatchCandidates, NoTargetError
 from .sources import CHUNK_VALUES, SHOWN_IMAGES, Consumer, Result, Source, in_pieces, is_large
 from .tokens import DecoderInputs
-from .unpacking import Unpacker
+from .unpacking import BatchCandidates, NoTargetError, Unpacker
 
 Run = Callable[[Network, tuple[Any, ...], dict[str, Any]], ModelOutput]
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .._core.rows import Rows
 from .._core.tensors import as_tensor
 from .batches import Batch
-from .signatures import Inputs, is_numeric
+from .unpacking import Inputs, is_numeric
 
 #: What torch's cross-entropy leaves out, and Hugging Face's collators pad labels with.
 PADDING = -100

@@ -1,19 +1,262 @@
-"""Choosing among the readings of a batch, by trying them on the model."""
+"""Which entries of a loader's batch are the model's inputs, and which is the target."""
 
 import inspect
-from collections.abc import Callable
+import math
+import numbers
+import re
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
-from .batches import BATCH_FN_ADVICE, Batch, BatchFn, outline
-from .readings import BatchCandidates, UnreadableError, readings
-from .signatures import Inputs, is_id, is_numeric
+from .._core.class_names import holds_text, text_rows
+from .batches import (
+    BATCH_FN_ADVICE,
+    Batch,
+    BatchFn,
+    entries_of,
+    name_of,
+    named_tensors,
+    outline,
+    refuse_detections,
+)
 
+TARGET_KEYS = ("target", "labels", "label", "targets", "y")
+_ID = re.compile(r"(\w+_|file)?(ids?|idxs?|index|indices|uid|paths?|names?)", re.IGNORECASE)
+#: BatchCandidates of equal standing, the most usual group first. A later group is a last resort.
+BatchCandidates = list[list[Batch]]
+_RULE_KEYS = ("groups", "weights")
 #: Gives the model's output for a reading, and raises if that or the target is of no use.
 Trial = Callable[[Batch], Tensor]
+
+
+def is_numeric(value: Any) -> bool:
+    """Whether it holds numbers, as a target does and paths do not."""
+    if isinstance(value, list | tuple):
+        return bool(value) and is_numeric(value[0])
+    if isinstance(value, np.ndarray) or hasattr(value, "iloc"):
+        return np.asarray(value).dtype.kind in "biuf"
+    return isinstance(value, Tensor | numbers.Number)
+
+
+def is_id(key: Any, value: Any) -> bool:
+    """Whether an entry only says which rows these are."""
+    return bool(_ID.fullmatch(str(key))) and getattr(value, "ndim", 1) <= 1
+
+
+def counts_rows(value: Any) -> bool:
+    """Whether it is 16 or more integers, each one above the last."""
+    is_vector = isinstance(value, Tensor) and value.ndim == 1 and len(value) >= 16
+    return is_vector and value.dtype == torch.long and bool((value.diff() == 1).all())
+
+
+class Inputs:
+    """The inputs that a call takes, as far as its signature tells."""
+
+    def __init__(
+        self, signature: inspect.Signature | None, class_names: list[str] | None = None
+    ) -> None:
+        self.signature, self._class_names = signature, class_names or []
+        all_of = [] if signature is None else list(signature.parameters.values())
+        named = [p for p in all_of if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self.names = [p.name for p in named]
+        self.positional = [p.name for p in named if p.kind is not p.KEYWORD_ONLY]
+        self.required = [p.name for p in named if p.default is p.empty]
+        #: Those that may take a tensor. A flag's default is not None, and labels are for a loss.
+        self.optional = [p.name for p in named if p.default is None and p.name not in TARGET_KEYS]
+        self.any_keyword = signature is None or any(p.kind is p.VAR_KEYWORD for p in all_of)
+        open_ended = signature is None or any(p.kind is p.VAR_POSITIONAL for p in all_of)
+        usable = [name in (*self.required, *self.optional) for name in self.positional]
+        #: The most inputs that a batch can give by position.
+        self.most = math.inf if open_ended else max(1, [*usable, False].index(False))
+
+    def may_be_target(self, value: Any) -> bool:
+        """Whether an entry holds numbers or class names, and not paths or the like."""
+        named = holds_text(value) and any(
+            not isinstance(row, str) or row in self._class_names for row in text_rows(value)
+        )
+        return named or is_numeric(value)
+
+    def accept(self, args: tuple[Any, ...], kwargs: dict[Any, Any]) -> bool:
+        """Whether such a call fits."""
+        try:
+            if self.signature is not None:
+                self.signature.bind(*args, **kwargs)
+        except TypeError:
+            return False
+        return True
+
+    def unfilled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
+        """The optional inputs that such a call leaves out."""
+        given = {*self.positional[: len(args)], *kwargs}
+        return [name for name in self.optional if name not in given]
+
+
+class UnreadableError(ValueError):
+    """Why a batch has no reading."""
+
+
+class NoTargetError(UnreadableError):
+    """A batch without labels: no use for fitting, and left out of metrics."""
+
+
+def readings(given: Any, inputs: Inputs, *, labelled: bool, from_batch_fn: bool) -> BatchCandidates:
+    """All that fit the signature, of a loader's batch or of what ``batch_fn`` made of it."""
+    fields = getattr(given, "_fields", ())
+    if isinstance(given, Tensor | np.ndarray | PackedSequence):
+        groups = [[Batch((given,), {}, input_names=("batch",))]]
+    elif isinstance(given, list | tuple) and (
+        len(fields) < 3 or not set(fields) & set(TARGET_KEYS)
+    ):
+        groups = _by_position(given, inputs, labelled)
+    elif (entries := given._asdict() if fields else entries_of(given)) is not None:
+        groups = _by_name(given, entries, inputs, from_batch_fn)
+    else:
+        source = f"batch_fn gave {outline(given)}, which is" if from_batch_fn else "it is"
+        raise UnreadableError(f"{source} neither (inputs, target) nor a mapping")
+    everything = [batch for group in groups for batch in group]
+    if labelled and everything and all(batch.target is None for batch in everything):
+        raise NoTargetError("it has no target, and calibration needs labelled rows")
+    for batch in everything if labelled else ():
+        refuse_detections(batch.target, "The target")
+    fitting = [[b for b in group if inputs.accept(b.args, b.kwargs)] for group in groups]
+    named = isinstance(given, Mapping) and "labels" in given and not from_batch_fn
+    if named or (from_batch_fn and not any(fitting)):
+        _refuse_required_labels(inputs)
+    if not any(fitting):
+        raise UnreadableError(f"its entries do not fit the model's {inputs.signature}")
+    for batch in everything if labelled else ():
+        _check_target(batch)
+    return list(filter(None, fitting))
+
+
+def _refuse_required_labels(inputs: Inputs) -> None:
+    """No ``batch_fn`` is the remedy: logits that the labels steer would void the guarantee."""
+    if "labels" in inputs.required:
+        names = ", ".join(name for name in inputs.required if name != "labels")
+        raise ValueError(
+            f"The model's {inputs.signature} requires labels, which new rows will not have. Give "
+            "that argument the default None, or pass an output_fn that gets the logits without "
+            f"them, as output_fn(model, {names})."
+        )
+
+
+def _is_mask(value: Any) -> bool:
+    """Whether each row is ones with zeros at one end, as an attention mask is."""
+    if not isinstance(value, Tensor) or value.ndim != 2 or ((value != 0) & (value != 1)).any():
+        return False
+    return bool((value.any(dim=1) & (value.long().diff().abs().sum(dim=1) <= 1)).all())
+
+
+def _check_target(batch: Batch) -> None:
+    target = batch.target
+    if counts_rows(target) and any(
+        is_numeric(v) and not counts_rows(v) for v in batch.unused_fields.values()
+    ):
+        raise UnreadableError(
+            f"{batch.target_name} counts up, as row numbers do and targets do not"
+        )
+    rows = [
+        len(tensor) for _, tensor in named_tensors((batch.args, batch.kwargs), "") if tensor.ndim
+    ]
+    several = isinstance(target, Mapping)
+    if isinstance(target, list | tuple) and target:
+        columns = getattr(target[0], "ndim", 0) > 0 and bool(rows) and len(target) not in rows
+        several = columns or (target[-1] is None and getattr(target[0], "ndim", 0) > 0)
+    if several:
+        raise UnreadableError(f"its target {outline(target)} is several things")
+
+
+def _calls(value: Any, name: str) -> Iterator[Batch]:
+    """One entry as all the inputs: spread out if it is a container, and then whole."""
+    if isinstance(value, Mapping):
+        yield Batch((), dict(value), input_names=tuple(f"{name}[{key!r}]" for key in value))
+    elif isinstance(value, list | tuple) and not any(isinstance(item, str) for item in value):
+        yield Batch(tuple(value), {}, input_names=tuple(f"{name}[{i}]" for i in range(len(value))))
+    yield Batch((value,), {}, input_names=(name,))
+
+
+def _by_position(given: Any, inputs: Inputs, labelled: bool) -> BatchCandidates:
+    """The inputs come first, the target next, and the rest is left aside."""
+    names = [f"batch[{place}]" for place in range(len(given))]
+
+    def with_rest(batch: Batch, count: int) -> Batch:
+        if count == len(given):
+            return batch
+        unused = dict(zip(names[count + 1 :], given[count + 1 :], strict=True))
+        return batch._replace(target=given[count], target_name=names[count], unused_fields=unused)
+
+    if not given:
+        return []
+    calls = list(_calls(given[0], names[0]))
+    first = [with_rest(call, 1) for call in calls if inputs.accept(call.args, call.kwargs)]
+    counts = range(2, int(min(inputs.most, len(given) - labelled)) + 1)
+    flat = [
+        with_rest(Batch(tuple(given[:count]), {}, input_names=tuple(names[:count])), count)
+        for count in counts
+        if not (first and first[0].input_names != (names[0],))  # it was spread already
+    ]
+    usual = [*first[:1], *flat]
+    if labelled and len(given) > 2:
+        usual = [batch for batch in usual if inputs.may_be_target(batch.target)] or usual
+    if labelled and len(usual) == 2 and inputs.positional[1:2] == ["attention_mask"]:
+        # A mask would also pass for the labels of tokens.
+        usual = usual[1:] if _is_mask(given[1]) and not _is_mask(usual[1].target) else usual
+    whole = with_rest(Batch((given,), {}, input_names=("batch",)), 1)._replace(unused_fields={})
+    return [usual, first[1:], [whole]]
+
+
+def _by_name(
+    given: Any, entries: dict[Any, Any], inputs: Inputs, from_batch_fn: bool
+) -> BatchCandidates:
+    """Entries go to the arguments of their name, and one left over to one that is missing."""
+    names = {key: name_of(key, given, "batch") for key in entries}
+    targets = [key for key in TARGET_KEYS if key in entries]
+    if len(targets) > 1:
+        raise UnreadableError(f"both {targets[0]!r} and {targets[1]!r} may be the target")
+    if not from_batch_fn and "inputs" not in entries:
+        if "weights" in entries:
+            raise UnreadableError("its 'weights' may be for the loss, or for covariate shift")
+        if "groups" in entries and "groups" in inputs.names:
+            raise UnreadableError("its 'groups' may be for the model, or for a guarantee in each")
+    parts = {key: entries.pop(key) for key in _RULE_KEYS if key in entries}
+    if targets:
+        parts |= {"target": entries.pop(targets[0]), "target_name": names[targets[0]]}
+    if list(entries) == ["inputs"]:
+        return [[call._replace(**parts)] for call in _calls(entries["inputs"], names["inputs"])]
+    if from_batch_fn and "inputs" in entries:  # a misspelt "groups" must not pass
+        raise UnreadableError(f"batch_fn gave the unknown keys {sorted(set(entries) - {'inputs'})}")
+
+    def reading(keys: list[Any], first: Any = None) -> Batch:
+        """With ``keys`` by name, and the entry ``first`` for the argument that has none."""
+        args: tuple[Any, ...] = ()
+        kwargs = {key: entries[key] for key in keys}
+        used = keys if first is None else [first, *keys]
+        if first is not None and missing[0] not in (*inputs.positional[:1], ""):
+            kwargs[missing[0]] = entries[first]
+        elif first is not None:
+            args = (entries[first],)
+        unused = {names[key]: value for key, value in entries.items() if key not in used}
+        return Batch(
+            args, kwargs, input_names=tuple(names[k] for k in used), unused_fields=unused, **parts
+        )
+
+    data = [key for key, value in entries.items() if not is_id(key, value)]
+    numeric = [key for key in data if is_numeric(entries[key])]
+    named = [key for key in entries if key in inputs.names]
+    missing = [name for name in inputs.required if name not in entries]
+    missing = missing or ([] if named else [*inputs.names, ""][:1])
+    left = [key for key in (numeric or data or entries) if key not in named]
+    whole = [Batch((entries if from_batch_fn else given,), {}, input_names=("batch",), **parts)]
+    one_missing = [reading(named, key) for key in left] if len(missing) == 1 else []
+    by_name = [key for key in entries if key in named or (inputs.any_keyword and key in numeric)]
+    groups = [[reading(list(entries))], [reading(by_name)] if by_name else []]
+    prefers_whole = from_batch_fn or not isinstance(given, Mapping)
+    return [*groups, *([whole, one_missing] if prefers_whole else [one_missing, whole])]
 
 
 class Unpacker:

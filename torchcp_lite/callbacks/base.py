@@ -8,6 +8,7 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import LightningModule, Trainer
 
+from .._checks.loaders import share_rows
 from .._core.errors import StaleCalibrationError, inform, warn
 from .._core.modules import clear_caches
 from .._core.state import FittedModule
@@ -15,7 +16,7 @@ from .._engine.batches import BatchFn
 from .._engine.fingerprint import Identifier
 from .._engine.fitting import FitOptions, check_loaders, check_row_count, fit_pipeline
 from .._engine.inner import describe_inner
-from .._engine.loaders import Loader, share_rows
+from .._engine.loaders import Loader
 from .._engine.network import Network, OutputFn, has_forward, sole_predictor
 from .._engine.pipeline import Pipeline
 from .._engine.precision import half_dtypes, precision

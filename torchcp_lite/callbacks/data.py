@@ -9,8 +9,9 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.utils.data import DataLoader
 
+from .._checks.loaders import check_loader
 from .._core.randomness import isolated_generators
-from .._engine.loaders import Loader, check_loader, detached
+from .._engine.loaders import Loader, detached
 from .lightning_private import training_source, validation_source
 from .sharding import is_stream
 

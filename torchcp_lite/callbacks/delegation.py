@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
+from .._core.modules import intercepted
 from .._core.torch_private import is_compiled, version
 from .._engine.batches import entries_of, named_values
 from .._engine.network import ModelOutput, Network, predicting_children
-from .._engine.routing import intercepted
 
 
 def _marks(*values: Any) -> set[tuple[int, int]]:

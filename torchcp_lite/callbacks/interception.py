@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from .._core.modules import intercepted, restore
 from .._engine.batches import copied
-from .._engine.routing import intercepted, restore
 
 STEPS = ("training_step", "validation_step", "test_step")
 

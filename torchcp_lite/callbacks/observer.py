@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._checks.tracer import Recording
 from .._core.randomness import isolated_generators
 from .._core.rows import Rows
 from .._core.torch_private import compiles_its_call, has_output_hooks, is_compiled
@@ -14,7 +15,6 @@ from .._engine.network import Features, ModelOutput, Network, SeveralOutputsErro
 from .._engine.reader import Run, row_count
 from .interception import Calls
 from .reader import TrainerReader
-from .recording import Recording
 from .weights import buffers_kept
 
 

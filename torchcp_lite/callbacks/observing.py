@@ -10,23 +10,21 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 
+from .._checks.loaders import share_rows
+from .._checks.steps import StepCheck, reading_difference
+from .._checks.tracer import Recording
 from .._core.errors import BadRowsError, warn
 from .._core.rows import Rows
 from .._engine.batches import Batch, copied
 from .._engine.evaluation import Evaluation, Summary
-from .._engine.loaders import share_rows
 from .._engine.network import NoForwardError, has_forward
-from .._engine.readings import NoTargetError
 from .._engine.sources import in_pieces
-from .._engine.unpacking import Unpacker
+from .._engine.unpacking import NoTargetError, Unpacker
 from .base import PipelineCallback
 from .data import loaders_in
 from .interception import NextStep
 from .lightning_private import running_loaders
 from .observer import StepOutputs
-from .recording import Recording
-from .step_check import StepCheck
-from .step_reading import reading_difference
 from .testing import log_test_figures, log_values, own_passes, suffix
 from .validation import ValidationTally
 from .weights import buffers_kept

@@ -7,8 +7,8 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch import Tensor
 
+from .._core.modules import restore
 from .._engine.batches import Batch
-from .._engine.routing import restore
 from .._engine.tokens import DecoderInputs
 from .._engine.unpacking import Unpacker
 from ..wrappers.wrapper import Wrapper

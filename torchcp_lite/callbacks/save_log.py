@@ -8,8 +8,8 @@ from typing import Any
 from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
 
+from .._core.modules import restore
 from .._engine.files import is_local, locate
-from .._engine.routing import restore
 from .swapping import Baseline
 
 #: Under this key a checkpoint lists the files that its run had written by then.

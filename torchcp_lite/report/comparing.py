@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._checks.loaders import check_loader, warn_if_resampled
 from .._core.checks import check_instance, check_integer, check_not_empty, check_rate
 from .._core.class_names import (
     check_names,
@@ -28,7 +29,7 @@ from .._engine.batches import Batch, BatchFn
 from .._engine.evaluation import Evaluation, Summary
 from .._engine.fit_steps import inspect_first
 from .._engine.fitting import FitOptions, fit_pipeline
-from .._engine.loaders import Loader, check_loader, warn_if_resampled
+from .._engine.loaders import Loader
 from .._engine.network import (
     CLASS_DISTRIBUTIONS,
     ModelOutput,

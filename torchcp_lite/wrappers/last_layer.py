@@ -5,13 +5,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._checks.loaders import check_loader, warn_if_resampled
 from .._core.checks import check_instance, check_not_empty
 from .._core.errors import NotFittedError, StaleCalibrationError
 from .._core.modules import clear_caches
 from .._core.regions import per_row
 from .._engine.batches import BatchFn
 from .._engine.fingerprint import Identifier
-from .._engine.loaders import Loader, check_loader, warn_if_resampled
+from .._engine.loaders import Loader
 from .._engine.network import ModelOutput, Network, OutputFn, read_output
 from .._engine.reader import Reader
 from .._engine.watch import ModelWatch

@@ -21,8 +21,8 @@ from .._engine.network import ModelOutput, Network, OutputFn, sole_predictor
 from .._engine.pipeline import Pipeline
 from .._engine.precision import HALF
 from .._engine.reader import Reader
-from .._engine.signatures import Inputs
 from .._engine.tokens import require_decoder_inputs
+from .._engine.unpacking import Inputs
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor
 

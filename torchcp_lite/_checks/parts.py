@@ -2,10 +2,10 @@
 
 from .._core.checks import check_instance
 from .._core.errors import inform
+from .._engine.tokens import PADDING
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor, Rule
 from ..heads import QuantileHead
-from .tokens import PADDING
 
 
 def for_tokens(

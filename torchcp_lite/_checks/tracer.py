@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .._core.modules import intercepted
 from .._core.torch_private import mode_suspended
 from .._engine.batches import named_tensors, named_values
 from .._engine.network import uncompiled_code
-from .._engine.routing import intercepted
 
 _COPYING = threading.local()  # one recording's own operations are none of another's business
 
