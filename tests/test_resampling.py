@@ -78,7 +78,7 @@ def test_ridge_refits_nothing_takes_several_targets_and_works_in_chunks(monkeypa
     whole = cp.JackknifePlus(cp.Ridge(), max_refits=1).fit(x, both)(new)
     torch.testing.assert_close(whole[:, 0], cp.JackknifePlus(refitting(1.0)).fit(x, y)(new))
     torch.testing.assert_close(whole[:, 1], -3 * whole[:, 0].flip(1))
-    monkeypatch.setattr(plus, "PAIRS_AT_ONCE", 100)
+    monkeypatch.setattr(plus, "CHUNK_VALUES", 100)
     torch.testing.assert_close(cp.JackknifePlus(cp.Ridge()).fit(x, both)(new), whole)
 
 

@@ -105,12 +105,12 @@ def test_the_fit_does_not_depend_on_how_batches_are_padded_or_divided(monkeypatc
 
     found = [threshold(size) for size in (1, 7, 60)]
     monkeypatch.setattr(sources, "LARGE_BATCH", 10)
-    monkeypatch.setattr(sources, "CHUNK_VALUES", 100)
+    monkeypatch.setattr("torchcp_lite._core.rows.CHUNK_VALUES", 100)
     assert found == pytest.approx([threshold(60)] * 3, abs=1e-5)
 
 
 def test_a_large_batch_is_tried_on_a_few_rows_and_survives_a_reused_buffer(monkeypatch):
-    monkeypatch.setattr(alignment, "_MOST_VALUES", 600)
+    monkeypatch.setattr(alignment, "CHUNK_VALUES", 600)
     monkeypatch.setattr(sources, "LARGE_BATCH", 10)
     model, rows, sizes, buffer = gpt2(), sequences("gpt2", 24), [], torch.zeros(8, 12, WORDS)
 

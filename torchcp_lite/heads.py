@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
 from ._core.checks import check_integer, check_not_empty, check_rate, check_rows, refuse_non_finite
-from ._core.feature_maps import at_positions, by_position, chosen_positions, is_feature_map
-from ._core.kernels import classes_last, map_rows, pinball
+from ._core.kernels import MAX_VALUES, classes_last, map_rows, pinball
 from ._core.labels import real_targets
+from ._core.positions import at_positions, by_position, chosen_positions, is_feature_map
 from ._core.randomness import shuffled
 from ._core.regions import per_row
 from ._core.state import FittedModule
@@ -23,7 +23,6 @@ _HIDDEN = 128
 _BATCH = 256
 _HELD_OUT_SHARE = 0.15
 _MOST_STEPS = 20_000
-_MOST_VALUES = 10_000_000  # of feature maps, when fit is called on them directly
 _PATIENCE = 12  # looks at the held-out rows without a gain
 _LAYERS = ("hidden_weight", "hidden_bias", "last_weight", "last_bias")
 
@@ -235,7 +234,7 @@ def _some_pixels(features: Tensor, prediction: Tensor, truth: Tensor) -> list[Te
     if features.ndim == 3:
         return [classes_last(values) for values in (features, prediction, truth)]
     check_not_empty(len(features))
-    most, pixels = max(1, _MOST_VALUES // features.shape[:2].numel()), []
+    most, pixels = max(1, MAX_VALUES // features.shape[:2].numel()), []
     for row in range(len(features)):
         maps, point = by_position(features[row : row + 1], prediction[row : row + 1])
         own = truth[row].reshape(point.shape)

@@ -1,20 +1,46 @@
 """Tasks: what outputs and targets mean, what counts as covered, and what answers are called."""
 
-from abc import ABC, abstractmethod
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from ._core.checks import refuse_nan
+from ._core.class_names import (
+    count_problem,
+    from_names,
+    holds_names,
+    numbers_for_names,
+    require_names,
+)
+from ._core.errors import ClassAxisError
 from ._core.labelled import Labelled
-from ._core.labels import real_targets
-from ._core.logits import is_sigmoid, to_probs
+from ._core.labels import real_targets, refuse_nan_targets
+from ._core.logits import (
+    check_not_probabilities,
+    check_probabilities,
+    class_count,
+    is_sigmoid,
+    to_probs,
+    unchecked_logits,
+)
+from ._core.positions import at_positions, by_position, chosen_positions, is_feature_map
 from ._core.regions import counted_positions, hits, per_row
+from ._core.rows import Rows
 from ._core.tensors import ArrayLike, widen
 
 Answer = Mapping[str, Tensor]
+
+#: The label that torch's cross-entropy leaves out, and that Hugging Face's collators pad with.
+PADDING = -100
+PASS_CLASS_AXIS = (
+    "Pass class_axis=-1 to the wrapper or callback; for sets of tokens, the rule is "
+    "RiskControl(LAC(), miscoverage_rate)."
+)
 
 
 def _mean(sums: Tensor) -> Tensor:
@@ -33,63 +59,145 @@ class Measure(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Task(ABC):
-    """A kind of prediction, with the target value that marks what to leave out."""
+class Task:
+    """A kind of prediction, which tells the engine how to read outputs and targets.
 
+    Within the engine, samples are on the first axis, classes on the second, and the positions of
+    pixels or tokens after that. A task brings a model's output into that layout, and says which
+    positions count. This base class hands everything on as it comes.
+    """
+
+    #: The target value that marks a position to leave out.
     ignore_index: int | None = None
     #: For regression, whether NaN marks it too.
     ignore_nan: bool = field(default=False, kw_only=True)
     #: Which ends of an interval are calibrated, and whether the other is then infinite.
     side: str = field(default="both", kw_only=True)
     open_ended: bool = field(default=False, kw_only=True)
+    #: Where the model has its classes: 1, or -1 for the logits of tokens.
+    class_axis: int = field(default=1, kw_only=True)
     multilabel: ClassVar[bool] = False
     regression: ClassVar[bool] = False
-    #: The key of a rule's regions in an answer, and the metrics of outputs and of regions.
+    #: The key of a rule's regions in a wrapper's result, and the metrics of outputs and of regions.
     region_key: ClassVar[str]
     output_metrics: ClassVar[tuple[str, ...]]
     region_metrics: ClassVar[tuple[str, ...]]
 
     @property
     def whole_rows(self) -> bool:
-        """Whether a row is covered only if all its truths are."""
+        """Whether a sample is covered only if all its truths are."""
         return self.multilabel
 
-    @abstractmethod
-    def answers(self, output: Tensor, refined: Tensor) -> dict[str, Tensor]:
-        """What is answered beside regions, from the model's output and what the rule saw."""
+    def from_model_layout(self, values: Tensor) -> Tensor:
+        """Move the classes from where the model has them to the second axis."""
+        moves = self.class_axis == -1 and values.ndim > 2
+        return values.movedim(values.ndim - 1, 1) if moves else values
 
-    def targets(self, output: Tensor, target: Tensor) -> Tensor:
-        """A batch's targets in the form that the parts take."""
-        return target
+    def to_model_layout(self, values: Tensor) -> Tensor:
+        """Move the classes back to where the model has them."""
+        moves = self.class_axis == -1 and values.ndim > 2
+        return values.movedim(1, values.ndim - 1) if moves else values
 
-    @abstractmethod
+    def in_layout(self, rows: Rows, *, own_loss: bool = False) -> Rows:
+        """Bring a batch's outputs and targets into the engine's layout.
+
+        For a loss of the user's own, targets keep the form in which they came.
+        """
+        return rows
+
+    def from_names(self, target: Any, names: list[str] | None, output: Tensor) -> Any:
+        """Turn targets that are class names into numbers, and leave others as they are."""
+        return numbers_for_names(target, names)
+
+    def check_names(self, names: list[str] | None, output: Tensor | None = None) -> None:
+        """Raise unless ``names`` can be the class names, and those of ``output`` if it is given."""
+
     def check_targets(self, output: Tensor, target: Tensor) -> None:
         """Raise unless these can be the targets of this output."""
 
+    def refuse_nan_targets(self, target: Tensor) -> None:
+        """Raise for NaN among the targets, unless it marks a gap."""
+        refuse_nan(target, "target")
+
+    def check_scale(self, output: Tensor, *, from_logits: bool, any_scale: bool) -> None:
+        """Object to probabilities that were given as logits, and the reverse."""
+
+    def to_logits(self, probs: Tensor) -> Tensor:
+        """Convert a classifier's probabilities to logits, without a look at their values."""
+        return unchecked_logits(widen(probs), self.multilabel)
+
+    def is_sigmoid(self, logits: Tensor) -> bool:
+        """Tell whether each logit stands alone, or shares a softmax with the other classes."""
+        return is_sigmoid(logits, self.multilabel)
+
+    def answers(self, output: Tensor, refined: Tensor) -> dict[str, Tensor]:
+        """Give what a wrapper returns beside regions. ``refined`` is what the rule saw."""
+        return {"prediction": output}
+
     def hits(self, region: Tensor, target: ArrayLike) -> tuple[Tensor, Tensor]:
-        """Masks of the truths that are covered, and of all truths."""
+        """Give masks of the truths that are covered, and of all truths."""
         return hits(region, target, self.ignore_index, self.multilabel, self.ignore_nan)
 
     @property
     def marks(self) -> dict[str, Any]:
-        """What a metric must be told, to leave out the same targets."""
+        """The arguments with which a metric leaves out the same targets."""
         return {"ignore_index": self.ignore_index} | (
             {"ignore_nan": True} if self.ignore_nan else {}
         )
 
+    @property
+    def padding(self) -> float | None:
+        """A target value that does not count, if there is one."""
+        return math.nan if self.ignore_index is None and self.ignore_nan else self.ignore_index
+
+    def labelled(self, target: Tensor) -> Tensor:
+        """Give a mask of the targets that are neither NaN nor marked to be left out."""
+        return counted_positions(target, self.ignore_index, False)
+
     def judged_rows(self, target: Tensor) -> Tensor:
-        """``(N,)``: the rows that coverage is about; of multi-label ones, those with a label."""
+        """Mark the samples that coverage is about: of multi-label ones, those with a label."""
         every = target.new_ones(len(target), dtype=torch.bool)
         return ~self.empty_rows(target) if self.multilabel else every
 
     def empty_rows(self, target: Tensor) -> Tensor:
-        """``(N,)``: the rows without a truth, which no region can miss."""
+        """Mark the samples without a truth, which no region can miss."""
         return ~per_row(counted_positions(target, self.ignore_index, self.multilabel)).any(dim=1)
+
+    def extent(self, rows: Rows) -> tuple[int, int] | None:
+        """For pixels or tokens, count a sample's positions and the numbers that each holds."""
+        return None
+
+    def by_position(self, rows: Rows) -> Rows:
+        """View samples that have an :meth:`extent` as ``(N, channels, positions)``."""
+        output = rows.output.flatten(2)
+        return replace(
+            rows, output=output, target=rows.target.reshape(len(rows), -1, output.shape[2])
+        )
+
+    def some_positions(self, rows: Rows, count: int) -> Rows:
+        """Keep ``count`` pseudo-random positions of each such sample, the labelled ones first.
+
+        Samples with fewer positions are filled up with :attr:`padding`.
+        """
+        flat = self.by_position(rows)
+        labelled = self.labelled(flat.target).any(dim=1)
+        places = chosen_positions(rows.index, labelled, min(count, labelled.shape[1]))
+        target = at_positions(flat.target, places)
+        if missing := count - places.shape[1]:
+            wide = target.double() if self.regression else target.long()
+            target, places = pad(wide, (0, missing), value=self.padding), pad(places, (0, missing))
+        is_index = not (self.regression or self.multilabel) and target.shape[1] == 1
+        return replace(
+            rows,
+            output=at_positions(flat.output, places),
+            target=target[:, 0] if is_index else target,
+            features=None if flat.features is None else at_positions(flat.features, places),
+        )
 
 
 @dataclass(frozen=True)
 class Classes(Task):
-    """One class out of K under a softmax: for a row, for each pixel or token, or as one logit."""
+    """One class out of K under a softmax: for a sample, each pixel or token, or as one logit."""
 
     region_key = "sets"
     output_metrics = ("accuracy", "ece", "ece_uncalibrated", "brier", "log_loss")
@@ -98,22 +206,74 @@ class Classes(Task):
     def read(
         self, output: ArrayLike, target: ArrayLike, weights: ArrayLike | None = None
     ) -> Labelled:
-        """Every shape of output in one layout: rows, classes, positions."""
+        """Check outputs and targets of any shape, and view them as samples, classes, positions."""
         return Labelled.read(output, target, weights, self.multilabel, self.ignore_index)
 
-    def targets(self, output: Tensor, target: Tensor) -> Tensor:
-        """Exact one-hot labels as indices."""
-        if self.multilabel or target.shape != output.shape or is_sigmoid(output):
+    def in_layout(self, rows: Rows, *, own_loss: bool = False) -> Rows:
+        output, target = rows.output, rows.target
+        if self.class_axis == -1 and output.ndim > 2:
+            output, target = output.movedim(-1, 1), self._token_labels(output, target)
+        elif not self.multilabel:
+            _refuse_classes_last(output, target, own_loss)
+        return replace(
+            rows, output=output, target=target if own_loss else self.indices(output, target)
+        )
+
+    def _token_labels(self, output: Tensor, target: Tensor) -> Tensor:
+        if target.shape == output.shape:  # multi-label, or one-hot
+            target = target.movedim(-1, 1)
+        elif target.shape != output.shape[:-1]:
+            raise ValueError(
+                f"target has shape {tuple(target.shape)}; expected {tuple(output.shape[:-1])} for "
+                f"an output of shape {tuple(output.shape)} with class_axis=-1. Give a label for "
+                f"each position, and {PADDING} where there is none. If the model adds positions, "
+                "such as virtual tokens, cut them off in an output_fn. If the classes are on the "
+                "second axis, leave class_axis out."
+            )
+        if self.ignore_index is None or self.ignore_index == PADDING:
+            return target
+        target = target if target.is_floating_point() else target.long()
+        return target.masked_fill(target == PADDING, self.ignore_index)
+
+    def indices(self, output: Tensor, target: Tensor) -> Tensor:
+        """Turn exact one-hot labels into class indices, and leave other targets as they are."""
+        if target.shape != output.shape or self.is_sigmoid(output):
             return target
         exact = ((target == 0) | (target == 1)).all() and (target.sum(dim=1) == 1).all()
         return target.byte().argmax(dim=1) if exact else target
 
+    def from_names(self, target: Any, names: list[str] | None, output: Tensor) -> Any:
+        if not holds_names(target, names):
+            return target
+        self.check_names(names := require_names(names, target), output)
+        # A single logit's two names are classes, whatever reads it.
+        return from_names(target, names, self.multilabel and len(names) == class_count(output))
+
+    def check_names(self, names: list[str] | None, output: Tensor | None = None) -> None:
+        if names is None or output is None:
+            return
+        if problem := count_problem(names, output, self.multilabel):
+            raise ValueError(problem)
+
     def check_targets(self, output: Tensor, target: Tensor) -> None:
         self.read(output, target)
+
+    def check_scale(self, output: Tensor, *, from_logits: bool, any_scale: bool) -> None:
+        if from_logits:
+            check_not_probabilities(output, self.multilabel, any_scale=any_scale)
+        else:
+            remedy = "If the model gives logits, leave from_logits=True."
+            check_probabilities(output, self.multilabel, remedy)
 
     def answers(self, output: Tensor, refined: Tensor) -> dict[str, Tensor]:
         logits = widen(refined)
         return {"logits": logits, "probs": to_probs(logits, self.multilabel)}
+
+    def extent(self, rows: Rows) -> tuple[int, int] | None:
+        area = rows.output.shape[2:]
+        # A target of another shape is reported by whatever reads it.
+        dense = rows.output.ndim > 2 and rows.target.shape[-len(area) :] == area
+        return (area.numel(), rows.output.shape[1]) if dense else None
 
 
 @dataclass(frozen=True)
@@ -137,8 +297,14 @@ class Regression(Task):
     def whole_rows(self) -> bool:
         return self.joint
 
-    def answers(self, output: Tensor, refined: Tensor) -> dict[str, Tensor]:
-        return {"prediction": output}
+    def from_names(self, target: Any, names: list[str] | None, output: Tensor) -> Any:
+        return target
+
+    def check_names(self, names: list[str] | None, output: Tensor | None = None) -> None:
+        if names is not None:
+            raise ValueError(
+                "class_names is for classifiers, and this is regression. Leave it out."
+            )
 
     def check_targets(self, output: Tensor, target: Tensor) -> None:
         pairs = output.ndim > 1 and output.shape[-1] == 2 and output.numel() == 2 * target.numel()
@@ -146,7 +312,50 @@ class Regression(Task):
             target, tuple(output.shape[:-1] if pairs else output.shape), output, self.ignore_nan
         )
 
+    def refuse_nan_targets(self, target: Tensor) -> None:
+        if not self.ignore_nan:
+            refuse_nan_targets(target)
+
+    def extent(self, rows: Rows) -> tuple[int, int] | None:
+        output, target, features = rows.output, rows.target, rows.features
+        each, rest = divmod(output.shape[1:].numel(), target.shape[1:].numel())
+        if self.joint or target.ndim < 3 or rest or each not in (1, 2):
+            return None
+        if features is None:
+            return target.shape[1:].numel(), each
+        if each != 1 or not is_feature_map(features, output):
+            return None
+        positions = output.shape[2 - features.ndim :].numel()
+        return positions, features.shape[1] + output.shape[1:].numel() // positions
+
+    def by_position(self, rows: Rows) -> Rows:
+        if rows.features is None:  # a pair of outputs stays on the last axis
+            target = rows.target.reshape(len(rows), 1, -1)
+            output = rows.output.reshape(*target.shape, -1).squeeze(-1)
+            return replace(rows, output=output, target=target)
+        features, output = by_position(rows.features, rows.output)
+        target = rows.target.reshape(output.shape)
+        return replace(rows, output=output, target=target, features=features)
+
 
 def classification(multilabel: bool, ignore_index: int | None = None) -> Classes:
-    """The task that these two arguments describe."""
+    """Give the task that these two arguments describe."""
     return (Labels if multilabel else Classes)(ignore_index)
+
+
+def _refuse_classes_last(output: Tensor, target: Tensor, own_loss: bool) -> None:
+    """Raise for logits whose target fits them only if the class axis is the last."""
+    fits = (len(output), *output.shape[2:]), (len(output), 1, *output.shape[2:])
+    if output.ndim < 3 or target.shape != output.shape[:-1] or target.shape in fits:
+        return
+    if own_loss and ((target == 0) | (target == 1)).all():  # it may say which classes an image has
+        return
+    raise classes_last_error(output, target)
+
+
+def classes_last_error(output: Tensor, target: Tensor) -> ClassAxisError:
+    """Make the error for token logits that came without ``class_axis``."""
+    return ClassAxisError(
+        f"The output has shape {tuple(output.shape)} and the target {tuple(target.shape)}, with "
+        f"the classes on the last axis; expected them on the second. {PASS_CLASS_AXIS}"
+    )

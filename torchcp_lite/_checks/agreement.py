@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.logits import is_sigmoid
 from ..tasks import Task
 from .tracer import Operation, Recording, Value, history
 
@@ -161,7 +160,7 @@ def same_prediction(seen: Tensor, output: Tensor, task: Task) -> bool:
     seen = seen.reshape(output.shape)
     if close(seen, output) or task.regression:
         return close(seen, output)
-    if is_sigmoid(output, task.multilabel):
+    if task.is_sigmoid(output):
         return close(seen.sigmoid(), output.sigmoid()) or close(seen, output.sigmoid())
     log_probs = (logits.log_softmax(dim=1).clamp(min=-30) for logits in (seen, output))
     return close(*log_probs) or close(seen, output.softmax(dim=1))

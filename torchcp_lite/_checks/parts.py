@@ -2,16 +2,13 @@
 
 from .._core.checks import check_instance
 from .._core.errors import inform
-from .._engine.tokens import PADDING
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor, Rule
 from ..heads import QuantileHead
 
 
-def for_tokens(
-    rule: Rule | None, calibrator: Calibrator | None, drift: DriftMonitor | None
-) -> tuple[Rule | None, Calibrator | None]:
-    """The parts, leaving out padding."""
+def check_token_parts(rule: Rule | None, drift: DriftMonitor | None) -> None:
+    """Refuse parts that do not go with ``class_axis=-1``."""
     if rule is not None and rule.task.regression:
         raise ValueError("class_axis is for classifiers, and this is regression. Leave it out.")
     if drift is not None:
@@ -20,15 +17,6 @@ def for_tokens(
             "padding, and would raise false alarms. Fit a DriftMonitor of its own, on one output "
             "for each sequence."
         )
-    mark = (
-        PADDING
-        if calibrator is None or calibrator.ignore_index is None
-        else calibrator.ignore_index
-    )
-    if rule is not None:
-        return rule.with_padding(mark), calibrator
-    assert calibrator is not None
-    return None, calibrator.for_task(calibrator.multilabel, mark)
 
 
 def check_transformable(rule: Rule | None) -> None:
@@ -57,7 +45,7 @@ def check_parts(
             f"calibrator= and from_logits=False are for classifiers, but {score} is a score for "
             "regression. Leave them out, or use LAC() or APS()."
         )
-    if calibrator is not None and calibrator.multilabel and not rule.task.multilabel:
+    if calibrator is not None and calibrator.task.multilabel and not rule.task.multilabel:
         raise ValueError(f"The calibrator is multi-label, but {score} is not; use MultiLabel().")
     if head is not None:
         check_instance(head, "head", QuantileHead, "QuantileHead()")
@@ -71,3 +59,13 @@ def check_parts(
                 "As head=, a QuantileHead takes its sizes from the network and is fitted afresh, "
                 "so in_features and n_targets have no effect. Leave them out."
             )
+
+
+def check_class_axis(class_axis: object) -> int:
+    """1 or -1."""
+    if class_axis is True or class_axis not in (1, -1):
+        raise ValueError(
+            f"class_axis is {class_axis!r}; expected 1 for (N, K, ...) logits, or -1 for the "
+            "(N, L, K) logits of tokens."
+        )
+    return 1 if class_axis == 1 else -1

@@ -144,3 +144,11 @@ def to_names(sets: ArrayLike, names: list[str]) -> list[list[str]]:
         [name for name, inside in zip(names, row, strict=True) if inside]
         for row in members.tolist()
     ]
+
+
+def numbers_for_names(target: Any, names: list[str] | None) -> Any:
+    """Turn class names into numbers where no task is known: lists of names are multi-label."""
+    if not holds_names(target, names):
+        return target
+    lists = any(isinstance(row, Iterable) and not isinstance(row, str) for row in text_rows(target))
+    return from_names(target, require_names(names, target), multilabel=lists)

@@ -57,3 +57,7 @@ def inform(message: str) -> None:
         _LOGGER.info(message)
     elif _LOGGER.isEnabledFor(logging.INFO):
         sys.stderr.write(f"{message}\n")
+
+
+class ClassAxisError(ValueError):
+    """``class_axis=-1`` is the remedy, so no advice on ``batch_fn`` or ``output_fn`` is added."""

@@ -11,6 +11,10 @@ from torch import Tensor
 
 from .tensors import is_readable, is_tracing, viewed
 
+#: How many numbers a piece of work holds, wherever memory would otherwise grow with the data.
+CHUNK_VALUES = 1 << 20
+#: The default limit on the numbers that are kept for a calibrator or a head to learn from.
+MAX_VALUES = 10_000_000
 _CPU_CHUNK = 1 << 18  # values; a chunk and its temporaries stay in cache
 _DEVICE_CHUNK = 1 << 25  # values; large enough to hide kernel launches
 FEW_COLUMNS = 32

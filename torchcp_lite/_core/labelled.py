@@ -12,7 +12,7 @@ from .checks import check_weights
 from .kernels import chunk_values, classes_last, row_slices
 from .labels import class_labels
 from .logits import check_has_rows
-from .randomness import shuffled
+from .positions import chosen_positions
 from .tensors import ArrayLike, as_tensor, widen
 
 IGNORED = -1
@@ -96,7 +96,8 @@ class Labelled:
         count = self.values.shape[2]
         if count <= most:
             return self
-        return self.positions(shuffled(count, 0, "positions")[:most].to(self.values.device))
+        every = torch.ones(1, count, dtype=torch.bool, device=self.values.device)
+        return self.positions(chosen_positions(torch.zeros(1, dtype=torch.long), every, most)[0])
 
     def sample(self, most: int) -> "Labelled":
         """About ``most`` positions in all, spread evenly over the rows."""

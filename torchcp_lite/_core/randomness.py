@@ -76,7 +76,7 @@ def labelled_uniforms(
     rows: Tensor,
     output: Tensor,
     target: Tensor,
-    ignore_index: int | None = None,
+    padding: float | None = None,
 ) -> Tensor:
     """:func:`row_uniforms`, shifted by each row's label and a coarse trace of its output.
 
@@ -86,10 +86,10 @@ def labelled_uniforms(
     """
     labels = target.reshape(len(rows), target.shape[1:].numel()).long()
     logits = output.reshape(len(rows), output.shape[1:2].numel(), output.shape[2:].numel())
-    if ignore_index is None or labels.shape[1] != logits.shape[2]:
+    if padding is None or labels.shape[1] != logits.shape[2]:
         logits = logits[..., logits.shape[2] // 2]
     else:  # the middle of the counted positions, since padding depends on the batch
-        counted = labels != ignore_index
+        counted = labels != padding
         middle = (counted.cumsum(dim=1) <= counted.sum(dim=1, keepdim=True) // 2).sum(dim=1)
         places = torch.arange(len(rows), device=logits.device)
         logits, labels = logits[places, :, middle % logits.shape[2]], labels * counted

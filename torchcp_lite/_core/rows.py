@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from .checks import check_rows, check_weights
 from .errors import BadRowsError
 from .groups import as_groups
+from .kernels import CHUNK_VALUES, row_slices
 from .logits import check_has_rows
 from .randomness import labelled_uniforms, row_uniforms
 from .tensors import ArrayLike, as_tensor
@@ -21,7 +22,6 @@ from .tensors import ArrayLike, as_tensor
 _Table = TypeVar("_Table", bound="RowTable")
 
 _TENSORS = ("output", "target", "weights", "features", "images")
-_LARGEST_CHUNK = 1 << 20  # values
 
 
 class RowTable(ABC):
@@ -97,6 +97,12 @@ class RowTable(ABC):
         return replace(
             self.map(lambda column: column[which]), index=self.index[which], groups=groups
         )
+
+    def chunks(self: _Table) -> Iterator[_Table]:
+        """Yield copies of consecutive rows, with about ``CHUNK_VALUES`` numbers in each."""
+        places = torch.arange(len(self))
+        slices = row_slices(len(self), self.values_per_row, CHUNK_VALUES)
+        return (self.take(places[part]) for part in slices)
 
     def in_order(self: _Table) -> _Table:
         """As one process would have met them."""
@@ -181,9 +187,9 @@ class Rows(RowTable):
         features = 0 if self.features is None else self.features.shape[1:].numel()
         return self.output.shape[1:].numel() + features
 
-    def uniforms(self, seed: int, stage: str, ignore_index: int | None = None) -> Tensor:
+    def uniforms(self, seed: int, stage: str, padding: float | None = None) -> Tensor:
         """One seeded draw for each row, beside the output."""
-        draws = labelled_uniforms(seed, stage, self.index, self.output, self.target, ignore_index)
+        draws = labelled_uniforms(seed, stage, self.index, self.output, self.target, padding)
         return draws.to(self.output.device)
 
     @contextmanager
@@ -206,7 +212,7 @@ def append_chunk(chunks: list[_Table], rows: _Table) -> None:
     while len(chunks) > 1 and len(chunks[-2]) <= 2 * len(chunks[-1]):
         last_two = chunks[-2:]
         values = sum(len(chunk) * chunk.values_per_row for chunk in last_two)
-        if values > _LARGEST_CHUNK or not rows.alike(last_two[0]):
+        if values > CHUNK_VALUES or not rows.alike(last_two[0]):
             return
         chunks[-2:] = [rows.join(last_two)]
 

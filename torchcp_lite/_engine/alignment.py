@@ -12,16 +12,16 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 from torch.nn.parameter import is_lazy
 
-from .._core.labelled import Labelled
+from .._core.kernels import CHUNK_VALUES
 from .._core.modules import intercepted
 from .._core.randomness import isolated_generators
 from .._core.rows import Rows
+from ..tasks import PADDING, Classes, classes_last_error
 from .batches import Batch, named_tensors
 from .network import uncompiled_code
 from .pipeline import Pipeline
-from .tokens import PADDING, classes_last_error, signature_of
+from .tokens import signature_of
 
-_MOST_VALUES = 1 << 22  # a loss holds two more copies of the logits that it is tried on
 _MOST_CUT = 2  # positions that an output_fn may have cut off, such as [CLS] and [SEP]
 _FEWEST_REPEATS = 4  # fewer labels may equal their inputs by chance
 _MOST_MARKS = 4
@@ -48,7 +48,7 @@ class Alignment:
 
     def _has_tokens(self, rows: Rows) -> bool:
         output, task = rows.output, self.pipeline.task
-        if output.ndim != 3 or output.shape[1] == 1 or task.regression or task.multilabel:
+        if output.ndim != 3 or not isinstance(task, Classes) or task.is_sigmoid(output):
             return False
         return rows.target.shape == output[:, 0].shape
 
@@ -66,11 +66,11 @@ class Alignment:
         """With each label at its own logits."""
         if not (self._shift and self._has_tokens(rows)):
             return rows
-        return replace(rows, target=_shifted(rows.target, self.pipeline.task.ignore_index))
+        return replace(rows, target=_shifted(rows.target, self.pipeline.task.padding))
 
     def _few(self, rows: Rows, batch: Batch) -> tuple[Rows, Batch]:
         inputs = (*batch.args, *batch.kwargs.values())
-        count = max(1, _MOST_VALUES // rows.values_per_row)
+        count = max(1, CHUNK_VALUES // rows.values_per_row)
         if count >= len(rows) or not all(
             isinstance(value, Tensor) and value.shape[:1] == (len(rows),) for value in inputs
         ):
@@ -81,7 +81,7 @@ class Alignment:
         return rows.take(fullest), batch._replace(args=args, kwargs=kwargs)
 
     def _counted(self, target: Tensor) -> Tensor:
-        mark = self.pipeline.task.ignore_index
+        mark = self.pipeline.task.padding
         return (target >= 0) & (target.long() != (PADDING if mark is None else mark))
 
     def _needs_shift(
@@ -164,7 +164,7 @@ def _disagreement(logits: Tensor, labels: Tensor, own: list[Loss], shifted: bool
     )
 
 
-def _shifted(labels: Tensor, mark: int | None) -> Tensor:
+def _shifted(labels: Tensor, mark: float | None) -> Tensor:
     wide = labels if labels.is_floating_point() else labels.long()
     return pad(wide[:, 1:], (0, 1), value=PADDING if mark is None else mark)
 
@@ -239,7 +239,7 @@ def own_losses(
 def log_loss(logits: Tensor, labels: Tensor) -> tuple[float, float]:
     """Its mean and its sum."""
     total, count = 0.0, 0
-    for block in Labelled.read(logits, labels, ignore_index=PADDING).blocks():
+    for block in Classes(PADDING).read(logits, labels).blocks():
         total += float(cross_entropy(block.values, block.labels, reduction="sum"))
         count += len(block.labels)
     return (total / count, total) if count else (math.inf, math.inf)

@@ -89,7 +89,11 @@ def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
 
 
 def map_movable(value: Any, function: Callable[[Any], Any]) -> Any:
-    """``function`` of all within that has ``.to``, as under Lightning; types are kept."""
+    """Apply ``function`` to all within that has ``.to``, and keep the containers' types.
+
+    Lightning's ``apply_to_collection`` refuses frozen dataclasses, and calls a mapping's
+    constructor, which may take other arguments.
+    """
     if callable(getattr(value, "to", None)):
         result = function(value)
         return value if result is None else result

@@ -18,8 +18,7 @@ _PREFIX = "drift: "
 
 def with_drift_statistics(kept: RowStatistics | None, rows: Rows, task: Task) -> RowStatistics:
     """What a rule keeps of some rows, with what a monitor does. Their output is the answered."""
-    spec = OutputSpec.of(rows.output, task.regression, task.multilabel, task.ignore_index)
-    spec = spec._replace(ignore_nan=task.ignore_nan)
+    spec = OutputSpec.for_task(rows.output, task)
     with rows.numbered():
         found = statistics_of(spec, rows.output, rows.target)
     kept = kept or RowStatistics(rows.index, {})

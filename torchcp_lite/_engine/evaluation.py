@@ -4,15 +4,13 @@ import functools
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.randomness import row_uniforms
 from .._core.rows import Rows, RowStatistics, append_chunk
-from ..metrics import GroupCoverage
 from ..metrics.conditional import worst_coverage
-from ..metrics.measures import output_measures
+from ..metrics.measures import group_tallies, output_measures
+from ..tasks import Task
 from .drift import judge, with_drift_statistics
 from .pipeline import Pipeline
 from .sources import SHOWN_IMAGES, Source
@@ -84,7 +82,7 @@ class Evaluation:
         answer = pipeline(rows.output, rows.features, u=u, **options)
         answer["uncalibrated"] = pipeline.logits(rows.output)
         if pipeline.rule is not None and pipeline.rule.gives_distributions:
-            u = rows.uniforms(pipeline.seed, "test", task.ignore_index)
+            u = rows.uniforms(pipeline.seed, "test", task.padding)
             answer["distribution"] = pipeline.distribution(
                 rows.output, rows.features, u=u, **options
             )
@@ -95,23 +93,14 @@ class Evaluation:
             answered = replace(rows, output=answer.get("logits", rows.output))
             summary.watched = [with_drift_statistics(None, answered, task).to("cpu")]
         if region is not None and rows.groups is not None:
-            names = np.unique(rows.groups).tolist()
-            metric = GroupCoverage(
-                names,
-                joint=task.whole_rows,
-                multilabel=task.multilabel,
-                **task.marks,
-            )
-            judged = replace(rows, output=region).take(task.judged_rows(rows.target).cpu())
-            tallies = metric.statistics(judged.output, judged.target, judged.groups).T.cpu()
-            summary.groups = dict(zip(names, tallies, strict=True))
+            summary.groups = group_tallies(task, replace(rows, output=region))
         if region is not None and task.regression and (early := rows.index < _SHOWN_ROWS).any():
             shown = replace(rows, output=region, features=None).take(early)
             if region.ndim in (4, 5) and min(region.shape[-3:-1]) >= _SMALLEST_IMAGE:
                 first = (shown.index < SHOWN_IMAGES).nonzero()
                 summary.images = [shown.take(row).to("cpu") for row in first]
             shown = replace(shown, images=None)
-            summary.shown = [(_some_positions(shown) if region.ndim > 3 else shown).to("cpu")]
+            summary.shown = [(_some_positions(shown, task) if region.ndim > 3 else shown).to("cpu")]
         return summary
 
     def values(self, summary: Summary) -> dict[str, float]:
@@ -129,11 +118,8 @@ class Evaluation:
         return logged
 
 
-def _some_positions(rows: Rows) -> Rows:
-    """Of each image's intervals and targets, as many as any other image gives."""
-    intervals, targets = rows.output.flatten(1, -2), rows.target.flatten(1)
-    draws = row_uniforms(
-        0, "shown", rows.index[:, None] * _SHOWN_POSITIONS + torch.arange(_SHOWN_POSITIONS)
-    )
-    places = (torch.arange(len(rows))[:, None], (draws * targets.shape[1]).long())
-    return replace(rows, output=intervals[places][:, None], target=targets[places][:, None])
+def _some_positions(rows: Rows, task: Task) -> Rows:
+    """Keep equally many of each image's intervals, whatever its size."""
+    few = task.some_positions(rows, min(_SHOWN_POSITIONS, rows.target[0].numel()))
+    places = torch.arange(_SHOWN_POSITIONS) % few.target.shape[2]
+    return replace(few, output=few.output[:, :, places], target=few.target[:, :, places])

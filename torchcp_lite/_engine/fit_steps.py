@@ -8,23 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.class_names import count_problem
 from .._core.errors import CalibrationWarning, NoRowsError
-from .._core.logits import check_not_probabilities, check_probabilities
+from .._core.kernels import CHUNK_VALUES
 from .._core.rows import Rows, RowStatistics
 from ..conformal.base import IMPOSSIBLE, TRANSFORMED, warn_if_impossible
 from .drift import fit_monitor, with_drift_statistics
 from .pipeline import POINT, Pipeline
-from .positions import extent, with_positions
-
-_DRY_RUN_VALUES = 1 << 22
 
 
 def start_fit(pipeline: Pipeline) -> None:
     """Drop the earlier fit, which may have kept the calibrator from the rule's task."""
     pipeline.forget()
     if pipeline.calibrator is not None and pipeline.calibrator.learns:
-        pipeline.calibrator.set_task(pipeline.task.multilabel, pipeline.task.ignore_index)
+        pipeline.calibrator._set_task(pipeline.task)
 
 
 def inspect_first(pipeline: Pipeline, rows: Rows, *, trained: bool = True) -> dict[str, Any]:
@@ -33,18 +29,12 @@ def inspect_first(pipeline: Pipeline, rows: Rows, *, trained: bool = True) -> di
     It gives what the fit must remember of them. The outputs of a model that is not ``trained`` may
     look like anything by chance, but for summing to 1.
     """
-    names = None if pipeline.task.regression else pipeline.class_names
-    if names is not None and (
-        problem := count_problem(names, rows.output, pipeline.task.multilabel)
-    ):
-        raise ValueError(problem)
-    if not pipeline.from_logits:
-        with rows.numbered():
-            remedy = "If the model gives logits, leave from_logits=True."
-            check_probabilities(rows.output, pipeline.task.multilabel, remedy)
-    elif not pipeline.task.regression:
-        any_scale = not trained or getattr(pipeline.calibrator, "_takes_any_scale", False)
-        check_not_probabilities(rows.output, pipeline.task.multilabel, any_scale=any_scale)
+    pipeline.task.check_names(pipeline.class_names, rows.output)
+    any_scale = not trained or getattr(pipeline.calibrator, "_takes_any_scale", False)
+    with rows.numbered():
+        pipeline.task.check_scale(
+            rows.output, from_logits=pipeline.from_logits, any_scale=any_scale
+        )
     units = pipeline.units(rows.output, rows.target)
     if pipeline.rule is not None:
         # A head is given a point, which is not yet what the score reads.
@@ -63,10 +53,9 @@ def fit_head(pipeline: Pipeline, rows: Rows) -> None:
     assert pipeline.head is not None
     assert pipeline.rule is not None
     levels = pipeline.head.quantiles_for(pipeline.task.side, pipeline.rule.alpha)
-    target, mark = rows.target, pipeline.task.ignore_index
-    if mark is not None:
-        target = target.double().masked_fill(target == mark, torch.nan)
-    holes = pipeline.task.ignore_nan or mark is not None
+    target, holes = rows.target, pipeline.task.padding is not None
+    if holes:
+        target = target.double().where(pipeline.task.labelled(target), torch.nan)
     with rows.numbered():
         pipeline.head.fit(
             rows.features,
@@ -137,7 +126,7 @@ def calibrate(pipeline: Pipeline, statistics: RowStatistics) -> None:
 def dry_run(pipeline: Pipeline, rows: Rows) -> None:
     """Raise what a fit would raise about shapes and targets, for a model still untrained."""
     inspect_first(pipeline, rows, trained=False)
-    count = min(len(rows), 16, max(2, _DRY_RUN_VALUES // rows.values_per_row))
+    count = min(len(rows), 16, max(2, CHUNK_VALUES // rows.values_per_row))
     rows = rows.take(torch.arange(count)).to("cpu")
     # Any score takes this value, and no number of classes makes it sum to 1.
     rows = replace(rows, output=torch.full_like(rows.output, 0.4, dtype=torch.float32))
@@ -145,7 +134,7 @@ def dry_run(pipeline: Pipeline, rows: Rows) -> None:
     start_fit(trial)
     with warnings.catch_warnings(), suppress(NoRowsError):
         warnings.simplefilter("ignore", CalibrationWarning)
-        few = with_positions(rows, pipeline.task, 1) if extent(rows, pipeline.task) else rows
+        few = pipeline.task.some_positions(rows, 1) if pipeline.task.extent(rows) else rows
         learn(trial, few, head=pipeline.head is not None)
         if pipeline.rule is None:
             trial.refined(rows.output, None)

@@ -10,7 +10,7 @@ from torch import Tensor
 from .._checks.loaders import check_loader, share_rows, warn_if_resampled
 from .._core.checks import check_integer, check_not_empty, check_rate, refuse_nan
 from .._core.errors import inform, warn
-from .._core.labels import refuse_nan_targets
+from .._core.kernels import MAX_VALUES
 from .._core.regions import per_row
 from .._core.rows import Rows, RowStatistics, append_chunk, learning_rows
 from ..conformal.base import TUNING_SHARE
@@ -22,7 +22,6 @@ from .sources import Consumer, Result, Source
 
 _HEAD_SHARE = 0.5
 _FEWEST_ROWS = 100
-MAX_VALUES = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -155,10 +154,7 @@ class _Fit:
                     self._seen = {"dtype": dtype, **rows.layout, **found}
                 with rows.numbered():  # here, since a sample may drop the row
                     refuse_nan(rows.output, "The output")
-                    if not self.pipeline.task.regression:
-                        refuse_nan(rows.target, "target")
-                    elif not self.pipeline.task.ignore_nan:
-                        refuse_nan_targets(rows.target)
+                    self.pipeline.task.refuse_nan_targets(rows.target)
                 yield rows
 
         return source.read(self.pipeline, stage, lambda stream: consume(inspected(stream)))

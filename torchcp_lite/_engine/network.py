@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Bernoulli, Categorical, Distribution, OneHotCategorical
 
-from .._core.feature_maps import is_feature_map
 from .._core.modules import eval_mode
+from .._core.positions import is_feature_map
 from .._core.regions import per_row
 from .._core.tensors import is_tracing
 from .._core.torch_private import add_input_hook, is_compiled, plain_name, uncompiled

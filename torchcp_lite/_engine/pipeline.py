@@ -8,34 +8,25 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .._checks.parts import check_parts, check_transformable, for_tokens
+from .._checks.parts import check_class_axis, check_parts, check_token_parts, check_transformable
 from .._core.checks import check_instance
 from .._core.class_names import (
     check_names,
-    count_problem,
-    from_names,
-    holds_names,
-    require_names,
 )
 from .._core.errors import (
     NotFittedError,
     StaleCalibrationError,
 )
-from .._core.logits import (
-    class_count,
-    unchecked_logits,
-)
 from .._core.rows import Rows
 from .._core.state import FittedModule
-from .._core.tensors import as_tensor, on_device_of, widen
+from .._core.tensors import as_tensor, on_device_of
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor, Rule
 from ..conformal.predictive import PredictiveDistribution
 from ..heads import QuantileHead
 from ..scores import RegressionScore, Residual
-from ..tasks import Task, classification
+from ..tasks import PADDING, Task
 from .network import ModelOutput, Network, read_output
-from .tokens import PADDING, check_class_axis, classes_to_second, refuse_classes_last
 from .units import InverseTransform, Units
 
 POINT = Residual()  # reads what a head is given
@@ -69,9 +60,15 @@ class Pipeline(FittedModule):
             self.inverse_transform = InverseTransform.read(inverse_transform)
         self.class_axis = check_class_axis(class_axis)
         if self.class_axis == -1:
-            rule, calibrator = for_tokens(rule, calibrator, drift)
+            check_token_parts(rule, drift)
+            own = None if calibrator is None else calibrator.task.ignore_index
+            mark = PADDING if own is None else own
+            if rule is not None:
+                rule = rule.with_padding(mark)
+            elif calibrator is not None:
+                calibrator = calibrator._for_task(replace(calibrator.task, ignore_index=mark))
         if calibrator is not None and rule is not None:
-            calibrator = calibrator.for_task(rule.task.multilabel, rule.ignore_index)
+            calibrator = calibrator._for_task(rule.task)
         self.rule, self.calibrator, self.head = rule, calibrator, head
         if drift is not None:
             check_instance(drift, "drift", DriftMonitor, "DriftMonitor()")
@@ -84,17 +81,16 @@ class Pipeline(FittedModule):
         return [part for part in (self.rule, self.calibrator, self.head) if part is not None]
 
     def _read_parts(self) -> None:
-        """Work out once what every call asks. Either part may have the ``ignore_index``."""
+        """Work out the task, once. Either part may have been given the ``ignore_index``."""
         rule, calibrator = self.rule, self.calibrator
         marks = [getattr(part, "ignore_index", None) for part in self.parts()]
         padding = PADDING if self.class_axis == -1 and rule is None else None
         mark = next((mark for mark in marks if mark is not None), padding)
-        self.adapts = rule is not None and rule.adapts
-        self.task: Task = (
-            classification(calibrator is not None and calibrator.multilabel, mark)
-            if rule is None
-            else replace(rule.task, ignore_index=mark)
+        task = Task() if calibrator is None else calibrator.task
+        self.task: Task = replace(
+            task if rule is None else rule.task, ignore_index=mark, class_axis=self.class_axis
         )
+        self.adapts = rule is not None and rule.adapts
 
     def _loaded(self, *, unpickled: bool) -> None:
         if not hasattr(self, "drift"):  # an older pickle
@@ -106,10 +102,7 @@ class Pipeline(FittedModule):
     def name_classes(self, names: Any) -> None:
         """Take ``class_names``."""
         self.class_names = check_names(names)
-        if names is not None and self.task.regression:
-            raise ValueError(
-                "class_names is for classifiers, and this is regression. Leave it out."
-            )
+        self.task.check_names(self.class_names)
 
     def _saved_metadata(self) -> dict[str, Any]:
         saved = super()._saved_metadata()
@@ -156,44 +149,13 @@ class Pipeline(FittedModule):
             output = (self.rule.score if self.head is None else POINT).from_model(output)
         return read_output(output)
 
-    def from_names(self, target: Any, output: Tensor) -> Any:
-        """A target that may be class names, as numbers."""
-        if self.task.regression or not holds_names(target, self.class_names):
-            return target
-        names = require_names(self.class_names, target)
-        if problem := count_problem(names, output, self.task.multilabel):
-            raise ValueError(problem)
-        # A single logit's two names are classes, whatever reads it.
-        return from_names(target, names, self.task.multilabel and len(names) == class_count(output))
-
-    def for_parts(self, rows: Rows) -> Rows:
-        """A batch's outputs and targets in the form that the parts take."""
-        output, target, task = rows.output, rows.target, self.task
-        own_loss = self.rule is not None and self.rule.has_own_loss
-        if self.class_axis == -1 and output.ndim > 2:
-            output, target = classes_to_second(output, target, task.ignore_index)
-        elif not (task.regression or task.multilabel):
-            refuse_classes_last(output, target, own_loss)
-        return replace(rows, output=output, target=self.targets(output, target))
-
-    def targets(self, output: Tensor, target: Tensor) -> Tensor:
-        """The targets alone, of an output with the classes on its second axis."""
-        as_they_came = self.rule is not None and self.rule.has_own_loss
-        return target if as_they_came else self.task.targets(output, target)
-
-    def from_model_layout(self, values: Tensor) -> Tensor:
-        """With the classes on the second axis."""
-        moves = self.class_axis == -1 and values.ndim > 2
-        return values.movedim(values.ndim - 1, 1) if moves else values
-
-    def to_model_layout(self, values: Tensor) -> Tensor:
-        """With the classes where the model has them."""
-        moves = self.class_axis == -1 and values.ndim > 2
-        return values.movedim(1, values.ndim - 1) if moves else values
+    def in_layout(self, rows: Rows) -> Rows:
+        """Bring a batch's outputs and targets into the form that the parts take."""
+        return self.task.in_layout(rows, own_loss=self.rule is not None and self.rule.has_own_loss)
 
     def logits(self, output: Tensor) -> Tensor:
         """The network's own logits, before any calibrator."""
-        return output if self.from_logits else unchecked_logits(widen(output), self.task.multilabel)
+        return output if self.from_logits else self.task.to_logits(output)
 
     def refined(self, output: Tensor, features: Tensor | None) -> Tensor:
         """What the rule sees: calibrated logits, or the head's outer quantiles."""
@@ -237,7 +199,7 @@ class Pipeline(FittedModule):
         if fit is None and target is None:
             raise NotFittedError("inverse_transform is checked at fit. Call this wrapper's fit.")
         fit = fit or {"column": target is not None and target.shape[1:] == (1,)}
-        return Units(self.inverse_transform, output, reader, score, self.task.ignore_index, fit)
+        return Units(self.inverse_transform, output, reader, score, self.task, fit)
 
     def in_user_units(self, rows: Rows) -> Rows:
         """With the prediction that is answered, and the target that it is for."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .._core.class_names import holds_text, is_all_blank, text_rows
+from .._core.kernels import CHUNK_VALUES
 from .._core.modules import device_of
 from .._core.randomness import stage_seed
 from .._core.rows import Rows
@@ -20,7 +21,7 @@ from .loaders import Loader, replayed
 from .network import ModelOutput, Network
 from .pipeline import Pipeline
 from .precision import half_dtypes, precision
-from .sources import CHUNK_VALUES, SHOWN_IMAGES, Consumer, Result, Source, in_pieces, is_large
+from .sources import SHOWN_IMAGES, Consumer, Result, Source, in_pieces, is_large
 from .tokens import DecoderInputs
 from .unpacking import BatchCandidates, NoTargetError, Unpacker
 
@@ -135,12 +136,16 @@ class Reader:
             output = output[None]
         with Rows(index, index, index).numbered():
             target = batch.target
-            target = target if self.pipeline is None else self.pipeline.from_names(target, output)
+            target = (
+                target
+                if self.pipeline is None
+                else self.pipeline.task.from_names(target, self.pipeline.class_names, output)
+            )
             target = as_tensor(target, "target")
             rows = Rows.read(output, torch.atleast_1d(target), batch.groups, batch.weights)
         if self.pipeline is not None:
             self._decoder.refuse_unaligned(batch, rows)
-            rows = self.pipeline.for_parts(rows)
+            rows = self.pipeline.in_layout(rows)
         features = None if ran.features is None else as_tensor(ran.features, "features")
         layout = {
             "layer": ran.layer,

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from .._core.rows import Rows, append_chunk, split_keys
 from ..tasks import Task
-from .positions import extent, with_positions
 
 _FEWEST_IMAGES = 256  # a sample of dense outputs is spread over at least this many
 
@@ -41,10 +40,10 @@ class Reservoir:
 
     def reduced(self, rows: Rows) -> Rows:
         """``rows`` as the sample would keep them."""
-        if not len(rows) or (size := extent(rows, self.task)) is None:
+        if not len(rows) or (size := self.task.extent(rows)) is None:
             return rows
         most = max(1, self.max_values // (_FEWEST_IMAGES * size[1]))
-        return rows if size[0] <= most else with_positions(rows, self.task, most)
+        return rows if size[0] <= most else _some_positions(rows, self.task, most)
 
     def extend(self, stream: Iterable[Rows]) -> "Reservoir":
         """Offer every row of ``stream``."""
@@ -99,12 +98,15 @@ class Reservoir:
         parts = [
             c if m.all() else c.take(m) for c, m in zip(self.chunks, masks, strict=True) if m.any()
         ]
-        sizes = [size for part in parts if (size := extent(part, self.task))]
+        sizes = [size for part in parts if (size := self.task.extent(part))]
         unlike = not all(map(parts[0].alike, parts))  # images and sequences differ in size
         if len(sizes) == len(parts) and (unlike or parts[0].features is not None):
             lengths, task = [positions for positions, _ in sizes], self.task
-            can_pad = task.ignore_nan or task.ignore_index is not None
             room = 2 * self.max_values // (sum(map(len, parts)) * sizes[0][1])
-            count = max(1, min(room, max(lengths) if can_pad else min(lengths)))
-            parts = [with_positions(part, task, count) for part in parts]
+            count = max(1, min(room, min(lengths) if task.padding is None else max(lengths)))
+            parts = [_some_positions(part, task, count) for part in parts]
         return Rows.join(parts).in_order()
+
+
+def _some_positions(rows: Rows, task: Task, count: int) -> Rows:
+    return Rows.join([task.some_positions(chunk, count) for chunk in rows.chunks()])

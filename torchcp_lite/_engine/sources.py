@@ -4,16 +4,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-import torch
-
-from .._core.kernels import row_slices
 from .._core.rows import Rows
 from .pipeline import Pipeline
 
 Result = TypeVar("Result")
 Consumer = Callable[[Iterator[Rows]], Result]
 
-CHUNK_VALUES = 1 << 19  # rows travel in chunks of about this size, to spread the cost of checks
 LARGE_BATCH = 1 << 24  # values; such a batch is never copied whole
 SHOWN_IMAGES = 4  # the first rows, which a figure of dense regression shows
 
@@ -37,12 +33,7 @@ class HeldOutputs(Source):
         self.rows = rows
 
     def read(self, pipeline: Pipeline, stage: str, consume: Consumer[Result]) -> list[Result]:
-        return [consume(_chunks(self.rows))]
-
-
-def _chunks(rows: Rows) -> Iterator[Rows]:
-    places = torch.arange(len(rows))
-    return (rows.take(places[p]) for p in row_slices(len(rows), rows.values_per_row, CHUNK_VALUES))
+        return [consume(self.rows.chunks())]
 
 
 def is_large(rows: Rows) -> bool:
@@ -52,4 +43,4 @@ def is_large(rows: Rows) -> bool:
 
 def in_pieces(rows: Rows) -> Iterator[Rows]:
     """``rows``, or copies of a few at a time if they are large."""
-    return _chunks(rows) if is_large(rows) else iter([rows])
+    return rows.chunks() if is_large(rows) else iter([rows])

@@ -1,4 +1,4 @@
-"""Token models: logits with the class axis last, padded labels, and a decoder's inputs."""
+"""The inputs that an encoder-decoder needs beside its source tokens."""
 
 import functools
 import inspect
@@ -6,73 +6,19 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from .._core.errors import ClassAxisError
 from .._core.rows import Rows
 from .._core.tensors import as_tensor
+from ..tasks import PASS_CLASS_AXIS
 from .batches import Batch
 from .unpacking import Inputs, is_numeric
 
-#: What torch's cross-entropy leaves out, and Hugging Face's collators pad labels with.
-PADDING = -100
 #: An encoder-decoder's logits belong to the labels only if its call has one of these.
 _DECODER_INPUTS = frozenset({"labels", "decoder_input_ids", "decoder_inputs_embeds"})
 
-_PASS_CLASS_AXIS = (
-    "Pass class_axis=-1 to the wrapper or callback; for sets of tokens, the rule is "
-    "RiskControl(LAC(), miscoverage_rate)."
-)
-_NEEDS_LABELS = f"An encoder-decoder makes its logits from the labels. {_PASS_CLASS_AXIS}"
-
-
-class ClassAxisError(ValueError):
-    """``class_axis=-1`` is the remedy, whatever else a module's step does."""
-
-
-def check_class_axis(class_axis: object) -> int:
-    """1 or -1."""
-    if class_axis is True or class_axis not in (1, -1):
-        raise ValueError(
-            f"class_axis is {class_axis!r}; expected 1 for (N, K, ...) logits, or -1 for the "
-            "(N, L, K) logits of tokens."
-        )
-    return 1 if class_axis == 1 else -1
-
-
-def classes_to_second(output: Tensor, target: Tensor, mark: int | None) -> tuple[Tensor, Tensor]:
-    """``(N, ..., K)`` logits and their target as the parts take them, padded with ``mark``."""
-    if target.shape == output.shape:  # multi-label, or one-hot
-        target = target.movedim(-1, 1)
-    elif target.shape != output.shape[:-1]:
-        raise ValueError(
-            f"target has shape {tuple(target.shape)}; expected {tuple(output.shape[:-1])} for an "
-            f"output of shape {tuple(output.shape)} with class_axis=-1. Give a label for each "
-            f"position, and {PADDING} where there is none. If the model adds positions, such as "
-            "virtual tokens, cut them off in an output_fn. If the classes are on the second axis, "
-            "leave class_axis out."
-        )
-    if mark is not None and mark != PADDING:
-        target = target if target.is_floating_point() else target.long()
-        target = target.masked_fill(target == PADDING, mark)
-    return output.movedim(-1, 1), target
-
-
-def refuse_classes_last(output: Tensor, target: Tensor, own_loss: bool) -> None:
-    """Raise for logits whose target fits them only if the class axis is the last."""
-    fits = (len(output), *output.shape[2:]), (len(output), 1, *output.shape[2:])
-    if output.ndim < 3 or target.shape != output.shape[:-1] or target.shape in fits:
-        return
-    if own_loss and ((target == 0) | (target == 1)).all():  # it may say which classes an image has
-        return
-    raise classes_last_error(output, target)
-
-
-def classes_last_error(output: Tensor, target: Tensor) -> ClassAxisError:
-    """For token logits that came without ``class_axis``."""
-    return ClassAxisError(
-        f"The output has shape {tuple(output.shape)} and the target {tuple(target.shape)}, with "
-        f"the classes on the last axis; expected them on the second. {_PASS_CLASS_AXIS}"
-    )
+_NEEDS_LABELS = f"An encoder-decoder makes its logits from the labels. {PASS_CLASS_AXIS}"
 
 
 def signature_of(module: nn.Module) -> inspect.Signature:

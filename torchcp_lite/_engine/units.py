@@ -13,15 +13,16 @@ from torch.distributions import transforms
 from .._core import released
 from .._core.checks import refuse_rows
 from .._core.errors import refuse_or_warn
+from .._core.kernels import CHUNK_VALUES
 from .._core.randomness import row_uniforms
-from .._core.regions import counted_positions, per_row
+from .._core.regions import per_row
 from .._core.settings import Configured
 from .._core.tensors import as_tensor, widen, without_autocast
 from .._core.ties import rounded_outwards
 from ..scores import RegressionScore
+from ..tasks import Task
 
 Step = list[Any]
-_GRID_VALUES = 1 << 20
 _FEWEST_ROWS = 20
 
 
@@ -114,7 +115,7 @@ class Units(NamedTuple):
     output: Tensor
     reader: RegressionScore
     score: RegressionScore
-    ignore_index: int | None
+    task: Task
     #: What :meth:`inspect` gave, or before that what is known of it.
     fit: Mapping[str, Any]
 
@@ -172,7 +173,7 @@ class Units(NamedTuple):
         """Targets shaped as the band with its edge in their holes, and where they count."""
         edge = self.reader.band(self.output).lower.detach()
         self.score.prediction_task().check_targets(edge, target.nan_to_num(0))
-        counted = counted_positions(target, self.ignore_index, False).reshape(edge.shape)
+        counted = self.task.labelled(target).reshape(edge.shape)
         return target.reshape(edge.shape).double().where(counted, edge), counted
 
     def targets(self, target: Tensor) -> Tensor:
@@ -233,7 +234,7 @@ class Units(NamedTuple):
         )
         edges = torch.cat([lower, upper, values]).nan_to_num(0, 0, 0)
         low, high = edges.amin(dim=axes) - reach - 1e-3, edges.amax(dim=axes) + reach + 1e-3
-        count = max(9, min(1025, _GRID_VALUES // values.shape[1:].numel()))
+        count = max(9, min(1025, CHUNK_VALUES // values.shape[1:].numel()))
         shares = torch.linspace(0, 1, count, dtype=low.dtype, device=low.device)
         grid = low + (high - low) * shares.reshape(-1, *[1] * (values.ndim - 1))
         grid = grid.expand(count, *values.shape[1:])

@@ -27,7 +27,7 @@ from .._core.logits import (
 from .._core.mistaken import suspect_share
 from .._core.state import FittedModule
 from .._core.tensors import ArrayLike, as_tensor, is_readable, on_device_of, widen, without_autocast
-from ..tasks import classification
+from ..tasks import Classes, Task, classification
 from . import zeros
 
 _Self = TypeVar("_Self", bound="Calibrator")
@@ -77,32 +77,38 @@ class Calibrator(FittedModule, ABC):
     def transform(self, logits: Tensor) -> Tensor:
         """Calibrate ``(M, K)`` logits; K is 1 for a single logit."""
 
-    def set_task(self, multilabel: bool, ignore_index: int | None) -> None:
+    @property
+    def task(self) -> Classes:
+        """The kind of outputs and targets that it takes."""
+        return classification(self.multilabel, self.ignore_index)
+
+    def _set_task(self, task: Task) -> None:
         """Take on, here and in the calibrators within, what the caller knows about the targets."""
-        for part in self._unlike(multilabel, ignore_index):
-            if multilabel and not part.multilabel:
+        for part in self._unlike(task):
+            if task.multilabel and not part.multilabel:
                 part.forget()
                 part.multilabel = True
             if part.ignore_index is None and not part.fitted:
-                part.ignore_index = ignore_index
+                part.ignore_index = task.ignore_index
 
-    def _unlike(self, multilabel: bool, ignore_index: int | None) -> list["Calibrator"]:
-        """The calibrators within that :meth:`set_task` would change."""
+    def _unlike(self, task: Task) -> list["Calibrator"]:
+        """List the calibrators within that :meth:`_set_task` would change."""
+        marked = task.ignore_index is not None
         return [
             part
             for part in self.modules()
             if isinstance(part, Calibrator)
             and (
-                (multilabel and not part.multilabel)
-                or (ignore_index is not None and part.ignore_index is None and not part.fitted)
+                (task.multilabel and not part.multilabel)
+                or (marked and part.ignore_index is None and not part.fitted)
             )
         ]
 
-    def for_task(self: _Self, multilabel: bool, ignore_index: int | None) -> _Self:
-        """This calibrator after :meth:`set_task`; a copy, if it may be in use as it is."""
-        changed = self._unlike(multilabel, ignore_index)
-        own = copy.deepcopy(self) if any(p.fitted or not p.learns for p in changed) else self
-        own.set_task(multilabel, ignore_index)
+    def _for_task(self: _Self, task: Task) -> _Self:
+        """Give this calibrator the task, or a copy of it if it may be in use as it is."""
+        in_use = any(part.fitted or not part.learns for part in self._unlike(task))
+        own = copy.deepcopy(self) if in_use else self
+        own._set_task(task)
         return own
 
     def _members(self, calibrators: Sequence["Calibrator"], name: str) -> nn.ModuleList:
@@ -119,11 +125,11 @@ class Calibrator(FittedModule, ABC):
                 f"{type(self).__name__} and its calibrators have different values of ignore_index, "
                 f"{marks}, but read the same targets. Give it once."
             )
-        task = any(part.multilabel for part in (self, *calibrators)), next(iter(marks), None)
-        self.set_task(*task)
+        multilabel = any(part.multilabel for part in (self, *calibrators))
+        self._set_task(task := classification(multilabel, next(iter(marks), None)))
         # One that needs no fit may be shared, and fitting this one would tie it to a class count.
         return nn.ModuleList(
-            (c if c.learns else copy.deepcopy(c)).for_task(*task) for c in calibrators
+            (c if c.learns else copy.deepcopy(c))._for_task(task) for c in calibrators
         )
 
     def fit(
@@ -131,7 +137,7 @@ class Calibrator(FittedModule, ABC):
     ) -> _Self:
         """Learn from held-out ``logits`` and their labels. A weight of 2 counts a row twice."""
         values = as_tensor(logits, "logits")
-        data = classification(self.multilabel, self.ignore_index).read(values, target, weights)
+        data = self.task.read(values, target, weights)
         check_not_empty(len(data))
         check_logits(data.values, self.multilabel)
         check_not_probabilities(data.values, self.multilabel, any_scale=self._takes_any_scale)

@@ -5,7 +5,8 @@ from typing import Any, cast
 
 from torch import nn
 
-from .._engine.fitting import MAX_VALUES, FitOptions
+from .._core.kernels import MAX_VALUES
+from .._engine.fitting import FitOptions
 from .._engine.pipeline import Pipeline
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor, Rule

@@ -171,7 +171,7 @@ class DriftMonitor(FittedModule):
             )
         values, truth = _read(output, target)
         if truth is not None and not spec.regression:
-            truth = classification(spec.multilabel).targets(values, truth)
+            truth = classification(spec.multilabel).indices(values, truth)
         spec = self._spec_of(values, truth)
         if len(values):
             self.update_statistics(statistics_of(spec, values, truth), truth is not None)

@@ -11,6 +11,7 @@ from .._core.kernels import classes_last
 from .._core.labels import class_labels, real_targets
 from .._core.logits import check_logits, is_sigmoid
 from .._core.regions import counted_positions, per_row
+from ..tasks import Task
 
 _MOST_COLUMNS = 8
 _MOST_LOGIT = 100.0
@@ -54,6 +55,12 @@ class OutputSpec(NamedTuple):
         return cls(
             regression, multilabel, ignore_index, shape, float64=output.dtype == torch.float64
         )
+
+    @classmethod
+    def for_task(cls, output: Tensor, task: Task) -> "OutputSpec":
+        """Describe outputs like this one, where a rule or a calibrator names their task."""
+        spec = cls.of(output, task.regression, task.multilabel, task.ignore_index)
+        return spec._replace(ignore_nan=task.ignore_nan)
 
     def of_outputs(self, output: Tensor) -> dict[str, Tensor]:
         """``(N,)`` float64 values by name. An image gives the mean of its positions."""

@@ -49,7 +49,7 @@ def truth_scores(
     if task.regression:
         scores = score(output, without_nan(target) if task.ignore_nan else target)
         values = target.reshape(scores.shape)
-        return scores, values, counted_positions(values, task.ignore_index, False)
+        return scores, values, task.labelled(values)
     labels = class_labels(
         target, output, multilabel=task.multilabel, ignore_index=task.ignore_index
     )

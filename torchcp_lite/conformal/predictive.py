@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from .._core.checks import refuse_rows
-from .._core.kernels import middle_levels, row_slices
+from .._core.kernels import CHUNK_VALUES, middle_levels, row_slices
 from .._core.tensors import ArrayLike, as_tensor, is_readable, on_device_of
 from .._core.ties import finite_size, rounded_outwards
 from .quantiles import ScoreCells
@@ -17,7 +17,6 @@ from .quantiles import ScoreCells
 Map = Callable[[Tensor], Tensor]
 
 _MOST_LEVELS = 4096
-_CHUNK_VALUES = 1 << 20
 _HALVINGS = 64
 
 
@@ -184,7 +183,7 @@ class PredictiveDistribution(Distribution):
         exact = len(counts) == 1 and self._weights is None and max(counts) <= _MOST_LEVELS
         count = max(counts) if exact else _MOST_LEVELS
         levels = middle_levels(count, len(self.batch_shape), self._location.device)
-        for part in row_slices(count, self._location.numel(), _CHUNK_VALUES):
+        for part in row_slices(count, self._location.numel(), CHUNK_VALUES):
             yield levels[part], self._empirical(levels[part])
 
     def _moments(self) -> tuple[Tensor, Tensor]:
@@ -202,7 +201,7 @@ class PredictiveDistribution(Distribution):
         steps = torch.arange(max(self._cells.counts), device=device).reshape(-1, *[1] * cell.ndim)
         centre = self._clip(self._targets(residuals[start + size // 2]))
         sums = centre.new_zeros(3, *centre.shape)
-        for part in row_slices(len(steps), centre.numel(), _CHUNK_VALUES):
+        for part in row_slices(len(steps), centre.numel(), CHUNK_VALUES):
             slot = start + steps[part].minimum(size)
             share = shares[slot]
             offset = (self._clip(self._targets(residuals[slot])) - centre).where(share > 0, 0)

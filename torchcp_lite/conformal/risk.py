@@ -12,10 +12,10 @@ from torch import Tensor
 
 from .._core.checks import check_integer, check_rate
 from .._core.errors import NoRowsError, warn
-from .._core.kernels import classes_last, row_slices
+from .._core.kernels import CHUNK_VALUES, classes_last, row_slices
 from .._core.logits import class_count
 from .._core.rank import fewest_rows
-from .._core.regions import counted_positions, truth_classes
+from .._core.regions import truth_classes
 from .._core.rows import Rows, RowStatistics
 from .._core.tensors import ArrayLike, on_device_of
 from ..scores import Score, SetScore
@@ -27,7 +27,6 @@ from .loss_curves import any_loss_curves, share_missed_curves, truth_scores
 from .losses import false_negative_rate, miscoverage_rate
 
 _BUILT_IN = (false_negative_rate, miscoverage_rate)
-_CHUNK_VALUES = 1 << 21
 _MOST_EMPTY = 2 / 3  # past this, the other rows may lose three times as much as alpha says
 
 
@@ -184,7 +183,7 @@ class RiskControl(Rule):
     def tune(self, rows: Rows) -> None:
         if not isinstance(self.score, SetScore):
             marked = self.ignore_nan or self.ignore_index is not None
-            if marked and not counted_positions(rows.target, self.ignore_index, False).all():
+            if marked and not self.task.labelled(rows.target).all():
                 raise ValueError(
                     "joint=True cannot learn from targets with holes (ignore_index or NaN). Leave "
                     "joint=True out, or drop those rows."
@@ -212,7 +211,7 @@ class RiskControl(Rule):
         self._refuse_options(groups=rows.groups, weights=rows.weights)
         pieces = []
         local = replace(rows, features=None)
-        for part in row_slices(len(rows), max(1024, local.values_per_row), _CHUNK_VALUES):
+        for part in row_slices(len(rows), max(1024, local.values_per_row), CHUNK_VALUES):
             places = torch.arange(len(rows))[part]
             piece = local.take(places)
             with replace(piece, index=places).numbered():

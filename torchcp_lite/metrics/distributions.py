@@ -8,14 +8,13 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from .._core.checks import check_not_empty, refuse_nan
-from .._core.kernels import middle_levels, pinball, row_slices
+from .._core.kernels import CHUNK_VALUES, middle_levels, pinball, row_slices
 from .._core.labels import real_targets
 from .._core.tensors import ArrayLike, as_tensor, on_device_of
 from ..tasks import Answer, Measure
 from .base import ExactMetric, for_each_target, named, sums_shape, target_sums
 
 _LEVELS = 4096
-_CHUNK_VALUES = 1 << 20
 _PIT_BINS = 20
 
 
@@ -64,7 +63,7 @@ def _even_quantiles(prediction: Any, device: torch.device) -> Iterator[tuple[Ten
         yield from prediction.even_quantiles()
     elif isinstance(prediction, Distribution):
         levels = middle_levels(_LEVELS, len(prediction.batch_shape), device)
-        for part in row_slices(_LEVELS, prediction.batch_shape.numel(), _CHUNK_VALUES):
+        for part in row_slices(_LEVELS, prediction.batch_shape.numel(), CHUNK_VALUES):
             try:
                 yield levels[part], prediction.icdf(levels[part]).detach()
             except NotImplementedError:

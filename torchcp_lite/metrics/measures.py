@@ -3,15 +3,17 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .._core.logits import class_count, with_class_axis
 from .._core.regions import per_row, truth_classes
+from .._core.rows import Rows
 from ..tasks import Answer, Measure, Task, classification
 from .base import ExactMetric, target_sums, total_and_count
 from .calibration_error import ExpectedCalibrationError
-from .conditional import worst_coverage
+from .conditional import GroupCoverage, worst_coverage
 from .proper import BrierScore, LogLoss
 from .regions import Coverage, EmptyRate, IntervalScore, IntervalWidth, SetSize, set_sizes
 
@@ -129,3 +131,12 @@ def by_class_measures(task: Task) -> dict[str, Measure]:
 
     risk = Measure(shares, lambda sums: 1 - worst_coverage(sums))
     return {**_class_measures(task), "worst_class_risk": risk}
+
+
+def group_tallies(task: Task, rows: Rows) -> dict[int | str, Tensor]:
+    """Count each group's covered truths and all its truths. The rows' output is their regions."""
+    names = np.unique(np.asarray(rows.groups)).tolist()
+    metric = GroupCoverage(names, joint=task.whole_rows, multilabel=task.multilabel, **task.marks)
+    judged = rows.take(task.judged_rows(rows.target).cpu())
+    tallies = metric.statistics(judged.output, judged.target, judged.groups).T.cpu()
+    return dict(zip(names, tallies, strict=True))

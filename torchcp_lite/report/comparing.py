@@ -2,7 +2,7 @@
 
 import copy
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,11 +14,7 @@ from .._checks.loaders import check_loader, warn_if_resampled
 from .._core.checks import check_instance, check_integer, check_not_empty, check_rate
 from .._core.class_names import (
     check_names,
-    count_problem,
-    from_names,
-    holds_names,
-    require_names,
-    text_rows,
+    numbers_for_names,
 )
 from .._core.errors import CalibrationWarning
 from .._core.modules import clear_caches
@@ -43,7 +39,7 @@ from .._engine.reader import Reader
 from .._engine.sources import HeldOutputs
 from .._engine.unpacking import Unpacker
 from ..scores import ScaledResidual
-from ..tasks import Classes, Task
+from ..tasks import Classes
 from .comparison import Comparison, Result
 from .methods import Method, given_methods, usual_methods
 
@@ -91,15 +87,8 @@ class _NamesReader(Reader):
         self.names, self.unpack = names, Unpacker(network.signature(), batch_fn, names)
 
     def as_rows(self, ran: ModelOutput, batch: Batch, index: Tensor) -> Rows:
-        target = _as_numbers(batch.target, self.names)
+        target = numbers_for_names(batch.target, self.names)
         return super().as_rows(ran, batch._replace(target=target), index)
-
-
-def _as_numbers(target: Any, names: list[str] | None) -> Any:
-    if not holds_names(target, names):
-        return target
-    lists = any(isinstance(row, Iterable) and not isinstance(row, str) for row in text_rows(target))
-    return from_names(target, require_names(names, target), multilabel=lists)
 
 
 def compare(
@@ -135,31 +124,24 @@ def compare(
     """
     level, names = check_rate(alpha, "alpha"), check_names(class_names)
     repeats, seed = check_integer(repeats, "repeats", 1, _MOST_REPEATS), check_integer(seed, "seed")
-    rows = Rows.read(as_tensor(output, "output").cpu(), _as_numbers(target, names), groups)
+    rows = Rows.read(as_tensor(output, "output").cpu(), numbers_for_names(target, names), groups)
     if len(rows) < 4:
         raise ValueError(f"Got {len(rows)} rows; expected at least 4, and better some hundreds.")
     if methods is None:
-        rows = _for_task(rows, Classes())  # exact one-hot labels are classes
+        rows = replace(rows, target=Classes().indices(rows.output, rows.target))
     tried = usual_methods(rows, level) if methods is None else given_methods(methods, level)
     tried = {name: method._replace(from_logits=bool(from_logits)) for name, method in tried.items()}
     task = next(iter(tried.values())).rule.task
-    if names is not None and task.regression:
-        raise ValueError("class_names is for classifiers, and this is regression. Leave it out.")
-    if names is not None and (problem := count_problem(names, rows.output, task.multilabel)):
-        raise ValueError(problem)
+    task.check_names(names, rows.output)
     # On all the rows, so that an error gives a row's own number and a warning comes once.
     for method in list(tried.values())[: 1 if methods is None else None]:
-        inspect_first(_pipeline(method), own := _for_task(rows, _pipeline(method)))
+        inspect_first(_pipeline(method), own := _pipeline(method).in_layout(rows))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", CalibrationWarning)
             _fitted(method, own)
     orders = [shuffled(len(rows), seed, f"compare {repeat}") for repeat in range(repeats)]
     results = {name: _result(method, rows, orders) for name, method in tried.items()}
     return Comparison(results, len(rows), repeats, names)
-
-
-def _for_task(rows: Rows, task: Task | Pipeline) -> Rows:
-    return replace(rows, target=task.targets(rows.output, rows.target))
 
 
 def _pipeline(method: Method) -> Pipeline:
@@ -177,7 +159,7 @@ def _fitted(method: Method, rows: Rows) -> Pipeline:
 
 
 def _result(method: Method, rows: Rows, orders: list[Tensor]) -> Result:
-    found, total, first, rows = [], Summary(), None, _for_task(rows, _pipeline(method))
+    found, total, first, rows = [], Summary(), None, _pipeline(method).in_layout(rows)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", CalibrationWarning)
         for order in orders:

@@ -33,8 +33,6 @@ _Self = TypeVar("_Self", bound="Refitter")
 
 MAX_REFITS = 10_000
 MOST_CLASSES = 1_000_000
-#: Prediction holds about this many (training row, new row) pairs at once.
-PAIRS_AT_ONCE = 1 << 21
 
 
 class Refitter(ABC):

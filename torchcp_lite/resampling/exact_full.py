@@ -10,9 +10,8 @@ import math
 import torch
 from torch import Tensor
 
-from .._core.kernels import kth_smallest, row_slices
+from .._core.kernels import CHUNK_VALUES, kth_smallest, row_slices
 from .._core.tensors import ArrayLike
-from .base import PAIRS_AT_ONCE
 from .ridge import RidgeFit
 
 
@@ -20,7 +19,7 @@ def exact_intervals(fit: RidgeFit, x: ArrayLike, rank: int) -> Tensor:
     """``(M, 2)``: the smallest intervals that hold the full conformal regions."""
     centred, residuals = fit.centred(x), fit.residuals[:, 0]
     intervals = centred.new_empty(len(centred), 2)
-    for part in row_slices(len(centred), 4 * fit.n, PAIRS_AT_ONCE):
+    for part in row_slices(len(centred), 4 * fit.n, CHUNK_VALUES):
         coordinates, leverage = fit.coordinates(centred[part]), fit.leverage(centred[part])
         pull = coordinates @ fit.basis.T
         reach = torch.stack(

@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from .._core.kernels import assemble, kth_smallest, row_slices
+from .._core.kernels import CHUNK_VALUES, assemble, kth_smallest, row_slices
 from .._core.labels import needs_float64
 from .._core.logits import check_same_classes, class_count
 from .._core.rows import Rows
@@ -17,7 +17,6 @@ from ..scores import RegressionScore, Score
 from ..scores.own import check_own_score
 from .base import (
     MAX_REFITS,
-    PAIRS_AT_ONCE,
     Learner,
     Outputs,
     Resampler,
@@ -173,7 +172,7 @@ class CVPlus(Resampler):
 
     def _in_chunks(self, table: Table, function: Callable[[Table], Tensor]) -> Tensor:
         rows = torch.arange(row_count(table))
-        parts = list(row_slices(max(1, len(rows)), self._scores.numel(), PAIRS_AT_ONCE))
+        parts = list(row_slices(max(1, len(rows)), self._scores.numel(), CHUNK_VALUES))
         pieces = ((p, function(take(table, rows[p]))) for p in self._with_progress(parts, "chunk"))
         return assemble(pieces, len(rows))
 

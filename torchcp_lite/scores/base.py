@@ -21,10 +21,10 @@ from .._core.logits import (
     probability_rows,
     with_class_axis,
 )
-from .._core.randomness import coarse_draws, label_uniforms, one_draw, output_draws, read_draws
+from .._core.randomness import coarse_draws, label_uniforms, output_draws, read_draws
 from .._core.rows import Rows
 from .._core.state import FittedModule
-from .._core.tensors import ArrayLike, as_tensor, is_readable, on_device_of, viewed, widen
+from .._core.tensors import ArrayLike, as_tensor, on_device_of, widen
 from .._core.ties import with_room
 from ..tasks import Task, classification
 from .kernels import Kernel, RankedKernel, undefined_rows
@@ -235,11 +235,6 @@ class ClassScore(SetScore):
         """Bool ``(N, K, ...)``. ``threshold`` is a number, ``(K,)``, ``(N, 1)`` or ``(N, K)``."""
         logits = read_output(output)
         limit = read_threshold(threshold, logits)
-        single = logits.ndim == 2 and is_readable(logits) and len(logits) == 1 < logits.shape[1]
-        if single and limit.numel() == 1 and limit.ndim <= 2:
-            row, draw = viewed(widen(logits)), one_draw(u) if self.randomized else 1.0
-            if (sets := self._kernel().one_row(row, draw, limit.item())) is not None:
-                return on_device_of(output, sets)
         rows, classes = logits.shape[0], max(2, math.prod(logits.shape[1:2]))
         limit = limit.reshape(1, -1) if limit.ndim < 2 else limit
         if limit.ndim > 2 or limit.shape[1] not in (1, classes) or limit.shape[0] not in (1, rows):

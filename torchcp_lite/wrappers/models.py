@@ -67,8 +67,8 @@ class CalibratedModel(ShippedWrapper):
         self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any], options: dict[str, Any]
     ) -> Tensor:
         pipeline = self.pipeline
-        output = pipeline.from_model_layout(self._run(inputs, model_kwargs).output)
-        return pipeline.to_model_layout(pipeline.refined(output, None))
+        output = pipeline.task.from_model_layout(self._run(inputs, model_kwargs).output)
+        return pipeline.task.to_model_layout(pipeline.refined(output, None))
 
 
 class ConformalModel(ShippedWrapper):
@@ -192,8 +192,8 @@ class ConformalModel(ShippedWrapper):
         ran, pipeline = self._run(inputs, model_kwargs), self.pipeline
         if pipeline.class_axis == 1:
             return pipeline.forward(ran.output, ran.features, **options)
-        answer = pipeline.forward(pipeline.from_model_layout(ran.output), None, **options)
-        return {key: pipeline.to_model_layout(value) for key, value in answer.items()}
+        answer = pipeline.forward(pipeline.task.from_model_layout(ran.output), None, **options)
+        return {key: pipeline.task.to_model_layout(value) for key, value in answer.items()}
 
     def update(
         self, *inputs: Any, target: ArrayLike, region: ArrayLike, **model_kwargs: Any
@@ -207,7 +207,7 @@ class ConformalModel(ShippedWrapper):
             )
         with torch.no_grad():
             ran = self._run(inputs, model_kwargs)
-            target = self.pipeline.from_names(target, ran.output)
+            target = self.pipeline.task.from_names(target, self.class_names, ran.output)
             refined = self.pipeline.refined(ran.output, ran.features)
             refined = self.pipeline.for_rule(ran.output, refined)
             if (units := self.pipeline.units(ran.output)) is None:

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 from .._core.checks import check_instance
 from .._core.class_names import to_names
 from .._core.errors import inform, warn
+from .._core.kernels import MAX_VALUES
 from .._core.modules import clear_caches, device_of
 from .._core.state import FittedModule
 from .._core.tensors import ArrayLike, as_tensor, is_tracing
 from .._engine.batches import Batch, BatchFn, from_array
 from .._engine.binding import Binding
 from .._engine.fingerprint import Identifier, Identity, weights_of
-from .._engine.fitting import MAX_VALUES, FitOptions, check_loaders, fit_pipeline
+from .._engine.fitting import FitOptions, check_loaders, fit_pipeline
 from .._engine.loaders import Loader
 from .._engine.network import ModelOutput, Network, OutputFn, sole_predictor
 from .._engine.pipeline import Pipeline

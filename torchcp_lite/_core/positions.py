@@ -1,4 +1,4 @@
-"""A convolutional network's feature map, as the features of each pixel of its output."""
+"""The pixels or tokens of a sample: their features, and a pseudo-random choice of them."""
 
 import torch
 from torch import Tensor
