@@ -13,8 +13,9 @@ from torch import nn
 import torchcp_lite as cp
 from torchcp_lite import metrics
 from torchcp_lite._core.rows import Rows
+from torchcp_lite._engine.calibration import Calibration
 from torchcp_lite._engine.evaluation import Evaluation
-from torchcp_lite._engine.fitting import FitOptions, fit_pipeline
+from torchcp_lite._engine.fitting import FitOptions
 from torchcp_lite._engine.pipeline import Pipeline
 from torchcp_lite._engine.sources import HeldOutputs
 from torchcp_lite.callbacks import ConformalCallback
@@ -34,9 +35,7 @@ def test_held_outputs_give_what_a_model_with_a_loader_gives(max_values):
         return {"rule": cp.SplitConformal(cp.LAC()), "calibrator": cp.TemperatureScaling()}
 
     pipeline = Pipeline(**parts(), head=None, from_logits=True, uses_output_fn=False)
-    fit_pipeline(
-        pipeline, HeldOutputs(Rows.read(logits, labels)), None, FitOptions(None, max_values)
-    )
+    Calibration(pipeline).fit_outputs(Rows.read(logits, labels), FitOptions(None, max_values))
     wrapped = cp.ConformalModel(nn.Identity(), **parts())
     wrapped.fit(loader(logits, labels), max_values=max_values)
     assert_same_state(pipeline.rule, wrapped.rule, rtol=1e-6, atol=0)

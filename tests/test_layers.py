@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.utils.data import DataLoader
@@ -155,7 +154,5 @@ def test_the_private_names_of_lightning_exist():
     trainer.testing = True
     assert lightning_private.running_loaders(trainer) == [trainer.test_dataloaders]
     assert lightning_private.before_batch_transfer(model, [1, 1], 0) == [2, 1]
-    wrapped = DistributedSamplerWrapper([5, 3], num_replicas=1, rank=0)
-    assert lightning_private.sampled_rows(wrapped.dataset) == [5, 3]
     assert not lightning_private.ends_with_the_call(trainer)
     assert lightning_private.ends_with_the_call(quiet_trainer(strategy="ddp_spawn", devices=2))

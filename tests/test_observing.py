@@ -52,14 +52,14 @@ class AugmentsOddBatches(styles.CallsSelf):
 @pytest.mark.parametrize(
     ("style", "make", "rows", "again"),
     [
-        (styles.CallsSelf, aps, class_rows, 0),
+        (styles.CallsSelf, aps, class_rows, 32),
         (styles.CallsNet, aps, class_rows, 32),
-        (styles.Template, lambda **o: CalibrationCallback(cp.PlattScaling(), **o), class_rows, 0),
+        (styles.Template, lambda **o: CalibrationCallback(cp.PlattScaling(), **o), class_rows, 32),
         (styles.Reshapes, aps, class_rows, 32),
-        (styles.EditsItsBatch, aps, class_rows, 0),
-        (styles.NoForward, aps, class_rows, 0),
-        (Testing, cqr, line_rows, 0),
-        (AugmentsOddBatches, aps, class_rows, 64),
+        (styles.EditsItsBatch, aps, class_rows, 32),
+        (styles.NoForward, aps, class_rows, 32),
+        (Testing, cqr, line_rows, 32),
+        (AugmentsOddBatches, aps, class_rows, 96),
         (styles.LogSoftmax, aps, class_rows, 151),
     ],
 )
@@ -86,7 +86,7 @@ def test_two_callbacks_share_the_one_pass():
     trainer.predict(model, datamodule=Data())
     seen = count_rows(model.net[-1])
     trainer.test(model, datamodule=Data(), verbose=False)
-    assert sum(seen) == 151
+    assert sum(seen) == 151 + 2 * 32  # each compares the first batch with a call of its own
 
 
 def test_an_output_fn_is_not_taken_for_idle_because_it_was_on_one_batch():
@@ -137,8 +137,8 @@ def test_validation_metrics_come_from_the_validation_rows_alone(tmp_path):
     stopping = EarlyStopping("conformal/val_log_loss", patience=9)
     trainer = quiet_trainer(saver, stopping, callback, max_epochs=3, num_sanity_val_steps=0)
     trainer.fit(model, datamodule=data)
-    # One batch of the calibration rows is tried before training.
-    assert saver.seen == (32, 3 * 99, 3 * (128 + 99) + 32, {})
+    # One batch of the calibration rows is tried before training, and each epoch's first compared.
+    assert saver.seen == (32, 3 * 99, 3 * (128 + 99 + 32) + 32, {})
     x, y = class_rows(99, 1)
     logits = model.eval()(x).detach()
     expected = {

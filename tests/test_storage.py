@@ -254,7 +254,7 @@ def test_a_hook_does_not_spoil_a_calibration_that_was_made_without_it(tmp_path):
 def test_an_older_digest_of_checkpointed_layers_still_matches():
     model = nn.Sequential(checkpoint_wrapper(nn.Linear(4, 3)))
     wrapped = reference(model, loader(*class_rows(200, 0)))
-    wrapped._bind({"weights": digest(sorted(model.named_parameters("model")))})
+    wrapped._calibration.bind_saved({"weights": digest(sorted(model.named_parameters("model")))})
     wrapped.load_state_dict(wrapped.state_dict())
     assert not wrapped.stale
     nn.init.zeros_(model[0].bias)

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, one_hot, pad
 
 import torchcp_lite as cp
-from torchcp_lite._engine import alignment, sources
+from torchcp_lite._engine import alignment, reader
 from torchcp_lite.callbacks import CalibrationCallback, ConformalCallback
 
 from .data import assert_mean_between, calibrated_logits
@@ -104,14 +104,14 @@ def test_the_fit_does_not_depend_on_how_batches_are_padded_or_divided(monkeypatc
         return float(wrapped.rule.threshold)
 
     found = [threshold(size) for size in (1, 7, 60)]
-    monkeypatch.setattr(sources, "LARGE_BATCH", 10)
+    monkeypatch.setattr(reader, "LARGE_BATCH", 10)
     monkeypatch.setattr("torchcp_lite._core.rows.CHUNK_VALUES", 100)
     assert found == pytest.approx([threshold(60)] * 3, abs=1e-5)
 
 
 def test_a_large_batch_is_tried_on_a_few_rows_and_survives_a_reused_buffer(monkeypatch):
     monkeypatch.setattr(alignment, "CHUNK_VALUES", 600)
-    monkeypatch.setattr(sources, "LARGE_BATCH", 10)
+    monkeypatch.setattr(reader, "LARGE_BATCH", 10)
     model, rows, sizes, buffer = gpt2(), sequences("gpt2", 24), [], torch.zeros(8, 12, WORDS)
 
     def output_fn(model, **inputs):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
+from ._core import released
 from ._core.checks import check_integer, check_not_empty, check_rate, check_rows, refuse_non_finite
 from ._core.kernels import MAX_VALUES, classes_last, map_rows, pinball
 from ._core.labels import real_targets
@@ -165,9 +166,7 @@ class QuantileHead(FittedModule):
         return {"unit": (inputs,), **dict(zip(_LAYERS, layers, strict=True))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # A pickle of format 1 does not say whether its levels were given or the default.
-        usual = state["quantiles"] == _USUAL_QUANTILES
-        super().__setstate__({"_automatic": ("quantiles",) if usual else (), **state})
+        super().__setstate__(released.upgraded_head(state, _USUAL_QUANTILES))
 
     def quantiles_for(self, side: str, alpha: float) -> tuple[float, ...]:
         """The levels to learn for a rule: those that were given, or else those that it needs."""

@@ -21,8 +21,10 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from .._core.errors import warn
-from .._engine.loaders import replayed
+from .._core.errors import inform, warn
+from .._engine.fitting import FitOptions, learning_count, learning_share
+from .._engine.loaders import Loader, is_indexed, replayed
+from .._engine.pipeline import Pipeline
 
 _Keys = np.ndarray[Any, Any]
 
@@ -130,3 +132,40 @@ def _drawn_rows(loader: DataLoader[Any]) -> _Keys:
         return np.asarray(sampler.indices)
     known = ("SequentialSampler", "RandomSampler", "DistributedSampler")
     return np.arange(len(dataset) if type(sampler).__name__ in known else 0)  # others pick anything
+
+
+def check_loaders(
+    pipeline: Pipeline, loader: Loader, head_loader: Loader | None, options: FitOptions
+) -> None:
+    """Refuse loaders that cannot serve, and report options that would have no effect."""
+    check_loader(loader, "The calibration loader")
+    warn_if_resampled(loader)
+    splits = pipeline.needs_unseen_rows and learning_share(
+        pipeline, head_loader is not None, options
+    )
+    if options.learn_share is not None and not splits:
+        inform(
+            "learn_share has no effect: it divides the rows between a rule and something that "
+            "learns, and here there are not both. Leave it out."
+        )
+    if head_loader is None:
+        return
+    check_loader(head_loader, "head_loader")
+    if pipeline.head is None:
+        raise ValueError("Got head_loader but no head. Pass head=QuantileHead(), or leave it out.")
+    if share_rows(loader, head_loader):
+        raise ValueError(
+            "head_loader holds rows of the calibration loader, which would make the guarantee "
+            "false. Pass other rows, such as the training data, or leave head_loader out."
+        )
+
+
+def check_row_count(
+    pipeline: Pipeline, loader: Loader, head_loader: Loader | None, options: FitOptions
+) -> None:
+    """Refuse, before any work, a data set that is too small for the rule to be fitted."""
+    rows = len(getattr(loader, "dataset", ())) if is_indexed(loader) else 0
+    if pipeline.rule is not None and rows > 1:
+        share = learning_share(pipeline, head_loader is not None, options)
+        learning = learning_count(pipeline, rows, share, options) if share else 0
+        pipeline.rule.check_reachable(rows - learning)

@@ -20,6 +20,7 @@ def check_token_parts(rule: Rule | None, drift: DriftMonitor | None) -> None:
 
 
 def check_transformable(rule: Rule | None) -> None:
+    """Refuse a rule that does not go with ``inverse_transform``."""
     if rule is None or not rule.task.regression:
         raise ValueError(
             "inverse_transform is for regression, and this is a classifier. Leave it out."
@@ -31,14 +32,25 @@ def check_transformable(rule: Rule | None) -> None:
         )
 
 
+def check_calibrator(calibrator: object) -> None:
+    """Refuse anything but a calibrator."""
+    check_instance(calibrator, "calibrator", Calibrator, "TemperatureScaling() or Chain([...])")
+
+
+def check_rule(rule: object) -> None:
+    """Refuse anything but a rule."""
+    check_instance(rule, "rule", Rule, "SplitConformal(LAC(), alpha=0.1)")
+
+
 def check_parts(
     rule: Rule | None, calibrator: Calibrator | None, head: QuantileHead | None, from_logits: bool
 ) -> None:
-    if calibrator is not None or rule is None:
-        check_instance(calibrator, "calibrator", Calibrator, "TemperatureScaling() or Chain([...])")
+    """Refuse parts of the wrong kind, and parts that do not go together."""
+    if calibrator is not None:
+        check_calibrator(calibrator)
     if rule is None:
         return
-    check_instance(rule, "rule", Rule, "SplitConformal(LAC(), alpha=0.1)")
+    check_rule(rule)
     score = type(rule.score).__name__
     if rule.task.regression and (calibrator is not None or not from_logits):
         raise ValueError(
@@ -62,7 +74,7 @@ def check_parts(
 
 
 def check_class_axis(class_axis: object) -> int:
-    """1 or -1."""
+    """Refuse any class axis but 1 and -1."""
     if class_axis is True or class_axis not in (1, -1):
         raise ValueError(
             f"class_axis is {class_axis!r}; expected 1 for (N, K, ...) logits, or -1 for the "

@@ -19,6 +19,7 @@ from .agreement import (
     main_prediction,
     network_calls,
 )
+from .inner import sole_network
 from .tracer import Operation, Recording, Value, history
 
 _PASS_OUTPUT_FN = """pass an output_fn to the callback and to from_checkpoint:
@@ -28,10 +29,13 @@ _PASS_OUTPUT_FN = """pass an output_fn to the callback and to from_checkpoint:
 
 
 class StepCheck:
-    """``batch`` is a reading of ``raw``, a copy of the step's batch from before the step."""
+    """Finds the prediction in a recorded step, and compares it with our own output.
+
+    ``raw`` is a copy of the step's batch from before the step, and ``batch`` is that unpacked.
+    """
 
     def __init__(self, recording: Recording, raw: Any, batch: Batch, pipeline: Pipeline) -> None:
-        self.batch, self.pipeline = batch, pipeline
+        self.pipeline = pipeline
         leaves = dict(named_tensors(raw, "batch"))
         inputs = {id(tensor) for _, tensor in named_tensors((batch.args, batch.kwargs), "")}
         targets = {path for path, tensor in leaves.items() if tensor is batch.target}
@@ -48,7 +52,7 @@ class StepCheck:
         self.prediction = main_prediction(self.candidates, pipeline.task)
 
     def agrees_with(self, output: Tensor) -> bool:
-        """True also where the step shows nothing to compare with."""
+        """Tell whether the step predicts ``output``, or else shows nothing to compare with."""
         if self.prediction is None or output.isnan().any():
             return True
         candidates = self.candidates
@@ -66,9 +70,8 @@ class StepCheck:
         )
 
     def sole_submodule(self) -> str | None:
-        """The one submodule that makes the prediction, if it is one."""
-        calls = [] if self.prediction is None else network_calls(self.prediction)
-        return str(calls[0].function) or None if len(calls) == 1 else None
+        """Name the submodule behind the step's prediction, if there is only one."""
+        return None if self.prediction is None else sole_network(network_calls(self.prediction))
 
     def advice(self, step: str) -> str | None:
         """Say how the step's prediction differs from the callback's, and what to do about it."""

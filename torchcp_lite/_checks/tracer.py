@@ -44,6 +44,8 @@ class Operation:
     parents: list[Value]
     is_network: bool = False
     results: list[Value] = field(default_factory=list)
+    #: What a network returned, as it came.
+    returned: Any = None
 
     @property
     def name(self) -> str:
@@ -56,8 +58,9 @@ class Operation:
 class Recording(TorchFunctionMode):
     """The operations of a step, in order. It changes none of them."""
 
-    def __init__(self, module: nn.Module, batch: Any) -> None:
+    def __init__(self, module: nn.Module, batch: Any, *, keeps_values: bool = True) -> None:
         super().__init__()
+        self._keeps_values = keeps_values
         self.module, self.thread = module, threading.get_ident()
         self.operations: list[Operation] = []
         self._inside = 0  # what happens within a submodule is its own affair
@@ -99,6 +102,7 @@ class Recording(TorchFunctionMode):
             operation = Operation(function, known_args, known_kwargs, parents, is_network)
             self.touched |= {parent.path for parent in parents if parent.operation is None}
             result = call(*args, **kwargs)
+            operation.returned = result if is_network else None
             _drop_template(operation)
             self._add(operation, args[0] if operation.name == "setitem" else result)
         finally:
@@ -117,7 +121,8 @@ class Recording(TorchFunctionMode):
         _COPYING.now = True
         try:
             for path, tensor in named_tensors(result, ""):
-                kept = tensor.detach().clone() if predicted and tensor.is_floating_point() else None
+                wanted = self._keeps_values and predicted and tensor.is_floating_point()
+                kept = tensor.detach().clone() if wanted else None
                 operation.results.append(Value(path, operation, kept, predicted))
                 self._known[id(tensor)] = tensor, operation.results[-1]
         finally:

@@ -6,14 +6,15 @@ import types
 from collections import OrderedDict
 from typing import Any
 
-from .settings import built_in
-
 #: The fingerprint in a state whose parts had been fitted again elsewhere.
 NO_MODEL = "those of another model"
 
-#: By module and name, as pickles hold them.
+#: The classes and functions that are gone or have moved, by the module that pickles name.
 _MOVED = {
-    "_core.weights": {"WeightWatch": "_engine.watch:watch_weights"},
+    "_core.weights": {"WeightWatch": "_core.released:_weight_watch"},
+    "callbacks.keeper": {"Keeper": "_core.released:_Former"},
+    "callbacks.observing": {"_Run": "_core.released:_Former"},
+    "callbacks.processes": {"Handoff": "callbacks.runtime:Handoff"},
     "wrappers.base": {"_watch_after_load": "_core.released:_former_hook"},
     "wrappers.fitting": {"FitOptions": "_engine.fitting:FitOptions"},
     "wrappers.pipeline": {
@@ -21,6 +22,25 @@ _MOVED = {
         "_seal_after_load": "_core.released:_former_hook",
     },
 }
+# Arguments that older states do not name, with the value that they had in effect.
+LATER_SETTINGS = {
+    "include_last": False,
+    "skip_empty": False,
+    "drift": None,
+    "by_class": False,
+    "ignore_nan": False,
+    "class_axis": 1,
+    "inverse_transform": None,
+    "symmetric": True,
+    "side": "both",
+    "bounds": [None, None],
+}
+
+
+def _find(place: str) -> Any:
+    """Import a name of the package only now, since this module lies below all the others."""
+    module, attribute = place.split(":")
+    return getattr(importlib.import_module(f"torchcp_lite.{module}"), attribute)
 
 
 class _FormerModule(types.ModuleType):
@@ -28,8 +48,7 @@ class _FormerModule(types.ModuleType):
         place = _MOVED[self.__name__.removeprefix("torchcp_lite.")].get(name)
         if place is None:
             raise AttributeError(name)
-        module, attribute = place.split(":")
-        return getattr(importlib.import_module(f"torchcp_lite.{module}"), attribute)
+        return _find(place)
 
 
 def register_former_modules() -> None:
@@ -39,9 +58,17 @@ def register_former_modules() -> None:
 
 
 def new_object(name: str) -> Any:
-    """An empty instance of the class that the state format calls ``name``."""
-    kind: Any = built_in(name)
+    """Make an empty instance of the class that the state format calls ``name``."""
+    kind = _find("_core.settings:built_in")(name)
     return kind.__new__(kind)
+
+
+class _Former:
+    """Holds the attributes of an object whose class is gone, until its owner is upgraded."""
+
+
+def _weight_watch(fingerprint: str) -> Any:
+    return types.SimpleNamespace(identity={"weights": fingerprint})
 
 
 def _former_hook(*arguments: Any) -> None:
@@ -49,7 +76,7 @@ def _former_hook(*arguments: Any) -> None:
 
 
 def upgraded_attributes(old: dict[str, Any]) -> dict[str, Any]:
-    """A fitted module's attributes, from a pickle that held them as they were."""
+    """Give a fitted module's attributes, from a pickle that held them without a header."""
     gone = ("facts", "made_with", "_revisions", "_watch", "_bound_revision", "_device")
     state = {name: value for name, value in old.items() if name not in gone}
     hooks = old["_load_state_dict_post_hooks"].items()
@@ -66,18 +93,57 @@ def upgraded_attributes(old: dict[str, Any]) -> dict[str, Any]:
     return {**state, "_fit": {"format": 1, "facts": metadata}}
 
 
-def upgraded_keeper(old: dict[str, Any]) -> dict[str, Any]:
-    """Likewise for a callback's calibration."""
-    state = {name: old[name] for name in ("_pipeline", "_output_fn", "_refusal", "run", "handoff")}
-    weights = old["_weights"] if old["_revision"] == old["_pipeline"].revision else NO_MODEL
-    if weights is not None and old["run"]:
-        old["_pipeline"].fit_metadata.setdefault("precision", precision_of(old["run"]["precision"]))
-    return {**state, "identity": old["_weights"] and {"weights": weights}}
+def upgraded_head(state: dict[str, Any], usual_quantiles: tuple[float, ...]) -> dict[str, Any]:
+    """Give a head's attributes. Format 1 does not say whether its levels were the default."""
+    return {"_automatic": ("quantiles",) if state["quantiles"] == usual_quantiles else (), **state}
 
 
-def precision_of(trainer_precision: str) -> list[str]:
-    """The precision of a fit that saved only the Trainer's name for it."""
-    dtype = "bfloat16" if "bf16" in trainer_precision else "float16"
-    if "16" not in trainer_precision:
-        return []
-    return [f"{dtype} weights" if "true" in trainer_precision else f"autocast to {dtype}"]
+def upgraded_last_layer(old: dict[str, Any]) -> dict[str, Any]:
+    """Give a ``LastLayerModel``'s attributes, also from a pickle that held a watch alone."""
+    state = dict(old)
+    if "_watch" in state:
+        watch, pipeline = state.pop("_watch"), _find("_engine.pipeline:Pipeline")()
+        state["_calibration"] = _calibration(pipeline, watch and watch.identity)
+    return state
+
+
+def upgraded_callback(old: dict[str, Any]) -> dict[str, Any]:
+    """Give a callback's attributes, also from a pickle that held its calibration in a keeper."""
+    if "_keeper" not in old:
+        return old
+    keeper = vars(old["_keeper"])
+    pipeline, identity = keeper["_pipeline"], keeper.get("identity")
+    if keeper.get("_weights"):
+        refitted = keeper["_revision"] != pipeline.revision
+        identity = {"weights": NO_MODEL if refitted else keeper["_weights"]}
+        add_precision(pipeline.fit_metadata, keeper["run"])
+    if old.get("class_names") and not pipeline.task.regression:
+        pipeline.name_classes(old["class_names"])
+        keeper["_given_names"] = pipeline.class_names
+    inner = {"inner": keeper["_inner"]} if keeper.get("_inner") else {}
+    saved = identity and {**identity, **inner, "run": keeper["run"]}
+    failure = (keeper.get("_failure") or {}).get("failure")
+    gone = ("_keeper", "_run", "class_names", "_warned_of_alignment")
+    return {
+        **{name: value for name, value in old.items() if name not in gone},
+        "_own_calibration": _calibration(pipeline, saved, failure, keeper["_refusal"]),
+        "_check_weights": keeper.get("_check_weights", True),
+        "_given_names": keeper.get("_given_names"),
+        "_handoff": keeper["handoff"],
+    }
+
+
+def _calibration(
+    pipeline: Any, saved: Any, failure: str | None = None, refusal: str | None = None
+) -> Any:
+    calibration = _find("_engine.calibration:Calibration")(pipeline)
+    calibration.__setstate__((saved or {"weights": None}, failure, refusal))
+    return calibration
+
+
+def add_precision(metadata: dict[str, Any], run: dict[str, Any] | None) -> None:
+    """Complete a fit that saved only the Trainer's name for its precision."""
+    if name := (run or {}).get("precision"):
+        dtype = "bfloat16" if "bf16" in name else "float16"
+        rounding = [f"{dtype} weights" if "true" in name else f"autocast to {dtype}"]
+        metadata.setdefault("precision", rounding if "16" in name else [])

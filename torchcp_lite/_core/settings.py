@@ -7,24 +7,12 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from .released import LATER_SETTINGS
+
 _Buildable = TypeVar("_Buildable", bound=Callable[..., Any])
 
 # Names in a file are looked up here and nowhere else: loading imports nothing.
 _KNOWN: dict[str, Callable[..., Any]] = {}
-
-# Arguments that older states do not name, with the value that they had in effect.
-_LATER_SETTINGS = {
-    "include_last": False,
-    "skip_empty": False,
-    "drift": None,
-    "by_class": False,
-    "ignore_nan": False,
-    "class_axis": 1,
-    "inverse_transform": None,
-    "symmetric": True,
-    "side": "both",
-    "bounds": [None, None],
-}
 
 
 def register(item: _Buildable) -> _Buildable:
@@ -79,7 +67,7 @@ class Configured:
 
     def _adopt_settings(self, description: dict[str, Any]) -> None:
         """Take the values that the automatic arguments had in a saved state."""
-        saved = {**_LATER_SETTINGS, **description.get("settings", {})}
+        saved = {**LATER_SETTINGS, **description.get("settings", {})}
         for name in self._automatic:
             vars(self)[name] = tuple(saved[name]) if isinstance(saved[name], list) else saved[name]
 
@@ -120,9 +108,9 @@ def first_difference(saved: Any, here: Any, path: str = "it") -> str | None:
     if isinstance(saved, list) and isinstance(here, list) and len(saved) == len(here):
         pairs = [(a, b, f"{path}[{i}]") for i, (a, b) in enumerate(zip(saved, here, strict=True))]
     elif isinstance(saved, dict) and isinstance(here, dict) and _name(saved) == _name(here):
-        old = {**_LATER_SETTINGS, **saved.get("settings", {})}
+        old = {**LATER_SETTINGS, **saved.get("settings", {})}
         new = here.get("settings", {})
-        keys = [*saved.get("settings", {}), *(key for key in new if key in _LATER_SETTINGS)]
+        keys = [*saved.get("settings", {}), *(key for key in new if key in LATER_SETTINGS)]
         free = ("seed", *here.get("automatic", ()))
         pairs = [(old[key], new.get(key), key) for key in keys if key not in free]
     else:

@@ -50,7 +50,7 @@ class FittedModule(Configured, nn.Module):
 
     #: Whether its state goes on changing in use, so that its promise holds for any model.
     adapts = False
-    #: What the binding that last held it knew; see ``_engine/binding.py``.
+    #: What the ``Calibration`` that last held it knew of its model and of the other parts.
     fitted_for: dict[str, Any] | None = None
     fit_id = -1
     _snapshot: Snapshot | None = None
@@ -136,9 +136,10 @@ class FittedModule(Configured, nn.Module):
                 buffers(part).clear()
 
     @contextmanager
-    def transaction(self) -> Iterator[None]:
-        """Put the earlier fit back, here and in the parts within, if the block fails."""
-        tables = [table for p in self._parts() for table in (vars(p), buffers(p), p.fit_metadata)]
+    def transaction(self, *others: dict[str, Any]) -> Iterator[None]:
+        """If the block fails, put back the fit of this and the parts within, and ``others``."""
+        own = [table for p in self._parts() for table in (vars(p), buffers(p), p.fit_metadata)]
+        tables = [*own, *others]
         saved = [dict(table) for table in tables]
         try:
             yield

@@ -109,3 +109,13 @@ def restore_model(
     load_weights(model, weights, must_fit=False)
     if not is_calibrated():  # a file saved after the fit has the calibration of unedited weights
         load_weights(model, saved, must_fit=False)
+
+
+def inner_weights(saved: Mapping[str, Any], name: str, model: nn.Module) -> dict[str, Any] | None:
+    """Give a submodule's entries of a state dict, if they suit ``model`` better than the whole."""
+    plain, own = (
+        {plain_name(key): value for key, value in saved.items()},
+        names_in(model.state_dict()),
+    )
+    inner = {k.removeprefix(f"{name}."): v for k, v in plain.items() if k.startswith(f"{name}.")}
+    return inner if len(own & set(inner)) > len(own & set(plain)) else None

@@ -13,7 +13,8 @@ from ..metrics.measures import group_tallies, output_measures
 from ..tasks import Task
 from .drift import judge, with_drift_statistics
 from .pipeline import Pipeline
-from .sources import SHOWN_IMAGES, Source
+from .reader import SHOWN_IMAGES
+from .sources import Source
 
 _SHOWN_ROWS = 1000  # intervals kept for the figure
 _SHOWN_POSITIONS = 16
@@ -64,7 +65,7 @@ class Evaluation:
 
     def over(self, source: Source) -> Summary:
         """The summary of all the rows, in every process."""
-        parts = source.read(self.pipeline, "Measuring", self.summarise)
+        parts = source.read("Measuring", self.summarise)
         return functools.reduce(Summary.add, parts, Summary())
 
     def summarise(self, stream: Iterable[Rows]) -> Summary:

@@ -1,5 +1,6 @@
-"""Fitting a pipeline on a stream, with no row used both to learn and to set the threshold."""
+"""Fitting a pipeline on a stream, with no sample used both to learn and to set the threshold."""
 
+import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -7,18 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._checks.loaders import check_loader, share_rows, warn_if_resampled
-from .._core.checks import check_integer, check_not_empty, check_rate, refuse_nan
-from .._core.errors import inform, warn
+from .._core.checks import check_integer, check_not_empty, check_rate
+from .._core.errors import warn
 from .._core.kernels import MAX_VALUES
 from .._core.regions import per_row
 from .._core.rows import Rows, RowStatistics, append_chunk, learning_rows
-from ..conformal.base import TUNING_SHARE
-from . import fit_steps
-from .loaders import Loader
+from ..conformal.base import IMPOSSIBLE, TRANSFORMED, TUNING_SHARE, warn_if_impossible
+from .drift import fit_monitor, with_drift_statistics
 from .pipeline import Pipeline
 from .reservoir import Reservoir
-from .sources import Consumer, Result, Source
+from .sources import Source
 
 _HEAD_SHARE = 0.5
 _FEWEST_ROWS = 100
@@ -26,7 +25,7 @@ _FEWEST_ROWS = 100
 
 @dataclass(frozen=True)
 class FitOptions:
-    """How many rows the parts that learn may take, and how many numbers may be held for them."""
+    """What share of the samples a calibrator or a head learns from, and how much is held for it."""
 
     learn_share: float | None = None
     max_values: int = MAX_VALUES
@@ -37,170 +36,101 @@ class FitOptions:
         check_integer(self.max_values, "max_values", 1)
 
 
-def check_loaders(
-    pipeline: Pipeline, loader: Loader, head_loader: Loader | None, options: FitOptions
-) -> None:
-    """Refuse loaders that cannot serve, and report options that would have no effect."""
-    check_loader(loader, "The calibration loader")
-    warn_if_resampled(loader)
-    splits = pipeline.needs_unseen_rows and _learning_share(pipeline, head_loader, options)
-    if options.learn_share is not None and not splits:
-        inform(
-            "learn_share has no effect: it divides the rows between a rule and something that "
-            "learns, and here there are not both. Leave it out."
-        )
-    if head_loader is None:
-        return
-    check_loader(head_loader, "head_loader")
-    if pipeline.head is None:
-        raise ValueError("Got head_loader but no head. Pass head=QuantileHead(), or leave it out.")
-    if share_rows(loader, head_loader):
-        raise ValueError(
-            "head_loader holds rows of the calibration loader, which would make the guarantee "
-            "false. Pass other rows, such as the training data, or leave head_loader out."
-        )
-
-
-def _learning_share(pipeline: Pipeline, head_rows: object, options: FitOptions) -> float:
-    """The share of the calibration rows that is kept from the threshold."""
+def learning_share(pipeline: Pipeline, head_has_samples: bool, options: FitOptions) -> float:
+    """Give the share of the calibration set that is kept from the threshold, to learn from."""
     calibrator, rule = pipeline.calibrator, pipeline.rule
     needed = max(
-        _HEAD_SHARE if pipeline.head is not None and head_rows is None else 0.0,
+        _HEAD_SHARE if pipeline.head is not None and not head_has_samples else 0.0,
         calibrator.learn_share if calibrator is not None and calibrator.learns else 0.0,
         TUNING_SHARE if rule is not None and rule.score.learns else 0.0,
     )
     return needed and (options.learn_share or needed)
 
 
-def _learning_rows(pipeline: Pipeline, total: int, share: float, options: FitOptions) -> int:
-    """How many that is. Of few rows a calibrator's small share would be too few."""
+def learning_count(pipeline: Pipeline, total: int, share: float, options: FitOptions) -> int:
+    """Turn that share into a count. Of few samples, a calibrator's share would be too few."""
     learns = pipeline.calibrator is not None and pipeline.calibrator.learns
     fewest = min(_FEWEST_ROWS, total // 2) if learns and options.learn_share is None else 0
     return max(fewest, learning_rows(total, share))
 
 
-def check_row_count(
-    pipeline: Pipeline, rows: int, head_loader: Loader | None, options: FitOptions
-) -> None:
-    """Refuse, before any work, a number of rows with which the rule cannot be fitted."""
-    if pipeline.rule is not None:
-        share = _learning_share(pipeline, head_loader, options)
-        learning = _learning_rows(pipeline, rows, share, options) if share else 0
-        pipeline.rule.check_reachable(rows - learning)
-
-
 def fit_pipeline(
-    pipeline: Pipeline,
-    source: Source,
-    head_source: Source | None,
-    options: FitOptions,
-    *,
-    trained: bool = True,
+    pipeline: Pipeline, source: Source, head_source: Source | None, options: FitOptions
 ) -> None:
-    """Fit every part. If anything fails, the earlier fit stays.
-
-    Unless the model is ``trained``, its outputs are not judged by how well they fit the targets.
-    """
-    with pipeline.transaction(), torch.inference_mode(False), torch.no_grad():
-        fit_steps.start_fit(pipeline)
-        _Fit(pipeline, source, options, trained).run(head_source)
+    """Fit every part on the outputs of ``source``; the head on ``head_source``, if there is one."""
+    start_fit(pipeline)
+    _Fit(pipeline, source, options).run(head_source)
 
 
 class _Fit:
     """One fit. All that can fail runs within ``all_gather``, so that no process hangs."""
 
-    def __init__(
-        self, pipeline: Pipeline, source: Source, options: FitOptions, trained: bool
-    ) -> None:
-        self.pipeline, self.source, self.options, self.trained = pipeline, source, options, trained
-        self._seen: dict[str, Any] = {}  # how the model was run
+    def __init__(self, pipeline: Pipeline, source: Source, options: FitOptions) -> None:
+        self.pipeline, self.source, self.options = pipeline, source, options
+        self.gather = source.runtime.all_gather
+        self._units: dict[str, Any] | None = None
         self._learnt = 0
 
     def run(self, head_source: Source | None) -> None:
-        pipeline, gather = self.pipeline, self.source.all_gather
+        pipeline, gather = self.pipeline, self.gather
         if head_source is not None:
             head_data = self._reservoir(head_source, "Reading the head's rows")
-            gather(lambda: fit_steps.fit_head(pipeline, head_data.up_to()))
-        if not pipeline.needs_unseen_rows:
+            gather(lambda: fit_head(pipeline, head_data.up_to()))
+        if not pipeline.needs_unseen_rows:  # a calibrator alone learns from all the samples
             reservoir = self._reservoir(self.source)
-            gather(lambda: fit_steps.learn(pipeline, reservoir.up_to(), head=False))
+            gather(lambda: learn(pipeline, reservoir.up_to(), head=False))
+            return
+        if share := learning_share(pipeline, head_source is not None, self.options):
+            head = pipeline.head is not None and head_source is None
+            scores = self._learn_then_score(share, head)
         else:
-            if share := _learning_share(pipeline, head_source, self.options):
-                head = pipeline.head is not None and head_source is None
-                statistics = self._learn_then_score(share, head)
-            else:
-                found = self._over(self.source, self._calibration_scores)
-                statistics = [rows for chunks in found for rows in chunks]
-            check_not_empty(sum(map(len, statistics)))
-            gather(lambda: fit_steps.calibrate(pipeline, self._joined(statistics)))
-        seen = next(filter(None, gather(lambda: self._seen)))  # a process may have had no rows
-        pipeline.fit_metadata = {**seen, **pipeline.fit_metadata}
+            shares = self.source.read("Calibrating", self._score)
+            scores = [chunk for chunks in shares for chunk in chunks]
+        check_not_empty(sum(map(len, scores)))
+        gather(lambda: set_thresholds(pipeline, self._joined(scores)))
+        if units := next(filter(None, gather(lambda: self._units)), None):
+            pipeline.fit_metadata = {**pipeline.fit_metadata, "units": units}
 
-    def _joined(self, statistics: list[RowStatistics]) -> RowStatistics:
-        return replace(RowStatistics.join(statistics).in_order(), learnt_from=self._learnt)
+    def _joined(self, scores: list[RowStatistics]) -> RowStatistics:
+        return replace(RowStatistics.join(scores).in_order(), learnt_from=self._learnt)
 
-    def _over(
-        self,
-        source: Source,
-        consume: Consumer[Result],
-        stage: str = "Calibrating",
-        inspect: bool = True,
-    ) -> list[Result]:
-        def inspected(stream: Iterator[Rows]) -> Iterator[Rows]:
-            for number, rows in enumerate(stream):
-                if inspect and number == 0:
-                    found = fit_steps.inspect_first(self.pipeline, rows, trained=self.trained)
-                    dtype = None if self.pipeline.rule is None else str(rows.output.dtype)
-                    self._seen = {"dtype": dtype, **rows.layout, **found}
-                with rows.numbered():  # here, since a sample may drop the row
-                    refuse_nan(rows.output, "The output")
-                    self.pipeline.task.refuse_nan_targets(rows.target)
-                yield rows
-
-        return source.read(self.pipeline, stage, lambda stream: consume(inspected(stream)))
-
-    def _calibration_scores(self, stream: Iterable[Rows]) -> list[RowStatistics]:
+    def _score(self, stream: Iterable[Rows]) -> list[RowStatistics]:
         chunks: list[RowStatistics] = []
         for rows in filter(len, stream):
-            append_chunk(chunks, fit_steps.calibration_scores(self.pipeline, rows))
+            self._units = self._units or inspect_units(self.pipeline, rows)
+            append_chunk(chunks, calibration_scores(self.pipeline, rows))
         return chunks
 
     def _reservoir(self, source: Source, stage: str = "Calibrating") -> Reservoir:
-        pipeline = self.pipeline
-        empty = Reservoir(pipeline.seed, self.options.max_values, pipeline.task)
-        reservoir = Reservoir.merge(self._over(source, empty.extend, stage))
+        """Hold the outputs of one pass, or a uniform sample of them if they exceed the limit."""
+        empty = Reservoir(self.pipeline.seed, self.options.max_values, self.pipeline.task)
+        reservoir = Reservoir.merge(source.read(stage, empty.extend))
         check_not_empty(reservoir.seen)
         return reservoir
 
     def _learn(self, reservoir: Reservoir, count: int, head: bool) -> float:
-        """Learn from the first ``count`` rows of the shuffle, and return their highest key."""
+        """Learn from the first ``count`` samples of the shuffle, and give their highest key."""
         key, self._learnt = reservoir.highest_key(count), count
-        self.source.all_gather(
-            lambda: fit_steps.learn(self.pipeline, reservoir.up_to(key), head=head)
-        )
+        self.gather(lambda: learn(self.pipeline, reservoir.up_to(key), head=head))
         return key
 
     def _learn_then_score(self, share: float, head: bool) -> list[RowStatistics]:
+        """Learn from a share of the samples, and score the others, in a second pass if need be."""
         reservoir = self._reservoir(self.source)
         if not reservoir.complete:
-            count = min(
-                len(reservoir), _learning_rows(self.pipeline, reservoir.seen, share, self.options)
-            )
+            wanted = learning_count(self.pipeline, reservoir.seen, share, self.options)
+            count = min(len(reservoir), wanted)
             replay = _Replay(reservoir, self._learn(reservoir, count, head))
-            passes = self._over(
-                self.source,
-                lambda rows: (self._calibration_scores(replay.others(rows)), replay.tally),
-                inspect=False,
+            passes = self.source.read(
+                "Calibrating", lambda rows: (self._score(replay.others(rows)), replay.tally)
             )
             if [sum(tally[i] for _, tally in passes) for i in (0, 1)] == [reservoir.seen, count]:
-                return [rows for statistics, _ in passes for rows in statistics]
+                return [chunk for chunks, _ in passes for chunk in chunks]
             _report_no_replay(reservoir)
-        count = _learning_rows(self.pipeline, len(reservoir), share, self.options)
+        count = learning_count(self.pipeline, len(reservoir), share, self.options)
         key = self._learn(reservoir, count, head)
         rest = (chunk.take(reservoir.keys(chunk) > key) for chunk in reservoir.chunks)
-        statistics: list[RowStatistics] = []
-        self.source.all_gather(lambda: statistics.extend(self._calibration_scores(rest)))
-        return statistics
+        return self.source.runtime.on_each_rank(lambda: self._score(rest))
 
 
 class _Replay:
@@ -245,3 +175,92 @@ def _report_no_replay(reservoir: Reservoir) -> None:
         f"{problem}. A uniform sample of {len(reservoir):,} of its {reservoir.seen:,} rows was "
         f"split between learning and the threshold instead; the guarantee holds. {remedy}"
     )
+
+
+def start_fit(pipeline: Pipeline) -> None:
+    """Drop the earlier fit, which may have kept the calibrator from the rule's task."""
+    pipeline.forget()
+    if pipeline.calibrator is not None and pipeline.calibrator.learns:
+        pipeline.calibrator._set_task(pipeline.task)
+
+
+def inspect_units(pipeline: Pipeline, rows: Rows) -> dict[str, Any] | None:
+    """Learn from some samples which way an ``inverse_transform`` runs, and where it ends."""
+    units = pipeline.units(rows.output, rows.target)
+    with rows.numbered():
+        return None if units is None else units.inspect(rows.target)
+
+
+def fit_head(pipeline: Pipeline, rows: Rows) -> None:
+    """Fit the quantile head, and remember which layer feeds it."""
+    assert pipeline.head is not None
+    assert pipeline.rule is not None
+    levels = pipeline.head.quantiles_for(pipeline.task.side, pipeline.rule.alpha)
+    target, holes = rows.target, pipeline.task.padding is not None
+    if holes:
+        target = target.double().where(pipeline.task.labelled(target), torch.nan)
+    with rows.numbered():
+        pipeline.head.fit(
+            rows.features,
+            rows.output,
+            target,
+            seed=pipeline.seed,
+            ignore_nan=holes,
+            quantiles=levels,
+        )
+    pipeline.fit_metadata = {
+        **pipeline.fit_metadata,
+        "layer": rows.layout.get("layer", pipeline.head.layer),
+    }
+
+
+def learn(pipeline: Pipeline, rows: Rows, *, head: bool) -> None:
+    """Fit the head, the calibrator and a tuned score, on samples that set no threshold."""
+    if head:
+        fit_head(pipeline, rows)
+    if pipeline.calibrator is not None and pipeline.calibrator.learns:
+        with rows.numbered(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "These logits look like")  # inspect_first has said so
+            pipeline.calibrator.fit(pipeline.logits(rows.output), rows.target, weights=rows.weights)
+    if pipeline.rule is not None and pipeline.rule.score.learns:
+        pipeline.rule.tune(_for_rule(pipeline, rows, pipeline.refined(rows.output, rows.features)))
+
+
+def calibration_scores(pipeline: Pipeline, rows: Rows) -> RowStatistics:
+    """Reduce some samples to the few numbers that the rule and the drift monitor keep."""
+    refined, rule = pipeline.refined(rows.output, rows.features), pipeline.rule
+    kept = None if rule is None else rule.calibration_scores(_for_rule(pipeline, rows, refined))
+    if (units := pipeline.units(rows.output, rows.target)) is not None:
+        with rows.numbered():
+            units.check_bounds(rows.target)
+    if pipeline.drift is not None:
+        answered = (
+            pipeline.in_user_units(rows)
+            if pipeline.task.regression
+            else replace(rows, output=refined)
+        )
+        kept = with_drift_statistics(kept, answered, pipeline.task)
+    assert kept is not None
+    return kept.to("cpu")
+
+
+def _for_rule(pipeline: Pipeline, rows: Rows, refined: Tensor) -> Rows:
+    layout = rows.layout | ({} if pipeline.inverse_transform is None else {TRANSFORMED: True})
+    output = pipeline.for_rule(rows.output, refined)
+    return replace(rows, output=output, features=None, layout=layout)
+
+
+def set_thresholds(pipeline: Pipeline, statistics: RowStatistics) -> None:
+    """Fit the rule and the drift monitor, from the :func:`calibration_scores` of all samples."""
+    if pipeline.drift is not None:
+        statistics = fit_monitor(pipeline.drift, statistics, pipeline.class_names)
+        pipeline.fit_metadata = {
+            **pipeline.fit_metadata,
+            "drift": pipeline.drift.fit_metadata["mark"],
+        }
+    if pipeline.rule is not None:
+        pipeline.rule.calibrate(statistics)
+    if (rule := pipeline.rule) is not None and rule.answer_key is None:
+        lifted = {} if pipeline.calibrator is None else pipeline.calibrator.fit_metadata
+        if lifted.get("labels_at_zero", 0) > rule.alpha:  # the rule has seen only the floor
+            warn_if_impossible(torch.tensor(IMPOSSIBLE, device="cpu"), rule.alpha)

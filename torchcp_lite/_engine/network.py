@@ -53,6 +53,18 @@ class Network(NamedTuple):
         """The module that predicts."""
         return self.model if self.submodule is None else self.model.get_submodule(self.submodule)
 
+    def with_callee(self) -> "Network":
+        """Name the submodule to call, if the model has no ``forward`` and there is no choice."""
+        if self.submodule is not None or self.output_fn is not None or has_forward(self.model):
+            return self
+        names = predicting_children(self.model)
+        if len(names) == 1 and has_forward(self.model.get_submodule(names[0])):
+            return self._replace(submodule=names[0])
+        raise NoForwardError(
+            f"{type(self.model).__name__} has no forward, and it is not known how {names} make its "
+            "prediction. Define forward, or pass an output_fn(model, *inputs) that gives it."
+        )
+
     def signature(self) -> inspect.Signature | None:
         """The arguments that a batch's inputs must fit, where Python can tell."""
         try:
@@ -163,19 +175,6 @@ def predicting_children(model: nn.Module) -> list[str]:
     """The children with parameters, one of which must predict in a model without ``forward``."""
     children = uncompiled(model).named_children()
     return [name for name, child in children if next(child.parameters(), None) is not None]
-
-
-def sole_predictor(model: nn.Module, output_fn: OutputFn | None) -> str | None:
-    """The submodule to call in place of the model, if one is needed and there is no choice."""
-    if output_fn is not None or has_forward(model):
-        return None
-    names = predicting_children(model)
-    if len(names) == 1 and has_forward(model.get_submodule(names[0])):
-        return names[0]
-    raise NoForwardError(
-        f"{type(model).__name__} has no forward, and it is not known how {names} make its "
-        "prediction. Define forward, or pass an output_fn(model, *inputs) that gives it."
-    )
 
 
 class NoForwardError(ValueError):

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, TypedDict, cast
 
 import torch
 from torch import Tensor
@@ -32,8 +32,25 @@ from .units import InverseTransform, Units
 POINT = Residual()  # reads what a head is given
 
 
+class CallRecord(TypedDict, total=False):
+    """How the model was called during a fit, which is how it must be called when serving."""
+
+    #: The dtype of its output, if a rule read that, and what rounded to 16 bits.
+    dtype: str | None
+    precision: list[str]
+    #: The submodule that was called, in a model without ``forward``.
+    submodule: str
+    #: Its arguments that are named like a rule's: the position, and whether the rule got it too.
+    model_arguments: dict[str, list[Any]]
+    #: Whether it is an encoder-decoder that was given its decoder's input.
+    decoder_inputs: bool
+
+
 class Pipeline(FittedModule):
-    """The parts, and the settings that their fit depends on. It does not hold the model."""
+    """What follows the model: a head or a calibrator, then a rule. It does not hold the model.
+
+    Those three are its parts. Without any, it hands outputs and targets on as they come.
+    """
 
     _unpickled = (*FittedModule._unpickled, "task", "adapts")
     #: Those that were given, or else those of a loaded state. They are saved with the fit.
@@ -44,11 +61,11 @@ class Pipeline(FittedModule):
 
     def __init__(
         self,
-        rule: Rule | None,
-        calibrator: Calibrator | None,
-        head: QuantileHead | None,
-        from_logits: bool,
-        uses_output_fn: bool,
+        rule: Rule | None = None,
+        calibrator: Calibrator | None = None,
+        head: QuantileHead | None = None,
+        from_logits: bool = True,
+        uses_output_fn: bool = False,
         drift: DriftMonitor | None = None,
         class_axis: int = 1,
         inverse_transform: Any = None,
@@ -117,6 +134,11 @@ class Pipeline(FittedModule):
             )
         super()._adopt(header, state, prefix)
         self.class_names = given or saved
+
+    @property
+    def call(self) -> CallRecord:
+        """How the model was called during the fit. It is saved with the parts."""
+        return cast("CallRecord", self.fit_metadata)
 
     @property
     def seed(self) -> int:

@@ -1,54 +1,75 @@
-"""A calibration as it is kept in a checkpoint: tensors and plain values, tied to the weights."""
+"""A calibration as it is stored in a checkpoint or a file: tensors and plain values."""
 
+import os
+import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict, cast
+
+import torch
 
 from .._core.errors import NotFittedError
-from .._core.released import precision_of
 from .._core.settings import describe, first_difference, rebuild
 from .._core.state_format import FORMAT_VERSION, check_format, damaged, read_header
+from .files import Path, locate, read_file, write_file
 from .fingerprint import Identity
 from .pipeline import Pipeline
 
+#: A calibration as it is stored: ``format``, the model's identity, a :class:`FitRecord`, ``state``.
 Record = dict[str, Any]
 
 _KEY_PREFIX = "torchcp_lite/"
+_IDENTITY_KEYS = ("weights", "other_state", "adapters", "unwatched")
+_FILE_NAME = "calibration.pt"
+# Other endings may be part of a model's name, as in "Qwen2.5-7B" or "whisper-tiny.en".
+_FILE_ENDING = re.compile(r"[^/]\.(pt|gz|[a-z]{3,})$", re.IGNORECASE)
+
+
+class RunRecord(TypedDict, total=False):
+    """What a calibration remembers of the training loop that made it."""
+
+    #: The Trainer's settings of these names.
+    precision: str
+    fast_dev_run: int
+    #: Whether the weights had gone through the module's ``on_load_checkpoint``.
+    load_hook: bool
+    #: Which entries of a batch were the model's inputs.
+    inputs: list[str]
+
+
+class FitRecord(TypedDict, total=False):
+    """What is known of a fit beside its parts and its model's identity."""
+
+    run: RunRecord
+    #: The ``name`` and the identity of the submodule that alone predicts, if there is one.
+    inner: dict[str, str]
+    #: The 16-bit types that the weights were cast to after the fit.
+    rounded: str
 
 
 def state_key(name: str) -> str:
-    """Where under ``checkpoint["callbacks"]`` the callback called ``name`` keeps its record."""
+    """Give the key in ``checkpoint["callbacks"]`` of the callback called ``name``."""
     return _KEY_PREFIX + name
 
 
-def make_record(pipeline: Pipeline, identity: Identity) -> Record:
-    """The fitted state, with the identity of the model that it was made with."""
-    state = {key: value.detach().cpu() for key, value in pipeline.state_dict().items()}
-    return {"format": FORMAT_VERSION, **identity, "state": state}
+def identity_in(record: Record) -> Identity:
+    """Pick out the identity of the model that ``record`` was made with."""
+    return {key: record[key] for key in _IDENTITY_KEYS if key in record}
+
+
+def fit_record_in(record: Record) -> FitRecord:
+    """Pick out what else it knows of the fit."""
+    keys = FitRecord.__annotations__
+    return cast("FitRecord", {key: record[key] for key in keys if key in record})
 
 
 def failure_record(pipeline: Pipeline, cause: str) -> Record:
-    """What stands in for the record of weights that could not be calibrated."""
+    """Make what stands in for the record of weights that could not be calibrated."""
     return {"format": FORMAT_VERSION, "failure": cause, "part": describe(pipeline)}
 
 
-def failure_in(record: Record) -> NotFittedError | None:
-    """The error for a use of such weights."""
-    if "failure" not in record:
-        return None
-    return NotFittedError(f"These weights could not be calibrated ({record['failure']})")
-
-
-def identity_in(record: Record) -> Identity:
-    """The identity of the model that ``record`` was made with."""
-    keys = ("weights", "other_state", "adapters", "unwatched", "rounded")
-    return {key: record[key] for key in keys if key in record}
-
-
-def load_record(pipeline: Pipeline, record: Record) -> None:
-    """Give ``pipeline`` the fit in ``record``."""
-    pipeline.load_state_dict(record["state"])
-    if "run" in record:
-        pipeline.fit_metadata.setdefault("precision", precision_of(record["run"]["precision"]))
+def failure_error(cause: str) -> NotFittedError:
+    """Make the error for a use of weights that could not be calibrated."""
+    return NotFittedError(f"These weights could not be calibrated ({cause})")
 
 
 def check_record(record: Record) -> None:
@@ -60,19 +81,19 @@ def check_record(record: Record) -> None:
 
 
 def saved_settings(record: Record) -> dict[str, Any]:
-    """The description of the pipeline that made ``record``."""
+    """Give the description of the pipeline that made ``record``."""
     check_record(record)
     description: dict[str, Any] = record.get("part") or read_header(record["state"])["part"]
     return description
 
 
 def has_rule(record: Record) -> bool:
-    """Whether it is of a conformal wrapper or callback, and not of a calibrator alone."""
+    """Tell whether it is of a conformal wrapper or callback, and not of a calibrator alone."""
     return saved_settings(record)["settings"]["rule"] is not None
 
 
 def settings_difference(record: Record, pipeline: Pipeline) -> str | None:
-    """How ``pipeline`` differs from the one that made ``record``, if it does."""
+    """Say how ``pipeline`` differs from the one that made ``record``, if it does."""
     difference = first_difference(saved_settings(record), describe(pipeline))
     saved, given = read_header(record["state"])["facts"].get("class_names"), pipeline.class_names
     if difference is None and saved and given and saved != given:
@@ -81,7 +102,7 @@ def settings_difference(record: Record, pipeline: Pipeline) -> str | None:
 
 
 def pick_record(checkpoint: Mapping[str, Any], name: str | None, conformal: bool) -> Record:
-    """The record called ``name``, or else the only one of the wanted kind."""
+    """Find a checkpoint's record called ``name``, or else the only one of the wanted kind."""
     records = {
         key.removeprefix(_KEY_PREFIX): record
         for key, record in checkpoint.get("callbacks", {}).items()
@@ -105,7 +126,8 @@ def pick_record(checkpoint: Mapping[str, Any], name: str | None, conformal: bool
             "the wrapper that matches the callback."
         )
     record: Record = records[fitting[0]]
-    if failure := failure_in(record):
+    if "failure" in record:
+        failure = failure_error(record["failure"])
         raise NotFittedError(
             f"{failure}. Use another checkpoint, or mend that and calibrate again."
         )
@@ -113,7 +135,7 @@ def pick_record(checkpoint: Mapping[str, Any], name: str | None, conformal: bool
 
 
 def rebuild_parts(record: Record, **given: Any) -> dict[str, Any]:
-    """Each named part as given, or else built from its description, and the other settings."""
+    """Give a wrapper's arguments: each part as given, or else built from its description."""
     saved = saved_settings(record)["settings"]
     parts = {"from_logits": saved["from_logits"], "class_axis": saved.get("class_axis", 1)}
     for name, part in given.items():
@@ -131,3 +153,34 @@ def rebuild_parts(record: Record, **given: Any) -> dict[str, Any]:
             "saved. Pass that function as inverse_transform=."
         )
     return parts
+
+
+def _calibration_file(path: Path) -> Path:
+    (files, name), text = locate(path), os.fspath(path)
+    is_file = not files.isdir(name) if _FILE_ENDING.search(text) else files.isfile(name)
+    return path if is_file else f"{text.rstrip('/')}/{_FILE_NAME}"
+
+
+def read_record(path: Path) -> Record:
+    """Read a calibration file, or the one in a folder."""
+    record = read_file(path := _calibration_file(path), weights_only=True)
+    if not isinstance(record, Mapping) or "format" not in record:
+        raise ValueError(
+            f"{os.fspath(path)} was not written by save_calibration. For a Lightning checkpoint "
+            "use from_checkpoint, and for a wrapper's state dict, load_state_dict."
+        )
+    return dict(record)
+
+
+def write_record(path: Path, record: Record) -> None:
+    """Write a calibration file, unless that would overwrite a file of another kind."""
+    files, name = locate(target := _calibration_file(path))
+    try:
+        if files.isfile(name) and files.size(name):
+            read_record(target)
+    except ValueError:
+        raise FileExistsError(
+            f"{os.fspath(target)} exists and is no calibration file, so it would be lost. Give "
+            "another name or a folder, or delete it first."
+        ) from None
+    write_file(target, lambda file: torch.save(record, file))

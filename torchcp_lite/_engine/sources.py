@@ -1,46 +1,121 @@
-"""Where fitting and evaluation get their outputs: memory, or a model with a loader."""
+"""Where a fit or an evaluation gets its outputs: from memory, or from a model with a loader."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Generator, Iterator, Sized
+from contextlib import closing, suppress
 
+import torch
+from tqdm.auto import tqdm
+
+from .._core.kernels import CHUNK_VALUES
+from .._core.randomness import stage_seed
 from .._core.rows import Rows
-from .pipeline import Pipeline
+from .loaders import Loader, Shard, replayed
+from .reader import Reader, in_pieces, row_count
+from .runtime import Result, Runtime
+from .unpacking import NoTargetError
 
-Result = TypeVar("Result")
 Consumer = Callable[[Iterator[Rows]], Result]
-
-LARGE_BATCH = 1 << 24  # values; such a batch is never copied whole
-SHOWN_IMAGES = 4  # the first rows, which a figure of dense regression shows
 
 
 class Source(ABC):
-    """Numbered rows of outputs and targets, which several processes may share."""
+    """Numbered samples with their outputs and targets, which several processes may share."""
 
-    def all_gather(self, work: Callable[[], Result]) -> list[Result]:
-        """What ``work`` gives in each process. If it fails in any, it fails in all."""
-        return [work()]
+    runtime: Runtime
 
     @abstractmethod
-    def read(self, pipeline: Pipeline, stage: str, consume: Consumer[Result]) -> list[Result]:
-        """What ``consume`` makes of each process's rows, in one pass."""
+    def read(self, stage: str, consume: Consumer[Result]) -> list[Result]:
+        """Go through the samples once, and give what ``consume`` makes of each process's share.
+
+        ``stage`` names the pass, for the progress bar and for its seed.
+        """
 
 
 class HeldOutputs(Source):
     """Outputs that are in memory already."""
 
     def __init__(self, rows: Rows) -> None:
-        self.rows = rows
+        self.rows, self.runtime = rows, Runtime()
 
-    def read(self, pipeline: Pipeline, stage: str, consume: Consumer[Result]) -> list[Result]:
+    def read(self, stage: str, consume: Consumer[Result]) -> list[Result]:
         return [consume(self.rows.chunks())]
 
 
-def is_large(rows: Rows) -> bool:
-    """As a language model's batch is."""
-    return rows.output.numel() > LARGE_BATCH
+class LoaderOutputs(Source):
+    """What a reader's model gives for the batches of a loader.
+
+    Args:
+        reader: Runs the model on each batch.
+        loader: The batches.
+        most_batches: How many of them all the processes read together, if not all.
+        loader_index: Its place among several test loaders, for the training loop's hooks.
+        needs_labels: Whether a loader without labels is an error, or only gives no samples.
+    """
+
+    def __init__(
+        self,
+        reader: Reader,
+        loader: Loader,
+        most_batches: int | None = None,
+        loader_index: int = 0,
+        needs_labels: bool = True,
+    ) -> None:
+        self.reader, self.loader, self.runtime = reader, loader, reader.runtime
+        self._most_batches, self._loader_index = most_batches, loader_index
+        self._needs_labels = needs_labels
+
+    def read(self, stage: str, consume: Consumer[Result]) -> list[Result]:
+        seed = stage_seed(self.reader.pipeline.seed, stage)
+        shard = self.runtime.shard(self.loader, seed, self._most_batches)
+
+        def work() -> Result:
+            with (
+                self.reader.lockstep.together(),
+                replayed(shard.batches, shard.seed) as batches,
+                closing(self._rows(shard._replace(batches=batches), stage)) as rows,
+            ):
+                return consume(_grouped(rows))
+
+        return self.runtime.all_gather(work)
+
+    def _rows(self, shard: Shard, stage: str) -> Generator[Rows, None, None]:
+        total, seen, hidden = None, 0, not self.runtime.progress
+        with suppress(TypeError):  # a loader of an iterable data set may have no length
+            total = len(shard.batches) if isinstance(shard.batches, Sized) else None
+        with tqdm(total=total, desc=stage, unit="batch", leave=False, disable=hidden) as bar:
+            for number, raw in enumerate(shard.batches):
+                with torch.no_grad():
+                    raw = self.runtime.transfer(raw, self._loader_index)
+                    try:
+                        candidates = self.reader.unpack.readings(raw, labelled=True)
+                    except NoTargetError:
+                        if self._needs_labels:
+                            raise
+                        break
+                    index = shard.numbers_of(number, seen, count := row_count(candidates))
+                    mine = number % shard.turn[1] == shard.turn[0] and count > 0
+                    rows = self.reader.read(raw, candidates, index)[1] if mine else None
+                if rows is not None:
+                    yield from in_pieces(rows)
+                del rows  # before the model makes the next
+                seen += count
+                bar.update()
+                if number + 1 == shard.most_batches:
+                    break
 
 
-def in_pieces(rows: Rows) -> Iterator[Rows]:
-    """``rows``, or copies of a few at a time if they are large."""
-    return rows.chunks() if is_large(rows) else iter([rows])
+def _grouped(stream: Iterator[Rows]) -> Iterator[Rows]:
+    """Join small batches, to spread the cost of each step over more samples."""
+    waiting: list[Rows] = []
+    values = 0
+    for rows in stream:
+        if waiting and not rows.alike(waiting[0]):
+            yield Rows.join(waiting)
+            waiting, values = [], 0
+        waiting.append(rows)
+        values += len(rows) * rows.values_per_row
+        if values >= CHUNK_VALUES:
+            yield Rows.join(waiting)
+            waiting, values = [], 0
+    if waiting:
+        yield Rows.join(waiting)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .._core import torch_private as private
 from .._core.fsdp import reshard, sharded_modules
 from .._core.modules import clear_caches
+from .._core.tensors import is_tracing
 from .fingerprint import (
     Identity,
     adapter_state,
@@ -26,7 +27,7 @@ from .fingerprint import (
     weights_of,
     with_extra_state,
 )
-from .precision import half_dtypes
+from .runtime import half_dtypes
 
 _PROBED_BYTES = 32  # at the start and in the middle of each tensor
 _GRAD = operator.attrgetter("grad")
@@ -38,7 +39,7 @@ _DIFFERENCES = {
 
 
 class ModelWatch:
-    """Hashes the model only after one of its :class:`ChangeDetector` has changed."""
+    """Knows a model's identity, and hashes it again only after a cheap sign of a change."""
 
     def __init__(self, identity: Identity, model: nn.Module | None = None) -> None:
         """Pass ``model`` only if it is known to have this identity."""
@@ -46,9 +47,6 @@ class ModelWatch:
         #: The last verdict of :meth:`difference`, for code that cannot or need not look.
         self.found: str | None = None
         self._signs = self._listed = None if model is None else ChangeDetector(model, identity)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return ModelWatch, (self.identity,)  # a copy has other tensors, so it must hash anew
 
     def difference(self, model: nn.Module, *, thorough: bool = False) -> str | None:
         """What of ``model`` is not as it was, if anything."""
@@ -68,7 +66,13 @@ class ModelWatch:
                 self.identity = now
         return self.found
 
-    def difference_in_export(self) -> str | None:
+    def verdict(self, model: nn.Module, *, look: bool) -> str | None:
+        """Give the :meth:`difference` if a ``look`` is wanted and possible, and else the last."""
+        if look and torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+            return self._difference_in_export()
+        return self.difference(model) if look and not is_tracing() else self.found
+
+    def _difference_in_export(self) -> str | None:
         """An exporter has put stand-ins into the model, so this reads the tensors listed before."""
         if self.found is None and self._signs is not None:
             with private.outside_export():
@@ -84,11 +88,6 @@ class ModelWatch:
             # Kept apart, since nothing vouches for these weights.
             self._listed = ChangeDetector(model, self.identity)
         return self._listed
-
-
-def watch_weights(fingerprint: str) -> ModelWatch:
-    """A watch for a model of which only the weights' digest is known."""
-    return ModelWatch({"weights": fingerprint})
 
 
 class ChangeDetector:

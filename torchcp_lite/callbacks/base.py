@@ -1,40 +1,40 @@
 """When, in a Trainer's life, to calibrate, measure and predict."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, Literal
 
-import torch
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
+from torch import nn
 
-from .._checks.loaders import share_rows
+from .._checks.loaders import check_loaders, check_row_count, share_rows
+from .._checks.precision import is_coarser
+from .._core import released
 from .._core.errors import StaleCalibrationError, inform, warn
-from .._core.modules import clear_caches
+from .._core.modules import device_of
 from .._core.state import FittedModule
-from .._engine.batches import BatchFn
-from .._engine.fingerprint import Identifier
-from .._engine.fitting import FitOptions, check_loaders, check_row_count, fit_pipeline
-from .._engine.inner import describe_inner
+from .._engine.batches import Batch, BatchFn
+from .._engine.calibration import Calibration
+from .._engine.fitting import FitOptions
 from .._engine.loaders import Loader
-from .._engine.network import Network, OutputFn, has_forward, sole_predictor
+from .._engine.network import Network, OutputFn, has_forward
 from .._engine.pipeline import Pipeline
-from .._engine.precision import half_dtypes, precision
+from .._engine.reader import Reader
 from .._engine.records import Record, state_key
+from .._engine.runtime import half_dtypes, precision
 from .._engine.tokens import DecoderInputs
+from .._engine.weights import share_buffers
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor
+from ..wrappers import CalibratedModel, ConformalModel
+from ..wrappers.wrapper import Wrapper
 from .both_packages import Callback
 from .data import NO_DATA, Found, find_calibration_rows, find_training_rows, loaders_in, one_loader
 from .fit_end import FitEnd
-from .keeper import Keeper
 from .loggers import upload_again
-from .predicting import PredictStep, predict
-from .processes import all_gather, check_strategy, on_each_rank, with_the_weights
-from .reader import TrainerReader, evaluating
+from .runtime import Handoff, TrainerRuntime, check_strategy
 from .save_log import SaveLog
-from .sharding import is_indexed
-from .weights import buffers_kept, share_buffers, warn_if_changing
+from .steps import PredictStep, predict
 
 
 class PipelineCallback(Callback):
@@ -42,7 +42,7 @@ class PipelineCallback(Callback):
 
     #: In a module without ``forward``, the submodule that its step was seen to predict with.
     _submodule: str | None = None
-    _warned_of_alignment = False
+    _wrapper: Wrapper | None = None
 
     def __init__(
         self,
@@ -69,41 +69,56 @@ class PipelineCallback(Callback):
         self.head_loader = one_loader(head_loader, "head_loader") if own_rows else None
         self.sharded, self.recalibrate = sharded, recalibrate
         self.figures = figures
-        self._keeper, self._options = Keeper(pipeline, output_fn, check_weights), options
+        self._own_calibration, self._handoff = Calibration(pipeline), Handoff()
+        self._options, self._check_weights = options, check_weights
         self.class_names = class_names
         self._saves: SaveLog | None = None
         self._rows: Found | None = None  # those of the last calibration or fit
 
     @property
+    def _calibration(self) -> Calibration:
+        """The calibration, with whatever a spawned or forked rank has fitted meanwhile."""
+        if (record := self._handoff.receive()) is not None:
+            self._load(record)
+        return self._own_calibration
+
+    @property
     def calibrator(self) -> Calibrator | None:
         """The calibrator, if there is one."""
-        return self._keeper.pipeline.calibrator
+        return self._calibration.pipeline.calibrator
 
     @property
     def class_names(self) -> Sequence[str] | None:
         """Those that were given, or that came with a loaded calibration."""
-        return self._keeper.pipeline.class_names
+        return self._calibration.pipeline.class_names
 
     @class_names.setter
     def class_names(self, names: Sequence[str] | None) -> None:
-        self._keeper.name_classes(names)
+        self._calibration.pipeline.name_classes(names)
+        self._given_names, self._wrapper = self._calibration.pipeline.class_names, None
+
+    def __getstate__(self) -> dict[str, Any]:
+        state = {"_own_calibration": self._calibration, **vars(self)}
+        return {name: value for name, value in state.items() if name not in ("_wrapper", "_run")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        names = vars(self).pop("class_names", None)  # older pickles hold them here
-        if names and not self._keeper.pipeline.task.regression:
-            self.class_names = names
+        vars(self).update(released.upgraded_callback(state))
 
     @property
     def state_key(self) -> str:
         return state_key(self.name)
 
     def state_dict(self) -> Record:
-        return self._keeper.record()
+        return self._calibration.to_record()
 
     def load_state_dict(self, state_dict: Record) -> None:
         if state_dict and self._saves is None:  # a resumed fit would copy it into new files
-            self._keeper.load(state_dict)
+            self._handoff.receive()  # anything that waits there is older
+            self._load(state_dict)
+
+    def _load(self, record: Record) -> None:
+        self._own_calibration.pipeline.class_names = self._given_names  # not an earlier record's
+        self._own_calibration.from_record(record, strict=False)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._saves is not None:
@@ -115,40 +130,39 @@ class PipelineCallback(Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         check_strategy(trainer)
-        self._submodule, self._warned_of_alignment = None, False
-        self._saves = SaveLog.attach(trainer) if stage == "fit" else None
+        self._submodule, self._saves = None, SaveLog.attach(trainer) if stage == "fit" else None
         ours = _ours(trainer)
         earlier = {part for other in ours[: ours.index(self)] for part in other._fitted_parts()}
-        if earlier & self._fitted_parts():  # one calibrator given to two callbacks
-            self._keeper.unshare()
+        if earlier & self._fitted_parts():  # one calibrator was given to two callbacks
+            self._own_calibration = self._calibration.copy()
 
     def _fitted_parts(self) -> set[FittedModule]:
-        pipeline = self._keeper.pipeline
-        own = {
-            module for module in pipeline.modules() if isinstance(module, Calibrator | DriftMonitor)
+        pipeline = self._calibration.pipeline
+        nested = {
+            part for part in pipeline.modules() if isinstance(part, Calibrator | DriftMonitor)
         }
-        return {part for part in own | set(pipeline.parts()) if part.learns}
+        return {part for part in nested | set(pipeline.parts()) if part.learns}
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
-        self._keeper.clear()
-        self._rows = self._find_rows(trainer, pl_module, remembered=False)
+        self._calibration.clear()
+        self._rows = self._find_rows(trainer, remembered=False)
         if self._rows is None:
             raise ValueError(f"{type(self).__name__} found no calibration data. {NO_DATA}")
-        loader, head_loader = self._rows.loader, self._head_rows(trainer)
-        check_loaders(self._keeper.pipeline, loader, head_loader, self._options)
-        if is_indexed(loader) and (rows := len(getattr(loader, "dataset", ()))) > 1:
-            check_row_count(self._keeper.pipeline, rows, head_loader, self._options)
-        self._dry_run(trainer, pl_module)
+        for check in (check_loaders, check_row_count):
+            check(self._calibration.pipeline, *self._loaders(trainer), self._options)
+        self._try_first_batches(trainer)
         if self._saves is not None and self is _ours(trainer)[0]:
             self._saves.begin()
 
-    def _dry_run(self, trainer: Trainer, module: LightningModule) -> None:
-        assert self._rows is not None
-        with buffers_kept(module), self._reading(trainer, module, report=True) as reader:
-            for loader in (self._rows.loader, self._head_rows(trainer)):
-                if loader is not None:
-                    reader.dry_run(self._keeper.pipeline, loader)
-        clear_caches(module)
+    def _try_first_batches(self, trainer: Trainer) -> None:
+        loaders = [loader for loader in self._loaders(trainer) if loader is not None]
+        self._calibration.try_first_batches(
+            self._network(trainer),
+            self._runtime(trainer),
+            loaders,
+            self.batch_fn,
+            self._report if trainer.is_global_zero else None,
+        )
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         training = loaders_in(trainer.train_dataloader)
@@ -166,25 +180,35 @@ class PipelineCallback(Callback):
         last = self is _ours(trainer)[-1]
         if last:
             saves.finish()
-        calibrate = functools.partial(self._calibrate, trainer, pl_module)
-        end = FitEnd(trainer, self._keeper, self.state_key, saves, calibrate)
-        end.run()
+        calibrate = functools.partial(self._calibrate, trainer)
+        end = FitEnd(self._runtime(trainer), self._calibration, self.state_key, saves, calibrate)
+        end.run(self._handoff)
         if last:  # only now do the files hold every callback's calibration
             upload_again(trainer, saves.rewritten)
         end.report(f"{type(self).__name__} {self.name!r}")
 
+    def _calibrate(self, trainer: Trainer, report: bool = False) -> list[str]:
+        """Fit to the module's present weights, and give the warnings about that fit."""
+        return self._calibration.fit(
+            self._network(trainer),
+            self._runtime(trainer),
+            *self._loaders(trainer),
+            batch_fn=self.batch_fn,
+            options=self._options,
+            report=self._report if report else None,
+            find_inner=True,
+        )
+
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
-        self._ensure_calibrated(trainer, pl_module)
+        self._ensure_calibrated(trainer)
 
     def on_predict_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._follow_weights(trainer, pl_module)
-        wrapper = self._keeper.wrap(pl_module)
-        unpack = self._reader(trainer, pl_module).unpack
-        unpack.choice = tuple(self._keeper.run.get("inputs", ()))
+        self._follow_weights(trainer)
+        unpack = self._reader(trainer).unpack
+        unpack.choice = tuple(self._calibration.record.get("run", {}).get("inputs", ()))
         decoder = DecoderInputs(pl_module, unpack.inputs, -1)
-        PredictStep.attach(
-            pl_module, self.name, functools.partial(predict, wrapper, unpack, decoder)
-        )
+        step = functools.partial(predict, self._wrap(pl_module), unpack, decoder)
+        PredictStep.attach(pl_module, self.name, step)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, "")
@@ -195,28 +219,54 @@ class PipelineCallback(Callback):
             self._saves.detach()
             self._saves = None
 
-    def _follow_weights(self, trainer: Trainer, module: LightningModule) -> bool:
-        """Whether hooks that ran after ours put in other weights, which are then calibrated."""
-        other = any(all_gather(trainer, lambda: bool(self._keeper.problem(module, thorough=True))))
+    def _wrap(self, model: nn.Module) -> Wrapper:
+        """Give the fitted wrapper around ``model``, which later calibrations leave as it is."""
+        calibration, wrapper = self._calibration, self._wrapper
+        pipeline = calibration.pipeline
+        if wrapper and (
+            wrapper.model is not model or wrapper._calibration.record is not calibration.record
+        ):
+            wrapper = None
+        if not (wrapper and pipeline.adapts) and (
+            problem := calibration.problem(model, thorough=not wrapper)
+        ):
+            raise type(problem)(
+                f"{problem}. Run trainer.fit, trainer.test or trainer.predict on this model "
+                "first, or use from_checkpoint."
+            )
+        if wrapper is None:
+            # Updates of a rule that adapts must reach the callback, and its checkpoints.
+            own = calibration.copy(pipeline.rule if pipeline.adapts else None, model=model)
+            kind = CalibratedModel if pipeline.rule is None else ConformalModel
+            wrapper = self._wrapper = kind.__new__(kind)
+            Wrapper.__init__(wrapper, model, own, self.output_fn, self._check_weights)
+            own.pipeline.to(device_of(model))
+        return wrapper
+
+    def _follow_weights(self, trainer: Trainer) -> bool:
+        """Calibrate again if hooks that ran after ours put in other weights, and tell if so."""
+        module, gather = trainer.lightning_module, self._runtime(trainer).all_gather
+        other = any(gather(lambda: bool(self._calibration.problem(module, thorough=True))))
         if other:
-            self._ensure_calibrated(trainer, module)
+            self._ensure_calibrated(trainer)
         return other
 
-    def _ensure_calibrated(self, trainer: Trainer, module: LightningModule) -> None:
-        share_buffers(trainer, module)
-        problem, binding = self._keeper.problem(module, thorough=True), self._keeper.binding
-        made_in, now = self._keeper.run, _run_settings(trainer)
-        if problem is None and made_in["fast_dev_run"] and not now["fast_dev_run"]:
+    def _ensure_calibrated(self, trainer: Trainer) -> None:
+        """Before ``test`` or ``predict``, calibrate unless the stored calibration can serve."""
+        runtime, calibration = self._runtime(trainer), self._calibration
+        share_buffers(runtime, runtime.module)
+        problem = calibration.problem(runtime.module, thorough=True)
+        made_in, now = calibration.record.get("run", {}), runtime.settings()
+        if problem is None and made_in.get("fast_dev_run") and not now["fast_dev_run"]:
             problem = StaleCalibrationError("The calibration comes from a fast_dev_run")
         if self.recalibrate:
             problem = problem or ValueError("recalibrate=True asks for a new calibration")
-        with trainer.precision_plugin.forward_context():
-            rounding = precision(trainer.strategy.root_device, half_dtypes(module))
-        coarser = binding is not None and binding.is_coarser(rounding)
-        unusable = any(all_gather(trainer, lambda: problem is not None))
-        if not (unusable or coarser):
+        with runtime.autocast():
+            rounding = precision(trainer.strategy.root_device, half_dtypes(runtime.module))
+        unusable = any(runtime.all_gather(lambda: problem is not None))
+        if not (unusable or is_coarser(calibration.pipeline.call, rounding)):
             return
-        self._rows = self._find_rows(trainer, module, remembered=True)
+        self._rows = self._find_rows(trainer, remembered=True)
         if self._rows is None and not unusable:
             warn(
                 f"The calibration was made at precision {made_in['precision']}, and rounding to "
@@ -226,21 +276,22 @@ class PipelineCallback(Callback):
         if self._rows is None:
             problem = problem or StaleCalibrationError("Another rank has no calibration")
             raise type(problem)(f"{problem}, and there is no data to calibrate on. {NO_DATA}")
-        warn_if_changing(trainer, self._calibrate(trainer, module, report=True))
-        self._keeper.handoff.send(trainer, self.state_dict())
+        warnings = self._calibrate(trainer, report=trainer.is_global_zero)
+        self._handoff.send(trainer, self.state_dict())
         if trainer.is_global_zero:
+            for warning in warnings:
+                warn(warning)
             inform(
                 f"{type(self).__name__} has calibrated these weights now, and no checkpoint holds "
                 'that. To keep it, call trainer.save_checkpoint("calibrated.ckpt") afterwards.'
             )
 
-    def _find_rows(
-        self, trainer: Trainer, module: LightningModule, remembered: bool
-    ) -> Found | None:
+    def _find_rows(self, trainer: Trainer, remembered: bool) -> Found | None:
+        """Find the calibration set. If ``remembered``, the last one will do."""
         if self.dataloader is not None:
             return Found(self.dataloader)
-        search = functools.partial(find_calibration_rows, trainer, module)
-        found = on_each_rank(trainer, search) or (self._rows if remembered else None)
+        found = self._runtime(trainer).on_each_rank(lambda: find_calibration_rows(trainer))
+        found = found or (self._rows if remembered else None)
         if found is not None and found.is_validation and trainer.is_global_zero:
             warn(
                 f"{type(self).__name__} is calibrating on the validation loader. Rows that chose "
@@ -248,65 +299,35 @@ class PipelineCallback(Callback):
             )
         return found
 
-    def _head_rows(self, trainer: Trainer) -> Loader | None:
-        if self._head_learns_from_training:
-            return on_each_rank(trainer, lambda: find_training_rows(trainer))
-        return self.head_loader
-
-    def _reader(self, trainer: Trainer, module: LightningModule) -> TrainerReader:
-        pipeline, submodule = self._keeper.pipeline, None
-        if self.output_fn is None and not has_forward(module):
-            stored = pipeline.fit_metadata.get("submodule") if self._keeper.binding else None
-            self._submodule = submodule = self._submodule or stored or sole_predictor(module, None)
-        network = Network(module, self.output_fn, submodule=submodule)
-        return TrainerReader(trainer, network, self.batch_fn, pipeline, self.sharded)
-
-    @contextmanager
-    def _reading(
-        self, trainer: Trainer, module: LightningModule, report: bool = False
-    ) -> Iterator[TrainerReader]:
-        reader = self._reader(trainer, module)
-        if report and trainer.is_global_zero:
-            reader.report = lambda batch: inform(f"{type(self).__name__} reads {batch.in_words()}.")
-        with torch.inference_mode(False), torch.no_grad(), evaluating(trainer, module):
-            yield reader
-
-    def _calibrate(
-        self, trainer: Trainer, module: LightningModule, report: bool = False
-    ) -> list[str]:
-        """Gives the names of buffers that running the model changes."""
+    def _loaders(self, trainer: Trainer) -> tuple[Loader, Loader | None]:
+        """Give the calibration loader, and the head's if it has its own."""
         assert self._rows is not None
-        head_loader, pipeline = self._head_rows(trainer), self._keeper.pipeline
-        loader, batches = self._rows.loader, _run_settings(trainer)["fast_dev_run"]
-        on_each_rank(trainer, lambda: check_loaders(pipeline, loader, head_loader, self._options))
-        clear_caches(module)
-        identifier = Identifier(module)
-        with buffers_kept(module) as changed, self._reading(trainer, module, report) as reader:
-            reader.most_batches, reader.handed_to = max(2, batches) if batches else None, []
-            sources = reader.source(loader), reader.head_source(head_loader)
-            fit_pipeline(pipeline, *sources, self._options, trained=not batches)
-            pipeline.to(module.device)
-        inputs = next(filter(None, reader.all_gather(lambda: list(reader.unpack.choice))), [])
-        identity = with_the_weights(trainer, identifier.identity)
-        name = reader.sole_child()
-        inner = with_the_weights(
-            trainer, lambda: describe_inner(module, name, identity, pipeline) if name else {}
-        )
-        run = {**_run_settings(trainer), "inputs": inputs, "load_hook": True}
-        self._keeper.bind(identity, run, inner)
-        problem = reader.alignment and reader.alignment.problem
-        if problem and trainer.is_global_zero and not self._warned_of_alignment:
-            self._warned_of_alignment = True  # once for all of a run's checkpoints
-            warn(problem)
-        return changed
+        head_loader = self.head_loader
+        if self._head_learns_from_training:
+            head_loader = self._runtime(trainer).on_each_rank(lambda: find_training_rows(trainer))
+        return self._rows.loader, head_loader
+
+    def _runtime(self, trainer: Trainer) -> TrainerRuntime:
+        return TrainerRuntime(trainer, self.sharded)
+
+    def _network(self, trainer: Trainer) -> Network:
+        module, calibration = trainer.lightning_module, self._calibration
+        if self.output_fn is not None or has_forward(module):
+            return Network(module, self.output_fn)
+        stored = calibration.pipeline.call.get("submodule") if calibration.watch else None
+        network = Network(module, None, submodule=self._submodule or stored).with_callee()
+        self._submodule = network.submodule
+        return network
+
+    def _reader(self, trainer: Trainer) -> Reader:
+        pipeline = self._calibration.pipeline
+        reader = Reader(pipeline, self._network(trainer), self._runtime(trainer), self.batch_fn)
+        reader.keeps_images = pipeline.task.regression and trainer.testing
+        return reader
+
+    def _report(self, batch: Batch) -> None:
+        inform(f"{type(self).__name__} reads {batch.in_words()}.")
 
 
 def _ours(trainer: Any) -> list[PipelineCallback]:
     return [callback for callback in trainer.callbacks if isinstance(callback, PipelineCallback)]
-
-
-def _run_settings(trainer: Trainer) -> dict[str, Any]:
-    return {
-        "precision": str(trainer.precision),
-        "fast_dev_run": int(getattr(trainer, "fast_dev_run", 0)),
-    }

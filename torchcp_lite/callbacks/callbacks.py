@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from torch import nn
 
+from .._checks.parts import check_calibrator, check_rule
 from .._core.kernels import MAX_VALUES
 from .._engine.fitting import FitOptions
 from .._engine.pipeline import Pipeline
@@ -12,10 +13,10 @@ from ..calibration import Calibrator
 from ..conformal import DriftMonitor, Rule
 from ..heads import QuantileHead
 from ..wrappers import CalibratedModel, ConformalModel
-from .observing import ObservingCallback
+from .measuring import MeasuringCallback
 
 
-class CalibrationCallback(ObservingCallback):
+class CalibrationCallback(MeasuringCallback):
     """Calibrated probabilities for a LightningModule that knows nothing of it.
 
     It calibrates when ``fit`` ends, and stores that in every checkpoint of the run. ``test`` logs
@@ -61,6 +62,7 @@ class CalibrationCallback(ObservingCallback):
         class_axis: int = 1,
         drift: DriftMonitor | None = None,
     ) -> None:
+        check_calibrator(calibrator)
         super().__init__(
             Pipeline(None, calibrator, None, from_logits, output_fn is not None, drift, class_axis),
             FitOptions(None, max_values),
@@ -79,10 +81,10 @@ class CalibrationCallback(ObservingCallback):
 
     def wrap(self, model: nn.Module) -> CalibratedModel:
         """The fitted wrapper around ``model``, whose weights must be the calibrated ones."""
-        return cast("CalibratedModel", self._keeper.wrap(model))
+        return cast("CalibratedModel", self._wrap(model))
 
 
-class ConformalCallback(ObservingCallback):
+class ConformalCallback(MeasuringCallback):
     """Prediction sets or intervals for a LightningModule that knows nothing of it.
 
     It calibrates when ``fit`` ends, and stores that in every checkpoint of the run. ``test`` logs
@@ -140,6 +142,7 @@ class ConformalCallback(ObservingCallback):
         drift: DriftMonitor | None = None,
         inverse_transform: Callable[..., Any] | None = None,
     ) -> None:
+        check_rule(rule)
         super().__init__(
             Pipeline(
                 rule,
@@ -168,13 +171,13 @@ class ConformalCallback(ObservingCallback):
     @property
     def rule(self) -> Rule:
         """The rule, fitted to the weights that were last calibrated or loaded."""
-        return cast("Rule", self._keeper.pipeline.rule)
+        return cast("Rule", self._calibration.pipeline.rule)
 
     @property
     def head(self) -> QuantileHead | None:
         """The head, if there is one."""
-        return self._keeper.pipeline.head
+        return self._calibration.pipeline.head
 
     def wrap(self, model: nn.Module) -> ConformalModel:
         """The fitted wrapper around ``model``, whose weights must be the calibrated ones."""
-        return cast("ConformalModel", self._keeper.wrap(model))
+        return cast("ConformalModel", self._wrap(model))

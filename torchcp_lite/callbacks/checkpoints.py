@@ -6,46 +6,45 @@ from typing import Any
 
 import torch
 from lightning.fabric.plugins import TorchCheckpointIO
-from lightning.pytorch import Trainer
 
 from .._engine.checkpoints import SHARDED_META, is_folder
 from .._engine.files import replace_file
 from .._engine.records import Record
+from .._engine.weights import tensors_of
 from .lightning_private import lineage
-from .processes import divides_the_model
-from .weights import tensors_of
+from .runtime import TrainerRuntime
 
 
 class CheckpointFile:
     """A checkpoint of this run, which can be trusted with whatever the user put in it."""
 
-    def __init__(self, trainer: Trainer, path: str) -> None:
-        self._trainer, self._path, self._folder = trainer, path, None
-        self._io: Any = trainer.strategy.checkpoint_io
-        if divides_the_model(trainer) and is_folder(path):
+    def __init__(self, runtime: TrainerRuntime, path: str) -> None:
+        self._runtime, self._path, self._folder = runtime, path, None
+        self._io: Any = runtime.trainer.strategy.checkpoint_io
+        if runtime.divides_model and is_folder(path):
             self._folder, self._path, self._io = path, f"{path}/{SHARDED_META}", TorchCheckpointIO()
         elif "AsyncCheckpointIO" in lineage(self._io):
             self._io = copy.copy(self._io)  # it would raise a failed write's error ever after
         self.contents: dict[str, Any] = self._read()
 
     def _read(self) -> Any:
-        if divides_the_model(self._trainer):  # mapped, so that each rank reads its part alone
+        if self._runtime.divides_model:  # mapped, so that each rank reads its part alone
             return torch.load(self._path, map_location="cpu", mmap=True, weights_only=False)
         inner = getattr(self._io, "checkpoint_io", self._io)
         asks = "weights_only" in inspect.signature(inner.load_checkpoint).parameters
         return self._io.load_checkpoint(self._path, **({"weights_only": False} if asks else {}))
 
     def with_weights(self) -> dict[str, Any]:
-        """The contents. Shards are read straight into the module."""
+        """Give the contents. Shards are read straight into the module."""
         if self._folder is None:
             return self.contents
         from .._engine.shards import read_shards
 
-        into = {k: v.detach() for k, v in tensors_of(self._trainer.lightning_module).items()}
+        into = {k: v.detach() for k, v in tensors_of(self._runtime.module).items()}
         return {**self.contents, "state_dict": read_shards(self._folder, False, into)}
 
     def record(self, key: str) -> Record:
-        """What it holds under ``key``, if anything."""
+        """Give what it holds under ``key``, if anything."""
         found: Record = self.contents.get("callbacks", {}).get(key, {})
         return found
 

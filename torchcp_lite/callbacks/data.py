@@ -5,15 +5,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch import Trainer
 from torch import nn
 from torch.utils.data import DataLoader
 
 from .._checks.loaders import check_loader
 from .._core.randomness import isolated_generators
-from .._engine.loaders import Loader, detached
+from .._engine.loaders import Loader, detached, is_stream
 from .lightning_private import training_source, validation_source
-from .sharding import is_stream
 
 NO_DATA = (
     "Pass dataloader= to the callback, or define calibration_dataloader() on the datamodule or "
@@ -56,9 +55,9 @@ def one_loader(value: Any, name: str) -> Loader:
     return found
 
 
-def find_calibration_rows(trainer: Trainer, module: LightningModule) -> Found | None:
+def find_calibration_rows(trainer: Trainer) -> Found | None:
     """``calibration_dataloader()`` of the datamodule or the module, else the validation loader."""
-    for owner in (getattr(trainer, "datamodule", None), module):
+    for owner in (getattr(trainer, "datamodule", None), trainer.lightning_module):
         hook = getattr(owner, "calibration_dataloader", None)
         if hook is not None:
             return Found(_request(trainer, owner, hook, "calibration_dataloader()"))

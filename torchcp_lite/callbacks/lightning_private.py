@@ -31,12 +31,6 @@ def before_batch_transfer(module: LightningModule, batch: Any, dataloader_idx: i
     return module._on_before_batch_transfer(batch, dataloader_idx=dataloader_idx)
 
 
-def sampled_rows(dataset: Any) -> list[Any]:
-    """The rows behind a ``DistributedSampler``, whose data set may stand for a custom sampler."""
-    is_sampler = type(dataset).__name__ == "_DatasetSamplerWrapper"
-    return list(dataset._sampler if is_sampler else range(len(dataset)))
-
-
 def ends_with_the_call(trainer: Trainer) -> bool:
     """Whether this process was spawned or forked for one ``fit``, ``test`` or ``predict``."""
     return "_MultiProcessingLauncher" in lineage(trainer.strategy.launcher)

@@ -1,16 +1,20 @@
-"""Handing figures and rewritten checkpoints to the Trainer's loggers."""
+"""Handing metrics, figures and rewritten checkpoints to the Trainer's loggers."""
 
 import copy
 import os
 import time
 import uuid
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from lightning.fabric.utilities.cloud_io import get_filesystem
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 
 from .._core.errors import warn
-from .lightning_private import lineage
+from .._engine.evaluation import Evaluation, Summary
+from ..plots.summaries import draw_figures
+from .lightning_private import lineage, running_loaders
+from .runtime import TrainerRuntime
 from .save_log import is_within
 
 if TYPE_CHECKING:
@@ -79,3 +83,32 @@ def upload_again(trainer: Trainer, rewritten: list[str]) -> None:
                     f"{type(logger).__name__} could not upload {', '.join(own)} again ({error!r}), "
                     "so its copies lack the calibration. Upload those files yourself."
                 )
+
+
+def suffix(trainer: Trainer, index: int) -> str:
+    """Give the ending that tells one loader's metrics from another's."""
+    return f"/dataloader_idx_{index}" if len(running_loaders(trainer)) > 1 else ""
+
+
+def log_values(module: LightningModule, name: str, values: dict[str, float], ending: str) -> None:
+    """Log metrics under a callback's name. All ranks agree, so syncing only quiets a warning."""
+    named: dict[str, Any] = {f"{name}/{key}{ending}": value for key, value in values.items()}
+    module.log_dict(named, sync_dist=True, add_dataloader_idx=False)
+
+
+def log_test_figures(
+    trainer: Trainer,
+    evaluation: Evaluation,
+    summary: Summary,
+    tag: str,
+    class_names: Sequence[str] | None,
+) -> None:
+    """Draw a test's figures for the loggers. ``tag`` has ``{}`` where each figure's name goes."""
+    before, _, after = tag.rpartition("{}")
+
+    def hand_over() -> None:
+        drawn = draw_figures(summary, evaluation, class_names)
+        log_figures(trainer, {f"{before}{key}{after}": figure for key, figure in drawn.items()})
+
+    if trainer.loggers and not getattr(trainer, "fast_dev_run", False):
+        TrainerRuntime(trainer).on_rank_zero(hand_over)

@@ -10,7 +10,8 @@ from lightning.pytorch import Trainer
 
 from .._core.modules import restore
 from .._engine.files import is_local, locate
-from .swapping import Baseline
+from .._engine.swapping import Baseline
+from .runtime import TrainerRuntime
 
 #: Under this key a checkpoint lists the files that its run had written by then.
 LOG_KEY = "torchcp_lite/saved"
@@ -96,7 +97,7 @@ class SaveLog:
 
     def begin(self) -> None:
         """Before training, note what is not the run's doing."""
-        self.baseline = Baseline(self._trainer, self._trainer.lightning_module)
+        self.baseline = Baseline(TrainerRuntime(self._trainer), self._trainer.lightning_module)
         if (
             self._trainer.ckpt_path is None
             and self.earlier is None

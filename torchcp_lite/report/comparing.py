@@ -11,33 +11,27 @@ import torch
 from torch import Tensor, nn
 
 from .._checks.loaders import check_loader, warn_if_resampled
+from .._checks.outputs import inspect_first
 from .._core.checks import check_instance, check_integer, check_not_empty, check_rate
 from .._core.class_names import (
     check_names,
     numbers_for_names,
 )
 from .._core.errors import CalibrationWarning
-from .._core.modules import clear_caches
+from .._core.modules import clear_caches, device_of
 from .._core.randomness import shuffled
 from .._core.rows import Rows
 from .._core.tensors import ArrayLike, as_tensor
-from .._engine.batches import Batch, BatchFn
+from .._engine.batches import BatchFn
+from .._engine.calibration import Calibration
 from .._engine.evaluation import Evaluation, Summary
-from .._engine.fit_steps import inspect_first
-from .._engine.fitting import FitOptions, fit_pipeline
+from .._engine.fitting import FitOptions
 from .._engine.loaders import Loader
-from .._engine.network import (
-    CLASS_DISTRIBUTIONS,
-    ModelOutput,
-    Network,
-    OutputFn,
-    read_output,
-    sole_predictor,
-)
+from .._engine.network import CLASS_DISTRIBUTIONS, ModelOutput, Network, OutputFn, read_output
 from .._engine.pipeline import Pipeline
 from .._engine.reader import Reader
-from .._engine.sources import HeldOutputs
-from .._engine.unpacking import Unpacker
+from .._engine.runtime import Runtime
+from .._engine.sources import HeldOutputs, LoaderOutputs
 from ..scores import ScaledResidual
 from ..tasks import Classes
 from .comparison import Comparison, Result
@@ -65,30 +59,21 @@ def collect_outputs(
     check_loader(loader, "loader")
     warn_if_resampled(loader)
     clear_caches(model)
-    network = Network(model, output_fn, submodule=sole_predictor(model, output_fn))
 
     def run(network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
         output = network.call(args, kwargs)
         of_classes = isinstance(output, CLASS_DISTRIBUTIONS)
         return ModelOutput(read_output(output if of_classes else _PAIR.from_model(output)))
 
-    reader = _NamesReader(network, batch_fn, check_names(class_names))
-    (chunks,) = reader.read(loader, run, 0, "Reading", lambda rows: [r.to("cpu") for r in rows])
+    pipeline = Pipeline()
+    pipeline.name_classes(class_names)
+    reader = Reader(pipeline, Network(model, output_fn), Runtime(device_of(model)), batch_fn)
+    reader.run = run
+    source = LoaderOutputs(reader, loader)
+    (chunks,) = source.read("Reading", lambda stream: [rows.to("cpu") for rows in stream])
     check_not_empty(len(chunks))
     rows = Rows.join(chunks)
     return rows.output, rows.target
-
-
-class _NamesReader(Reader):
-    """Reads targets without a pipeline to say what they are."""
-
-    def __init__(self, network: Network, batch_fn: BatchFn | None, names: list[str] | None) -> None:
-        super().__init__(network, batch_fn, progress=False)
-        self.names, self.unpack = names, Unpacker(network.signature(), batch_fn, names)
-
-    def as_rows(self, ran: ModelOutput, batch: Batch, index: Tensor) -> Rows:
-        target = numbers_for_names(batch.target, self.names)
-        return super().as_rows(ran, batch._replace(target=target), index)
 
 
 def compare(
@@ -152,10 +137,9 @@ def _pipeline(method: Method) -> Pipeline:
 
 
 def _fitted(method: Method, rows: Rows) -> Pipeline:
-    pipeline = _pipeline(method)
-    given = rows if method.grouped else replace(rows, groups=None)
-    fit_pipeline(pipeline, HeldOutputs(given), None, FitOptions())
-    return pipeline
+    calibration = Calibration(_pipeline(method))
+    calibration.fit_outputs(rows if method.grouped else replace(rows, groups=None), FitOptions())
+    return calibration.pipeline
 
 
 def _result(method: Method, rows: Rows, orders: list[Tensor]) -> Result:

@@ -31,12 +31,12 @@ class _ExportSignature(Signature):
         model: Any = call.get("model", call.get("mod"))
         args, kwargs = call.get("args", ()), call.get("kwargs") or {}
         args = args if isinstance(args, tuple) else (args,)
-        if not hasattr(model, "input_names") or not _is_flat(call, args):
+        if not hasattr(model, "_input_names") or not _is_flat(call, args):
             return Signature(
                 changes.get("parameters", list(self.parameters.values())),
                 return_annotation=self.return_annotation,
             )
-        names = model.input_names()
+        names = model._input_names()
         if (call.get("dynamic_axes") or not call.get("dynamo", True)) and (
             own := sorted(set(kwargs) & set(RULE_ARGUMENTS) - set(names))
         ):

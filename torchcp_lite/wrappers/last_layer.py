@@ -5,18 +5,48 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._checks.loaders import check_loader, warn_if_resampled
+from .._core import released
 from .._core.checks import check_instance, check_not_empty
-from .._core.errors import NotFittedError, StaleCalibrationError
-from .._core.modules import clear_caches
+from .._core.errors import NotFittedError, warn
+from .._core.modules import device_of
 from .._core.regions import per_row
+from .._core.rows import Rows
 from .._engine.batches import BatchFn
-from .._engine.fingerprint import Identifier
+from .._engine.calibration import Calibration
+from .._engine.fitting import FitOptions
 from .._engine.loaders import Loader
 from .._engine.network import ModelOutput, Network, OutputFn, read_output
-from .._engine.reader import Reader
-from .._engine.watch import ModelWatch
+from .._engine.pipeline import Pipeline
+from .._engine.runtime import Runtime
+from .._engine.sources import Source
 from ..resampling import JackknifePlus, Resampler, Ridge
+
+
+def _features(
+    layer: str | None, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> ModelOutput:
+    ran = network.run_with_features(lambda: read_output(network.call(args, kwargs)), layer)
+    assert ran.features is not None
+    return ModelOutput(per_row(ran.features))
+
+
+class _LastLayerCalibration(Calibration):
+    """Fits a resampling method, in place of a pipeline's parts, to the input of a layer."""
+
+    def __init__(self, method: Resampler, layer: str | None) -> None:
+        super().__init__(Pipeline())
+        self._method, self._layer = method, layer
+
+    def _run(self, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
+        return _features(self._layer, network, args, kwargs)
+
+    def _fit_parts(self, source: Source, head_source: Source | None, options: FitOptions) -> None:
+        (chunks,) = source.read("Reading features", list)
+        check_not_empty(len(chunks))
+        rows = Rows.join(chunks)
+        if rows.groups is not None or rows.weights is not None:
+            raise ValueError("LastLayerModel takes no groups or weights; use ConformalModel.")
+        self._method.fit(rows.output, rows.target)
 
 
 class LastLayerModel:
@@ -45,40 +75,34 @@ class LastLayerModel:
         self.method = JackknifePlus(Ridge()) if method is None else method
         check_instance(self.method, "method", Resampler, "JackknifePlus(Ridge())")
         self.model, self.layer, self.output_fn = model, layer, output_fn
-        self._watch: ModelWatch | None = None
+        self._calibration = Calibration(Pipeline())
 
-    def _run(self, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
-        ran = network.run_with_features(lambda: read_output(network.call(args, kwargs)), self.layer)
-        assert ran.features is not None
-        return ModelOutput(per_row(ran.features))
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(released.upgraded_last_layer(state))
 
     def fit(
         self, loader: Loader, *, batch_fn: BatchFn | None = None, progress: bool = True
     ) -> "LastLayerModel":
         """Fit ``method`` to the features and targets of all the rows of ``loader``."""
-        check_loader(loader, "loader")
-        warn_if_resampled(loader)
-        reader = Reader(Network(self.model, self.output_fn), batch_fn, progress)
-        clear_caches(self.model)
-        identifier = Identifier(self.model)
-        chunks = reader.read(loader, self._run, 0, "Reading features", list)[0]
-        check_not_empty(len(chunks))
-        if any(rows.groups is not None or rows.weights is not None for rows in chunks):
-            raise ValueError("LastLayerModel takes no groups or weights; use ConformalModel.")
-        self.method.fit(
-            *(torch.cat([getattr(r, part) for r in chunks]) for part in ("output", "target"))
+        calibration = _LastLayerCalibration(self.method, self.layer)
+        network, runtime = (
+            Network(self.model, self.output_fn),
+            Runtime(device_of(self.model), progress),
         )
-        self._watch = ModelWatch(identifier.identity(), self.model)
+        found = calibration.fit(network, runtime, loader, batch_fn=batch_fn, options=FitOptions())
+        self._calibration = calibration
+        for warning in found:
+            warn(warning)
         return self
 
     @torch.no_grad()
     def __call__(self, *inputs: Any, **model_kwargs: Any) -> dict[str, Tensor]:
         """``{"prediction", "intervals"}``, or ``{"prediction", "sets"}`` for a class score."""
-        if self._watch is None:
+        if self._calibration.watch is None:
             raise NotFittedError("This LastLayerModel is not fitted. Call fit first.")
-        if self._watch.difference(self.model):
-            raise StaleCalibrationError("The backbone has changed since fit. Call fit again.")
-        features = self._run(Network(self.model, self.output_fn), inputs, model_kwargs).output
+        self._calibration.check(self.model, look=True)
+        network = Network(self.model, self.output_fn).with_callee()
+        features = _features(self.layer, network, inputs, model_kwargs).output
         region = self.method(features)
         kind = "sets" if region.dtype == torch.bool else "intervals"
         return {"prediction": self.method.predict(features), kind: region}

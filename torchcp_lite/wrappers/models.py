@@ -6,8 +6,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
+from .._checks.parts import check_calibrator, check_rule
 from .._core.rows import Rows
 from .._core.tensors import ArrayLike
+from .._engine.calibration import Calibration
 from .._engine.network import OutputFn
 from .._engine.pipeline import Pipeline
 from ..calibration import Calibrator
@@ -15,10 +17,10 @@ from ..conformal import DriftMonitor, Rule
 from ..conformal.predictive import PredictiveDistribution
 from ..heads import QuantileHead
 from .export_signature import exportable
-from .shipping import ShippedWrapper
+from .wrapper import Wrapper
 
 
-class CalibratedModel(ShippedWrapper):
+class CalibratedModel(Wrapper):
     """A classifier whose logits are calibrated. It predicts in eval mode, whatever its own.
 
     Args:
@@ -52,18 +54,19 @@ class CalibratedModel(ShippedWrapper):
         class_axis: int = 1,
         drift: DriftMonitor | None = None,
     ) -> None:
+        check_calibrator(calibrator)
         pipeline = Pipeline(
             None, calibrator, None, from_logits, output_fn is not None, drift, class_axis
         )
         pipeline.name_classes(class_names)
-        super().__init__(model, pipeline, output_fn, check_weights)
+        super().__init__(model, Calibration(pipeline), output_fn, check_weights)
 
     @exportable
     def forward(self, *inputs: Any, **model_kwargs: Any) -> Tensor:
         """Calibrated logits, in the shape of the model's."""
-        return self.answer(inputs, model_kwargs, {})
+        return self._predict(inputs, model_kwargs, {})
 
-    def answer(
+    def _predict(
         self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any], options: dict[str, Any]
     ) -> Tensor:
         pipeline = self.pipeline
@@ -71,7 +74,7 @@ class CalibratedModel(ShippedWrapper):
         return pipeline.task.to_model_layout(pipeline.refined(output, None))
 
 
-class ConformalModel(ShippedWrapper):
+class ConformalModel(Wrapper):
     """Conformal prediction sets or intervals around a network, which always runs in eval mode.
 
     Args:
@@ -113,6 +116,7 @@ class ConformalModel(ShippedWrapper):
         drift: DriftMonitor | None = None,
         inverse_transform: Callable[..., Any] | None = None,
     ) -> None:
+        check_rule(rule)
         pipeline = Pipeline(
             rule,
             calibrator,
@@ -124,7 +128,7 @@ class ConformalModel(ShippedWrapper):
             inverse_transform,
         )
         pipeline.name_classes(class_names)
-        super().__init__(model, pipeline, output_fn, check_weights)
+        super().__init__(model, Calibration(pipeline), output_fn, check_weights)
 
     @property
     def rule(self) -> Rule:
@@ -155,10 +159,10 @@ class ConformalModel(ShippedWrapper):
         """
         options = {"groups": groups, "weights": weights, "alpha": alpha, "u": u}
         self._hand_to_model(options, len(inputs), model_kwargs)
-        return self.answer(inputs, model_kwargs, options)
+        return self._predict(inputs, model_kwargs, options)
 
     def _hand_to_model(self, options: dict[str, Any], given: int, kwargs: dict[str, Any]) -> None:
-        for name, (place, shared) in self.pipeline.fit_metadata.get("model_arguments", {}).items():
+        for name, (place, shared) in self.pipeline.call.get("model_arguments", {}).items():
             if options.get(name) is not None and (place is None or place >= given):
                 kwargs[name] = options[name]
                 options[name] = options[name] if shared else None
@@ -184,10 +188,10 @@ class ConformalModel(ShippedWrapper):
             ran = self._run(inputs, model_kwargs)
             return self.pipeline.distribution(ran.output, ran.features, **options)
 
-    def answer(
+    def _predict(
         self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any], options: dict[str, Any]
     ) -> dict[str, Tensor]:
-        if self._binding is None:
+        if self._calibration.watch is None:
             self.rule.require_fit()
         ran, pipeline = self._run(inputs, model_kwargs), self.pipeline
         if pipeline.class_axis == 1:

@@ -1,58 +1,72 @@
-"""The base of both wrappers: fitting, and the check before each call."""
+"""The base of both wrappers: fitting, the check before each call, saving and loading."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import check_instance
+from .._checks.precision import warn_if_coarser
+from .._core.checks import check_instance, check_rate
 from .._core.class_names import to_names
-from .._core.errors import inform, warn
+from .._core.errors import NotFittedError, StaleCalibrationError, inform, warn
 from .._core.kernels import MAX_VALUES
-from .._core.modules import clear_caches, device_of
+from .._core.modules import device_of
 from .._core.state import FittedModule
 from .._core.tensors import ArrayLike, as_tensor, is_tracing
 from .._engine.batches import Batch, BatchFn, from_array
-from .._engine.binding import Binding
-from .._engine.fingerprint import Identifier, Identity, weights_of
-from .._engine.fitting import FitOptions, check_loaders, fit_pipeline
+from .._engine.calibration import Calibration
+from .._engine.checkpoints import inner_weights, read_checkpoint, restore_model
+from .._engine.fingerprint import weights_of
+from .._engine.fitting import FitOptions
 from .._engine.loaders import Loader
-from .._engine.network import ModelOutput, Network, OutputFn, sole_predictor
-from .._engine.pipeline import Pipeline
-from .._engine.precision import HALF
-from .._engine.reader import Reader
+from .._engine.network import ModelOutput, Network, OutputFn
+from .._engine.records import (
+    Record,
+    has_rule,
+    pick_record,
+    read_record,
+    rebuild_parts,
+    write_record,
+)
+from .._engine.runtime import HALF, Runtime
 from .._engine.tokens import require_decoder_inputs
 from .._engine.unpacking import Inputs
 from ..calibration import Calibrator
-from ..conformal import DriftMonitor
+from ..conformal import DriftMonitor, Rule
+from ..heads import QuantileHead
+from .onnx import write_onnx
 
 _Self = TypeVar("_Self", bound="Wrapper")
+_PARTS = ("rule", "calibrator", "head", "inverse_transform")
 
 
 class Wrapper(FittedModule):
-    """A model, a pipeline, and the binding between them."""
+    """A model and its :class:`Calibration`, as one module."""
 
     _has_rule: ClassVar[bool]
-    _unpickled = (*FittedModule._unpickled, "_binding")
-    _binding: Binding | None = None
+    _unpickled = (*FittedModule._unpickled, "_calibration")
     check_weights = True
-    #: The submodule that alone predicts, where a callback has seen that.
-    inner: str | None = None
 
     def __init__(
-        self, model: nn.Module, pipeline: Pipeline, output_fn: OutputFn | None, check_weights: bool
+        self,
+        model: nn.Module,
+        calibration: Calibration,
+        output_fn: OutputFn | None,
+        check_weights: bool,
     ) -> None:
         super().__init__()
         check_instance(model, "model", nn.Module, "your trained network")
         if output_fn is not None and not callable(output_fn):
             raise TypeError(f"output_fn must be a function of (model, *inputs), got {output_fn!r}.")
         # The pipeline comes first, so that a state which it refuses leaves the weights alone.
-        self.pipeline, self.model, self.output_fn = pipeline, model, output_fn
-        self.check_weights = bool(check_weights)
+        self.pipeline, self.model, self.output_fn = calibration.pipeline, model, output_fn
+        self._calibration, self.check_weights = calibration, bool(check_weights)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "output_fn" and self._binding is not None and value != self.output_fn:
+        calibration = vars(self).get("_calibration")
+        if name == "output_fn" and calibration and calibration.watch and value != self.output_fn:
             self.pipeline.fit_metadata["stale"] = "output_fn was changed after the fit"
         super().__setattr__(name, value)
 
@@ -99,7 +113,7 @@ class Wrapper(FittedModule):
         max_values: int = MAX_VALUES,
         progress: bool = True,
     ) -> _Self:
-        """Calibrate on rows that the model has never learnt from. The model is left as it was.
+        """Calibrate on samples that the model was not trained on. The model is left as it was.
 
         Args:
             loader: An iterable of batches: ``(*inputs, target, *extras)``, mappings or objects.
@@ -112,112 +126,258 @@ class Wrapper(FittedModule):
                 uniform sample of the rows, and a second pass scores the others.
             progress: Show a progress bar, and say what was taken as input and as target.
         """
-        options = FitOptions(learn_share, max_values)
-        check_loaders(self.pipeline, loader, head_loader, options)
-        submodule = self.pipeline.fit_metadata.get("submodule")
-        submodule = submodule or sole_predictor(self.model, self.output_fn)
-        network = Network(self.model, self.output_fn, submodule=submodule)
-        reader = Reader(network, batch_fn, progress, self.pipeline)
 
         def report(batch: Batch) -> None:
             if progress or batch.unused_fields:
                 inform(f"{type(self).__name__} reads {batch.in_words()}.")
 
-        reader.report = report
-        clear_caches(self.model)
-        identifier = Identifier(self.model)
-        fit_pipeline(self.pipeline, reader.source(loader), reader.head_source(head_loader), options)
-        self._bind(identifier.identity())
-        self.inner = None
-        if reader.alignment is not None and reader.alignment.problem:
-            warn(reader.alignment.problem)
+        for warning in self._calibration.fit(
+            self._network(),
+            Runtime(device_of(self.model), progress),
+            loader,
+            head_loader,
+            batch_fn=batch_fn,
+            options=FitOptions(learn_share, max_values),
+            report=report,
+        ):
+            warn(warning)
         return self
-
-    def _bind(self, identity: Identity) -> None:
-        """Tie the fit to the model, which has this identity, and move it to the model's device."""
-        self._binding = Binding(self.pipeline, identity, self.model)
-        self.pipeline.to(device_of(self.model))
-
-    def _bound(self) -> Binding | None:
-        if self._binding is None and not torch.compiler.is_dynamo_compiling():
-            self._binding = Binding.inherited(self.pipeline)
-        return self._binding
 
     @property
     def stale(self) -> bool:
-        """Whether the model or a part is other than at the fit."""
-        binding = self._bound()
-        return bool(binding and (binding.parts_problem() or binding.model_difference(self.model)))
+        """Whether the model, the calibrator, the head or the rule has changed since the fit."""
+        try:
+            self._current().check(self.model, look=True)
+        except StaleCalibrationError:
+            return True
+        return False
 
-    def answer(
+    def _current(self) -> Calibration:
+        """Give the calibration, which parts that were fitted elsewhere may have brought along."""
+        calibration = self._calibration
+        if calibration.watch is None and not torch.compiler.is_dynamo_compiling():
+            calibration.inherit()
+        return calibration
+
+    def _network(self, modules: list[nn.Module] | None = None) -> Network:
+        return Network(self.model, self.output_fn, modules, self.pipeline.call.get("submodule"))
+
+    def _input_names(self) -> list[str]:
+        """Name the model's positional arguments, as far as Python can tell."""
+        return Inputs(self._network().signature()).positional
+
+    def _predict(
         self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any], options: dict[str, Any]
     ) -> Any:
-        """What a call gives, with the model's arguments and the rule's apart."""
+        """Give what a call gives, with the model's arguments and the rule's ``options`` apart."""
         raise NotImplementedError
 
-    def input_names(self) -> list[str]:
-        """The names of the model's positional arguments, as far as Python can tell."""
-        submodule = self.pipeline.fit_metadata.get("submodule")
-        return Inputs(Network(self.model, self.output_fn, None, submodule).signature()).positional
-
     def _run(self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any]) -> ModelOutput:
-        binding, model, pipeline = self._bound(), self.model, self.pipeline
-        if binding is not None:
-            binding.require(model, look=self.check_weights)
-        submodule = pipeline.fit_metadata.get("submodule")
-        if "decoder_inputs" in pipeline.fit_metadata:
-            places = self.input_names()[: len(inputs)] if inputs else []
+        """Check the calibration, and run the model as it was run during the fit."""
+        calibration, model, pipeline = self._current(), self.model, self.pipeline
+        calibration.check(model, look=self.check_weights)
+        if "decoder_inputs" in pipeline.call:
+            places = self._input_names()[: len(inputs)] if inputs else []
             require_decoder_inputs(
                 [*places, *(k for k, v in model_kwargs.items() if v is not None)]
             )
         if is_tracing():
-            return pipeline.run(
-                Network(model, self.output_fn, None, submodule), inputs, model_kwargs
-            )
+            return pipeline.run(self._network(), inputs, model_kwargs)
         # NumPy arrays are taken here as they are in batches.
         inputs = tuple(from_array(value, model) for value in inputs)
         model_kwargs = {key: from_array(value, model) for key, value in model_kwargs.items()}
-        if binding is None:
-            submodule = submodule or sole_predictor(model, self.output_fn)
-            return pipeline.run(
-                Network(model, self.output_fn, None, submodule), inputs, model_kwargs
-            )
-        signs = binding.watch.signs(model, checked=self.check_weights and not pipeline.adapts)
-        ran = pipeline.run(
-            Network(model, self.output_fn, signs.modules, submodule), inputs, model_kwargs
-        )
-        binding.warn_if_coarser(ran.output, signs.half_dtypes)
+        if calibration.watch is None:
+            return pipeline.run(self._network().with_callee(), inputs, model_kwargs)
+        signs = calibration.watch.signs(model, checked=self.check_weights and not pipeline.adapts)
+        ran = pipeline.run(self._network(signs.modules), inputs, model_kwargs)
+        rounded = calibration.record.get("rounded")
+        warn_if_coarser(pipeline.call, rounded, ran.output, signs.half_dtypes)
         return ran
 
+    @classmethod
+    def _from_record(
+        cls: type[_Self],
+        record: Record,
+        model: nn.Module,
+        given: dict[str, Any],
+        output_fn: OutputFn | None,
+        check_weights: bool,
+    ) -> _Self:
+        """Build the wrapper that a stored record describes. The model is not checked yet."""
+        if not cls._has_rule:
+            if any(part is not None for name, part in given.items() if name != "calibrator"):
+                inform(
+                    f"{cls.__name__} has no rule or head and no inverse_transform, so those have "
+                    "no effect. Leave them out."
+                )
+            given = {"calibrator": given["calibrator"]}
+        parts = rebuild_parts(record, **given, drift=None)
+        wrapper = cls(model, **parts, output_fn=output_fn, check_weights=check_weights)
+        wrapper._calibration.from_record(record)
+        return wrapper
+
+    def _difference(self) -> str | None:
+        watch = self._calibration.watch
+        return None if watch is None else watch.difference(self.model)
+
+    def _ready(self: _Self, remedy: str) -> _Self:
+        """Refuse a model that a loaded calibration is not for, and else get ready to serve."""
+        if difference := self._difference():
+            raise StaleCalibrationError(
+                f"The model's {difference} are not those that this calibration was made with. "
+                f"{remedy} If the weights have changed, calibrate again."
+            )
+        self.pipeline.to(device_of(self.model))
+        return self.eval()
+
+    @classmethod
+    def from_checkpoint(
+        cls: type[_Self],
+        path: str | os.PathLike[str],
+        model: nn.Module,
+        *,
+        name: str | None = None,
+        rule: Rule | None = None,
+        calibrator: Calibrator | None = None,
+        head: QuantileHead | None = None,
+        output_fn: OutputFn | None = None,
+        weights_only: bool = True,
+        check_weights: bool = True,
+        inverse_transform: Callable[..., Any] | None = None,
+    ) -> _Self:
+        """Rebuild the predictor from a Lightning checkpoint, with no Trainer and no data.
+
+        Args:
+            path: A checkpoint of a run with the callback: a file, a folder of shards, or a URL.
+            model: A module of the trained class. The checkpoint's weights are loaded into it. Where
+                that only hands its inputs on to one submodule, a network like that one will do.
+            name: Which callback's calibration, if there were several.
+            rule: Only if it holds code of your own, such as a loss: a fresh one like the saved.
+            calibrator: Likewise.
+            head: Likewise.
+            output_fn: Needed if the callback had one.
+            weights_only: Passed to ``torch.load``. False runs code from the file.
+            check_weights: As for the wrapper. The weights are checked once here in any case.
+            inverse_transform: Needed if the callback had a function of your own.
+        """
+        checkpoint = read_checkpoint(path, weights_only)
+        record = pick_record(checkpoint, name, cls._has_rule)
+        given = dict(zip(_PARTS, (rule, calibrator, head, inverse_transform), strict=True))
+        wrapper = cls._from_record(record, model, given, output_fn, check_weights)
+        inner = record.get("inner", {}).get("name")
+        if weights := inner and inner_weights(checkpoint.get("state_dict", {}), inner, model):
+            checkpoint = {"state_dict": weights}
+            wrapper._calibration.narrow_to_inner()
+        with_hook = record.get("run", {}).get("load_hook", False)
+        restore_model(model, checkpoint, lambda: not wrapper._difference(), with_hook)
+        return wrapper._ready(
+            "Pass the trained class in float32 (cast the wrapper afterwards), and with the base "
+            "model's weights where the file holds only some."
+        )
+
+    def save_calibration(self, path: str | os.PathLike[str]) -> None:
+        """Write the fit and a fingerprint of the weights, but not the weights, to a small file.
+
+        Args:
+            path: A file such as "calibration.pt", or a folder, which gets a file of that name and
+                is made if need be. Either may be a URL.
+        """
+        calibration, parts = self._current(), self.pipeline.parts()
+        if calibration.watch is None and any(part.learns and not part.fitted for part in parts):
+            raise NotFittedError(f"This {type(self).__name__} is not fitted. Call fit first.")
+        write_record(path, calibration.to_file_record(self.model))
+
+    @classmethod
+    def load_calibration(
+        cls: type[_Self],
+        path: str | os.PathLike[str],
+        model: nn.Module,
+        *,
+        rule: Rule | None = None,
+        calibrator: Calibrator | None = None,
+        head: QuantileHead | None = None,
+        output_fn: OutputFn | None = None,
+        check_weights: bool = True,
+        inverse_transform: Callable[..., Any] | None = None,
+    ) -> _Self:
+        """Rebuild the predictor around a model that already has the calibrated weights.
+
+        ``path`` is what :meth:`save_calibration` was given; the rest is as for
+        :meth:`from_checkpoint`. Other weights raise ``StaleCalibrationError``.
+        """
+        record = read_record(path)
+        if has_rule(record) != cls._has_rule:
+            other = "CalibratedModel" if cls._has_rule else "ConformalModel"
+            raise ValueError(
+                f"{os.fspath(path)} was saved by a {other}; use {other}.load_calibration."
+            )
+        given = dict(zip(_PARTS, (rule, calibrator, head, inverse_transform), strict=True))
+        wrapper = cls._from_record(record, model, given, output_fn, check_weights)
+        if "inner" in record and wrapper._difference():
+            wrapper._calibration.narrow_to_inner()
+        return wrapper._ready(
+            "Load the weights that were saved with it, in their dtype and under their names, "
+            "before this call."
+        )
+
+    def to_onnx(
+        self, path: str | os.PathLike[str], /, *example_inputs: Any, **keywords: Any
+    ) -> None:
+        """Export to ONNX, with a dynamic batch, and ``class_names`` and ``alpha`` as JSON metadata.
+
+        The outputs are named as the answer's keys, and the inputs as the model's arguments. With
+        ``class_axis=-1`` the length is dynamic too. It needs the ``onnx`` extra.
+
+        Args:
+            path: A file or a URL.
+            example_inputs: As for a call.
+            keywords: Likewise. Tensors, such as ``u`` and ``groups``, become inputs; other values,
+                such as ``alpha``, are fixed.
+        """
+        rule, alpha = self.pipeline.rule, None
+        if rule is not None:
+            alpha = rule.alpha
+            own = "alpha" not in self.pipeline.call.get("model_arguments", {})
+            if own and keywords.get("alpha") is not None:
+                alpha = keywords["alpha"] = check_rate(keywords["alpha"], "alpha")
+        metadata = {"class_names": self.class_names, "alpha": alpha}
+        tokens = self.pipeline.class_axis == -1
+        write_onnx(self, path, (example_inputs, keywords), self._input_names(), metadata, tokens)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Wrapper":
-        binding, dtypes = None if self.stale else self._bound(), _dtypes(self.model)
+        current, dtypes = self._current().watch and not self.stale, _dtypes(self.model)
         super()._apply(fn, recurse)
         if device_of(self.model) == torch.device("meta"):
-            self._binding = None
+            self._calibration.clear()
             for part in self.pipeline.parts():
                 part.fitted_for = None
-        elif binding is not None:
+        elif current:
             rounding = (_dtypes(self.model) - dtypes) & set(HALF)
-            self._binding = binding.after_conversion(self.model, rounding)
+            self._calibration.follow_conversion(self.model, rounding)
         return self
 
     def _saved_metadata(self) -> dict[str, Any]:
-        binding = self._bound()
-        return {"weights": None} if binding is None else binding.saved()
+        return self._current().saved_identity()
+
+    def __getstate__(self) -> dict[str, Any]:
+        inner = self._calibration.record.get("inner", {}).get("name")
+        return {**super().__getstate__(), "inner": inner}
 
     def _check_loaded(
         self, shapes: dict[str, list[int]], state: Mapping[str, Tensor], prefix: str
     ) -> None:
-        """A state may hold the pipeline or the model alone; the binding then notices."""
+        """A state may hold the pipeline or the model alone; the calibration then notices."""
 
     def _loaded(self, *, unpickled: bool) -> None:
-        identity, self.fit_metadata = self.fit_metadata, {}
-        if identity:  # else a partial load brought no header, and the old binding goes on
-            self._binding = identity["weights"] and Binding(self.pipeline, identity)
+        saved, self.fit_metadata = self.fit_metadata, {}
+        if saved:  # else a partial load brought no header, and the old calibration goes on
+            inner = vars(self).pop("inner", None)
+            # A new object, so that a load which fails later on can put the old one back.
+            self._calibration = Calibration(self.pipeline)
+            self._calibration.bind_saved(saved | ({"inner": {"name": inner}} if inner else {}))
         if not unpickled:
             self.pipeline.to(device_of(self.model))
-            if self._binding is not None:  # hashes now, and not at the first prediction
-                self._binding.model_difference(self.model)
+            self._difference()  # hashes now, and not at the first prediction
 
 
 def _dtypes(model: nn.Module) -> set[torch.dtype]:

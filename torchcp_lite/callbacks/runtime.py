@@ -1,27 +1,71 @@
-"""Working together across a Trainer's processes, without ever leaving one waiting."""
+"""How a Trainer runs a model: its strategy, its precision plugin and the batch-transfer hooks."""
 
 import os
 import tempfile
-import traceback
 import uuid
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from lightning.pytorch import Trainer
 
-from .._engine.records import Record
-from .lightning_private import ends_with_the_call, lineage
+from .._engine.batches import moved
+from .._engine.records import Record, RunRecord
+from .._engine.runtime import Runtime
+from .lightning_private import before_batch_transfer, ends_with_the_call, lineage
 
-_Result = TypeVar("_Result")
 
+class TrainerRuntime(Runtime):
+    """Runs a LightningModule outside the Trainer's loops, as those loops would."""
 
-def divides_the_model(trainer: Trainer) -> bool:
-    """Whether each rank holds a part of the weights, so that all must run the model together."""
-    return "ModelParallelStrategy" in lineage(trainer.strategy)
+    def __init__(self, trainer: Trainer, sharded: bool | None = None) -> None:
+        bar = trainer.progress_bar_callback
+        shown = bar is not None and trainer.is_global_zero and getattr(bar, "is_enabled", True)
+        super().__init__(
+            device=trainer.strategy.root_device,
+            progress=shown,
+            rank=trainer.global_rank,
+            world_size=trainer.world_size,
+            divides_model="ModelParallelStrategy" in lineage(trainer.strategy),
+            sharded=sharded,
+        )
+        self.trainer, self.module = trainer, trainer.lightning_module
+
+    def transfer(self, batch: Any, loader_index: int) -> Any:
+        batch = before_batch_transfer(self.module, batch, loader_index)
+        return self.trainer.strategy.batch_to_device(batch, dataloader_idx=loader_index)
+
+    def cast(self, inputs: Any) -> Any:
+        # The Trainer casts the whole batch first, which would round regression targets.
+        return self.trainer.precision_plugin.convert_input(moved(inputs, None))
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        return self.trainer.precision_plugin.forward_context()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Also put the module on its device, and set a stage at which hooks do not augment."""
+        stage, device = self.trainer.state.stage, self.module.device
+        if self.trainer.training:
+            self.trainer.validating = True
+        try:
+            with super().evaluating():
+                self.module.to(self.device)
+                yield
+        finally:
+            self.trainer.state.stage = stage
+            with super().evaluating():
+                self.module.to(device)
+
+    def settings(self) -> RunRecord:
+        return {
+            "precision": str(self.trainer.precision),
+            "fast_dev_run": int(getattr(self.trainer, "fast_dev_run", 0)),
+            "load_hook": True,
+        }
 
 
 def check_strategy(trainer: Trainer) -> None:
@@ -29,7 +73,9 @@ def check_strategy(trainer: Trainer) -> None:
     kinds, name = lineage(trainer.strategy), type(trainer.strategy).__name__
     if kinds & {"SingleDeviceStrategy", "DDPStrategy"} and "DeepSpeedStrategy" not in kinds:
         return
-    mesh = getattr(trainer.strategy, "device_mesh", None) if divides_the_model(trainer) else None
+    mesh = (
+        getattr(trainer.strategy, "device_mesh", None) if "ModelParallelStrategy" in kinds else None
+    )
     if mesh is not None:
         if (size := mesh["tensor_parallel"].size()) == 1:
             return
@@ -43,53 +89,6 @@ def check_strategy(trainer: Trainer) -> None:
         "    trainer.test(model, datamodule=data)\n"
         '    trainer.save_checkpoint("calibrated.ckpt")'
     )
-
-
-def all_gather(trainer: Trainer, work: Callable[[], _Result]) -> list[_Result]:
-    """What ``work`` gives on each rank. If it fails on any, it fails on all."""
-    if trainer.world_size == 1:
-        return [work()]
-    result, failure, report = None, None, None
-    try:
-        result = work()
-    except Exception as error:
-        failure, report = error, traceback.format_exc()
-    gathered: list[Any] = [None] * trainer.world_size
-    with torch.inference_mode(False):
-        dist.all_gather_object(gathered, (result, report))
-    if failure is not None:
-        raise failure
-    for rank, (_, report) in enumerate(gathered):
-        if report is not None:
-            raise RuntimeError(f"Calibration failed on rank {rank}:\n{report}")
-    return [result for result, _ in gathered]
-
-
-def on_rank_zero(trainer: Trainer, work: Callable[[], _Result]) -> _Result:
-    """What ``work`` gives on rank 0, on every rank."""
-    results = all_gather(trainer, lambda: work() if trainer.is_global_zero else None)
-    return cast("_Result", results[0])
-
-
-def on_each_rank(trainer: Trainer, work: Callable[[], _Result]) -> _Result:
-    """What ``work`` gives on this rank, once it has succeeded on all."""
-    own: list[_Result] = []
-    all_gather(trainer, lambda: own.append(work()))
-    return own[0]
-
-
-def with_the_weights(trainer: Trainer, work: Callable[[], _Result]) -> _Result:
-    """What ``work`` gives where the weights are: on rank 0, or on each rank if all hold a part."""
-    return (on_each_rank if divides_the_model(trainer) else on_rank_zero)(trainer, work)
-
-
-def broadcast(trainer: Trainer, value: _Result, source: int = 0) -> _Result:
-    """One rank's ``value`` on all. Unlike gathering, it takes no room for each rank."""
-    box = [value]
-    if trainer.world_size > 1:
-        with torch.inference_mode(False):
-            dist.broadcast_object_list(box, source)
-    return box[0]
 
 
 class Handoff:
@@ -120,7 +119,7 @@ class Handoff:
         return None if status is None else (status.st_ino, status.st_mtime_ns)
 
     def receive(self) -> Record | None:
-        """The record that was left since the last look, if any."""
+        """Give the record that was left since the last look, if any."""
         stamp = self._stamp()
         if stamp in (None, self._taken):
             return None

@@ -1,11 +1,12 @@
-"""Standing in for ``predict_step`` during ``trainer.predict``, where the user has none."""
+"""Standing in for the module's own step methods for a while, and leaving no trace."""
 
 import inspect
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from lightning.pytorch import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 
 from .._core.modules import restore
 from .._engine.batches import Batch
@@ -13,7 +14,34 @@ from .._engine.tokens import DecoderInputs
 from .._engine.unpacking import Unpacker
 from ..wrappers.wrapper import Wrapper
 
+STEPS = ("training_step", "validation_step", "test_step")
 Predict = Callable[[Any], Any]
+
+
+class NextStep:
+    """Takes the place of a step method for one call, which it runs within some contexts."""
+
+    def __init__(
+        self, module: nn.Module, name: str, contexts: list[AbstractContextManager[Any]]
+    ) -> None:
+        self._module, self._name, self._contexts = module, name, contexts
+        self._step, self._shadowed = getattr(module, name), vars(module).get(name)
+        self.__wrapped__ = getattr(self._step, "__wrapped__", self._step)  # for its signature
+        vars(module)[name] = self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        restore(self._module, self._name, self._shadowed)
+        with ExitStack() as stack:
+            for context in self._contexts:
+                stack.enter_context(context)
+            return self._step(*args, **kwargs)
+
+    @classmethod
+    def withdraw(cls, module: nn.Module) -> None:
+        """Take back any that was never called."""
+        for name in STEPS:
+            while isinstance(waiting := vars(module).get(name), cls):
+                restore(module, name, waiting._shadowed)
 
 
 class PredictStep:
@@ -45,15 +73,15 @@ class PredictStep:
 
 
 def predict(wrapper: Wrapper, unpack: Unpacker, decoder: DecoderInputs, raw: Any) -> Any:
-    """The wrapper's answer for a batch, with or without labels."""
+    """Give the wrapper's result for a batch, with or without labels."""
     answers: dict[int, Any] = {}
 
     def trial(batch: Batch) -> Tensor:
         options = wrapper.pipeline.rule_options(batch.groups, batch.weights)
         call = batch
-        if "decoder_inputs" in wrapper.pipeline.fit_metadata:
+        if "decoder_inputs" in wrapper.pipeline.call:
             call = decoder.completed(batch)
-        answer = answers[id(batch)] = wrapper.answer(call.args, call.kwargs, options)
+        answer = answers[id(batch)] = wrapper._predict(call.args, call.kwargs, options)
         output: Tensor = answer if isinstance(answer, Tensor) else next(iter(answer.values()))
         return output
 

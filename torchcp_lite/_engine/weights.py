@@ -7,60 +7,53 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning.pytorch import Trainer
 from torch import Tensor, nn
 
-from .._core.errors import warn
 from .._core.fsdp import is_shard, reshard
 from .._core.torch_private import plain_name
-from .._engine.checkpoints import load_weights
-from .._engine.fingerprint import digest, weights_of
-from .processes import broadcast, divides_the_model, on_each_rank, on_rank_zero
+from .checkpoints import load_weights
+from .fingerprint import digest, weights_of
+from .runtime import Runtime
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:
-    """The parameters and saved buffers, by their plain keys in a state dict."""
+    """Give the parameters and saved buffers, by their plain keys in a state dict."""
     reshard(module)
     named = weights_of(module, remove_duplicate=False)
     return {name.removeprefix("model."): tensor for name, tensor in named.items()}
 
 
 def buffers_of(module: nn.Module) -> dict[str, Tensor]:
-    """The saved buffers among those."""
+    """Give the saved buffers among those."""
     return {k: v for k, v in tensors_of(module).items() if not isinstance(v, nn.Parameter)}
 
 
 def on_host(state: Mapping[str, Any]) -> dict[str, Any]:
-    """A copy that takes no room on the device."""
+    """Copy a state dict to the CPU, where it takes no memory on the device."""
     return {
         key: value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.copy(value)
         for key, value in state.items()
     }
 
 
-def holds_weights(trainer: Trainer) -> bool:
-    """Whether this rank reads checkpoints and keeps copies; the others are sent what they need."""
-    return trainer.is_global_zero or divides_the_model(trainer)
-
-
-def share_buffers(trainer: Trainer, module: nn.Module) -> None:
+def share_buffers(runtime: Runtime, module: nn.Module) -> None:
     """Give every rank the BatchNorm statistics of rank 0, which are the ones that get saved."""
-    if trainer.world_size > 1:
-        _share(trainer, {k: v for k, v in buffers_of(module).items() if not is_shard(v)})
+    if runtime.world_size > 1:
+        _share(runtime, {k: v for k, v in buffers_of(module).items() if not is_shard(v)})
 
 
-def _share(trainer: Trainer, tensors: dict[str, Tensor]) -> None:
+def _share(runtime: Runtime, tensors: dict[str, Tensor]) -> None:
     """Broadcast rank 0's, one at a time, so that no rank needs room for a second model."""
     dense = {k: v for k, v in tensors.items() if v.layout == torch.strided and not v.is_quantized}
-    shapes = on_rank_zero(trainer, lambda: {k: (v.shape, v.dtype) for k, v in dense.items()})
+    shapes = runtime.on_rank_zero(lambda: {k: (v.shape, v.dtype) for k, v in dense.items()})
     for name, (shape, dtype) in shapes.items():
         with torch.inference_mode(False):
-            sent = torch.empty(shape, dtype=dtype, device=trainer.strategy.root_device)
-            if trainer.is_global_zero:
+            sent = torch.empty(shape, dtype=dtype, device=runtime.device)
+            if runtime.rank == 0:
                 sent.copy_(dense[name].detach())
             if sent.numel():  # as bytes, since backends lack some dtypes
                 dist.broadcast(sent.view(-1).view(torch.uint8), 0)
-        if not trainer.is_global_zero and name in dense:
+        if runtime.rank != 0 and name in dense:
             overwrite(dense[name], sent)
 
 
@@ -74,18 +67,18 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
             tensor.copy_(values)
 
 
-def share_weights(trainer: Trainer, module: nn.Module) -> None:
+def share_weights(runtime: Runtime, module: nn.Module) -> None:
     """Give every rank all of rank 0's state."""
-    if trainer.world_size == 1 or divides_the_model(trainer):
+    if runtime.world_size == 1 or runtime.divides_model:
         return
-    _share(trainer, tensors := tensors_of(module))
+    _share(runtime, tensors := tensors_of(module))
     state = module.state_dict()
     rest = {
         k: v for k, v in state.items() if plain_name(k) not in tensors or v.layout != torch.strided
     }
-    rest = broadcast(trainer, on_host(rest))
-    sent = bool(rest) and not trainer.is_global_zero
-    on_each_rank(trainer, lambda: load_weights(module, {**state, **rest}) if sent else None)
+    rest = runtime.broadcast(on_host(rest))
+    sent = bool(rest) and runtime.rank != 0
+    runtime.on_each_rank(lambda: load_weights(module, {**state, **rest}) if sent else None)
 
 
 @contextmanager
@@ -103,16 +96,21 @@ def buffers_kept(module: nn.Module) -> Iterator[list[str]]:
         yield changed
     finally:
         for name, tensor in buffers_of(module).items():
-            if name in before and digest([("", tensor)]) != digest([("", before[name])]):
+            if name in before and not _same_values(tensor, before[name]):
                 changed.append(name)
                 overwrite(tensor, before[name])
 
 
-def warn_if_changing(trainer: Trainer, changed: list[str]) -> None:
-    """For what :func:`buffers_kept` found in a calibration."""
-    if changed and trainer.is_global_zero:
-        warn(
-            f"The model changes its own {changed[0]} when it runs in eval mode, so its calibration "
-            "is stale after one call. For quantisation-aware training, apply disable_observer "
-            "before training ends."
-        )
+def _same_values(now: Tensor, before: Tensor) -> bool:
+    now = now.cpu()
+    return torch.equal(now, before) or digest([("", now)]) == digest([("", before)])  # with NaN
+
+
+def changing_buffers(changed: list[str]) -> list[str]:
+    """Give the warning for what :func:`buffers_kept` found during a calibration, if anything."""
+    return [
+        f"The model changes its own {name} when it runs in eval mode, so its calibration is stale "
+        "after one call. For quantisation-aware training, apply disable_observer before training "
+        "ends."
+        for name in changed[:1]
+    ]

@@ -1,6 +1,7 @@
-"""What the callbacks do around the module's own steps: check against them, and measure."""
+"""What the callbacks do around validation and test steps: check against them, and log metrics."""
 
 import inspect
+import math
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from .._checks.loaders import share_rows
+from .._checks.step_outputs import StepOutputs
 from .._checks.steps import StepCheck, reading_difference
 from .._checks.tracer import Recording
 from .._core.errors import BadRowsError, warn
@@ -18,16 +20,16 @@ from .._core.rows import Rows
 from .._engine.batches import Batch, copied
 from .._engine.evaluation import Evaluation, Summary
 from .._engine.network import NoForwardError, has_forward
-from .._engine.sources import in_pieces
+from .._engine.reader import in_pieces
+from .._engine.sources import LoaderOutputs
 from .._engine.unpacking import NoTargetError, Unpacker
+from .._engine.validation import ValidationTally
+from .._engine.weights import buffers_kept
 from .base import PipelineCallback
-from .data import loaders_in
-from .interception import NextStep
+from .data import loaders_in, one_loader
 from .lightning_private import running_loaders
-from .observer import StepOutputs
-from .testing import log_test_figures, log_values, own_passes, suffix
-from .validation import ValidationTally
-from .weights import buffers_kept
+from .loggers import log_test_figures, log_values, suffix
+from .steps import NextStep
 
 _WARNED: "weakref.WeakSet[LightningModule]" = weakref.WeakSet()  # once, however many callbacks
 _UNLIKE_THE_STEP = (
@@ -55,7 +57,7 @@ class _Run:
     evaluation: Evaluation | None = None
 
 
-class ObservingCallback(PipelineCallback):
+class MeasuringCallback(PipelineCallback):
     """Adds the hooks around validation and test steps."""
 
     log_validation = False
@@ -70,9 +72,9 @@ class ObservingCallback(PipelineCallback):
         NextStep.withdraw(pl_module)
         self._run = _Run()
 
-    def _dry_run(self, trainer: Trainer, module: LightningModule) -> None:
+    def _try_first_batches(self, trainer: Trainer) -> None:
         with self._first_call():
-            super()._dry_run(trainer, module)
+            super()._try_first_batches(trainer)
 
     @contextmanager
     def _first_call(self) -> Iterator[None]:
@@ -93,25 +95,25 @@ class ObservingCallback(PipelineCallback):
         super().on_train_start(trainer, pl_module)
         self._run.check_due = True  # an untrained network may have hidden a difference
         if self._submodule is not None:
-            self._finish_setup(trainer, pl_module)
+            self._finish_setup(trainer)
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._run.awaits_step:
-            self._before_step(trainer, pl_module, "training_step", batch)
+            self._before_step(trainer, "training_step", batch, batch_idx)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         if self._run.awaits_step:
-            self._check_step(trainer, pl_module, "training_step", 0)
+            self._check_step(trainer, "training_step", 0)
             self._run.check_due = True
-            self._finish_setup(trainer, pl_module)
+            self._finish_setup(trainer)
 
-    def _finish_setup(self, trainer: Trainer, module: LightningModule) -> None:
+    def _finish_setup(self, trainer: Trainer) -> None:
         """Do what had to wait for a step, or raise if that showed no submodule that predicts."""
         if self._run.awaits_step:
             self._run.awaits_step = False
-            (self._ensure_calibrated if trainer.testing else super()._dry_run)(trainer, module)
+            (self._ensure_calibrated if trainer.testing else super()._try_first_batches)(trainer)
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._start_epoch(trainer, self.log_validation and not trainer.sanity_checking)
@@ -119,7 +121,7 @@ class ObservingCallback(PipelineCallback):
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._before_step(trainer, pl_module, "validation_step", batch)
+        self._before_step(trainer, "validation_step", batch, batch_idx)
 
     def on_validation_batch_end(
         self,
@@ -130,22 +132,22 @@ class ObservingCallback(PipelineCallback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        self._check_step(trainer, pl_module, "validation_step", dataloader_idx)
-        if (rows := self._rows_of_step(trainer, pl_module, dataloader_idx)) is not None:
+        self._check_step(trainer, "validation_step", dataloader_idx)
+        if (rows := self._rows_of_step(trainer, dataloader_idx)) is not None:
             self._run.tallies.setdefault(dataloader_idx, self._new_tally()).extend(in_pieces(rows))
 
     def _new_tally(self) -> ValidationTally:
-        return ValidationTally(self._keeper.pipeline, self._options)
+        return ValidationTally(self._calibration.pipeline, self._options)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if not self.log_validation or trainer.sanity_checking:
             return
         parts = {index: [tally] for index, tally in self._run.tallies.items()}
         if not self._run.collecting:
-            with buffers_kept(pl_module), self._reading(trainer, pl_module) as reader:
-                for index, source in enumerate(own_passes(reader)):
+            with buffers_kept(pl_module), self._own_passes(trainer) as sources:
+                for index, source in enumerate(sources):
                     tally = self._new_tally()
-                    parts[index] = source.read(tally.pipeline, "Measuring", tally.extend)
+                    parts[index] = source.read("Measuring", tally.extend)
         for index, tallies in parts.items():
             log_values(
                 pl_module, self.name, self._new_tally().values(tallies), suffix(trainer, index)
@@ -154,15 +156,15 @@ class ObservingCallback(PipelineCallback):
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
         with self._first_call():
-            self._ensure_calibrated(trainer, pl_module)
+            self._ensure_calibrated(trainer)
         self._start_epoch(trainer, True)
 
     def on_test_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._run.collecting and self._run.check_due and not self._run.awaits_step:
-            self._follow_weights(trainer, pl_module)
-        self._before_step(trainer, pl_module, "test_step", batch)
+            self._follow_weights(trainer)
+        self._before_step(trainer, "test_step", batch, batch_idx)
 
     def on_test_batch_end(
         self,
@@ -174,25 +176,25 @@ class ObservingCallback(PipelineCallback):
         dataloader_idx: int = 0,
     ) -> None:
         run = self._run
-        self._check_step(trainer, pl_module, "test_step", dataloader_idx)
+        self._check_step(trainer, "test_step", dataloader_idx)
         if trainer.world_size == 1:  # else the ranks may not all get here
-            self._finish_setup(trainer, pl_module)
-        if (rows := self._rows_of_step(trainer, pl_module, dataloader_idx)) is not None:
-            run.evaluation = run.evaluation or Evaluation(self._keeper.pipeline)
+            self._finish_setup(trainer)
+        if (rows := self._rows_of_step(trainer, dataloader_idx)) is not None:
+            run.evaluation = run.evaluation or Evaluation(self._calibration.pipeline)
             summary = run.evaluation.summarise(in_pieces(rows))
             run.tallies.setdefault(dataloader_idx, Summary()).add(summary)
 
     def on_test_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._finish_setup(trainer, pl_module)
-        run, recalibrated = self._run, self._follow_weights(trainer, pl_module)
+        self._finish_setup(trainer)
+        run, recalibrated = self._run, self._follow_weights(trainer)
         tested = loaders_in(trainer.test_dataloaders)
         if self._rows and any(share_rows(self._rows.loader, loader) for loader in tested):
             warn("The test rows are also calibration rows, so the test metrics are optimistic.")
-        evaluation = Evaluation(self._keeper.pipeline)
+        evaluation = Evaluation(self._calibration.pipeline)
         summaries = [run.tallies.get(i, Summary()) for i in range(len(running_loaders(trainer)))]
         if recalibrated or not run.collecting:
-            with self._reading(trainer, pl_module) as reader:
-                summaries = [evaluation.over(source) for source in own_passes(reader)]
+            with self._own_passes(trainer) as sources:
+                summaries = [evaluation.over(source) for source in sources]
         for index, summary in enumerate(summaries):
             if not summary.sums:
                 warn(f"Test loader {index} gave no labelled rows, so {self.name!r} logs nothing.")
@@ -202,15 +204,31 @@ class ObservingCallback(PipelineCallback):
                 tag = f"{self.name}/{{}}{suffix(trainer, index)}"
                 log_test_figures(trainer, evaluation, summary, tag, self.class_names)
 
+    @contextmanager
+    def _own_passes(self, trainer: Trainer) -> Iterator[list[LoaderOutputs]]:
+        """Give the outputs for each loader of the running loop, within the Trainer's limit."""
+        reader, sources = self._reader(trainer), []
+        limit = trainer.limit_test_batches if trainer.testing else trainer.limit_val_batches
+        own = trainer.num_test_batches if trainer.testing else trainer.num_val_batches
+        lengths = reader.runtime.broadcast(own)
+        name = f"The {'test' if trainer.testing else 'validation'} loader"
+        for index, (loader, count) in enumerate(
+            zip(running_loaders(trainer), lengths, strict=True)
+        ):
+            limited = (isinstance(limit, int) or limit < 1) and math.isfinite(count)
+            most = int(count) * trainer.world_size if limited else None
+            sources.append(LoaderOutputs(reader, one_loader(loader, name), most, index, False))
+        with reader.runtime.evaluating():
+            yield sources
+
     def _start_epoch(self, trainer: Trainer, measuring: bool) -> None:
         # Several processes repeat rows to even out the ranks, so they make a pass of their own.
         self._run.collecting = measuring and trainer.world_size == 1
         self._run.counts, self._run.tallies = Counter(), {}
 
-    def _before_step(
-        self, trainer: Trainer, module: LightningModule, step: str, batch: Any
-    ) -> None:
-        run = self._run
+    def _before_step(self, trainer: Trainer, step: str, batch: Any, batch_idx: int) -> None:
+        """Copy the batch, and get ready to record the step or to catch its output."""
+        run, module = self._run, trainer.lightning_module
         if "dataloader_iter" in inspect.signature(getattr(module, step)).parameters:
             run.collecting = run.check_due = False  # the step fetches its own batches
         if not (run.check_due or run.collecting):
@@ -221,26 +239,29 @@ class ObservingCallback(PipelineCallback):
             run.collecting = run.check_due = False
             return
         contexts = []
-        with suppress(NoForwardError):  # then this step is to show which submodule predicts
-            contexts = self._step_outputs(trainer, module).contexts()
+        if run.collecting and not run.awaits_step:
+            with suppress(NoForwardError):  # then this step is to show which submodule predicts
+                contexts = self._step_outputs(trainer).contexts(first=batch_idx == 0)
         if run.check_due:
             run.recording = Recording(module, batch)
             contexts = [*contexts, run.recording.running()]
         if contexts:
             NextStep(module, step, contexts)
 
-    def _step_outputs(self, trainer: Trainer, module: LightningModule) -> StepOutputs:
-        self._run.outputs = self._run.outputs or StepOutputs(self._reader(trainer, module))
+    def _step_outputs(self, trainer: Trainer) -> StepOutputs:
+        if self._run.outputs is None:
+            in_training = trainer.state.fn == "fit"
+            self._run.outputs = StepOutputs(self._reader(trainer), in_training=in_training)
         return self._run.outputs
 
-    def _rows_of_step(self, trainer: Trainer, module: LightningModule, loader: int) -> Rows | None:
+    def _rows_of_step(self, trainer: Trainer, loader: int) -> Rows | None:
         run = self._run
         raw, rows, run.raw, run.checked_rows = run.raw, run.checked_rows, None, None
         if not run.collecting:
             return None
         if rows is None:
             try:
-                rows = self._step_outputs(trainer, module).rows(raw, run.counts[loader])[1]
+                rows = self._step_outputs(trainer).rows(raw, run.counts[loader])[1]
             except NoTargetError:
                 return None
         if str(trainer.precision).endswith("16-true"):
@@ -250,11 +271,10 @@ class ObservingCallback(PipelineCallback):
         run.counts[loader] += len(rows)
         return rows if run.collecting and len(rows) else None
 
-    def _check_step(
-        self, trainer: Trainer, module: LightningModule, step: str, loader: int
-    ) -> None:
+    def _check_step(self, trainer: Trainer, step: str, loader: int) -> None:
         """Compare the recorded step, if there is one, with our own call."""
         run, recording, self._run.recording = self._run, self._run.recording, None
+        module = trainer.lightning_module
         if recording is None:
             return
         run.check_due = False
@@ -264,9 +284,9 @@ class ObservingCallback(PipelineCallback):
             return
         with ExitStack() as stack:
             try:
-                outputs = self._step_outputs(trainer, module)
-                stack.enter_context(outputs.reader.running())
-                batch, run.checked_rows = outputs.rows(run.raw, run.counts[loader], recording)
+                outputs = self._step_outputs(trainer)
+                stack.enter_context(outputs.reader.lockstep.together())
+                batch, run.checked_rows = outputs.rows(run.raw, run.counts[loader])
             except Exception:  # fitting reports a real fault; a check must not stop the run
                 return
             self._compare(trainer, recording, step, batch)
@@ -277,7 +297,7 @@ class ObservingCallback(PipelineCallback):
         assert run.checked_rows is not None
         if self.output_fn is not None or module in _WARNED:
             return
-        check = StepCheck(recording, run.raw, batch, self._keeper.pipeline)
+        check = StepCheck(recording, run.raw, batch, self._calibration.pipeline)
         agrees = check.agrees_with(run.checked_rows.output) or outputs.is_random(run.raw)
         reading = reading_difference(recording, batch, agrees) if self.batch_fn is None else None
         if agrees and reading is None:
@@ -296,7 +316,7 @@ class ObservingCallback(PipelineCallback):
             batch = Unpacker(None, self.batch_fn).readings(self._run.raw, labelled=True)[0][0]
         except ValueError:
             return
-        check = StepCheck(recording, self._run.raw, batch, self._keeper.pipeline)
+        check = StepCheck(recording, self._run.raw, batch, self._calibration.pipeline)
         self._submodule = check.sole_submodule()
         if self._submodule is None and self._run.awaits_step and (advice := check.advice(step)):
             raise ValueError(f"{type(module).__name__} has no forward, and {advice}")

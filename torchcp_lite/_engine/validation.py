@@ -8,12 +8,13 @@ import torch
 
 from .._core.errors import CalibrationWarning, warn
 from .._core.rows import Rows
-from .._engine.evaluation import Evaluation, Summary
-from .._engine.fitting import FitOptions, fit_pipeline
-from .._engine.pipeline import Pipeline
-from .._engine.reservoir import Reservoir
-from .._engine.sources import HeldOutputs
 from ..metrics.measures import output_measures
+from .calibration import Calibration
+from .evaluation import Evaluation, Summary
+from .fitting import FitOptions
+from .pipeline import Pipeline
+from .reservoir import Reservoir
+from .sources import HeldOutputs
 
 _OF_OUTPUTS, _OF_REGIONS = ("ece", "brier", "log_loss"), ("set_size", "interval_width")
 
@@ -65,13 +66,13 @@ class ValidationTally:
 
     def _region_sizes(self, rows: Rows) -> dict[str, float]:
         """Fit a copy of the pipeline on these rows, and measure its regions on them."""
-        trial = self.pipeline.copy()
+        trial = Calibration(self.pipeline.copy())
         try:
             with warnings.catch_warnings(), torch.inference_mode(False):
                 warnings.simplefilter("ignore", CalibrationWarning)  # about a fit that is not kept
                 source = HeldOutputs(rows.map(torch.clone))
-                fit_pipeline(trial, source, None, self.options, trained=False)
-                evaluation = Evaluation(trial, _OF_REGIONS)
+                trial.fit_outputs(source.rows, self.options, trained=False)
+                evaluation = Evaluation(trial.pipeline, _OF_REGIONS)
                 return evaluation.values(evaluation.over(source))
         except ValueError as error:
             warn(f"The validation rows give no size of regions, so it is logged as NaN: {error}")

@@ -5,15 +5,14 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from lightning.pytorch import LightningModule, Trainer
 from torch import Tensor, nn
 
 from .._core import torch_private as private
 from .._core.fsdp import is_shard, reshard
 from .._core.modules import clear_caches
-from .._engine.checkpoints import edited_by_hook, load_weights, names_in, overrides
-from .processes import broadcast, divides_the_model, on_each_rank, with_the_weights
-from .weights import buffers_of, holds_weights, on_host, overwrite, share_weights, tensors_of
+from .checkpoints import edited_by_hook, load_weights, names_in, overrides
+from .runtime import Runtime
+from .weights import buffers_of, on_host, overwrite, share_weights, tensors_of
 
 
 def _sample(tensor: Any) -> list[Any]:
@@ -22,10 +21,10 @@ def _sample(tensor: Any) -> list[Any]:
 
 
 class Baseline:
-    """What a checkpoint may leave to the base model: as it was before training."""
+    """The module before training, which stands in for what a checkpoint leaves out."""
 
-    def __init__(self, trainer: Trainer, module: nn.Module) -> None:
-        tensors = tensors_of(module) if holds_weights(trainer) else {}
+    def __init__(self, runtime: Runtime, module: nn.Module) -> None:
+        tensors = tensors_of(module) if runtime.holds_weights else {}
         learning = {name for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
         self.buffers = on_host({k: v for k, v in tensors.items() if k not in learning})
         self._samples = {name: _sample(tensors[name]) for name in learning}
@@ -38,7 +37,7 @@ class Baseline:
 class _Attributes:
     """All that ``on_load_checkpoint`` may change beside the weights."""
 
-    def __init__(self, trainer: Trainer, module: LightningModule) -> None:
+    def __init__(self, module: Any) -> None:
         self._module = module
         kinds = (vars, private.children, private.parameters, private.buffers)
         tables = [kind(part) for part in module.modules() for kind in kinds]
@@ -46,8 +45,8 @@ class _Attributes:
         self._learning = [(p, p.requires_grad) for p in module.parameters()]
         # What the hook changes within an object, such as an average, only the hook can put back.
         self._checkpoint: dict[str, Any] = {
-            "epoch": trainer.current_epoch,
-            "global_step": trainer.global_step,
+            "epoch": module.current_epoch,
+            "global_step": module.global_step,
             "hyper_parameters": dict(module.hparams),
             "state_dict": module.state_dict(),
             "optimizer_states": [],
@@ -78,42 +77,42 @@ class _Attributes:
 
 
 class WeightSwap:
-    """Every rank calls each method."""
+    """Puts checkpoints' weights into a module, one after another. Every rank calls each method."""
 
-    def __init__(self, trainer: Trainer, module: LightningModule, baseline: Baseline) -> None:
-        self._trainer, self._module, self._baseline = trainer, module, baseline
+    def __init__(self, runtime: Runtime, module: nn.Module, baseline: Baseline) -> None:
+        self._runtime, self._module, self._baseline = runtime, module, baseline
         self._trained: dict[str, Any] = {}
         self._trained_buffers: dict[str, Tensor] = {}
         self._attributes: _Attributes | None = None
         #: Whether files may differ in more than their weights.
         self.has_hook = overrides(module, "on_load_checkpoint")
-        on_each_rank(trainer, self._keep_trained)
+        runtime.on_each_rank(self._keep_trained)
 
     def _keep_trained(self) -> None:
         reshard(module := self._module)
-        if holds_weights(self._trainer):
+        if self._runtime.holds_weights:
             self._trained = on_host(module.state_dict())
             self._trained_buffers = on_host(buffers_of(module))
         if self.has_hook:
-            self._attributes = _Attributes(self._trainer, module)
+            self._attributes = _Attributes(module)
 
     def load(self, read: Callable[[], Mapping[str, Any]]) -> list[str]:
-        """As onto a new base model. Gives the names of trained parameters that the file lacks."""
-        trainer, module, tensors = self._trainer, self._module, tensors_of(self._module)
+        """Load as onto a new base model, and name the trained parameters that the file lacks."""
+        runtime, module, tensors = self._runtime, self._module, tensors_of(self._module)
 
         def start() -> Mapping[str, Any]:
             for name, initial in self._baseline.buffers.items():
                 if name in tensors and tensors[name].shape == initial.shape:
                     overwrite(tensors[name], initial)
-            return read() if holds_weights(trainer) else {}
+            return read() if runtime.holds_weights else {}
 
-        checkpoint = on_each_rank(trainer, start)
+        checkpoint = runtime.on_each_rank(start)
         writes = {name: private.version(t) for name, t in tensors.items() if not t.is_inference()}
         weights = checkpoint.get("state_dict", {})
         if self._attributes is not None:
             checkpoint = self._on_all_ranks(checkpoint)
             self._attributes.complete_from(checkpoint)
-            weights = on_each_rank(trainer, lambda: edited_by_hook(module, checkpoint))
+            weights = runtime.on_each_rank(lambda: edited_by_hook(module, checkpoint))
 
         def finish() -> list[str]:
             load_weights(module, weights, must_fit=not self.has_hook)
@@ -125,19 +124,19 @@ class WeightSwap:
                 {n: tensors[n] for n in idle if id(tensors[n]) not in given}
             )
 
-        lacking = with_the_weights(trainer, finish)
-        share_weights(trainer, module)
+        lacking = runtime.with_the_weights(finish)
+        share_weights(runtime, module)
         clear_caches(module)
         return lacking
 
     def _on_all_ranks(self, checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
         """For the hook. Other ranks see their own weights in it, and are sent the file's later."""
-        if self._trainer.world_size == 1 or divides_the_model(self._trainer):
+        if self._runtime.world_size == 1 or self._runtime.divides_model:
             return checkpoint
         own = self._module.state_dict()
         weights = {k: None if k in own else v for k, v in checkpoint.get("state_dict", {}).items()}
-        sent = broadcast(
-            self._trainer, {**checkpoint, "state_dict": weights, "optimizer_states": []}
+        sent = self._runtime.broadcast(
+            {**checkpoint, "state_dict": weights, "optimizer_states": []}
         )
         sent["state_dict"] = {key: own.get(key, value) for key, value in sent["state_dict"].items()}
         return checkpoint or sent
@@ -156,7 +155,7 @@ class WeightSwap:
                 overwrite(tensor, self._trained_buffers.get(name, tensor))
 
         try:
-            on_each_rank(self._trainer, put_back)
+            self._runtime.on_each_rank(put_back)
         finally:
-            share_weights(self._trainer, module)
+            share_weights(self._runtime, module)
             clear_caches(module)

@@ -1,0 +1,331 @@
+"""``Calibration``: the one object that fits the parts, and knows which model they are for."""
+
+import copy
+import functools
+import uuid
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from .._checks.inner import InnerNetwork
+from .._checks.loaders import check_loaders
+from .._checks.outputs import CheckedOutputs, dry_run
+from .._core import released
+from .._core.checks import check_not_empty
+from .._core.errors import NotFittedError, StaleCalibrationError
+from .._core.modules import clear_caches, device_of
+from .._core.released import NO_MODEL
+from .._core.rows import Rows
+from .._core.settings import describe, first_difference
+from .._core.state_format import FORMAT_VERSION
+from .batches import Batch, BatchFn
+from .fingerprint import Identifier, Identity, identify, unwatched
+from .fitting import FitOptions, fit_pipeline
+from .loaders import Loader
+from .network import ModelOutput, Network
+from .pipeline import Pipeline
+from .reader import Reader
+from .records import (
+    FitRecord,
+    Record,
+    check_record,
+    failure_error,
+    failure_record,
+    fit_record_in,
+    identity_in,
+    settings_difference,
+)
+from .runtime import Runtime, weight_causes
+from .sources import HeldOutputs, LoaderOutputs, Source
+from .watch import ModelWatch
+from .weights import buffers_kept, changing_buffers
+
+
+class Calibration:
+    """The parts that follow a model, the identity of that model, and the record of their fit.
+
+    Wrappers and callbacks each hold one. It does not hold the model, so that a callback can
+    calibrate one set of weights after another.
+    """
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+        self.clear()
+
+    def clear(self) -> None:
+        """Let the parts count for no model."""
+        self.record: FitRecord = {}
+        #: Knows the identity of the calibrated model; None while there is none.
+        self.watch: ModelWatch | None = None
+        #: Why the last weights could not be calibrated.
+        self.failure: str | None = None
+        self._refusal: str | None = None  # why the last record could not be taken
+
+    def fit(
+        self,
+        network: Network,
+        runtime: Runtime,
+        loader: Loader,
+        head_loader: Loader | None = None,
+        *,
+        batch_fn: BatchFn | None = None,
+        options: FitOptions,
+        report: Callable[[Batch], None] | None = None,
+        find_inner: bool = False,
+    ) -> list[str]:
+        """Fit the parts to a model, which is left as it was. If anything fails, nothing changes.
+
+        Args:
+            network: The model, and how to call it.
+            runtime: The device, the precision and the processes.
+            loader: The calibration set.
+            head_loader: Other samples, for the head to learn from.
+            batch_fn: Unpacks a batch.
+            options: How the samples are divided among the parts.
+            report: Is told how the first batch was unpacked.
+            find_inner: Look for a submodule that alone predicts, so that it can be served alone.
+
+        Returns:
+            The warnings about the new fit, for the caller to give when that is safe.
+        """
+        model, pipeline, run = network.model, self.pipeline, runtime.settings()
+        runtime.on_each_rank(lambda: check_loaders(pipeline, loader, head_loader, options))
+        reader = Reader(pipeline, network, runtime, batch_fn, report)
+        reader.run = self._run
+        inner = InnerNetwork(reader, watches=find_inner)
+        trial_batches = max(2, count) if (count := run.get("fast_dev_run")) else None
+
+        def outputs(loader: Loader) -> Source:
+            source = LoaderOutputs(reader, loader, trial_batches)
+            return CheckedOutputs(source, pipeline, trained=not trial_batches)
+
+        with self._all_or_nothing():
+            clear_caches(model)
+            identifier = Identifier(model)
+            with buffers_kept(model) as changed, runtime.evaluating():
+                head_outputs = None if head_loader is None else outputs(head_loader)
+                self._fit_parts(outputs(loader), head_outputs, options)
+                pipeline.to(device_of(model))
+            # A process may have had no samples.
+            calls = runtime.all_gather(lambda: (reader.call, reader.unpack.choice))
+            call, inputs = next(pair for pair in calls if pair[0])
+            pipeline.fit_metadata = {**call, **pipeline.fit_metadata}
+            identity, name = runtime.with_the_weights(identifier.identity), inner.name()
+            record = runtime.with_the_weights(lambda: self._inner_record(model, name, identity))
+            record["run"] = {**run, "inputs": list(inputs)}
+            self._bind(identity, record, model if runtime.world_size == 1 else None)
+        return [*filter(None, [reader.alignment.problem]), *changing_buffers(changed)]
+
+    def fit_outputs(self, rows: Rows, options: FitOptions, *, trained: bool = True) -> None:
+        """Fit the parts to outputs that are in memory. They then count for no model."""
+        with self._all_or_nothing(), Runtime().evaluating():
+            self.clear()
+            source = CheckedOutputs(HeldOutputs(rows), self.pipeline, trained)
+            self._fit_parts(source, None, options)
+
+    def _run(self, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
+        return self.pipeline.run(network, args, kwargs)
+
+    def _fit_parts(self, source: Source, head_source: Source | None, options: FitOptions) -> None:
+        fit_pipeline(self.pipeline, source, head_source, options)
+
+    def _all_or_nothing(self) -> AbstractContextManager[None]:
+        return self.pipeline.transaction(vars(self))
+
+    def try_first_batches(
+        self,
+        network: Network,
+        runtime: Runtime,
+        loaders: Iterable[Loader],
+        batch_fn: BatchFn | None,
+        report: Callable[[Batch], None] | None,
+    ) -> None:
+        """Raise now, before training, what a fit would raise about the batches of these loaders."""
+        model, try_rows = network.model, functools.partial(dry_run, self.pipeline)
+        with buffers_kept(model), runtime.evaluating():
+            # Running a lazy module would initialise it, and so change the training.
+            own = copy.deepcopy(network) if any(map(is_lazy, model.parameters())) else network
+            reader = Reader(self.pipeline, own, runtime, batch_fn, report)
+            for loader in loaders:
+                source = LoaderOutputs(reader, loader, most_batches=runtime.world_size)
+                check_not_empty(sum(source.read("Checking", try_rows)))
+        clear_caches(model)
+
+    def _inner_record(self, model: nn.Module, name: str | None, whole: Identity) -> FitRecord:
+        """Identify the submodule that alone predicts, unless the fit uses more of the model."""
+        layer, prefix = self.pipeline.fit_metadata.get("layer", name), f"model.{name}."
+        uses_more = "model_arguments" in self.pipeline.call
+        if name is None or uses_more or not f"model.{layer}.".startswith(prefix):
+            return {}
+        own = [key for key in unwatched(whole) if key.startswith(prefix)]
+        left_out = [f"model.{key.removeprefix(prefix)}" for key in own]
+        return {"inner": {"name": name, **identify(model.get_submodule(name), left_out)}}
+
+    def _bind(self, identity: Identity, record: FitRecord, model: nn.Module | None = None) -> None:
+        """Let the parts count for this identity. Pass ``model`` only if it is known to have it."""
+        pipeline = self.pipeline
+        self.clear()
+        self.watch, self.record = ModelWatch(identity, model), record
+        self._fit_id = pipeline.fit_id
+        if pipeline.changed_part() is not None:
+            return
+        pipeline.take_snapshot()
+        # The parts carry all this along, in case another wrapper is given them.
+        mark = {
+            "model": self.saved_identity(),
+            "pipeline": describe(pipeline),
+            "metadata": dict(pipeline.fit_metadata),
+            "fit": uuid.uuid4().hex,
+        }
+        for part in pipeline.parts():
+            if part.learns and part.fitted:
+                part.fitted_for = mark
+
+    def inherit(self) -> None:
+        """Without a fit of its own, take over the one that its parts were given elsewhere."""
+        pipeline = self.pipeline
+        learning = [part for part in pipeline.parts() if part.learns]
+        marks = [part.fitted_for for part in learning]
+        first = next(filter(None, marks), None)
+        if first is None or not all(part.fitted for part in learning):
+            return
+        # A threshold holds only behind the very parts that it was fitted behind.
+        if pipeline.rule is not None and pipeline.rule.fitted_for is first and "fit" in first:
+            difference = first_difference(first["pipeline"], describe(pipeline))
+            if difference or any((mark or {}).get("fit") != first["fit"] for mark in marks):
+                cause = difference or "one was fitted again"
+                pipeline.fit_metadata = {"stale": f"The rule was fitted with other parts ({cause})"}
+            else:
+                pipeline.fit_metadata = dict(first["metadata"])
+        self.bind_saved(first["model"])
+
+    def changed_parts(self) -> str | None:
+        """Say why the parts are no longer those of the fit, if they are not."""
+        if self.pipeline.fit_id != self._fit_id:
+            return "The parts were fitted again elsewhere"
+        return self.pipeline.changed_part()
+
+    def problem(self, model: nn.Module, *, thorough: bool) -> Exception | None:
+        """Give the reason why the calibration cannot serve ``model``, if there is one."""
+        if self._refusal is not None:
+            return StaleCalibrationError(self._refusal)
+        if self.failure is not None:
+            return failure_error(self.failure)
+        if self.watch is None:
+            return NotFittedError("There is no calibration yet")
+        if change := self.changed_parts():
+            return StaleCalibrationError(change)
+        if difference := self.watch.difference(model, thorough=thorough):
+            return StaleCalibrationError(f"The calibration was made with other {difference}")
+        return None
+
+    def check(self, model: nn.Module, *, look: bool) -> None:
+        """Raise if the parts or the model have changed since the fit, before a prediction.
+
+        Without a ``look`` at the model, the last verdict about it stands.
+        """
+        if self.watch is None:
+            return
+        if change := self.changed_parts():
+            raise StaleCalibrationError(
+                f"{change}, so the calibration no longer belongs to this model. Give each wrapper "
+                "or callback objects of its own, and fit again."
+            )
+        if not self.pipeline.adapts and (difference := self.watch.verdict(model, look=look)):
+            raise StaleCalibrationError(
+                f"The model's {difference} are not those that it was calibrated with, so the "
+                "calibration does not hold. Call fit again. (To change their dtype, cast the whole "
+                "fitted wrapper.)"
+            )
+
+    def follow_conversion(self, model: nn.Module, rounding: set[torch.dtype]) -> None:
+        """Go on counting for a model whose whole wrapper was moved, or cast to ``rounding``."""
+        assert self.watch is not None
+        before, record = self.watch.identity, self.record
+        now = identify(model, unwatched(before))
+        if now == before:
+            self._bind(now, record, model)
+        elif rounding:  # remembered, since widening the weights again does not undo it
+            self._bind(now, {**record, "rounded": " and ".join(weight_causes(rounding))}, model)
+        else:  # as by to_empty
+            self._bind(before, record)
+
+    def saved_identity(self) -> dict[str, Any]:
+        """Give the identity to store. If the parts have changed, it matches no model."""
+        if self.watch is None or self.changed_parts():
+            return {"weights": self.watch and NO_MODEL}
+        rounded = self.record.get("rounded")
+        return self.watch.identity | ({"rounded": rounded} if rounded else {})
+
+    def bind_saved(self, saved: Record) -> None:
+        """Let the parts, which are loaded already, count for the model that ``saved`` names."""
+        if saved["weights"] is None:
+            self.clear()
+        else:
+            self._bind(identity_in(saved), fit_record_in(saved))
+
+    def to_record(self) -> Record:
+        """Give the whole calibration as tensors and plain values; nothing if there is none."""
+        if self.failure is not None:
+            return failure_record(self.pipeline, self.failure)
+        if self.watch is None or self.changed_parts():
+            return {}
+        return self._with_state({**self.watch.identity, **self.record})
+
+    def to_file_record(self, model: nn.Module) -> Record:
+        """Give what a calibration file holds, for ``model`` as it is now."""
+        self.check(model, look=True)
+        # A rule that adapts follows its model, so its file is for the present weights.
+        follows = self.watch is None or self.pipeline.adapts
+        identity = identify(model) if follows else self.saved_identity()
+        name = self.record.get("inner", {}).get("name") or self.pipeline.call.get("submodule")
+        return self._with_state({**identity, **self._inner_record(model, name, identity)})
+
+    def _with_state(self, entries: Record) -> Record:
+        state = {key: value.detach().cpu() for key, value in self.pipeline.state_dict().items()}
+        return {"format": FORMAT_VERSION, **entries, "state": state}
+
+    def from_record(self, record: Record, *, strict: bool = True) -> None:
+        """Take what :meth:`to_record` gave.
+
+        A record with other settings is refused: at once if ``strict``, and else at its first use.
+        """
+        check_record(record)
+        if "failure" in record:
+            self.clear()
+            self.failure = record["failure"]
+            self.pipeline.forget()  # or its rule would answer for other weights
+        elif not strict and (difference := settings_difference(record, self.pipeline)):
+            self.clear()
+            self._refusal = f"The saved calibration has other settings ({difference})"
+        else:
+            self.pipeline.load_state_dict(record["state"])
+            released.add_precision(self.pipeline.fit_metadata, record.get("run"))
+            self.bind_saved(record)
+
+    def narrow_to_inner(self) -> None:
+        """Count for the submodule that alone predicts, in place of the module around it."""
+        inner, fit = self.record["inner"], self.pipeline.fit_metadata
+        fit.pop("submodule", None)
+        if "layer" in fit:
+            fit["layer"] = fit["layer"].removeprefix(inner["name"]).removeprefix(".")
+        self.bind_saved({k: v for k, v in self.record.items() if k != "inner"} | inner)
+
+    def copy(self, *shared: object, model: nn.Module | None = None) -> "Calibration":
+        """Copy the parts, but for ``shared``. Pass ``model`` only if it is the calibrated one."""
+        twin = Calibration(self.pipeline.copy(*shared))
+        if self.watch is not None:
+            twin._bind(identity_in(self.saved_identity()), self.record, model)
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        saved = {**self.record, **self.saved_identity()}
+        return Calibration, (self.pipeline,), (saved, self.failure, self._refusal)
+
+    def __setstate__(self, state: tuple[Record, str | None, str | None]) -> None:
+        self.bind_saved(state[0])
+        self.failure, self._refusal = state[1:]
