@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import (
+    BatchSampler,
     DataLoader,
+    DistributedSampler,
     IterableDataset,
 )
 
@@ -105,8 +107,13 @@ def planned_shard(
     """
     world, own = len(plans), copy.copy(loader)
     named = [{_identity(key) for batch in plan for key in batch} for plan in plans]
-    if all(keys == named[0] for keys in named):
-        batches = plans[0][:most_batches]
+    whole = plans[0] if all(keys == named[0] for keys in named) else None
+    if type(loader.sampler) is DistributedSampler and loader.batch_size:
+        # One process's batches, for its results to the last bit. Other samplers may group by size.
+        indices = sorted({key for plan in plans for batch in plan for key in batch})
+        whole = list(BatchSampler(indices, loader.batch_size, drop_last=False))
+    if whole is not None:
+        batches = whole[:most_batches]
         sizes = [len(batch) for batch in batches]
         numbers = list(torch.arange(sum(sizes)).split(sizes))
         owners = [place % world for place in range(len(batches))]
