@@ -112,6 +112,16 @@ def test_rules(rule, score, rules):
     assert_same(on_cpu(given, **draws), on_cpu(new, **options))  # fitted elsewhere
 
 
+def test_a_write_that_torch_does_not_count_is_found_without_waiting(rules):
+    wrapped, (x, _) = fitted("lac", DEVICE), request("lac", 8, 1)
+    weight, inputs = next(wrapped.model.parameters()), moved(x)
+    with no_waiting(rules):
+        wrapped(inputs)
+    weight.data.copy_(weight.data.flip(0))
+    with pytest.raises(cp.StaleCalibrationError):
+        [wrapped(inputs)["sets"].cpu() for _ in range(10)]
+
+
 def test_options_of_rules(rules):
     (logits, labels), u = calibrated_logits(400, 4), torch.rand(400)
     extras = {"groups": labels % 2, "weights": logits[:, 0].sigmoid()}

@@ -14,7 +14,7 @@ from torch import nn
 from torchmetrics import MeanMetric
 
 import torchcp_lite as cp
-from torchcp_lite._engine import watch
+from torchcp_lite._engine import checksums
 from torchcp_lite.callbacks import ConformalCallback
 
 from .data import assert_coverage, calibrated_logits, covered, loader, multilabel_logits
@@ -105,35 +105,26 @@ def test_the_active_adapter_counts():
     assert wrapped.stale
 
 
-def fused_step(net):
-    net(X).sum().backward()
-    torch.optim.SGD(net.parameters(), 0.01, fused=True).step()
-
-
-#: Each shows in one sign alone. The probes are left out of all but the last.
+#: Each shows in one sign alone.
 SIGNS = {
     "a counted write": lambda net: net[0].bias.detach().add_(1),
     "another address": lambda net: setattr(net[0].bias, "data", torch.ones(16)),
     "another tensor": lambda net: setattr(net[0], "bias", nn.Parameter(torch.ones(16))),
     "another module": lambda net: net.append(nn.Linear(3, 3)),
     "a first buffer": lambda net: net[2].register_buffer("scale", torch.ones(1)),
-    "a gradient": fused_step,
-    "a probed value": lambda net: net[0].bias.data[0].add_(1),
 }
 
 
 @pytest.mark.parametrize("sign", SIGNS)
 def test_each_sign_of_a_change_is_enough(sign, monkeypatch):
-    if sign != "a probed value":  # as off the CPU
-        monkeypatch.setattr(watch, "_probes", lambda tensor: [])
+    monkeypatch.setattr(checksums, "_blocks", lambda tensors: [])
     wrapped = conformal(classifier_net().eval()).fit([(X, Y)])
     assert not wrapped.stale
     SIGNS[sign](wrapped.model)
     assert wrapped.stale
 
 
-def test_a_model_that_is_put_back_is_known_again_and_callbacks_hash_everything(monkeypatch):
-    monkeypatch.setattr(watch, "_probes", lambda tensor: [])
+def test_a_model_that_is_put_back_is_known_again():
     model, callback = Classifier().eval(), lac(dataloader=loader(X, Y))
     trainer = quiet_trainer(callback)
     trainer.predict(model, loader(X))
@@ -141,7 +132,7 @@ def test_a_model_that_is_put_back_is_known_again_and_callbacks_hash_everything(m
     before = bias.detach().clone()
     bias.detach().add_(1)
     assert wrapped.stale
-    bias.data.copy_(before)  # a write that leaves no sign
+    bias.data.copy_(before)  # a write that torch does not count
     assert not wrapped.stale
     callback.wrap(model)
     bias.data[0] += 1

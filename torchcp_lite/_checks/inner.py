@@ -3,16 +3,20 @@
 import itertools
 from collections.abc import Callable, Container
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
 
 from .._core.modules import intercepted
 from .._core.torch_private import is_compiled
-from .._engine.network import ModelOutput, Network
+from .._engine.network import ModelOutput, Network, predicting_children
 from .._engine.reader import Reader, Run
 from .._engine.runtime import Call
 from .tracer import Operation, Recording, Value
 
 _WATCHED_CALLS = 2
+_CASTS = ("to", "float", "type", "contiguous", "detach")
 
 
 def sole_network(operations: list[Operation]) -> str | None:
@@ -21,16 +25,24 @@ def sole_network(operations: list[Operation]) -> str | None:
     return (str(operations[0].function) or None) if alone else None
 
 
-def run_and_find_inner(
-    run: Run, reader: Reader, call: Call, allowed: Container[str] = ()
-) -> tuple[ModelOutput, str | None]:
-    """Run the model, and name the submodule if ``forward`` did nothing but hand ``call`` to it.
+class Delegation(NamedTuple):
+    """What a model's ``forward`` did around its submodules in one call."""
 
-    It may apply the ``allowed`` operations to the inputs first.
-    """
+    #: The submodule, if it handed its inputs to that one alone and gave back what that gave.
+    inner: str | None = None
+    #: Whether it computed anything itself, beyond casting.
+    computes: bool = False
+
+
+def run_and_watch(
+    run: Run, reader: Reader, call: Call, allowed: Container[str] = ()
+) -> tuple[ModelOutput, Delegation]:
+    """Run the model, and see what its ``forward`` does. ``allowed`` operations may come first."""
     network, model = reader.network, reader.network.model
-    if network.output_fn is not None or network.submodule is not None or is_compiled(model):
-        return run(network, *call), network.submodule
+    # While it is watched, torch's encoder would take another path, with other results.
+    opaque = is_compiled(model) or isinstance(model, nn.TransformerEncoder | torch.jit.ScriptModule)
+    if network.output_fn or network.submodule or opaque or not predicting_children(model):
+        return run(network, *call), Delegation(network.submodule)
     recording = Recording(model, call, keeps_values=False)
 
     def recorded(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -40,34 +52,33 @@ def run_and_find_inner(
     with intercepted({model: recorded}):
         ran = run(network, *call)
     operations = list(itertools.dropwhile(lambda step: step.name in allowed, recording.operations))
-    if (name := sole_network(operations)) is None:
-        return ran, None
-    (operation,) = operations
-    given = (*operation.args, *operation.kwargs.values())
-    with suppress(TypeError):  # it may give several things, of which forward picks one
-        own_inputs = all(value is None or isinstance(value, Value) for value in given)
-        if own_inputs and reader.pipeline.read(operation.returned) is ran.output:
-            return ran, name
-    return ran, None
+    own = [step for step in operations if step.parents and not step.is_network]
+    computes = any(step.name not in _CASTS for step in own)
+    if (name := sole_network(operations)) is not None:
+        given = (*operations[0].args, *operations[0].kwargs.values())
+        with suppress(TypeError):  # it may give several things, of which forward picks one
+            own_inputs = all(value is None or isinstance(value, Value) for value in given)
+            if own_inputs and reader.pipeline.read(operations[0].returned) is ran.output:
+                return ran, Delegation(name)
+    return ran, Delegation(None, computes)
 
 
 class InnerNetwork:
-    """Looks for that submodule in a reader's first calls, if it ``watches`` at all."""
+    """Watches a reader's first calls of its model."""
 
-    def __init__(self, reader: Reader, watches: bool) -> None:
-        self._reader, self._plain_run = reader, reader.run
-        self._found: list[str | None] = []
-        if watches:
-            reader.run = self._run
+    def __init__(self, reader: Reader) -> None:
+        self._reader, self._plain_run, reader.run = reader, reader.run, self._run
+        self._seen: list[Delegation] = []
 
     def _run(self, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
-        ran, name = run_and_find_inner(self._plain_run, self._reader, (args, kwargs))
-        self._found.append(name)
-        if len(self._found) == _WATCHED_CALLS:
+        ran, seen = run_and_watch(self._plain_run, self._reader, (args, kwargs))
+        self._seen.append(seen)
+        if len(self._seen) == _WATCHED_CALLS:
             self._reader.run = self._plain_run
         return ran
 
-    def name(self) -> str | None:
-        """Name the submodule that made every watched prediction, on all ranks."""
-        names = {n for own in self._reader.runtime.all_gather(lambda: self._found) for n in own}
-        return names.pop() if len(names) == 1 else None
+    def found(self) -> Delegation:
+        """Sum up what all the ranks have seen."""
+        seen = [one for own in self._reader.runtime.all_gather(lambda: self._seen) for one in own]
+        names = {one.inner for one in seen}
+        return Delegation(names.pop() if len(names) == 1 else None, any(o.computes for o in seen))

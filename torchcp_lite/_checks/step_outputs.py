@@ -22,7 +22,7 @@ from .._engine.network import (
 from .._engine.reader import Reader, row_count
 from .._engine.runtime import Call
 from .._engine.weights import buffers_kept
-from .inner import run_and_find_inner
+from .inner import run_and_watch
 
 _RESHAPES = ("view", "reshape", "flatten")
 
@@ -106,7 +106,7 @@ class StepOutputs:
             self._changed_buffers = changed
             if self._compared or not self._calls:
                 return self.pipeline.run(network, *call)
-            ours, inner = run_and_find_inner(self.pipeline.run, self.reader, call, _RESHAPES)
+            ours, (inner, _) = run_and_watch(self.pipeline.run, self.reader, call, _RESHAPES)
         # A submodule counts only if forward hands on its very output: a clamp may be idle so far.
         alike = [network.callee(), *([network.model.get_submodule(inner)] if inner else [])]
         caught_by = {m: self._caught(m, (args, kwargs)) for m in alike if m in self._calls}

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .tensors import is_tracing
 
@@ -150,3 +150,15 @@ def intercepted(interceptors: Mapping[nn.Module, Interceptor]) -> Iterator[None]
     finally:
         for module, before in shadowed.items():
             restore(module, "forward", before)
+
+
+def tell_lightning_modules(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """After a conversion from outside, update their ``device`` and ``dtype``. Only ``to`` does."""
+    module: Any
+    for module in model.modules():
+        if hasattr(type(module), "configure_optimizers"):
+            probe = convert(torch.empty(0, dtype=module.dtype, device=module.device))
+            if probe.device != module.device:
+                module.to(probe.device)
+            if probe.dtype != module.dtype:
+                module.to(probe.dtype)

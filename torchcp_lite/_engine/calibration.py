@@ -13,6 +13,7 @@ from torch.nn.parameter import is_lazy
 
 from .._checks.inner import InnerNetwork
 from .._checks.loaders import check_loaders
+from .._checks.model import left_as_it_was
 from .._checks.outputs import CheckedOutputs, dry_run
 from .._core import released
 from .._core.checks import check_not_empty
@@ -23,7 +24,7 @@ from .._core.rows import Rows
 from .._core.settings import describe, first_difference
 from .._core.state_format import FORMAT_VERSION
 from .batches import Batch, BatchFn
-from .fingerprint import Identifier, Identity, identify, unwatched
+from .fingerprint import Identifier, Identity, compare_identity, depth, identify, unwatched
 from .fitting import FitOptions, fit_pipeline
 from .loaders import Loader
 from .network import ModelOutput, Network
@@ -42,7 +43,10 @@ from .records import (
 from .runtime import Runtime, weight_causes
 from .sources import HeldOutputs, LoaderOutputs, Source
 from .watch import ModelWatch
-from .weights import buffers_kept, changing_buffers
+from .weights import buffers_kept
+
+_CAST = "(To change their dtype, cast the whole fitted wrapper.)"
+_ADAPTS = "(If the model is meant to go on learning under this rule, pass check_weights=False.)"
 
 
 class Calibration:
@@ -75,7 +79,7 @@ class Calibration:
         batch_fn: BatchFn | None = None,
         options: FitOptions,
         report: Callable[[Batch], None] | None = None,
-        find_inner: bool = False,
+        check_weights: bool = True,
     ) -> list[str]:
         """Fit the parts to a model, which is left as it was. If anything fails, nothing changes.
 
@@ -87,7 +91,7 @@ class Calibration:
             batch_fn: Unpacks a batch.
             options: How the samples are divided among the parts.
             report: Is told how the first batch was unpacked.
-            find_inner: Look for a submodule that alone predicts, so that it can be served alone.
+            check_weights: Refuse a model that changes its own weights when it runs.
 
         Returns:
             The warnings about the new fit, for the caller to give when that is safe.
@@ -96,7 +100,7 @@ class Calibration:
         runtime.on_each_rank(lambda: check_loaders(pipeline, loader, head_loader, options))
         reader = Reader(pipeline, network, runtime, batch_fn, report)
         reader.run = self._run
-        inner = InnerNetwork(reader, watches=find_inner)
+        inner = InnerNetwork(reader)
         trial_batches = max(2, count) if (count := run.get("fast_dev_run")) else None
 
         def outputs(loader: Loader) -> Source:
@@ -106,7 +110,7 @@ class Calibration:
         with self._all_or_nothing():
             clear_caches(model)
             identifier = Identifier(model)
-            with buffers_kept(model) as changed, runtime.evaluating():
+            with runtime.evaluating(), left_as_it_was(model, runtime, refuse=check_weights):
                 head_outputs = None if head_loader is None else outputs(head_loader)
                 self._fit_parts(outputs(loader), head_outputs, options)
                 pipeline.to(device_of(model))
@@ -114,11 +118,16 @@ class Calibration:
             calls = runtime.all_gather(lambda: (reader.call, reader.unpack.choice))
             call, inputs = next(pair for pair in calls if pair[0])
             pipeline.fit_metadata = {**call, **pipeline.fit_metadata}
-            identity, name = runtime.with_the_weights(identifier.identity), inner.name()
+            identity, (name, computes) = (
+                runtime.with_the_weights(identifier.identity),
+                inner.found(),
+            )
+            if computes or "submodule" in call or "layer" in pipeline.fit_metadata:
+                identity["depth"] = str(depth(model))
             record = runtime.with_the_weights(lambda: self._inner_record(model, name, identity))
             record["run"] = {**run, "inputs": list(inputs)}
             self._bind(identity, record, model if runtime.world_size == 1 else None)
-        return [*filter(None, [reader.alignment.problem]), *changing_buffers(changed)]
+        return list(filter(None, [reader.alignment.problem]))
 
     def fit_outputs(self, rows: Rows, options: FitOptions, *, trained: bool = True) -> None:
         """Fit the parts to outputs that are in memory. They then count for no model."""
@@ -235,19 +244,25 @@ class Calibration:
                 f"{change}, so the calibration no longer belongs to this model. Give each wrapper "
                 "or callback objects of its own, and fit again."
             )
-        if not self.pipeline.adapts and (difference := self.watch.verdict(model, look=look)):
+        if difference := self.difference(model, look=look):
+            remedy = _ADAPTS if self.pipeline.adapts else _CAST
             raise StaleCalibrationError(
                 f"The model's {difference} are not those that it was calibrated with, so the "
-                "calibration does not hold. Call fit again. (To change their dtype, cast the whole "
-                "fitted wrapper.)"
+                f"calibration does not hold. Call fit again. {remedy}"
             )
+
+    def difference(self, model: nn.Module, *, look: bool) -> str | None:
+        """Say what of the model has changed, as far as a quick ``look`` shows."""
+        assert self.watch is not None
+        follows_its_model = self.pipeline.adapts and not look
+        return None if follows_its_model else self.watch.verdict(model, look=look)
 
     def follow_conversion(self, model: nn.Module, rounding: set[torch.dtype]) -> None:
         """Go on counting for a model whose whole wrapper was moved, or cast to ``rounding``."""
         assert self.watch is not None
         before, record = self.watch.identity, self.record
-        now = identify(model, unwatched(before))
-        if now == before:
+        now, difference = compare_identity(model, before)
+        if difference is None:
             self._bind(now, record, model)
         elif rounding:  # remembered, since widening the weights again does not undo it
             self._bind(now, {**record, "rounded": " and ".join(weight_causes(rounding))}, model)
@@ -259,7 +274,7 @@ class Calibration:
         if self.watch is None or self.changed_parts():
             return {"weights": self.watch and NO_MODEL}
         rounded = self.record.get("rounded")
-        return self.watch.identity | ({"rounded": rounded} if rounded else {})
+        return dict(sorted(self.watch.identity.items())) | ({"rounded": rounded} if rounded else {})
 
     def bind_saved(self, saved: Record) -> None:
         """Let the parts, which are loaded already, count for the model that ``saved`` names."""
@@ -276,11 +291,13 @@ class Calibration:
             return {}
         return self._with_state({**self.watch.identity, **self.record})
 
-    def to_file_record(self, model: nn.Module) -> Record:
+    def to_file_record(self, model: nn.Module, *, check_weights: bool) -> Record:
         """Give what a calibration file holds, for ``model`` as it is now."""
-        self.check(model, look=True)
-        # A rule that adapts follows its model, so its file is for the present weights.
-        follows = self.watch is None or self.pipeline.adapts
+        # An unchecked rule that adapts follows its model, so its file is for the present weights.
+        follows = self.watch is None or (self.pipeline.adapts and not check_weights)
+        if self.watch is not None and not follows:
+            self.watch.difference(model)
+        self.check(model, look=not follows)
         identity = identify(model) if follows else self.saved_identity()
         name = self.record.get("inner", {}).get("name") or self.pipeline.call.get("submodule")
         return self._with_state({**identity, **self._inner_record(model, name, identity)})

@@ -1,9 +1,11 @@
-"""Knowing a model again: digests of all that its ``state_dict`` holds, and of its adapters."""
+"""Knowing a model again: digests of its ``state_dict``, its adapters and its activations."""
 
 import enum
 import hashlib
+import itertools
 import json
 import re
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,20 +19,33 @@ from .._core.state_format import HEADER
 from .._core.torch_private import (
     EXTRA_STATE,
     buffers,
+    children,
     parameters,
     plain_name,
     uncompiled_name,
     unsaved_buffers,
 )
 
-#: ``weights``, and where a model has them, ``other_state``, ``adapters`` and ``unwatched``.
+#: Digests by name of ``weights``, and where a model has them of ``other_state`` and ``adapters``;
+#: one of the ``contents`` of all three, in order and without names; one of the ``activations``.
+#: ``unwatched`` lists what they leave out. ``depth`` is set where the modules around the weights
+#: do more than hand a call on, and is how many of them there must then be.
 Identity = dict[str, str]
+DIFFERENCES = {
+    "weights": "weights or BatchNorm statistics",
+    "other_state": "quantised weights, extra state or settings",
+    "adapters": "active PEFT adapters",
+    "activations": "activation or pooling layers",
+    "depth": "outer modules, which do more than call the network inside them,",
+}
+IDENTITY_KEYS = (*DIFFERENCES, "contents", "unwatched")
+_ACTIVATIONS = {*nn.modules.activation.__all__, *nn.modules.pooling.__all__}
 
 _PLAIN = (bool, int, float, str, bytes, torch.dtype, enum.Enum, type(None))
 
 
 def own_weights(module: nn.Module) -> list[tuple[str, Tensor]]:
-    """The module's parameters and saved buffers, without its children's."""
+    """List a module's parameters and saved buffers, without its children's."""
     return [
         (name, tensor)
         for name, tensor in (*parameters(module).items(), *buffers(module).items())
@@ -41,7 +56,7 @@ def own_weights(module: nn.Module) -> list[tuple[str, Tensor]]:
 def weights_of(
     model: nn.Module, remove_duplicate: bool = True, rename: Callable[[str], str] = plain_name
 ) -> dict[str, Tensor]:
-    """The parameters and saved buffers."""
+    """Give a model's parameters and saved buffers, by name."""
     return {
         rename(f"{path}.{name}"): tensor
         for path, module in model.named_modules(prefix="model", remove_duplicate=remove_duplicate)
@@ -51,7 +66,7 @@ def weights_of(
 
 
 def other_state(model: nn.Module) -> dict[str, Any]:
-    """What else the state dict holds, such as quantised weights and ``get_extra_state``."""
+    """Give what else the state dict holds, such as quantised weights and ``get_extra_state``."""
     known = weights_of(model, remove_duplicate=False)
     named = model.named_modules(prefix="model", remove_duplicate=False)
     modules = {plain_name(f"{path}."): module for path, module in named}
@@ -72,7 +87,7 @@ def other_state(model: nn.Module) -> dict[str, Any]:
 
 
 def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
-    """The modules that define ``get_extra_state``, by the name of that entry."""
+    """Give the modules that define ``get_extra_state``, by the name of that entry."""
     return {
         plain_name(path + EXTRA_STATE): module
         for path, module in model.named_modules(prefix="model", remove_duplicate=False)
@@ -81,7 +96,7 @@ def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def extra_state(holders: Mapping[str, nn.Module]) -> list[tuple[str, Any]]:
-    """The present entries of modules :func:`with_extra_state`."""
+    """Give the present entries of modules :func:`with_extra_state`."""
     return [(name, module.get_extra_state()) for name, module in holders.items()]
 
 
@@ -97,7 +112,7 @@ class Identifier:
         return {leaf[0]: digest([leaf]) for entry in entries for leaf in _leaves(*entry)}
 
     def identity(self) -> Identity:
-        """The model's identity, without the values that running it has changed."""
+        """Give the model's identity, without the values that running it has changed."""
         changed = self._before.items() ^ self._extra_values().items()
         # A list that grows goes on growing, so it is left out whole.
         names = {re.sub(r"(\.\d+)+$", "", name) for name, _ in changed}
@@ -105,18 +120,18 @@ class Identifier:
 
 
 def unwatched(identity: Identity) -> list[str]:
-    """The names of the values that ``identity`` leaves out."""
+    """Name the values that ``identity`` leaves out."""
     names: list[str] = json.loads(identity.get("unwatched", "[]"))
     return names
 
 
 def is_adapter_layer(module: nn.Module) -> bool:
-    """Whether it is one of PEFT's, which switch adapters without changing a weight."""
+    """Tell whether a layer is one of PEFT's, which switch adapters without changing a weight."""
     return isinstance(getattr(type(module), "active_adapters", None), property)
 
 
 def adapter_state(layer: Any) -> tuple[Any, ...]:
-    """Which adapters such a layer applies, and how strongly."""
+    """Say which adapters such a layer applies, and how strongly."""
     active, own = list(layer.active_adapters), vars(layer)
     scaling = own.get("scaling") if isinstance(own.get("scaling"), dict) else {}
     kind = type(layer)
@@ -128,42 +143,127 @@ def adapter_state(layer: Any) -> tuple[Any, ...]:
 
 
 def identify(model: nn.Module, leave_out: Sequence[str] = ()) -> Identity:
-    """SHA-256 digests of values. Widening a dtype, moving or compiling does not change them."""
+    """Take a model's identity. Widening a dtype, moving or compiling it does not change that."""
     reshard(model)
-    identity = {"weights": digest(sorted(weights_of(model).items()))}
+    checksums: dict[int, str] = {}
+    identity = {"weights": digest(sorted(weights_of(model).items()), checksums=checksums)}
     if others := other_state(model):
         identity["other_state"] = digest(sorted(others.items()), leave_out)
-    if layers := list(filter(is_adapter_layer, model.modules())):
+    layers = list(filter(is_adapter_layer, model.modules()))
+    if layers:
         identity["adapters"] = digest([("", [adapter_state(layer) for layer in layers])])
+    tensors = [tensor for module in _in_use(model) for _, tensor in sorted(own_weights(module))]
+    contents = [
+        [checksums.get(id(tensor)) for tensor in tensors],
+        _unnamed(others, leave_out, weights_of(model).values()),
+        [state for state in map(_unnamed_adapter_state, layers) if state],
+    ]
+    identity["contents"] = digest([("", contents)])
+    identity["activations"] = digest([("", list(filter(None, map(_activation, model.modules()))))])
     return identity | ({"unwatched": json.dumps(leave_out)} if leave_out else {})
 
 
-def released_digest(model: nn.Module) -> str | None:
-    """The weights' digest with checkpointed layers named as older states have them, if any."""
-    weights = weights_of(model, rename=uncompiled_name)
-    return None if weights.keys() == weights_of(model).keys() else digest(sorted(weights.items()))
+def _in_use(model: nn.Module) -> list[nn.Module]:
+    """List the modules, but for a head that PEFT keeps beside its trained copy. It is random."""
+    replaced = [
+        part
+        for layer in model.modules()
+        if is_adapter_layer(layer) and "modules_to_save" in children(layer)
+        if not adapter_state(layer)[1]
+        for part in layer.get_submodule("original_module").modules()
+    ]
+    return [module for module in model.modules() if module not in replaced]
 
 
-def digest(entries: Iterable[tuple[str, Any]], leave_out: Sequence[str] = ()) -> str:
-    """SHA-256 of named tensors, plain values and containers of those."""
-    sha, skipped = hashlib.sha256(), tuple(f"{name}." for name in leave_out)
-    for name, value in (leaf for entry in entries for leaf in _leaves(*entry)):
-        if f"{name}.".startswith(skipped):
-            continue
+def _unnamed(
+    others: dict[str, Any], leave_out: Sequence[str], known: Iterable[Tensor]
+) -> list[Any]:
+    """List the values in :func:`other_state`. Fabric's wrapper shows the weights there again."""
+    plain = (Tensor, nn.Parameter)
+    places = {t.data_ptr() for t in known if type(t) in plain and t.layout == torch.strided}
+    values = [value for _, value in _watched_leaves(others.items(), leave_out)]
+    return [
+        value
+        for value in values
+        if not (
+            type(value) in plain and value.layout == torch.strided and value.data_ptr() in places
+        )
+    ]
+
+
+def _unnamed_adapter_state(layer: nn.Module) -> list[Any] | None:
+    tables = [child for child in layer.children() if isinstance(child, nn.ModuleDict)]
+    names = list(dict.fromkeys(name for table in tables for name in table))
+    active, *rest = adapter_state(layer)
+    return [[name in active for name in names], *rest] if names else None
+
+
+def _activation(module: nn.Module) -> str | None:
+    """Name the activation or pooling layer of ``torch.nn`` that a module is, if it is one."""
+    kinds = [
+        kind.__name__ for kind in type(module).__mro__ if kind.__module__.startswith("torch.nn")
+    ]
+    if isinstance(module, torch.jit.ScriptModule):
+        kinds = [str(module.original_name)]
+    return next((name for name in kinds if name in _ACTIVATIONS), None)
+
+
+def depth(model: nn.Module) -> int:
+    """Count the modules, one within another, that each hold all of the model's weights."""
+    paths = [name.split(".")[:-1] for name in weights_of(model)]
+    levels = zip(*paths, strict=False)
+    return len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+
+
+def compare_identity(model: nn.Module, known: Identity) -> tuple[Identity, str | None]:
+    """Take a model's identity, and say in words how it differs from a ``known`` one, if it does."""
+    now = identify(model, unwatched(known)) | {k: v for k, v in known.items() if k == "depth"}
+    odd = [key for key in DIFFERENCES if key in known and now.get(key) != known[key]]
+    if known.get("contents") == now["contents"] and "weights" in odd:  # only the names differ
+        unwrapped = depth(model) < int(known.get("depth", 0))
+        odd = ["depth"] if unwrapped else [key for key in odd if key == "activations"]
+    elif list(known) == odd == ["weights"]:  # older states name checkpointed layers otherwise
+        weights = weights_of(model, rename=uncompiled_name)
+        odd = [] if digest(sorted(weights.items())) == known["weights"] else odd
+    return now, DIFFERENCES[odd[0]] if odd else None
+
+
+def digest(
+    entries: Iterable[tuple[str, Any]],
+    leave_out: Sequence[str] = (),
+    checksums: dict[int, str] | None = None,
+) -> str:
+    """Take the SHA-256 of named tensors, plain values and containers of those.
+
+    ``checksums`` gets each tensor's shape and CRC by its ``id``, while its values are at hand.
+    """
+    sha = hashlib.sha256()
+    for name, value in _watched_leaves(entries, leave_out):
         if isinstance(value, Tensor):
             values = gathered(value).detach().cpu()
             values = values.dequantize() if values.is_quantized else values.to_dense()
             values = values.float() if values.is_floating_point() else values
+            memory = values.reshape(-1).contiguous().numpy().data
             sha.update(f"{name}{tuple(values.shape)}".encode())
-            sha.update(values.reshape(-1).contiguous().numpy().data)
+            sha.update(memory)
+            if checksums is not None:
+                checksums[id(value)] = f"{tuple(values.shape)} {zlib.crc32(memory)}"
         else:  # any other object's repr may hold its address
             shown = repr(value) if isinstance(value, _PLAIN) else type(value).__name__
             sha.update(f"{name}={shown}".encode())
     return sha.hexdigest()
 
 
+def _watched_leaves(
+    entries: Iterable[tuple[str, Any]], leave_out: Sequence[str]
+) -> Iterator[tuple[str, Any]]:
+    skipped = tuple(f"{name}." for name in leave_out)
+    leaves = (leaf for entry in entries for leaf in _leaves(*entry))
+    return (leaf for leaf in leaves if not f"{leaf[0]}.".startswith(skipped))
+
+
 def _leaves(name: str, value: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
-    """The tensors and plain values within. ``depth`` bounds the way through objects' attributes."""
+    """Yield the tensors and plain values within. ``depth`` bounds the way through objects."""
     if isinstance(value, (Tensor, *_PLAIN)):
         yield name, value
     elif isinstance(value, Mapping | list | tuple):

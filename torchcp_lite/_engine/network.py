@@ -110,13 +110,16 @@ class Network(NamedTuple):
                 # torchvision's auxiliary branch runs last, and does not make the prediction.
                 if isinstance(module, _LAST_LAYERS) and "aux_classifier" not in name
             }
-        try:
-            return {layer: self.model.get_submodule(layer)}
-        except AttributeError:
-            names = [name for name, _ in self.model.named_modules()][1:]
-            raise ValueError(
-                f"The model has no submodule named {layer!r}. Its last ones are {names[-8:]}."
-            ) from None
+        owners = [self.model]
+        while len(owners) == 1:  # since the fit, it may have been wrapped, as by DDP
+            try:
+                return {layer: owners[0].get_submodule(layer)}
+            except AttributeError:
+                owners = list(owners[0].children())
+        names = [name for name, _ in self.model.named_modules()][1:]
+        raise ValueError(
+            f"The model has no submodule named {layer!r}. Its last ones are {names[-8:]}."
+        )
 
 
 def uncompiled_code(modules: Iterable[nn.Module]) -> AbstractContextManager[Any]:

@@ -11,14 +11,13 @@ from .._core.errors import NotFittedError
 from .._core.settings import describe, first_difference, rebuild
 from .._core.state_format import FORMAT_VERSION, check_format, damaged, read_header
 from .files import Path, locate, read_file, write_file
-from .fingerprint import Identity
+from .fingerprint import IDENTITY_KEYS, Identity
 from .pipeline import Pipeline
 
 #: A calibration as it is stored: ``format``, the model's identity, a :class:`FitRecord`, ``state``.
 Record = dict[str, Any]
 
 _KEY_PREFIX = "torchcp_lite/"
-_IDENTITY_KEYS = ("weights", "other_state", "adapters", "unwatched")
 _FILE_NAME = "calibration.pt"
 # Other endings may be part of a model's name, as in "Qwen2.5-7B" or "whisper-tiny.en".
 _FILE_ENDING = re.compile(r"[^/]\.(pt|gz|[a-z]{3,})$", re.IGNORECASE)
@@ -53,7 +52,7 @@ def state_key(name: str) -> str:
 
 def identity_in(record: Record) -> Identity:
     """Pick out the identity of the model that ``record`` was made with."""
-    return {key: record[key] for key in _IDENTITY_KEYS if key in record}
+    return {key: record[key] for key in IDENTITY_KEYS if key in record}
 
 
 def fit_record_in(record: Record) -> FitRecord:

@@ -30,8 +30,11 @@ class Baseline:
         self._samples = {name: _sample(tensors[name]) for name in learning}
 
     def changed(self, tensors: dict[str, Tensor]) -> list[str]:
-        """The parameters among these that training has changed."""
-        return [k for k, v in tensors.items() if self._samples.get(k, now := _sample(v)) != now]
+        """Name those of the tensors that training has changed or added, as pruning does."""
+        learnt = {name: tensor for name, tensor in tensors.items() if name not in self.buffers}
+        return [
+            name for name, tensor in learnt.items() if self._samples.get(name) != _sample(tensor)
+        ]
 
 
 class _Attributes:

@@ -2,10 +2,10 @@
 
 import itertools
 import operator
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,29 +13,22 @@ from .._core import torch_private as private
 from .._core.fsdp import reshard, sharded_modules
 from .._core.modules import clear_caches
 from .._core.tensors import is_tracing
+from .checksums import Checksums, has_own_memory
 from .fingerprint import (
+    DIFFERENCES,
     Identity,
     adapter_state,
+    compare_identity,
     digest,
     extra_state,
-    identify,
     is_adapter_layer,
     other_state,
     own_weights,
-    released_digest,
     unwatched,
     weights_of,
     with_extra_state,
 )
 from .runtime import half_dtypes
-
-_PROBED_BYTES = 32  # at the start and in the middle of each tensor
-_GRAD = operator.attrgetter("grad")
-_DIFFERENCES = {
-    "weights": "weights or BatchNorm statistics",
-    "other_state": "quantised weights, extra state or settings",
-    "adapters": "active PEFT adapters",
-}
 
 
 class ModelWatch:
@@ -47,63 +40,95 @@ class ModelWatch:
         #: The last verdict of :meth:`difference`, for code that cannot or need not look.
         self.found: str | None = None
         self._signs = self._listed = None if model is None else ChangeDetector(model, identity)
+        #: Whether weights were loaded since the last look. Only compiled code needs to be told.
+        self.loaded_since = False
+        self._hooks: list[Any] = []
 
     def difference(self, model: nn.Module, *, thorough: bool = False) -> str | None:
-        """What of ``model`` is not as it was, if anything."""
+        """Say what of ``model`` has changed, after reading all of it.
+
+        If ``thorough``, it is hashed again in any case, as all ranks of a divided model must.
+        """
         signs = self._signs
-        if thorough or self.found or signs is None or not signs.unchanged(model):
+        same = signs is not None and signs.unchanged(model) and signs.checksums.all_unchanged()
+        if not same:
             clear_caches(model)  # they may date from other weights
-            now, signs = (
-                identify(model, unwatched(self.identity)),
-                ChangeDetector(model, self.identity),
-            )
-            odd = [key for key, value in self.identity.items() if now.get(key) != value]
-            if list(self.identity) == odd == ["weights"]:
-                odd = [] if released_digest(model) == self.identity["weights"] else odd
-            self.found = _DIFFERENCES[odd[0]] if odd else None
-            self._signs = self._listed = signs
-            if not odd:  # an older state knew the weights alone
+        if thorough or not same:
+            now, self.found = compare_identity(model, self.identity)
+            if not same:
+                self._signs = self._listed = ChangeDetector(model, self.identity)
+            if self.found is None:  # an older state knew less, and names may have changed
                 self.identity = now
         return self.found
 
     def verdict(self, model: nn.Module, *, look: bool) -> str | None:
-        """Give the :meth:`difference` if a ``look`` is wanted and possible, and else the last."""
+        """Say what has changed, after a quick ``look`` if that is wanted and possible."""
         if look and torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
             return self._difference_in_export()
-        return self.difference(model) if look and not is_tracing() else self.found
+        if not look or is_tracing():
+            return self.found
+        signs = self._signs
+        if not self.found and signs and signs.unchanged(model) and signs.checksums.next_unchanged():
+            return None
+        self._signs = None if self.found is None else signs
+        return self.difference(model)
+
+    def look_before_compiling(self, model: nn.Module) -> None:
+        """Check the model now, and have a later ``load_state_dict`` into any of it noted."""
+        self.difference(model)
+        self.loaded_since = False
+        for handle in self._hooks:
+            handle.remove()
+        holders = [module for module in model.modules() if own_weights(module)]
+        self._hooks = [
+            m.register_load_state_dict_post_hook(_LoadHook(self)) for m in {model, *holders}
+        ]
 
     def _difference_in_export(self) -> str | None:
         """An exporter has put stand-ins into the model, so this reads the tensors listed before."""
         if self.found is None and self._signs is not None:
             with private.outside_export():
                 same = digest(sorted(self._signs.weights.items())) == self.identity["weights"]
-            return None if same else _DIFFERENCES["weights"]
+            return None if same else DIFFERENCES["weights"]
         return self.found
 
     def signs(self, model: nn.Module, *, checked: bool) -> "ChangeDetector":
-        """The lists of ``model``. ``checked`` says that :meth:`difference` has just seen it."""
+        """Give the lists of ``model``. ``checked`` says that :meth:`verdict` has just seen it."""
         if checked and self._signs is not None:
             return self._signs
         if self._listed is None or not self._listed.same_modules(model):
             # Kept apart, since nothing vouches for these weights.
-            self._listed = ChangeDetector(model, self.identity)
+            self._listed = ChangeDetector(model, self.identity, reads=False)
         return self._listed
+
+
+class _LoadHook:
+    """Tells a watch of a load. A copy or a pickle of the model gets one that does nothing."""
+
+    def __init__(self, watch: ModelWatch | None = None) -> None:
+        self._watch = watch and weakref.ref(watch)
+
+    def __call__(self, module: nn.Module, keys: object) -> None:
+        if watch := self._watch and self._watch():
+            watch.loaded_since = True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _LoadHook, ()
 
 
 class ChangeDetector:
     """A model's modules and tensors, listed once, and what shows a change to them.
 
-    That is another object or address, a counted write, and since fused optimisers do not count
-    theirs, a change among a few probed values or, off the CPU, a new gradient.
+    That is another object or address, or a write that torch has counted. For those that it does
+    not count, through ``.data`` or by a fused optimiser, there are the ``checksums``.
     """
 
-    def __init__(self, model: nn.Module, identity: Identity) -> None:
+    def __init__(self, model: nn.Module, identity: Identity, *, reads: bool = True) -> None:
         self.modules = list(model.modules())
         self._sharded = sharded_modules(self.modules)
         reshard(model)
-        tensors = [tensor for module in self.modules for _, tensor in own_weights(module)]
-        tensors = [tensor for tensor in tensors if not nn.parameter.is_lazy(tensor)]
         self.weights = weights_of(model)
+        tensors = list(self.weights.values())
         self.half_dtypes = half_dtypes(model)
         self._children = _Tables(map(private.children, self.modules))
         self._tensors = _Tables(
@@ -112,25 +137,19 @@ class ChangeDetector:
             for table in (private.parameters, private.buffers)
         )
         self._counted = [tensor for tensor in tensors if not tensor.is_inference()]
-        self._addressed = [
-            t for t in tensors if type(t) in (Tensor, nn.Parameter) and t.layout == torch.strided
-        ]
+        self._addressed = list(filter(has_own_memory, tensors))
         self._adapters = list(filter(is_adapter_layer, self.modules))
         self._holders = _holders_of_other_state(model)
         self._extra, self._unwatched = with_extra_state(model), unwatched(identity)
-        probes = {id(tensor): _probes(tensor) for tensor in self._addressed}
-        self._probes = list(itertools.chain.from_iterable(probes.values()))
-        learning = [t for t in tensors if isinstance(t, nn.Parameter) and t.is_leaf]
-        self._unprobed = [tensor for tensor in learning if not probes.get(id(tensor))]
-        self._marks, self._probed = self._read_marks(), b"".join(self._probes)
-        self._held = self._read_held()
+        self._marks, self._held = self._read_marks(), self._read_held()
+        self.checksums = Checksums(tensors if reads else [])
 
     def same_modules(self, model: nn.Module) -> bool:
-        """Whether ``modules`` still lists ``model``."""
+        """Tell whether ``modules`` still lists ``model``."""
         return model is self.modules[0] and self._children.unchanged()
 
     def unchanged(self, model: nn.Module) -> bool:
-        """Whether nothing has changed. The probes come last, once their memory is known."""
+        """Tell whether no cheap sign has changed. Only then may the checksums be read."""
         for module in self._sharded:
             module.reshard()
         return (
@@ -138,15 +157,12 @@ class ChangeDetector:
             and self._tensors.unchanged()
             and self._read_marks() == self._marks
             and (not self._holders or _same_objects(self._read_held(), self._held))
-            and b"".join(self._probes) == self._probed
         )
 
     def _read_marks(self) -> list[Any]:
-        grads = [grad for grad in map(_GRAD, self._unprobed) if grad is not None]
         return [
             list(map(private.version, self._counted)),
             list(map(Tensor.data_ptr, self._addressed)),
-            [(id(grad), grad.is_inference() or private.version(grad)) for grad in grads],
             list(map(adapter_state, self._adapters)),
             self._extra and digest(extra_state(self._extra), self._unwatched),
         ]
@@ -188,14 +204,3 @@ def _holders_of_other_state(model: nn.Module) -> list[nn.Module]:
     paths = {key.rpartition(".")[0] for key in keys}
     named = model.named_modules(prefix="model")
     return [module for path, module in named if private.plain_name(f"{path}.")[:-1] in paths]
-
-
-def _probes(tensor: Tensor) -> list[memoryview]:
-    packed = tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
-    if not (tensor.is_cpu and tensor.is_floating_point() and packed and tensor.numel()):
-        return []
-    # Through DLPack, since .numpy() would forbid the tensor ever to be resized.
-    flat = tensor.detach().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
-    memory = np.from_dlpack(flat).data
-    middle = len(memory) // 2 // _PROBED_BYTES * _PROBED_BYTES
-    return [memory[start : start + _PROBED_BYTES] for start in {0, middle}]

@@ -81,21 +81,31 @@ def share_weights(runtime: Runtime, module: nn.Module) -> None:
     runtime.on_each_rank(lambda: load_weights(module, {**state, **rest}) if sent else None)
 
 
+def _self_changing(module: nn.Module) -> dict[str, Tensor]:
+    """Give the tensors that layers are known to write to in eval mode."""
+    found = buffers_of(module)
+    for name, layer in module.named_modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+            found[f"{name}.weight"] = layer.weight
+    return {
+        name: tensor
+        for name, tensor in found.items()
+        if tensor.layout == torch.strided and not (is_shard(tensor) or tensor.is_meta)
+    }
+
+
 @contextmanager
 def buffers_kept(module: nn.Module) -> Iterator[list[str]]:
-    """Undo what the block does to buffers, as quantisation's observers do even in eval mode.
+    """Undo what the block does to buffers, and to embeddings with ``max_norm``.
 
-    The list gets the names of those that it had changed.
+    The list gets the names of those that it had changed, as quantisation's observers do.
     """
-    dense = {
-        k: v for k, v in buffers_of(module).items() if v.layout == torch.strided and not is_shard(v)
-    }
-    before = on_host(dense)
+    before = on_host(_self_changing(module))
     changed: list[str] = []
     try:
         yield changed
     finally:
-        for name, tensor in buffers_of(module).items():
+        for name, tensor in _self_changing(module).items() if before else ():
             if name in before and not _same_values(tensor, before[name]):
                 changed.append(name)
                 overwrite(tensor, before[name])
@@ -104,13 +114,3 @@ def buffers_kept(module: nn.Module) -> Iterator[list[str]]:
 def _same_values(now: Tensor, before: Tensor) -> bool:
     now = now.cpu()
     return torch.equal(now, before) or digest([("", now)]) == digest([("", before)])  # with NaN
-
-
-def changing_buffers(changed: list[str]) -> list[str]:
-    """Give the warning for what :func:`buffers_kept` found during a calibration, if anything."""
-    return [
-        f"The model changes its own {name} when it runs in eval mode, so its calibration is stale "
-        "after one call. For quantisation-aware training, apply disable_observer before training "
-        "ends."
-        for name in changed[:1]
-    ]

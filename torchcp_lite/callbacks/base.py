@@ -196,7 +196,7 @@ class PipelineCallback(Callback):
             batch_fn=self.batch_fn,
             options=self._options,
             report=self._report if report else None,
-            find_inner=True,
+            check_weights=self._check_weights,
         )
 
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
@@ -227,9 +227,12 @@ class PipelineCallback(Callback):
             wrapper.model is not model or wrapper._calibration.record is not calibration.record
         ):
             wrapper = None
-        if not (wrapper and pipeline.adapts) and (
-            problem := calibration.problem(model, thorough=not wrapper)
-        ):
+        # A predict_step may ask for each batch, so a quick look will do for a known wrapper.
+        look = self._check_weights or not pipeline.adapts
+        current = wrapper and not (
+            calibration.changed_parts() or wrapper._calibration.difference(model, look=look)
+        )
+        if not current and (problem := calibration.problem(model, thorough=True)):
             raise type(problem)(
                 f"{problem}. Run trainer.fit, trainer.test or trainer.predict on this model "
                 "first, or use from_checkpoint."

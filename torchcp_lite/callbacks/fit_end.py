@@ -1,11 +1,12 @@
 """Calibrating the trained weights and each kept checkpoint, where no failure may stop ``fit``."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
 from .._core.errors import warn
 from .._engine.calibration import Calibration
-from .._engine.fingerprint import identify
+from .._engine.fingerprint import compare_identity
 from .._engine.records import Record, failure_record, identity_in, settings_difference
 from .._engine.swapping import WeightSwap
 from .._engine.weights import share_buffers
@@ -77,8 +78,10 @@ class FitEnd:
         ``step`` tells apart equal weights with which a hook has loaded other things.
         """
         pipeline = self._calibration.pipeline
-        identity = self._runtime.with_the_weights(lambda: identify(self._module))
-        if stored and identity_in(stored) == identity and not settings_difference(stored, pipeline):
+        known = identity_in(stored or {})
+        look = functools.partial(compare_identity, self._module, known)
+        identity, difference = self._runtime.with_the_weights(look)
+        if stored and known and not (difference or settings_difference(stored, pipeline)):
             return stored
         if (key := f"{identity} {step}") not in self._records:
             try:

@@ -1,6 +1,8 @@
 """The base of both wrappers: fitting, the check before each call, saving and loading."""
 
 import os
+import time
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeVar
 
@@ -12,9 +14,10 @@ from .._core.checks import check_instance, check_rate
 from .._core.class_names import to_names
 from .._core.errors import NotFittedError, StaleCalibrationError, inform, warn
 from .._core.kernels import MAX_VALUES
-from .._core.modules import device_of
+from .._core.modules import device_of, tell_lightning_modules
 from .._core.state import FittedModule
 from .._core.tensors import ArrayLike, as_tensor, is_tracing
+from .._core.torch_private import constant_when_compiled
 from .._engine.batches import Batch, BatchFn, from_array
 from .._engine.calibration import Calibration
 from .._engine.checkpoints import inner_weights, read_checkpoint, restore_model
@@ -40,6 +43,16 @@ from .onnx import write_onnx
 
 _Self = TypeVar("_Self", bound="Wrapper")
 _PARTS = ("rule", "calibrator", "head", "inverse_transform")
+#: By ``id``, since a function that runs while compiling takes only plain values.
+_WRAPPERS: "weakref.WeakValueDictionary[int, Wrapper]" = weakref.WeakValueDictionary()
+
+
+@constant_when_compiled
+def _look_before_compiling(wrapper_id: int, exporting: bool) -> None:
+    """Check the model for real while its call is traced. The graph itself cannot look."""
+    wrapper = _WRAPPERS[wrapper_id]
+    if wrapper._calibration.watch is not None and not exporting:
+        wrapper._calibration.watch.look_before_compiling(wrapper.model)
 
 
 class Wrapper(FittedModule):
@@ -63,6 +76,7 @@ class Wrapper(FittedModule):
         # The pipeline comes first, so that a state which it refuses leaves the weights alone.
         self.pipeline, self.model, self.output_fn = calibration.pipeline, model, output_fn
         self._calibration, self.check_weights = calibration, bool(check_weights)
+        _WRAPPERS[id(self)] = self
 
     def __setattr__(self, name: str, value: Any) -> None:
         calibration = vars(self).get("_calibration")
@@ -139,6 +153,7 @@ class Wrapper(FittedModule):
             batch_fn=batch_fn,
             options=FitOptions(learn_share, max_values),
             report=report,
+            check_weights=self.check_weights,
         ):
             warn(warning)
         return self
@@ -146,11 +161,8 @@ class Wrapper(FittedModule):
     @property
     def stale(self) -> bool:
         """Whether the model, the calibrator, the head or the rule has changed since the fit."""
-        try:
-            self._current().check(self.model, look=True)
-        except StaleCalibrationError:
-            return True
-        return False
+        calibration = self._current()
+        return bool(calibration.watch and calibration.problem(self.model, thorough=False))
 
     def _current(self) -> Calibration:
         """Give the calibration, which parts that were fitted elsewhere may have brought along."""
@@ -175,6 +187,9 @@ class Wrapper(FittedModule):
     def _run(self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any]) -> ModelOutput:
         """Check the calibration, and run the model as it was run during the fit."""
         calibration, model, pipeline = self._current(), self.model, self.pipeline
+        if self.check_weights and torch.compiler.is_dynamo_compiling() and calibration.watch:
+            _look_before_compiling(id(self), torch.compiler.is_exporting())
+            assert not calibration.watch.loaded_since  # the graph is compiled again once it is true
         calibration.check(model, look=self.check_weights)
         if "decoder_inputs" in pipeline.call:
             places = self._input_names()[: len(inputs)] if inputs else []
@@ -188,8 +203,10 @@ class Wrapper(FittedModule):
         model_kwargs = {key: from_array(value, model) for key, value in model_kwargs.items()}
         if calibration.watch is None:
             return pipeline.run(self._network().with_callee(), inputs, model_kwargs)
-        signs = calibration.watch.signs(model, checked=self.check_weights and not pipeline.adapts)
+        signs = calibration.watch.signs(model, checked=self.check_weights)
+        start = time.perf_counter()
         ran = pipeline.run(self._network(signs.modules), inputs, model_kwargs)
+        signs.checksums.allow_for(time.perf_counter() - start)
         rounded = calibration.record.get("rounded")
         warn_if_coarser(pipeline.call, rounded, ran.output, signs.half_dtypes)
         return ran
@@ -285,7 +302,7 @@ class Wrapper(FittedModule):
         calibration, parts = self._current(), self.pipeline.parts()
         if calibration.watch is None and any(part.learns and not part.fitted for part in parts):
             raise NotFittedError(f"This {type(self).__name__} is not fitted. Call fit first.")
-        write_record(path, calibration.to_file_record(self.model))
+        write_record(path, calibration.to_file_record(self.model, check_weights=self.check_weights))
 
     @classmethod
     def load_calibration(
@@ -316,8 +333,7 @@ class Wrapper(FittedModule):
         if "inner" in record and wrapper._difference():
             wrapper._calibration.narrow_to_inner()
         return wrapper._ready(
-            "Load the weights that were saved with it, in their dtype and under their names, "
-            "before this call."
+            "Load the weights that were saved with it, in their dtype, before this call."
         )
 
     def to_onnx(
@@ -347,6 +363,7 @@ class Wrapper(FittedModule):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Wrapper":
         current, dtypes = self._current().watch and not self.stale, _dtypes(self.model)
         super()._apply(fn, recurse)
+        tell_lightning_modules(self.model, fn)
         if device_of(self.model) == torch.device("meta"):
             self._calibration.clear()
             for part in self.pipeline.parts():
@@ -369,7 +386,7 @@ class Wrapper(FittedModule):
         """A state may hold the pipeline or the model alone; the calibration then notices."""
 
     def _loaded(self, *, unpickled: bool) -> None:
-        saved, self.fit_metadata = self.fit_metadata, {}
+        saved, self.fit_metadata, _WRAPPERS[id(self)] = self.fit_metadata, {}, self
         if saved:  # else a partial load brought no header, and the old calibration goes on
             inner = vars(self).pop("inner", None)
             # A new object, so that a load which fails later on can put the old one back.
