@@ -18,7 +18,14 @@ from torchcp_lite.callbacks import CalibrationCallback, ConformalCallback
 
 from . import styles
 from .data import loader
-from .modules import Classifier, Data, KeepsAScale, class_rows, quiet_trainer
+from .modules import (
+    Classifier,
+    Data,
+    KeepsAScale,
+    class_rows,
+    quiet_trainer,
+    validated_with_averaging,
+)
 from .test_callbacks import Stream, aps, lac
 
 X, Y = class_rows(101, 2)
@@ -244,6 +251,7 @@ def main(strategy, folder):
         except ValueError as error:
             results["refusal"] = str(error)
         results |= rewriting(options, folder)
+        results["averaged"] = validated_with_averaging(lac(log_validation=True), **options)
     torch.save(results, folder / f"results-{trainer.global_rank}.pt")
 
 

@@ -105,3 +105,11 @@ class Data(L.LightningDataModule):
 
     def predict_dataloader(self):
         return loader(*self.rows(40, 4))
+
+
+def validated_with_averaging(*callbacks, **options):
+    """The callback's log loss of the last validation, and the step's own."""
+    averaging = L.pytorch.callbacks.EMAWeightAveraging(decay=0.95)
+    trainer = quiet_trainer(averaging, *callbacks, max_epochs=2, **options)
+    trainer.fit(Classifier(), datamodule=Data())
+    return [float(trainer.callback_metrics[k]) for k in ("conformal/val_log_loss", "val_loss")]

@@ -1,4 +1,4 @@
-"""What a calibration belongs to: all of the model's state, its precision, and every part."""
+"""What a calibration belongs to: all of the model's state, and every part."""
 
 import copy
 import pickle
@@ -218,33 +218,6 @@ def test_a_threshold_holds_only_behind_the_parts_that_it_was_fitted_behind():
             cp.ConformalModel(net, wrapped.rule, calibrator=calibrator)(Z)
 
 
-class EndsInFloat(nn.Linear):
-    def forward(self, x):
-        return super().forward(x).float() + 500
-
-
-def test_a_sixteen_bit_output_speaks_whatever_made_it():
-    wrapped = conformal(nn.Identity()).fit([(Z, LABELS)])
-    with pytest.warns(cp.CalibrationWarning, match="gives torch.bfloat16"):
-        wrapped(Z.bfloat16())
-
-
-def test_sixteen_bits_speak_though_the_output_is_float32():
-    def make():
-        return conformal(EndsInFloat(4, 1), cp.Residual())
-
-    wrapped, loaded = make().fit([(X, X[:, 0])]), make()
-    loaded.load_state_dict(wrapped.state_dict())
-    with torch.autocast("cpu"), pytest.warns(cp.CalibrationWarning, match="autocast to bfloat16"):
-        loaded(X)
-    with pytest.warns(cp.CalibrationWarning, match="bfloat16 weights"):
-        wrapped.bfloat16()(X.bfloat16())
-    assert wrapped.fit([(X.bfloat16(), X[:, 0])])(X.bfloat16())["intervals"].isfinite().all()
-    with torch.autocast("cpu"):
-        loaded.fit([(X, X[:, 0])])(X)
-    assert loaded(X)["intervals"].isfinite().all()  # a finer precision is no cause for alarm
-
-
 @pytest.mark.parametrize("name", ["u", "alpha"])
 @pytest.mark.parametrize("by_name", [True, False])
 def test_an_argument_that_the_model_took_at_fit_reaches_it_again(name, by_name):
@@ -344,18 +317,6 @@ def test_torchscript_models_are_fitted_and_watched(make, assign):
     torch.testing.assert_close(wrapped(X), expected)
     wrapped.model.load_state_dict(make(classifier_net()).state_dict(), assign=assign)
     assert wrapped.stale
-
-
-def test_weights_that_were_rounded_still_speak_once_widened():
-    wrapped, loaded = (conformal(nn.Linear(4, 1), cp.Residual()) for _ in range(2))
-    assert not wrapped.fit([(X, X[:, 0])]).double().float().stale
-    wrapped(X)
-    loaded.load_state_dict(wrapped.bfloat16().state_dict())
-    for twin in (wrapped.float(), loaded, copy.deepcopy(loaded)):
-        with pytest.warns(cp.CalibrationWarning, match="what were bfloat16 weights"):
-            twin(X)
-    wrapped.fit([(X, X[:, 0])]).bfloat16().float()(X)  # this time nothing was lost
-    assert wrapped._apply(torch.zeros_like).stale  # as to_empty does, but with known values
 
 
 def test_our_own_parts_within_the_model_count():

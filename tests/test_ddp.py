@@ -92,6 +92,7 @@ def test_two_processes_equal_one(strategy, tmp_path):
         for results in ranks:
             assert results["validation"] == pytest.approx({k: alone[k] for k in alone if "/" in k})
             assert results["rows_counted"] == 101
+            assert results["averaged"][0] == pytest.approx(results["averaged"][1], rel=1e-5)
             assert "sharded=True" in results["refusal"]
             assert results["largest_gathered"] < 100_000  # the weights have 4 MB
         for path in (tmp_path / "wide").iterdir():

@@ -153,6 +153,7 @@ def test_the_private_names_of_lightning_exist():
     trainer.test(model, datamodule=data, verbose=False)
     trainer.testing = True
     assert lightning_private.running_loaders(trainer) == [trainer.test_dataloaders]
+    assert not lightning_private.merges_batches(trainer)
     assert lightning_private.before_batch_transfer(model, [1, 1], 0) == [2, 1]
     assert not lightning_private.ends_with_the_call(trainer)
     assert lightning_private.ends_with_the_call(quiet_trainer(strategy="ddp_spawn", devices=2))

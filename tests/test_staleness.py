@@ -1,4 +1,4 @@
-"""A calibration never meets other weights, parts or a coarser precision silently."""
+"""A calibration never meets other weights or parts silently."""
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
@@ -83,22 +83,6 @@ def test_a_wrapper_keeps_its_calibration_when_the_callback_moves_on():
         answers.append(wrappers[-1](X))
     torch.testing.assert_close([wrapped(X) for wrapped in wrappers], answers)
     assert wrappers[0].rule.threshold != wrappers[1].rule.threshold
-
-
-def test_a_coarser_precision_recalibrates_or_warns():
-    model, callback = Classifier(), lac()
-    quiet_trainer(callback).fit(model, datamodule=Data())
-    threshold, loaded = callback.rule.threshold, lac()
-    loaded.load_state_dict(callback.state_dict())
-    with pytest.warns(cp.CalibrationWarning, match="made at precision 32-true"):
-        quiet_trainer(loaded, precision="bf16-mixed").test(model, loader(X, Y), verbose=False)
-    with (
-        pytest.warns(cp.CalibrationWarning, match="calibrated on torch.float32"),
-        torch.autocast("cpu"),
-    ):
-        callback.wrap(model)(X)
-    quiet_trainer(callback, precision="bf16-mixed").test(model, datamodule=Data(), verbose=False)
-    assert callback.rule.threshold != threshold
 
 
 def test_threads_share_a_model_that_was_left_in_train_mode():

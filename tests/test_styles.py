@@ -86,26 +86,26 @@ def test_training_is_bit_for_bit_the_same(style, sanity):
     torch.testing.assert_close(others, rest, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("style", styles.DIFFERING)
+def test_a_step_that_predicts_otherwise_is_refused_and_an_output_fn_serves(style, tmp_path):
+    trainer = quiet_trainer(lac())
+    with pytest.raises(ValueError, match=f"validation_step.*{styles.DIFFERING[style]}"):
+        trainer.fit(style(), datamodule=Data())
+    assert trainer.global_step == 0
+    assert_serves(style(), tmp_path, output_fn=as_the_step)
+
+
 @pytest.mark.parametrize("fit", [True, False])
 @pytest.mark.parametrize("style", styles.DIFFERING)
-def test_a_step_that_predicts_otherwise_warns_once_and_an_output_fn_serves(style, fit, tmp_path):
-    model, trainer = style(), quiet_trainer(lac(), lac(name="other"), max_epochs=2)
+def test_a_difference_that_shows_only_after_training_has_begun_warns_once(style, fit):
+    model = style()
+    trainer = quiet_trainer(lac(), lac(name="other"), max_epochs=2, num_sanity_val_steps=0)
     with pytest.warns(cp.CalibrationWarning, match=styles.DIFFERING[style]) as caught:  # noqa: PT031
         if fit:
             trainer.fit(model, datamodule=Data())
         trainer.test(model, datamodule=Data(), verbose=False)
     (warning,) = (w for w in caught if w.category is cp.CalibrationWarning)
     assert ("validation_step" if fit else "test_step") in str(warning.message)
-    assert_serves(style(), tmp_path, output_fn=as_the_step)
-
-
-def test_the_warning_comes_before_training():
-    class Untrained(styles.Normalises):
-        def training_step(self, batch, batch_idx):
-            raise AssertionError("training started")
-
-    with pytest.raises(cp.CalibrationWarning):  # warnings are errors here
-        quiet_trainer(lac()).fit(Untrained(), datamodule=Data())
 
 
 @pytest.mark.parametrize("stage", ["fit", "test"])
@@ -128,15 +128,13 @@ def test_without_validation_the_training_step_shows_which_submodule_predicts():
     assert torch.equal(conformal(plain).fit([(X, Y)])(NEW)["sets"], right_sets(plain))
 
 
-def test_a_regressor_whose_step_changes_the_units_warns():
+def test_a_regressor_whose_step_changes_the_units_is_refused():
     class Unscaling(Regressor):
         def validation_step(self, batch, index):
             self.log("mae", (self(batch[0]).squeeze(1) * 7 + 2 - batch[1]).abs().mean())
 
     model, callback = Unscaling(), ConformalCallback(cp.SplitConformal(cp.Residual()))
-    with pytest.warns(
-        cp.CalibrationWarning, match=r"computes more from that \(squeeze, mul, add\)"
-    ):
+    with pytest.raises(ValueError, match=r"computes more from that \(squeeze, mul, add\)"):
         quiet_trainer(callback).fit(model, datamodule=Data(line_rows))
 
 

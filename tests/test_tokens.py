@@ -192,7 +192,6 @@ def test_glue_that_is_right_is_neither_shifted_again_nor_warned_of(output_fn, ta
 @pytest.mark.parametrize(
     ("kind", "output_fn", "message"),
     [
-        ("gpt2", transposed, "against the next label"),
         ("bart", transposed, "own loss is"),
         ("tagger", lambda m, **x: transposed(m, **x).roll(1, 2), "own loss is"),
     ],
@@ -201,6 +200,12 @@ def test_an_output_fn_that_disagrees_with_the_models_loss_is_warned_of(kind, out
     data = batches(sequences(kind, 16, (7, 8)))
     with pytest.warns(cp.CalibrationWarning, match=message):
         fitted(MODELS[kind](), data, risk(ignore_index=-100), output_fn=output_fn, class_axis=1)
+
+
+def test_a_causal_model_with_the_classes_second_is_refused():
+    data = batches(sequences("gpt2", 16, (7, 8)))
+    with pytest.raises(ValueError, match=r"next label.*class_axis=-1"):
+        fitted(gpt2(), data, risk(ignore_index=-100), output_fn=transposed, class_axis=1)
 
 
 def test_shifted_labels_are_no_excuse_for_logits_that_are_cut_at_the_wrong_end():
@@ -232,21 +237,27 @@ class Copier(nn.Module):
 def test_of_two_losses_that_both_differ_the_nearer_decides(step):
     ids = (torch.arange(20)[:, None] + torch.arange(6)) % WORDS
     labels = ids.masked_fill(torch.arange(6) != 3, -100)  # one label in a batch
-    with pytest.warns(cp.CalibrationWarning, match="own loss is") as caught:
-        wrapped = fitted(
-            Copier(step, label_smoothing=0.05),
-            list(zip(ids[:, None], labels[:, None], strict=True)),
-        )
-    assert ("next label" in str(caught[0].message)) == bool(step)
+    data = list(zip(ids[:, None], labels[:, None], strict=True))
+    wrapped = fitted(Copier(step, label_smoothing=0.05), data)
     assert torch.equal(wrapped(ids)["sets"], one_hot((ids + step) % WORDS, WORDS).bool())
 
 
-def test_padding_that_only_the_models_loss_leaves_out_is_named():
+@pytest.mark.parametrize(
+    "harmless", [{}, {"label_smoothing": 0.1}, {"weight": torch.arange(1.0, WORDS + 1)}]
+)
+def test_padding_that_only_the_models_loss_leaves_out_is_refused(harmless):
     ids, real = torch.randint(1, WORDS, (16, 9)), torch.arange(9) < torch.randint(4, 9, (16, 1))
     data = [(ids, ids.where(torch.rand(16, 9) < 0.7, ids.flip(0)) * real)]
-    with pytest.warns(cp.CalibrationWarning, match="pass ignore_index=0"):
-        fitted(Copier(ignore_index=0), data)
-    assert fitted(Copier(ignore_index=0), data, risk(ignore_index=0)).fitted
+    with pytest.raises(ValueError, match="pass ignore_index=0"):
+        fitted(Copier(ignore_index=0, **harmless), data)
+    assert fitted(Copier(ignore_index=0, **harmless), data, risk(ignore_index=0)).fitted
+    assert fitted(Copier(**harmless), data).fitted
+
+
+def test_a_causal_model_without_a_loss_is_known_by_its_logits():
+    ids = (torch.arange(40)[:, None] + torch.arange(6)) % WORDS
+    wrapped = fitted(nn.Embedding.from_pretrained(6 * torch.eye(WORDS).roll(1, 1)), [(ids, ids)])
+    assert torch.equal(wrapped(ids)["sets"], one_hot((ids + 1) % WORDS, WORDS).bool())
 
 
 def test_a_tuple_of_ids_mask_and_labels_is_read_and_required_labels_are_explained():
@@ -269,15 +280,15 @@ def test_a_tagger_without_its_first_and_last_token_is_not_warned_of():
     assert wrapped.rule.threshold == pytest.approx(first_threshold(inner), abs=1e-5)
 
 
-def test_labels_that_repeat_the_input_are_warned_of_unless_the_model_copies_it():
+def test_labels_that_repeat_the_input_are_refused_unless_the_model_copies_it():
     model, data = nn.Embedding(WORDS, WORDS), [(torch.randint(WORDS, (30, 7)),) * 2]
-    with pytest.warns(cp.CalibrationWarning, match="predicts the next token"):
+    with pytest.raises(ValueError, match="predicts the next token"):
         fitted(model, data)
     single = [
         (x[None], y.masked_fill(torch.arange(7) != 3, -100)[None])
         for x, y in zip(*data[0], strict=True)
     ]
-    with pytest.warns(cp.CalibrationWarning, match="predicts the next token"):
+    with pytest.raises(ValueError, match="predicts the next token"):
         fitted(nn.Embedding.from_pretrained(torch.zeros(WORDS, WORDS) - 1), single)
     model.weight.data += 8 * torch.eye(WORDS)
     assert fitted(model, data).fitted
@@ -436,21 +447,13 @@ def test_the_callback_fits_tests_predicts_and_ships(kind, style, tmp_path):
     )
 
 
-def test_the_callback_warns_once_of_an_unshifted_output_fn_and_leaves_training_alone(tmp_path):
-    data, weights = batches(sequences("gpt2", 16)), []
-    callback = CalibrationCallback(
-        cp.PlattScaling(ignore_index=-100),
-        dataloader=batches(sequences("gpt2", 16)),
-        output_fn=transposed,
-    )
-    with pytest.warns(cp.CalibrationWarning, match="against the next label") as caught:  # noqa: PT031
-        for callbacks in ([], [callback, ModelCheckpoint(tmp_path, save_top_k=-1)]):
-            torch.manual_seed(1)
-            module = OwnLoss("gpt2").train()
-            quiet_trainer(*callbacks, max_epochs=2).fit(module, data, data)
-            weights.append(module.state_dict())
-    assert sum(w.category is cp.CalibrationWarning for w in caught) == 1
-    torch.testing.assert_close(*weights, atol=0, rtol=0)
+def test_the_callback_refuses_an_unshifted_output_fn_before_training():
+    data, rows = batches(sequences("gpt2", 16)), batches(sequences("gpt2", 16))
+    calibrator = cp.PlattScaling(ignore_index=-100)
+    trainer = quiet_trainer(CalibrationCallback(calibrator, dataloader=rows, output_fn=transposed))
+    with pytest.raises(ValueError, match="next label"):
+        trainer.fit(OwnLoss("gpt2").train(), data, data)
+    assert trainer.global_step == 0
 
 
 def test_the_callback_names_class_axis_before_training_and_nothing_else():

@@ -1,11 +1,13 @@
 """Where a recorded step compares a prediction with the truth, and whether that is our output."""
 
+import math
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._engine.batches import named_tensors
 from ..tasks import Task
 from .tracer import Operation, Recording, Value, history
 
@@ -35,10 +37,13 @@ class Comparison(NamedTuple):
     path: str
     #: The names of the operations that changed them.
     conversions: list[str]
+    #: The operation in which they meet, and the form of the entry that it got.
+    operation: Operation
+    truth: Value
 
 
 def comparisons(recording: Recording, paths: Collection[str]) -> list[Comparison]:
-    """In the step's order, for the entries of the batch at ``paths``."""
+    """List where the step compares a prediction with the batch's entries at ``paths``."""
     truths: dict[Value, tuple[str, list[str]]] = {
         entry: (entry.path, []) for entry in recording.entries if entry.path in paths
     }
@@ -50,7 +55,9 @@ def comparisons(recording: Recording, paths: Collection[str]) -> list[Comparison
             continue
         path, conversions = truths[truth]
         predicted = [parent for parent in operation.parents if parent.predicted]
-        found += [Comparison(p, path, conversions) for p in predicted if p not in truths]
+        found += [
+            Comparison(p, path, conversions, operation, truth) for p in predicted if p not in truths
+        ]
         if not predicted and _converts(recording, operation):
             conversions = [*conversions, operation.name]
         truths |= dict.fromkeys(operation.results, (path, conversions))
@@ -65,7 +72,7 @@ def _converts(recording: Recording, operation: Operation) -> bool:
 
 
 def endings(recording: Recording, paths: Collection[str]) -> list[Value]:
-    """The predictions that the step computes no more from, and that owe nothing to ``paths``."""
+    """List the predictions that the step computes no more from, unless ``paths`` made them."""
     used = {parent for operation in recording.operations for parent in operation.parents}
     results = [value for operation in recording.operations for value in operation.results]
     last = [value for value in results if value.predicted and value not in used]
@@ -73,17 +80,17 @@ def endings(recording: Recording, paths: Collection[str]) -> list[Value]:
 
 
 def entries_behind(value: Value) -> list[str]:
-    """The paths of the batch's entries that ``value`` was computed from."""
+    """Give the paths of the batch's entries that ``value`` was computed from."""
     return [earlier.path for earlier in history(value) if earlier.operation is None]
 
 
 def has_rows(value: Value) -> bool:
-    """Whether it may be a prediction, and not a loss or a class."""
+    """Tell whether it may be a prediction, and not a loss or a class."""
     return value.tensor is not None and value.tensor.ndim > 0
 
 
 def readouts(value: Value, task: Task) -> Iterator[Value]:
-    """``value``, and then each earlier one that it only reads."""
+    """Yield ``value``, and then each earlier one that it only reads."""
     while True:
         yield value
         parents = [parent for parent in value.parents if parent.predicted]
@@ -108,19 +115,19 @@ def _changes(value: Value, parent: Value, task: Task) -> bool:
 
 
 def network_calls(value: Value) -> list[Operation]:
-    """The calls of modules with parameters that lead to ``value``."""
+    """List the calls of modules with parameters that lead to ``value``."""
     operations = dict.fromkeys(earlier.operation for earlier in history(value))
     return [operation for operation in operations if operation and operation.is_network]
 
 
 def main_prediction(candidates: list[Value], task: Task) -> Value | None:
-    """The first of those with the most of the network behind them, before it is read out."""
+    """Choose the first with the most of the network behind it, as it is before it is read out."""
     sources = [list(readouts(value, task))[-1] for value in candidates]
     return max(filter(has_rows, sources), key=lambda v: len(network_calls(v)), default=None)
 
 
 def agrees(candidates: list[Value], output: Tensor, task: Task) -> bool:
-    """Whether any of the step's predictions reads the logits, or the values, ``output``."""
+    """Tell whether any of the step's predictions reads the logits, or the values, ``output``."""
     # Where it combines several calls of one network, that is its predictor, whatever else it logs.
     combined = [value for value in candidates if _calls_twice(value)]
     starts = [v for value in combined or candidates for v in (value, *_probabilities(value, task))]
@@ -134,14 +141,14 @@ def _calls_twice(value: Value) -> bool:
 
 
 def _probabilities(value: Value, task: Task) -> list[Value]:
-    """Those behind ``value`` with no more network between: the rest is a loss, such as focal."""
+    """Find the last probabilities behind ``value``. The rest is then a loss, such as focal."""
     found = [v for v in history(value) if v.operation and v.operation.name in _PROBABILITIES]
     calls = len(network_calls(value))
     return [] if task.regression else [v for v in found if len(network_calls(v)) == calls]
 
 
 def same_prediction(seen: Tensor, output: Tensor, task: Task) -> bool:
-    """Whether ``seen`` is ``output``, its probabilities, or one side of a pair, rounding aside."""
+    """Tell whether ``seen`` is ``output``, its probabilities or one side of a pair."""
     if not output.is_floating_point():
         output = output.double()
     rounding = 2 * max(torch.finfo(tensor.dtype).eps for tensor in (seen, output))
@@ -167,7 +174,7 @@ def same_prediction(seen: Tensor, output: Tensor, task: Task) -> bool:
 
 
 def cause(prediction: Value) -> str:
-    """What the step does to get ``prediction``, in words."""
+    """Say what the step does to get ``prediction``."""
     calls, earlier = network_calls(prediction), history(prediction)
     names = [call.name for call in calls]
 
@@ -182,3 +189,33 @@ def cause(prediction: Value) -> str:
     return ", then ".join(parts) + " with other arguments" * (
         parts == ["calls self"] and not prediction.path
     )
+
+
+def can_be_followed(prediction: Value, inputs: list[Tensor]) -> bool:
+    """Tell whether a prediction comes from calls on the whole batch, as ours does.
+
+    It does not where the step slides a window, goes through chunks or feeds outputs back in.
+    """
+    calls, sizes = network_calls(prediction), {tensor.numel() for tensor in inputs}
+    repeated = len({call.name for call in calls}) < len(calls)
+    for call in calls:
+        earlier = [c.name for parent in call.parents for c in network_calls(parent)]
+        shapes = [parent.shape for parent in call.parents]
+        pieces = not earlier and not sizes & set(map(math.prod, shapes))
+        other_samples = not {tensor.shape[:1] for tensor in inputs} & {s[:1] for s in shapes}
+        if call.name in earlier or (pieces and (repeated or other_samples)):
+            return False
+    operations = [v.operation for v in history(prediction) if v.predicted and v.operation]
+    return not any(operation.name == "setitem" for operation in operations)
+
+
+def places_in(value: Value, path: str, device: torch.device) -> Tensor:
+    """Give the places in the entry at ``path`` that ``value`` comes from; more, if unsure."""
+    operation = value.operation
+    if operation is None:
+        return torch.arange(math.prod(value.shape), device=device).view(value.shape)
+    parent = next(parent for parent in operation.parents if path in entries_behind(parent))
+    places = places_in(parent, path, device)
+    if operation.replay and operation.args[0] is parent and places.shape == parent.shape:
+        return dict(named_tensors(operation.replay(places), ""))[value.path]
+    return places.reshape(value.shape) if places.numel() == math.prod(value.shape) else places

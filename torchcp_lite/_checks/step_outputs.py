@@ -53,7 +53,8 @@ class StepOutputs:
         self._in_training, reader.run = in_training, self._run
         self._calls: dict[nn.Module, _Calls] = {}
         self._features: Features | None = None
-        self._changed_buffers: list[str] = []
+        #: Whether the model was seen to change as it runs, so that two calls need not agree.
+        self.changes_buffers = False
         self._distrust()
 
     def _distrust(self) -> None:
@@ -91,19 +92,27 @@ class StepOutputs:
         self._calls = {}
         return found
 
-    def is_random(self, raw: Any) -> bool:
-        """Tell whether the model may give two outputs for one batch, even in eval mode."""
-        first, second = (self.rows(copied(raw), 0, seed)[1] for seed in (0, 1))
-        return bool(self._changed_buffers) or not torch.equal(first.output, second.output)
+    def twice_as_in_the_step(self, raw: Any) -> list[Tensor]:
+        """Call the model with two seeds, and under the step's autocast even for intervals."""
+
+        def run(network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
+            with buffers_kept(network.model) as changed:
+                output = self.pipeline.read(network.call(args, kwargs))
+            self.changes_buffers = bool(changed)
+            return ModelOutput(output)
+
+        self.reader.run = run
+        try:
+            return [self.rows(copied(raw), 0, seed)[1].output for seed in (0, 1)]
+        finally:
+            self.reader.run = self._run
 
     def _run(self, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
         for module in self._calls if self._compared else ():
             if (caught := self._caught(module, (args, kwargs))) is not None:
                 return caught
         call = copied((args, kwargs))
-        kept: AbstractContextManager[list[str]] = nullcontext([])
-        with buffers_kept(network.model) if self._in_training else kept as changed:
-            self._changed_buffers = changed
+        with buffers_kept(network.model) if self._in_training else nullcontext():
             if self._compared or not self._calls:
                 return self.pipeline.run(network, *call)
             ours, (inner, _) = run_and_watch(self.pipeline.run, self.reader, call, _RESHAPES)

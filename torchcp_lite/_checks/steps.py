@@ -1,25 +1,34 @@
 """Comparing a recorded step with the callback's own call, and advising where they differ."""
 
+import math
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from .._core.kernels import classes_last
+from .._core.rows import Rows
+from .._core.tensors import as_tensor
+from .._engine.alignment import ignored_label_problem
 from .._engine.batches import BATCH_FN_ADVICE, Batch, named_tensors
 from .._engine.pipeline import Pipeline
 from .._engine.unpacking import TARGET_KEYS
+from ..tasks import PADDING
 from .agreement import (
     Comparison,
     agrees,
+    can_be_followed,
     cause,
     comparisons,
     endings,
     entries_behind,
     main_prediction,
     network_calls,
+    places_in,
 )
 from .inner import sole_network
+from .step_outputs import StepOutputs
 from .tracer import Operation, Recording, Value, history
 
 _PASS_OUTPUT_FN = """pass an output_fn to the callback and to from_checkpoint:
@@ -35,12 +44,14 @@ class StepCheck:
     """
 
     def __init__(self, recording: Recording, raw: Any, batch: Batch, pipeline: Pipeline) -> None:
-        self.pipeline = pipeline
+        self.pipeline, self._recording, self._target = pipeline, recording, batch.target
         leaves = dict(named_tensors(raw, "batch"))
-        inputs = {id(tensor) for _, tensor in named_tensors((batch.args, batch.kwargs), "")}
+        given = [tensor for _, tensor in named_tensors((batch.args, batch.kwargs), "")]
+        inputs = set(map(id, given))
         targets = {path for path, tensor in leaves.items() if tensor is batch.target}
         others = {path for path, tensor in leaves.items() if id(tensor) not in inputs}
-        compared = comparisons(recording, targets or others)
+        compared = [] if recording.gave_up else comparisons(recording, targets or others)
+        self._with_target = compared if targets else []
         #: Where a regressor's step never meets the target as it is, the first other form.
         self.converted: Comparison | None = None
         if pipeline.task.regression and targets and compared:
@@ -50,20 +61,62 @@ class StepCheck:
         self._only_ends = not compared
         self.candidates = self.candidates or endings(recording, targets or others)
         self.prediction = main_prediction(self.candidates, pipeline.task)
+        self.followed = (
+            self.prediction is not None
+            and not recording.gave_up
+            and can_be_followed(self.prediction, given)
+        )
 
     def agrees_with(self, output: Tensor) -> bool:
         """Tell whether the step predicts ``output``, or else shows nothing to compare with."""
-        if self.prediction is None or output.isnan().any():
+        if not self.followed or output.isnan().any():
             return True
         candidates = self.candidates
         if self._only_ends:  # a summary that it keeps, such as a spread, stands for its source
             candidates = [v for end in candidates for v in _summarised(end, output.numel())]
+            sizes = {math.prod(v.shape) for end in candidates for v in history(end) if v.predicted}
+            if output.numel() not in sizes:
+                return True  # it keeps something else, such as embeddings
         same = agrees(candidates, self._as_in_step(output), self.pipeline.task)
         # Against a converted target, the output is in other units just if it is what is compared.
         return same if self.converted is None else not same
 
+    def uncompared(self, rows: Rows) -> str | None:
+        """Say which labelled outputs the step leaves out of all its comparisons, if any."""
+        if not (self.followed and self._with_target):
+            return None
+        target, task = as_tensor(self._target, "target"), self.pipeline.task
+        labelled = task.labelled(target) & (task.regression or target.long() != PADDING)
+        seen, ignored = torch.zeros_like(labelled).flatten(), None
+        for comparison in self._with_target:
+            places = places_in(comparison.truth, comparison.path, target.device).flatten()
+            mark = self._ignored_label(comparison.operation)
+            if mark is not None and (labelled & (target == mark)).any():
+                ignored = mark
+            seen[places] = True
+        if ignored is not None:
+            return ignored_label_problem("has a loss that", ignored)
+        # We too leave some out, where labels are shifted to the position before.
+        ours = task.labelled(rows.target) if rows.target.numel() == target.numel() else labelled
+        count, total = int((seen & labelled.flatten()).sum()), int(min(ours.sum(), labelled.sum()))
+        if count >= total:
+            return None
+        return (
+            f"compares only {count} of the batch's {total} labelled outputs, and the calibration "
+            "would use all. Pick the same targets in a batch_fn, and the same outputs in an "
+            "output_fn; or give the others the label that you pass as ignore_index."
+        )
+
+    def _ignored_label(self, operation: Operation) -> int | None:
+        if isinstance(operation.function, str):
+            loss = self._recording.module.get_submodule(operation.function)
+            return loss.ignore_index if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) else None
+        is_loss = operation.name in ("cross_entropy", "nll_loss")
+        mark: int | None = operation.kwargs.get("ignore_index") if is_loss else None
+        return mark
+
     def _as_in_step(self, output: Tensor) -> Tensor:
-        """The logits with their values in the model's order, and the classes on the second axis."""
+        """Give the logits in the model's order of values, with the classes on the second axis."""
         logits = self.pipeline.logits(output)
         return (
             classes_last(logits) if self.pipeline.class_axis == -1 and logits.ndim > 2 else logits
@@ -95,6 +148,33 @@ class StepCheck:
         )
 
 
+class Difference(NamedTuple):
+    """How a step differs from the calibration."""
+
+    message: str
+    #: Whether other samples would be calibrated than it measures, which voids the guarantee.
+    other_samples: bool = False
+
+
+def step_difference(
+    step: str, recording: Recording, raw: Any, batch: Batch, rows: Rows, outputs: StepOutputs
+) -> Difference | None:
+    """Compare a recorded step with the ``rows`` that we made of its batch."""
+    check, network = StepCheck(recording, raw, batch, outputs.pipeline), outputs.network
+    same = check.agrees_with(rows.output)
+    if not same:  # as the step is run, it may be rounded by autocast, or random
+        first, second = outputs.twice_as_in_the_step(raw)
+        same = outputs.changes_buffers or check.agrees_with(first) or not torch.equal(first, second)
+    has_batch_fn = outputs.reader.unpack.batch_fn is not None
+    if not has_batch_fn and (reading := reading_difference(recording, batch, same)):
+        return Difference(f"The callback reads {batch.in_words()}. But {step} {reading}")
+    if same:
+        left_out = check.uncompared(rows)
+        return Difference(f"{step} {left_out}", other_samples=True) if left_out else None
+    called = "the module" if network.submodule is None else f"self.{network.submodule}"
+    return Difference(f"The callback calibrates what {called} gives, but {check.advice(step)}")
+
+
 def _summarised(end: Value, size: int) -> list[Value]:
     if end.tensor is not None and end.tensor.numel() >= size:
         return [end]
@@ -108,6 +188,8 @@ def reading_difference(recording: Recording, ours: Batch, agrees: bool) -> str |
 
     If our output ``agrees`` with the step's, our inputs will do.
     """
+    if recording.gave_up:
+        return None
     calls = [operation for operation in recording.operations if operation.is_network]
     fed = _entries_of(calls)
     if _takes_for_target(recording, calls, ours.target_name):
@@ -128,7 +210,7 @@ def reading_difference(recording: Recording, ours: Batch, agrees: bool) -> str |
 
 
 def _entries_of(operations: Iterable[Operation]) -> list[str]:
-    """The entries that lead to them, in the order of use."""
+    """List the entries that lead to them, in the order of use."""
     parents = (parent for operation in operations for parent in operation.parents)
     return list(dict.fromkeys(path for parent in parents for path in entries_behind(parent)))
 
@@ -138,14 +220,14 @@ def _gives_a_loss(operation: Operation) -> bool:
 
 
 def _takes_for_target(recording: Recording, calls: list[Operation], path: str) -> bool:
-    """Whether the step uses the entry, other than as a network's input."""
+    """Tell whether the step uses the entry, other than as a network's input."""
     if path not in _entries_of(calls):
         return path in recording.touched
     return path in _entries_of(filter(_gives_a_loss, calls)) or bool(comparisons(recording, [path]))
 
 
 def _plain_arguments(calls: list[Operation]) -> dict[int | str, str] | None:
-    """The entries, by place or name, if the step calls the module once and on nothing else."""
+    """Give the entries by place or name, if the step calls the module once, on these alone."""
     if len(calls) != 1 or calls[0].function != "":
         return None
     given = {**dict(enumerate(calls[0].args)), **calls[0].kwargs}

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,6 +16,11 @@ from .._core.torch_private import mode_suspended
 from .._engine.batches import named_tensors, named_values
 from .._engine.network import uncompiled_code
 
+_MOST_CALLS = 16  # of one network; each keeps copies of its outputs
+_REARRANGING = {
+    *("getitem", "masked_select", "index_select", "narrow", "chunk", "split", "unbind"),
+    *("transpose", "permute"),
+}
 _COPYING = threading.local()  # one recording's own operations are none of another's business
 
 
@@ -27,6 +33,7 @@ class Value:
     #: A copy, if it is a floating-point tensor that follows from a network's output.
     tensor: Tensor | None = None
     predicted: bool = False
+    shape: tuple[int, ...] = ()
 
     @property
     def parents(self) -> list["Value"]:
@@ -46,6 +53,8 @@ class Operation:
     results: list[Value] = field(default_factory=list)
     #: What a network returned, as it came.
     returned: Any = None
+    #: For one that picks or rearranges values, the same operation on another first argument.
+    replay: Callable[[Tensor], Any] | None = None
 
     @property
     def name(self) -> str:
@@ -63,10 +72,12 @@ class Recording(TorchFunctionMode):
         self._keeps_values = keeps_values
         self.module, self.thread = module, threading.get_ident()
         self.operations: list[Operation] = []
+        #: Whether a network was called so often, as to generate text, that recording stopped.
+        self.gave_up, self._calls = False, Counter[str]()
         self._inside = 0  # what happens within a submodule is its own affair
         # The objects are kept too, or their ids would be used again.
         self._known = {
-            id(item): (item, Value(path))
+            id(item): (item, Value(path, shape=item.shape if isinstance(item, Tensor) else ()))
             for path, item in named_values(batch, "batch")
             if not isinstance(item, int | float | str | None)
         }
@@ -94,6 +105,11 @@ class Recording(TorchFunctionMode):
     def _run(self, function: Any, call: Any, args: Any, kwargs: Any, *, is_network: bool) -> Any:
         if self._inside or getattr(_COPYING, "now", False) or threading.get_ident() != self.thread:
             return call(*args, **kwargs)
+        if is_network:
+            self._calls[function] += 1
+            self.gave_up |= self._calls[function] > _MOST_CALLS
+        if self.gave_up:
+            return call(*args, **kwargs)
         self._inside += 1
         try:
             given = [tensor for _, tensor in named_tensors((args, kwargs), "")]
@@ -103,6 +119,8 @@ class Recording(TorchFunctionMode):
             self.touched |= {parent.path for parent in parents if parent.operation is None}
             result = call(*args, **kwargs)
             operation.returned = result if is_network else None
+            if operation.name in _REARRANGING:
+                operation.replay = lambda first: call(first, *args[1:], **kwargs)
             _drop_template(operation)
             self._add(operation, args[0] if operation.name == "setitem" else result)
         finally:
@@ -123,7 +141,7 @@ class Recording(TorchFunctionMode):
             for path, tensor in named_tensors(result, ""):
                 wanted = self._keeps_values and predicted and tensor.is_floating_point()
                 kept = tensor.detach().clone() if wanted else None
-                operation.results.append(Value(path, operation, kept, predicted))
+                operation.results.append(Value(path, operation, kept, predicted, tensor.shape))
                 self._known[id(tensor)] = tensor, operation.results[-1]
         finally:
             _COPYING.now = False
@@ -139,7 +157,7 @@ def _drop_template(operation: Operation) -> None:
 
 
 def history(value: Value) -> list[Value]:
-    """``value`` and all that it was computed from, each before what uses it."""
+    """List ``value`` and all that it was computed from, each before what uses it."""
     found: dict[Value, None] = {}
     waiting = [value]
     while waiting:

@@ -61,3 +61,11 @@ def inform(message: str) -> None:
 
 class ClassAxisError(ValueError):
     """``class_axis=-1`` is the remedy, so no advice on ``batch_fn`` or ``output_fn`` is added."""
+
+
+def offloaded_error() -> ValueError:
+    """Make the error for a model whose weights are not in memory."""
+    return ValueError(
+        "The model has weights on the meta device, as an offloaded one does, so they cannot be "
+        "tied to a calibration. Load it whole, or collect its outputs and fit the rule on those."
+    )

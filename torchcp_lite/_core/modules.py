@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .tensors import is_tracing
+from .torch_private import constant_when_compiled
 
 _TRAINING = operator.attrgetter("training")
 _LOCK = threading.Lock()
@@ -26,34 +27,68 @@ Interceptor = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], An
 
 @contextmanager
 def eval_mode(model: nn.Module, modules: list[nn.Module] | None = None) -> Iterator[None]:
-    """Eval mode for the block. ``train()`` afterwards would unfreeze a frozen BatchNorm.
+    """Put a model into the state that its own ``eval()`` gives, and afterwards each module back.
 
-    ``modules`` saves the walk, where the caller has them listed already.
+    ``train()`` afterwards would unfreeze a frozen BatchNorm. ``modules`` saves the walk, where the
+    caller has them listed already.
     """
     modules = modules or list(model.modules())
     if is_tracing():
-        held = [module for module in modules if module.training]
-        for module in held:
-            module.training = False
-        try:
+        with _traced_eval_mode(modules):
             yield
-        finally:
-            for module in held:
-                module.training = True
         return
     with _LOCK:
         others = _held_by_others()
-        held = list(filter(_TRAINING, modules))
-        _switch(held, False)
-        held += [module for module in modules if id(module) in others] if others else []
-        _HELD.append(held)
+        training = [m for m in filter(_TRAINING, modules) if id(m) not in others]
+        woken = _to_eval(modules, training) if training else []
+        held = training + ([m for m in modules if id(m) in others] if others else [])
+        _HELD.append(entry := held + woken)
     try:
         yield
     finally:
         with _LOCK:  # only the last thread to leave may turn training back on
-            _HELD[:] = [other for other in _HELD if other is not held]
+            _HELD[:] = [other for other in _HELD if other is not entry]
             others = _held_by_others()
-            _switch([m for m in held if id(m) not in others] if others else held, True)
+            back = [m for m in held if id(m) not in others] if others else held
+            for layer in _with_own_train(back):
+                _call_train(layer, True)
+            _set_training(back, True)
+            _set_training(woken, False)
+
+
+def _to_eval(modules: list[nn.Module], training: list[nn.Module]) -> list[nn.Module]:
+    """Switch, and give the modules that a ``train`` of the model's own has switched on instead."""
+    layers, done = _with_own_train(modules), set[nn.Module]()
+    was_on = set(filter(_TRAINING, modules)) if layers else set()
+    _set_training(training, False)
+    for layer in layers:  # parents come first, and call their children's
+        if layer not in done:
+            done.update(layer.modules())
+            _call_train(layer, False, keep_modes=True)
+    return [module for module in done if module.training and module not in was_on]
+
+
+@contextmanager
+def _traced_eval_mode(modules: list[nn.Module]) -> Iterator[None]:
+    """A compiler cannot follow every ``train``, so only one that may keep dropout on is called."""
+    modes = [module.training for module in modules]
+    for module, training in zip(modules, modes):  # noqa: B905
+        if training:
+            module.training = False
+    for layer in modules[::-1] if any(modes) else ():
+        parts = list(layer.modules()) if _sets_own_modes(type(layer)) else []
+        if any(map(_is_dropout, parts)) and not any(hasattr(part, "merged") for part in parts):
+            layer.eval()
+    try:
+        yield
+    finally:
+        for module, training in zip(modules, modes):  # noqa: B905
+            if module.training != training:
+                module.training = training
+
+
+def _is_dropout(module: nn.Module) -> bool:
+    return "Dropout" in type(module).__name__
 
 
 def clear_caches(model: nn.Module) -> None:
@@ -65,9 +100,19 @@ def clear_caches(model: nn.Module) -> None:
 
 @functools.lru_cache(1024)
 def _overrides_train(kind: Any) -> bool:
-    """Some classes call their training loop ``train``; it has no ``mode``."""
-    own = kind.train is not nn.Module.train and inspect.isfunction(kind.train)
-    return own and "mode" in inspect.signature(kind.train).parameters
+    """Tell whether a class switches modes in its own way. Some so name their loops instead."""
+    methods = [(kind.train, nn.Module.train, ["mode"]), (kind.eval, nn.Module.eval, [])]
+    return any(
+        own is not usual
+        and inspect.isfunction(own)
+        and list(inspect.signature(own).parameters)[1:2] == arguments
+        for own, usual, arguments in methods
+    )
+
+
+@constant_when_compiled
+def _sets_own_modes(kind: Any) -> bool:
+    return _overrides_train(kind)
 
 
 def _with_own_train(modules: list[nn.Module]) -> list[nn.Module]:
@@ -75,17 +120,17 @@ def _with_own_train(modules: list[nn.Module]) -> list[nn.Module]:
     return [module for module in modules if type(module) in kinds] if kinds else []
 
 
-def _call_train(layer: nn.Module, *modes: bool) -> None:
-    """For what the layer's ``train`` does beside setting modes and freezing parameters."""
+def _call_train(layer: nn.Module, *modes: bool, keep_modes: bool = False) -> None:
+    """Call a layer's own ``train`` or ``eval``, but let it freeze no parameter."""
     flags = [(module, module.training) for module in layer.modules()]
     if any(hasattr(module, "merged") for module, _ in flags):  # loralib would rewrite its weights
         return
     learning = [(parameter, parameter.requires_grad) for parameter in layer.parameters()]
     try:
         for mode in modes:
-            layer.train(mode)
+            layer.train(True) if mode else layer.eval()
     finally:
-        for module, training in flags:  # parents come first
+        for module, training in () if keep_modes else flags:  # parents come first
             if module.training != training and module is not layer and _with_own_train([module]):
                 module.train(training)
             _set_training([module], training)
@@ -94,10 +139,14 @@ def _call_train(layer: nn.Module, *modes: bool) -> None:
                 parameter.requires_grad_(requires_grad)
 
 
-def _switch(modules: list[nn.Module], training: bool) -> None:
-    for layer in _with_own_train(modules):
-        _call_train(layer, training)
-    _set_training(modules, training)
+@contextmanager
+def without_logging(module: nn.Module) -> Iterator[None]:
+    """Silence a LightningModule's ``log``, which works only within the Trainer's own steps."""
+    vars(module)["log"] = lambda *args, **kwargs: None
+    try:
+        yield
+    finally:
+        vars(module).pop("log", None)
 
 
 def _held_by_others() -> set[int]:
@@ -113,7 +162,7 @@ def _set_training(modules: Iterable[nn.Module], training: bool) -> None:
 
 
 def device_of(model: nn.Module) -> torch.device | None:
-    """Where the model's first tensor lives, if it has one."""
+    """Give the device of the model's first tensor, if it has one."""
     first = next(itertools.chain(model.parameters(), model.buffers()), None)
     return None if first is None else first.device
 
@@ -152,11 +201,16 @@ def intercepted(interceptors: Mapping[nn.Module, Interceptor]) -> Iterator[None]
             restore(module, "forward", before)
 
 
+def is_lightning_module(module: nn.Module) -> bool:
+    """Tell by its methods, since serving does not import Lightning."""
+    return hasattr(type(module), "on_validation_model_eval")
+
+
 def tell_lightning_modules(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """After a conversion from outside, update their ``device`` and ``dtype``. Only ``to`` does."""
     module: Any
     for module in model.modules():
-        if hasattr(type(module), "configure_optimizers"):
+        if is_lightning_module(module):
             probe = convert(torch.empty(0, dtype=module.dtype, device=module.device))
             if probe.device != module.device:
                 module.to(probe.device)

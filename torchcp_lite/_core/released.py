@@ -147,3 +147,8 @@ def add_precision(metadata: dict[str, Any], run: dict[str, Any] | None) -> None:
         dtype = "bfloat16" if "bf16" in name else "float16"
         rounding = [f"{dtype} weights" if "true" in name else f"autocast to {dtype}"]
         metadata.setdefault("precision", rounding if "16" in name else [])
+
+
+def used_autocast(metadata: dict[str, Any]) -> bool:
+    """Tell whether intervals were fitted under autocast, as they once could be."""
+    return any("autocast" in cause for cause in metadata.get("precision", ()))

@@ -21,6 +21,9 @@ def as_tensor(value: ArrayLike, name: str) -> Tensor:
                 f"{name} holds complex numbers; expected real ones. Pass its absolute value, or "
                 "torch.view_as_real of it for the two parts as two targets."
             )
+        if type(value) is not Tensor and not is_tracing() and is_plain_subclass(value):
+            # MONAI's, say, keeps metadata for each sample, which no later step keeps in order.
+            return as_tensor(value.as_subclass(Tensor), name)
         return value.cpu() if value.is_mps else value
     if isinstance(value, list | tuple) and value and isinstance(value[0], Tensor):
         if any(getattr(item, "shape", None) != value[0].shape for item in value):
@@ -36,6 +39,11 @@ def as_tensor(value: ArrayLike, name: str) -> Tensor:
     if not shareable or any(step < 0 or step % array.itemsize for step in array.strides):
         array = np.array(array, dtype=array.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(array)
+
+
+def is_plain_subclass(tensor: Tensor) -> bool:
+    """Tell whether a tensor holds its own values, and is no subclass that stands for others."""
+    return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
 def refuse_masked(value: ArrayLike, name: str) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
 from torch.nn.parameter import is_lazy
 
+from .._core.errors import ClassAxisError, warn
 from .._core.kernels import CHUNK_VALUES
 from .._core.modules import intercepted
 from .._core.randomness import isolated_generators
@@ -25,15 +26,24 @@ from .tokens import signature_of
 _MOST_CUT = 2  # positions that an output_fn may have cut off, such as [CLS] and [SEP]
 _FEWEST_REPEATS = 4  # fewer labels may equal their inputs by chance
 _MOST_MARKS = 4
+_CLEARLY_LOWER = 0.8
+_OTHER_LOGITS = (
+    "The model's own loss is not the log loss of the logits and labels that are calibrated, and "
+    "those logits are not the model's as they come. Check that each position's logits are for its "
+    "label, and that an encoder-decoder gets its labels: class_axis=-1 sees to both, without an "
+    "output_fn."
+)
 _CLEAR_SHARE = 0.25  # a loss that is off by less may be the nearer or the farther by chance
 _AUXILIARY_SHARE = 0.02  # what a second loss that it reports, such as a router's, may add
 
 
 class Loss(NamedTuple):
-    """A value, and the relative error that is no disagreement."""
+    """A model's own loss, and the relative error that is no disagreement with ours."""
 
     value: float
     tolerance: float
+    #: Whether it came with the very logits that are calibrated.
+    of_our_logits: bool
 
 
 class Alignment:
@@ -43,8 +53,8 @@ class Alignment:
         self.model, self.pipeline = model, pipeline
         self._shift: bool | None = None
         self._repeated = 0
-        #: What a user should know, once a batch has been seen.
-        self.problem: str | None = None
+        #: Whether to refuse labels that may be for either position. An untrained model's all may.
+        self.refuses_doubt = False
 
     def _has_tokens(self, rows: Rows) -> bool:
         output, task = rows.output, self.pipeline.task
@@ -53,17 +63,17 @@ class Alignment:
         return rows.target.shape == output[:, 0].shape
 
     def is_open(self, rows: Rows) -> bool:
-        """Whether these are token rows, and :meth:`decide` has yet to be given some that tell."""
+        """Tell whether these are tokens, and :meth:`decide` has yet to be given some that tell."""
         if self._shift is not None or not self._has_tokens(rows):
             return False
         return not any(map(is_lazy, self.model.parameters()))  # a call would initialise them
 
     def decide(self, rows: Rows, batch: Batch, call: Callable[[Batch], object]) -> None:
-        """``rows`` are those of ``batch``, and ``call`` runs the model once more."""
+        """Decide on the ``rows`` of ``batch``. ``call`` runs the model once more."""
         self._shift = self._needs_shift(*self._few(rows, batch), call)
 
     def aligned(self, rows: Rows) -> Rows:
-        """With each label at its own logits."""
+        """Move each label to the position whose logits predict it."""
         if not (self._shift and self._has_tokens(rows)):
             return rows
         return replace(rows, target=_shifted(rows.target, self.pipeline.task.padding))
@@ -87,7 +97,7 @@ class Alignment:
     def _needs_shift(
         self, rows: Rows, batch: Batch, call: Callable[[Batch], object]
     ) -> bool | None:
-        """None if this batch cannot tell."""
+        """Tell whether the labels are for the position before; None if this batch cannot."""
         logits, target = self.pipeline.logits(rows.output), rows.target.long()
         counted, classes = self._counted(target), logits.shape[1]
         if not counted.any() or logits.isnan().any():
@@ -111,56 +121,66 @@ class Alignment:
         clear = far > 1 if near <= 1 else far > max(4 * near, _CLEAR_SHARE / own[0].tolerance)
         # Where the losses cannot tell, as of an untrained model, the labels do.
         shift = not ahead and (shifted < plain if clear else repeats)
-        if (shifted if shift else plain) > 1:
+        matches = (shifted if shift else plain) <= 1
+        if not matches:
             square = classes == logits.shape[2] and self.pipeline.class_axis == 1
             if square and loss_error(logits.transpose(1, 2), ways + later, own) <= 1:
                 raise classes_last_error(logits, target)
-            shift = shift and self.pipeline.class_axis == -1
-            self.problem = _disagreement(logits, (later if shift else ways)[1], own, shift)
-        elif shift and self.pipeline.class_axis == 1:
-            self.problem = (
-                "The model's own loss sets each position's logits against the next label, as in a "
-                "causal language model, but here they meet the same position's. The calibration "
-                "is then not for the next token. Pass class_axis=-1 with the logits as they come."
+            self._refuse_ignored_label(run, logits, (later if shift else ways)[1], tried[0], shift)
+            # Of the same logits, a loss that differs has only smoothing or class weights.
+            if self.refuses_doubt and not any(loss.of_our_logits for loss in own):
+                warn(_OTHER_LOGITS)
+        return shift and self._may_shift(sure=matches and clear)
+
+    def _may_shift(self, *, sure: bool) -> bool:
+        if self.pipeline.class_axis == 1 and (sure or self.refuses_doubt):
+            raise ClassAxisError(
+                "Each position's logits are for the next label, as in a causal language model, but "
+                "here they would meet the same position's. Pass class_axis=-1 with the logits as "
+                "they come."
             )
-            return False
-        return shift
+        return self.pipeline.class_axis == -1
+
+    def _refuse_ignored_label(
+        self, run: Callable[[], object], logits: Tensor, labels: Tensor, given: Tensor, shift: bool
+    ) -> None:
+        """Try the labels at the sequences' ends: of one that it ignores, a loss is NaN or 0."""
+
+        def losses(label: int) -> list[float]:
+            found = own_losses(self.model, run, torch.full_like(given, label), logits)
+            return [loss.value for loss in found if loss.value]
+
+        ends = labels[:, [0, -1 - shift]]
+        marks, counts = ends[ends != PADDING].unique(return_counts=True)
+        usual = sum(bool(loss.value) for loss in own_losses(self.model, run, given, logits))
+        for mark in marks[counts.argsort(descending=True)[:_MOST_MARKS]].tolist():
+            if len(losses(mark)) < usual:
+                raise ValueError(ignored_label_problem("The model's own loss", mark))
 
     def _without_loss(self, logits: Tensor, labels: Tensor, repeats: bool) -> bool | None:
-        """Never a shift. An autoencoder is clearly better at its own inputs than at the next."""
+        """Where the labels are the inputs, see whether it is better at those or at the next."""
         if not repeats:
             return False
         self._repeated += int((labels != PADDING).sum())
         if self._repeated < _FEWEST_REPEATS:
             return None
-        if 2 * log_loss(logits, labels)[0] > log_loss(logits, _shifted(labels, PADDING))[0]:
-            self.problem = (
-                "The labels equal the model's input, and the model has no loss of its own that "
-                "shows how they are aligned. If it predicts the next token, pass a batch_fn whose "
-                f"target is torch.nn.functional.pad(labels[:, 1:], (0, 1), value={PADDING})."
+        same, following = (log_loss(logits, way)[0] for way in (labels, _shifted(labels, PADDING)))
+        if following < _CLEARLY_LOWER * same:
+            return self._may_shift(sure=False)
+        if 2 * same > following and self.refuses_doubt:
+            raise ValueError(
+                "The labels equal the model's input, and neither a loss of its own nor its logits "
+                "show which position they are for. If it predicts the next token, pass a batch_fn "
+                f"whose target is torch.nn.functional.pad(labels[:, 1:], (0, 1), value={PADDING})."
             )
         return False
 
 
-def _disagreement(logits: Tensor, labels: Tensor, own: list[Loss], shifted: bool) -> str:
-    found = (
-        f"On the first batch the model's own loss is {own[0].value:.5g}, but the log loss of the "
-        f"logits and labels that are calibrated is {log_loss(logits, labels)[0]:.5g}"
-        f"{', with each position set against the next label' * shifted}."
-    )
-    ends = labels[:, [0, -1 - shifted]]
-    marks, counts = ends[ends != PADDING].unique(return_counts=True)
-    for mark in marks[counts.argsort(descending=True)[:_MOST_MARKS]].tolist():
-        if loss_error(logits, [labels.masked_fill(labels == mark, PADDING)], own) <= 1:
-            return (
-                f"{found} Its loss leaves out the label {mark}, which is counted here. If that is "
-                f"padding, pass ignore_index={mark} to the rule or the calibrator."
-            )
+def ignored_label_problem(loss: str, label: int) -> str:
+    """Word the refusal of a label that a loss leaves out and the calibration would count."""
     return (
-        f"{found} Check that each position's logits are for its label, that an encoder-decoder "
-        "gets its labels (class_axis=-1 sees to both), and that padding is left out "
-        "(ignore_index). If all that is so, and its loss only adds smoothing or class weights, the "
-        "calibration holds."
+        f"{loss} leaves out the label {label}, which the calibration would count. If that is "
+        f"padding, pass ignore_index={label} to the rule or the calibrator."
     )
 
 
@@ -170,7 +190,7 @@ def _shifted(labels: Tensor, mark: float | None) -> Tensor:
 
 
 def _token_inputs(batch: Batch) -> list[Tensor]:
-    """The integer ``(N, L)`` inputs, but for labels and masks."""
+    """List the integer ``(N, L)`` inputs, but for labels and masks."""
     return [
         tensor
         for name, tensor in named_tensors((batch.args, batch.kwargs), "")
@@ -182,7 +202,7 @@ def _token_inputs(batch: Batch) -> list[Tensor]:
 
 
 def _are_inputs(target: Tensor, counted: Tensor, inputs: list[Tensor], step: int) -> bool:
-    """Whether every label is the input token ``step`` positions on."""
+    """Tell whether every label is the input token ``step`` positions on."""
     for tokens in inputs:
         length = min(target.shape[1], tokens.shape[1] - step)
         mask = counted[:, :length]
@@ -194,7 +214,7 @@ def _are_inputs(target: Tensor, counted: Tensor, inputs: list[Tensor], step: int
 
 
 def _as_long_as(labels: Tensor, inputs: list[Tensor], batch: Batch) -> list[Tensor]:
-    """The labels, with padding in each way that makes up for positions which were cut off."""
+    """Pad the labels in each way that makes up for positions which were cut off."""
     cut = min((t.shape[1] - labels.shape[1] for t in inputs), key=abs, default=0)
     if "labels" in batch.kwargs or not 0 < cut <= _MOST_CUT:
         return [labels]
@@ -204,7 +224,7 @@ def _as_long_as(labels: Tensor, inputs: list[Tensor], batch: Batch) -> list[Tens
 def own_losses(
     model: nn.Module, call: Callable[[], object], labels: Tensor, logits: Tensor
 ) -> list[Loss]:
-    """What the modules that take ``labels`` give as their loss, when one call hands them these."""
+    """Collect the losses of the modules that take ``labels``, when one call hands them these."""
     takers = {m: s for m in model.modules() if "labels" in (s := signature_of(m)).parameters}
     found: list[Loss] = []
 
@@ -220,7 +240,8 @@ def own_losses(
             epsilon = max(torch.finfo(t.dtype).eps for t in (*tensors, logits))
             floor = 1e-4 if logits.device.type == "cpu" else 2e-3  # TF32 is coarser
             tolerance = max(floor, 4 * epsilon, _AUXILIARY_SHARE * (len(losses) > 1))
-            found.extend(Loss(loss, tolerance) for loss in losses)
+            ours = any(_same_logits(tensor, logits, tolerance) for tensor in tensors)
+            found.extend(Loss(loss, tolerance, ours) for loss in losses)
         return result
 
     if takers:
@@ -236,8 +257,13 @@ def own_losses(
     return found
 
 
+def _same_logits(given: Tensor, logits: Tensor, tolerance: float) -> bool:
+    forms = [form for form in (logits, logits.movedim(1, -1)) if form.shape == given.shape]
+    return any(torch.allclose(form.to(given), given, tolerance, tolerance) for form in forms)
+
+
 def log_loss(logits: Tensor, labels: Tensor) -> tuple[float, float]:
-    """Its mean and its sum."""
+    """Give the mean and the sum of the log loss of the labels that are no padding."""
     total, count = 0.0, 0
     for block in Classes(PADDING).read(logits, labels).blocks():
         total += float(cross_entropy(block.values, block.labels, reduction="sum"))
@@ -246,7 +272,7 @@ def log_loss(logits: Tensor, labels: Tensor) -> tuple[float, float]:
 
 
 def loss_error(logits: Tensor, ways: list[Tensor], own: list[Loss]) -> float:
-    """The least difference between our log loss and the model's, where 1 is what rounding does."""
+    """Give the least gap between our log loss and the model's, where 1 is what rounding does."""
     ours = [value for labels in ways for value in log_loss(logits, labels)]
     return min(
         abs(value - loss.value) / (loss.tolerance * abs(loss.value) + 1e-5)

@@ -101,7 +101,8 @@ def map_movable(value: Any, function: Callable[[Any], Any]) -> Any:
         items = [map_movable(item, function) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, Mapping):
-        mapped = copy.copy(value) if isinstance(value, MutableMapping) else dict(value)
+        own_type = type(value) is not dict and isinstance(value, MutableMapping)
+        mapped: Any = copy.copy(value) if own_type else dict(value)
         for key, item in value.items():  # Hugging Face's outputs forbid update
             mapped[key] = map_movable(item, function)
         return mapped

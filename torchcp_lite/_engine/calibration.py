@@ -7,13 +7,12 @@ from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
 
 from .._checks.inner import InnerNetwork
 from .._checks.loaders import check_loaders
-from .._checks.model import left_as_it_was
+from .._checks.model import left_as_it_was, refuse_offloaded
 from .._checks.outputs import CheckedOutputs, dry_run
 from .._core import released
 from .._core.checks import check_not_empty
@@ -40,12 +39,12 @@ from .records import (
     identity_in,
     settings_difference,
 )
-from .runtime import Runtime, weight_causes
+from .runtime import Runtime
 from .sources import HeldOutputs, LoaderOutputs, Source
 from .watch import ModelWatch
 from .weights import buffers_kept
 
-_CAST = "(To change their dtype, cast the whole fitted wrapper.)"
+_CAST = "(To change a classifier's dtype, cast its whole wrapper. Cast a regressor before the fit.)"
 _ADAPTS = "(If the model is meant to go on learning under this rule, pass check_weights=False.)"
 
 
@@ -80,7 +79,7 @@ class Calibration:
         options: FitOptions,
         report: Callable[[Batch], None] | None = None,
         check_weights: bool = True,
-    ) -> list[str]:
+    ) -> None:
         """Fit the parts to a model, which is left as it was. If anything fails, nothing changes.
 
         Args:
@@ -92,16 +91,15 @@ class Calibration:
             options: How the samples are divided among the parts.
             report: Is told how the first batch was unpacked.
             check_weights: Refuse a model that changes its own weights when it runs.
-
-        Returns:
-            The warnings about the new fit, for the caller to give when that is safe.
         """
         model, pipeline, run = network.model, self.pipeline, runtime.settings()
+        refuse_offloaded(model)
         runtime.on_each_rank(lambda: check_loaders(pipeline, loader, head_loader, options))
         reader = Reader(pipeline, network, runtime, batch_fn, report)
         reader.run = self._run
         inner = InnerNetwork(reader)
         trial_batches = max(2, count) if (count := run.get("fast_dev_run")) else None
+        reader.alignment.refuses_doubt = not trial_batches
 
         def outputs(loader: Loader) -> Source:
             source = LoaderOutputs(reader, loader, trial_batches)
@@ -125,9 +123,9 @@ class Calibration:
             if computes or "submodule" in call or "layer" in pipeline.fit_metadata:
                 identity["depth"] = str(depth(model))
             record = runtime.with_the_weights(lambda: self._inner_record(model, name, identity))
-            record["run"] = {**run, "inputs": list(inputs)}
+            hooked = any(runtime.all_gather(lambda: reader.hooks_change_inputs))
+            record["run"] = {**run, "inputs": list(inputs), "input_hooks": hooked}
             self._bind(identity, record, model if runtime.world_size == 1 else None)
-        return list(filter(None, [reader.alignment.problem]))
 
     def fit_outputs(self, rows: Rows, options: FitOptions, *, trained: bool = True) -> None:
         """Fit the parts to outputs that are in memory. They then count for no model."""
@@ -155,6 +153,7 @@ class Calibration:
     ) -> None:
         """Raise now, before training, what a fit would raise about the batches of these loaders."""
         model, try_rows = network.model, functools.partial(dry_run, self.pipeline)
+        refuse_offloaded(model)
         with buffers_kept(model), runtime.evaluating():
             # Running a lazy module would initialise it, and so change the training.
             own = copy.deepcopy(network) if any(map(is_lazy, model.parameters())) else network
@@ -205,6 +204,7 @@ class Calibration:
         # A threshold holds only behind the very parts that it was fitted behind.
         if pipeline.rule is not None and pipeline.rule.fitted_for is first and "fit" in first:
             difference = first_difference(first["pipeline"], describe(pipeline))
+            difference = difference or pipeline.other_names(first["metadata"])
             if difference or any((mark or {}).get("fit") != first["fit"] for mark in marks):
                 cause = difference or "one was fitted again"
                 pipeline.fit_metadata = {"stale": f"The rule was fitted with other parts ({cause})"}
@@ -257,16 +257,15 @@ class Calibration:
         follows_its_model = self.pipeline.adapts and not look
         return None if follows_its_model else self.watch.verdict(model, look=look)
 
-    def follow_conversion(self, model: nn.Module, rounding: set[torch.dtype]) -> None:
-        """Go on counting for a model whose whole wrapper was moved, or cast to ``rounding``."""
+    def follow_conversion(self, model: nn.Module, *, rounded: bool) -> None:
+        """Go on counting for a model whose wrapper was moved, or ``rounded`` to 16 bits."""
         assert self.watch is not None
         before, record = self.watch.identity, self.record
         now, difference = compare_identity(model, before)
-        if difference is None:
+        # Rounding does sets no harm. Intervals lose coverage, as does anything after to_empty.
+        if difference is None or (rounded and not self.pipeline.task.regression):
             self._bind(now, record, model)
-        elif rounding:  # remembered, since widening the weights again does not undo it
-            self._bind(now, {**record, "rounded": " and ".join(weight_causes(rounding))}, model)
-        else:  # as by to_empty
+        else:
             self._bind(before, record)
 
     def saved_identity(self) -> dict[str, Any]:

@@ -17,13 +17,13 @@ SHARDED_META = "meta.pt"
 
 
 def is_folder(path: Path) -> bool:
-    """Whether it is a sharded checkpoint."""
+    """Tell whether it is a sharded checkpoint."""
     files, name = locate(path)
     return not files.isfile(name) and bool(files.isfile(f"{name}/{SHARDED_META}"))
 
 
 def read_checkpoint(path: Path, weights_only: bool) -> Mapping[str, Any]:
-    """A Lightning checkpoint, which may be a folder of shards, on the CPU."""
+    """Read a Lightning checkpoint, which may be a folder of shards, on the CPU."""
     if is_folder(path):
         from .shards import read_shards  # it takes a second to import
 
@@ -42,7 +42,7 @@ def read_checkpoint(path: Path, weights_only: bool) -> Mapping[str, Any]:
 
 
 def names_in(state: Mapping[str, Any]) -> set[str]:
-    """A state dict's keys, as they are without compiling."""
+    """Give a state dict's keys, as they are without compiling."""
     return set(map(plain_name, state))
 
 
@@ -70,14 +70,14 @@ def load_weights(model: nn.Module, saved: Mapping[str, Any], *, must_fit: bool =
     clear_caches(model)
 
 
-def overrides(model: nn.Module, hook: str) -> bool:
-    """Whether the model has a version of its own of one of Lightning's hooks."""
+def overrides(model: object, hook: str) -> bool:
+    """Tell whether a module has a version of its own of one of Lightning's hooks."""
     origin = getattr(getattr(model, hook, None), "__module__", "lightning.")
     return not origin.startswith(("lightning.", "pytorch_lightning."))
 
 
 def edited_by_hook(model: Any, checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
-    """The weights as the model's ``on_load_checkpoint`` leaves them."""
+    """Give the weights as the model's ``on_load_checkpoint`` leaves them."""
     edited = {k: dict(v) if k == "state_dict" else v for k, v in checkpoint.items()}
     model.on_load_checkpoint(edited)
     weights: Mapping[str, Any] = edited.get("state_dict", {})

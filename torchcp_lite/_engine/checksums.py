@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._core.fsdp import is_shard
 from .._core.kernels import CHUNK_VALUES
-from .._core.tensors import viewed
+from .._core.tensors import is_plain_subclass, viewed
 
 #: The share of the model's own time that is spent on this.
 _TIME_SHARE = 0.02
@@ -35,8 +35,8 @@ def _words(tensor: Tensor) -> Tensor:
 
 def has_own_memory(tensor: Tensor) -> bool:
     """Tell whether a tensor is plain values at an address, and no subclass that stands for some."""
-    plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return plain and tensor.layout == torch.strided and not (tensor.is_quantized or tensor.is_meta)
+    dense = is_plain_subclass(tensor) and tensor.layout == torch.strided
+    return dense and not (tensor.is_quantized or tensor.is_meta)
 
 
 class _CpuBlock:

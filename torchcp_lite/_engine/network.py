@@ -1,5 +1,6 @@
 """The one way in which a user's model is run, for fitting and for serving alike."""
 
+import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -10,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Bernoulli, Categorical, Distribution, OneHotCategorical
 
-from .._core.modules import eval_mode
+from .._core.modules import eval_mode, is_lightning_module, without_logging
 from .._core.positions import is_feature_map
 from .._core.regions import per_row
 from .._core.tensors import is_tracing
 from .._core.torch_private import add_input_hook, is_compiled, plain_name, uncompiled
-from .batches import outline, refuse_detections
+from .batches import map_movable, outline, refuse_detections
 
 OutputFn = Callable[..., Any]
 
@@ -28,6 +29,7 @@ _LAST_LAYERS = (
     nn.ConvTranspose2d,
     nn.ConvTranspose3d,
 )
+_AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 CLASS_DISTRIBUTIONS = (Bernoulli, Categorical, OneHotCategorical)
 
 
@@ -50,7 +52,7 @@ class Network(NamedTuple):
     submodule: str | None = None
 
     def callee(self) -> nn.Module:
-        """The module that predicts."""
+        """Give the module that predicts."""
         return self.model if self.submodule is None else self.model.get_submodule(self.submodule)
 
     def with_callee(self) -> "Network":
@@ -66,7 +68,7 @@ class Network(NamedTuple):
         )
 
     def signature(self) -> inspect.Signature | None:
-        """The arguments that a batch's inputs must fit, where Python can tell."""
+        """Give the arguments that a batch's inputs must fit, where Python can tell."""
         try:
             if self.output_fn is None:
                 return inspect.signature(uncompiled(self.callee()).forward)
@@ -77,21 +79,40 @@ class Network(NamedTuple):
         return full if first.kind is first.VAR_POSITIONAL else full.replace(parameters=rest)
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """What the model gives in eval mode, as it comes."""
-        with eval_mode(self.model, self.modules):
+        """Give what the model gives in eval mode, as it comes."""
+        model = self.model
+        logs = is_lightning_module(model) and not is_tracing() and "log" not in vars(model)
+        with eval_mode(model, self.modules), without_logging(model) if logs else nullcontext():
             if self.output_fn is None:
                 return self.callee()(*args, **kwargs)
-            return self.output_fn(self.model, *args, **kwargs)
+            return self.output_fn(model, *args, **kwargs)
+
+    def call_without_autocast(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call it in the dtype of its weights. In 16 bits a prediction of 300 is off by up to 1."""
+        for device in _AUTOCAST_DEVICES:
+            if torch.is_autocast_enabled(device):
+                with torch.autocast(device, enabled=False):
+                    return self.call_without_autocast(*self._in_own_dtype((args, kwargs)))
+        return self.call(args, kwargs)
+
+    def _in_own_dtype(self, inputs: Any) -> Any:
+        """Cast inputs as autocast would have done, but to the dtype of the weights."""
+        dtypes = (torch.float16, torch.bfloat16, torch.float32)
+        own = [weight.dtype for weight in self.model.parameters() if weight.dtype in dtypes]
+        dtype = own[0] if own else torch.float32
+        return map_movable(
+            inputs, lambda x: x.to(dtype) if isinstance(x, Tensor) and x.dtype in dtypes else x
+        )
 
     def run_with_features(self, run: Callable[[], Tensor], layer: str | None) -> ModelOutput:
-        """What ``run`` gives, and the input of ``layer``, or else of the last layer."""
+        """Give what ``run`` gives, and the input of ``layer``, or else of the last layer."""
         with self.features(layer, seen := Features()):
             output = run()
         return seen.beside(output, layer)
 
     @contextmanager
     def features(self, layer: str | None, seen: "Features") -> Iterator[None]:
-        """Catches that input within the block."""
+        """Catch that input within the block."""
         layers = self._layers(layer)
         removers = [add_input_hook(module, seen.hook(name)) for name, module in layers.items()]
         try:
@@ -149,7 +170,7 @@ class Features:
         return record
 
     def beside(self, output: Tensor, layer: str | None) -> ModelOutput:
-        """With the output that they led to."""
+        """Pair the features that were caught with the output that they led to."""
         features, name = self.features, self.layer
         of_linear = name == self.linear[1]
         if layer is None and (features is None or not is_feature_map(features, output)):
@@ -166,7 +187,7 @@ class Features:
 
 
 def has_forward(model: nn.Module) -> bool:
-    """Whether calling it can work."""
+    """Tell whether a model defines ``forward``."""
     own = inspect.unwrap(uncompiled(model).forward)
     name = getattr(own, "__qualname__", "")
     return (
@@ -175,7 +196,7 @@ def has_forward(model: nn.Module) -> bool:
 
 
 def predicting_children(model: nn.Module) -> list[str]:
-    """The children with parameters, one of which must predict in a model without ``forward``."""
+    """Name the children with parameters. In a model without ``forward``, one must predict."""
     children = uncompiled(model).named_children()
     return [name for name, child in children if next(child.parameters(), None) is not None]
 
@@ -185,7 +206,7 @@ class NoForwardError(ValueError):
 
 
 def read_output(output: Any) -> Tensor:
-    """The one tensor in what a model gave."""
+    """Find the one tensor in what a model gave."""
     if isinstance(output, Tensor) and output.ndim:
         return output
     if isinstance(output, Distribution):
@@ -228,3 +249,13 @@ def _class_logits(output: Distribution) -> Tensor:
             "        return torch.stack([law.mean - law.stddev, law.mean + law.stddev], dim=-1)"
         )
     return logits
+
+
+def function_name(function: Any) -> str | None:
+    """Name an ``output_fn``, to tell it from another. A lambda has no name to go by."""
+    if isinstance(function, functools.partial):
+        name, given = function_name(function.func), sorted(function.keywords.items())
+        plain = [f"{key}={value!r}" for key, value in given if isinstance(value, int | float | str)]
+        return f"{name}({', '.join(plain)})" if name and plain else name
+    name = getattr(function, "__name__", type(function).__name__)
+    return None if function is None or name == "<lambda>" else str(name)

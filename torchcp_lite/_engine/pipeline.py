@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._checks.parts import check_class_axis, check_parts, check_token_parts, check_transformable
+from .._core import released
 from .._core.checks import check_instance
 from .._core.class_names import (
     check_names,
@@ -35,9 +36,11 @@ POINT = Residual()  # reads what a head is given
 class CallRecord(TypedDict, total=False):
     """How the model was called during a fit, which is how it must be called when serving."""
 
-    #: The dtype of its output, if a rule read that, and what rounded to 16 bits.
+    #: The dtype of its output, if a rule read that, and the 16-bit types of its weights.
     dtype: str | None
     precision: list[str]
+    #: The name of the ``output_fn``, if it has one.
+    output_fn: str
     #: The submodule that was called, in a model without ``forward``.
     submodule: str
     #: Its arguments that are named like a rule's: the position, and whether the rule got it too.
@@ -58,6 +61,8 @@ class Pipeline(FittedModule):
     #: The model's. The parts always get the classes on the second axis.
     class_axis = 1
     inverse_transform: InverseTransform | None = None
+    #: The name of its owner's ``output_fn``, which must be that of a fit that is loaded.
+    output_fn_name: str | None = None
 
     def __init__(
         self,
@@ -94,7 +99,7 @@ class Pipeline(FittedModule):
         self._read_parts()
 
     def parts(self) -> list[FittedModule]:
-        """The rule, the calibrator and the head, where present."""
+        """List the rule, the calibrator and the head, where present."""
         return [part for part in (self.rule, self.calibrator, self.head) if part is not None]
 
     def _read_parts(self) -> None:
@@ -117,7 +122,7 @@ class Pipeline(FittedModule):
         super()._loaded(unpickled=unpickled)
 
     def name_classes(self, names: Any) -> None:
-        """Take ``class_names``."""
+        """Check and keep the user's ``class_names``."""
         self.class_names = check_names(names)
         self.task.check_names(self.class_names)
 
@@ -125,15 +130,21 @@ class Pipeline(FittedModule):
         saved = super()._saved_metadata()
         return {**saved, "class_names": self.class_names} if self.class_names else saved
 
+    def other_names(self, facts: Mapping[str, Any]) -> str | None:
+        """Say whether a saved fit has other class names, or an ``output_fn`` of another name."""
+        given = {"class_names": self.class_names, "output_fn": self.output_fn_name}
+        odd = [key for key, name in given.items() if name and facts.get(key, name) != name]
+        return f"{odd[0]} was {facts[odd[0]]} and is {given[odd[0]]}" if odd else None
+
     def _adopt(self, header: dict[str, Any], state: Mapping[str, Tensor], prefix: str) -> None:
-        saved, given = header["facts"].pop("class_names", None), self.class_names
-        if saved and given and saved != given:
+        if difference := self.other_names(header["facts"]):
             raise ValueError(
-                f"This state was saved with other settings: class_names was {saved} and is "
-                f"{given}. Build the object as it was saved, or leave class_names out."
+                f"This state was saved with other settings: {difference}. Build the object as it "
+                "was saved: with the same class_names or none, and an output_fn of the same name."
             )
+        saved = header["facts"].pop("class_names", None)
         super()._adopt(header, state, prefix)
-        self.class_names = given or saved
+        self.class_names = self.class_names or saved
 
     @property
     def call(self) -> CallRecord:
@@ -146,17 +157,19 @@ class Pipeline(FittedModule):
         return 0 if self.rule is None else self.rule.seed
 
     def rule_options(self, groups: Any, weights: Any) -> dict[str, Any]:
-        """What the rule takes of a batch. Groups that its fit lacked are for the metrics alone."""
+        """Pick what the rule takes of a batch. Groups that its fit lacked are for metrics alone."""
         grouped = self.rule is not None and self.rule.takes_groups
         return (
             {} if self.rule is None else {"groups": groups if grouped else None, "weights": weights}
         )
 
     def run(self, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
-        """Run the network, with features if the head needs them."""
+        """Run the network, with features if the head needs them. Intervals never use autocast."""
+        exact = self.task.regression and not released.used_autocast(self.fit_metadata)
+        call = network.call_without_autocast if exact else network.call
         if self.head is None:
-            return ModelOutput(self.read(network.call(args, kwargs)))
-        return network.run_with_features(lambda: self.read(network.call(args, kwargs)), self.layer)
+            return ModelOutput(self.read(call(args, kwargs)))
+        return network.run_with_features(lambda: self.read(call(args, kwargs)), self.layer)
 
     @property
     def layer(self) -> str | None:
@@ -166,7 +179,7 @@ class Pipeline(FittedModule):
         return layer
 
     def read(self, output: Any) -> Tensor:
-        """What the model gave, as the tensor that the parts take."""
+        """Turn what the model gave into the tensor that the parts take."""
         if self.rule is not None and not isinstance(output, Tensor):
             output = (self.rule.score if self.head is None else POINT).from_model(output)
         return read_output(output)
@@ -176,11 +189,11 @@ class Pipeline(FittedModule):
         return self.task.in_layout(rows, own_loss=self.rule is not None and self.rule.has_own_loss)
 
     def logits(self, output: Tensor) -> Tensor:
-        """The network's own logits, before any calibrator."""
+        """Give the network's own logits, before any calibrator."""
         return output if self.from_logits else self.task.to_logits(output)
 
     def refined(self, output: Tensor, features: Tensor | None) -> Tensor:
-        """What the rule sees: calibrated logits, or the head's outer quantiles."""
+        """Give what the rule sees: calibrated logits, or the head's outer quantiles."""
         head, calibrator = self.head, self.calibrator
         if head is not None:
             quantiles = head(features, output)
@@ -189,14 +202,14 @@ class Pipeline(FittedModule):
         return logits if calibrator is None else calibrator(logits)
 
     def for_rule(self, output: Tensor, refined: Tensor) -> Tensor:
-        """``refined`` with the model's masks, which the calibrator has lifted."""
+        """Give ``refined`` back the model's masks, which the calibrator has lifted."""
         calibrator = self.calibrator
         return (
             refined if calibrator is None else calibrator._with_masks(self.logits(output), refined)
         )
 
     def forward(self, output: Tensor, features: Tensor | None, **options: Any) -> dict[str, Tensor]:
-        """The answer for a network's output; ``options`` go to the rule."""
+        """Give a wrapper's result for a network's output; ``options`` go to the rule."""
         refined = self.refined(as_tensor(output, "output"), features)
         answer, rule = self.task.answers(output, refined), self.rule
         if rule is not None:
@@ -211,7 +224,7 @@ class Pipeline(FittedModule):
         return {key: on_device_of(output, value) for key, value in answer.items()}
 
     def units(self, output: Tensor, target: Tensor | None = None) -> Units | None:
-        """With an ``inverse_transform``, the way to the user's units. A fit passes ``target``."""
+        """Give the way to the user's units, if they differ. A fit passes ``target``."""
         if self.inverse_transform is None or self.rule is None:
             return None
         score = cast("RegressionScore", self.rule.score)
@@ -224,7 +237,7 @@ class Pipeline(FittedModule):
         return Units(self.inverse_transform, output, reader, score, self.task, fit)
 
     def in_user_units(self, rows: Rows) -> Rows:
-        """With the prediction that is answered, and the target that it is for."""
+        """Map a regressor's predictions and targets through the ``inverse_transform``."""
         units = self.units(rows.output, rows.target)
         if units is None:
             return rows
@@ -233,7 +246,7 @@ class Pipeline(FittedModule):
     def distribution(
         self, output: Tensor, features: Tensor | None, **options: Any
     ) -> PredictiveDistribution:
-        """That of a rule which gives distributions, in the user's units."""
+        """Give the rule's predictive distribution, in the user's units."""
         refined = self.refined(as_tensor(output, "output"), features)
         found: PredictiveDistribution = cast("Any", self.rule).distribution(
             on_device_of(output, refined), **options
@@ -246,7 +259,7 @@ class Pipeline(FittedModule):
         )
 
     def own_monitor(self) -> DriftMonitor | None:
-        """The drift monitor, unless another pipeline has fitted that object since."""
+        """Give the drift monitor, unless another pipeline has fitted that object since."""
         own = self.fit_metadata.get("drift")
         if own is not None and self.drift and self.drift.fit_metadata.get("mark", own) != own:
             raise StaleCalibrationError(
@@ -261,7 +274,7 @@ class Pipeline(FittedModule):
         return self.rule is not None or self.drift is not None
 
     def copy(self, *shared: object) -> "Pipeline":
-        """A deep copy but for ``shared`` and a user's functions, which may be a model's methods."""
+        """Copy all but ``shared`` and a user's functions, which may be a model's methods."""
         shared = (*shared, getattr(self.rule, "loss", None), self.inverse_transform)
         with torch.inference_mode(False):  # or no later call with gradients could use its buffers
             return copy.deepcopy(self, {id(item): item for item in shared})

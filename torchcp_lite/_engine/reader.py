@@ -8,14 +8,15 @@ import torch
 from torch import Tensor
 
 from .._core.class_names import holds_text, is_all_blank, text_rows
+from .._core.errors import offloaded_error
 from .._core.kernels import CHUNK_VALUES
 from .._core.rows import Rows
 from .._core.tensors import as_tensor
 from .alignment import Alignment
 from .batches import Batch, BatchFn, copied, named_tensors
-from .network import ModelOutput, Network
+from .network import ModelOutput, Network, function_name
 from .pipeline import CallRecord, Pipeline
-from .runtime import Lockstep, Runtime, half_dtypes, precision
+from .runtime import Lockstep, Runtime, half_dtypes
 from .tokens import DecoderInputs
 from .unpacking import BatchCandidates, Unpacker
 from .weights import buffers_kept
@@ -49,6 +50,8 @@ class Reader:
         self.run: Run = pipeline.run
         #: Whether the first samples of dense regression keep their input, for a figure.
         self.keeps_images = False
+        #: Whether the training loop's hooks have changed a batch's inputs.
+        self.hooks_change_inputs = False
         #: How the model was last called.
         self.call: CallRecord = {}
         self._half_dtypes = half_dtypes(network.model)
@@ -68,6 +71,7 @@ class Reader:
             return output
 
         batch = self.unpack.choose(raw, candidates, trial, check)
+        self.hooks_change_inputs |= any(t is not batch.target for t in self.runtime.made_by_hooks())
         if self.report is not None:
             report, self.report = self.report, None
             report(batch)
@@ -92,7 +96,8 @@ class Reader:
         self.lockstep.announce((batch.args, batch.kwargs))
         with self._decoder.explained(batch), self.runtime.autocast():
             output, features, layer = self.run(self.network, batch.args, batch.kwargs)
-            rounding = precision(output.device, self._half_dtypes)
+        if output.is_meta:
+            raise offloaded_error()
         if len(index) == 1 and len(output) != 1:  # squeeze() took the sample axis of a batch of one
             output = output[None]
         with Rows(index, index, index).numbered():
@@ -101,7 +106,7 @@ class Reader:
             rows = Rows.read(output, target, batch.groups, batch.weights)
         self._decoder.refuse_unaligned(batch, rows)
         rows = pipeline.in_layout(rows)
-        self.call = self._call_record(batch, rows.output, rounding)
+        self.call = self._call_record(batch, rows.output)
         # Copies, since a model or a loader may reuse its buffers; of a large batch, piece by piece.
         rows = rows if _is_large(rows) else rows.map(torch.clone)
         shown = self.keeps_images and rows.target.ndim > 2 and (index < SHOWN_IMAGES).any()
@@ -113,9 +118,11 @@ class Reader:
             images=_first_images(batch, len(rows)) if shown else None,
         )
 
-    def _call_record(self, batch: Batch, output: Tensor, rounding: list[str]) -> CallRecord:
+    def _call_record(self, batch: Batch, output: Tensor) -> CallRecord:
         dtype = None if self.pipeline.rule is None else str(output.dtype)
-        record: CallRecord = {"dtype": dtype, "precision": rounding}
+        record: CallRecord = {"dtype": dtype, "precision": self._half_dtypes}
+        if name := function_name(self.network.output_fn):
+            record["output_fn"] = name
         if self.network.submodule is not None:
             record["submodule"] = self.network.submodule
         places = {name: place for place, name in enumerate(self.unpack.inputs.positional)}

@@ -31,6 +31,8 @@ class RunRecord(TypedDict, total=False):
     fast_dev_run: int
     #: Whether the weights had gone through the module's ``on_load_checkpoint``.
     load_hook: bool
+    #: Whether batch-transfer hooks changed the model's inputs.
+    input_hooks: bool
     #: Which entries of a batch were the model's inputs.
     inputs: list[str]
 
@@ -41,7 +43,7 @@ class FitRecord(TypedDict, total=False):
     run: RunRecord
     #: The ``name`` and the identity of the submodule that alone predicts, if there is one.
     inner: dict[str, str]
-    #: The 16-bit types that the weights were cast to after the fit.
+    #: In an older state, the 16-bit types that the weights were cast to after the fit.
     rounded: str
 
 
@@ -94,10 +96,7 @@ def has_rule(record: Record) -> bool:
 def settings_difference(record: Record, pipeline: Pipeline) -> str | None:
     """Say how ``pipeline`` differs from the one that made ``record``, if it does."""
     difference = first_difference(saved_settings(record), describe(pipeline))
-    saved, given = read_header(record["state"])["facts"].get("class_names"), pipeline.class_names
-    if difference is None and saved and given and saved != given:
-        return f"class_names was {saved} and is {given}"
-    return difference
+    return difference or pipeline.other_names(read_header(record["state"])["facts"])
 
 
 def pick_record(checkpoint: Mapping[str, Any], name: str | None, conformal: bool) -> Record:

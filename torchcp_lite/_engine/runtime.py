@@ -2,14 +2,14 @@
 
 import math
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from .._core.fsdp import reshard
 from .batches import moved
@@ -41,6 +41,10 @@ class Runtime:
     divides_model: bool = False
     #: Whether an iterable data set yields only its rank's own samples. Only the user can know.
     sharded: bool | None = None
+
+    def made_by_hooks(self) -> list[Tensor]:
+        """List the tensors of the last :meth:`transfer` whose values the loader did not give."""
+        return []
 
     def transfer(self, batch: Any, loader_index: int) -> Any:
         """Prepare a whole batch, as the training loop does before each step."""
@@ -164,19 +168,7 @@ class Lockstep:
                 reshard(self._network.model)
 
 
-def half_dtypes(model: nn.Module) -> set[torch.dtype]:
-    """The 16-bit types among the model's parameters."""
-    return {parameter.dtype for parameter in model.parameters()} & set(HALF)
-
-
-def weight_causes(dtypes: Iterable[torch.dtype]) -> list[str]:
-    """Weights of these types, as :func:`precision` names them."""
-    return [f"{dtype} weights".replace("torch.", "") for dtype in dtypes]
-
-
-def precision(device: torch.device, dtypes: Iterable[torch.dtype]) -> list[str]:
-    """What rounds to 16 bits in a call made now, with weights of these :func:`half_dtypes`."""
-    causes = weight_causes(dtypes)
-    if device.type != "meta" and torch.is_autocast_enabled(device.type):
-        causes.append(f"autocast to {torch.get_autocast_dtype(device.type)}".replace("torch.", ""))
-    return causes and sorted(causes)
+def half_dtypes(model: nn.Module) -> list[str]:
+    """Name the 16-bit types among the model's parameters, as a :class:`CallRecord` has them."""
+    dtypes = {parameter.dtype for parameter in model.parameters()} & set(HALF)
+    return sorted(f"{dtype} weights".removeprefix("torch.") for dtype in dtypes)

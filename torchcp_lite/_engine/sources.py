@@ -8,6 +8,7 @@ import torch
 from tqdm.auto import tqdm
 
 from .._core.kernels import CHUNK_VALUES
+from .._core.modules import eval_mode
 from .._core.randomness import stage_seed
 from .._core.rows import Rows
 from .loaders import Loader, Shard, replayed
@@ -70,6 +71,7 @@ class LoaderOutputs(Source):
 
         def work() -> Result:
             with (
+                eval_mode(self.reader.network.model),  # also for the hooks, which may augment
                 self.reader.lockstep.together(),
                 replayed(shard.batches, shard.seed) as batches,
                 closing(self._rows(shard._replace(batches=batches), stage)) as rows,

@@ -27,7 +27,7 @@ from .batches import (
 
 TARGET_KEYS = ("target", "labels", "label", "targets", "y")
 _ID = re.compile(r"(\w+_|file)?(ids?|idxs?|index|indices|uid|paths?|names?)", re.IGNORECASE)
-#: BatchCandidates of equal standing, the most usual group first. A later group is a last resort.
+#: The ways to unpack a batch, in groups of equal standing. A later group is a last resort.
 BatchCandidates = list[list[Batch]]
 _RULE_KEYS = ("groups", "weights")
 #: Gives the model's output for a reading, and raises if that or the target is of no use.
@@ -210,6 +210,15 @@ def _by_position(given: Any, inputs: Inputs, labelled: bool) -> BatchCandidates:
     return [usual, first[1:], [whole]]
 
 
+def _node_selection(entries: dict[Any, Any], target: Any) -> str | None:
+    """Name the entry by which a graph's training nodes, or a sampler's seed nodes, are known."""
+    nodes = getattr(target, "shape", ())[:1]
+    if nodes and getattr(entries.get("train_mask"), "shape", ())[:1] == nodes:
+        return "train_mask"
+    seeds = entries.get("batch_size") if "edge_index" in entries else None
+    return "batch_size" if nodes and isinstance(seeds, int) and seeds < nodes[0] else None
+
+
 def _by_name(
     given: Any, entries: dict[Any, Any], inputs: Inputs, from_batch_fn: bool
 ) -> BatchCandidates:
@@ -223,6 +232,11 @@ def _by_name(
             raise UnreadableError("its 'weights' may be for the loss, or for covariate shift")
         if "groups" in entries and "groups" in inputs.names:
             raise UnreadableError("its 'groups' may be for the model, or for a guarantee in each")
+    if targets and not from_batch_fn and (key := _node_selection(entries, entries[targets[0]])):
+        raise UnreadableError(
+            f"its {key!r} says that only some of its nodes count. Pick their targets in a "
+            "batch_fn, and their outputs in an output_fn"
+        )
     parts = {key: entries.pop(key) for key in _RULE_KEYS if key in entries}
     if targets:
         parts |= {"target": entries.pop(targets[0]), "target_name": names[targets[0]]}

@@ -1,39 +1,39 @@
 """When, in a Trainer's life, to calibrate, measure and predict."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from lightning.pytorch import Trainer
 from torch import nn
 
 from .._checks.loaders import check_loaders, check_row_count, share_rows
-from .._checks.precision import is_coarser
+from .._checks.model import plain_attributes
 from .._core import released
 from .._core.errors import StaleCalibrationError, inform, warn
 from .._core.modules import device_of
 from .._core.state import FittedModule
 from .._engine.batches import Batch, BatchFn
 from .._engine.calibration import Calibration
+from .._engine.checkpoints import load_weights, overrides
 from .._engine.fitting import FitOptions
 from .._engine.loaders import Loader
-from .._engine.network import Network, OutputFn, has_forward
+from .._engine.network import Network, OutputFn, function_name, has_forward
 from .._engine.pipeline import Pipeline
 from .._engine.reader import Reader
 from .._engine.records import Record, state_key
-from .._engine.runtime import half_dtypes, precision
 from .._engine.tokens import DecoderInputs
 from .._engine.weights import share_buffers
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor
 from ..wrappers import CalibratedModel, ConformalModel
-from ..wrappers.wrapper import Wrapper
+from ..wrappers.wrapper import INPUT_HOOKS, Wrapper
 from .both_packages import Callback
 from .data import NO_DATA, Found, find_calibration_rows, find_training_rows, loaders_in, one_loader
 from .fit_end import FitEnd
 from .loggers import upload_again
 from .runtime import Handoff, TrainerRuntime, check_strategy
-from .save_log import SaveLog
+from .save_log import SaveLog, WeightsOnlySave
 from .steps import PredictStep, predict
 
 
@@ -43,6 +43,11 @@ class PipelineCallback(Callback):
     #: In a module without ``forward``, the submodule that its step was seen to predict with.
     _submodule: str | None = None
     _wrapper: Wrapper | None = None
+    #: What a ``test`` or ``predict`` has left to do until the module's own start hooks have run.
+    _due: Callable[[], None] | None = None
+    #: The averaged weights of a checkpoint that is being loaded for ``test`` or ``predict``.
+    _averaged: Mapping[str, Any] | None = None
+    _tried_a_batch = _told_of_hooks = False
 
     def __init__(
         self,
@@ -69,6 +74,7 @@ class PipelineCallback(Callback):
         self.head_loader = one_loader(head_loader, "head_loader") if own_rows else None
         self.sharded, self.recalibrate = sharded, recalibrate
         self.figures = figures
+        pipeline.output_fn_name = function_name(output_fn)
         self._own_calibration, self._handoff = Calibration(pipeline), Handoff()
         self._options, self._check_weights = options, check_weights
         self.class_names = class_names
@@ -99,7 +105,9 @@ class PipelineCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {"_own_calibration": self._calibration, **vars(self)}
-        return {name: value for name, value in state.items() if name not in ("_wrapper", "_run")}
+        return {
+            name: value for name, value in state.items() if name not in ("_wrapper", "_run", "_due")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(released.upgraded_callback(state))
@@ -127,11 +135,18 @@ class PipelineCallback(Callback):
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         if self._saves is not None:
             self._saves.resume_from(checkpoint)
+        elif "current_model_state" in checkpoint and trainer.state.fn != "validate":
+            # WeightAveraging loads the weights to train on, but the file stands for the others.
+            self._averaged = checkpoint["state_dict"]
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         check_strategy(trainer)
         self._submodule, self._saves = None, SaveLog.attach(trainer) if stage == "fit" else None
+        self._tried_a_batch = self._told_of_hooks = False
         ours = _ours(trainer)
+        vars(trainer.strategy).setdefault(
+            "save_checkpoint", WeightsOnlySave(trainer.strategy, ours)
+        )
         earlier = {part for other in ours[: ours.index(self)] for part in other._fitted_parts()}
         if earlier & self._fitted_parts():  # one calibrator was given to two callbacks
             self._own_calibration = self._calibration.copy()
@@ -150,9 +165,19 @@ class PipelineCallback(Callback):
             raise ValueError(f"{type(self).__name__} found no calibration data. {NO_DATA}")
         for check in (check_loaders, check_row_count):
             check(self._calibration.pipeline, *self._loaders(trainer), self._options)
-        self._try_first_batches(trainer)
         if self._saves is not None and self is _ours(trainer)[0]:
             self._saves.begin()
+
+    def on_train_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        self._before_training(trainer)
+
+    def _before_training(self, trainer: Trainer) -> None:
+        """Try a batch, once the module's own start hooks have made all that its forward needs."""
+        if not self._tried_a_batch:
+            self._tried_a_batch = True
+            self._try_first_batches(trainer)
 
     def _try_first_batches(self, trainer: Trainer) -> None:
         loaders = [loader for loader in self._loaders(trainer) if loader is not None]
@@ -187,9 +212,9 @@ class PipelineCallback(Callback):
             upload_again(trainer, saves.rewritten)
         end.report(f"{type(self).__name__} {self.name!r}")
 
-    def _calibrate(self, trainer: Trainer, report: bool = False) -> list[str]:
-        """Fit to the module's present weights, and give the warnings about that fit."""
-        return self._calibration.fit(
+    def _calibrate(self, trainer: Trainer, report: bool = False) -> None:
+        """Fit to the module's present weights."""
+        self._calibration.fit(
             self._network(trainer),
             self._runtime(trainer),
             *self._loaders(trainer),
@@ -198,12 +223,42 @@ class PipelineCallback(Callback):
             report=self._report if report else None,
             check_weights=self._check_weights,
         )
+        if self._calibration.record["run"]["input_hooks"] and not self._told_of_hooks:
+            self._told_of_hooks = True
+            if trainer.is_global_zero:
+                inform(INPUT_HOOKS)
 
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
-        self._ensure_calibrated(trainer)
+        self._prepare(trainer)
 
     def on_predict_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        self._follow_weights(trainer)
+        self._calibrate_if_due(trainer.world_size > 1)
+
+    def _prepare(self, trainer: Trainer) -> None:
+        """Begin a ``test`` or ``predict``. Hooks that come after ours may yet change the model."""
+        module, stage = trainer.lightning_module, "test" if trainer.testing else "predict"
+        if self._averaged is not None:
+            load_weights(module, self._averaged)
+        hooked = any(overrides(module, f"on_{stage}{when}_start") for when in ("", "_epoch"))
+        before = plain_attributes(module) if hooked else None
+
+        def ensure() -> None:
+            self._ensure_calibrated(trainer, changed=hooked and plain_attributes(module) != before)
+
+        self._due = ensure
+
+    def _calibrate_if_due(self, now: bool = True) -> None:
+        """One process can wait for its first batch. Of several, some may never get one."""
+        if now and self._due is not None:
+            due, self._due = self._due, None
+            due()
+
+    def on_predict_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if batch_idx:
+            return
+        self._calibrate_if_due()
         unpack = self._reader(trainer).unpack
         unpack.choice = tuple(self._calibration.record.get("run", {}).get("inputs", ()))
         decoder = DecoderInputs(pl_module, unpack.inputs, -1)
@@ -215,12 +270,14 @@ class PipelineCallback(Callback):
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         PredictStep.detach(pl_module)
+        self._due = self._averaged = None
         if self._saves is not None:
             self._saves.detach()
             self._saves = None
 
     def _wrap(self, model: nn.Module) -> Wrapper:
         """Give the fitted wrapper around ``model``, which later calibrations leave as it is."""
+        self._calibrate_if_due()
         calibration, wrapper = self._calibration, self._wrapper
         pipeline = calibration.pipeline
         if wrapper and (
@@ -254,36 +311,28 @@ class PipelineCallback(Callback):
             self._ensure_calibrated(trainer)
         return other
 
-    def _ensure_calibrated(self, trainer: Trainer) -> None:
-        """Before ``test`` or ``predict``, calibrate unless the stored calibration can serve."""
+    def _ensure_calibrated(self, trainer: Trainer, changed: bool = False) -> None:
+        """Calibrate unless the stored calibration can serve, and the module has not ``changed``."""
         runtime, calibration = self._runtime(trainer), self._calibration
         share_buffers(runtime, runtime.module)
         problem = calibration.problem(runtime.module, thorough=True)
-        made_in, now = calibration.record.get("run", {}), runtime.settings()
-        if problem is None and made_in.get("fast_dev_run") and not now["fast_dev_run"]:
+        trial = calibration.record.get("run", {}).get("fast_dev_run")
+        if problem is None and trial and not runtime.settings()["fast_dev_run"]:
             problem = StaleCalibrationError("The calibration comes from a fast_dev_run")
         if self.recalibrate:
             problem = problem or ValueError("recalibrate=True asks for a new calibration")
-        with runtime.autocast():
-            rounding = precision(trainer.strategy.root_device, half_dtypes(runtime.module))
         unusable = any(runtime.all_gather(lambda: problem is not None))
-        if not (unusable or is_coarser(calibration.pipeline.call, rounding)):
+        if not (unusable or any(runtime.all_gather(lambda: changed))):
             return
         self._rows = self._find_rows(trainer, remembered=True)
-        if self._rows is None and not unusable:
-            warn(
-                f"The calibration was made at precision {made_in['precision']}, and rounding to "
-                f"{now['precision']} can lower coverage. To calibrate again: {NO_DATA}"
-            )
-            return
-        if self._rows is None:
+        if self._rows is None and unusable:
             problem = problem or StaleCalibrationError("Another rank has no calibration")
             raise type(problem)(f"{problem}, and there is no data to calibrate on. {NO_DATA}")
-        warnings = self._calibrate(trainer, report=trainer.is_global_zero)
+        if self._rows is None:
+            return
+        self._calibrate(trainer, report=trainer.is_global_zero)
         self._handoff.send(trainer, self.state_dict())
         if trainer.is_global_zero:
-            for warning in warnings:
-                warn(warning)
             inform(
                 f"{type(self).__name__} has calibrated these weights now, and no checkpoint holds "
                 'that. To keep it, call trainer.save_checkpoint("calibrated.ckpt") afterwards.'

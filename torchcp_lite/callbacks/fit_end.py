@@ -30,14 +30,13 @@ class FitEnd:
         calibration: Calibration,
         key: str,
         saves: SaveLog,
-        calibrate: Callable[[], list[str]],
+        calibrate: Callable[[], None],
     ) -> None:
-        """``calibrate`` fits ``calibration`` to the module as it is, and gives any warnings."""
+        """``calibrate`` fits ``calibration`` to the module as it is."""
         self._runtime, self._module, self._key, self._saves = runtime, runtime.module, key, saves
         self._calibration, self._calibrate = calibration, calibrate
         #: By cause, what is left without a calibration that can be used.
         self._problems: dict[str, list[str]] = {}
-        self._warnings: list[str] = []
         self._records: dict[str, Record] = {}  # by identity: one pass for each set of weights
 
     def run(self, handoff: Handoff) -> None:
@@ -85,8 +84,7 @@ class FitEnd:
             return stored
         if (key := f"{identity} {step}") not in self._records:
             try:
-                warnings = self._calibrate()
-                self._warnings = self._warnings or warnings  # once for all the checkpoints
+                self._calibrate()
                 self._records[key] = self._calibration.to_record()
             except Exception as error:
                 self._records[key] = failure_record(pipeline, _in_words(error))
@@ -140,9 +138,7 @@ class FitEnd:
             self._note(name, _in_words(error))
 
     def report(self, callback: str) -> None:
-        """Give the fits' warnings, and one more for all that is left without a calibration."""
-        for warning in self._warnings if self._runtime.rank == 0 else ():
-            warn(warning)
+        """Give one warning for all that is left without a calibration."""
         if self._problems and self._runtime.rank == 0:
             lines = [f"- {', '.join(names)}: {cause}" for cause, names in self._problems.items()]
             warn(

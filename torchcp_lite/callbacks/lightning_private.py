@@ -34,3 +34,9 @@ def before_batch_transfer(module: LightningModule, batch: Any, dataloader_idx: i
 def ends_with_the_call(trainer: Trainer) -> bool:
     """Whether this process was spawned or forked for one ``fit``, ``test`` or ``predict``."""
     return "_MultiProcessingLauncher" in lineage(trainer.strategy.launcher)
+
+
+def merges_batches(trainer: Trainer) -> bool:
+    """Tell whether each step of the running loop gets a batch of every loader at once."""
+    loop: Any = trainer._active_loop
+    return bool(loop._combined_loader._mode != "sequential")

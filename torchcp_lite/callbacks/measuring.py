@@ -9,17 +9,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningModule, Trainer
 
 from .._checks.loaders import share_rows
 from .._checks.step_outputs import StepOutputs
-from .._checks.steps import StepCheck, reading_difference
+from .._checks.steps import Difference, StepCheck, step_difference
 from .._checks.tracer import Recording
 from .._core.errors import BadRowsError, warn
 from .._core.rows import Rows
-from .._engine.batches import Batch, copied
+from .._engine.batches import copied
 from .._engine.evaluation import Evaluation, Summary
-from .._engine.network import NoForwardError, has_forward
+from .._engine.loaders import is_indexed
+from .._engine.network import NoForwardError, has_forward, predicting_children
 from .._engine.reader import in_pieces
 from .._engine.sources import LoaderOutputs
 from .._engine.unpacking import NoTargetError, Unpacker
@@ -27,7 +29,7 @@ from .._engine.validation import ValidationTally
 from .._engine.weights import buffers_kept
 from .base import PipelineCallback
 from .data import loaders_in, one_loader
-from .lightning_private import running_loaders
+from .lightning_private import merges_batches, running_loaders
 from .loggers import log_test_figures, log_values, suffix
 from .steps import NextStep
 
@@ -45,6 +47,8 @@ class _Run:
     #: Whether the module has no ``forward``, and a step has yet to show which submodule predicts.
     awaits_step: bool = False
     check_due: bool = True
+    #: What a step has shown, if that must stop the calibration.
+    refusal: str | None = None
     outputs: StepOutputs | None = None
     #: The batch of the step in progress, as it was before it, and the recording if one is made.
     raw: Any = None
@@ -55,6 +59,12 @@ class _Run:
     counts: Counter[int] = field(default_factory=Counter)
     tallies: dict[int, Any] = field(default_factory=dict)
     evaluation: Evaluation | None = None
+    #: Whether this epoch logs metrics.
+    measuring: bool = False
+    #: Whether every rank is sure to get a validation batch, so that all can work together there.
+    all_have_batches: bool = False
+    #: By loader, each process's tally from a validation pass of our own.
+    shares: list[list[ValidationTally]] | None = None
 
 
 class MeasuringCallback(PipelineCallback):
@@ -94,12 +104,11 @@ class MeasuringCallback(PipelineCallback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         super().on_train_start(trainer, pl_module)
         self._run.check_due = True  # an untrained network may have hidden a difference
-        if self._submodule is not None:
-            self._finish_setup(trainer)
 
     def on_train_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
+        super().on_train_batch_start(trainer, pl_module, batch, batch_idx)
         if self._run.awaits_step:
             self._before_step(trainer, "training_step", batch, batch_idx)
 
@@ -115,12 +124,27 @@ class MeasuringCallback(PipelineCallback):
             self._run.awaits_step = False
             (self._ensure_calibrated if trainer.testing else super()._try_first_batches)(trainer)
 
+    def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
+        self._raise_refusal(trainer)
+
+    def _calibrate(self, trainer: Trainer, report: bool = False) -> None:
+        self._raise_refusal(trainer)
+        super()._calibrate(trainer, report)
+
+    def _raise_refusal(self, trainer: Trainer) -> None:
+        """Raise on all ranks what a step has shown on any."""
+        for refusal in filter(None, self._runtime(trainer).all_gather(lambda: self._run.refusal)):
+            self._calibration.clear()
+            raise ValueError(refusal)
+
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._start_epoch(trainer, self.log_validation and not trainer.sanity_checking)
 
     def on_validation_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
+        if trainer.sanity_checking and self._run.all_have_batches:
+            self._before_training(trainer)
         self._before_step(trainer, "validation_step", batch, batch_idx)
 
     def on_validation_batch_end(
@@ -135,35 +159,42 @@ class MeasuringCallback(PipelineCallback):
         self._check_step(trainer, "validation_step", dataloader_idx)
         if (rows := self._rows_of_step(trainer, dataloader_idx)) is not None:
             self._run.tallies.setdefault(dataloader_idx, self._new_tally()).extend(in_pieces(rows))
+        # WeightAveraging may have put the other weights back by the end of the epoch.
+        if self._run.all_have_batches:
+            self._validate_on_own_passes(trainer)
+
+    def _validate_on_own_passes(self, trainer: Trainer) -> None:
+        """Measure the validation loaders ourselves, if the steps' outputs cannot be used."""
+        run = self._run
+        if run.measuring and not run.collecting and run.shares is None:
+            with buffers_kept(trainer.lightning_module), self._own_passes(trainer) as sources:
+                run.shares = [s.read("Measuring", self._new_tally().extend) for s in sources]
 
     def _new_tally(self) -> ValidationTally:
         return ValidationTally(self._calibration.pipeline, self._options)
 
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if not self.log_validation or trainer.sanity_checking:
-            return
-        parts = {index: [tally] for index, tally in self._run.tallies.items()}
-        if not self._run.collecting:
-            with buffers_kept(pl_module), self._own_passes(trainer) as sources:
-                for index, source in enumerate(sources):
-                    tally = self._new_tally()
-                    parts[index] = source.read("Measuring", tally.extend)
-        for index, tallies in parts.items():
-            log_values(
-                pl_module, self.name, self._new_tally().values(tallies), suffix(trainer, index)
-            )
-        self._run.tallies = {}
+        self._validate_on_own_passes(trainer)
+        run = self._run
+        shares = dict(enumerate(run.shares or ())) or {i: [one] for i, one in run.tallies.items()}
+        for index, tallies in shares.items():
+            values = self._new_tally().values(tallies)
+            log_values(pl_module, self.name, values, suffix(trainer, index))
+        run.tallies, run.shares = {}, None
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        with self._first_call():
-            self._ensure_calibrated(trainer)
+        self._prepare(trainer)
         self._start_epoch(trainer, True)
+
+    def on_test_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        with self._first_call():
+            self._calibrate_if_due(trainer.world_size > 1)
 
     def on_test_batch_start(
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._run.collecting and self._run.check_due and not self._run.awaits_step:
-            self._follow_weights(trainer)
+        with self._first_call():
+            self._calibrate_if_due()
         self._before_step(trainer, "test_step", batch, batch_idx)
 
     def on_test_batch_end(
@@ -185,6 +216,8 @@ class MeasuringCallback(PipelineCallback):
             run.tallies.setdefault(dataloader_idx, Summary()).add(summary)
 
     def on_test_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._raise_refusal(trainer)
+        self._calibrate_if_due()
         self._finish_setup(trainer)
         run, recalibrated = self._run, self._follow_weights(trainer)
         tested = loaders_in(trainer.test_dataloaders)
@@ -222,9 +255,18 @@ class MeasuringCallback(PipelineCallback):
             yield sources
 
     def _start_epoch(self, trainer: Trainer, measuring: bool) -> None:
-        # Several processes repeat rows to even out the ranks, so they make a pass of their own.
-        self._run.collecting = measuring and trainer.world_size == 1
-        self._run.counts, self._run.tallies = Counter(), {}
+        run, merged = self._run, merges_batches(trainer)
+        # Several processes repeat samples to even out the ranks, so they make a pass of their own.
+        run.measuring, run.collecting = (
+            measuring,
+            measuring and trainer.world_size == 1 and not merged,
+        )
+        run.counts, run.tallies, run.check_due = Counter(), {}, run.check_due and not merged
+        if trainer.sanity_checking or (measuring and trainer.validating):
+            first = running_loaders(trainer)[0]
+            known = all(map(is_indexed, running_loaders(trainer))) and bool(sized_len(first))
+            alone = trainer.sanity_checking and trainer.world_size == 1
+            run.all_have_batches = alone or all(self._runtime(trainer).all_gather(lambda: known))
 
     def _before_step(self, trainer: Trainer, step: str, batch: Any, batch_idx: int) -> None:
         """Copy the batch, and get ready to record the step or to catch its output."""
@@ -289,27 +331,21 @@ class MeasuringCallback(PipelineCallback):
                 batch, run.checked_rows = outputs.rows(run.raw, run.counts[loader])
             except Exception:  # fitting reports a real fault; a check must not stop the run
                 return
-            self._compare(trainer, recording, step, batch)
+            if self.output_fn is None:
+                found = step_difference(step, recording, run.raw, batch, run.checked_rows, outputs)
+                self._object(trainer, found)
 
-    def _compare(self, trainer: Trainer, recording: Recording, step: str, batch: Batch) -> None:
-        run, module, outputs = self._run, trainer.lightning_module, self._run.outputs
-        assert outputs is not None
-        assert run.checked_rows is not None
-        if self.output_fn is not None or module in _WARNED:
+    def _object(self, trainer: Trainer, difference: Difference | None) -> None:
+        """Refuse before training. Later, only a false guarantee is worth more than a warning."""
+        module = trainer.lightning_module
+        if difference is None:
             return
-        check = StepCheck(recording, run.raw, batch, self._calibration.pipeline)
-        agrees = check.agrees_with(run.checked_rows.output) or outputs.is_random(run.raw)
-        reading = reading_difference(recording, batch, agrees) if self.batch_fn is None else None
-        if agrees and reading is None:
-            return
-        called = "the module" if has_forward(module) else f"self.{self._submodule}"
-        if reading is not None:
-            message = f"The callback reads {batch.in_words()}. But {step} {reading}"
-        else:
-            message = f"The callback calibrates what {called} gives, but {check.advice(step)}"
-        _WARNED.add(module)
-        if trainer.is_global_zero:
-            warn(message)
+        if trainer.sanity_checking or difference.other_samples:
+            self._run.refusal = difference.message
+        if not trainer.sanity_checking and not (difference.other_samples and trainer.testing):
+            if module not in _WARNED and trainer.is_global_zero:
+                warn(difference.message)
+            _WARNED.add(module)
 
     def _learn_submodule(self, module: LightningModule, recording: Recording, step: str) -> None:
         try:
@@ -318,5 +354,6 @@ class MeasuringCallback(PipelineCallback):
             return
         check = StepCheck(recording, self._run.raw, batch, self._calibration.pipeline)
         self._submodule = check.sole_submodule()
-        if self._submodule is None and self._run.awaits_step and (advice := check.advice(step)):
+        in_doubt = self._submodule is None and len(predicting_children(module)) > 1
+        if in_doubt and not self._calibration.watch and (advice := check.advice(step)):
             raise ValueError(f"{type(module).__name__} has no forward, and {advice}")

@@ -11,11 +11,16 @@ from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
 
-from .._engine.batches import moved
+from .._engine.batches import moved, named_tensors
+from .._engine.checkpoints import overrides
 from .._engine.records import Record, RunRecord
 from .._engine.runtime import Runtime
 from .lightning_private import before_batch_transfer, ends_with_the_call, lineage
+
+_BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
 
 class TrainerRuntime(Runtime):
@@ -33,13 +38,34 @@ class TrainerRuntime(Runtime):
             sharded=sharded,
         )
         self.trainer, self.module = trainer, trainer.lightning_module
+        owners = (self.module, getattr(trainer, "datamodule", None))
+        self._has_hooks = any(overrides(owner, hook) for owner in owners for hook in _BATCH_HOOKS)
+        self._made: list[Tensor] = []
+
+    def made_by_hooks(self) -> list[Tensor]:
+        return self._made
 
     def transfer(self, batch: Any, loader_index: int) -> Any:
-        batch = before_batch_transfer(self.module, batch, loader_index)
-        return self.trainer.strategy.batch_to_device(batch, dataloader_idx=loader_index)
+        """Cast the batch and run the hooks, in Lightning's order, but let targets stay exact."""
+        strategy, convert = self.trainer.strategy, self.trainer.precision_plugin.convert_input
+        if not self._has_hooks:
+            return strategy.batch_to_device(batch, dataloader_idx=loader_index)
+        given = [tensor.clone() for _, tensor in named_tensors(batch, "")]  # hooks may edit it
+        batch = before_batch_transfer(self.module, convert(batch), loader_index)
+        batch = strategy.batch_to_device(batch, dataloader_idx=loader_index)
+        sources = {id(t): _source(t, given) for _, t in named_tensors(batch, "")}
+        self._made = [t for _, t in named_tensors(batch, "") if sources[id(t)] is None]
+
+        def unrounded(tensor: Tensor) -> Tensor:
+            source = sources.get(id(tensor))
+            if source is None or not source.dtype != tensor.dtype == convert(source).dtype:
+                return tensor
+            return source.to(tensor.device)
+
+        rounds = str(self.trainer.precision).endswith("16-true")
+        return apply_to_collection(batch, Tensor, unrounded) if rounds else batch
 
     def cast(self, inputs: Any) -> Any:
-        # The Trainer casts the whole batch first, which would round regression targets.
         return self.trainer.precision_plugin.convert_input(moved(inputs, None))
 
     def autocast(self) -> AbstractContextManager[Any]:
@@ -66,6 +92,16 @@ class TrainerRuntime(Runtime):
             "fast_dev_run": int(getattr(self.trainer, "fast_dev_run", 0)),
             "load_hook": True,
         }
+
+
+def _source(tensor: Tensor, given: list[Tensor]) -> Tensor | None:
+    """Find the tensor of which ``tensor`` is only a copy or a cast."""
+    for other in given:
+        if other.shape == tensor.shape and other.layout == tensor.layout == torch.strided:
+            cast = other.to(tensor)
+            if ((cast == tensor) | (cast.isnan() & tensor.isnan())).all():
+                return other
+    return None
 
 
 def check_strategy(trainer: Trainer) -> None:

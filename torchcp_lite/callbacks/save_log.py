@@ -155,3 +155,17 @@ class SaveLog:
         if self.earlier is None and getattr(saver, "save_top_k", 1) != -1:
             return set(filter(_exists, [resumed]))
         return set(_checkpoints_in(os.path.dirname(resumed))) - set(self.strangers)
+
+
+class WeightsOnlySave:
+    """Stands in for ``strategy.save_checkpoint``, since ``weights_only`` leaves callbacks out."""
+
+    def __init__(self, strategy: Any, callbacks: list[Any]) -> None:
+        self._strategy, self._callbacks = strategy, callbacks
+
+    def __call__(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if "callbacks" not in checkpoint:
+            states = {callback.state_key: callback.state_dict() for callback in self._callbacks}
+            if states := {key: state for key, state in states.items() if state}:
+                checkpoint["callbacks"] = states
+        type(self._strategy).save_checkpoint(self._strategy, checkpoint, *args, **kwargs)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .._core import released
 from .._core.checks import check_instance, check_not_empty
-from .._core.errors import NotFittedError, warn
+from .._core.errors import NotFittedError
 from .._core.modules import device_of
 from .._core.regions import per_row
 from .._core.rows import Rows
@@ -25,7 +25,8 @@ from ..resampling import JackknifePlus, Resampler, Ridge
 def _features(
     layer: str | None, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> ModelOutput:
-    ran = network.run_with_features(lambda: read_output(network.call(args, kwargs)), layer)
+    call = network.call_without_autocast
+    ran = network.run_with_features(lambda: read_output(call(args, kwargs)), layer)
     assert ran.features is not None
     return ModelOutput(per_row(ran.features))
 
@@ -89,10 +90,8 @@ class LastLayerModel:
             Network(self.model, self.output_fn),
             Runtime(device_of(self.model), progress),
         )
-        found = calibration.fit(network, runtime, loader, batch_fn=batch_fn, options=FitOptions())
+        calibration.fit(network, runtime, loader, batch_fn=batch_fn, options=FitOptions())
         self._calibration = calibration
-        for warning in found:
-            warn(warning)
         return self
 
     @torch.no_grad()

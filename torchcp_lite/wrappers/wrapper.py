@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._checks.precision import warn_if_coarser
+from .._checks.model import refuse_rounding
 from .._core.checks import check_instance, check_rate
 from .._core.class_names import to_names
 from .._core.errors import NotFittedError, StaleCalibrationError, inform, warn
@@ -24,7 +24,7 @@ from .._engine.checkpoints import inner_weights, read_checkpoint, restore_model
 from .._engine.fingerprint import weights_of
 from .._engine.fitting import FitOptions
 from .._engine.loaders import Loader
-from .._engine.network import ModelOutput, Network, OutputFn
+from .._engine.network import ModelOutput, Network, OutputFn, function_name
 from .._engine.records import (
     Record,
     has_rule,
@@ -42,6 +42,11 @@ from ..heads import QuantileHead
 from .onnx import write_onnx
 
 _Self = TypeVar("_Self", bound="Wrapper")
+INPUT_HOOKS = (
+    "A batch-transfer hook changed the inputs that the model was calibrated on. A wrapper takes "
+    "what forward takes, so apply the hook's work to its inputs when serving, or move that work "
+    "into forward."
+)
 _PARTS = ("rule", "calibrator", "head", "inverse_transform")
 #: By ``id``, since a function that runs while compiling takes only plain values.
 _WRAPPERS: "weakref.WeakValueDictionary[int, Wrapper]" = weakref.WeakValueDictionary()
@@ -82,6 +87,8 @@ class Wrapper(FittedModule):
         calibration = vars(self).get("_calibration")
         if name == "output_fn" and calibration and calibration.watch and value != self.output_fn:
             self.pipeline.fit_metadata["stale"] = "output_fn was changed after the fit"
+        if name == "output_fn":
+            self.pipeline.output_fn_name = function_name(value)
         super().__setattr__(name, value)
 
     def settings(self) -> dict[str, Any]:
@@ -145,7 +152,7 @@ class Wrapper(FittedModule):
             if progress or batch.unused_fields:
                 inform(f"{type(self).__name__} reads {batch.in_words()}.")
 
-        for warning in self._calibration.fit(
+        self._calibration.fit(
             self._network(),
             Runtime(device_of(self.model), progress),
             loader,
@@ -154,8 +161,7 @@ class Wrapper(FittedModule):
             options=FitOptions(learn_share, max_values),
             report=report,
             check_weights=self.check_weights,
-        ):
-            warn(warning)
+        )
         return self
 
     @property
@@ -207,8 +213,12 @@ class Wrapper(FittedModule):
         start = time.perf_counter()
         ran = pipeline.run(self._network(signs.modules), inputs, model_kwargs)
         signs.checksums.allow_for(time.perf_counter() - start)
-        rounded = calibration.record.get("rounded")
-        warn_if_coarser(pipeline.call, rounded, ran.output, signs.half_dtypes)
+        if pipeline.task.regression and "rounded" in calibration.record:
+            warn(
+                f"Intervals were cast to {calibration.record['rounded']} after the fit; fit again."
+            )
+        elif pipeline.task.regression:
+            refuse_rounding(pipeline.call, ran.output, signs.half_dtypes)
         return ran
 
     @classmethod
@@ -286,6 +296,8 @@ class Wrapper(FittedModule):
             checkpoint = {"state_dict": weights}
             wrapper._calibration.narrow_to_inner()
         with_hook = record.get("run", {}).get("load_hook", False)
+        if record.get("run", {}).get("input_hooks"):
+            inform(INPUT_HOOKS)
         restore_model(model, checkpoint, lambda: not wrapper._difference(), with_hook)
         return wrapper._ready(
             "Pass the trained class in float32 (cast the wrapper afterwards), and with the base "
@@ -370,7 +382,7 @@ class Wrapper(FittedModule):
                 part.fitted_for = None
         elif current:
             rounding = (_dtypes(self.model) - dtypes) & set(HALF)
-            self._calibration.follow_conversion(self.model, rounding)
+            self._calibration.follow_conversion(self.model, rounded=bool(rounding))
         return self
 
     def _saved_metadata(self) -> dict[str, Any]:
