@@ -10,7 +10,13 @@ from unittest import mock
 
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from torch.utils.data import DataLoader, DistributedSampler, RandomSampler, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    TensorDataset,
+    random_split,
+)
 
 import torchcp_lite as cp
 from torchcp_lite import metrics as m
@@ -29,6 +35,7 @@ from .modules import (
 from .test_callbacks import Stream, aps, lac
 
 X, Y = class_rows(101, 2)
+TRAINING = loader(*class_rows(101, 0))
 TESTS = [loader(*class_rows(51, 3), batch_size=8), loader(*class_rows(1, 4))]
 
 
@@ -143,7 +150,7 @@ def watching():
 
 def watched_steps(options):
     model, trainer = styles.NoForwardWithTeacher(), quiet_trainer(watching(), **options)
-    trainer.fit(model, loader(X, Y), TESTS[0])
+    trainer.fit(model, TRAINING, TESTS[0])
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         quiet_trainer(watching(), **options).test(styles.Normalises(), TESTS[0], verbose=False)
@@ -160,7 +167,7 @@ def failing(options):
     for callbacks in ([broken], []):
         torch.manual_seed(0)
         models.append(Classifier())
-        quiet_trainer(*callbacks, **options).fit(models[-1], loader(X, Y))
+        quiet_trainer(*callbacks, **options).fit(models[-1], TRAINING)
     try:
         broken.wrap(models[0])
     except cp.NotFittedError as error:
@@ -198,9 +205,38 @@ def rewriting(options, folder):
     model, saver = Wide(), ModelCheckpoint(folder / "wide", save_top_k=-1)
     with mock.patch("torch.distributed.all_gather_object", measured):
         trainer = quiet_trainer(aps(), saver, max_epochs=2, **options)
-        trainer.fit(model, loader(X, Y), Data().calibration_dataloader())
+        trainer.fit(model, TRAINING, Data().calibration_dataloader())
     assert (model.scale, model.shift) == (3, 1)
     return {"largest_gathered": max(sizes)}
+
+
+class LastPart(DistributedSampler):
+    def __iter__(self):
+        return iter(range(60 + self.rank, 101, self.num_replicas))
+
+
+def own_samplers(model, options):
+    """The thresholds for samplers that divide the samples in their own way."""
+    from timm.data.distributed_sampler import OrderedDistributedSampler
+
+    data, found = TensorDataset(X, Y), []
+    for kind in (LastPart, OrderedDistributedSampler):
+        callback = aps(dataloader=DataLoader(data, 8, sampler=kind(data)))
+        quiet_trainer(callback, **options).predict(model, loader(X[:2]))
+        found.append(callback.rule.threshold)
+    return found
+
+
+def refusals_of_training_samples(options):
+    data, found = TensorDataset(X, Y), []
+    parts = random_split(data, [60, 41], torch.Generator().manual_seed(rank_and_world()[0]))
+    for train, held_out in (parts, (data, TensorDataset(X.clone(), Y))):
+        try:
+            trainer = quiet_trainer(lac(dataloader=DataLoader(held_out, 8)), **options)
+            trainer.fit(Classifier(), DataLoader(train, 8))
+        except ValueError as error:
+            found.append(str(error))
+    return found
 
 
 def logging(callbacks, strategy):
@@ -250,6 +286,8 @@ def main(strategy, folder):
             quiet_trainer(lac(dataloader=stream), **options).fit(model, loader(X, Y))
         except ValueError as error:
             results["refusal"] = str(error)
+        results["own_samplers"] = own_samplers(model, options)
+        results["overlaps"] = refusals_of_training_samples(options)
         results |= rewriting(options, folder)
         results["averaged"] = validated_with_averaging(lac(log_validation=True), **options)
     torch.save(results, folder / f"results-{trainer.global_rank}.pt")

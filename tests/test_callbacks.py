@@ -169,11 +169,9 @@ def test_a_set_up_that_cannot_work_fails_before_training(make, message):
         quiet_trainer(make()).fit(NeverTrained(), Data().train_dataloader())
 
 
-def test_rows_used_twice_are_pointed_out():
+def test_test_samples_that_are_calibration_samples_are_pointed_out():
     rows, model = loader(X, Y), Classifier()
     trainer = quiet_trainer(lac(dataloader=DataLoader(rows.dataset, 16)))
-    with pytest.warns(cp.CalibrationWarning, match="also training rows"):
-        trainer.fit(model, rows)
     with pytest.warns(cp.CalibrationWarning, match="also calibration rows"):
         trainer.test(model, rows, verbose=False)
 

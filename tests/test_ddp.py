@@ -13,8 +13,8 @@ from lightning.pytorch import strategies
 import torchcp_lite as cp
 
 from . import styles
-from .data import assert_same_state
-from .ddp_run import TESTS, Counting, Wide, logging, make_callbacks, make_sharded, watching
+from .data import assert_same_state, loader
+from .ddp_run import TESTS, Counting, Wide, X, Y, logging, make_callbacks, make_sharded, watching
 from .modules import quiet_trainer
 from .test_callbacks import lac, reference
 
@@ -92,6 +92,9 @@ def test_two_processes_equal_one(strategy, tmp_path):
         for results in ranks:
             assert results["validation"] == pytest.approx({k: alone[k] for k in alone if "/" in k})
             assert results["rows_counted"] == 101
+            named = [reference(model, loader(X[start:], Y[start:])) for start in (60, 0)]
+            assert results["own_samplers"] == pytest.approx([w.rule.threshold for w in named], 1e-4)
+            assert ["also training rows" in text for text in results["overlaps"]] == [True, True]
             assert results["averaged"][0] == pytest.approx(results["averaged"][1], rel=1e-5)
             assert "sharded=True" in results["refusal"]
             assert results["largest_gathered"] < 100_000  # the weights have 4 MB

@@ -94,6 +94,25 @@ def test_only_scores_and_rules_ask_for_the_type_of_a_score_or_a_rule():
                 assert not kinds & {getattr(part, "id", "") for part in ast.walk(node)}, path
 
 
+def test_only_the_calibration_and_the_pipeline_call_the_checks():
+    engine = (PACKAGE / "_engine").glob("*.py")
+    callers = {path.stem for path in engine if any("._checks." in name for name in imports(path))}
+    assert callers == {"calibration", "pipeline"}
+
+
+def test_the_engine_leaves_ignore_index_and_multilabel_to_the_task():
+    folders = ("_engine", "_checks", "wrappers", "callbacks")
+    readers = {
+        path.stem
+        for path in sources()
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
+        if path.parent.name in folders
+        and getattr(node, "attr", "") in ("ignore_index", "multilabel")
+    }
+    # They make the task from the parts, compare the parts' tasks, and read a user's loss.
+    assert readers == {"pipeline", "parts", "steps"}
+
+
 def test_private_names_of_other_packages_are_read_in_their_own_modules():
     trees = [ast.parse(p.read_text("utf-8")) for p in sources("torch_private", "lightning_private")]
     nodes = [node for tree in trees for node in ast.walk(tree)]

@@ -252,13 +252,13 @@ ROWS = data.TensorDataset(*class_rows(100, 0))
         {"dataset": ROWS + data.Subset(ROWS, range(9)) + data.Subset(ROWS, range(9))},
     ],
 )
-def test_a_loader_that_repeats_rows_speaks(options):
+def test_a_loader_that_repeats_rows_is_refused(options):
     rows = data.DataLoader(**{"dataset": ROWS, **options})
-    with speaks("repeats rows"):
+    with pytest.raises(ValueError, match="repeats rows"):
         cp.ConformalModel(nn.Linear(4, 3), cp.SplitConformal(cp.LAC())).fit(rows)
-    with speaks("repeats rows"):
+    with pytest.raises(ValueError, match="repeats rows"):
         cp.LastLayerModel(nn.Linear(4, 3)).fit(rows)
-    with speaks("repeats rows"):
+    with pytest.raises(ValueError, match="repeats rows"):
         quiet_trainer(lac(dataloader=rows)).fit(Classifier(), datamodule=Data())
 
 
@@ -304,10 +304,10 @@ def test_unusual_loaders_are_neither_spent_nor_suspected(make):
     assert wrapped.fit(data.DataLoader(**make(), batch_size=8)).rule.cells.counts[0] == 70
 
 
-def test_rows_that_training_shares_through_a_concatenation_speak():
+def test_rows_that_training_shares_through_a_concatenation_are_refused():
     held_out = data.DataLoader(data.Subset(ROWS, range(50, 100)), 8)
     training = data.DataLoader(data.Subset(ROWS, range(9)) + data.Subset(ROWS, range(9, 56)), 8)
-    with speaks("also training rows"):
+    with pytest.raises(ValueError, match="also training rows"):
         quiet_trainer(lac(dataloader=held_out)).fit(Classifier(), training)
 
 

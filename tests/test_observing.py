@@ -137,8 +137,9 @@ def test_validation_metrics_come_from_the_validation_rows_alone(tmp_path):
     stopping = EarlyStopping("conformal/val_log_loss", patience=9)
     trainer = quiet_trainer(saver, stopping, callback, max_epochs=3, num_sanity_val_steps=0)
     trainer.fit(model, datamodule=data)
-    # One batch of the calibration rows is tried before training, and each epoch's first compared.
-    assert saver.seen == (32, 3 * 99, 3 * (128 + 99 + 32) + 32, {})
+    # Before training one batch is tried, 16 samples are fetched twice, and all are digested.
+    # Each epoch's first validation batch is run again.
+    assert saver.seen == (32 + 2 * 16 + 201, 3 * 99, 3 * (128 + 99 + 32) + 32, {})
     x, y = class_rows(99, 1)
     logits = model.eval()(x).detach()
     expected = {

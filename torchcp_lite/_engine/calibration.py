@@ -14,6 +14,7 @@ from .._checks.inner import InnerNetwork
 from .._checks.loaders import check_loaders
 from .._checks.model import left_as_it_was, refuse_offloaded
 from .._checks.outputs import CheckedOutputs, dry_run
+from .._checks.samples import check_calibration_set
 from .._core import released
 from .._core.checks import check_not_empty
 from .._core.errors import NotFittedError, StaleCalibrationError
@@ -79,6 +80,7 @@ class Calibration:
         options: FitOptions,
         report: Callable[[Batch], None] | None = None,
         check_weights: bool = True,
+        check_data: bool = True,
     ) -> None:
         """Fit the parts to a model, which is left as it was. If anything fails, nothing changes.
 
@@ -91,11 +93,14 @@ class Calibration:
             options: How the samples are divided among the parts.
             report: Is told how the first batch was unpacked.
             check_weights: Refuse a model that changes its own weights when it runs.
+            check_data: Refuse a loader that repeats samples, and warn of random ones.
         """
         model, pipeline, run = network.model, self.pipeline, runtime.settings()
         refuse_offloaded(model)
         runtime.on_each_rank(lambda: check_loaders(pipeline, loader, head_loader, options))
         reader = Reader(pipeline, network, runtime, batch_fn, report)
+        if check_data:
+            check_calibration_set(runtime, loader)
         reader.run = self._run
         inner = InnerNetwork(reader)
         trial_batches = max(2, count) if (count := run.get("fast_dev_run")) else None

@@ -22,7 +22,7 @@ Loader = Iterable[Any]
 
 
 def detached(loader: Loader) -> Loader:
-    """A DataLoader with workers of its own: starting persistent ones changes its later draws."""
+    """Give a DataLoader workers of its own: starting persistent ones changes its later draws."""
     if isinstance(loader, DataLoader):
         loader = copy.copy(loader)
         drop_workers(loader)
@@ -31,7 +31,7 @@ def detached(loader: Loader) -> Loader:
 
 @contextmanager
 def replayed(loader: Loader, seed: int) -> Iterator[Loader]:
-    """``loader`` in the same order every time, with every generator left as it was."""
+    """Give ``loader`` the same order every time, and leave every generator as it was."""
     loader = detached(loader)
     batch_sampler = getattr(loader, "batch_sampler", None)
     holders = (
@@ -91,6 +91,16 @@ def batch_indices(loader: Any) -> list[list[Any]]:
     return [list(batch) for batch in loader.batch_sampler]
 
 
+def with_batches(loader: Any, batches: list[list[Any]]) -> Any:
+    """Copy a DataLoader, to load just these batches of indices."""
+    own = copy.copy(loader)
+    if loader.batch_sampler is None:  # each item is a batch
+        vars(own)["sampler"] = [key for batch in batches for key in batch]
+    else:
+        vars(own)["batch_sampler"] = batches  # DataLoader forbids setting it
+    return own
+
+
 def _identity(key: Any) -> tuple[int, str]:
     """Make any key of a data set hashable and sortable."""
     key = key.tolist() if isinstance(key, Tensor | np.ndarray | np.generic) else key
@@ -105,7 +115,7 @@ def planned_shard(
     Where they name the same samples, the batches of rank 0 are dealt out. Otherwise the sampler
     has divided them already, and only the repeats that even out the ranks are dropped.
     """
-    world, own = len(plans), copy.copy(loader)
+    world = len(plans)
     named = [{_identity(key) for batch in plan for key in batch} for plan in plans]
     whole = plans[0] if all(keys == named[0] for keys in named) else None
     if type(loader.sampler) is DistributedSampler and loader.batch_size:
@@ -127,10 +137,8 @@ def planned_shard(
                 batches.append([key for key, _ in new])
                 numbers.append(torch.tensor([number for _, number in new]))
                 owners.append(owner)
-    # DataLoader forbids setting its samplers.
     if loader.batch_sampler is None:  # each item is a batch, of a size that only loading tells
-        vars(own)["sampler"] = [key for (key,) in batches]
-        return Shard(own, seed, turn=(rank, world))
+        return Shard(with_batches(loader, batches), seed, turn=(rank, world))
     mine = [place for place, owner in enumerate(owners) if owner == rank]
-    vars(own)["batch_sampler"] = [batches[place] for place in mine]
+    own = with_batches(loader, [batches[place] for place in mine])
     return Shard(own, seed, [numbers[place] for place in mine])

@@ -7,10 +7,10 @@ from typing import Any, Literal
 from lightning.pytorch import Trainer
 from torch import nn
 
-from .._checks.loaders import check_loaders, check_row_count, share_rows
+from .._checks.loaders import check_loaders, check_row_count
 from .._checks.model import plain_attributes
 from .._core import released
-from .._core.errors import StaleCalibrationError, inform, warn
+from .._core.errors import StaleCalibrationError, inform
 from .._core.modules import device_of
 from .._core.state import FittedModule
 from .._engine.batches import Batch, BatchFn
@@ -28,16 +28,22 @@ from ..calibration import Calibrator
 from ..conformal import DriftMonitor
 from ..wrappers import CalibratedModel, ConformalModel
 from ..wrappers.wrapper import INPUT_HOOKS, Wrapper
-from .both_packages import Callback
-from .data import NO_DATA, Found, find_calibration_rows, find_training_rows, loaders_in, one_loader
+from .data import (
+    NO_DATA,
+    find_training_rows,
+    one_loader,
+)
 from .fit_end import FitEnd
+from .held_out import DataCallback, RedrawnError
 from .loggers import upload_again
-from .runtime import Handoff, TrainerRuntime, check_strategy
+from .runtime import Handoff, check_strategy
 from .save_log import SaveLog, WeightsOnlySave
 from .steps import PredictStep, predict
 
+_TRANSIENT = ("_wrapper", "_run", "_due", "_checked", "_overlap", "_trained_module")
 
-class PipelineCallback(Callback):
+
+class PipelineCallback(DataCallback):
     """The base of both callbacks: when to calibrate, and for which weights."""
 
     #: In a module without ``forward``, the submodule that its step was seen to predict with.
@@ -63,6 +69,7 @@ class PipelineCallback(Callback):
         recalibrate: bool,
         figures: bool,
         check_weights: bool,
+        check_data: bool,
         class_names: Sequence[str] | None,
     ) -> None:
         if not isinstance(name, str) or not name:
@@ -73,13 +80,12 @@ class PipelineCallback(Callback):
         own_rows = head_loader is not None and not self._head_learns_from_training
         self.head_loader = one_loader(head_loader, "head_loader") if own_rows else None
         self.sharded, self.recalibrate = sharded, recalibrate
-        self.figures = figures
+        self.figures, self.check_data = figures, bool(check_data)
         pipeline.output_fn_name = function_name(output_fn)
         self._own_calibration, self._handoff = Calibration(pipeline), Handoff()
         self._options, self._check_weights = options, check_weights
         self.class_names = class_names
         self._saves: SaveLog | None = None
-        self._rows: Found | None = None  # those of the last calibration or fit
 
     @property
     def _calibration(self) -> Calibration:
@@ -105,9 +111,7 @@ class PipelineCallback(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {"_own_calibration": self._calibration, **vars(self)}
-        return {
-            name: value for name, value in state.items() if name not in ("_wrapper", "_run", "_due")
-        }
+        return {name: value for name, value in state.items() if name not in _TRANSIENT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(released.upgraded_callback(state))
@@ -129,10 +133,12 @@ class PipelineCallback(Callback):
         self._own_calibration.from_record(record, strict=False)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        super().on_save_checkpoint(trainer, pl_module, checkpoint)
         if self._saves is not None:
             self._saves.save_into(checkpoint)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        super().on_load_checkpoint(trainer, pl_module, checkpoint)
         if self._saves is not None:
             self._saves.resume_from(checkpoint)
         elif "current_model_state" in checkpoint and trainer.state.fn != "validate":
@@ -141,6 +147,7 @@ class PipelineCallback(Callback):
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         check_strategy(trainer)
+        super().setup(trainer, pl_module, stage)
         self._submodule, self._saves = None, SaveLog.attach(trainer) if stage == "fit" else None
         self._tried_a_batch = self._told_of_hooks = False
         ours = _ours(trainer)
@@ -172,6 +179,7 @@ class PipelineCallback(Callback):
         self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int
     ) -> None:
         self._before_training(trainer)
+        self._compare_with_training(trainer, batch)
 
     def _before_training(self, trainer: Trainer) -> None:
         """Try a batch, once the module's own start hooks have made all that its forward needs."""
@@ -188,14 +196,7 @@ class PipelineCallback(Callback):
             self.batch_fn,
             self._report if trainer.is_global_zero else None,
         )
-
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        training = loaders_in(trainer.train_dataloader)
-        if self._rows and any(share_rows(self._rows.loader, loader) for loader in training):
-            warn(
-                "The calibration rows are also training rows, so the guarantee does not hold: "
-                "the model will look better on them than on new rows. Hold some rows out."
-            )
+        self._check_samples(trainer)
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         # Only this hook sees the final weights whatever the order of callbacks (EMA, SWA).
@@ -214,6 +215,8 @@ class PipelineCallback(Callback):
 
     def _calibrate(self, trainer: Trainer, report: bool = False) -> None:
         """Fit to the module's present weights."""
+        self._raise_refusal(trainer)
+        self._check_samples(trainer)
         self._calibration.fit(
             self._network(trainer),
             self._runtime(trainer),
@@ -222,11 +225,18 @@ class PipelineCallback(Callback):
             options=self._options,
             report=self._report if report else None,
             check_weights=self._check_weights,
+            check_data=False,  # once will do for all the checkpoints
         )
         if self._calibration.record["run"]["input_hooks"] and not self._told_of_hooks:
             self._told_of_hooks = True
             if trainer.is_global_zero:
                 inform(INPUT_HOOKS)
+
+    def _raise_refusal(self, trainer: Trainer) -> None:
+        """Raise on all ranks what any has found."""
+        for refusal in filter(None, self._runtime(trainer).all_gather(lambda: self._refusal)):
+            self._calibration.clear()
+            raise ValueError(refusal)
 
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
         self._prepare(trainer)
@@ -271,6 +281,7 @@ class PipelineCallback(Callback):
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         PredictStep.detach(pl_module)
         self._due = self._averaged = None
+        super().teardown(trainer, pl_module, stage)
         if self._saves is not None:
             self._saves.detach()
             self._saves = None
@@ -324,11 +335,16 @@ class PipelineCallback(Callback):
         unusable = any(runtime.all_gather(lambda: problem is not None))
         if not (unusable or any(runtime.all_gather(lambda: changed))):
             return
-        self._rows = self._find_rows(trainer, remembered=True)
-        if self._rows is None and unusable:
+        try:
+            found = self._find_held_out(trainer)
+        except RedrawnError:
+            if unusable:
+                raise
+            found = False
+        if not found and unusable:
             problem = problem or StaleCalibrationError("Another rank has no calibration")
             raise type(problem)(f"{problem}, and there is no data to calibrate on. {NO_DATA}")
-        if self._rows is None:
+        if not found:
             return
         self._calibrate(trainer, report=trainer.is_global_zero)
         self._handoff.send(trainer, self.state_dict())
@@ -338,19 +354,6 @@ class PipelineCallback(Callback):
                 'that. To keep it, call trainer.save_checkpoint("calibrated.ckpt") afterwards.'
             )
 
-    def _find_rows(self, trainer: Trainer, remembered: bool) -> Found | None:
-        """Find the calibration set. If ``remembered``, the last one will do."""
-        if self.dataloader is not None:
-            return Found(self.dataloader)
-        found = self._runtime(trainer).on_each_rank(lambda: find_calibration_rows(trainer))
-        found = found or (self._rows if remembered else None)
-        if found is not None and found.is_validation and trainer.is_global_zero:
-            warn(
-                f"{type(self).__name__} is calibrating on the validation loader. Rows that chose "
-                f"the checkpoint or the settings make the guarantee approximate. {NO_DATA}"
-            )
-        return found
-
     def _loaders(self, trainer: Trainer) -> tuple[Loader, Loader | None]:
         """Give the calibration loader, and the head's if it has its own."""
         assert self._rows is not None
@@ -358,9 +361,6 @@ class PipelineCallback(Callback):
         if self._head_learns_from_training:
             head_loader = self._runtime(trainer).on_each_rank(lambda: find_training_rows(trainer))
         return self._rows.loader, head_loader
-
-    def _runtime(self, trainer: Trainer) -> TrainerRuntime:
-        return TrainerRuntime(trainer, self.sharded)
 
     def _network(self, trainer: Trainer) -> Network:
         module, calibration = trainer.lightning_module, self._calibration

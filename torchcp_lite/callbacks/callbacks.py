@@ -37,6 +37,8 @@ class CalibrationCallback(MeasuringCallback):
         recalibrate: Calibrate at every ``test`` and ``predict``, even with a stored calibration.
         figures: Hand figures to the logger after ``test``.
         check_weights: For the wrappers that ``predict`` uses and ``wrap`` gives.
+        check_data: False skips the checks that the calibration samples are held out from
+            training, come once each, and are not augmented at random.
         log_validation: Log metrics of each validation epoch's rows, for monitors to watch.
         class_names: In the order of the output's columns. Targets may then be these names.
         class_axis: -1 for the ``(N, L, K)`` logits of tokens, with labels of -100 for padding.
@@ -57,6 +59,7 @@ class CalibrationCallback(MeasuringCallback):
         recalibrate: bool = False,
         figures: bool = True,
         check_weights: bool = True,
+        check_data: bool = True,
         log_validation: bool = False,
         class_names: Sequence[str] | None = None,
         class_axis: int = 1,
@@ -75,6 +78,7 @@ class CalibrationCallback(MeasuringCallback):
             recalibrate=recalibrate,
             figures=figures,
             check_weights=check_weights,
+            check_data=check_data,
             class_names=class_names,
         )
         self.log_validation = bool(log_validation)
@@ -110,6 +114,8 @@ class ConformalCallback(MeasuringCallback):
         recalibrate: Calibrate at every ``test`` and ``predict``, even with a stored calibration.
         figures: Hand figures to the logger after ``test``.
         check_weights: For the wrappers that ``predict`` uses and ``wrap`` gives.
+        check_data: False skips the checks that the calibration samples are held out from
+            training, come once each, and are not augmented at random.
         log_validation: Log metrics of each validation epoch's rows, for monitors to watch.
         class_names: In the order of the output's columns. Targets may then be these names.
         class_axis: -1 for the ``(N, L, K)`` logits of tokens, with labels of -100 for padding.
@@ -136,6 +142,7 @@ class ConformalCallback(MeasuringCallback):
         recalibrate: bool = False,
         figures: bool = True,
         check_weights: bool = True,
+        check_data: bool = True,
         log_validation: bool = False,
         class_names: Sequence[str] | None = None,
         class_axis: int = 1,
@@ -164,6 +171,7 @@ class ConformalCallback(MeasuringCallback):
             recalibrate=recalibrate,
             figures=figures,
             check_weights=check_weights,
+            check_data=check_data,
             class_names=class_names,
         )
         self.log_validation = bool(log_validation)

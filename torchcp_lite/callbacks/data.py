@@ -1,6 +1,7 @@
-"""Finding the calibration rows."""
+"""Finding the calibration set among a Trainer's data."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ NO_DATA = (
     "Pass dataloader= to the callback, or define calibration_dataloader() on the datamodule or "
     "the module, with labelled rows that the model was not trained on."
 )
+#: The datamodules whose ``setup("fit")`` was called for the calibration set alone, by ``id``.
+SET_UP_HERE: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
 class Found(NamedTuple):
@@ -28,7 +31,7 @@ class Found(NamedTuple):
 
 
 def loaders_in(value: Any) -> list[Any]:
-    """The loaders in what a ``*_dataloader`` hook returned."""
+    """List the loaders in what a ``*_dataloader`` hook returned."""
     value = getattr(value, "flattened", value)  # a CombinedLoader
     items = list(value.values()) if isinstance(value, Mapping) else value
     if isinstance(items, Sequence) and any(isinstance(item, DataLoader) for item in items):
@@ -37,7 +40,7 @@ def loaders_in(value: Any) -> list[Any]:
 
 
 def one_loader(value: Any, name: str) -> Loader:
-    """The single loader in ``value``, which can be gone through more than once."""
+    """Require a single loader in ``value``, which can be gone through more than once."""
     loader, *others = loaders_in(value)
     if others:
         raise ValueError(f"{name} is {len(others) + 1} loaders; expected one. {NO_DATA}")
@@ -56,7 +59,7 @@ def one_loader(value: Any, name: str) -> Loader:
 
 
 def find_calibration_rows(trainer: Trainer) -> Found | None:
-    """``calibration_dataloader()`` of the datamodule or the module, else the validation loader."""
+    """Ask the datamodule or the module for ``calibration_dataloader()``, else for validation."""
     for owner in (getattr(trainer, "datamodule", None), trainer.lightning_module):
         hook = getattr(owner, "calibration_dataloader", None)
         if hook is not None:
@@ -69,7 +72,7 @@ def find_calibration_rows(trainer: Trainer) -> Found | None:
 
 
 def find_training_rows(trainer: Trainer) -> Loader:
-    """The training loader, for ``head_loader="train"``."""
+    """Ask for the training loader, for ``head_loader="train"``."""
     source = training_source(trainer)
     if not source.is_defined():
         raise ValueError(
@@ -118,4 +121,5 @@ def _request(trainer: Trainer, owner: Any, hook: Callable[[], Any], name: str) -
                 ) from error
         # Under test and predict, Lightning has set up the data of that stage only.
         owner.setup("fit")
+        SET_UP_HERE[id(owner)] = owner
         return attempt()

@@ -12,7 +12,7 @@ from typing import Any
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningModule, Trainer
 
-from .._checks.loaders import share_rows
+from .._checks.indices import share_indices
 from .._checks.step_outputs import StepOutputs
 from .._checks.steps import Difference, StepCheck, step_difference
 from .._checks.tracer import Recording
@@ -47,8 +47,6 @@ class _Run:
     #: Whether the module has no ``forward``, and a step has yet to show which submodule predicts.
     awaits_step: bool = False
     check_due: bool = True
-    #: What a step has shown, if that must stop the calibration.
-    refusal: str | None = None
     outputs: StepOutputs | None = None
     #: The batch of the step in progress, as it was before it, and the recording if one is made.
     raw: Any = None
@@ -102,7 +100,6 @@ class MeasuringCallback(PipelineCallback):
             raise kind(f"{error}\n\n{_UNLIKE_THE_STEP}") from error
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        super().on_train_start(trainer, pl_module)
         self._run.check_due = True  # an untrained network may have hidden a difference
 
     def on_train_batch_start(
@@ -126,16 +123,6 @@ class MeasuringCallback(PipelineCallback):
 
     def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
         self._raise_refusal(trainer)
-
-    def _calibrate(self, trainer: Trainer, report: bool = False) -> None:
-        self._raise_refusal(trainer)
-        super()._calibrate(trainer, report)
-
-    def _raise_refusal(self, trainer: Trainer) -> None:
-        """Raise on all ranks what a step has shown on any."""
-        for refusal in filter(None, self._runtime(trainer).all_gather(lambda: self._run.refusal)):
-            self._calibration.clear()
-            raise ValueError(refusal)
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._start_epoch(trainer, self.log_validation and not trainer.sanity_checking)
@@ -221,7 +208,8 @@ class MeasuringCallback(PipelineCallback):
         self._finish_setup(trainer)
         run, recalibrated = self._run, self._follow_weights(trainer)
         tested = loaders_in(trainer.test_dataloaders)
-        if self._rows and any(share_rows(self._rows.loader, loader) for loader in tested):
+        held_out = self._rows.loader if self._rows and self.check_data else ()
+        if any(loader is held_out or share_indices(held_out, loader) for loader in tested):
             warn("The test rows are also calibration rows, so the test metrics are optimistic.")
         evaluation = Evaluation(self._calibration.pipeline)
         summaries = [run.tallies.get(i, Summary()) for i in range(len(running_loaders(trainer)))]
@@ -341,7 +329,7 @@ class MeasuringCallback(PipelineCallback):
         if difference is None:
             return
         if trainer.sanity_checking or difference.other_samples:
-            self._run.refusal = difference.message
+            self._refusal = difference.message
         if not trainer.sanity_checking and not (difference.other_samples and trainer.testing):
             if module not in _WARNED and trainer.is_global_zero:
                 warn(difference.message)

@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._checks.loaders import check_loader, warn_if_resampled
+from .._checks.indices import resampling
+from .._checks.loaders import check_loader
 from .._checks.outputs import inspect_first
 from .._core.checks import check_instance, check_integer, check_not_empty, check_rate
 from .._core.class_names import (
     check_names,
     numbers_for_names,
 )
-from .._core.errors import CalibrationWarning
+from .._core.errors import CalibrationWarning, warn
 from .._core.modules import clear_caches, device_of
 from .._core.randomness import shuffled
 from .._core.rows import Rows
@@ -57,7 +58,8 @@ def collect_outputs(
     """
     check_instance(model, "model", nn.Module, "your trained network")
     check_loader(loader, "loader")
-    warn_if_resampled(loader)
+    if problem := resampling(loader):
+        warn(problem)
     clear_caches(model)
 
     def run(network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:

@@ -82,15 +82,25 @@ class LastLayerModel:
         vars(self).update(released.upgraded_last_layer(state))
 
     def fit(
-        self, loader: Loader, *, batch_fn: BatchFn | None = None, progress: bool = True
+        self,
+        loader: Loader,
+        *,
+        batch_fn: BatchFn | None = None,
+        progress: bool = True,
+        check_data: bool = True,
     ) -> "LastLayerModel":
-        """Fit ``method`` to the features and targets of all the rows of ``loader``."""
+        """Fit ``method`` to the features and targets of all the samples of ``loader``.
+
+        The other arguments are as for :meth:`ConformalModel.fit`.
+        """
         calibration = _LastLayerCalibration(self.method, self.layer)
         network, runtime = (
             Network(self.model, self.output_fn),
             Runtime(device_of(self.model), progress),
         )
-        calibration.fit(network, runtime, loader, batch_fn=batch_fn, options=FitOptions())
+        calibration.fit(
+            network, runtime, loader, batch_fn=batch_fn, options=FitOptions(), check_data=check_data
+        )
         self._calibration = calibration
         return self
 

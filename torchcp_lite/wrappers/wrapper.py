@@ -133,6 +133,7 @@ class Wrapper(FittedModule):
         learn_share: float | None = None,
         max_values: int = MAX_VALUES,
         progress: bool = True,
+        check_data: bool = True,
     ) -> _Self:
         """Calibrate on samples that the model was not trained on. The model is left as it was.
 
@@ -146,6 +147,7 @@ class Wrapper(FittedModule):
             max_values: The most logits or features held for whatever learns. Past it, that is a
                 uniform sample of the rows, and a second pass scores the others.
             progress: Show a progress bar, and say what was taken as input and as target.
+            check_data: False skips the checks for repeated and for randomly augmented samples.
         """
 
         def report(batch: Batch) -> None:
@@ -161,6 +163,7 @@ class Wrapper(FittedModule):
             options=FitOptions(learn_share, max_values),
             report=report,
             check_weights=self.check_weights,
+            check_data=check_data,
         )
         return self
 

@@ -1,0 +1,134 @@
+"""Which items of which data sets a DataLoader draws, known without loading any."""
+
+import copy
+import itertools
+import numbers
+import random
+from collections import deque
+from collections.abc import Iterator, Sized
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import (
+    ConcatDataset,
+    DataLoader,
+    IterableDataset,
+    Sampler,
+    Subset,
+    WeightedRandomSampler,
+)
+
+from .._core.randomness import isolated_generators
+from .._engine.loaders import Loader, is_indexed
+
+Indices = np.ndarray[Any, Any]
+
+_RANDOM_STATES = (np.random.Generator, np.random.RandomState, random.Random)
+
+
+def sampled_indices(loader: Loader) -> Indices:
+    """List the indices that a loader's sampler names. There are none where that cannot be known."""
+    if not (isinstance(loader, DataLoader) and is_indexed(loader)):
+        return np.arange(0)
+    batched = loader.batch_sampler is not None
+    # A sampler may be endless, and one index more than the data set has shows a repeat.
+    most = len(loader.dataset) + 1 if isinstance(loader.dataset, Sized) else 0
+    with isolated_generators(0):
+        sampler = _unspent(loader.batch_sampler if batched else loader.sampler)
+        keys = list(itertools.islice((k for item in sampler for k in _keys(item, batched)), most))
+    # Other keys are the data set's own, and may mean a crop or a size as well.
+    are_indices = all(type(key) is int or isinstance(key, numbers.Integral) for key in keys)
+    return np.asarray(keys if are_indices else [], dtype=np.int64)
+
+
+def _keys(item: Any, batched: bool) -> list[Any]:
+    if isinstance(item, Tensor | np.ndarray):
+        return list(item.flatten().tolist())
+    if not (batched or isinstance(item, list)):
+        return [item]
+    return [k for key in item for k in ([key] if type(key) is int else _keys(key, False))]
+
+
+def _unspent(sampler: Any) -> Any:
+    """Copy a sampler to go through it, since it may keep its place or draw from a generator."""
+    if isinstance(sampler, Iterator):  # it can be neither copied nor looked at
+        return []
+    twin = copy.copy(sampler)
+    for name, value in getattr(sampler, "__dict__", {}).items():
+        if isinstance(value, Iterator):
+            return []
+        if isinstance(value, list | dict | set | deque):
+            vars(twin)[name] = copy.copy(value)
+        elif isinstance(value, (torch.Generator, *_RANDOM_STATES)):
+            vars(twin)[name] = copy.deepcopy(value)
+        elif isinstance(value, Sampler) or "sampler" in f"{name} {type(value).__name__}".lower():
+            vars(twin)[name] = _unspent(value)
+    return twin
+
+
+class Drawn(NamedTuple):
+    """A data set that is no ``Subset`` or ``ConcatDataset``, and the indices drawn from it."""
+
+    dataset: Any
+    indices: Indices
+
+
+def by_data_set(loader: Loader, indices: Indices) -> dict[int, Drawn]:
+    """Follow a loader's indices to the data sets behind it, which are given by their ``id``."""
+    found: dict[int, Drawn] = {}
+    for dataset, own in _follow(loader.dataset, indices) if isinstance(loader, DataLoader) else ():
+        earlier = found.get(id(dataset), Drawn(dataset, own[:0])).indices
+        found[id(dataset)] = Drawn(dataset, np.concatenate([earlier, own]))
+    return found
+
+
+def _follow(dataset: Any, indices: Indices) -> Iterator[Drawn]:
+    if isinstance(dataset, Subset) and (keys := np.asarray(dataset.indices)).ndim == 1:
+        yield from _follow(dataset.dataset, keys[indices]) if len(keys) else ()
+    elif isinstance(dataset, ConcatDataset):
+        indices, ends = np.sort(indices), dataset.cumulative_sizes
+        pieces = np.split(indices, np.searchsorted(indices, ends[:-1]))
+        for part, piece, start in zip(dataset.datasets, pieces, [0, *ends[:-1]], strict=True):
+            yield from _follow(part, piece - start)
+    else:
+        yield Drawn(dataset, indices)
+
+
+def data_sets(loader: Loader) -> set[int]:
+    """Give the ``id`` of each data set behind a loader."""
+    return set(by_data_set(loader, np.arange(0)))
+
+
+def count_shared(drawn: dict[int, Drawn], loader: Loader) -> int:
+    """Count how many of the ``drawn`` items ``loader`` draws too."""
+    if not drawn.keys() & data_sets(loader):
+        return 0
+    theirs = by_data_set(loader, sampled_indices(loader))
+    common = drawn.keys() & theirs.keys()
+    return sum(len(np.intersect1d(drawn[key].indices, theirs[key].indices)) for key in common)
+
+
+def share_indices(first: Loader, second: Loader) -> bool:
+    """Tell whether two loaders draw some of the same items of one data set."""
+    if not (common := data_sets(first) & data_sets(second)):
+        return False
+    drawn = by_data_set(first, sampled_indices(first))
+    streams = any(isinstance(drawn[key].dataset, IterableDataset) for key in common)
+    return streams or count_shared(drawn, second) > 0
+
+
+def resampling(loader: Loader, world_size: int = 1) -> str | None:
+    """Say if a loader repeats or favours samples. A few repeats may even out several processes."""
+    drawn = by_data_set(loader, sampled_indices(loader)).values()
+    repeats = sum(len(own.indices) - len(np.unique(own.indices)) for own in drawn)
+    sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
+    favours = isinstance(sampler, WeightedRandomSampler) and len(sampler) < len(sampler.weights)
+    if repeats < world_size and not favours:
+        return None
+    return (
+        "The calibration loader repeats rows or favours some, through its sampler, a Subset or a "
+        "ConcatDataset, so they are not like new rows and the guarantee does not hold. Use a plain "
+        "DataLoader over the held-out rows; for a rare class, pass by_class=True."
+    )

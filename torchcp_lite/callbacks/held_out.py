@@ -1,0 +1,194 @@
+"""The part of a callback that finds its calibration set, and keeps that apart from training."""
+
+import copy
+from contextlib import suppress
+from typing import Any
+
+from lightning.pytorch import Trainer
+from torch.utils.data import Subset
+
+from .._checks.samples import (
+    SETTLE,
+    Fingerprint,
+    TrainingOverlap,
+    check_calibration_set,
+    is_drawn_anew,
+)
+from .._core.errors import warn
+from .._core.modules import eval_mode
+from .._core.randomness import isolated_generators, stage_seed
+from .._engine.checkpoints import overrides
+from .._engine.loaders import Loader
+from .both_packages import Callback
+from .data import NO_DATA, SET_UP_HERE, Found, find_calibration_rows, loaders_in, one_loader
+from .lightning_private import validation_source
+from .runtime import TrainerRuntime
+
+#: Under this key a checkpoint has the fingerprint of each callback's calibration set.
+SAMPLES_KEY = "torchcp_lite/samples"
+
+
+class RedrawnError(ValueError):
+    """The calibration set is not the one that was held out from training."""
+
+
+class DataCallback(Callback):
+    """Knows which samples to calibrate on."""
+
+    name: str
+    dataloader: Loader | None
+    sharded: bool | None
+    check_data = True
+    #: The calibration set of the last fit or calibration, and the one that this call has checked.
+    _rows: Found | None = None
+    _checked: Found | None = None
+    _loaded_at_epoch = 0
+    #: The calibration set that was held out from training the present weights, if that is known.
+    _trained_with: Fingerprint | None = None
+    _trained_module: int | None = None
+    _overlap: TrainingOverlap | None = None
+    _compared = False
+    #: Why this call must not calibrate, where raising at once would have cost the training.
+    _refusal: str | None = None
+
+    def _runtime(self, trainer: Trainer) -> TrainerRuntime:
+        return TrainerRuntime(trainer, self.sharded)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._refusal, self._loaded_at_epoch, self._compared = None, 0, False
+        if id(pl_module) != self._trained_module:
+            self._trained_with = None
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._checked = self._overlap = None
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._trained_with is not None:
+            checkpoint.setdefault(SAMPLES_KEY, {})[self.name] = list(self._trained_with)
+
+    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        stored = checkpoint.get(SAMPLES_KEY, {}).get(self.name)
+        self._trained_with, self._trained_module = stored and Fingerprint(*stored), id(pl_module)
+
+    def _find_rows(self, trainer: Trainer, remembered: bool, quiet: bool = False) -> Found | None:
+        """Find the calibration set. If ``remembered``, the last one will do."""
+        if self.dataloader is not None:
+            return Found(self.dataloader)
+        found = self._runtime(trainer).on_each_rank(lambda: find_calibration_rows(trainer))
+        found = found or (self._rows if remembered else None)
+        if found is not None and found.is_validation and trainer.is_global_zero and not quiet:
+            warn(
+                f"{type(self).__name__} is calibrating on the validation loader. Rows that chose "
+                f"the checkpoint or the settings make the guarantee approximate. {NO_DATA}"
+            )
+        return found
+
+    def _find_held_out(self, trainer: Trainer) -> bool:
+        """Find and check the calibration set for ``test`` or ``predict``; tell if there is one."""
+        earlier, self._rows = self._rows, self._find_rows(trainer, remembered=True)
+        try:
+            self._check_samples(trainer)
+        except RedrawnError:
+            self._rows, runtime = earlier, self._runtime(trainer)
+            # That of a fit in this process is still held out.
+            known = earlier and check_calibration_set(runtime, earlier.loader)
+            if known is None or any(runtime.all_gather(lambda: known != self._trained_with)):
+                raise
+            self._checked = earlier
+        return self._rows is not None
+
+    def _check_samples(self, trainer: Trainer) -> None:
+        """Check the calibration set, unless this call has done so already."""
+        rows, first = self._rows, self._checked is None
+        if rows is None or rows is self._checked or not self.check_data:
+            return
+        runtime, fitting = self._runtime(trainer), trainer.state.fn == "fit"
+        now = check_calibration_set(runtime, rows.loader)
+        trained = first and (trainer.global_step > 0 or not fitting) and self.dataloader is None
+        if trained and was_drawn_anew(runtime, rows, now, self._trained_with):
+            raise RedrawnError(
+                "setup() draws the split at random, and has drawn it anew since the model was "
+                "trained, so many calibration rows were training rows and the guarantee would not "
+                "hold. Seed the split within setup as it was in training, as random_split(..., "
+                "generator=torch.Generator().manual_seed(0)) does, or pass new rows as "
+                f"dataloader=. {SETTLE}"
+            )
+        self._checked = rows
+        if fitting:
+            self._trained_with, self._trained_module = now, id(runtime.module)
+            SET_UP_HERE.pop(id(getattr(trainer, "datamodule", None)), None)
+
+    def _compare_with_training(self, trainer: Trainer, batch: Any) -> None:
+        """Refuse training samples among the calibration samples, early in the first epoch."""
+        if self._compared or self._checked is None:
+            return
+        if self._overlap is None:
+            runtime, training = self._runtime(trainer), loaders_in(trainer.train_dataloader)
+            with runtime.evaluating(), eval_mode(runtime.module):
+                self._overlap = TrainingOverlap(runtime, self._checked.loader, training)
+        if self._overlap.add(batch):
+            self._overlap, self._compared = None, True
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._overlap is not None:
+            overlap, self._overlap, self._compared = self._overlap, None, True
+            overlap.look()
+
+    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        period = trainer.reload_dataloaders_every_n_epochs
+        if period and trainer.current_epoch - self._loaded_at_epoch >= period:
+            self._loaded_at_epoch = trainer.current_epoch
+            try:
+                self._rows = self._find_rows(trainer, remembered=True, quiet=True)
+            except Exception as error:  # the user's own, of any kind
+                self._refusal = f"The calibration loader could not be reloaded ({error!r})"
+
+
+def was_drawn_anew(
+    runtime: TrainerRuntime, rows: Found, now: Fingerprint, trained_with: Fingerprint | None
+) -> bool:
+    """Tell by the calibration set of the training, if it is known, and by a trial of ``setup``."""
+    trainer, gather = runtime.trainer, runtime.all_gather
+    if trained_with is not None and all(gather(lambda: now == trained_with and now.sizes != "[]")):
+        return False
+    owner = getattr(trainer, "datamodule", None)
+    hook = "val_dataloader" if rows.is_validation else "calibration_dataloader"
+    if rows.is_validation and validation_source(trainer).instance is not owner:
+        owner = None
+    if not (hasattr(owner, hook) and overrides(owner, "setup")):
+        # A module's setup may build layers, so it is never run again.
+        before = trained_with or now
+        return any(gather(lambda: now.sizes == before.sizes and now.indices != before.indices))
+    # Unless there is a sign of that, a setup which skips its work the second time has not run anew.
+    afresh = id(owner) in SET_UP_HERE or trained_with is not None
+    stage = "fit" if afresh else trainer.state.fn
+
+    def loaders() -> tuple[Loader, list[Loader]]:
+        twin = _unshared(owner, without_data=afresh)
+        with isolated_generators(stage_seed(0, "another split")):
+            twin.setup(stage)
+            again = one_loader(getattr(twin, hook)(), hook)
+            with suppress(Exception):  # not every stage prepares it
+                return again, loaders_in(twin.train_dataloader())
+        return again, []
+
+    try:
+        again, training = runtime.on_each_rank(loaders)
+    except Exception:  # the user's own, of any kind; then nothing is known
+        return False
+    with runtime.evaluating(), eval_mode(runtime.module):
+        drawn_anew = is_drawn_anew(runtime, rows.loader, again, training)
+    return any(gather(lambda: drawn_anew))
+
+
+def _unshared(datamodule: Any, *, without_data: bool) -> Any:
+    """Copy a datamodule, so that its ``setup`` leaves the original alone."""
+    twin = copy.copy(datamodule)
+    for name, value in vars(datamodule).items():
+        if isinstance(value, list | tuple | dict | set):
+            items = value.values() if isinstance(value, dict) else value
+            split = without_data and isinstance(next(iter(items), None), Subset)
+            vars(twin)[name] = None if split else copy.copy(value)
+        elif without_data and isinstance(value, Subset):
+            vars(twin)[name] = None
+    return twin
