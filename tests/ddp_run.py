@@ -239,9 +239,12 @@ def refusals_of_training_samples(options):
     return found
 
 
-def logging(callbacks, strategy):
-    # Lightning's launchers hang once the metrics that they hand back fill a pipe of 64 kB.
-    return {"ddp_spawn": callbacks[::2], "ddp_fork": callbacks[1::2]}.get(strategy, callbacks)
+def share_of(case):
+    """Plain DDP takes all the callbacks. The others halve them, to save time, and since Lightning's
+    launchers hang once the metrics that they hand back fill a pipe of 64 kB."""
+    first, *others = make_callbacks()
+    start = {"ddp_spawn": 0, "folder": 0, "ddp_fork": 1, "file": 1}.get(case)
+    return [first, *(others if start is None else others[start::2])]
 
 
 def log_errors_by_rank(folder):
@@ -256,16 +259,14 @@ def main(strategy, folder):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     options = {"strategy": strategy, "devices": 2, "default_root_dir": folder}
-    model, callbacks, sharded = Counting(), make_callbacks(), make_sharded()
+    model, callbacks, sharded = Counting(), share_of(strategy), make_sharded()
     saver = ModelCheckpoint(folder / "checkpoints", save_top_k=-1)
     trainer = quiet_trainer(*callbacks, sharded, saver, max_epochs=2, **options)
     trainer.fit(model, loader(*class_rows(128, 0)))
     results = {
         "weights": {key: value.clone() for key, value in model.state_dict().items()},
         "states": {c.name: c.wrap(model).pipeline.state_dict() for c in (*callbacks, sharded)},
-        "logged": quiet_trainer(*logging(callbacks, strategy), **options).test(
-            model, TESTS, verbose=False
-        ),
+        "logged": quiet_trainer(*callbacks, **options).test(model, TESTS, verbose=False),
     }
     if strategy != "ddp_spawn":  # it is slow to start, and hands over as a fork does
         results |= failing(options)

@@ -21,6 +21,7 @@ from .ddp_run import (
     log_errors_by_rank,
     make_callbacks,
     make_sharded,
+    share_of,
     watching,
 )
 from .modules import Classifier, class_rows, quiet_trainer
@@ -77,14 +78,14 @@ def main(case, folder):
     def saver():
         return ModelCheckpoint(folder / "checkpoints", save_top_k=-1)
 
-    callbacks, sharded = make_callbacks(), make_sharded()
+    callbacks, sharded = share_of(case), make_sharded()
     trainer, model = fit(*callbacks, sharded, watching(), saver())
     results = {
         "weights": weights(model),
         "plain_weights": weights(fit()[1]),
         "states": {c.name: c.wrap(model).pipeline.state_dict() for c in (*callbacks, sharded)},
         "logged": trainer_with(*callbacks).test(model, TESTS, verbose=False),
-        "sets": trainer_with(callbacks[8]).predict(model, loader(X[:8]))[0]["sets"],
+        "sets": trainer_with(make_callbacks()[8]).predict(model, loader(X[:8]))[0]["sets"],
     }
     first = min((folder / "checkpoints").iterdir())
     stored = make_callbacks()[0]

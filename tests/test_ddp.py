@@ -14,15 +14,15 @@ import torchcp_lite as cp
 
 from . import styles
 from .data import assert_same_state, loader
-from .ddp_run import TESTS, Counting, Wide, X, Y, logging, make_callbacks, make_sharded, watching
+from .ddp_run import TESTS, Counting, Wide, X, Y, make_callbacks, make_sharded, share_of, watching
 from .modules import quiet_trainer
 from .test_callbacks import lac, reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchcp_lite.CalibrationWarning")
 
 
-def one_process(model, folder):
-    callbacks, sharded = make_callbacks(), make_sharded()
+def one_process(model, folder, callbacks):
+    sharded = make_sharded()
     logged = quiet_trainer(*callbacks, default_root_dir=folder).test(model, TESTS, verbose=False)
     quiet_trainer(sharded).predict(model, TESTS[1])
     return {c.name: c.wrap(model).pipeline.state_dict() for c in (*callbacks, sharded)}, logged
@@ -61,9 +61,7 @@ def test_two_processes_equal_one(strategy, tmp_path):
 
     model = Counting()
     model.load_state_dict(ranks[0]["weights"])
-    states, logged = one_process(model, tmp_path)
-    names = {callback.name for callback in logging(make_callbacks(), strategy)}
-    logged = [{k: v for k, v in one.items() if k.split("/")[0] in names} for one in logged]
+    states, logged = one_process(model, tmp_path, share_of(strategy))
     for results in ranks:
         assert_same_state(results["states"], states, rtol=1e-5, atol=1e-6)
         for found, expected in zip(results["logged"], logged, strict=True):
@@ -75,7 +73,10 @@ def test_two_processes_equal_one(strategy, tmp_path):
     first = sorted((tmp_path / "checkpoints").iterdir())[0]
     served = cp.ConformalModel.from_checkpoint(first, Counting(), name="plain")
     assert_same_state(
-        served.pipeline, one_process(served.model, tmp_path)[0]["plain"], rtol=1e-7, atol=1e-7
+        served.pipeline,
+        one_process(served.model, tmp_path, make_callbacks()[:1])[0]["plain"],
+        rtol=1e-7,
+        atol=1e-7,
     )
 
     if strategy != "ddp_spawn":  # a failure after training reaches the launcher, as do the weights
@@ -93,7 +94,8 @@ def test_two_processes_equal_one(strategy, tmp_path):
             assert results["validation"] == pytest.approx({k: alone[k] for k in alone if "/" in k})
             assert results["rows_counted"] == 101
             named = [reference(model, loader(X[start:], Y[start:])) for start in (60, 0)]
-            assert results["own_samplers"] == pytest.approx([w.rule.threshold for w in named], 1e-4)
+            thresholds = [wrapped.rule.threshold for wrapped in named]
+            torch.testing.assert_close(results["own_samplers"], thresholds, rtol=1e-4, atol=0)
             assert ["also training rows" in text for text in results["overlaps"]] == [True, True]
             assert results["averaged"][0] == pytest.approx(results["averaged"][1], rel=1e-5)
             assert "sharded=True" in results["refusal"]

@@ -9,7 +9,7 @@ import torch
 import torchcp_lite as cp
 
 from .data import assert_same_state, loader
-from .ddp_run import TESTS, X, make_callbacks
+from .ddp_run import TESTS, X, make_callbacks, share_of
 from .fsdp_run import Sharded
 from .modules import quiet_trainer
 from .test_ddp import one_process, run_script
@@ -23,7 +23,7 @@ def test_two_shards_equal_one_process(case, tmp_path):
     model = Sharded()
     model.load_state_dict(ranks[0]["weights"], strict=False)
     torch.testing.assert_close(ranks[0]["weights"], ranks[0]["plain_weights"], rtol=0, atol=0)
-    states, logged = one_process(model, tmp_path)
+    states, logged = one_process(model, tmp_path, share_of(case))
     sets = quiet_trainer(make_callbacks()[8]).predict(model, loader(X[:8]))[0]["sets"]
     for rank, results in enumerate(ranks):
         assert_same_state(results["states"], states, rtol=1e-5, atol=1e-6)

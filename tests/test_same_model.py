@@ -16,6 +16,7 @@ from torch.nn.utils import prune
 
 import torchcp_lite as cp
 from torchcp_lite._engine.fingerprint import identify
+from torchcp_lite.callbacks import CalibrationCallback
 
 from . import styles, token_models
 from .data import assert_same_state
@@ -333,3 +334,31 @@ def test_a_lightning_module_within_learns_of_a_conversion():
     wrapped = conformal(Casting()).fit([(X, Y)])
     assert wrapped.double()(X)["logits"].dtype == torch.float64
     assert wrapped.to("meta").model.device == torch.device("meta")
+
+
+def test_a_method_that_two_last_layer_models_share_serves_only_the_later():
+    (x, y), method = line_rows(60, 0), cp.JackknifePlus(cp.Ridge())
+    first, second = (cp.LastLayerModel(styles.mlp(3, 1), method).fit([(x, y)]) for _ in range(2))
+    torch.testing.assert_close(second(x.numpy()), second(x))
+    with pytest.raises(cp.StaleCalibrationError, match="fitted again elsewhere"):
+        first(x)
+
+
+class Scale(cp.Calibrator):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()), requires_grad=False)
+
+    def learn(self, data):
+        self.scale.copy_(1 / data.values.std())
+
+    def transform(self, logits):
+        return logits * self.scale
+
+
+def test_a_calibrator_that_learns_in_place_ends_with_the_fit_of_the_trained_weights(tmp_path):
+    model, callback = Classifier(), CalibrationCallback(Scale())
+    saver = ModelCheckpoint(tmp_path, monitor="val_loss", mode="max")
+    quiet_trainer(callback, saver, max_epochs=3).fit(model, datamodule=Data())
+    expected = 1 / model.eval()(class_rows(201, 2)[0]).std()
+    torch.testing.assert_close(callback.calibrator.scale.data, expected.detach())

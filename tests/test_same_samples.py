@@ -1,7 +1,9 @@
 """A calibration set holds each sample once, and none that training has seen."""
 
 import copy
+import os
 import random
+from unittest import mock
 
 import lightning as L
 import numpy as np
@@ -294,3 +296,84 @@ def test_loaders_that_are_reloaded_are_calibrated_on_as_they_were_last(period, l
     trainer.fit(model, datamodule=Growing())
     expected = conformal(model).fit(loader((last + 1) * X, Y))
     assert callback.rule.threshold == expected.rule.threshold
+
+
+class InPlace(torch.utils.data.Sampler):
+    def __init__(self):
+        self.buckets, self.order = [list(range(350)), list(range(350, 700))], np.arange(2)
+
+    def __len__(self):
+        return 700
+
+    def __iter__(self):
+        np.random.shuffle(self.order)
+        for bucket in self.order:
+            random.shuffle(self.buckets[bucket])
+            yield from self.buckets[bucket]
+
+
+class OwnNoise(TensorDataset):
+    def __init__(self):
+        super().__init__(X, Y)
+        self.transforms = [np.random.default_rng(0), random.Random(0)]
+
+    def __getitem__(self, index):
+        noise = sum(generator.random() for generator in self.transforms)
+        return X[index] + noise * (index < 700), Y[index]
+
+
+def test_the_checks_leave_a_samplers_order_and_a_data_sets_own_generators_alone():
+    def train(with_callback):
+        L.seed_everything(0)
+        model, data = Classifier(), OwnNoise()
+        callback = lac(dataloader=DataLoader(data, 50, sampler=range(700, 1000)))
+        trainer = quiet_trainer(*[callback] * with_callback, max_epochs=2)
+        trainer.fit(model, DataLoader(data, 50, sampler=InPlace()))
+        return model.state_dict()
+
+    with mock.patch.dict(os.environ):
+        torch.testing.assert_close(train(True), train(False), rtol=0, atol=0)
+
+
+def test_digests_decide_where_a_samplers_indices_cannot_be_listed():
+    trainer = quiet_trainer(lac(dataloader=DataLoader(Subset(ALL, range(200)), 50)))
+    with pytest.raises(ValueError, match="also training rows"):
+        trainer.fit(Classifier(), DataLoader(ALL, 50, sampler=iter(range(1000))))
+
+
+def test_the_trial_of_setup_leaves_the_data_alone():
+    class Scaling(Data):
+        def __init__(self):
+            super().__init__()
+            self.data = TensorDataset(X.clone(), Y)
+
+        def setup(self, stage):
+            self.data.tensors[0].div_(2)
+
+    quiet_trainer(lac()).test(Classifier(), data := Scaling(), verbose=False)
+    assert torch.equal(data.data.tensors[0], X / 2)
+
+
+def test_a_subset_that_numbers_its_items_otherwise_is_read():
+    class Halves(Subset):
+        __getitems__ = None
+
+        def __len__(self):
+            return 2 * len(self.indices)
+
+        def __getitem__(self, index):
+            return ALL[index]
+
+    wrapped = conformal(classifier_net()).fit(DataLoader(Halves(ALL, range(50)), 50))
+    assert wrapped.rule.fit_metadata["rows"] == 100
+
+
+def test_a_reload_that_brings_training_samples_costs_the_calibration():
+    class Moving(Splitting):
+        def train_dataloader(self):
+            return DataLoader(Subset(ALL, range(700 + 100 * self.trainer.current_epoch)), 100)
+
+    data = Moving(lambda: (None, Subset(ALL, range(700, 1000))))
+    trainer = quiet_trainer(lac(), max_epochs=2, reload_dataloaders_every_n_epochs=1)
+    with pytest.warns(cp.CalibrationWarning, match="Reloaded calibration rows"):
+        trainer.fit(Classifier(), data)

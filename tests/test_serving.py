@@ -38,13 +38,17 @@ def test_state_dict_safetensors_copies_and_pickles(name, tmp_path):
 
 
 @each_wrapper
-@pytest.mark.filterwarnings("ignore:The model gives torch.bfloat16")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_casting_changes_the_model_and_not_the_fit(name, dtype):
     wrapped, (x, extras) = fitted(name), request(name, 50, 1)
     cast = copy.deepcopy(copy.deepcopy(wrapped).to(dtype))
     assert_close(cast.pipeline.state_dict(), wrapped.pipeline.state_dict(), rtol=0, atol=0)
-    found, expected = cast(x.to(dtype), **extras), wrapped(x, **extras)
+    expected = wrapped(x, **extras)
+    if dtype == torch.bfloat16 and isinstance(expected, dict) and "intervals" in expected:
+        with pytest.raises(cp.StaleCalibrationError, match="Call fit again"):
+            cast(x.to(dtype), **extras)
+        return
+    found = cast(x.to(dtype), **extras)
     if isinstance(expected, dict):
         found, expected = (list(answer.values())[-1].float() for answer in (found, expected))
     assert found.float().isclose(expected, atol=0.1, rtol=0.05).float().mean() > 0.9

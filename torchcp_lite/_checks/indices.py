@@ -6,6 +6,7 @@ import numbers
 import random
 from collections import deque
 from collections.abc import Iterator, Sized
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +26,10 @@ from .._engine.loaders import Loader, is_indexed
 
 Indices = np.ndarray[Any, Any]
 
-_RANDOM_STATES = (np.random.Generator, np.random.RandomState, random.Random)
+_CHANGEABLE = (
+    *(list, tuple, dict, set, deque, np.ndarray, Tensor),
+    *(torch.Generator, np.random.Generator, np.random.RandomState, random.Random),
+)
 
 
 def sampled_indices(loader: Loader) -> Indices:
@@ -35,12 +39,14 @@ def sampled_indices(loader: Loader) -> Indices:
     batched = loader.batch_sampler is not None
     # A sampler may be endless, and one index more than the data set has shows a repeat.
     most = len(loader.dataset) + 1 if isinstance(loader.dataset, Sized) else 0
-    with isolated_generators(0):
-        sampler = _unspent(loader.batch_sampler if batched else loader.sampler)
+    keys = []
+    with isolated_generators(0), suppress(Exception):  # a sampler may hold what cannot be copied
+        sampler = _copy_sampler(loader.batch_sampler if batched else loader.sampler, loader.dataset)
         keys = list(itertools.islice((k for item in sampler for k in _keys(item, batched)), most))
     # Other keys are the data set's own, and may mean a crop or a size as well.
     are_indices = all(type(key) is int or isinstance(key, numbers.Integral) for key in keys)
-    return np.asarray(keys if are_indices else [], dtype=np.int64)
+    indices = np.asarray(keys if are_indices else [], dtype=np.int64)
+    return indices if (indices < most - 1).all() else indices[:0]
 
 
 def _keys(item: Any, batched: bool) -> list[Any]:
@@ -51,20 +57,18 @@ def _keys(item: Any, batched: bool) -> list[Any]:
     return [k for key in item for k in ([key] if type(key) is int else _keys(key, False))]
 
 
-def _unspent(sampler: Any) -> Any:
-    """Copy a sampler to go through it, since it may keep its place or draw from a generator."""
+def _copy_sampler(sampler: Any, dataset: Any) -> Any:
+    """Copy a sampler to go through it, since it may keep its place or shuffle what it holds."""
     if isinstance(sampler, Iterator):  # it can be neither copied nor looked at
         return []
     twin = copy.copy(sampler)
     for name, value in getattr(sampler, "__dict__", {}).items():
         if isinstance(value, Iterator):
             return []
-        if isinstance(value, list | dict | set | deque):
-            vars(twin)[name] = copy.copy(value)
-        elif isinstance(value, (torch.Generator, *_RANDOM_STATES)):
-            vars(twin)[name] = copy.deepcopy(value)
-        elif isinstance(value, Sampler) or "sampler" in f"{name} {type(value).__name__}".lower():
-            vars(twin)[name] = _unspent(value)
+        if isinstance(value, Sampler) or "sampler" in f"{name} {type(value).__name__}".lower():
+            vars(twin)[name] = _copy_sampler(value, dataset)
+        elif isinstance(value, _CHANGEABLE):
+            vars(twin)[name] = copy.deepcopy(value, {id(dataset): dataset})
     return twin
 
 
@@ -85,7 +89,8 @@ def by_data_set(loader: Loader, indices: Indices) -> dict[int, Drawn]:
 
 
 def _follow(dataset: Any, indices: Indices) -> Iterator[Drawn]:
-    if isinstance(dataset, Subset) and (keys := np.asarray(dataset.indices)).ndim == 1:
+    keys = np.asarray(dataset.indices if isinstance(dataset, Subset) else None)
+    if keys.ndim == 1 and len(keys) == len(dataset):  # a subclass may number its items otherwise
         yield from _follow(dataset.dataset, keys[indices]) if len(keys) else ()
     elif isinstance(dataset, ConcatDataset):
         indices, ends = np.sort(indices), dataset.cumulative_sizes
@@ -101,11 +106,11 @@ def data_sets(loader: Loader) -> set[int]:
     return set(by_data_set(loader, np.arange(0)))
 
 
-def count_shared(drawn: dict[int, Drawn], loader: Loader) -> int:
-    """Count how many of the ``drawn`` items ``loader`` draws too."""
-    if not drawn.keys() & data_sets(loader):
-        return 0
-    theirs = by_data_set(loader, sampled_indices(loader))
+def count_shared(drawn: dict[int, Drawn], loader: Loader) -> int | None:
+    """Count the ``drawn`` items that ``loader`` draws too; None if no indices can be compared."""
+    if not drawn.keys() & data_sets(loader) or not len(indices := sampled_indices(loader)):
+        return None
+    theirs = by_data_set(loader, indices)
     common = drawn.keys() & theirs.keys()
     return sum(len(np.intersect1d(drawn[key].indices, theirs[key].indices)) for key in common)
 
@@ -116,7 +121,7 @@ def share_indices(first: Loader, second: Loader) -> bool:
         return False
     drawn = by_data_set(first, sampled_indices(first))
     streams = any(isinstance(drawn[key].dataset, IterableDataset) for key in common)
-    return streams or count_shared(drawn, second) > 0
+    return streams or bool(count_shared(drawn, second))
 
 
 def resampling(loader: Loader, world_size: int = 1) -> str | None:

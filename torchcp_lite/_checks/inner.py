@@ -66,15 +66,16 @@ def run_and_watch(
 class InnerNetwork:
     """Watches a reader's first calls of its model."""
 
-    def __init__(self, reader: Reader) -> None:
-        self._reader, self._plain_run, reader.run = reader, reader.run, self._run
+    def __init__(self, reader: Reader, run: Run) -> None:
+        self._reader, self._plain_run = reader, run
         self._seen: list[Delegation] = []
 
-    def _run(self, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
+    def run(self, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
+        """Run the model, for the reader."""
+        if len(self._seen) >= _WATCHED_CALLS:
+            return self._plain_run(network, args, kwargs)
         ran, seen = run_and_watch(self._plain_run, self._reader, (args, kwargs))
         self._seen.append(seen)
-        if len(self._seen) == _WATCHED_CALLS:
-            self._reader.run = self._plain_run
         return ran
 
     def found(self) -> Delegation:

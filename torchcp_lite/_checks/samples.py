@@ -115,16 +115,20 @@ class TrainingOverlap:
         self._runtime = runtime
         drawn = by_data_set(loader, sampled_indices(loader))
         shares = runtime.all_gather(lambda: [own.indices for own in drawn.values()])
-        # Each rank may have split the data otherwise. The only item of a data set is a graph.
+        # Each rank may have split the data otherwise. A data set of one item is a whole graph,
+        # which is split by masks.
         held_out = {
             key: Drawn(own.dataset, np.concatenate(indices))
             for (key, own), *indices in zip(drawn.items(), *shares, strict=False)
             if len(own.indices) and len(own.dataset) > 1
         }
-        counts = runtime.all_gather(lambda: sum(count_shared(held_out, t) for t in training))
+        shared = [count_shared(held_out, other) for other in training]
+        counts = runtime.all_gather(lambda: sum(filter(None, shared)))
         if any(counts):
             raise self._error(f"{sum(counts):,} of the calibration rows are also training rows")
-        known = bool(held_out) and all(data_sets(other) == held_out.keys() for other in training)
+        known = None not in shared and all(
+            data_sets(other) == held_out.keys() for other in training
+        )
         self._digests = NO_DIGESTS if known else loader_digests(runtime, loader)
         self._seen: list[Digests] = []
         self._size = sum(map(_length, training))

@@ -54,6 +54,14 @@ def from_array(value: Any, model: nn.Module | None = None) -> Any:
     return value
 
 
+def from_arrays(
+    args: tuple[Any, ...], kwargs: dict[str, Any], model: nn.Module
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Take NumPy arrays among a call's arguments as they are taken in batches."""
+    named = {name: from_array(value, model) for name, value in kwargs.items()}
+    return tuple(from_array(value, model) for value in args), named
+
+
 def entries_of(value: Any) -> dict[Any, Any] | None:
     """What a container or a batch object holds, by key, position or attribute; else None."""
     if isinstance(value, Mapping):

@@ -43,9 +43,10 @@ from .records import (
 from .runtime import Runtime
 from .sources import HeldOutputs, LoaderOutputs, Source
 from .watch import ModelWatch
-from .weights import buffers_kept
+from .weights import buffers_kept, on_host
 
 _CAST = "(To change a classifier's dtype, cast its whole wrapper. Cast a regressor before the fit.)"
+_SHARED = "(Give each wrapper or callback objects of its own.)"
 _ADAPTS = "(If the model is meant to go on learning under this rule, pass check_weights=False.)"
 
 
@@ -61,7 +62,7 @@ class Calibration:
         self.clear()
 
     def clear(self) -> None:
-        """Let the parts count for no model."""
+        """Mark the parts as valid for no model."""
         self.record: FitRecord = {}
         #: Knows the identity of the calibrated model; None while there is none.
         self.watch: ModelWatch | None = None
@@ -101,8 +102,8 @@ class Calibration:
         reader = Reader(pipeline, network, runtime, batch_fn, report)
         if check_data:
             check_calibration_set(runtime, loader)
-        reader.run = self._run
-        inner = InnerNetwork(reader)
+        inner = InnerNetwork(reader, self._run)
+        reader.run = inner.run  # it runs the model as self._run does, and traces the first calls
         trial_batches = max(2, count) if (count := run.get("fast_dev_run")) else None
         reader.alignment.refuses_doubt = not trial_batches
 
@@ -133,7 +134,7 @@ class Calibration:
             self._bind(identity, record, model if runtime.world_size == 1 else None)
 
     def fit_outputs(self, rows: Rows, options: FitOptions, *, trained: bool = True) -> None:
-        """Fit the parts to outputs that are in memory. They then count for no model."""
+        """Fit the parts to outputs that are in memory. They are then tied to no model."""
         with self._all_or_nothing(), Runtime().evaluating():
             self.clear()
             source = CheckedOutputs(HeldOutputs(rows), self.pipeline, trained)
@@ -179,7 +180,7 @@ class Calibration:
         return {"inner": {"name": name, **identify(model.get_submodule(name), left_out)}}
 
     def _bind(self, identity: Identity, record: FitRecord, model: nn.Module | None = None) -> None:
-        """Let the parts count for this identity. Pass ``model`` only if it is known to have it."""
+        """Mark the parts as valid for this identity. Pass ``model`` only if it has that one."""
         pipeline = self.pipeline
         self.clear()
         self.watch, self.record = ModelWatch(identity, model), record
@@ -231,30 +232,26 @@ class Calibration:
             return failure_error(self.failure)
         if self.watch is None:
             return NotFittedError("There is no calibration yet")
-        if change := self.changed_parts():
-            return StaleCalibrationError(change)
-        if difference := self.watch.difference(model, thorough=thorough):
-            return StaleCalibrationError(f"The calibration was made with other {difference}")
-        return None
+        change = self._change(functools.partial(self.watch.difference, model, thorough=thorough))
+        return StaleCalibrationError(change) if change else None
 
     def check(self, model: nn.Module, *, look: bool) -> None:
-        """Raise if the parts or the model have changed since the fit, before a prediction.
+        """Raise before a prediction if the parts or the model have changed since the fit.
 
-        Without a ``look`` at the model, the last verdict about it stands.
+        Without a ``look`` at the model's weights, the last verdict about them stands.
         """
-        if self.watch is None:
-            return
-        if change := self.changed_parts():
-            raise StaleCalibrationError(
-                f"{change}, so the calibration no longer belongs to this model. Give each wrapper "
-                "or callback objects of its own, and fit again."
-            )
-        if difference := self.difference(model, look=look):
+        if self.watch and (change := self._change(lambda: self.difference(model, look=look))):
             remedy = _ADAPTS if self.pipeline.adapts else _CAST
             raise StaleCalibrationError(
-                f"The model's {difference} are not those that it was calibrated with, so the "
-                f"calibration does not hold. Call fit again. {remedy}"
+                f"{change}, so the calibration does not hold. Call fit again. "
+                f"{_SHARED if self.changed_parts() else remedy}"
             )
+
+    def _change(self, model_difference: Callable[[], str | None]) -> str | None:
+        if change := self.changed_parts():
+            return change
+        other = model_difference()
+        return other and f"The model has other {other}, and not those that it was calibrated with"
 
     def difference(self, model: nn.Module, *, look: bool) -> str | None:
         """Say what of the model has changed, as far as a quick ``look`` shows."""
@@ -263,7 +260,7 @@ class Calibration:
         return None if follows_its_model else self.watch.verdict(model, look=look)
 
     def follow_conversion(self, model: nn.Module, *, rounded: bool) -> None:
-        """Go on counting for a model whose wrapper was moved, or ``rounded`` to 16 bits."""
+        """Stay valid for a model whose wrapper was moved, or ``rounded`` to 16 bits."""
         assert self.watch is not None
         before, record = self.watch.identity, self.record
         now, difference = compare_identity(model, before)
@@ -281,7 +278,7 @@ class Calibration:
         return dict(sorted(self.watch.identity.items())) | ({"rounded": rounded} if rounded else {})
 
     def bind_saved(self, saved: Record) -> None:
-        """Let the parts, which are loaded already, count for the model that ``saved`` names."""
+        """Mark the parts, which are loaded already, as valid for the model that ``saved`` names."""
         if saved["weights"] is None:
             self.clear()
         else:
@@ -307,7 +304,7 @@ class Calibration:
         return self._with_state({**identity, **self._inner_record(model, name, identity)})
 
     def _with_state(self, entries: Record) -> Record:
-        state = {key: value.detach().cpu() for key, value in self.pipeline.state_dict().items()}
+        state = on_host(self.pipeline.state_dict())  # copies, since a later fit may write in place
         return {"format": FORMAT_VERSION, **entries, "state": state}
 
     def from_record(self, record: Record, *, strict: bool = True) -> None:
@@ -329,7 +326,7 @@ class Calibration:
             self.bind_saved(record)
 
     def narrow_to_inner(self) -> None:
-        """Count for the submodule that alone predicts, in place of the module around it."""
+        """Become the calibration of the submodule that alone predicts, without its holder."""
         inner, fit = self.record["inner"], self.pipeline.fit_metadata
         fit.pop("submodule", None)
         if "layer" in fit:

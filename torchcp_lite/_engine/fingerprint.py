@@ -36,7 +36,7 @@ DIFFERENCES = {
     "other_state": "quantised weights, extra state or settings",
     "adapters": "active PEFT adapters",
     "activations": "activation or pooling layers",
-    "depth": "outer modules, which do more than call the network inside them,",
+    "depth": "outer modules (which compute more than the network inside them)",
 }
 IDENTITY_KEYS = (*DIFFERENCES, "contents", "unwatched")
 _ACTIVATIONS = {*nn.modules.activation.__all__, *nn.modules.pooling.__all__}

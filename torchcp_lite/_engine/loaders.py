@@ -1,7 +1,12 @@
 """Going through a user's loader without leaving a trace, and dividing it among processes."""
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+import itertools
+import random
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -20,6 +25,8 @@ from .._core.torch_private import drop_workers
 
 Loader = Iterable[Any]
 
+_MOST_OBJECTS, _MOST_ENTRIES = 1000, 50
+
 
 def detached(loader: Loader) -> Loader:
     """Give a DataLoader workers of its own: starting persistent ones changes its later draws."""
@@ -31,22 +38,42 @@ def detached(loader: Loader) -> Loader:
 
 @contextmanager
 def replayed(loader: Loader, seed: int) -> Iterator[Loader]:
-    """Give ``loader`` the same order every time, and leave every generator as it was."""
+    """Give ``loader`` the same order every time, and leave every generator as it was.
+
+    That includes those which its sampler, its data set or their transforms hold.
+    """
     loader = detached(loader)
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    holders = (
-        loader,
-        batch_sampler,
-        *(getattr(h, "sampler", None) for h in (loader, batch_sampler)),
-    )
-    generators = [getattr(holder, "generator", None) for holder in holders]
-    states = [(g, g.get_state()) for g in generators if isinstance(g, torch.Generator)]
+    restorers = list(filter(None, map(_restorer, reachable(loader))))
     try:
         with isolated_generators(seed):
             yield loader
     finally:
-        for generator, state in states:
-            generator.set_state(state)
+        for restore in restorers:
+            restore()
+
+
+def _restorer(item: Any) -> Callable[[], object] | None:
+    """For a random generator, give what puts it back into its present state."""
+    if isinstance(item, torch.Generator | np.random.RandomState):
+        return functools.partial(item.set_state, item.get_state())  # type: ignore[arg-type]
+    if isinstance(item, np.random.Generator):
+        return functools.partial(setattr, item.bit_generator, "state", item.bit_generator.state)
+    return (
+        functools.partial(item.setstate, item.getstate()) if type(item) is random.Random else None
+    )
+
+
+def reachable(root: Any) -> Iterator[Any]:
+    """Yield the objects near ``root``, nearest first. Of a long container only a few are taken."""
+    waiting, seen = deque([root]), {id(root)}
+    while waiting:
+        yield (item := waiting.popleft())
+        inside = item if isinstance(item, list | tuple | dict) else getattr(item, "__dict__", ())
+        if len(seen) < _MOST_OBJECTS and not isinstance(item, type | types.ModuleType):
+            values = inside.values() if isinstance(inside, dict) else inside
+            new = {id(value): value for value in itertools.islice(values, _MOST_ENTRIES)}
+            waiting += [value for key, value in new.items() if key not in seen]
+            seen |= new.keys()
 
 
 def is_indexed(loader: Loader) -> bool:

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 import torch
 from tqdm.auto import tqdm
 
+from .._core.checks import check_not_empty
 from .._core.kernels import CHUNK_VALUES
 from .._core.modules import eval_mode
 from .._core.randomness import stage_seed
@@ -30,6 +31,12 @@ class Source(ABC):
 
         ``stage`` names the pass, for the progress bar and for its seed.
         """
+
+    def joined(self, stage: str) -> Rows:
+        """Read all the samples into memory, on the CPU."""
+        shares = self.read(stage, lambda stream: [rows.to("cpu") for rows in stream])
+        check_not_empty(len(chunks := [chunk for share in shares for chunk in share]))
+        return Rows.join(chunks)
 
 
 class HeldOutputs(Source):
@@ -71,7 +78,7 @@ class LoaderOutputs(Source):
 
         def work() -> Result:
             with (
-                eval_mode(self.reader.network.model),  # also for the hooks, which may augment
+                eval_mode(self.reader.network.model),  # once, and not for each batch
                 self.reader.lockstep.together(),
                 replayed(shard.batches, shard.seed) as batches,
                 closing(self._rows(shard._replace(batches=batches), stage)) as rows,

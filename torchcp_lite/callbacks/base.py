@@ -40,7 +40,7 @@ from .runtime import Handoff, check_strategy
 from .save_log import SaveLog, WeightsOnlySave
 from .steps import PredictStep, predict
 
-_TRANSIENT = ("_wrapper", "_run", "_due", "_checked", "_overlap", "_trained_module")
+_TRANSIENT = ("_wrapper", "_run", "_due", "_checked", "_overlap", "_trained_module", "_rows")
 
 
 class PipelineCallback(DataCallback):

@@ -44,7 +44,7 @@ class FitEnd:
         runtime = self._runtime
         with self._noted("the checkpoints"), ExitStack() as stack:
             try:
-                stack.enter_context(runtime.evaluating())
+                runtime.on_each_rank(lambda: stack.enter_context(runtime.evaluating()))
                 share_buffers(runtime, self._module)
                 live = self._record_for(_TRAINED)
             except Exception as error:
@@ -113,7 +113,7 @@ class FitEnd:
             self._note(
                 path, f"it lacks trained weights such as {lacking[0]}, so no new model can match"
             )
-        # A calibration from before a resume is never given up for the news of a failure.
+        # Never overwrite a valid calibration, from before a resume, with a failure record.
         if record is not stored and not ("failure" in record and "state" in stored):
             runtime.on_rank_zero(lambda: opened[0].add(self._key, record))
             self._saves.rewritten.append(path)

@@ -4,9 +4,12 @@ import copy
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
 from lightning.pytorch import Trainer
+from torch import Tensor
 from torch.utils.data import Subset
 
+from .._checks.indices import share_indices
 from .._checks.samples import (
     SETTLE,
     Fingerprint,
@@ -15,10 +18,9 @@ from .._checks.samples import (
     is_drawn_anew,
 )
 from .._core.errors import warn
-from .._core.modules import eval_mode
 from .._core.randomness import isolated_generators, stage_seed
 from .._engine.checkpoints import overrides
-from .._engine.loaders import Loader
+from .._engine.loaders import Loader, reachable
 from .both_packages import Callback
 from .data import NO_DATA, SET_UP_HERE, Found, find_calibration_rows, loaders_in, one_loader
 from .lightning_private import validation_source
@@ -26,6 +28,7 @@ from .runtime import TrainerRuntime
 
 #: Under this key a checkpoint has the fingerprint of each callback's calibration set.
 SAMPLES_KEY = "torchcp_lite/samples"
+_MOST_COPIED_BYTES = 1 << 30
 
 
 class RedrawnError(ValueError):
@@ -124,7 +127,7 @@ class DataCallback(Callback):
             return
         if self._overlap is None:
             runtime, training = self._runtime(trainer), loaders_in(trainer.train_dataloader)
-            with runtime.evaluating(), eval_mode(runtime.module):
+            with runtime.evaluating():
                 self._overlap = TrainingOverlap(runtime, self._checked.loader, training)
         if self._overlap.add(batch):
             self._overlap, self._compared = None, True
@@ -142,6 +145,9 @@ class DataCallback(Callback):
                 self._rows = self._find_rows(trainer, remembered=True, quiet=True)
             except Exception as error:  # the user's own, of any kind
                 self._refusal = f"The calibration loader could not be reloaded ({error!r})"
+            training = loaders_in(trainer.train_dataloader) if self.check_data else []
+            if self._rows and any(share_indices(self._rows.loader, other) for other in training):
+                self._refusal = f"Reloaded calibration rows are also training rows. {SETTLE}"
 
 
 def was_drawn_anew(
@@ -155,16 +161,20 @@ def was_drawn_anew(
     hook = "val_dataloader" if rows.is_validation else "calibration_dataloader"
     if rows.is_validation and validation_source(trainer).instance is not owner:
         owner = None
-    if not (hasattr(owner, hook) and overrides(owner, "setup")):
-        # A module's setup may build layers, so it is never run again.
+    # A module's setup may build layers, so it is never run again.
+    twin: Any = (
+        _copy_of(owner, trainer) if hasattr(owner, hook) and overrides(owner, "setup") else None
+    )
+    if any(gather(lambda: twin is None)):
         before = trained_with or now
         return any(gather(lambda: now.sizes == before.sizes and now.indices != before.indices))
     # Unless there is a sign of that, a setup which skips its work the second time has not run anew.
     afresh = id(owner) in SET_UP_HERE or trained_with is not None
     stage = "fit" if afresh else trainer.state.fn
+    if afresh:
+        _forget_splits(twin)
 
     def loaders() -> tuple[Loader, list[Loader]]:
-        twin = _unshared(owner, without_data=afresh)
         with isolated_generators(stage_seed(0, "another split")):
             twin.setup(stage)
             again = one_loader(getattr(twin, hook)(), hook)
@@ -176,19 +186,26 @@ def was_drawn_anew(
         again, training = runtime.on_each_rank(loaders)
     except Exception:  # the user's own, of any kind; then nothing is known
         return False
-    with runtime.evaluating(), eval_mode(runtime.module):
+    with runtime.evaluating():
         drawn_anew = is_drawn_anew(runtime, rows.loader, again, training)
     return any(gather(lambda: drawn_anew))
 
 
-def _unshared(datamodule: Any, *, without_data: bool) -> Any:
-    """Copy a datamodule, so that its ``setup`` leaves the original alone."""
-    twin = copy.copy(datamodule)
+def _copy_of(datamodule: Any, trainer: Trainer) -> Any:
+    """Copy a datamodule, whose ``setup`` may work in place; None if that is costly or fails."""
+    own = {name: value for name, value in vars(datamodule).items() if value is not trainer}
+    arrays = [item for item in reachable(own) if isinstance(item, Tensor | np.ndarray)]
+    with suppress(Exception):  # it may hold an open file, say
+        if sum(array.nbytes for array in arrays) < _MOST_COPIED_BYTES:
+            shared = (trainer, trainer.lightning_module)
+            return copy.deepcopy(datamodule, {id(item): item for item in shared})
+    return None
+
+
+def _forget_splits(datamodule: Any) -> None:
+    """Drop the ``Subset`` attributes by which a ``setup`` sees that it has run already."""
     for name, value in vars(datamodule).items():
-        if isinstance(value, list | tuple | dict | set):
-            items = value.values() if isinstance(value, dict) else value
-            split = without_data and isinstance(next(iter(items), None), Subset)
-            vars(twin)[name] = None if split else copy.copy(value)
-        elif without_data and isinstance(value, Subset):
-            vars(twin)[name] = None
-    return twin
+        items = value.values() if isinstance(value, dict) else value
+        first = next(iter(items), None) if isinstance(value, list | tuple | dict) else value
+        if isinstance(first, Subset):
+            vars(datamodule)[name] = {} if isinstance(value, dict) else None

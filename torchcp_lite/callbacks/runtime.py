@@ -14,6 +14,7 @@ from lightning.pytorch import Trainer
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
+from .._core.modules import eval_mode
 from .._engine.batches import moved, named_tensors
 from .._engine.checkpoints import overrides
 from .._engine.records import Record, RunRecord
@@ -51,8 +52,9 @@ class TrainerRuntime(Runtime):
         if not self._has_hooks:
             return strategy.batch_to_device(batch, dataloader_idx=loader_index)
         given = [tensor.clone() for _, tensor in named_tensors(batch, "")]  # hooks may edit it
-        batch = before_batch_transfer(self.module, convert(batch), loader_index)
-        batch = strategy.batch_to_device(batch, dataloader_idx=loader_index)
+        with eval_mode(self.module):  # or they might augment
+            batch = before_batch_transfer(self.module, convert(batch), loader_index)
+            batch = strategy.batch_to_device(batch, dataloader_idx=loader_index)
         sources = {id(t): _source(t, given) for _, t in named_tensors(batch, "")}
         self._made = [t for _, t in named_tensors(batch, "") if sources[id(t)] is None]
 
@@ -79,12 +81,16 @@ class TrainerRuntime(Runtime):
             self.trainer.validating = True
         try:
             with super().evaluating():
-                self.module.to(self.device)
+                self._move_to(self.device)
                 yield
         finally:
             self.trainer.state.stage = stage
             with super().evaluating():
-                self.module.to(device)
+                self._move_to(device)
+
+    def _move_to(self, device: torch.device | None) -> None:
+        if self.module.device != device:  # else a part that the user keeps elsewhere stays there
+            self.module.to(device)
 
     def settings(self) -> RunRecord:
         return {

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._checks.indices import resampling
 from .._checks.loaders import check_loader
 from .._checks.outputs import inspect_first
-from .._core.checks import check_instance, check_integer, check_not_empty, check_rate
+from .._core.checks import check_instance, check_integer, check_rate
 from .._core.class_names import (
     check_names,
     numbers_for_names,
@@ -33,6 +33,7 @@ from .._engine.pipeline import Pipeline
 from .._engine.reader import Reader
 from .._engine.runtime import Runtime
 from .._engine.sources import HeldOutputs, LoaderOutputs
+from .._engine.weights import buffers_kept
 from ..scores import ScaledResidual
 from ..tasks import Classes
 from .comparison import Comparison, Result
@@ -71,10 +72,8 @@ def collect_outputs(
     pipeline.name_classes(class_names)
     reader = Reader(pipeline, Network(model, output_fn), Runtime(device_of(model)), batch_fn)
     reader.run = run
-    source = LoaderOutputs(reader, loader)
-    (chunks,) = source.read("Reading", lambda stream: [rows.to("cpu") for rows in stream])
-    check_not_empty(len(chunks))
-    rows = Rows.join(chunks)
+    with buffers_kept(model):
+        rows = LoaderOutputs(reader, loader).joined("Reading")
     return rows.output, rows.target
 
 

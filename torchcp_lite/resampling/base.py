@@ -1,6 +1,7 @@
 """What the refitting methods share: calling a learner, and a limit on how often."""
 
 import math
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
@@ -38,6 +39,9 @@ MOST_CLASSES = 1_000_000
 class Refitter(ABC):
     """Fits ``learner(x, y)``, which returns a function from x to outputs, many times over."""
 
+    #: Tells one fit from another.
+    _fit_id: str | None = None
+
     def __init__(self, learner: Learner, max_refits: int, progress: bool) -> None:
         if (
             hasattr(learner, "get_params")
@@ -68,7 +72,7 @@ class Refitter(ABC):
         check_not_empty(len(target))
         refuse_non_finite(target, "y")
         self._fit(x, y, target)
-        self._fitted, self._columns = True, column_names(x)
+        self._fitted, self._columns, self._fit_id = True, column_names(x), uuid.uuid4().hex
         return self
 
     def _new_rows(self, x: ArrayLike) -> Table:

@@ -6,12 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from .._core import released
-from .._core.checks import check_instance, check_not_empty
-from .._core.errors import NotFittedError
+from .._core.checks import check_instance
+from .._core.errors import NotFittedError, StaleCalibrationError
 from .._core.modules import device_of
 from .._core.regions import per_row
-from .._core.rows import Rows
-from .._engine.batches import BatchFn
+from .._engine.batches import BatchFn, from_arrays
 from .._engine.calibration import Calibration
 from .._engine.fitting import FitOptions
 from .._engine.loaders import Loader
@@ -42,9 +41,7 @@ class _LastLayerCalibration(Calibration):
         return _features(self._layer, network, args, kwargs)
 
     def _fit_parts(self, source: Source, head_source: Source | None, options: FitOptions) -> None:
-        (chunks,) = source.read("Reading features", list)
-        check_not_empty(len(chunks))
-        rows = Rows.join(chunks)
+        rows = source.joined("Reading features").to(source.runtime.device or "cpu")
         if rows.groups is not None or rows.weights is not None:
             raise ValueError("LastLayerModel takes no groups or weights; use ConformalModel.")
         self._method.fit(rows.output, rows.target)
@@ -63,6 +60,8 @@ class LastLayerModel:
         layer: The submodule whose input is the features; by default the last ``nn.Linear``.
         output_fn: ``output_fn(model, *inputs, **kwargs)``, if ``model(...)`` is not one tensor.
     """
+
+    _fit_id: str | None = None
 
     def __init__(
         self,
@@ -101,7 +100,7 @@ class LastLayerModel:
         calibration.fit(
             network, runtime, loader, batch_fn=batch_fn, options=FitOptions(), check_data=check_data
         )
-        self._calibration = calibration
+        self._calibration, self._fit_id = calibration, self.method._fit_id
         return self
 
     @torch.no_grad()
@@ -110,8 +109,15 @@ class LastLayerModel:
         if self._calibration.watch is None:
             raise NotFittedError("This LastLayerModel is not fitted. Call fit first.")
         self._calibration.check(self.model, look=True)
+        if self.method._fit_id != self._fit_id:
+            raise StaleCalibrationError(
+                "The method was fitted again elsewhere. Give each LastLayerModel its own, and fit "
+                "again."
+            )
         network = Network(self.model, self.output_fn).with_callee()
-        features = _features(self.layer, network, inputs, model_kwargs).output
+        features = _features(
+            self.layer, network, *from_arrays(inputs, model_kwargs, self.model)
+        ).output
         region = self.method(features)
         kind = "sets" if region.dtype == torch.bool else "intervals"
         return {"prediction": self.method.predict(features), kind: region}

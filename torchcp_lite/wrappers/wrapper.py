@@ -18,7 +18,7 @@ from .._core.modules import device_of, tell_lightning_modules
 from .._core.state import FittedModule
 from .._core.tensors import ArrayLike, as_tensor, is_tracing
 from .._core.torch_private import constant_when_compiled
-from .._engine.batches import Batch, BatchFn, from_array
+from .._engine.batches import Batch, BatchFn, from_arrays
 from .._engine.calibration import Calibration
 from .._engine.checkpoints import inner_weights, read_checkpoint, restore_model
 from .._engine.fingerprint import weights_of
@@ -207,9 +207,7 @@ class Wrapper(FittedModule):
             )
         if is_tracing():
             return pipeline.run(self._network(), inputs, model_kwargs)
-        # NumPy arrays are taken here as they are in batches.
-        inputs = tuple(from_array(value, model) for value in inputs)
-        model_kwargs = {key: from_array(value, model) for key, value in model_kwargs.items()}
+        inputs, model_kwargs = from_arrays(inputs, model_kwargs, model)
         if calibration.watch is None:
             return pipeline.run(self._network().with_callee(), inputs, model_kwargs)
         signs = calibration.watch.signs(model, checked=self.check_weights)
