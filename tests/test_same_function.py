@@ -426,3 +426,59 @@ def test_an_offloaded_model_is_refused_before_any_batch_is_loaded(part):
     accelerate.cpu_offload(part(net), torch.device("cpu"))
     with pytest.raises(ValueError, match="offloaded"):
         conformal(net).fit(1 / 0 for _ in "a")
+
+
+def stepping(step, base=Classifier):
+    return type(
+        "Stepping", (base,), {"validation_step": lambda self, batch, i: step(self, *batch)}
+    )()
+
+
+def each_loss(model, x, y):
+    return F.cross_entropy(model(x), y, reduction="none")
+
+
+@pytest.mark.parametrize(
+    ("step", "cause"),
+    [
+        (lambda m, x, y: F.cross_entropy(m(x), y.where(x[:, 3] > 0, -100)), "compares only"),
+        (lambda m, x, y: F.cross_entropy(m(x), y.masked_fill(x[:, 3] > 0, -100)), "compares only"),
+        (lambda m, x, y: (each_loss(m, x, y) * (x[:, 3] > 0)).sum(), "compares only"),
+        (lambda m, x, y: each_loss(m, x, y)[x[:, 3] > 0].mean(), "compares only"),
+        (lambda m, x, y: F.cross_entropy(m(x), (y + 1) % 3), "other labels"),
+        (
+            lambda m, x, y: F.cross_entropy(m(torch.cat([x, x.flip(1)])).view(2, -1, 3).mean(0), y),
+            "flip",
+        ),
+    ],
+)
+def test_a_step_that_measures_other_targets_or_views_is_refused(step, cause):
+    with pytest.raises(ValueError, match=cause):
+        quiet_trainer(lac()).fit(stepping(step), datamodule=Data())
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda m, x, y: (m(x)[:8].argmax(1) == y[:8], m(x), y),
+        lambda m, x, y: (losses := each_loss(m, x, y))[losses > losses.median()].mean(),
+        lambda m, x, y: (each_loss(m, x, y) * x[:, 0].sigmoid()).mean(),
+    ],
+)
+def test_a_preview_and_a_loss_of_hard_or_weighted_samples_are_no_false_alarm(step):
+    quiet_trainer(callback := lac()).fit(stepping(step), datamodule=Data())
+    assert callback.rule.fitted
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda m, x, y: (m(x)[:, 0].exp().pow(0.5) - y * m(x)[:, 0].exp().pow(-0.5)).mean(),
+        lambda m, x, y: F.l1_loss(m(x)[:, 0].expm1(), y.expm1()),
+        lambda m, x, y: (m(x)[:, 0] * (y - y.mean())).mean(),
+    ],
+)
+def test_a_likelihood_and_a_map_of_both_sides_are_no_false_alarm(step):
+    callback = ConformalCallback(cp.SplitConformal(cp.Residual()))
+    quiet_trainer(callback).fit(stepping(step, Regressor), datamodule=Data(line_rows))
+    assert callback.rule.fitted

@@ -44,6 +44,7 @@ UNCOUNTED = {
     "a mask": lambda net: net[2].weight.data.mul_(torch.arange(256) != 77),
     "one value": lambda net: net[2].weight.data[200, 13].add_(1e-6),
     "two rows swapped": lambda net: net[3].weight.data.copy_(net[3].weight.data[[1, 0, 2]]),
+    "transposed": lambda net: setattr(net[2].weight, "data", net[2].weight.data.T),
     "a fused optimiser": fused_step,
 }
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.nn.functional import one_hot
 from torch.utils.data import (
     DataLoader,
     Dataset,
@@ -86,6 +87,17 @@ def copies_with_augmented_training():
     return Augmented(train, 1), held_out
 
 
+def scaled_by_the_training_set():
+    train, held_out = (part.tensors for part in copies())
+    return [
+        TensorDataset((x - train[0].mean(0)) / train[0].std(0), y) for x, y in (train, held_out)
+    ]
+
+
+def only_the_held_out_pool_at_random():
+    return Subset(ALL, range(600)), random_split(Subset(ALL, range(600, 1000)), [300, 100])[0]
+
+
 def seeded_there():
     return random_split(ALL, [700, 300], generator=seeded(1))
 
@@ -106,7 +118,9 @@ def trained(data, folder, *callbacks):
 
 
 @pytest.mark.parametrize("when", ["fit", "always"])
-@pytest.mark.parametrize("split", [unseeded, copies, copies_with_augmented_training])
+@pytest.mark.parametrize(
+    "split", [unseeded, copies, copies_with_augmented_training, scaled_by_the_training_set]
+)
 @pytest.mark.parametrize("with_callback", [False, True])
 def test_a_split_that_setup_draws_anew_is_refused(split, when, with_callback, tmp_path):
     path = trained(Splitting(split, when), tmp_path, *[lac()] * with_callback)
@@ -124,12 +138,13 @@ def test_a_split_that_setup_draws_anew_is_refused(split, when, with_callback, tm
         assert callback.rule.fitted
 
 
-def test_a_checkpoint_shows_a_new_split_also_where_setup_works_only_once(tmp_path):
-    path = trained(data := Splitting(unseeded, "once"), tmp_path, lac())
+@pytest.mark.parametrize("split", [unseeded, copies])
+def test_a_checkpoint_shows_a_new_split_also_where_setup_works_only_once(split, tmp_path):
+    path = trained(data := Splitting(split, "once"), tmp_path, lac())
     quiet_trainer(lac(recalibrate=True)).test(Classifier(), data, ckpt_path=path, verbose=False)
     with pytest.raises(ValueError, match="drawn it anew"):
         quiet_trainer(lac(), max_epochs=2).fit(
-            Classifier(), Splitting(unseeded, "once"), ckpt_path=path
+            Classifier(), Splitting(split, "once"), ckpt_path=path
         )
 
 
@@ -149,7 +164,9 @@ def test_a_checkpoint_shows_a_new_split_in_the_modules_own_setup(tmp_path):
         quiet_trainer(lac(), max_epochs=2).fit(OwnData(), ckpt_path=saver.best_model_path)
 
 
-@pytest.mark.parametrize("split", [seeded_there, simulated, in_another_order])
+@pytest.mark.parametrize(
+    "split", [seeded_there, simulated, in_another_order, only_the_held_out_pool_at_random]
+)
 @pytest.mark.parametrize("with_callback", [False, True])
 def test_a_seeded_split_and_new_data_go_on(split, with_callback, tmp_path):
     first = Splitting(unseeded if split is simulated else split)
@@ -187,7 +204,7 @@ def test_a_split_from_a_fit_without_the_callback_goes_on():
 
 def test_a_checkpoint_holds_no_input(tmp_path):
     stored = torch.load(trained(Splitting(seeded_there), tmp_path, lac()))["torchcp_lite/samples"]
-    assert [len(part) for part in stored["conformal"]] == [len("[(1000, 300)]"), 64, 64]
+    assert [len(part) for part in stored["conformal"]] == [len("[(1000, 300)]"), 64, 64, 64]
 
 
 class Doubling(Classifier):
@@ -315,10 +332,11 @@ class InPlace(torch.utils.data.Sampler):
 class OwnNoise(TensorDataset):
     def __init__(self):
         super().__init__(X, Y)
-        self.transforms = [np.random.default_rng(0), random.Random(0)]
+        own, self.generator = random.Random(0), np.random.default_rng(0)
+        self.transforms = [lambda: own.random()]
 
     def __getitem__(self, index):
-        noise = sum(generator.random() for generator in self.transforms)
+        noise = sum(transform() for transform in self.transforms) + self.generator.random()
         return X[index] + noise * (index < 700), Y[index]
 
 
@@ -377,3 +395,49 @@ def test_a_reload_that_brings_training_samples_costs_the_calibration():
     trainer = quiet_trainer(lac(), max_epochs=2, reload_dataloaders_every_n_epochs=1)
     with pytest.warns(cp.CalibrationWarning, match="Reloaded calibration rows"):
         trainer.fit(Classifier(), data)
+
+
+class AugmentsInTraining(Classifier):
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return [batch[0] + self.training * torch.randn_like(batch[0]), batch[1]]
+
+
+class Transformed(Augmented):
+    def __init__(self, data, chance):
+        super().__init__(data, chance)
+        self.transform = torch.flip
+
+
+@pytest.mark.parametrize(
+    ("module", "training", "held_out"),
+    [
+        (Classifier, TensorDataset(X, one_hot(Y).float()), TensorDataset(X[:200], Y[:200])),
+        (Classifier, TensorDataset(X, Y, X.repeat(1, 2)), TensorDataset(X[:200], Y[:200])),
+        (AugmentsInTraining, ALL, TensorDataset(X[:200], Y[:200])),
+        (Classifier, Transformed(ALL, 1), Transformed(Subset(ALL, range(200)), 0)),
+    ],
+)
+def test_training_samples_are_known_in_another_form(module, training, held_out):
+    trainer = quiet_trainer(lac(dataloader=DataLoader(held_out, 50)))
+    with pytest.raises(ValueError, match="also training rows"):
+        trainer.fit(module(), DataLoader(training, 50, shuffle=True))
+
+
+def test_a_test_compares_with_the_datamodules_training_indices():
+    data = Splitting(lambda: (ALL, Subset(ALL, range(200))), "always")
+    with pytest.raises(ValueError, match="also training rows"):
+        quiet_trainer(lac()).test(Classifier(), data)
+
+
+def test_a_hook_that_always_augments_is_warned_of_and_a_random_side_entry_is_not():
+    class Noisy(Data):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return [batch[0] + torch.randn_like(batch[0]), batch[1]]
+
+    class Timed(TensorDataset):
+        def __getitem__(self, index):
+            return *super().__getitem__(index), random.random()
+
+    with pytest.warns(cp.CalibrationWarning, match="two fetches"):
+        quiet_trainer(lac()).fit(Classifier(), Noisy())
+    assert conformal(classifier_net()).fit(DataLoader(Timed(X, Y), 500)).fitted

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._engine.batches import named_tensors
 from ..tasks import Task
 from .tracer import Operation, Recording, Value, history
 
@@ -15,6 +14,7 @@ from .tracer import Operation, Recording, Value, history
 _CONVERSIONS = {
     *("add", "radd", "iadd", "sub", "rsub", "isub", "mul", "rmul", "imul", "pow"),
     *("div", "idiv", "truediv", "itruediv", "log", "log1p", "log2", "log10", "sqrt", "asinh"),
+    *("exp", "expm1"),
 }
 #: After one of these a prediction is another one. Softmax, argmax and reshaping only read it.
 _ARITHMETIC = {
@@ -203,19 +203,11 @@ def can_be_followed(prediction: Value, inputs: list[Tensor]) -> bool:
         shapes = [parent.shape for parent in call.parents]
         pieces = not earlier and not sizes & set(map(math.prod, shapes))
         other_samples = not {tensor.shape[:1] for tensor in inputs} & {s[:1] for s in shapes}
+        # Several views of the whole batch in one call are no pieces.
+        pieces = pieces and not any(
+            s[1:] == t.shape[1:] and s[:1] > t.shape[:1] for s in shapes for t in inputs
+        )
         if call.name in earlier or (pieces and (repeated or other_samples)):
             return False
     operations = [v.operation for v in history(prediction) if v.predicted and v.operation]
     return not any(operation.name == "setitem" for operation in operations)
-
-
-def places_in(value: Value, path: str, device: torch.device) -> Tensor:
-    """Give the places in the entry at ``path`` that ``value`` comes from; more, if unsure."""
-    operation = value.operation
-    if operation is None:
-        return torch.arange(math.prod(value.shape), device=device).view(value.shape)
-    parent = next(parent for parent in operation.parents if path in entries_behind(parent))
-    places = places_in(parent, path, device)
-    if operation.replay and operation.args[0] is parent and places.shape == parent.shape:
-        return dict(named_tensors(operation.replay(places), ""))[value.path]
-    return places.reshape(value.shape) if places.numel() == math.prod(value.shape) else places

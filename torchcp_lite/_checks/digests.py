@@ -1,20 +1,22 @@
 """A number for each sample, by which copies of it are known, and what a count of those shows."""
 
+import itertools
 import math
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from .._core.class_names import holds_text
 from .._core.regions import per_row
 from .._core.tensors import as_tensor
-from .._engine.batches import named_values
+from .._engine.batches import named_tensors, named_values
 
-#: ``(N, 2)``: for each sample, a digest of its inputs, and one of its label, or else 0.
+#: ``(N, 4)``: digests of each sample's first and largest tensor, and of two single numbers or 0.
 Digests = np.ndarray[Any, Any]
 
-NO_DIGESTS = np.zeros((0, 2), np.uint64)
+NO_DIGESTS = np.zeros((0, 4), np.uint64)
 _MOST_VALUES = 512  # of each input
 _MOST_CHANCE = 1e-5  # of a false alarm, at each look
 _LEAST_SHARE = 0.05  # of the calibration set; real data sets repeat a few inputs across splits
@@ -22,27 +24,46 @@ _SAME_LABELS = 0.75  # training may add noise to some
 _MIXERS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9], dtype=np.uint64)
 
 
-def batch_digests(batch: Any) -> Digests:
-    """Digest a batch as it comes, without any code of the user's. Graphs give nothing."""
-    leaves = dict(named_values(batch, ""))
-    tensors = [v for v in leaves.values() if isinstance(v, Tensor) and v.ndim and not v.is_sparse]
-    if not tensors or any("edge_index" in name for name in leaves):
-        return NO_DIGESTS
-    count = len(tensors[0])
+def _columns(batch: Any) -> tuple[list[Tensor], list[Tensor]]:
+    """Split a batch's tensors into those with several values for each sample, and with one."""
+    leaves = dict(named_tensors(batch, ""))
     tensors = [
-        as_tensor(tensor.detach(), "The batch") for tensor in tensors if len(tensor) == count
+        tensor.detach() for tensor in leaves.values() if tensor.ndim and not tensor.is_sparse
     ]
-    inputs = [_tensor_digests(t) for t in tensors if t.numel() > count]
-    numbers = [t for t in tensors if t.numel() == count]
-    if not inputs:
-        texts = [v for v in leaves.values() if isinstance(v, list | tuple) and holds_text(v)]
-        hashes = [[hash(str(text)) for text in own] for own in texts if len(own) == count]
-        inputs = [np.array(own).view(np.uint64) for own in hashes]
-        inputs = inputs or list(map(_tensor_digests, numbers))
-    zeros = np.zeros(count, np.uint64)
-    # Of several single numbers, any may be an index, which differs in a copy.
-    label = _tensor_digests(numbers[0]) if len(numbers) == 1 else zeros
-    return np.stack([sum(inputs, zeros), label], axis=1)
+    if not tensors or any("edge_index" in name for name in leaves):  # a graph's rows are nodes
+        return [], []
+    tensors = [as_tensor(t, "The batch") for t in tensors if len(t) == len(tensors[0])]
+    return [t for t in tensors if t.numel() > len(t)], [t for t in tensors if t.numel() == len(t)]
+
+
+def likely_inputs(batch: Any) -> list[Tensor]:
+    """Pick a batch's first and its largest tensor, without any code of the user's."""
+    several, single = _columns(batch)
+    return [several[0], max(several, key=Tensor.numel)] if several else single
+
+
+def batch_digests(batch: Any) -> Digests:
+    """Digest a batch as it comes. Training's may hold more tensors, or labels in another form."""
+    several, single = _columns(batch)
+    if not (several or single):
+        return NO_DIGESTS
+    count, numbers = len((several or single)[0]), list(map(_tensor_digests, single))
+    if several:
+        first, largest = several[0], max(several, key=Tensor.numel)
+        inputs = [_tensor_digests(first)] * 2
+        inputs[1] = inputs[0] if largest is first else _tensor_digests(largest)
+    else:  # text that the model tokenises, or a table with a tensor for each column
+        lists = [v for _, v in named_values(batch, "") if isinstance(v, list | tuple)]
+        texts = next((own for own in lists if len(own) == count and holds_text(own)), None)
+        hashes = np.array([hash(str(text)) for text in texts or ()], np.int64).view(np.uint64)
+        inputs = [hashes if texts else np.sum(numbers, axis=0)] * 2
+    return np.stack([*inputs, *numbers, *np.zeros((2, count), np.uint64)][:4], axis=1)
+
+
+def some_values(batch: Any) -> np.ndarray[Any, Any]:
+    """Give up to 64 values of each sample's first tensor."""
+    values = per_row(likely_inputs(batch)[0])
+    return values[:, :: 1 + values.shape[1] // 64].float().cpu().numpy()
 
 
 def _tensor_digests(tensor: Tensor) -> np.ndarray[Any, Any]:
@@ -81,9 +102,24 @@ def count_leaked(held_out: Digests, seen: Digests, training_size: int) -> int:
 
     Equal inputs with other labels are new samples, as when an experiment is repeated.
     """
-    excess = excess_shared(held_out[:, 0], seen[:, 0])
-    if excess and held_out[:, 1].all() and seen[:, 1].all():
-        shared = held_out[np.isin(held_out[:, 0], seen[:, 0])]
-        excess *= np.isin(shared.sum(axis=1), seen.sum(axis=1)).mean() > _SAME_LABELS
+    excess, column = max((excess_shared(held_out[:, c], seen[:, c]), c) for c in (0, 1))
+    numbers = [[c for c in (2, 3) if own[:, c].all()] for own in (held_out, seen)]
+    if excess and all(numbers):  # any of them may be the label, and others an index
+        shared = held_out[np.isin(held_out[:, column], seen[:, column])]
+        excess *= any(
+            np.isin(shared[:, column] + shared[:, a], seen[:, column] + seen[:, b]).mean()
+            > _SAME_LABELS
+            for a, b in itertools.product(*numbers)
+        )
     share_seen = len(seen) / max(1, len(seen), training_size)
     return round(excess) if excess > _LEAST_SHARE * len(held_out) * share_seen else 0
+
+
+def share_with_a_twin(values: np.ndarray[Any, Any], others: np.ndarray[Any, Any]) -> float:
+    """Give the share of samples that lie far nearer to one of ``others`` than to any second one."""
+    if not len(values) or len(others) < 2 or values.shape[1] != others.shape[1]:
+        return 0.0
+    scale = others.std(axis=0) + 1e-12
+    ours, theirs = (torch.from_numpy(np.nan_to_num(one / scale)) for one in (values, others))
+    nearest = torch.cdist(ours, theirs).topk(2, dim=1, largest=False).values
+    return float((3 * nearest[:, 0] < nearest[:, 1]).float().mean())

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils.data import (
     ConcatDataset,
     DataLoader,
+    Dataset,
     IterableDataset,
     Sampler,
     Subset,
@@ -97,8 +98,19 @@ def _follow(dataset: Any, indices: Indices) -> Iterator[Drawn]:
         pieces = np.split(indices, np.searchsorted(indices, ends[:-1]))
         for part, piece, start in zip(dataset.datasets, pieces, [0, *ends[:-1]], strict=True):
             yield from _follow(part, piece - start)
+    elif (inner := _transformed(dataset)) is not None:
+        yield from _follow(inner, indices)
     else:
         yield Drawn(dataset, indices)
+
+
+def _transformed(dataset: Any) -> Any:
+    """Give the data set to which this one only adds transforms, if it is of that usual kind."""
+    own = getattr(dataset, "__dict__", {})
+    inner = [v for v in own.values() if isinstance(v, Dataset) and isinstance(v, Sized)]
+    transforms = any(value is None or callable(value) for value in own.values())
+    alike = len(inner) == 1 and isinstance(dataset, Sized) and len(dataset) == len(inner[0])
+    return inner[0] if alike and transforms else None
 
 
 def data_sets(loader: Loader) -> set[int]:
@@ -121,7 +133,8 @@ def share_indices(first: Loader, second: Loader) -> bool:
         return False
     drawn = by_data_set(first, sampled_indices(first))
     streams = any(isinstance(drawn[key].dataset, IterableDataset) for key in common)
-    return streams or bool(count_shared(drawn, second))
+    several = {key: own for key, own in drawn.items() if len(own.indices) and len(own.dataset) > 1}
+    return streams or bool(count_shared(several, second))
 
 
 def resampling(loader: Loader, world_size: int = 1) -> str | None:

@@ -6,8 +6,9 @@ their inputs.
 
 import copy
 import hashlib
+import itertools
 import math
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -15,11 +16,20 @@ import numpy as np
 from torch.utils.data import BatchSampler, DataLoader
 
 from .._core.errors import warn
-from .._engine.batches import named_tensors
+from .._engine.batches import copied
 from .._engine.fingerprint import digest
 from .._engine.loaders import Loader, is_indexed, replayed, with_batches
 from .._engine.runtime import Runtime
-from .digests import NO_DIGESTS, Digests, batch_digests, count_leaked, excess_shared
+from .digests import (
+    NO_DIGESTS,
+    Digests,
+    batch_digests,
+    count_leaked,
+    excess_shared,
+    likely_inputs,
+    share_with_a_twin,
+    some_values,
+)
 from .indices import (
     Drawn,
     Indices,
@@ -35,6 +45,8 @@ SETTLE = "If this is a false alarm, pass check_data=False."
 _PROBED = 16  # samples; a flip with a chance of a half then shows in all but 1 of 65,536 runs
 _MOST_DIGESTS = 2000  # of the calibration set
 _MOST_TRAINING_BATCHES = 512
+_MOST_TRAINING_SAMPLES = 20_000  # that are loaded after a trial of a set-up
+_CLEARLY_NEARER = 0.3  # a share of the calibration samples
 
 
 def _spread(indices: Indices, most: int) -> list[int]:
@@ -49,7 +61,7 @@ def _probe(loader: Any, indices: list[int]) -> list[str]:
     # In a worker if it has any: a file that is opened here would be shared by all later workers.
     vars(own)["num_workers"] = min(1, loader.num_workers)
     with suppress(Exception), replayed(own, 0) as batches:  # the fit itself reports a real fault
-        return [digest(named_tensors(batch, "")) for batch in batches]
+        return [digest([("", likely_inputs(batch) or batch)]) for batch in batches]
     return []
 
 
@@ -60,6 +72,13 @@ class Fingerprint(NamedTuple):
     sizes: str
     indices: str
     inputs: str
+    #: A digest of the first item of the data set behind it, which need not be among its samples.
+    source: str
+
+    def is_other_split(self, other: "Fingerprint") -> bool:
+        """Tell whether the two take equally many items of one data set, but not the same ones."""
+        alike = (self.sizes, self.source) == (other.sizes, other.source)
+        return alike and self.indices != other.indices
 
 
 def _fingerprint(runtime: Runtime, loader: Loader) -> tuple[Fingerprint, bool]:
@@ -71,7 +90,12 @@ def _fingerprint(runtime: Runtime, loader: Loader) -> tuple[Fingerprint, bool]:
     drawn = by_data_set(loader, indices).values() if some else ()
     sizes = [(len(own.dataset), len(own.indices)) for own in drawn]
     order = hashlib.sha256(b"".join(np.sort(own.indices).tobytes() for own in drawn))
-    return Fingerprint(str(sizes), order.hexdigest(), digest([("", first)])), first != second
+    source: list[str] = []
+    for own in list(drawn)[:1]:
+        vars(whole := copy.copy(loader))["dataset"] = own.dataset
+        source = _probe(whole, [0]) if len(own.indices) < len(own.dataset) else []
+    inputs, origin = (digest([("", values)]) for values in (first, source))
+    return Fingerprint(str(sizes), order.hexdigest(), inputs, origin), first != second
 
 
 def check_calibration_set(runtime: Runtime, loader: Loader) -> Fingerprint:
@@ -80,7 +104,7 @@ def check_calibration_set(runtime: Runtime, loader: Loader) -> Fingerprint:
     for problem in filter(None, runtime.all_gather(lambda: resampling(loader, world))):
         raise ValueError(f"{problem} {SETTLE}")
     fingerprint, is_random = _fingerprint(runtime, loader)
-    if is_random and runtime.rank == 0:
+    if (is_random or _hooks_are_random(runtime, loader)) and runtime.rank == 0:
         warn(
             "A calibration sample differs between two fetches, as under random augmentation, so "
             "the calibration is not for the plain inputs that are served. Give it the test set's "
@@ -89,17 +113,28 @@ def check_calibration_set(runtime: Runtime, loader: Loader) -> Fingerprint:
     return fingerprint
 
 
-def loader_digests(runtime: Runtime, loader: Any, most: int = _MOST_DIGESTS) -> Digests:
-    """Digest about ``most`` of a loader's samples, as a step would get them; none on an error."""
-    found = [NO_DIGESTS]
+def _hooks_are_random(runtime: Runtime, loader: Loader) -> bool:
+    with suppress(Exception), replayed(loader, 0) as batches:
+        for batch in itertools.islice(batches, 1) if runtime.has_hooks else ():
+            twice = [likely_inputs(runtime.transfer(copied(batch), 0)) for _ in range(2)]
+            return digest([("", twice[0])]) != digest([("", twice[1])])
+    return False
+
+
+def read_some(
+    loader: Any, read: Callable[[Any], Indices] = batch_digests, most: int = _MOST_DIGESTS
+) -> Indices:
+    """Join what ``read`` makes of about ``most`` of a loader's samples; nothing on an error."""
     if (size := getattr(loader, "batch_size", None)) and len(indices := sampled_indices(loader)):
         loader = with_batches(loader, list(BatchSampler(_spread(indices, most), size, False)))
+    found: list[Indices] = []
     with suppress(Exception), replayed(loader, 0) as batches:
         for batch in batches:
-            found.append(batch_digests(runtime.cast(runtime.transfer(batch, 0))))
+            found.append(read(batch))
             if not len(found[-1]) or sum(map(len, found)) >= most:
                 break
-    return np.concatenate(found)
+        return np.concatenate(found)
+    return NO_DIGESTS
 
 
 def _length(loader: Loader) -> int:
@@ -125,13 +160,22 @@ class TrainingOverlap:
         shared = [count_shared(held_out, other) for other in training]
         counts = runtime.all_gather(lambda: sum(filter(None, shared)))
         if any(counts):
-            raise self._error(f"{sum(counts):,} of the calibration rows are also training rows")
+            raise overlap_error(f"{sum(counts):,} of the calibration rows are also training rows")
         known = None not in shared and all(
             data_sets(other) == held_out.keys() for other in training
         )
-        self._digests = NO_DIGESTS if known else loader_digests(runtime, loader)
+
+        def as_a_step_gets_it(batch: Any) -> Digests:
+            return batch_digests(runtime.cast(runtime.transfer(batch, 0)))
+
+        self._digests = NO_DIGESTS if known else read_some(loader, as_a_step_gets_it)
         self._seen: list[Digests] = []
         self._size = sum(map(_length, training))
+        if runtime.has_hooks:  # they may augment the training batches, so compare some before that
+            own = [] if known else list(filter(is_indexed, training))
+            self._refuse(
+                sum(count_leaked(read_some(loader), read_some(t), _length(t)) for t in own)
+            )
 
     def add(self, batch: Any) -> bool:
         """Note a training batch, look again whenever their number has doubled, and tell if done."""
@@ -145,46 +189,52 @@ class TrainingOverlap:
 
     def look(self) -> None:
         """Raise if the batches so far clearly hold calibration samples."""
-        leaked = count_leaked(self._digests, np.concatenate(self._seen), self._size)
+        self._refuse(count_leaked(self._digests, np.concatenate(self._seen), self._size))
+
+    def _refuse(self, leaked: int) -> None:
         if count := max(self._runtime.all_gather(lambda: leaked)):
-            raise self._error(
+            raise overlap_error(
                 f"The inputs of {count:,} calibration rows or more are also training rows, which "
                 "is far more than the data's own duplicates explain"
             )
 
-    @staticmethod
-    def _error(found: str) -> ValueError:
-        return ValueError(
-            f"{found}. The model will look better on them than on new rows, so the guarantee would "
-            f"not hold. Hold the calibration rows out of training. {SETTLE}"
-        )
 
-
-def is_drawn_anew(runtime: Runtime, loader: Any, again: Any, training: list[Loader]) -> bool:
-    """Tell whether two runs of one set-up split the same samples in two ways.
-
-    ``loader`` is the calibration loader of one run; ``again`` and ``training`` are of the other.
-    """
-    ours, theirs = (_fingerprint(runtime, one)[0] for one in (loader, again))
-    if ours == theirs and is_indexed(loader):
-        return False
-    if ours.sizes == theirs.sizes and ours.indices != theirs.indices:
-        # Unless the data set itself is new each time, as simulated data is.
-        first = [_first_item(one) for one in (loader, again)]
-        if first[0] == first[1]:
-            return True
-    held_out, other = (loader_digests(runtime, one) for one in (loader, again))
-    partly = np.isin(held_out[:, 0], other[:, 0]).sum() < 0.9 * len(held_out)
-    whole = is_indexed(loader) and len(sampled_indices(loader)) == len(held_out)
-    if whole and partly and excess_shared(held_out[:, 0], other[:, 0]):
-        return True
-    return any(
-        count_leaked(held_out, loader_digests(runtime, one, 10 * _MOST_DIGESTS), _length(one))
-        for one in training
+def overlap_error(found: str) -> ValueError:
+    """Make the refusal of training samples."""
+    return ValueError(
+        f"{found}. The model will look better on them than on new rows, so the guarantee would not "
+        f"hold. Hold the calibration rows out of training. {SETTLE}"
     )
 
 
-def _first_item(loader: Any) -> list[str]:
-    own = copy.copy(loader)
-    vars(own)["dataset"] = next(iter(by_data_set(loader, np.arange(0)).values())).dataset
-    return _probe(own, [0])
+def is_split_anew(runtime: Runtime, one_run: list[Any], other_run: list[Any]) -> bool | None:
+    """Tell whether one run of a set-up holds out samples that another run trains on.
+
+    Each run is its calibration loader, and then any training loaders. It gives None if both runs
+    hold out the same.
+    """
+    (loader, *_), (again, *training) = one_run, other_run
+    (ours, *trained), (theirs, *trained_again) = (
+        [_fingerprint(runtime, own)[0] for own in run] for run in (one_run, other_run)
+    )
+    if ours == theirs and is_indexed(loader):
+        return None
+    if trained and trained == trained_again and all(map(is_indexed, training)):
+        return False
+    held_out, most = read_some(loader), _MOST_TRAINING_SAMPLES
+    for one in training:
+        # Each run may have scaled the inputs by the statistics of its own training set.
+        values = read_some(one, some_values, most)
+        near, usual = (
+            share_with_a_twin(read_some(own, some_values, 500), values) for own in (loader, again)
+        )
+        if near > usual + _CLEARLY_NEARER or count_leaked(
+            held_out, read_some(one, most=most), _length(one)
+        ):
+            return True
+    # Training may be unknown, or transformed. Then see if the runs at least draw on one pool.
+    other = read_some(again)
+    partly = np.isin(held_out[:, 0], other[:, 0]).sum() < 0.9 * len(held_out)
+    whole = len(sampled_indices(loader)) == len(held_out)
+    overlap = whole and partly and excess_shared(held_out[:, 0], other[:, 0]) > 0
+    return bool(overlap) or ours.is_other_split(theirs)

@@ -5,16 +5,14 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._core.kernels import classes_last
 from .._core.rows import Rows
 from .._core.tensors import as_tensor
-from .._engine.alignment import ignored_label_problem
 from .._engine.batches import BATCH_FN_ADVICE, Batch, named_tensors
 from .._engine.pipeline import Pipeline
 from .._engine.unpacking import TARGET_KEYS
-from ..tasks import PADDING
 from .agreement import (
     Comparison,
     agrees,
@@ -25,12 +23,13 @@ from .agreement import (
     entries_behind,
     main_prediction,
     network_calls,
-    places_in,
 )
 from .inner import sole_network
 from .step_outputs import StepOutputs
+from .targets import target_problem
 from .tracer import Operation, Recording, Value, history
 
+_PRODUCTS = ("mul", "rmul", "div", "truediv", "xlogy")
 _PASS_OUTPUT_FN = """pass an output_fn to the callback and to from_checkpoint:
 
     def output_fn(model, *inputs, **kwargs):
@@ -61,6 +60,8 @@ class StepCheck:
         self._only_ends = not compared
         self.candidates = self.candidates or endings(recording, targets or others)
         self.prediction = main_prediction(self.candidates, pipeline.task)
+        self._shape = () if self.prediction is None else self.prediction.shape
+        self._in_a_likelihood = any(c.operation.name in _PRODUCTS for c in compared)
         self.followed = (
             self.prediction is not None
             and not recording.gave_up
@@ -77,43 +78,20 @@ class StepCheck:
             sizes = {math.prod(v.shape) for end in candidates for v in history(end) if v.predicted}
             if output.numel() not in sizes:
                 return True  # it keeps something else, such as embeddings
-        same = agrees(candidates, self._as_in_step(output), self.pipeline.task)
+        task = self.pipeline.task
+        if task.regression and (self._in_a_likelihood or math.prod(self._shape) < output.numel()):
+            # A loss may do anything with a prediction, and a summary of a pair with that.
+            candidates = [value for end in candidates for value in history(end) if value.predicted]
+        same = agrees(candidates, self._as_in_step(output), task)
         # Against a converted target, the output is in other units just if it is what is compared.
-        return same if self.converted is None else not same
+        return same if self.converted is None else not same or self._in_a_likelihood
 
-    def uncompared(self, rows: Rows) -> str | None:
-        """Say which labelled outputs the step leaves out of all its comparisons, if any."""
+    def other_targets(self, rows: Rows) -> str | None:
+        """Say if the step measures other targets than the calibration would."""
         if not (self.followed and self._with_target):
             return None
         target, task = as_tensor(self._target, "target"), self.pipeline.task
-        labelled = task.labelled(target) & (task.regression or target.long() != PADDING)
-        seen, ignored = torch.zeros_like(labelled).flatten(), None
-        for comparison in self._with_target:
-            places = places_in(comparison.truth, comparison.path, target.device).flatten()
-            mark = self._ignored_label(comparison.operation)
-            if mark is not None and (labelled & (target == mark)).any():
-                ignored = mark
-            seen[places] = True
-        if ignored is not None:
-            return ignored_label_problem("has a loss that", ignored)
-        # We too leave some out, where labels are shifted to the position before.
-        ours = task.labelled(rows.target) if rows.target.numel() == target.numel() else labelled
-        count, total = int((seen & labelled.flatten()).sum()), int(min(ours.sum(), labelled.sum()))
-        if count >= total:
-            return None
-        return (
-            f"compares only {count} of the batch's {total} labelled outputs, and the calibration "
-            "would use all. Pick the same targets in a batch_fn, and the same outputs in an "
-            "output_fn; or give the others the label that you pass as ignore_index."
-        )
-
-    def _ignored_label(self, operation: Operation) -> int | None:
-        if isinstance(operation.function, str):
-            loss = self._recording.module.get_submodule(operation.function)
-            return loss.ignore_index if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) else None
-        is_loss = operation.name in ("cross_entropy", "nll_loss")
-        mark: int | None = operation.kwargs.get("ignore_index") if is_loss else None
-        return mark
+        return target_problem(self._recording, self._with_target, target, rows, task)
 
     def _as_in_step(self, output: Tensor) -> Tensor:
         """Give the logits in the model's order of values, with the classes on the second axis."""
@@ -169,7 +147,7 @@ def step_difference(
     if not has_batch_fn and (reading := reading_difference(recording, batch, same)):
         return Difference(f"The callback reads {batch.in_words()}. But {step} {reading}")
     if same:
-        left_out = check.uncompared(rows)
+        left_out = check.other_targets(rows)
         return Difference(f"{step} {left_out}", other_samples=True) if left_out else None
     called = "the module" if network.submodule is None else f"self.{network.submodule}"
     return Difference(f"The callback calibrates what {called} gives, but {check.advice(step)}")

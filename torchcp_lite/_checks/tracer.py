@@ -34,6 +34,8 @@ class Value:
     tensor: Tensor | None = None
     predicted: bool = False
     shape: tuple[int, ...] = ()
+    #: The tensor itself, if it does not follow from a network's output.
+    original: Tensor | None = None
 
     @property
     def parents(self) -> list["Value"]:
@@ -77,7 +79,7 @@ class Recording(TorchFunctionMode):
         self._inside = 0  # what happens within a submodule is its own affair
         # The objects are kept too, or their ids would be used again.
         self._known = {
-            id(item): (item, Value(path, shape=item.shape if isinstance(item, Tensor) else ()))
+            id(item): (item, _entry(path, item))
             for path, item in named_values(batch, "batch")
             if not isinstance(item, int | float | str | None)
         }
@@ -141,12 +143,18 @@ class Recording(TorchFunctionMode):
             for path, tensor in named_tensors(result, ""):
                 wanted = self._keeps_values and predicted and tensor.is_floating_point()
                 kept = tensor.detach().clone() if wanted else None
-                operation.results.append(Value(path, operation, kept, predicted, tensor.shape))
+                original = None if predicted else tensor
+                value = Value(path, operation, kept, predicted, tensor.shape, original)
+                operation.results.append(value)
                 self._known[id(tensor)] = tensor, operation.results[-1]
         finally:
             _COPYING.now = False
         if operation.results or operation.is_network:
             self.operations.append(operation)
+
+
+def _entry(path: str, item: Any) -> Value:
+    return Value(path, shape=item.shape, original=item) if isinstance(item, Tensor) else Value(path)
 
 
 def _drop_template(operation: Operation) -> None:

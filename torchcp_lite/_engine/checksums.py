@@ -128,11 +128,18 @@ class Checksums:
                 pin_memory=any(t.is_cuda for t in tensors),
             )
         self._on_device, self._next = any(kinds), 0
+        self._dense = list(filter(has_own_memory, tensors))
+        self._strides = self._read_strides()
         self._credit = self._total = float(sum(block.cost for block in self._blocks))
+
+    def _read_strides(self) -> list[tuple[int, ...]]:
+        """List the strides, since the same memory is other weights once it is transposed."""
+        return list(map(Tensor.stride, self._dense))
 
     def all_unchanged(self) -> bool:
         """Read every block now, and wait for the device."""
-        return not any(block.differs() for block in self._blocks)
+        same = self._read_strides() == self._strides
+        return same and not any(block.differs() for block in self._blocks)
 
     def next_unchanged(self) -> bool:
         """Read the next blocks: all at the first call, and later as many as there is time for.
@@ -149,6 +156,8 @@ class Checksums:
         while credit > 0:
             block = self._blocks[place := self._next]
             self._next, credit = (place + 1) % len(self._blocks), credit - block.cost
+            if place == 0 and self._read_strides() != self._strides:
+                return False
             if isinstance(block, _DeviceBlock):
                 self._verdicts[place].copy_(block.differs(), non_blocking=True)
             elif block.differs():

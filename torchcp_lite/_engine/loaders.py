@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import gc
 import itertools
 import random
 import types
@@ -71,6 +72,9 @@ def reachable(root: Any) -> Iterator[Any]:
         inside = item if isinstance(item, list | tuple | dict) else getattr(item, "__dict__", ())
         if len(seen) < _MOST_OBJECTS and not isinstance(item, type | types.ModuleType):
             values = inside.values() if isinstance(inside, dict) else inside
+            if isinstance(item, types.FunctionType | types.MethodType):  # a transform, say
+                held = gc.get_referents(*item.__closure__ or ())
+                values = [*held, getattr(item, "__self__", None)]
             new = {id(value): value for value in itertools.islice(values, _MOST_ENTRIES)}
             waiting += [value for key, value in new.items() if key not in seen]
             seen |= new.keys()

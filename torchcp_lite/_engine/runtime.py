@@ -42,6 +42,9 @@ class Runtime:
     #: Whether an iterable data set yields only its rank's own samples. Only the user can know.
     sharded: bool | None = None
 
+    #: Whether :meth:`transfer` runs code of the user's, which may change a batch.
+    has_hooks: bool = False
+
     def made_by_hooks(self) -> list[Tensor]:
         """List the tensors of the last :meth:`transfer` whose values the loader did not give."""
         return []

@@ -5,9 +5,10 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import torch
 from lightning.pytorch import Trainer
 from torch import Tensor
-from torch.utils.data import Subset
+from torch.utils.data import Dataset, Subset
 
 from .._checks.indices import share_indices
 from .._checks.samples import (
@@ -15,7 +16,8 @@ from .._checks.samples import (
     Fingerprint,
     TrainingOverlap,
     check_calibration_set,
-    is_drawn_anew,
+    is_split_anew,
+    overlap_error,
 )
 from .._core.errors import warn
 from .._core.randomness import isolated_generators, stage_seed
@@ -106,15 +108,20 @@ class DataCallback(Callback):
         if rows is None or rows is self._checked or not self.check_data:
             return
         runtime, fitting = self._runtime(trainer), trainer.state.fn == "fit"
-        now = check_calibration_set(runtime, rows.loader)
+        with runtime.evaluating():
+            now = check_calibration_set(runtime, rows.loader)
+        training = [] if fitting else _training_loaders(getattr(trainer, "datamodule", None))
+        if any(runtime.all_gather(lambda: any(share_indices(rows.loader, t) for t in training))):
+            raise overlap_error("Some of the calibration rows are also training rows")
         trained = first and (trainer.global_step > 0 or not fitting) and self.dataloader is None
         if trained and was_drawn_anew(runtime, rows, now, self._trained_with):
             raise RedrawnError(
-                "setup() draws the split at random, and has drawn it anew since the model was "
-                "trained, so many calibration rows were training rows and the guarantee would not "
-                "hold. Seed the split within setup as it was in training, as random_split(..., "
-                "generator=torch.Generator().manual_seed(0)) does, or pass new rows as "
-                f"dataloader=. {SETTLE}"
+                "The split is drawn at random, and this call has drawn it anew since the model was "
+                "trained. So calibration rows may well have been training rows, and the guarantee "
+                "would not hold. Seed the split within setup as it was in training, as "
+                "random_split(..., generator=torch.Generator().manual_seed(0)) does, or pass new "
+                "rows as dataloader=. If it is the same split, as a global seed may make it, pass "
+                "check_data=False."
             )
         self._checked = rows
         if fitting:
@@ -150,6 +157,14 @@ class DataCallback(Callback):
                 self._refusal = f"Reloaded calibration rows are also training rows. {SETTLE}"
 
 
+def _training_loaders(datamodule: Any) -> list[Loader]:
+    """Give a datamodule's training loaders, if its present stage has prepared them."""
+    with suppress(Exception), isolated_generators():
+        loaders = loaders_in(datamodule.train_dataloader())
+        return [own for own in loaders if getattr(own, "dataset", own) is not None]
+    return []
+
+
 def was_drawn_anew(
     runtime: TrainerRuntime, rows: Found, now: Fingerprint, trained_with: Fingerprint | None
 ) -> bool:
@@ -165,30 +180,34 @@ def was_drawn_anew(
     twin: Any = (
         _copy_of(owner, trainer) if hasattr(owner, hook) and overrides(owner, "setup") else None
     )
-    if any(gather(lambda: twin is None)):
-        before = trained_with or now
-        return any(gather(lambda: now.sizes == before.sizes and now.indices != before.indices))
-    # Unless there is a sign of that, a setup which skips its work the second time has not run anew.
-    afresh = id(owner) in SET_UP_HERE or trained_with is not None
-    stage = "fit" if afresh else trainer.state.fn
-    if afresh:
-        _forget_splits(twin)
+    found = None
+    if not any(gather(lambda: twin is None)):
+        # Without one of these signs, a setup that skips its work the second time has not run anew.
+        afresh = id(owner) in SET_UP_HERE or trained_with is not None
+        with suppress(Exception):  # the user's own, of any kind; then the trial shows nothing
+            stage = None if afresh else trainer.state.fn
+            again = runtime.on_each_rank(lambda: _set_up_again(twin, hook, stage))
+            found = is_split_anew(runtime, [rows.loader, *_training_loaders(owner)], again)
+    if found is None:
+        found = trained_with is not None and now.is_other_split(trained_with)
+    return any(gather(lambda: found))
 
-    def loaders() -> tuple[Loader, list[Loader]]:
-        with isolated_generators(stage_seed(0, "another split")):
-            twin.setup(stage)
-            again = one_loader(getattr(twin, hook)(), hook)
-            with suppress(Exception):  # not every stage prepares it
-                return again, loaders_in(twin.train_dataloader())
-        return again, []
 
-    try:
-        again, training = runtime.on_each_rank(loaders)
-    except Exception:  # the user's own, of any kind; then nothing is known
-        return False
-    with runtime.evaluating():
-        drawn_anew = is_drawn_anew(runtime, rows.loader, again, training)
-    return any(gather(lambda: drawn_anew))
+def _set_up_again(datamodule: Any, hook: str, stage: str | None) -> list[Loader]:
+    """Run ``setup`` with another seed, and give the calibration loader and any training loaders.
+
+    Without a ``stage`` it is run as for a first ``fit``.
+    """
+    for value in vars(datamodule).values():
+        if isinstance(value, torch.Generator):  # it may have been seeded in __init__
+            value.manual_seed(value.initial_seed())
+    with isolated_generators(stage_seed(0, "another split")):
+        if stage is None:
+            _forget_splits(
+                datamodule, [hook, "train_dataloader", "val_dataloader", "test_dataloader"]
+            )
+        datamodule.setup(stage or "fit")
+        return [one_loader(getattr(datamodule, hook)(), hook), *_training_loaders(datamodule)]
 
 
 def _copy_of(datamodule: Any, trainer: Trainer) -> Any:
@@ -202,10 +221,14 @@ def _copy_of(datamodule: Any, trainer: Trainer) -> Any:
     return None
 
 
-def _forget_splits(datamodule: Any) -> None:
-    """Drop the ``Subset`` attributes by which a ``setup`` sees that it has run already."""
+def _forget_splits(datamodule: Any, hooks: list[str]) -> None:
+    """Drop the data sets by which a ``setup`` may see that it has run already."""
+    loaded = set()
+    for hook in hooks:
+        with suppress(Exception):
+            loaded.add(id(getattr(datamodule, hook)().dataset))
     for name, value in vars(datamodule).items():
         items = value.values() if isinstance(value, dict) else value
         first = next(iter(items), None) if isinstance(value, list | tuple | dict) else value
-        if isinstance(first, Subset):
+        if isinstance(first, Subset) or (isinstance(first, Dataset) and id(first) in loaded):
             vars(datamodule)[name] = {} if isinstance(value, dict) else None

@@ -40,7 +40,7 @@ class TrainerRuntime(Runtime):
         )
         self.trainer, self.module = trainer, trainer.lightning_module
         owners = (self.module, getattr(trainer, "datamodule", None))
-        self._has_hooks = any(overrides(owner, hook) for owner in owners for hook in _BATCH_HOOKS)
+        self.has_hooks = any(overrides(owner, hook) for owner in owners for hook in _BATCH_HOOKS)
         self._made: list[Tensor] = []
 
     def made_by_hooks(self) -> list[Tensor]:
@@ -49,7 +49,7 @@ class TrainerRuntime(Runtime):
     def transfer(self, batch: Any, loader_index: int) -> Any:
         """Cast the batch and run the hooks, in Lightning's order, but let targets stay exact."""
         strategy, convert = self.trainer.strategy, self.trainer.precision_plugin.convert_input
-        if not self._has_hooks:
+        if not self.has_hooks:
             return strategy.batch_to_device(batch, dataloader_idx=loader_index)
         given = [tensor.clone() for _, tensor in named_tensors(batch, "")]  # hooks may edit it
         with eval_mode(self.module):  # or they might augment
