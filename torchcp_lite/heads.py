@@ -124,7 +124,7 @@ class QuantileHead(FittedModule):
                 )
             quantiles = _uncrossed(self.linear(features).unflatten(-1, (self.n_targets, -1)))
             return quantiles[..., 0, :] if self.n_targets == 1 else quantiles
-        self.require_fit()
+        self._require_fit()
         if self.fit_metadata.get("dense"):
             return self._of_images(features, prediction)
         quantiles = self._of_rows(features, prediction)
@@ -168,7 +168,7 @@ class QuantileHead(FittedModule):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(released.upgraded_head(state, _USUAL_QUANTILES))
 
-    def quantiles_for(self, side: str, alpha: float) -> tuple[float, ...]:
+    def _quantiles_for(self, side: str, alpha: float) -> tuple[float, ...]:
         """The levels to learn for a rule: those that were given, or else those that it needs."""
         if not self._automatic:
             return self.quantiles
@@ -217,8 +217,8 @@ class QuantileHead(FittedModule):
         ):
             x, y = ((x - centre) * unit).float(), (residuals / spread).float()
             layers = _train(x.clone(), y.clone(), levels, seed)
-        with self.transaction():
-            self.forget()
+        with self._transaction():
+            self._forget()
             if self._automatic:
                 vars(self)["quantiles"] = levels
             self.store(

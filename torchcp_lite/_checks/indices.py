@@ -137,7 +137,7 @@ def share_indices(first: Loader, second: Loader) -> bool:
     return streams or bool(count_shared(several, second))
 
 
-def resampling(loader: Loader, world_size: int = 1) -> str | None:
+def repeat_problem(loader: Loader, world_size: int = 1) -> str | None:
     """Say if a loader repeats or favours samples. A few repeats may even out several processes."""
     drawn = by_data_set(loader, sampled_indices(loader)).values()
     repeats = sum(len(own.indices) - len(np.unique(own.indices)) for own in drawn)

@@ -62,4 +62,4 @@ def check_row_count(
     if pipeline.rule is not None and rows > 1:
         share = learning_share(pipeline, head_loader is not None, options)
         learning = learning_count(pipeline, rows, share, options) if share else 0
-        pipeline.rule.check_reachable(rows - learning)
+        pipeline.rule._check_reachable(rows - learning)

@@ -51,7 +51,7 @@ def inspect_first(pipeline: Pipeline, rows: Rows, *, trained: bool = True) -> No
     if pipeline.rule is not None:
         # A head is given a point, which is not yet what the score reads.
         score = pipeline.rule.score if pipeline.head is None else POINT
-        score.inspect(rows.output, rows.target)
+        score._inspect(rows.output, rows.target)
         if trained and pipeline.task.regression:
             score._inspect_outputs(rows.output, rows.target)
     if trained and (units := pipeline.units(rows.output, rows.target)) is not None:

@@ -25,7 +25,7 @@ def check_transformable(rule: Rule | None) -> None:
         raise ValueError(
             "inverse_transform is for regression, and this is a classifier. Leave it out."
         )
-    if rule.has_own_loss:
+    if rule._has_own_loss:
         raise ValueError(
             "inverse_transform does not go with a loss of your own, which would be bounded in the "
             "model's units and logged in yours. Apply the map in an output_fn and to the targets."
@@ -61,7 +61,7 @@ def check_parts(
         raise ValueError(f"The calibrator is multi-label, but {score} is not; use MultiLabel().")
     if head is not None:
         check_instance(head, "head", QuantileHead, "QuantileHead()")
-        if not rule.score.reads_quantiles or len(head.quantiles) < 2:
+        if not rule.score._reads_quantiles or len(head.quantiles) < 2:
             raise ValueError(
                 f"head= needs the CQR score and two quantiles or more, but got {score} and "
                 f"{head.quantiles}. Use SplitConformal(CQR()) with QuantileHead()."

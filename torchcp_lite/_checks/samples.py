@@ -18,7 +18,7 @@ from torch.utils.data import BatchSampler, DataLoader
 from .._core.errors import warn
 from .._engine.batches import copied
 from .._engine.fingerprint import digest
-from .._engine.loaders import Loader, is_indexed, replayed, with_batches
+from .._engine.loaders import Loader, is_indexed, seeded_loader, with_batches
 from .._engine.runtime import Runtime
 from .digests import (
     NO_DIGESTS,
@@ -36,11 +36,11 @@ from .indices import (
     by_data_set,
     count_shared,
     data_sets,
-    resampling,
+    repeat_problem,
     sampled_indices,
 )
 
-SETTLE = "If this is a false alarm, pass check_data=False."
+OPT_OUT_HINT = "If this is a false alarm, pass check_data=False."
 
 _PROBED = 16  # samples; a flip with a chance of a half then shows in all but 1 of 65,536 runs
 _MOST_DIGESTS = 2000  # of the calibration set
@@ -60,7 +60,10 @@ def _probe(loader: Any, indices: list[int]) -> list[str]:
     own = with_batches(loader, [[index] for index in indices])
     # In a worker if it has any: a file that is opened here would be shared by all later workers.
     vars(own)["num_workers"] = min(1, loader.num_workers)
-    with suppress(Exception), replayed(own, 0) as batches:  # the fit itself reports a real fault
+    with (
+        suppress(Exception),
+        seeded_loader(own, 0) as batches,
+    ):  # the fit itself reports a real fault
         return [digest([("", likely_inputs(batch) or batch)]) for batch in batches]
     return []
 
@@ -101,8 +104,8 @@ def _fingerprint(runtime: Runtime, loader: Loader) -> tuple[Fingerprint, bool]:
 def check_calibration_set(runtime: Runtime, loader: Loader) -> Fingerprint:
     """Refuse a loader that repeats samples, and warn of one that changes them at random."""
     world = runtime.world_size
-    for problem in filter(None, runtime.all_gather(lambda: resampling(loader, world))):
-        raise ValueError(f"{problem} {SETTLE}")
+    for problem in filter(None, runtime.all_gather(lambda: repeat_problem(loader, world))):
+        raise ValueError(f"{problem} {OPT_OUT_HINT}")
     fingerprint, is_random = _fingerprint(runtime, loader)
     if (is_random or _hooks_are_random(runtime, loader)) and runtime.rank == 0:
         warn(
@@ -114,7 +117,7 @@ def check_calibration_set(runtime: Runtime, loader: Loader) -> Fingerprint:
 
 
 def _hooks_are_random(runtime: Runtime, loader: Loader) -> bool:
-    with suppress(Exception), replayed(loader, 0) as batches:
+    with suppress(Exception), seeded_loader(loader, 0) as batches:
         for batch in itertools.islice(batches, 1) if runtime.has_hooks else ():
             twice = [likely_inputs(runtime.transfer(copied(batch), 0)) for _ in range(2)]
             return digest([("", twice[0])]) != digest([("", twice[1])])
@@ -128,7 +131,7 @@ def read_some(
     if (size := getattr(loader, "batch_size", None)) and len(indices := sampled_indices(loader)):
         loader = with_batches(loader, list(BatchSampler(_spread(indices, most), size, False)))
     found: list[Indices] = []
-    with suppress(Exception), replayed(loader, 0) as batches:
+    with suppress(Exception), seeded_loader(loader, 0) as batches:
         for batch in batches:
             found.append(read(batch))
             if not len(found[-1]) or sum(map(len, found)) >= most:
@@ -184,10 +187,10 @@ class TrainingOverlap:
             found = batch_digests(batch) if len(self._digests) else found
         self._seen.append(found)
         if len(self._seen).bit_count() == 1:
-            self.look()
+            self.raise_if_leaked()
         return len(self._seen) >= _MOST_TRAINING_BATCHES
 
-    def look(self) -> None:
+    def raise_if_leaked(self) -> None:
         """Raise if the batches so far clearly hold calibration samples."""
         self._refuse(count_leaked(self._digests, np.concatenate(self._seen), self._size))
 
@@ -203,7 +206,7 @@ def overlap_error(found: str) -> ValueError:
     """Make the refusal of training samples."""
     return ValueError(
         f"{found}. The model will look better on them than on new rows, so the guarantee would not "
-        f"hold. Hold the calibration rows out of training. {SETTLE}"
+        f"hold. Hold the calibration rows out of training. {OPT_OUT_HINT}"
     )
 
 

@@ -67,7 +67,7 @@ class StepOutputs:
         # Within compiled code, each batch's new forward would have it compiled again.
         compiled = is_compiled(self.network.model) or compiles_its_call(module)
         # A divided model is called again on every rank, since they might not all decide alike.
-        divided = self.reader.runtime.divides_model
+        divided = self.reader.runtime.is_fsdp
         return not (compiled or divided or has_output_hooks(module) or self.network.output_fn)
 
     def contexts(self, *, first: bool) -> list[AbstractContextManager[Any]]:

@@ -35,18 +35,18 @@ def _places(recording: Recording, path: str, device: torch.device) -> dict[Value
         if not (parents := [parent for parent in operation.parents if parent in found]):
             continue
         places, several = found[parents[0]], len(parents) > 1
-        replayed = {}
+        seeded_loader = {}
         if several and not all(torch.equal(found[parent], places) for parent in parents):
             places = torch.cat([found[parent].flatten() for parent in parents]).unique()
         elif operation.replay and operation.args[0] is parents[0] and not several:
             known = places.shape == parents[0].shape
-            replayed = dict(named_tensors(operation.replay(places), "")) if known else {}
+            seeded_loader = dict(named_tensors(operation.replay(places), "")) if known else {}
         elif (kept := _kept(recording, operation, parents)) is not None:
             fits = kept.numel() == places.numel()
             places = places.where(kept.reshape(places.shape), _LEFT_OUT) if fits else places
         for result in operation.results:
             alike = places.numel() == math.prod(result.shape)
-            found[result] = replayed.get(
+            found[result] = seeded_loader.get(
                 result.path, places.reshape(result.shape) if alike else places
             )
     return found

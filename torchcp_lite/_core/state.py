@@ -89,24 +89,24 @@ class FittedModule(Configured, nn.Module):
         """Whether ``fit`` has run, or a fitted state was loaded."""
         return bool(self.fit_metadata)
 
-    def require_fit(self) -> None:
+    def _require_fit(self) -> None:
         """Refuse use before ``fit``, and after a change to the parts within."""
         if not self.fitted:
             raise NotFittedError(
                 f"This {type(self).__name__} is not fitted. Call fit on held-out rows first, or "
                 "load a fitted state with load_state_dict."
             )
-        if (change := self.changed_part()) is not None:
+        if (change := self._changed_part()) is not None:
             raise StaleCalibrationError(
                 f"{change}, so this {type(self).__name__} no longer holds. Give it objects of its "
                 "own, and fit again."
             )
 
-    def take_snapshot(self) -> None:
+    def _take_snapshot(self) -> None:
         """Note that the parts within, as they are now, belong together."""
         self._snapshot = Snapshot(self)
 
-    def changed_part(self) -> str | None:
+    def _changed_part(self) -> str | None:
         """How the parts within have changed since then, if they have."""
         stale: str | None = self.fit_metadata.get("stale")
         return stale or (None if self._snapshot is None else self._snapshot.change())
@@ -128,7 +128,7 @@ class FittedModule(Configured, nn.Module):
         unsaved_buffers(self).update(tensors)
         self._derived = {name: value for name, value in values.items() if name not in tensors}
 
-    def forget(self) -> None:
+    def _forget(self) -> None:
         """Drop the fit of this part, and of those within it that learn."""
         for part in self._parts():
             if part is self or part.learns:
@@ -136,7 +136,7 @@ class FittedModule(Configured, nn.Module):
                 buffers(part).clear()
 
     @contextmanager
-    def transaction(self, *others: dict[str, Any]) -> Iterator[None]:
+    def _transaction(self, *others: dict[str, Any]) -> Iterator[None]:
         """If the block fails, put back the fit of this and the parts within, and ``others``."""
         own = [table for p in self._parts() for table in (vars(p), buffers(p), p.fit_metadata)]
         tables = [*own, *others]
@@ -189,7 +189,7 @@ class FittedModule(Configured, nn.Module):
         return self
 
     def _saved_metadata(self) -> dict[str, Any]:
-        change = self.changed_part()  # it must stay known, since loading takes a new snapshot
+        change = self._changed_part()  # it must stay known, since loading takes a new snapshot
         return self.fit_metadata if change is None else {**self.fit_metadata, "stale": change}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -202,7 +202,7 @@ class FittedModule(Configured, nn.Module):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         """As for any module. If the state is refused, the earlier fit stays."""
-        with self.transaction():
+        with self._transaction():
             return super().load_state_dict(state_dict, strict, assign)
 
     def _load_from_state_dict(
@@ -216,7 +216,7 @@ class FittedModule(Configured, nn.Module):
     ) -> None:
         if prefix + HEADER in state_dict:
             header = read_header(state_dict, prefix)
-            with self.transaction():  # a module of the user's may be loading this one
+            with self._transaction():  # a module of the user's may be loading this one
                 self._adopt(header, state_dict, prefix)
         else:
             missing_keys.append(prefix + HEADER)
@@ -263,7 +263,7 @@ class FittedModule(Configured, nn.Module):
     def _loaded(self, *, unpickled: bool) -> None:
         """Called once this part and those within it are loaded."""
         if self.fit_metadata and self._snapshot is None:  # else the state had nothing for this part
-            self.take_snapshot()
+            self._take_snapshot()
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not is_built_in(type(self)):

@@ -54,7 +54,7 @@ class Alignment:
         self._shift: bool | None = None
         self._repeated = 0
         #: Whether to refuse labels that may be for either position. An untrained model's all may.
-        self.refuses_doubt = False
+        self.raises_if_ambiguous = False
 
     def _has_tokens(self, rows: Rows) -> bool:
         output, task = rows.output, self.pipeline.task
@@ -62,7 +62,7 @@ class Alignment:
             return False
         return rows.target.shape == output[:, 0].shape
 
-    def is_open(self, rows: Rows) -> bool:
+    def is_undecided(self, rows: Rows) -> bool:
         """Tell whether these are tokens, and :meth:`decide` has yet to be given some that tell."""
         if self._shift is not None or not self._has_tokens(rows):
             return False
@@ -128,12 +128,12 @@ class Alignment:
                 raise classes_last_error(logits, target)
             self._refuse_ignored_label(run, logits, (later if shift else ways)[1], tried[0], shift)
             # Of the same logits, a loss that differs has only smoothing or class weights.
-            if self.refuses_doubt and not any(loss.of_our_logits for loss in own):
+            if self.raises_if_ambiguous and not any(loss.of_our_logits for loss in own):
                 warn(_OTHER_LOGITS)
         return shift and self._may_shift(sure=matches and clear)
 
     def _may_shift(self, *, sure: bool) -> bool:
-        if self.pipeline.class_axis == 1 and (sure or self.refuses_doubt):
+        if self.pipeline.class_axis == 1 and (sure or self.raises_if_ambiguous):
             raise ClassAxisError(
                 "Each position's logits are for the next label, as in a causal language model, but "
                 "here they would meet the same position's. Pass class_axis=-1 with the logits as "
@@ -167,7 +167,7 @@ class Alignment:
         same, following = (log_loss(logits, way)[0] for way in (labels, _shifted(labels, PADDING)))
         if following < _CLEARLY_LOWER * same:
             return self._may_shift(sure=False)
-        if 2 * same > following and self.refuses_doubt:
+        if 2 * same > following and self.raises_if_ambiguous:
             raise ValueError(
                 "The labels equal the model's input, and neither a loss of its own nor its logits "
                 "show which position they are for. If it predicts the next token, pass a batch_fn "

@@ -104,12 +104,12 @@ class Calibration:
             check_calibration_set(runtime, loader)
         inner = InnerNetwork(reader, self._run)
         reader.run = inner.run  # it runs the model as self._run does, and traces the first calls
-        trial_batches = max(2, count) if (count := run.get("fast_dev_run")) else None
-        reader.alignment.refuses_doubt = not trial_batches
+        fast_dev_run_batches = max(2, count) if (count := run.get("fast_dev_run")) else None
+        reader.alignment.raises_if_ambiguous = not fast_dev_run_batches
 
         def outputs(loader: Loader) -> Source:
-            source = LoaderOutputs(reader, loader, trial_batches)
-            return CheckedOutputs(source, pipeline, trained=not trial_batches)
+            source = LoaderOutputs(reader, loader, fast_dev_run_batches)
+            return CheckedOutputs(source, pipeline, trained=not fast_dev_run_batches)
 
         with self._all_or_nothing():
             clear_caches(model)
@@ -123,12 +123,14 @@ class Calibration:
             call, inputs = next(pair for pair in calls if pair[0])
             pipeline.fit_metadata = {**call, **pipeline.fit_metadata}
             identity, (name, computes) = (
-                runtime.with_the_weights(identifier.identity),
+                runtime.on_ranks_with_weights(identifier.identity),
                 inner.found(),
             )
             if computes or "submodule" in call or "layer" in pipeline.fit_metadata:
                 identity["depth"] = str(depth(model))
-            record = runtime.with_the_weights(lambda: self._inner_record(model, name, identity))
+            record = runtime.on_ranks_with_weights(
+                lambda: self._inner_record(model, name, identity)
+            )
             hooked = any(runtime.all_gather(lambda: reader.hooks_change_inputs))
             record["run"] = {**run, "inputs": list(inputs), "input_hooks": hooked}
             self._bind(identity, record, model if runtime.world_size == 1 else None)
@@ -147,7 +149,7 @@ class Calibration:
         fit_pipeline(self.pipeline, source, head_source, options)
 
     def _all_or_nothing(self) -> AbstractContextManager[None]:
-        return self.pipeline.transaction(vars(self))
+        return self.pipeline._transaction(vars(self))
 
     def try_first_batches(
         self,
@@ -185,9 +187,9 @@ class Calibration:
         self.clear()
         self.watch, self.record = ModelWatch(identity, model), record
         self._fit_id = pipeline.fit_id
-        if pipeline.changed_part() is not None:
+        if pipeline._changed_part() is not None:
             return
-        pipeline.take_snapshot()
+        pipeline._take_snapshot()
         # The parts carry all this along, in case another wrapper is given them.
         mark = {
             "model": self.saved_identity(),
@@ -222,7 +224,7 @@ class Calibration:
         """Say why the parts are no longer those of the fit, if they are not."""
         if self.pipeline.fit_id != self._fit_id:
             return "The parts were fitted again elsewhere"
-        return self.pipeline.changed_part()
+        return self.pipeline._changed_part()
 
     def problem(self, model: nn.Module, *, thorough: bool) -> Exception | None:
         """Give the reason why the calibration cannot serve ``model``, if there is one."""
@@ -316,7 +318,7 @@ class Calibration:
         if "failure" in record:
             self.clear()
             self.failure = record["failure"]
-            self.pipeline.forget()  # or its rule would answer for other weights
+            self.pipeline._forget()  # or its rule would answer for other weights
         elif not strict and (difference := settings_difference(record, self.pipeline)):
             self.clear()
             self._refusal = f"The saved calibration has other settings ({difference})"

@@ -38,7 +38,7 @@ def fit_monitor(
 ) -> RowStatistics:
     """Fit it, and give back the rule's part of ``statistics``."""
     layout = dict(statistics.layout)
-    monitor.fit_statistics(layout.pop(_PREFIX), _own(statistics), labelled=True)
+    monitor._fit_statistics(layout.pop(_PREFIX), _own(statistics), labelled=True)
     # The mark tells this fit from another pipeline's, and is the same in every process and run.
     mark = zlib.crc32(monitor.calibration_counts.cpu().numpy().tobytes())
     mark = zlib.crc32(monitor.edges.cpu().numpy().tobytes(), mark)
@@ -50,5 +50,5 @@ def judge(monitor: DriftMonitor, statistics: RowStatistics) -> dict[str, float]:
     """What a fresh copy makes of these rows. They are shuffled, since loaders are often sorted."""
     fresh = copy.deepcopy(monitor).reset()
     order = row_uniforms(monitor.seed, "drift test", statistics.index).argsort()
-    fresh.update_statistics(_own(statistics.take(order)), labelled=True)
+    fresh._update_statistics(_own(statistics.take(order)), labelled=True)
     return {"drift_alarm": float(fresh.alarm), "drift_log10_evidence": math.log10(fresh.evidence)}

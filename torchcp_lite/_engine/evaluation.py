@@ -82,7 +82,7 @@ class Evaluation:
         u = None if pipeline.rule is None else pipeline.rule._test_draws(rows)
         answer = pipeline(rows.output, rows.features, u=u, **options)
         answer["uncalibrated"] = pipeline.logits(rows.output)
-        if pipeline.rule is not None and pipeline.rule.gives_distributions:
+        if pipeline.rule is not None and pipeline.rule._gives_distributions:
             u = rows.uniforms(pipeline.seed, "test", task.padding)
             answer["distribution"] = pipeline.distribution(
                 rows.output, rows.features, u=u, **options

@@ -179,7 +179,7 @@ def _report_no_replay(reservoir: Reservoir) -> None:
 
 def start_fit(pipeline: Pipeline) -> None:
     """Drop the earlier fit, which may have kept the calibrator from the rule's task."""
-    pipeline.forget()
+    pipeline._forget()
     if pipeline.calibrator is not None and pipeline.calibrator.learns:
         pipeline.calibrator._set_task(pipeline.task)
 
@@ -195,7 +195,7 @@ def fit_head(pipeline: Pipeline, rows: Rows) -> None:
     """Fit the quantile head, and remember which layer feeds it."""
     assert pipeline.head is not None
     assert pipeline.rule is not None
-    levels = pipeline.head.quantiles_for(pipeline.task.side, pipeline.rule.alpha)
+    levels = pipeline.head._quantiles_for(pipeline.task.side, pipeline.rule.alpha)
     target, holes = rows.target, pipeline.task.padding is not None
     if holes:
         target = target.double().where(pipeline.task.labelled(target), torch.nan)
@@ -229,7 +229,7 @@ def learn(pipeline: Pipeline, rows: Rows, *, head: bool) -> None:
 def calibration_scores(pipeline: Pipeline, rows: Rows) -> RowStatistics:
     """Reduce some samples to the few numbers that the rule and the drift monitor keep."""
     refined, rule = pipeline.refined(rows.output, rows.features), pipeline.rule
-    kept = None if rule is None else rule.calibration_scores(_for_rule(pipeline, rows, refined))
+    kept = None if rule is None else rule._calibration_scores(_for_rule(pipeline, rows, refined))
     if (units := pipeline.units(rows.output, rows.target)) is not None:
         with rows.numbered():
             units.check_bounds(rows.target)

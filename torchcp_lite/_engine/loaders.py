@@ -29,7 +29,7 @@ Loader = Iterable[Any]
 _MOST_OBJECTS, _MOST_ENTRIES = 1000, 50
 
 
-def detached(loader: Loader) -> Loader:
+def with_own_workers(loader: Loader) -> Loader:
     """Give a DataLoader workers of its own: starting persistent ones changes its later draws."""
     if isinstance(loader, DataLoader):
         loader = copy.copy(loader)
@@ -38,12 +38,12 @@ def detached(loader: Loader) -> Loader:
 
 
 @contextmanager
-def replayed(loader: Loader, seed: int) -> Iterator[Loader]:
+def seeded_loader(loader: Loader, seed: int) -> Iterator[Loader]:
     """Give ``loader`` the same order every time, and leave every generator as it was.
 
     That includes those which its sampler, its data set or their transforms hold.
     """
-    loader = detached(loader)
+    loader = with_own_workers(loader)
     restorers = list(filter(None, map(_restorer, reachable(loader))))
     try:
         with isolated_generators(seed):

@@ -86,7 +86,7 @@ class Pipeline(FittedModule):
             own = None if calibrator is None else calibrator.task.ignore_index
             mark = PADDING if own is None else own
             if rule is not None:
-                rule = rule.with_padding(mark)
+                rule = rule._with_padding(mark)
             elif calibrator is not None:
                 calibrator = calibrator._for_task(replace(calibrator.task, ignore_index=mark))
         if calibrator is not None and rule is not None:
@@ -158,7 +158,7 @@ class Pipeline(FittedModule):
 
     def rule_options(self, groups: Any, weights: Any) -> dict[str, Any]:
         """Pick what the rule takes of a batch. Groups that its fit lacked are for metrics alone."""
-        grouped = self.rule is not None and self.rule.takes_groups
+        grouped = self.rule is not None and self.rule._takes_groups
         return (
             {} if self.rule is None else {"groups": groups if grouped else None, "weights": weights}
         )
@@ -181,12 +181,12 @@ class Pipeline(FittedModule):
     def read(self, output: Any) -> Tensor:
         """Turn what the model gave into the tensor that the parts take."""
         if self.rule is not None and not isinstance(output, Tensor):
-            output = (self.rule.score if self.head is None else POINT).from_model(output)
+            output = (self.rule.score if self.head is None else POINT)._from_model(output)
         return read_output(output)
 
     def in_layout(self, rows: Rows) -> Rows:
         """Bring a batch's outputs and targets into the form that the parts take."""
-        return self.task.in_layout(rows, own_loss=self.rule is not None and self.rule.has_own_loss)
+        return self.task.in_layout(rows, own_loss=self.rule is not None and self.rule._has_own_loss)
 
     def logits(self, output: Tensor) -> Tensor:
         """Give the network's own logits, before any calibrator."""
@@ -255,7 +255,7 @@ class Pipeline(FittedModule):
         return (
             found
             if units is None
-            else found.in_units(units.score.clipped, units.mapped, units.fit["sign"])
+            else found.in_units(units.score._clipped, units.mapped, units.fit["sign"])
         )
 
     def own_monitor(self) -> DriftMonitor | None:

@@ -75,7 +75,7 @@ class Reader:
         if self.report is not None:
             report, self.report = self.report, None
             report(batch)
-        if self.alignment.is_open(made[id(batch)]):
+        if self.alignment.is_undecided(made[id(batch)]):
             self.alignment.decide(made[id(batch)], self._as_called(batch), self._call_again)
             if _is_large(made[id(batch)]):  # it is no copy, so that call may have overwritten it
                 made.clear()

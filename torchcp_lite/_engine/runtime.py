@@ -13,7 +13,15 @@ from torch import Tensor, nn
 
 from .._core.fsdp import reshard
 from .batches import moved
-from .loaders import Loader, Shard, batch_indices, is_indexed, is_stream, planned_shard, replayed
+from .loaders import (
+    Loader,
+    Shard,
+    batch_indices,
+    is_indexed,
+    is_stream,
+    planned_shard,
+    seeded_loader,
+)
 from .network import Network
 from .records import RunRecord
 
@@ -38,7 +46,7 @@ class Runtime:
     rank: int = 0
     world_size: int = 1
     #: Whether each rank holds a part of the weights, so that all must run the model together.
-    divides_model: bool = False
+    is_fsdp: bool = False
     #: Whether an iterable data set yields only its rank's own samples. Only the user can know.
     sharded: bool | None = None
 
@@ -103,11 +111,11 @@ class Runtime:
     @property
     def holds_weights(self) -> bool:
         """Whether this rank's weights count. The others are sent those of rank 0."""
-        return self.rank == 0 or self.divides_model
+        return self.rank == 0 or self.is_fsdp
 
-    def with_the_weights(self, work: Callable[[], Result]) -> Result:
+    def on_ranks_with_weights(self, work: Callable[[], Result]) -> Result:
         """Run ``work`` on the ranks that hold the weights, and give its result on every rank."""
-        return (self.on_each_rank if self.divides_model else self.on_rank_zero)(work)
+        return (self.on_each_rank if self.is_fsdp else self.on_rank_zero)(work)
 
     def broadcast(self, value: Result, source: int = 0) -> Result:
         """Give one rank's ``value`` to all. Unlike gathering, it takes no memory for each rank."""
@@ -121,7 +129,7 @@ class Runtime:
         """Give this rank its share of a loader, so that every sample counts exactly once."""
         rank, world = self.rank, self.world_size
         if world > 1 and is_indexed(loader):
-            with replayed(loader, seed) as source:
+            with seeded_loader(loader, seed) as source:
                 plans = self.all_gather(lambda: batch_indices(source))
             return planned_shard(loader, seed, plans, rank, most_batches)
         if world == 1 or not is_stream(loader) or self.sharded is False:
@@ -146,7 +154,7 @@ class Lockstep:
     def announce(self, call: Call | None) -> bool:
         """Announce a call, or with None join in another rank's. Tell whether any rank had one."""
         runtime = self._runtime
-        if not runtime.divides_model:
+        if not runtime.is_fsdp:
             return False
         busy = runtime.all_gather(lambda: call is not None)
         if any(busy) and not all(busy):
@@ -167,7 +175,7 @@ class Lockstep:
         finally:
             while self.announce(None):
                 pass
-            if self._runtime.divides_model:
+            if self._runtime.is_fsdp:
                 reshard(self._network.model)
 
 

@@ -12,7 +12,7 @@ from .._core.kernels import CHUNK_VALUES
 from .._core.modules import eval_mode
 from .._core.randomness import stage_seed
 from .._core.rows import Rows
-from .loaders import Loader, Shard, replayed
+from .loaders import Loader, Shard, seeded_loader
 from .reader import Reader, in_pieces, row_count
 from .runtime import Result, Runtime
 from .unpacking import NoTargetError
@@ -80,7 +80,7 @@ class LoaderOutputs(Source):
             with (
                 eval_mode(self.reader.network.model),  # once, and not for each batch
                 self.reader.lockstep.together(),
-                replayed(shard.batches, shard.seed) as batches,
+                seeded_loader(shard.batches, shard.seed) as batches,
                 closing(self._rows(shard._replace(batches=batches), stage)) as rows,
             ):
                 return consume(_grouped(rows))

@@ -127,14 +127,14 @@ class WeightSwap:
                 {n: tensors[n] for n in idle if id(tensors[n]) not in given}
             )
 
-        lacking = runtime.with_the_weights(finish)
+        lacking = runtime.on_ranks_with_weights(finish)
         share_weights(runtime, module)
         clear_caches(module)
         return lacking
 
     def _on_all_ranks(self, checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
         """For the hook. Other ranks see their own weights in it, and are sent the file's later."""
-        if self._runtime.world_size == 1 or self._runtime.divides_model:
+        if self._runtime.world_size == 1 or self._runtime.is_fsdp:
             return checkpoint
         own = self._module.state_dict()
         weights = {k: None if k in own else v for k, v in checkpoint.get("state_dict", {}).items()}

@@ -142,7 +142,7 @@ class Units(NamedTuple):
         """A point, two quantiles, or the mean alone of a mean and a spread."""
         output, (lower, upper, _) = self.output, self.reader.band(self.output)
         found = self.mapped(lower)
-        if self.reader.reads_quantiles:
+        if self.reader._reads_quantiles:
             other = self.mapped(upper)
             found = torch.stack([found.minimum(other), found.maximum(other)], dim=-1)
         if math.prod(found.shape[1:]) == math.prod(output.shape[1:]):
@@ -167,12 +167,12 @@ class Units(NamedTuple):
         )
         largest = lower.new_full((1,), torch.finfo(ends.dtype).max)
         found = torch.stack([lower.minimum(largest), upper.maximum(-largest)], dim=-1)
-        return self.score.clipped(found.to(ends.dtype))
+        return self.score._clipped(found.to(ends.dtype))
 
     def _shaped(self, target: Tensor) -> tuple[Tensor, Tensor]:
         """Targets shaped as the band with its edge in their holes, and where they count."""
         edge = self.reader.band(self.output).lower.detach()
-        self.score.prediction_task().check_targets(edge, target.nan_to_num(0))
+        self.score._prediction_task().check_targets(edge, target.nan_to_num(0))
         counted = self.task.labelled(target).reshape(edge.shape)
         return target.reshape(edge.shape).double().where(counted, edge), counted
 
@@ -181,7 +181,7 @@ class Units(NamedTuple):
         values, counted = self._shaped(target)
         found = self.mapped(values)
         if self.score.bounds != (None, None):  # what only rounding took past them comes back
-            found = found.where(self._outside(values, target.dtype), self.score.clipped(found))
+            found = found.where(self._outside(values, target.dtype), self.score._clipped(found))
         return found.where(counted, target.reshape(found.shape).double()).reshape(target.shape)
 
     def _outside(self, values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -189,13 +189,13 @@ class Units(NamedTuple):
         epsilon = torch.finfo(dtype).eps if dtype.is_floating_point else 0.0
         room = 4 * max(epsilon, torch.finfo(torch.float32).eps) * values.abs().clamp(min=1)
         first, second = self.mapped(values + room), self.mapped(values - room)
-        return self.score.outside(first.fmax(second), first.fmin(second))
+        return self.score._outside(first.fmax(second), first.fmin(second))
 
     def check_bounds(self, target: Tensor) -> None:
         """Refuse targets past the score's bounds, which are in the user's units."""
         if self.score.bounds != (None, None):
             values, counted = self._shaped(target)
-            self.score.refuse_outside(self._outside(values, target.dtype) & counted)
+            self.score._refuse_outside(self._outside(values, target.dtype) & counted)
 
     def check_model_units(self, target: Tensor) -> None:
         """Object to targets that seem to be in the user's units already."""

@@ -39,7 +39,7 @@ class ModelWatch:
         self.identity = identity
         #: The last verdict of :meth:`difference`, for code that cannot or need not look.
         self.found: str | None = None
-        self._signs = self._listed = None if model is None else ChangeDetector(model, identity)
+        self._detector = self._listed = None if model is None else ChangeDetector(model, identity)
         #: Whether weights were loaded since the last look. Only compiled code needs to be told.
         self.loaded_since = False
         self._hooks: list[Any] = []
@@ -49,14 +49,18 @@ class ModelWatch:
 
         If ``thorough``, it is hashed again in any case, as all ranks of a divided model must.
         """
-        signs = self._signs
-        same = signs is not None and signs.unchanged(model) and signs.checksums.all_unchanged()
+        detector = self._detector
+        same = (
+            detector is not None
+            and detector.unchanged(model)
+            and detector.checksums.all_unchanged()
+        )
         if not same:
             clear_caches(model)  # they may date from other weights
         if thorough or not same:
             now, self.found = compare_identity(model, self.identity)
             if not same:
-                self._signs = self._listed = ChangeDetector(model, self.identity)
+                self._detector = self._listed = ChangeDetector(model, self.identity)
             if self.found is None:  # an older state knew less, and names may have changed
                 self.identity = now
         return self.found
@@ -67,10 +71,15 @@ class ModelWatch:
             return self._difference_in_export()
         if not look or is_tracing():
             return self.found
-        signs = self._signs
-        if not self.found and signs and signs.unchanged(model) and signs.checksums.next_unchanged():
+        detector = self._detector
+        if (
+            not self.found
+            and detector
+            and detector.unchanged(model)
+            and detector.checksums.next_unchanged()
+        ):
             return None
-        self._signs = None if self.found is None else signs
+        self._detector = None if self.found is None else detector
         return self.difference(model)
 
     def look_before_compiling(self, model: nn.Module) -> None:
@@ -86,16 +95,16 @@ class ModelWatch:
 
     def _difference_in_export(self) -> str | None:
         """An exporter has put stand-ins into the model, so this reads the tensors listed before."""
-        if self.found is None and self._signs is not None:
+        if self.found is None and self._detector is not None:
             with private.outside_export():
-                same = digest(sorted(self._signs.weights.items())) == self.identity["weights"]
+                same = digest(sorted(self._detector.weights.items())) == self.identity["weights"]
             return None if same else DIFFERENCES["weights"]
         return self.found
 
-    def signs(self, model: nn.Module, *, checked: bool) -> "ChangeDetector":
+    def detector(self, model: nn.Module, *, checked: bool) -> "ChangeDetector":
         """Give the lists of ``model``. ``checked`` says that :meth:`verdict` has just seen it."""
-        if checked and self._signs is not None:
-            return self._signs
+        if checked and self._detector is not None:
+            return self._detector
         if self._listed is None or not self._listed.same_modules(model):
             # Kept apart, since nothing vouches for these weights.
             self._listed = ChangeDetector(model, self.identity, reads=False)

@@ -69,7 +69,7 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
 
 def share_weights(runtime: Runtime, module: nn.Module) -> None:
     """Give every rank all of rank 0's state."""
-    if runtime.world_size == 1 or runtime.divides_model:
+    if runtime.world_size == 1 or runtime.is_fsdp:
         return
     _share(runtime, tensors := tensors_of(module))
     state = module.state_dict()

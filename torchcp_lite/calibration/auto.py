@@ -73,13 +73,13 @@ class AutoCalibration(Calibrator):
     @property
     def choice(self) -> dict[str, float]:
         """The share of each calibrator in the blend, such as ``{"unchanged": 1.0}``."""
-        self.require_fit()
+        self._require_fit()
         return {self._name(index): share for index, share in self.fit_metadata["blend"]}
 
     @property
     def losses(self) -> dict[str, float]:
         """The cross-validated log loss of everything that was tried."""
-        self.require_fit()
+        self._require_fit()
         return {self._name(index): loss for index, loss in self.fit_metadata["losses"]}
 
     def extra_repr(self) -> str:
@@ -114,7 +114,7 @@ class AutoCalibration(Calibrator):
             blend = [[i, s] for i, s in zip(tried, shares.tolist(), strict=False) if s > 0]
             for index, _ in blend:
                 if index >= 0:
-                    self._candidate(index).fit_checked(data)
+                    self._candidate(index)._fit_checked(data)
         losses = (-weights @ log_probs).tolist()
         self.fit_metadata = {
             "blend": blend,
@@ -138,7 +138,7 @@ class AutoCalibration(Calibrator):
             for index in tried:
                 trial = copy.deepcopy(self._candidate(index)) if index >= 0 and trainable else None
                 if trial is not None:
-                    trial.fit_checked(train)
+                    trial._fit_checked(train)
                 true, mass = true_log_probs(held, trial)
                 columns.append(_softened(true, 30.0))
             pieces.append(torch.stack(columns, dim=1))

@@ -86,7 +86,7 @@ class Calibrator(FittedModule, ABC):
         """Take on, here and in the calibrators within, what the caller knows about the targets."""
         for part in self._unlike(task):
             if task.multilabel and not part.multilabel:
-                part.forget()
+                part._forget()
                 part.multilabel = True
             if part.ignore_index is None and not part.fitted:
                 part.ignore_index = task.ignore_index
@@ -149,8 +149,8 @@ class Calibrator(FittedModule, ABC):
             raise NoRowsError(
                 "Got no rows to learn from: every target is ignore_index or has a weight of 0."
             )
-        with self.transaction():
-            self.fit_checked(zeros.with_masks_as_zeros(data))
+        with self._transaction():
+            self._fit_checked(zeros.with_masks_as_zeros(data))
             suspects = probability_rows(values.detach(), self.multilabel)
             self.fit_metadata["suspect_share"] = suspect_share(suspects)
             if self.learns and (label := _only_label(data)) is not None:
@@ -161,18 +161,18 @@ class Calibrator(FittedModule, ABC):
                 )
         return self
 
-    def fit_checked(self, data: Labelled) -> None:
+    def _fit_checked(self, data: Labelled) -> None:
         """:meth:`fit` for a calibrator within another, which has checked the data already."""
         with (
-            self.transaction(),
+            self._transaction(),
             torch.no_grad(),
             without_autocast(data.values.device),
         ):
-            self.forget()
+            self._forget()
             self._learn_or_keep(data)
             self.fit_metadata = {**self.fit_metadata, "classes": data.classes}
             self.fit_metadata = {**self.fit_metadata, **self._learn_floor(data)}
-            self.take_snapshot()
+            self._take_snapshot()
 
     def _learn_or_keep(self, data: Labelled) -> None:
         """Learn, unless the samples are of one class, or show no fault in a model that is right."""
@@ -245,7 +245,7 @@ class Calibrator(FittedModule, ABC):
 
     def _read(self, logits: ArrayLike) -> Tensor:
         if self.learns:
-            self.require_fit()
+            self._require_fit()
         values = as_tensor(logits, "logits")
         check_has_rows(values, "logits")
         if "classes" in self.fit_metadata:

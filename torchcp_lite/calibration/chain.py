@@ -50,9 +50,9 @@ class Chain(Calibrator):
     def learn(self, data: Labelled) -> None:
         *earlier, last = self._links()
         for link in earlier:
-            link.fit_checked(data)
+            link._fit_checked(data)
             data = replace(data, values=_unlifted(link, data.values))
-        last.fit_checked(data)
+        last._fit_checked(data)
 
     def transform(self, logits: Tensor) -> Tensor:
         for link in self._links():

@@ -42,7 +42,7 @@ class TemperatureScaling(Calibrator):
     @property
     def temperature(self) -> Tensor:
         """T: above 1 for a model that was overconfident."""
-        self.require_fit()
+        self._require_fit()
         return 1 / self.inverse
 
     def learn(self, data: Labelled) -> None:

@@ -21,14 +21,14 @@ class CheckpointFile:
     def __init__(self, runtime: TrainerRuntime, path: str) -> None:
         self._runtime, self._path, self._folder = runtime, path, None
         self._io: Any = runtime.trainer.strategy.checkpoint_io
-        if runtime.divides_model and is_folder(path):
+        if runtime.is_fsdp and is_folder(path):
             self._folder, self._path, self._io = path, f"{path}/{SHARDED_META}", TorchCheckpointIO()
         elif "AsyncCheckpointIO" in lineage(self._io):
             self._io = copy.copy(self._io)  # it would raise a failed write's error ever after
         self.contents: dict[str, Any] = self._read()
 
     def _read(self) -> Any:
-        if self._runtime.divides_model:  # mapped, so that each rank reads its part alone
+        if self._runtime.is_fsdp:  # mapped, so that each rank reads its part alone
             return torch.load(self._path, map_location="cpu", mmap=True, weights_only=False)
         inner = getattr(self._io, "checkpoint_io", self._io)
         asks = "weights_only" in inspect.signature(inner.load_checkpoint).parameters

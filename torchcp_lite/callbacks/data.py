@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from .._checks.loaders import check_loader
 from .._core.randomness import isolated_generators
-from .._engine.loaders import Loader, detached, is_stream
+from .._engine.loaders import Loader, is_stream, with_own_workers
 from .lightning_private import training_source, validation_source
 
 NO_DATA = (
@@ -89,7 +89,7 @@ class _FirstBatches:
     count: int
 
     def __iter__(self) -> Iterator[Any]:
-        return itertools.islice(detached(self.loader), self.count)
+        return itertools.islice(with_own_workers(self.loader), self.count)
 
 
 def _bounded(loader: Loader, limit: int | float) -> Loader:

@@ -42,7 +42,7 @@ class FitEnd:
     def run(self, handoff: Handoff) -> None:
         """Calibrate the trained weights, then each checkpoint, and then go back to the former."""
         runtime = self._runtime
-        with self._noted("the checkpoints"), ExitStack() as stack:
+        with self._collecting_errors("the checkpoints"), ExitStack() as stack:
             try:
                 runtime.on_each_rank(lambda: stack.enter_context(runtime.evaluating()))
                 share_buffers(runtime, self._module)
@@ -50,19 +50,19 @@ class FitEnd:
             except Exception as error:
                 live = self._failed(_TRAINED, error)
             stack.callback(self._calibration.from_record, live)
-            with self._noted("the launching process"):
+            with self._collecting_errors("the launching process"):
                 runtime.on_each_rank(lambda: handoff.send(runtime.trainer, live))
             if kept := runtime.on_rank_zero(self._saves.kept):
                 swap = WeightSwap(runtime, self._module, self._saves.baseline)
                 stack.callback(self._restore, swap)
                 for path, step in kept.items():
-                    with self._noted(path):
+                    with self._collecting_errors(path):
                         self._calibrate_checkpoint(swap, path, step)
         if runtime.rank == 0:
             self._name_the_rest()
 
     def _restore(self, swap: WeightSwap) -> None:
-        with self._noted("the module, which may now hold part of a checkpoint's state"):
+        with self._collecting_errors("the module, which may now hold part of a checkpoint's state"):
             swap.restore()
 
     def _failed(self, name: str, error: Exception) -> Record:
@@ -79,7 +79,7 @@ class FitEnd:
         pipeline = self._calibration.pipeline
         known = identity_in(stored or {})
         look = functools.partial(compare_identity, self._module, known)
-        identity, difference = self._runtime.with_the_weights(look)
+        identity, difference = self._runtime.on_ranks_with_weights(look)
         if stored and known and not (difference or settings_difference(stored, pipeline)):
             return stored
         if (key := f"{identity} {step}") not in self._records:
@@ -100,7 +100,7 @@ class FitEnd:
             opened.append(CheckpointFile(runtime, path))
             return opened[0].contents.get("global_step", step), opened[0].record(self._key)
 
-        found, stored = runtime.with_the_weights(read)
+        found, stored = runtime.on_ranks_with_weights(read)
         if step not in (None, found):
             self._note(path, "another writer has replaced it since this run saved it")
             return
@@ -119,11 +119,11 @@ class FitEnd:
             self._saves.rewritten.append(path)
 
     def _name_the_rest(self) -> None:
-        with self._noted("the files from before the resume"):
+        with self._collecting_errors("the files from before the resume"):
             for path in self._saves.not_found():
                 self._note(path, "the Trainer's CheckpointIO wrote nothing under that path")
             for path in self._saves.doubtful():
-                with self._noted(path):
+                with self._collecting_errors(path):
                     if "state" not in CheckpointFile(self._runtime, path).record(self._key):
                         self._note(path, "this run is not known to own it, so it was left alone")
 
@@ -131,7 +131,7 @@ class FitEnd:
         self._problems.setdefault(cause, []).append(name)
 
     @contextmanager
-    def _noted(self, name: str) -> Iterator[None]:
+    def _collecting_errors(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:

@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, Subset
 
 from .._checks.indices import share_indices
 from .._checks.samples import (
-    SETTLE,
+    OPT_OUT_HINT,
     Fingerprint,
     TrainingOverlap,
     check_calibration_set,
@@ -49,7 +49,7 @@ class DataCallback(Callback):
     _checked: Found | None = None
     _loaded_at_epoch = 0
     #: The calibration set that was held out from training the present weights, if that is known.
-    _trained_with: Fingerprint | None = None
+    _held_out_fingerprint: Fingerprint | None = None
     _trained_module: int | None = None
     _overlap: TrainingOverlap | None = None
     _compared = False
@@ -62,18 +62,21 @@ class DataCallback(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._refusal, self._loaded_at_epoch, self._compared = None, 0, False
         if id(pl_module) != self._trained_module:
-            self._trained_with = None
+            self._held_out_fingerprint = None
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._checked = self._overlap = None
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._trained_with is not None:
-            checkpoint.setdefault(SAMPLES_KEY, {})[self.name] = list(self._trained_with)
+        if self._held_out_fingerprint is not None:
+            checkpoint.setdefault(SAMPLES_KEY, {})[self.name] = list(self._held_out_fingerprint)
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         stored = checkpoint.get(SAMPLES_KEY, {}).get(self.name)
-        self._trained_with, self._trained_module = stored and Fingerprint(*stored), id(pl_module)
+        self._held_out_fingerprint, self._trained_module = (
+            stored and Fingerprint(*stored),
+            id(pl_module),
+        )
 
     def _find_rows(self, trainer: Trainer, remembered: bool, quiet: bool = False) -> Found | None:
         """Find the calibration set. If ``remembered``, the last one will do."""
@@ -97,7 +100,9 @@ class DataCallback(Callback):
             self._rows, runtime = earlier, self._runtime(trainer)
             # That of a fit in this process is still held out.
             known = earlier and check_calibration_set(runtime, earlier.loader)
-            if known is None or any(runtime.all_gather(lambda: known != self._trained_with)):
+            if known is None or any(
+                runtime.all_gather(lambda: known != self._held_out_fingerprint)
+            ):
                 raise
             self._checked = earlier
         return self._rows is not None
@@ -114,7 +119,7 @@ class DataCallback(Callback):
         if any(runtime.all_gather(lambda: any(share_indices(rows.loader, t) for t in training))):
             raise overlap_error("Some of the calibration rows are also training rows")
         trained = first and (trainer.global_step > 0 or not fitting) and self.dataloader is None
-        if trained and was_drawn_anew(runtime, rows, now, self._trained_with):
+        if trained and was_drawn_anew(runtime, rows, now, self._held_out_fingerprint):
             raise RedrawnError(
                 "The split is drawn at random, and this call has drawn it anew since the model was "
                 "trained. So calibration rows may well have been training rows, and the guarantee "
@@ -125,7 +130,7 @@ class DataCallback(Callback):
             )
         self._checked = rows
         if fitting:
-            self._trained_with, self._trained_module = now, id(runtime.module)
+            self._held_out_fingerprint, self._trained_module = now, id(runtime.module)
             SET_UP_HERE.pop(id(getattr(trainer, "datamodule", None)), None)
 
     def _compare_with_training(self, trainer: Trainer, batch: Any) -> None:
@@ -142,7 +147,7 @@ class DataCallback(Callback):
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if self._overlap is not None:
             overlap, self._overlap, self._compared = self._overlap, None, True
-            overlap.look()
+            overlap.raise_if_leaked()
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         period = trainer.reload_dataloaders_every_n_epochs
@@ -154,7 +159,7 @@ class DataCallback(Callback):
                 self._refusal = f"The calibration loader could not be reloaded ({error!r})"
             training = loaders_in(trainer.train_dataloader) if self.check_data else []
             if self._rows and any(share_indices(self._rows.loader, other) for other in training):
-                self._refusal = f"Reloaded calibration rows are also training rows. {SETTLE}"
+                self._refusal = f"Reloaded calibration rows are also training rows. {OPT_OUT_HINT}"
 
 
 def _training_loaders(datamodule: Any) -> list[Loader]:

@@ -35,7 +35,7 @@ class TrainerRuntime(Runtime):
             progress=shown,
             rank=trainer.global_rank,
             world_size=trainer.world_size,
-            divides_model="ModelParallelStrategy" in lineage(trainer.strategy),
+            is_fsdp="ModelParallelStrategy" in lineage(trainer.strategy),
             sharded=sharded,
         )
         self.trainer, self.module = trainer, trainer.lightning_module

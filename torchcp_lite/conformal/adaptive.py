@@ -68,7 +68,7 @@ class AdaptiveConformal(StreamRule):
     @property
     def current_alpha(self) -> Tensor:
         """The running level α_t, for each target and tail."""
-        self.require_fit()
+        self._require_fit()
         return self.level.clone()
 
     def _start(self, scores: Tensor) -> None:

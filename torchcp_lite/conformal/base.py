@@ -49,7 +49,7 @@ class Rule(FittedModule, ABC):
     ignore_index: int | None = None
     ignore_nan = False
     #: Whether it has ``distribution(output, *, groups, weights, u)``.
-    gives_distributions = False
+    _gives_distributions = False
     #: What wrappers call its answer; by default the task's "sets" or "intervals".
     answer_key: str | None = None
     #: The columns of ``_summarise`` whose width depends on the rows.
@@ -66,7 +66,7 @@ class Rule(FittedModule, ABC):
     @property
     def task(self) -> Task:
         """The kind of outputs and targets that it takes."""
-        return replace(self.score.prediction_task(self.ignore_index), ignore_nan=self.ignore_nan)
+        return replace(self.score._prediction_task(self.ignore_index), ignore_nan=self.ignore_nan)
 
     def _set_ignore_nan(self, ignore_nan: bool) -> None:
         self.ignore_nan = bool(ignore_nan)
@@ -76,7 +76,7 @@ class Rule(FittedModule, ABC):
                 "unlabelled rows, or mark pixels and tokens with RiskControl's ignore_index."
             )
 
-    def with_padding(self, mark: int) -> "Rule":
+    def _with_padding(self, mark: int) -> "Rule":
         """This rule for tokens whose padding is ``mark``, if it takes tokens at all."""
         return self
 
@@ -90,12 +90,12 @@ class Rule(FittedModule, ABC):
             )
 
     @property
-    def takes_groups(self) -> bool:
+    def _takes_groups(self) -> bool:
         """Whether prediction needs each row's group."""
         return False
 
     @property
-    def has_own_loss(self) -> bool:
+    def _has_own_loss(self) -> bool:
         """Whether a function of the user's reads the targets, which must then stay as they came."""
         return False
 
@@ -105,11 +105,11 @@ class Rule(FittedModule, ABC):
 
         return region_measures(self.task, self.alpha)
 
-    def threshold_rows(self, cells: str) -> int | list[int] | None:
+    def _threshold_rows(self, cells: str) -> int | list[int] | None:
         """How many rows set the threshold of each "class" or "group", where chance is known."""
         return None
 
-    def check_reachable(self, rows: int) -> None:
+    def _check_reachable(self, rows: int) -> None:
         """Raise if it cannot be fitted on so few rows, whatever they hold."""
 
     @abstractmethod
@@ -151,15 +151,15 @@ class Rule(FittedModule, ABC):
         """
         rows = Rows.read(output, target, groups, weights)
         check_not_empty(len(rows))
-        self.score.inspect(rows.output, rows.target)
+        self.score._inspect(rows.output, rows.target)
         self.score._inspect_outputs(rows.output, rows.target)
-        with self.transaction():
+        with self._transaction():
             if self.score.learns:
                 order = split_keys(self.seed, rows.index).argsort()
                 count = learning_rows(len(rows), TUNING_SHARE)
                 self.tune(rows.take(order[:count]))
                 rows = rows.take(order[count:].sort().values)
-            self.calibrate(self.calibration_scores(rows))
+            self.calibrate(self._calibration_scores(rows))
         return self
 
     def tune(self, rows: Rows) -> None:
@@ -167,7 +167,7 @@ class Rule(FittedModule, ABC):
         with rows.numbered():
             self.score.tune(rows.output, rows.target, self.alpha, rows.uniforms(self.seed, "tune"))
 
-    def calibration_scores(self, rows: Rows) -> RowStatistics:
+    def _calibration_scores(self, rows: Rows) -> RowStatistics:
         """Check some rows and reduce them to what :meth:`calibrate` needs."""
         with rows.numbered():
             columns = self._summarise(rows)
@@ -188,7 +188,7 @@ class Rule(FittedModule, ABC):
 
     def _check_bounds(self, rows: Rows) -> None:
         if isinstance(self.score, RegressionScore) and TRANSFORMED not in rows.layout:
-            self.score.check_bounds(rows.target, self.ignore_index)
+            self.score._check_bounds(rows.target, self.ignore_index)
 
     def _scores(self, rows: Rows, *, both_draws: bool = False) -> Tensor:
         """The targets' scores; NaN for a missing target, and for a row without a true label.
@@ -221,7 +221,7 @@ class Rule(FittedModule, ABC):
 
     def calibrate(self, statistics: RowStatistics) -> None:
         """Set the threshold from the statistics of all samples, in stream order."""
-        with self.transaction():
+        with self._transaction():
             buffers(self).clear()
             self.fit_metadata = {**statistics.layout, "rows": len(statistics)}
             if "suspect" in statistics.columns:
@@ -229,7 +229,7 @@ class Rule(FittedModule, ABC):
             if "sizes" in statistics.columns:
                 self.store(output_size=typical_size(statistics["sizes"]))
             self._calibrate(statistics)
-            self.take_snapshot()
+            self._take_snapshot()
 
     def _layout(self, rows: Rows) -> dict[str, Any]:
         if isinstance(self.score, RegressionScore):
@@ -247,7 +247,7 @@ class Rule(FittedModule, ABC):
 
     def _read(self, output: ArrayLike) -> Tensor:
         """A new output, checked against what ``fit`` saw."""
-        self.require_fit()
+        self._require_fit()
         values = read_output(output)
         if isinstance(self.score, RegressionScore):
             found = self.score.band(values).lower.shape[1:]
@@ -267,8 +267,8 @@ class Rule(FittedModule, ABC):
         if not isinstance(self.score, RegressionScore):
             return self.score.region(output, threshold, u)
         size, float64 = getattr(self, "output_size", None), self.fit_metadata["float64"]
-        intervals = self.score.fitted_region(output, threshold, u, size, float64)
-        return intervals if TRANSFORMED in self.fit_metadata else self.score.clipped(intervals)
+        intervals = self.score._fitted_region(output, threshold, u, size, float64)
+        return intervals if TRANSFORMED in self.fit_metadata else self.score._clipped(intervals)
 
     def _note_impossible(self, scores: Tensor) -> None:
         """Remember whether the model gave any calibration label a probability of 0."""

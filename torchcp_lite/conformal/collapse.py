@@ -16,7 +16,7 @@ _LEVELS = [step / 100 for step in range(1, 100)]
 
 def band_widths(score: Score, output: Tensor) -> Tensor | None:
     """``(N, D)``, for a score whose thresholds move both ends of the model's quantiles."""
-    if not (isinstance(score, RegressionScore) and score.reads_quantiles):
+    if not (isinstance(score, RegressionScore) and score._reads_quantiles):
         return None
     lower, upper, scale = score.band(output)
     return per_row((upper - lower) / scale) if score.side == "both" and not score.joint else None

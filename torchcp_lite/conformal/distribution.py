@@ -46,7 +46,7 @@ class ConformalDistribution(Rule):
         tensor([15.0000])
     """
 
-    gives_distributions = True
+    _gives_distributions = True
     score: RegressionScore
     least_scale: Tensor
     output_size: Tensor
@@ -60,7 +60,7 @@ class ConformalDistribution(Rule):
                 f"ConformalDistribution is for regression, but got {type(score).__name__}. Use "
                 "Residual(), ScaledResidual() or CQR(); for classes, a calibrator."
             )
-        if score.side != "both" or not score.covers_by_own_score:
+        if score.side != "both" or not score._covers_by_own_score:
             raise ValueError(
                 "ConformalDistribution gives each target a whole distribution, so it takes no "
                 "score with side=, joint=True or a region of its own. For one bound, use icdf."
@@ -80,8 +80,8 @@ class ConformalDistribution(Rule):
         return self.split.threshold
 
     @property
-    def takes_groups(self) -> bool:
-        return self.split.takes_groups
+    def _takes_groups(self) -> bool:
+        return self.split._takes_groups
 
     def measures(self) -> dict[str, Measure]:
         from ..metrics.distributions import distribution_measures
@@ -90,7 +90,7 @@ class ConformalDistribution(Rule):
 
     def _location_and_scale(self, output: Tensor, least: Tensor | None = None) -> Tensor:
         lower, upper, scale = self.score.band(output)
-        if self.score.reads_quantiles:
+        if self.score._reads_quantiles:
             least = self.least_scale if least is None else least
             scale = ((upper - lower).abs() / 2).maximum(least.to(output.device))
         exact = output.dtype == torch.float64 or not output.is_floating_point()
@@ -100,10 +100,10 @@ class ConformalDistribution(Rule):
     def _summarise(self, rows: Rows) -> dict[str, Tensor]:
         pairs = self._location_and_scale(rows.output, torch.tensor(_TINY, dtype=torch.float64))
         local = replace(rows, output=pairs, index=torch.arange(len(rows)))
-        return {**self.split.calibration_scores(local).columns, "scales": pairs[..., 1].double()}
+        return {**self.split._calibration_scores(local).columns, "scales": pairs[..., 1].double()}
 
     def _calibrate(self, statistics: RowStatistics) -> None:
-        if self.score.reads_quantiles:
+        if self.score._reads_quantiles:
             # A miss of a band without a width would be a huge residual for all other rows. As a
             # power of two the floor seldom depends on any one row, which keeps them exchangeable.
             scales = statistics["scales"]
@@ -141,7 +141,7 @@ class ConformalDistribution(Rule):
         ``u`` is a uniform draw for each row, with which ``cdf`` breaks ties.
         """
         pairs = self._location_and_scale(self._read(output))
-        cell, own_weights = self.split.cells_of_rows(pairs, groups, weights)
+        cell, own_weights = self.split._cells_of_rows(pairs, groups, weights)
         cells = self.split.cells._shallow_copy()  # a later fit must leave this distribution alone
         like = pairs[:0].double() if self.fit_metadata["float64"] else pairs[:0]
         found = PredictiveDistribution(
@@ -153,4 +153,4 @@ class ConformalDistribution(Rule):
             None if u is None else read_draws(u, pairs),
             on_device_of(output, like),
         )
-        return found if TRANSFORMED in self.fit_metadata else found.in_units(self.score.clipped)
+        return found if TRANSFORMED in self.fit_metadata else found.in_units(self.score._clipped)

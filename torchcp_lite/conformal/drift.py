@@ -68,7 +68,7 @@ class DriftMonitor(FittedModule):
     @property
     def evidence(self) -> float:
         """The most that there has been against "no change": 1 / this is a p-value at any time."""
-        self.require_fit()
+        self._require_fit()
         return math.exp(min(self.fit_metadata["log_evidence"], _MOST_LOG))
 
     @property
@@ -79,14 +79,14 @@ class DriftMonitor(FittedModule):
     @property
     def reason(self) -> str | None:
         """What raised the alarm and when, in words; None before one."""
-        self.require_fit()
+        self._require_fit()
         reason: str | None = self.fit_metadata["reason"]
         return reason
 
     @property
     def history(self) -> dict[str, tuple[Tensor, Tensor]]:
         """By statistic, up to 256 counts of rows, and the most evidence since the count before."""
-        self.require_fit()
+        self._require_fit()
         now = self._shallow_copy()
         fit, peaks = now.fit_metadata, now.peaks.cpu()
         found = {}
@@ -105,9 +105,9 @@ class DriftMonitor(FittedModule):
         """Learn what is usual, from the outputs of rows that the model has never learnt from."""
         values, truth = _read(output, target)
         spec = OutputSpec.guess(values, truth)
-        return self.fit_statistics(spec, statistics_of(spec, values, truth), truth is not None)
+        return self._fit_statistics(spec, statistics_of(spec, values, truth), truth is not None)
 
-    def fit_statistics(
+    def _fit_statistics(
         self, spec: OutputSpec, statistics: Mapping[str, Tensor], labelled: bool
     ) -> "DriftMonitor":
         """:meth:`fit`, from what :func:`statistics_of` gave."""
@@ -135,7 +135,7 @@ class DriftMonitor(FittedModule):
 
     def reset(self) -> "DriftMonitor":
         """Forget the alarm and the rows since ``fit``. A new run may raise a false one again."""
-        self.require_fit()
+        self._require_fit()
         return self._change_at_once(DriftMonitor._start_run)
 
     def _start_run(self) -> None:
@@ -159,7 +159,7 @@ class DriftMonitor(FittedModule):
         Rows with and without labels are two streams, so a row can be given when it is predicted and
         again when its label comes. Within a stream, give each row once.
         """
-        self.require_fit()
+        self._require_fit()
         spec, names = (
             OutputSpec(*self.fit_metadata["watched"]),
             self.fit_metadata.get("class_names"),
@@ -174,7 +174,7 @@ class DriftMonitor(FittedModule):
             truth = classification(spec.multilabel).indices(values, truth)
         spec = self._spec_of(values, truth)
         if len(values):
-            self.update_statistics(statistics_of(spec, values, truth), truth is not None)
+            self._update_statistics(statistics_of(spec, values, truth), truth is not None)
         return self
 
     def _spec_of(self, output: Tensor, target: Tensor | None) -> OutputSpec:
@@ -197,7 +197,7 @@ class DriftMonitor(FittedModule):
             return spec._replace(regression=None if output.shape[1:].numel() == 1 else False)
         return spec
 
-    def update_statistics(self, statistics: Mapping[str, Tensor], labelled: bool) -> None:
+    def _update_statistics(self, statistics: Mapping[str, Tensor], labelled: bool) -> None:
         """:meth:`update`, from what :func:`statistics_of` gave."""
         columns = {name: column.cpu().numpy() for name, column in statistics.items()}
 

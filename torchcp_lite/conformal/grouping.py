@@ -23,7 +23,7 @@ class GroupIndex(FittedModule):
     def learn(self, groups: np.ndarray[Any, Any], device: torch.device) -> Tensor:
         """Remember the distinct groups, and return each row's place among them."""
         names, places = np.unique(groups, return_inverse=True)
-        self.forget()
+        self._forget()
         self.fit_metadata = {"names": names.tolist(), "numbered": names.dtype.kind == "i"}
         if self.fit_metadata["numbered"]:
             self.store(ids=torch.from_numpy(names).to(device))

@@ -117,7 +117,7 @@ def _candidates(
     if isinstance(score, SetScore):
         check_logits(output, score.multilabel)
         # Without the room for ties, which new rows' regions then have to spare.
-        labels = score.label_scores(output, u)
+        labels = score._label_scores(output, u)
         candidates = _from_minus_infinity(sort_rows(per_row(labels)))
         return candidates, lambda at: labels <= at.reshape(-1, *[1] * (labels.ndim - 1))
     assert isinstance(score, RegressionScore)

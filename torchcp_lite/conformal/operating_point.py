@@ -27,7 +27,7 @@ _LARGEST = 1e9
 class LabelLogits(MultiLabel):
     """One logit for each label, with a word for the softmax model that comes instead."""
 
-    def inspect(self, output: Tensor, target: Tensor) -> None:
+    def _inspect(self, output: Tensor, target: Tensor) -> None:
         if output.ndim == 2 and output.shape[1] > 1 and target.numel() == len(output):
             raise ValueError(
                 f"OperatingPoint got {output.shape[1]} logits and one label in a row; expected "
@@ -37,7 +37,7 @@ class LabelLogits(MultiLabel):
                 "        logits = model(*inputs, **kwargs)\n"
                 "        return logits[:, 1] - logits[:, 0]"
             )
-        super().inspect(output, target)
+        super()._inspect(output, target)
 
 
 class OperatingPoint(DecisionRule):

@@ -46,7 +46,7 @@ class ScoreCells(FittedModule):
             padded[place].scatter_(0, slots, scores[order])
             if weights is not None and spread is not None:
                 spread[place].scatter_(0, slots, weights[order])
-        self.forget()
+        self._forget()
         self.store(scores=padded.flatten())
         self.fit_metadata = {"counts": counts * len(tables)}
         self._derive()

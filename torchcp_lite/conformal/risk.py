@@ -124,11 +124,11 @@ class RiskControl(Rule):
 
     def _choose_skip_empty(self) -> None:
         if self._automatic:
-            skips = self._may_have_empty_rows and not (self.has_own_loss or self.by_class)
+            skips = self._may_have_empty_rows and not (self._has_own_loss or self.by_class)
             vars(self)["skip_empty"] = skips
 
     def _check_by_class(self) -> None:
-        if self.task.regression or self.has_own_loss:
+        if self.task.regression or self._has_own_loss:
             raise ValueError(
                 "by_class=True bounds each class's missed share, but got "
                 f"{type(self.score).__name__} and {getattr(self.loss, '__name__', self.loss)}. Use "
@@ -140,7 +140,7 @@ class RiskControl(Rule):
                 "skip_empty out."
             )
 
-    def with_padding(self, mark: int) -> "RiskControl":
+    def _with_padding(self, mark: int) -> "RiskControl":
         if self.ignore_index is not None:
             return self
         # A fit that met no padding holds with the mark too, but may be in use without it.
@@ -152,7 +152,7 @@ class RiskControl(Rule):
     @property
     def threshold(self) -> Tensor:
         """For reading, in the score's published units: a number, or one for each class."""
-        self.require_fit()
+        self._require_fit()
         return self.score.published(self.thresholds)
 
     def losses(self, region: Tensor, target: Tensor) -> Tensor:
@@ -162,7 +162,7 @@ class RiskControl(Rule):
         return torch.as_tensor(loss(region, target, **marks))
 
     @property
-    def has_own_loss(self) -> bool:
+    def _has_own_loss(self) -> bool:
         return self.loss not in _BUILT_IN
 
     def measures(self) -> dict[str, Measure]:
@@ -176,7 +176,7 @@ class RiskControl(Rule):
         own = by_class_measures(self.task) if self.by_class else {}
         return {**super().measures(), "risk": Measure(risk), **own}
 
-    def threshold_rows(self, cells: str) -> int | list[int] | None:
+    def _threshold_rows(self, cells: str) -> int | list[int] | None:
         known = self.by_class and cells == "class" and self.delta is None
         return list(self._derived["class_rows"]) if known else None
 
@@ -194,7 +194,7 @@ class RiskControl(Rule):
             rows = Rows(torch.arange(len(output)), output, rows.target.flatten()[kept])
         super().tune(rows)
 
-    def check_reachable(self, rows: int) -> None:
+    def _check_reachable(self, rows: int) -> None:
         if not self.by_class:  # there, too few rows only cost a warning
             loss_budget(rows, 0.0, self.alpha, self.delta)
 
@@ -227,7 +227,7 @@ class RiskControl(Rule):
 
     def _steps(self, rows: Rows, u: Tensor | None) -> dict[str, Tensor]:
         data = rows.output, rows.target, u
-        if self.has_own_loss or not self.score.covers_by_own_score:
+        if self._has_own_loss or not self.score._covers_by_own_score:
             knots, losses = any_loss_curves(self.score, self.losses, *data, self.ignore_nan)
             self._check_loss_ignores(rows)
         elif self.by_class:

@@ -32,7 +32,7 @@ class DecisionRule(Rule):
     @property
     def threshold(self) -> Tensor:
         """For reading, as a probability; infinite where nothing could be certified."""
-        self.require_fit()
+        self._require_fit()
         return torch.where(self.log_odds == math.inf, self.log_odds, self.log_odds.sigmoid())
 
     def _pilot(self, statistics: RowStatistics) -> Tensor:

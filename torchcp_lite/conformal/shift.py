@@ -81,7 +81,7 @@ class DensityRatio(FittedModule):
         result = minimize(objective, np.zeros(x.shape[1]), jac=True, method="L-BFGS-B", tol=1e-10)
         beta = torch.from_numpy(result.x).to(x)
         intercept = beta[-1] + float(np.log(len(old) / len(new)))
-        with self.transaction():
+        with self._transaction():
             self.store(centre=centre, coefficients=beta[:-1] / spread, intercept=intercept)
             self.fit_metadata = {"features": old.shape[1]}
         return self
@@ -92,7 +92,7 @@ class DensityRatio(FittedModule):
 
     def forward(self, features: ArrayLike) -> Tensor:
         """``(N,)`` weights, for the calibration rows at ``fit`` and for new rows at prediction."""
-        self.require_fit()
+        self._require_fit()
         x = per_row(read_output(features)).double()
         _check_width(x, self.fit_metadata["features"])
         log_ratio = (x - self.centre.to(x)) @ self.coefficients.to(x) + self.intercept.to(x)

@@ -96,7 +96,7 @@ class SplitConformal(Rule):
         return self.group_index.names
 
     @property
-    def takes_groups(self) -> bool:
+    def _takes_groups(self) -> bool:
         return self.group_index.fitted
 
     @property
@@ -105,7 +105,7 @@ class SplitConformal(Rule):
 
         After a fit with ``weights`` it is that of a new row of the mean calibration weight.
         """
-        self.require_fit()
+        self._require_fit()
         table = self.thresholds[: self._places - 1].reshape(-1, *self.fit_metadata["shape"])
         return self.score.published(table if self.groups else table[0])
 
@@ -140,7 +140,7 @@ class SplitConformal(Rule):
             shape = [max(2, self.fit_metadata["classes"])]
         width = shape[0] if self.by_class else scores.shape[1]
         self.fit_metadata |= {"shape": shape, "width": width, "weighted": own_weights is not None}
-        self.group_index.forget()
+        self.group_index._forget()
         group = scores.new_zeros(len(scores), dtype=torch.long)
         if statistics.groups is not None:
             group = self.group_index.learn(statistics.groups, scores.device)
@@ -179,7 +179,7 @@ class SplitConformal(Rule):
             self.fit_metadata["collapsing_alpha"] = level
             warn_if_collapsing(self.alpha, level)
 
-    def threshold_rows(self, cells: str) -> int | list[int] | None:
+    def _threshold_rows(self, cells: str) -> int | list[int] | None:
         if (
             self.delta is not None
             or "keys" in dict(self.cells.named_buffers())
@@ -191,7 +191,7 @@ class SplitConformal(Rule):
         counts = counts[: self._places]
         if cells == "class" and self.by_class:
             return counts.sum(dim=0).tolist()
-        if cells == "group" and self.takes_groups:
+        if cells == "group" and self._takes_groups:
             return counts[:-1].sum(dim=1).tolist() if self.by_class else counts[:-1, 0].tolist()
         return int(self.fit_metadata["rows"])
 
@@ -288,7 +288,7 @@ class SplitConformal(Rule):
             group = first + self._places
         return values, group, None if weights is None else one_per_row(weights, "weights", values)
 
-    def cells_of_rows(
+    def _cells_of_rows(
         self, output: Tensor, groups: ArrayLike | None, weights: ArrayLike | None
     ) -> tuple[Tensor, Tensor | None]:
         """For regression, where in ``cells`` each target's scores are; and the checked weights."""
@@ -333,7 +333,7 @@ class SplitConformal(Rule):
 
     def _plain_sets(self, output: Tensor, u: ArrayLike | None) -> Tensor | None:
         """The sets by the short way, where the fit and the output allow it."""
-        self.require_fit()
+        self._require_fit()
         (prepared_for, plain), table = self._plain, buffers(self)["thresholds"]
         now = (self.fit_id, table.is_inference() or version(table))
         if prepared_for != now:
@@ -350,7 +350,7 @@ class SplitConformal(Rule):
             return None
         if not is_built_in(type(self)):  # a subclass may have changed a step of the long way
             return None
-        if fit["shape"] or fit["weighted"] or self.takes_groups or fit["classes"] == 1:
+        if fit["shape"] or fit["weighted"] or self._takes_groups or fit["classes"] == 1:
             return None
         return PlainSets(
             score,

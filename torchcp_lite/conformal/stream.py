@@ -52,7 +52,7 @@ class StreamRule(Rule):
     @property
     def threshold(self) -> Tensor:
         """The current threshold, for reading, in the score's published units."""
-        self.require_fit()
+        self._require_fit()
         return self.score.published(self._in_force())
 
     def _in_force(self) -> Tensor:
@@ -96,9 +96,9 @@ class StreamRule(Rule):
             region: The regions that were issued for them at the time.
         """
         rows = Rows.read(output, target)
-        return self.update_rows(rows, region, rows.target)
+        return self._update_rows(rows, region, rows.target)
 
-    def update_rows(self: _Self, rows: Rows, region: ArrayLike, truth: Tensor) -> _Self:
+    def _update_rows(self: _Self, rows: Rows, region: ArrayLike, truth: Tensor) -> _Self:
         """:meth:`update`, where ``truth`` is the target in the units of ``region``."""
         self._read(rows.output)
         if len(rows) == 0:
@@ -140,7 +140,7 @@ class StreamRule(Rule):
         truth = interval_targets(region, target, self.ignore_nan)
         sides = torch.stack([truth < region[..., 0], truth > region[..., 1]], dim=-1)
         misses = sides if score.tails == 2 else sides.any(dim=-1)
-        return score.over_targets(misses).any(dim=1) if score.joint else misses
+        return score._over_targets(misses).any(dim=1) if score.joint else misses
 
     def forward(
         self,

@@ -84,7 +84,7 @@ class ExactMetric(Metric):
         """The metric over all the rows so far; NaN if none counted."""
         return self.value(self.state).float().to(self._result_device)
 
-    def once(self, prediction: ArrayLike, target: ArrayLike, **others: Any) -> Tensor:
+    def _once(self, prediction: ArrayLike, target: ArrayLike, **others: Any) -> Tensor:
         """The metric of these rows alone, without touching the state."""
         statistics = self.statistics(prediction, target, **others)
         check_not_empty(len(prediction))

@@ -90,7 +90,7 @@ class ExpectedCalibrationError(ExactMetric):
             sums += bin_sums(stated, outcomes, self._edges)
         return sums
 
-    def bins(self, statistics: Tensor) -> Tensor:
+    def _bins(self, statistics: Tensor) -> Tensor:
         """``(3, C, B)``: each bin's count, and its sums of stated probabilities and outcomes."""
         if self.binning == "width":
             return statistics
@@ -100,7 +100,7 @@ class ExpectedCalibrationError(ExactMetric):
         return bin_sums(stated, outcomes, torch.stack(edges))
 
     def value(self, statistics: Tensor) -> Tensor:
-        counts, stated, outcomes = self.bins(statistics).unbind()
+        counts, stated, outcomes = self._bins(statistics).unbind()
         gaps = (stated - outcomes).abs() / counts.clamp(min=1)
         shares = counts / counts.sum(dim=1, keepdim=True)
         if self.norm == "max":
@@ -116,4 +116,4 @@ def expected_calibration_error(
     """:class:`ExpectedCalibrationError` of these rows; ``num_classes`` is not needed."""
     if options.get("classwise"):
         options.setdefault("num_classes", class_count(as_tensor(prediction, "prediction")))
-    return ExpectedCalibrationError(n_bins, **options).once(prediction, target)
+    return ExpectedCalibrationError(n_bins, **options)._once(prediction, target)

@@ -172,7 +172,7 @@ class SizeCoverage(ConditionalCoverage):
 
 def class_coverage(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
     """:class:`ClassCoverage` of these rows: the worst, or with ``reduction="none"`` each."""
-    return ClassCoverage(class_count(as_sets(prediction)), **options).once(prediction, target)
+    return ClassCoverage(class_count(as_sets(prediction)), **options)._once(prediction, target)
 
 
 def distinct_groups(groups: ArrayLike) -> list[Any]:
@@ -185,9 +185,11 @@ def group_coverage(
     prediction: ArrayLike, target: ArrayLike, groups: ArrayLike, **options: Any
 ) -> Tensor:
     """:class:`GroupCoverage` of these rows, over the groups that occur, in sorted order."""
-    return GroupCoverage(distinct_groups(groups), **options).once(prediction, target, groups=groups)
+    return GroupCoverage(distinct_groups(groups), **options)._once(
+        prediction, target, groups=groups
+    )
 
 
 def size_coverage(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
     """:class:`SizeCoverage` of these rows."""
-    return SizeCoverage(**options).once(prediction, target)
+    return SizeCoverage(**options)._once(prediction, target)

@@ -76,9 +76,9 @@ class LogLoss(_MeanLoss):
 
 def brier_score(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
     """:class:`BrierScore` of these rows."""
-    return BrierScore(**options).once(prediction, target)
+    return BrierScore(**options)._once(prediction, target)
 
 
 def log_loss(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
     """:class:`LogLoss` of these rows."""
-    return LogLoss(**options).once(prediction, target)
+    return LogLoss(**options)._once(prediction, target)

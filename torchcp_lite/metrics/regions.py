@@ -249,28 +249,28 @@ def _per_target(intervals: ArrayLike, options: dict[str, Any]) -> dict[str, Any]
 
 def coverage(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
     """:class:`Coverage` of these rows."""
-    return Coverage(**_per_target(prediction, options)).once(prediction, target)
+    return Coverage(**_per_target(prediction, options))._once(prediction, target)
 
 
 def set_size(prediction: ArrayLike, target: ArrayLike | None = None, **options: Any) -> Tensor:
     """:class:`SetSize` of these rows."""
-    return SetSize(**options).once(prediction, target)
+    return SetSize(**options)._once(prediction, target)
 
 
 def empty_rate(prediction: ArrayLike, target: ArrayLike | None = None, **options: Any) -> Tensor:
     """:class:`EmptyRate` of these rows."""
-    return EmptyRate(**options).once(prediction, target)
+    return EmptyRate(**options)._once(prediction, target)
 
 
 def interval_width(
     prediction: ArrayLike, target: ArrayLike | None = None, **options: Any
 ) -> Tensor:
     """:class:`IntervalWidth` of these rows."""
-    return IntervalWidth(**_per_target(prediction, options)).once(prediction, target)
+    return IntervalWidth(**_per_target(prediction, options))._once(prediction, target)
 
 
 def interval_score(
     prediction: ArrayLike, target: ArrayLike, alpha: float, **options: Any
 ) -> Tensor:
     """:class:`IntervalScore` of these rows."""
-    return IntervalScore(alpha, **_per_target(prediction, options)).once(prediction, target)
+    return IntervalScore(alpha, **_per_target(prediction, options))._once(prediction, target)

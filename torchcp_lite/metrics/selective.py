@@ -93,7 +93,7 @@ def aurc(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
         >>> aurc([0.9, 0.2, 0.6, 0.55], [1, 0, 0, 1])  # (0 + 0 + 1/3 + 1/4) / 4
         tensor(0.1458)
     """
-    return AURC(**options).once(prediction, target)
+    return AURC(**options)._once(prediction, target)
 
 
 def risk_coverage_curve(prediction: ArrayLike, target: ArrayLike, **options: Any) -> RiskCoverage:

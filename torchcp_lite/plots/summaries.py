@@ -49,11 +49,11 @@ def draw_figures(
             warn(f"Got {len(class_names)} class_names for {len(names)} classes; drawing numbers.")
         elif class_names is not None:
             names = list(class_names)
-        noise = rule.threshold_rows("class"), classes[2]
+        noise = rule._threshold_rows("class"), classes[2]
         draw_cells(axes("class_coverage"), classes[:2], names, rule.alpha, "class", *noise)
     if rule is not None and summary.groups:
         names, tally = summary.group_table()
-        rows = rule.threshold_rows("group")
+        rows = rule._threshold_rows("group")
         if isinstance(rows, list):
             fitted = dict(zip(map(str, getattr(rule, "groups", ())), rows, strict=False))
             rows = [fitted.get(name, 0) for name in names]

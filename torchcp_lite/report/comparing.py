@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._checks.indices import resampling
+from .._checks.indices import repeat_problem
 from .._checks.loaders import check_loader
 from .._checks.outputs import inspect_first
 from .._core.checks import check_instance, check_integer, check_rate
@@ -59,14 +59,14 @@ def collect_outputs(
     """
     check_instance(model, "model", nn.Module, "your trained network")
     check_loader(loader, "loader")
-    if problem := resampling(loader):
+    if problem := repeat_problem(loader):
         warn(problem)
     clear_caches(model)
 
     def run(network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
         output = network.call(args, kwargs)
         of_classes = isinstance(output, CLASS_DISTRIBUTIONS)
-        return ModelOutput(read_output(output if of_classes else _PAIR.from_model(output)))
+        return ModelOutput(read_output(output if of_classes else _PAIR._from_model(output)))
 
     pipeline = Pipeline()
     pipeline.name_classes(class_names)

@@ -208,25 +208,25 @@ class Resampler(Refitter):
     @property
     def _exact(self) -> bool:
         """Whether closed forms stand in for refitting."""
-        return type(self.learner) is Ridge and self.score.is_plain_residual
+        return type(self.learner) is Ridge and self.score._is_plain_residual
 
     @property
     def _regression(self) -> bool:
-        return self.score.prediction_task().regression
+        return self.score._prediction_task().regression
 
     @property
     def _one_class(self) -> bool:
-        return not (self._regression or self.score.prediction_task().multilabel)
+        return not (self._regression or self.score._prediction_task().multilabel)
 
     def _band(self, outputs: Tensor) -> Band:
         return cast("RegressionScore", self.score).band(outputs)
 
     def _check_bounds(self, target: Tensor) -> None:
         if self._regression:
-            cast("RegressionScore", self.score).check_bounds(target)
+            cast("RegressionScore", self.score)._check_bounds(target)
 
     def _finished(self, intervals: Tensor, float64: bool) -> Tensor:
-        return cast("RegressionScore", self.score).clipped(finished(intervals, float64))
+        return cast("RegressionScore", self.score)._clipped(finished(intervals, float64))
 
     def _entries(self, outputs: Tensor, u: ArrayLike | None) -> Tensor:
         return cast("SetScore", self.score).entry_thresholds(*self.score._inputs(outputs, u))

@@ -88,7 +88,7 @@ class FullConformal(Resampler):
         predictor = self._train(x, y)
         output = predictor(x)
         self.score(output, target, torch.zeros(len(target)))
-        self.score.inspect(output, target)
+        self.score._inspect(output, target)
         self.score._inspect_outputs(output, target)
         check_own_score(self.score, output, target)
         labels = self._labels(target.cpu(), output)

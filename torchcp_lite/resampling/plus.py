@@ -122,7 +122,9 @@ class CVPlus(Resampler):
             )
             refits, scores, outputs = self._refit(x, y, target, folds)
             classes, room = class_count(outputs), self._room_for(outputs)
-        if (task := self.score.prediction_task()).multilabel:  # a row without a label is not missed
+        if (
+            task := self.score._prediction_task()
+        ).multilabel:  # a row without a label is not missed
             counted = ~task.empty_rows(target).cpu()
             scores, folds = scores[counted[torch.cat(folds)]], [f[counted[f]] for f in folds]
         rank = self._rank(len(scores), None)
@@ -149,7 +151,7 @@ class CVPlus(Resampler):
                 scores.append(self._held_out_scores(pieces[-1]))
         check_unchanged(predictors[0], take(x, folds[0]), pieces[0].output)
         everything = Rows.join(pieces)
-        self.score.inspect(everything.output, everything.target)
+        self.score._inspect(everything.output, everything.target)
         self.score._inspect_outputs(everything.output, everything.target)
         check_own_score(self.score, everything.output, everything.target)
         return _Refits(predictors), torch.cat(scores), everything.output
@@ -204,7 +206,7 @@ class CVPlus(Resampler):
                 kth_smallest(upper.addcmul(scale, above), rank),
             ]
         found = self._room.around(torch.stack(ends, dim=-1), size)
-        lower, upper = cast("RegressionScore", self.score).opened(found).unbind(dim=-1)
+        lower, upper = cast("RegressionScore", self.score)._opened(found).unbind(dim=-1)
         middle = (lower + upper) / 2
         intervals = torch.stack([lower.fmin(middle), upper.fmax(middle)], dim=-1)
         intervals = intervals.masked_fill(undefined[..., None], math.nan)

@@ -120,7 +120,7 @@ class RAPS(APS):
         """The penalty in use."""
         if not isinstance(self.penalty, str):
             return self.penalty
-        self.require_fit()
+        self._require_fit()
         return float(self.fit_metadata["penalty"])
 
     def tune(self, output: Tensor, target: Tensor, alpha: float, u: Tensor) -> None:

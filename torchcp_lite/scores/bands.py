@@ -80,12 +80,12 @@ class RegressionScore(Score):
                 )
             self.tails = 2
 
-    def prediction_task(self, ignore_index: int | None = None) -> Task:
+    def _prediction_task(self, ignore_index: int | None = None) -> Task:
         open_ended = self.side != "both" and self.bounds[self.side == "lower"] is None
         return Regression(ignore_index, self.joint, side=self.side, open_ended=open_ended)
 
     @property
-    def covers_by_own_score(self) -> bool:
+    def _covers_by_own_score(self) -> bool:
         return not self.joint and self._defined_by(RegressionScore, "region")
 
     @abstractmethod
@@ -109,7 +109,7 @@ class RegressionScore(Score):
             )
         return output[..., 0], output[..., 1]
 
-    def per_target(self, output: ArrayLike, target: ArrayLike) -> Tensor:
+    def _per_target(self, output: ArrayLike, target: ArrayLike) -> Tensor:
         """The score of each target value; a last axis holds the two sides if they are apart."""
         values = read_output(output)
         lower, upper, scale = self.band(values)
@@ -127,17 +127,17 @@ class RegressionScore(Score):
 
     def forward(self, output: ArrayLike, target: ArrayLike, u: ArrayLike | None = None) -> Tensor:
         """:meth:`per_target`, or for ``joint`` the worst of them in each row."""
-        scores = self.per_target(output, target)
+        scores = self._per_target(output, target)
         if self.joint:
-            self.require_fit()
+            self._require_fit()
             scores = (scores - self.centres.to(scores.device)) / self.spreads.to(scores.device)
-            scores = self.over_targets(scores).amax(dim=1)
+            scores = self._over_targets(scores).amax(dim=1)
         return on_device_of(output, scores)
 
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
         return {"spreads": self.centres.shape} if self.joint else {}
 
-    def over_targets(self, values: Tensor) -> Tensor:
+    def _over_targets(self, values: Tensor) -> Tensor:
         """Values shaped as :meth:`per_target`, with all the targets on axis 1."""
         sides = values.shape[-1:] if self.tails == 2 else ()
         return values.reshape(len(values), math.prod(values.shape[1:]) // self.tails, *sides)
@@ -147,7 +147,7 @@ class RegressionScore(Score):
         return self.joint
 
     def tune(self, output: Tensor, target: Tensor, alpha: float, u: Tensor) -> None:
-        scores = self.per_target(output, target)
+        scores = self._per_target(output, target)
         centres = scores.mean(dim=0)
         spreads = (scores - centres).abs().mean(dim=0)
         self.store(centres=centres, spreads=spreads.masked_fill(spreads == 0, 1))
@@ -157,9 +157,9 @@ class RegressionScore(Score):
         """``(N, 2)`` or ``(N, D, 2)``. ``threshold`` is a number, or shaped as the scores."""
         values = read_output(output)
         intervals = self._intervals(values, threshold, relative_error(values.dtype))
-        return on_device_of(output, self.clipped(intervals))
+        return on_device_of(output, self._clipped(intervals))
 
-    def opened(self, ends: Tensor) -> Tensor:
+    def _opened(self, ends: Tensor) -> Tensor:
         """Intervals with the end that ``side`` leaves out at infinity."""
         if self.side == "both":
             return ends
@@ -168,7 +168,7 @@ class RegressionScore(Score):
             return torch.stack([torch.full_like(lower, -math.inf), upper], dim=-1)
         return torch.stack([lower, torch.full_like(upper, math.inf)], dim=-1)
 
-    def clipped(self, values: Tensor) -> Tensor:
+    def _clipped(self, values: Tensor) -> Tensor:
         """Within ``bounds``, as float64 and as float32 targets hold them."""
         for bound, inner, outer in zip(
             self.bounds, (torch.maximum, torch.minimum), (torch.minimum, torch.maximum), strict=True
@@ -178,24 +178,24 @@ class RegressionScore(Score):
                 values = inner(values, outer(limit, limit.float().to(limit.dtype)))
         return values
 
-    def outside(self, highest: Tensor, lowest: Tensor) -> Tensor:
+    def _outside(self, highest: Tensor, lowest: Tensor) -> Tensor:
         """Which targets lie past ``bounds``, of those that are known to lie between these."""
         highest, lowest = highest.double(), lowest.double()
-        return (self.clipped(highest) > highest) | (self.clipped(lowest) < lowest)
+        return (self._clipped(highest) > highest) | (self._clipped(lowest) < lowest)
 
-    def refuse_outside(self, outside: Tensor) -> None:
+    def _refuse_outside(self, outside: Tensor) -> None:
         """Raise if any do."""
         remedy = "Clipped intervals could never hold it. Widen the bounds, or mend those rows."
         refuse_rows(outside, f"target is outside bounds={self.bounds}", remedy)
 
-    def check_bounds(self, target: Tensor, ignore_index: int | None = None) -> None:
+    def _check_bounds(self, target: Tensor, ignore_index: int | None = None) -> None:
         """Refuse targets past ``bounds``."""
         if self.bounds != (None, None):
-            self.refuse_outside(
-                self.outside(target, target) & counted_positions(target, ignore_index, False)
+            self._refuse_outside(
+                self._outside(target, target) & counted_positions(target, ignore_index, False)
             )
 
-    def fitted_region(
+    def _fitted_region(
         self,
         output: Tensor,
         threshold: Tensor,
@@ -225,7 +225,7 @@ class RegressionScore(Score):
             band.reach(side, error, typical_size)
             for side in self._sides(read_threshold(threshold, output), band.lower)
         )
-        ends = self.opened(torch.stack([band.lower - below, band.upper + above], dim=-1))
+        ends = self._opened(torch.stack([band.lower - below, band.upper + above], dim=-1))
         lower, upper = (
             rounded_outwards(ends[..., 0], -1, dtype),
             rounded_outwards(ends[..., 1], 1, dtype),
@@ -251,7 +251,7 @@ class RegressionScore(Score):
                 f"rows, or {shapes[-1]}."
             )
         if self.joint:
-            self.require_fit()
+            self._require_fit()
             if limit.ndim > len(sides):
                 limit = limit.reshape(-1, *[1] * (edge.ndim - 1), *sides)
             centres = self.centres.to(limit.device)
@@ -260,7 +260,7 @@ class RegressionScore(Score):
             limit = limit + relative_error(torch.float64) * rounded
         return (limit[..., 0], limit[..., 1]) if sides and limit.ndim else (limit, limit)
 
-    def inspect(self, output: Tensor, target: Tensor) -> None:
+    def _inspect(self, output: Tensor, target: Tensor) -> None:
         if target.is_floating_point() or not ((target == 0) | (target == 1)).all():
             return
         # Rare counts are 0 or 1 too; Poisson counts with these odds would have shown some 2s.

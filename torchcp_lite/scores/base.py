@@ -41,13 +41,13 @@ class Score(FittedModule, ABC):
     #: How many one-sided bounds share alpha.
     tails = 1
     #: Whether the output is a lower and an upper quantile, as a head gives.
-    reads_quantiles = False
+    _reads_quantiles = False
 
-    def prediction_task(self, ignore_index: int | None = None) -> Task:
+    def _prediction_task(self, ignore_index: int | None = None) -> Task:
         """The kind of outputs and targets that it scores."""
         return classification(getattr(self, "multilabel", False), ignore_index)
 
-    def from_model(self, output: Any) -> Any:
+    def _from_model(self, output: Any) -> Any:
         """A distribution or a pair that a model gave, as the tensor that this score reads.
 
         Anything that it does not know comes back as it is.
@@ -55,12 +55,12 @@ class Score(FittedModule, ABC):
         return output
 
     @property
-    def is_plain_residual(self) -> bool:
+    def _is_plain_residual(self) -> bool:
         """Whether it reads y − prediction alone, for which ridge regression has closed forms."""
         return False
 
     @property
-    def covers_by_own_score(self) -> bool:
+    def _covers_by_own_score(self) -> bool:
         """Whether each truth of a row is covered from its own score on, whatever the others'."""
         return True
 
@@ -84,7 +84,7 @@ class Score(FittedModule, ABC):
         """A threshold in the units of the score's paper. Only for reading: it may saturate."""
         return threshold
 
-    def inspect(self, output: Tensor, target: Tensor) -> None:
+    def _inspect(self, output: Tensor, target: Tensor) -> None:
         """Object to targets or shapes that it cannot score, whatever the outputs' values."""
 
     def _inspect_outputs(self, output: Tensor, target: Tensor) -> None:
@@ -143,7 +143,7 @@ class SetScore(Score):
     def entry_thresholds(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
         """For each label, the lowest threshold that puts it in the region."""
 
-    def label_scores(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
+    def _label_scores(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
         """For each label its score: a threshold that puts it in the region, with room to spare."""
         return -with_room(-self.entry_thresholds(output, u), 2e-5)
 
@@ -228,7 +228,7 @@ class ClassScore(SetScore):
 
         return on_device_of(output, self._map(entries, read_output(output), u, best=torch.minimum))
 
-    def label_scores(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
+    def _label_scores(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
         return on_device_of(output, self._map(self.all_scores, read_output(output), u).double())
 
     def region(self, output: ArrayLike, threshold: ArrayLike, u: ArrayLike | None = None) -> Tensor:

@@ -43,11 +43,11 @@ class Residual(RegressionScore):
     def _band(self, output: Tensor) -> Band:
         return Band(output, output, torch.ones_like(output))
 
-    def from_model(self, output: Any) -> Any:
+    def _from_model(self, output: Any) -> Any:
         return output.mean if isinstance(output, Distribution) else output
 
     @property
-    def is_plain_residual(self) -> bool:
+    def _is_plain_residual(self) -> bool:
         return type(self) is Residual
 
 
@@ -81,7 +81,7 @@ class ScaledResidual(RegressionScore):
         spread = spread.exp() if self.spread.startswith("log_") else spread
         return Band(mean, mean, spread.sqrt() if self.spread.endswith("variance") else spread)
 
-    def from_model(self, output: Any) -> Any:
+    def _from_model(self, output: Any) -> Any:
         if isinstance(output, Distribution):
             spread = output.variance if self.spread.endswith("variance") else output.stddev
             output = output.mean, spread.log() if self.spread.startswith("log_") else spread
@@ -132,7 +132,7 @@ class CQR(RegressionScore):
         tensor([[2., 4.]])
     """
 
-    reads_quantiles = True
+    _reads_quantiles = True
 
     def __init__(
         self,
@@ -148,7 +148,7 @@ class CQR(RegressionScore):
         lower, upper = self._pair(output, "a lower and an upper quantile")
         return Band(lower, upper, torch.ones_like(lower))
 
-    def from_model(self, output: Any) -> Any:
+    def _from_model(self, output: Any) -> Any:
         return _stacked(output)
 
     def _inspect_outputs(self, output: Tensor, target: Tensor) -> None:

@@ -43,7 +43,7 @@ class MultiLabel(SetScore):
         undefined = _along_rows(per_row(scores).isnan().any(dim=1), scores)
         return on_device_of(output, entries.masked_fill(undefined, -math.inf))
 
-    def label_scores(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
+    def _label_scores(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
         return on_device_of(output, -read_output(output).double())
 
     def region(self, output: ArrayLike, threshold: ArrayLike, u: ArrayLike | None = None) -> Tensor:

@@ -26,7 +26,7 @@ def check_own_score(
     highest = scores.amax() if isinstance(score, SetScore) else scores.amax(dim=0)
     with isolated_generators(0):
         region = score.region(output, highest * (1 + 1e-6 * highest.sign()), u)
-    covered, counted = score.prediction_task().hits(region, target)
+    covered, counted = score._prediction_task().hits(region, target)
     if (counted & ~covered).any():
         hook = "all_scores" if isinstance(score, ClassScore) else "both forward and region"
         raise ValueError(

@@ -176,12 +176,12 @@ class ConformalModel(Wrapper):
         **model_kwargs: Any,
     ) -> PredictiveDistribution:
         """For ``ConformalDistribution``: each row's, with ``cdf``, ``icdf`` and ``sample``."""
-        if not self.rule.gives_distributions:
+        if not self.rule._gives_distributions:
             raise TypeError(
                 f"distribution needs a ConformalDistribution, but the rule is "
                 f"{type(self.rule).__name__}. For intervals at another level, call with alpha=."
             )
-        self.rule.require_fit()
+        self.rule._require_fit()
         options = {"groups": groups, "weights": weights, "u": u}
         self._hand_to_model(options, len(inputs), model_kwargs)
         with torch.no_grad():
@@ -192,7 +192,7 @@ class ConformalModel(Wrapper):
         self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any], options: dict[str, Any]
     ) -> dict[str, Tensor]:
         if self._calibration.watch is None:
-            self.rule.require_fit()
+            self.rule._require_fit()
         ran, pipeline = self._run(inputs, model_kwargs), self.pipeline
         if pipeline.class_axis == 1:
             return pipeline.forward(ran.output, ran.features, **options)
@@ -220,5 +220,5 @@ class ConformalModel(Wrapper):
                 rows = Rows.read(refined, target)
                 units.check_model_units(rows.target)
                 units.check_bounds(rows.target)
-                cast("Any", rule).update_rows(rows, region, units.targets(rows.target))
+                cast("Any", rule)._update_rows(rows, region, units.targets(rows.target))
         return self

@@ -210,16 +210,16 @@ class Wrapper(FittedModule):
         inputs, model_kwargs = from_arrays(inputs, model_kwargs, model)
         if calibration.watch is None:
             return pipeline.run(self._network().with_callee(), inputs, model_kwargs)
-        signs = calibration.watch.signs(model, checked=self.check_weights)
+        detector = calibration.watch.detector(model, checked=self.check_weights)
         start = time.perf_counter()
-        ran = pipeline.run(self._network(signs.modules), inputs, model_kwargs)
-        signs.checksums.allow_for(time.perf_counter() - start)
+        ran = pipeline.run(self._network(detector.modules), inputs, model_kwargs)
+        detector.checksums.allow_for(time.perf_counter() - start)
         if pipeline.task.regression and "rounded" in calibration.record:
             warn(
                 f"Intervals were cast to {calibration.record['rounded']} after the fit; fit again."
             )
         elif pipeline.task.regression:
-            refuse_rounding(pipeline.call, ran.output, signs.half_dtypes)
+            refuse_rounding(pipeline.call, ran.output, detector.half_dtypes)
         return ran
 
     @classmethod
