@@ -116,6 +116,7 @@ def main() -> None:
         return nn.Sequential(nn.Conv2d(1, 16, 3, 2), nn.ReLU(), mlp(16 * 13 * 13, 64))
 
     jobs = {"MLP, 20 inputs": (lambda: mlp(20, 64), (20,)), "CNN, 28 × 28": (cnn, (1, 28, 28))}
+    training_row("", mlp(20, 64), (20,), False)  # the first run also pays for imports
     print_table(
         ["model", "compared by", "ten epochs", "checks", "added"],
         [

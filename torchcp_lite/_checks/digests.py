@@ -17,7 +17,7 @@ from .._engine.batches import named_tensors, named_values
 Digests = np.ndarray[Any, Any]
 
 NO_DIGESTS = np.zeros((0, 4), np.uint64)
-_MOST_VALUES = 512  # of each input
+_MOST_VALUES = 128  # of each input
 _MOST_CHANCE = 1e-5  # of a false alarm, at each look
 _LEAST_SHARE = 0.05  # of the calibration set; real data sets repeat a few inputs across splits
 _SAME_LABELS = 0.75  # training may add noise to some
@@ -68,9 +68,13 @@ def some_values(batch: Any) -> np.ndarray[Any, Any]:
 
 def _tensor_digests(tensor: Tensor) -> np.ndarray[Any, Any]:
     values = per_row(tensor)
-    if values.shape[1] > _MOST_VALUES:  # an odd step, which does not keep to one column of pixels
+    if values.dtype == torch.int64 and tensor.ndim == 2:  # tokens, padded to any length
+        values = values[:, :_MOST_VALUES]
+    elif values.shape[1] > _MOST_VALUES:  # an odd step, which does not keep to one column of pixels
         values = values[:, :: 2 ** (values.shape[1] // _MOST_VALUES).bit_length() + 1]
     bits = values.float().cpu().numpy().view(np.uint32).astype(np.uint64)
+    if bits.shape[1] == 1:
+        return np.asarray((bits[:, 0] + np.uint64(1)) * _MIXERS[0])
     places = np.arange(1, bits.shape[1] + 1, dtype=np.uint64) << np.uint64(32)
     mixed = (bits + places) * _MIXERS[0]
     mixed = (mixed ^ (mixed >> np.uint64(29))) * _MIXERS[1]

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import BatchSampler, DataLoader
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler
 
 from .._core.errors import warn
 from .._engine.batches import copied
@@ -145,6 +145,19 @@ def _length(loader: Loader) -> int:
     return len(dataset) if isinstance(dataset, Sized) else 0
 
 
+def _enough_batches(training: list[Any], held_out: Digests) -> float:
+    """Count the shuffled batches in which an overlap of a tenth would show about 30 samples."""
+    loader, *others = training
+    if (
+        others
+        or type(getattr(loader, "sampler", None)) is not RandomSampler
+        or not loader.batch_size
+    ):
+        return _MOST_TRAINING_BATCHES
+    enough = 300 * len(loader) / max(1, len(held_out))
+    return min(_MOST_TRAINING_BATCHES, 2 ** math.ceil(math.log2(max(1, enough))))
+
+
 class TrainingOverlap:
     """Refuses a calibration set that training draws from. Every rank calls each method."""
 
@@ -173,6 +186,10 @@ class TrainingOverlap:
 
         self._digests = NO_DIGESTS if known else read_some(loader, as_a_step_gets_it)
         self._seen: list[Digests] = []
+        self._settled = not any(runtime.all_gather(lambda: len(self._digests)))
+        self._most_batches = min(
+            runtime.all_gather(lambda: _enough_batches(training, self._digests))
+        )
         self._size = sum(map(_length, training))
         if runtime.has_hooks:  # they may augment the training batches, so compare some before that
             own = [] if known else list(filter(is_indexed, training))
@@ -188,7 +205,7 @@ class TrainingOverlap:
         self._seen.append(found)
         if len(self._seen).bit_count() == 1:
             self.raise_if_leaked()
-        return len(self._seen) >= _MOST_TRAINING_BATCHES
+        return self._settled or len(self._seen) >= self._most_batches
 
     def raise_if_leaked(self) -> None:
         """Raise if the batches so far clearly hold calibration samples."""

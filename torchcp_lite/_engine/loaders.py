@@ -26,7 +26,7 @@ from .._core.torch_private import drop_workers
 
 Loader = Iterable[Any]
 
-_MOST_OBJECTS, _MOST_ENTRIES = 1000, 50
+_MOST_OBJECTS, _MOST_ENTRIES = 1000, 32
 
 
 def with_own_workers(loader: Loader) -> Loader:
@@ -75,7 +75,11 @@ def reachable(root: Any) -> Iterator[Any]:
             if isinstance(item, types.FunctionType | types.MethodType):  # a transform, say
                 held = gc.get_referents(*item.__closure__ or ())
                 values = [*held, getattr(item, "__self__", None)]
-            new = {id(value): value for value in itertools.islice(values, _MOST_ENTRIES)}
+            new = {
+                id(value): value
+                for value in itertools.islice(values, _MOST_ENTRIES)
+                if not isinstance(value, int | float | str | None)
+            }
             waiting += [value for key, value in new.items() if key not in seen]
             seen |= new.keys()
 

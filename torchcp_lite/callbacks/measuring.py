@@ -259,9 +259,10 @@ class MeasuringCallback(PipelineCallback):
     def _before_step(self, trainer: Trainer, step: str, batch: Any, batch_idx: int) -> None:
         """Copy the batch, and get ready to record the step or to catch its output."""
         run, module = self._run, trainer.lightning_module
+        if not (run.check_due or run.collecting):
+            return
         if "dataloader_iter" in inspect.signature(getattr(module, step)).parameters:
             run.collecting = run.check_due = False  # the step fetches its own batches
-        if not (run.check_due or run.collecting):
             return
         try:
             run.raw = copied(batch)
