@@ -5,6 +5,7 @@ import copy
 import pickle
 import sys
 from collections import OrderedDict
+from inspect import CO_GENERATOR
 
 import lightning as L
 import pytest
@@ -303,7 +304,8 @@ def fit_until(wrapped, rows, calls):
     made = []
 
     def interrupt(frame, event, argument):
-        if "_engine" in frame.f_code.co_filename:
+        # Python swallows an interrupt in a generator that is being discarded.
+        if "_engine" in (code := frame.f_code).co_filename and not code.co_flags & CO_GENERATOR:
             made.append(event)
             if len(made) == calls:
                 raise KeyboardInterrupt

@@ -24,29 +24,34 @@ def _ignored_label(recording: Recording, operation: Operation) -> int | None:
     return operation.kwargs.get("ignore_index", PADDING) if is_loss else None
 
 
-def _places(recording: Recording, path: str, device: torch.device) -> dict[Value, Tensor]:
+def _places(recording: Recording, path: str) -> dict[Value, Tensor]:
     """For all that follows from the entry at ``path``, give the places in it that it depends on.
 
     They have the value's own shape as long as that can be followed. In doubt there are more.
     """
     entry = next(entry for entry in recording.entries if entry.path == path)
+    device = None if entry.original is None else entry.original.device
     found = {entry: torch.arange(math.prod(entry.shape), device=device).view(entry.shape)}
     for operation in recording.operations:
         if not (parents := [parent for parent in operation.parents if parent in found]):
             continue
         places, several = found[parents[0]], len(parents) > 1
-        seeded_loader = {}
+        replayed = {}
         if several and not all(torch.equal(found[parent], places) for parent in parents):
             places = torch.cat([found[parent].flatten() for parent in parents]).unique()
         elif operation.replay and operation.args[0] is parents[0] and not several:
             known = places.shape == parents[0].shape
-            seeded_loader = dict(named_tensors(operation.replay(places), "")) if known else {}
+            replayed = dict(named_tensors(operation.replay(places), "")) if known else {}
         elif (kept := _kept(recording, operation, parents)) is not None:
             fits = kept.numel() == places.numel()
-            places = places.where(kept.reshape(places.shape), _LEFT_OUT) if fits else places
+            places = (
+                places.where(kept.to(places.device).reshape(places.shape), _LEFT_OUT)
+                if fits
+                else places
+            )
         for result in operation.results:
             alike = places.numel() == math.prod(result.shape)
-            found[result] = seeded_loader.get(
+            found[result] = replayed.get(
                 result.path, places.reshape(result.shape) if alike else places
             )
     return found
@@ -67,7 +72,7 @@ def target_problem(
     recording: Recording, compared: list[Comparison], target: Tensor, rows: Rows, task: Task
 ) -> str | None:
     """Say how the targets that a step measures differ from the labelled ones among ``rows``."""
-    places = _places(recording, compared[0].path, target.device)
+    places = {k: v.to(target.device) for k, v in _places(recording, compared[0].path).items()}
     labelled = task.labelled(target) & (task.regression or target.long() != PADDING)
     for comparison in compared:
         mark, given = _ignored_label(recording, comparison.operation), comparison.truth.original
@@ -75,6 +80,7 @@ def target_problem(
             return ignored_label_problem("has a loss that", mark)
         own = places.get(comparison.truth)
         if mark is not None and given is not None and own is not None and own.shape == given.shape:
+            given = given.to(target.device)
             relabelled = (given != mark) & (given != target.flatten()[own])
             if not given.is_floating_point() and 2 * relabelled.sum() > given.numel() > 1:
                 return "gives its loss other labels than the batch has. Convert them in a batch_fn."
