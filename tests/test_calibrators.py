@@ -246,7 +246,7 @@ def test_undersampling_correction_is_bayes_rule():
 @pytest.mark.parametrize(
     ("action", "message"),
     [
-        (lambda: cp.UndersamplingCorrection(10), "pass 0.1"),
+        (lambda: cp.UndersamplingCorrection(10), r"pass \[0.1, 1.0\]"),
         (lambda: cp.UndersamplingCorrection(0.1)(torch.zeros(2, 3)), "one share for each"),
         (lambda: cp.VennAbers().fit(*calibrated_logits(50, 3)), "for binary models"),
         (lambda: cp.VectorScaling(multilabel=True).fit(*multilabel_logits(50)), "PlattScaling"),

@@ -12,10 +12,14 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+import transformers
 from image_data import split
 from lightning.pytorch.cli import LightningCLI
 from PIL import Image
 from table_data import Table, read_table
+
+from .test_hf import SIZES
+from .token_models import sharpened
 
 ROOT = Path(__file__).parent.parent
 
@@ -70,6 +74,28 @@ def test_pretrained(run):
     assert (
         0.91 < numbers("coverage", run("pretrained", "--offline", "--model", "resnet10t"))[0] < 0.99
     )
+
+
+@pytest.mark.filterwarnings("ignore:The model is no better")
+def test_from_fabric_to_onnxruntime(run):
+    printed = run("fabric_onnx", "--offline", "--model", "test_resnet", "--epochs", 1)
+    under_fabric, served = numbers("coverage", printed)
+    assert 0.9 < served < 0.995
+    assert served == pytest.approx(under_fabric, abs=0.005)
+
+
+@pytest.mark.filterwarnings("ignore:The model is no better")
+def test_from_lora_to_a_pipeline_in_a_new_process(run):
+    letters = [*"abcdefghijklmnopqrstuvwxyz"]
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{c}" for c in letters)]
+    vocabulary = {word: place for place, word in enumerate(words)}
+    transformers.BertTokenizer(vocab=vocabulary, model_max_length=40).save_pretrained("tiny")
+    config = transformers.BertConfig(vocab_size=len(words), **SIZES)
+    sharpened(transformers.BertModel(config)).save_pretrained("tiny")
+    printed = run("lora_pipeline", "--model", "tiny", "--samples", 900, "--epochs", 1)
+    with_adapter, served = numbers("coverage", printed)
+    assert 0.78 < served < 0.99
+    assert served == pytest.approx(with_adapter, abs=0.011)
 
 
 def test_regression(run):

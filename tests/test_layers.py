@@ -28,6 +28,7 @@ LAYERS = [
     ["resampling"],
     ["_engine", "_checks"],
     ["wrappers"],
+    ["hf"],
     ["plots"],
     ["report"],
     ["callbacks"],
@@ -71,10 +72,13 @@ print(cp.plots.__name__, cp.report.compare.__name__, cp.callbacks.ConformalCallb
     first, *later = printed.splitlines()
     assert {"torchcp_lite.wrappers", "callbacks"} <= (names := set(first.split()))
     assert not {"lightning", "pytorch_lightning", "torchmetrics", "matplotlib", "scipy"} & names
+    assert not {"transformers", "accelerate"} & names
     assert later == ["Coverage False False", "torchcp_lite.plots compare ConformalCallback"]
 
 
-@pytest.mark.parametrize("module", [cp, cp.callbacks, cp.metrics, cp.plots, cp.report, cp.scores])
+@pytest.mark.parametrize(
+    "module", [cp, cp.callbacks, cp.hf, cp.metrics, cp.plots, cp.report, cp.scores]
+)
 def test_every_public_name_is_in_the_reference(module):
     reference = (PACKAGE.parent / "docs" / "api.md").read_text(encoding="utf-8")
     code = " ".join(re.findall(r"```.*?```|`[^`]+`", reference, re.S))
@@ -110,7 +114,7 @@ def test_the_engine_leaves_ignore_index_and_multilabel_to_the_task():
         and getattr(node, "attr", "") in ("ignore_index", "multilabel")
     }
     # They make the task from the parts, compare the parts' tasks, and read a user's loss.
-    assert readers == {"pipeline", "parts", "steps"}
+    assert readers == {"pipeline", "parts", "targets"}
 
 
 def test_private_names_of_other_packages_are_read_in_their_own_modules():

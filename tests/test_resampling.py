@@ -347,3 +347,44 @@ def test_a_tie_is_inside_however_it_was_rounded():
         cp.FullConformal(cp.Ridge(), cp.Residual()),
     ):
         assert covered(method.fit(x, y)(x), y).all()
+
+
+@pytest.mark.parametrize("form", [list, np.array, pd.Series, pd.Categorical])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda learner: cp.CrossCalibrated(learner, cp.TemperatureScaling()),
+        lambda learner: cp.CVPlus(learner, score=cp.LAC(), folds=4),
+        lambda learner: cp.JackknifePlus(learner, score=cp.LAC()),
+        lambda learner: cp.FullConformal(learner, cp.LAC()),
+    ],
+)
+def test_string_labels_give_what_their_sorted_numbers_give(make, form):
+    from sklearn.linear_model import RidgeClassifier
+
+    names, y = np.array(["ant", "bee", "cow"]), np.arange(30)[::-1] % 3
+    x = torch.randn(30, 3).numpy() + np.eye(3)[y]
+    named, numbered = (
+        make(cp.SklearnLearner(RidgeClassifier(class_weight={key: 3}))) for key in ("bee", 1)
+    )
+    torch.testing.assert_close(
+        named.fit(x, form(names[y].tolist()))(x[:2]), numbered.fit(x, y)(x[:2])
+    )
+    assert (named.classes_.tolist(), numbered.classes_.tolist()) == (names.tolist(), [0, 1, 2])
+    with pytest.raises(ValueError, match="None"):
+        named.fit(x, [*names[y[1:]].tolist(), None])
+    with pytest.raises(ValueError, match=r"bee|NaN"):
+        named.fit(x * np.nan, ["p", "q"] * 15)
+    assert named.classes_.tolist() == names.tolist()
+
+
+def test_a_string_label_that_a_fold_lacks_keeps_its_column():
+    from sklearn.naive_bayes import GaussianNB
+
+    x, labels = torch.randn(41, 2), ["ant"] + ["bee", "cow"] * 20
+    named = cp.JackknifePlus(cp.SklearnLearner(GaussianNB()), score=cp.LAC())
+    expected = named.fit(x, [0] + [1, 2] * 20)(x)
+    assert torch.equal(named.fit(x, labels)(x), expected)
+    for method in (cp.CVPlus(named.learner), cp.CVPlus(lambda x, y: None, score=cp.LAC())):
+        with pytest.raises(TypeError, match=r"SklearnLearner.*score=LAC"):
+            method.fit(x, labels)

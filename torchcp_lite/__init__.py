@@ -1,7 +1,7 @@
 """Calibrated probabilities and conformal prediction for trained PyTorch networks.
 
-``callbacks``, ``metrics``, ``plots`` and ``report`` load on first use, and Lightning, torchmetrics
-and matplotlib only with them, so that a serving process stays light.
+``callbacks``, ``hf``, ``metrics``, ``plots`` and ``report`` load on first use, and Lightning,
+transformers, torchmetrics and matplotlib only with them, so that a serving process stays light.
 """
 
 import importlib
@@ -65,10 +65,11 @@ __version__ = "0.1.0"
 
 register_former_modules()
 
-_ON_FIRST_USE = ("callbacks", "metrics", "plots", "report")
+_ON_FIRST_USE = ("callbacks", "hf", "metrics", "plots", "report")
 
 if TYPE_CHECKING:  # which must not see __getattr__, or it would pass any misspelt name
     from . import callbacks as callbacks
+    from . import hf as hf
     from . import metrics as metrics
     from . import plots as plots
     from . import report as report
@@ -80,7 +81,7 @@ else:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_ON_FIRST_USE})
+        return sorted({*globals(), *_ON_FIRST_USE} - {"hf"})  # whatever lists all would import it
 
 
 __all__ = [

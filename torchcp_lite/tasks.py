@@ -112,6 +112,10 @@ class Task:
     def check_names(self, names: list[str] | None, output: Tensor | None = None) -> None:
         """Raise unless ``names`` can be the class names, and those of ``output`` if it is given."""
 
+    def fits(self, names: list[str], output: Tensor) -> bool:
+        """Tell whether there is one name for each class of an output in the model's layout."""
+        return False
+
     def check_targets(self, output: Tensor, target: Tensor) -> None:
         """Raise unless these can be the targets of this output."""
 
@@ -254,6 +258,9 @@ class Classes(Task):
             return
         if problem := count_problem(names, output, self.multilabel):
             raise ValueError(problem)
+
+    def fits(self, names: list[str], output: Tensor) -> bool:
+        return count_problem(names, self.from_model_layout(output), self.multilabel) is None
 
     def check_targets(self, output: Tensor, target: Tensor) -> None:
         self.read(output, target)

@@ -87,6 +87,7 @@ class Fingerprint(NamedTuple):
 def _fingerprint(runtime: Runtime, loader: Loader) -> tuple[Fingerprint, bool]:
     """Take a loader's fingerprint, and tell whether a sample differs between two fetches."""
     indices = np.unique(np.concatenate(runtime.all_gather(lambda: sampled_indices(loader))))
+    indices = indices[indices < _length(loader)]  # each rank may have a data set of its own
     some = _spread(indices, _PROBED)
     fetched = _probe(loader, some + some) if some else []
     first, second = fetched[: len(some)], fetched[len(some) :]

@@ -130,8 +130,8 @@ def from_names(target: Any, names: list[str], multilabel: bool) -> Tensor:
     return torch.tensor(rows)[:, 0]
 
 
-def to_names(sets: ArrayLike, names: list[str]) -> list[list[str]]:
-    """For each row of bool ``(N, K)`` sets, the names of its members in class order."""
+def to_names(sets: ArrayLike, names: list[str], probs: ArrayLike | None = None) -> list[list[str]]:
+    """List the members of each of ``(N, K)`` sets: in class order, or by falling ``probs``."""
     members = as_tensor(sets["sets"] if isinstance(sets, Mapping) else sets, "sets")
     members = members[:, None] if members.ndim == len(names) == 1 else members
     if members.dtype != torch.bool or members.ndim != 2 or members.shape[1] != len(names):
@@ -140,10 +140,25 @@ def to_names(sets: ArrayLike, names: list[str]) -> list[list[str]]:
             f'(N, {len(names)}), a column for each of class_names. Pass answer["sets"]; for one '
             "row, sets[i : i + 1]; for pixels or tokens, sets.movedim(1, -1).flatten(0, -2)."
         )
-    return [
-        [name for name, inside in zip(names, row, strict=True) if inside]
-        for row in members.tolist()
-    ]
+    members = members.cpu()
+    sample, place = members.nonzero(as_tuple=True)
+    if probs is not None:
+        order = _class_probs(probs, members)[sample, place].argsort(descending=True, stable=True)
+        place = place[order][sample[order].argsort(stable=True)]
+    return [[names[k] for k in own.tolist()] for own in place.split(members.sum(dim=1).tolist())]
+
+
+def _class_probs(probs: ArrayLike, members: Tensor) -> Tensor:
+    values = as_tensor(probs, "probs").detach().cpu()
+    values = values[:, None] if values.ndim == 1 else values
+    if members.shape[1] == 2 and values.shape == (len(members), 1):  # of the positive class
+        values = torch.cat([1 - values, values], dim=1)
+    if values.shape != members.shape:
+        raise ValueError(
+            f"probs has shape {tuple(values.shape)}, and the sets {tuple(members.shape)}. Pass the "
+            '"sets" and the "probs" of the same call.'
+        )
+    return values
 
 
 def numbers_for_names(target: Any, names: list[str] | None) -> Any:

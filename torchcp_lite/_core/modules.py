@@ -11,10 +11,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from .tensors import is_tracing
-from .torch_private import constant_when_compiled
+from .torch_private import constant_when_compiled, uncompiled
 
 _TRAINING = operator.attrgetter("training")
 _LOCK = threading.Lock()
@@ -147,6 +148,36 @@ def without_logging(module: nn.Module) -> Iterator[None]:
         yield
     finally:
         vars(module).pop("log", None)
+
+
+def in_process_group() -> bool:
+    """Tell whether this is one of several processes of ``torch.distributed``."""
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+@contextmanager
+def without_buffer_sync(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Keep DDP from broadcasting buffers in a call, which would wait for all the other ranks."""
+    parallel = [m for m in modules if isinstance(m, nn.parallel.DistributedDataParallel)]
+    before = [module.require_forward_param_sync for module in parallel]
+    try:
+        for module in parallel:
+            module.require_forward_param_sync = False
+        yield
+    finally:  # or the ranks would disagree on whether their next training step broadcasts
+        for module, required in zip(parallel, before, strict=True):
+            module.require_forward_param_sync = required
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Give the module to which ``torch.compile``, DDP, Fabric and the like hand any arguments."""
+    module = uncompiled(module)
+    inner, own = getattr(module, "module", None), getattr(type(module), "forward", None)
+    if not (isinstance(inner, nn.Module) and inspect.isfunction(own)):
+        return module
+    kinds = [p.kind for p in inspect.signature(own).parameters.values()][1:]
+    hands_on = kinds == [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]
+    return unwrapped(inner) if hands_on else module
 
 
 def _held_by_others() -> set[int]:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.modules import device_of
-from .._core.tensors import as_tensor
+from .._core.tensors import as_tensor, is_tracing
 
 BatchFn = Callable[[Any], Any]
 
@@ -54,6 +54,17 @@ def from_array(value: Any, model: nn.Module | None = None) -> Any:
     return value
 
 
+def with_tensors(output: Any) -> Any:
+    """Turn the NumPy arrays that another runtime gives, alone or in a container, into tensors."""
+    if type(output) in (list, tuple):
+        return type(output)(map(from_array, output))
+    return (
+        {k: from_array(v) for k, v in output.items()}
+        if type(output) is dict
+        else from_array(output)
+    )
+
+
 def from_arrays(
     args: tuple[Any, ...], kwargs: dict[str, Any], model: nn.Module
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -94,6 +105,15 @@ def named_values(value: Any, name: str, depth: int = 6) -> Iterator[tuple[str, A
 def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
     """The tensors among those."""
     return (pair for pair in named_values(value, name) if isinstance(pair[1], Tensor))
+
+
+def requires_grad(value: Any) -> bool:
+    """Tell whether any tensor within requires grad."""
+    if isinstance(value, Tensor):
+        return value.requires_grad
+    if isinstance(value, (list, tuple, dict)):  # what a compiler can follow, and the fastest
+        return any(requires_grad(v) for v in (value.values() if isinstance(value, dict) else value))
+    return not is_tracing() and any(t.requires_grad for _, t in named_tensors(value, ""))
 
 
 def map_movable(value: Any, function: Callable[[Any], Any]) -> Any:

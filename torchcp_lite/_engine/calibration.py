@@ -45,7 +45,11 @@ from .sources import HeldOutputs, LoaderOutputs, Source
 from .watch import ModelWatch
 from .weights import buffers_kept, on_host
 
-_CAST = "(To change a classifier's dtype, cast its whole wrapper. Cast a regressor before the fit.)"
+CONVERT_HINT = "To merge an adapter or fuse layers, do that through wrapped.convert(function, x)."
+_CAST = (
+    f"({CONVERT_HINT} To change a classifier's dtype, cast its whole wrapper. Cast a regressor "
+    "before the fit.)"
+)
 _SHARED = "(Give each wrapper or callback objects of its own.)"
 _ADAPTS = "(If the model is meant to go on learning under this rule, pass check_weights=False.)"
 
@@ -119,9 +123,10 @@ class Calibration:
                 self._fit_parts(outputs(loader), head_outputs, options)
                 pipeline.to(device_of(model))
             # A process may have had no samples.
-            calls = runtime.all_gather(lambda: (reader.call, reader.unpack.choice))
-            call, inputs = next(pair for pair in calls if pair[0])
+            calls = runtime.all_gather(lambda: (reader.call, reader.unpack.choice, reader.names))
+            call, inputs, names = next(seen for seen in calls if seen[0])
             pipeline.fit_metadata = {**call, **pipeline.fit_metadata}
+            pipeline.class_names = names
             identity, (name, computes) = (
                 runtime.on_ranks_with_weights(identifier.identity),
                 inner.found(),
@@ -340,6 +345,16 @@ class Calibration:
         twin = Calibration(self.pipeline.copy(*shared))
         if self.watch is not None:
             twin._bind(identity_in(self.saved_identity()), self.record, model)
+        return twin
+
+    def for_equivalent(
+        self, pipeline: Pipeline, model: nn.Module, identity: Identity
+    ) -> "Calibration":
+        """Tie a copy of the parts to another model, which was seen to give the same outputs."""
+        twin = Calibration(pipeline)
+        if self.watch is not None and "depth" in self.watch.identity:
+            identity = identity | {"depth": str(depth(model))}
+        twin._bind(identity, {"run": self.record.get("run", {})}, model)
         return twin
 
     def __reduce__(self) -> tuple[Any, ...]:

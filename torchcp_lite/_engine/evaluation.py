@@ -12,9 +12,11 @@ from ..metrics.conditional import worst_coverage
 from ..metrics.measures import group_tallies, output_measures
 from ..tasks import Task
 from .drift import judge, with_drift_statistics
+from .loaders import Loader
 from .pipeline import Pipeline
-from .reader import SHOWN_IMAGES
-from .sources import Source
+from .reader import SHOWN_IMAGES, Reader
+from .sources import LoaderOutputs, Source
+from .weights import buffers_kept
 
 _SHOWN_ROWS = 1000  # intervals kept for the figure
 _SHOWN_POSITIONS = 16
@@ -117,6 +119,18 @@ class Evaluation:
         if self._monitor is not None and summary.watched:
             logged |= judge(self._monitor, RowStatistics.join(summary.watched))
         return logged
+
+
+def evaluate(reader: Reader, loader: Loader) -> dict[str, float]:
+    """Measure a reader's pipeline on the batches of a loader, and leave its model as it was."""
+    evaluation, reader.alignment.raises_if_ambiguous = Evaluation(reader.pipeline), True
+    with reader.runtime.evaluating(), buffers_kept(reader.network.model):
+        summary = evaluation.over(LoaderOutputs(reader, loader))
+    if not summary.sums:
+        raise ValueError(
+            "The loader gave no samples to measure. A generator can be read only once."
+        )
+    return evaluation.values(summary)
 
 
 def _some_positions(rows: Rows, task: Task) -> Rows:

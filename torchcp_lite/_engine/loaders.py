@@ -8,7 +8,7 @@ import random
 import types
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -134,6 +134,15 @@ def with_batches(loader: Any, batches: list[list[Any]]) -> Any:
     else:
         vars(own)["batch_sampler"] = batches  # DataLoader forbids setting it
     return own
+
+
+def first_item(loader: Any) -> list[Any]:
+    """Load the first item of a DataLoader's data set, or take the first batch of a list."""
+    if not is_indexed(loader):
+        return list(loader[:1])
+    with suppress(LookupError), seeded_loader(with_batches(loader, [[0]]), 0) as batches:
+        return list(batches)
+    return []
 
 
 def _identity(key: Any) -> tuple[int, str]:

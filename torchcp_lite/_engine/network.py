@@ -11,7 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Bernoulli, Categorical, Distribution, OneHotCategorical
 
-from .._core.modules import eval_mode, is_lightning_module, without_logging
+from .._core.class_names import check_names
+from .._core.modules import (
+    eval_mode,
+    in_process_group,
+    is_lightning_module,
+    unwrapped,
+    without_buffer_sync,
+    without_logging,
+)
 from .._core.positions import is_feature_map
 from .._core.regions import per_row
 from .._core.tensors import is_tracing
@@ -71,18 +79,29 @@ class Network(NamedTuple):
         """Give the arguments that a batch's inputs must fit, where Python can tell."""
         try:
             if self.output_fn is None:
-                return inspect.signature(uncompiled(self.callee()).forward)
+                return inspect.signature(unwrapped(self.callee()).forward)
             full = inspect.signature(self.output_fn)
         except (TypeError, ValueError):
             return None
         first, *rest = full.parameters.values()
         return full if first.kind is first.VAR_POSITIONAL else full.replace(parameters=rest)
 
+    def own_names(self) -> list[str] | None:
+        """Give the class names in a Hugging Face config. An ``output_fn`` may have others."""
+        names = getattr(getattr(unwrapped(self.callee()), "config", None), "id2label", None)
+        numbered = isinstance(names, dict) and set(names) == set(range(len(names)))
+        return check_names(names) if numbered and names and self.output_fn is None else None
+
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Give what the model gives in eval mode, as it comes."""
-        model = self.model
-        logs = is_lightning_module(model) and not is_tracing() and "log" not in vars(model)
-        with eval_mode(model, self.modules), without_logging(model) if logs else nullcontext():
+        model, eager = self.model, not is_tracing()
+        logs = eager and is_lightning_module(model) and "log" not in vars(model)
+        parallel = eager and in_process_group()
+        with (
+            eval_mode(model, self.modules),
+            without_logging(model) if logs else nullcontext(),
+            without_buffer_sync(self.modules or model.modules()) if parallel else nullcontext(),
+        ):
             if self.output_fn is None:
                 return self.callee()(*args, **kwargs)
             return self.output_fn(model, *args, **kwargs)

@@ -20,13 +20,14 @@ from .._core.errors import (
 )
 from .._core.rows import Rows
 from .._core.state import FittedModule
-from .._core.tensors import as_tensor, on_device_of
+from .._core.tensors import as_tensor, is_tracing, on_device_of
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor, Rule
 from ..conformal.predictive import PredictiveDistribution
 from ..heads import QuantileHead
 from ..scores import RegressionScore, Residual
 from ..tasks import PADDING, Task
+from .batches import with_tensors
 from .network import ModelOutput, Network, read_output
 from .units import InverseTransform, Units
 
@@ -174,12 +175,14 @@ class Pipeline(FittedModule):
     @property
     def layer(self) -> str | None:
         """The layer that feeds the head, where that is known."""
-        assert self.head is not None
-        layer: str | None = self.fit_metadata.get("layer", self.head.layer)
+        given = None if self.head is None else self.head.layer
+        layer: str | None = self.fit_metadata.get("layer", given)
         return layer
 
     def read(self, output: Any) -> Tensor:
         """Turn what the model gave into the tensor that the parts take."""
+        if not isinstance(output, Tensor) and not is_tracing():
+            output = with_tensors(output)
         if self.rule is not None and not isinstance(output, Tensor):
             output = (self.rule.score if self.head is None else POINT)._from_model(output)
         return read_output(output)

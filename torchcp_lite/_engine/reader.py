@@ -18,7 +18,7 @@ from .network import ModelOutput, Network, function_name
 from .pipeline import CallRecord, Pipeline
 from .runtime import Lockstep, Runtime, half_dtypes
 from .tokens import DecoderInputs
-from .unpacking import BatchCandidates, Unpacker
+from .unpacking import BatchCandidates, Unpacker, is_numeric
 from .weights import buffers_kept
 
 #: Runs a network on positional and keyword arguments.
@@ -44,7 +44,9 @@ class Reader:
         """``report`` is told how the first batch was unpacked."""
         network, self.report = network.with_callee(), report
         self.pipeline, self.network, self.runtime = pipeline, network, runtime
-        self.unpack = Unpacker(network.signature(), batch_fn, pipeline.class_names)
+        #: The class names: those given, or else the model's own for as long as they fit its output.
+        self.names = pipeline.class_names or (network.own_names() if pipeline.parts() else None)
+        self.unpack = Unpacker(network.signature(), batch_fn, self.names)
         self.lockstep = Lockstep(runtime, network)
         self.alignment = Alignment(network.model, pipeline)
         self.run: Run = pipeline.run
@@ -70,7 +72,15 @@ class Reader:
             self.pipeline.task.check_targets(output := trial(batch), made[id(batch)].target)
             return output
 
-        batch = self.unpack.choose(raw, candidates, trial, check)
+        try:
+            batch = self.unpack.choose(raw, candidates, trial, check)
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
+            if self.call or not _is_one_sample(candidates[0][0]):
+                raise
+            raise TypeError(
+                "The loader gave what looks like one sample, and not a batch of tensors. Wrap a "
+                f"data set in a DataLoader, with its collate_fn if any. The model raised: {error}"
+            ) from error
         self.hooks_change_inputs |= any(t is not batch.target for t in self.runtime.made_by_hooks())
         if self.report is not None:
             report, self.report = self.report, None
@@ -100,8 +110,10 @@ class Reader:
             raise offloaded_error()
         if len(index) == 1 and len(output) != 1:  # squeeze() took the sample axis of a batch of one
             output = output[None]
+        if self.names and not pipeline.class_names and not pipeline.task.fits(self.names, output):
+            self.names = None
         with Rows(index, index, index).numbered():
-            target = pipeline.task.from_names(batch.target, pipeline.class_names, output)
+            target = pipeline.task.from_names(batch.target, self.names, output)
             target = torch.atleast_1d(as_tensor(target, "target"))
             rows = Rows.read(output, target, batch.groups, batch.weights)
         self._decoder.refuse_unaligned(batch, rows)
@@ -135,6 +147,14 @@ class Reader:
         if self._decoder.are_in(batch) and output.ndim > 2:
             record["decoder_inputs"] = True
         return record
+
+
+def _is_one_sample(batch: Batch) -> bool:
+    """Tell whether the target is a single label, or nothing has been collated into a tensor."""
+    inputs = (*batch.args, *batch.kwargs.values())
+    lists = all(isinstance(value, list) and is_numeric(value) for value in inputs)
+    single = isinstance(batch.target, int | float | str) or getattr(batch.target, "ndim", 1) == 0
+    return single or (lists and not any(named_tensors(inputs, "")))
 
 
 def _is_large(rows: Rows) -> bool:

@@ -13,10 +13,12 @@ from torch import Tensor, nn
 
 from .._core.fsdp import reshard
 from .batches import moved
+from .fingerprint import digest
 from .loaders import (
     Loader,
     Shard,
     batch_indices,
+    first_item,
     is_indexed,
     is_stream,
     planned_shard,
@@ -47,7 +49,7 @@ class Runtime:
     world_size: int = 1
     #: Whether each rank holds a part of the weights, so that all must run the model together.
     is_fsdp: bool = False
-    #: Whether an iterable data set yields only its rank's own samples. Only the user can know.
+    #: Whether each rank's loader has a data set of its own. Of a stream, only the user can know.
     sharded: bool | None = None
 
     #: Whether :meth:`transfer` runs code of the user's, which may change a batch.
@@ -128,21 +130,27 @@ class Runtime:
     def shard(self, loader: Loader, seed: int, most_batches: int | None) -> Shard:
         """Give this rank its share of a loader, so that every sample counts exactly once."""
         rank, world = self.rank, self.world_size
+        if world > 1 and self._has_own_data(loader):
+            own = None if most_batches is None else math.ceil(most_batches / world)
+            # Samples that are made at random must differ between the ranks.
+            return Shard(loader, seed + rank, offset=rank, stride=world, most_batches=own)
         if world > 1 and is_indexed(loader):
             with seeded_loader(loader, seed) as source:
                 plans = self.all_gather(lambda: batch_indices(source))
             return planned_shard(loader, seed, plans, rank, most_batches)
-        if world == 1 or not is_stream(loader) or self.sharded is False:
-            return Shard(loader, seed, turn=(rank, world), most_batches=most_batches)
-        if self.sharded is None:
+        return Shard(loader, seed, turn=(rank, world), most_batches=most_batches)
+
+    def _has_own_data(self, loader: Loader) -> bool:
+        if is_stream(loader) and self.sharded is None:
             raise ValueError(
                 "With several processes and an iterable data set, only you know which rows each "
-                "rank gets. Pass sharded=True to the callback if each yields its own share, or "
-                "sharded=False if each yields all the rows."
+                "rank gets. Pass sharded=True if each yields its own share, or sharded=False if "
+                "each yields all the rows."
             )
-        own = None if most_batches is None else math.ceil(most_batches / world)
-        # Samples that are made at random must differ between the ranks.
-        return Shard(loader, seed + rank, offset=rank, stride=world, most_batches=own)
+        if is_stream(loader) or not self.sharded:
+            return bool(self.sharded)
+        # Of one data set that all ranks hold, no sample may count twice.
+        return len(set(self.all_gather(lambda: digest([("", first_item(loader))])))) > 1
 
 
 class Lockstep:

@@ -17,13 +17,14 @@ class UndersamplingCorrection(Calibrator):
     Dal Pozzolo, Caelen, Johnson and Bontempi (2015). It needs no ``fit``.
 
     Args:
-        keep_rate: β, the share of negatives that training kept (all positives being kept), or
-            the share kept of each class. For multi-label outputs, β for all or for each label.
+        keep_rate: The share of each class that training kept, such as ``[1.0, 0.2]`` if class 1
+            was cut to a fifth. One number β means ``[β, 1.0]``: it is class 0 that was cut. For
+            multi-label outputs it is the share of negatives, for all labels or for each.
         multilabel: Each logit is a label of its own.
         ignore_index: A target value to leave out, should ``fit`` be called.
 
     Example:
-        >>> UndersamplingCorrection(0.1)([0.0]).sigmoid().round(decimals=4).tolist()
+        >>> UndersamplingCorrection([0.1, 1.0])([0.0]).sigmoid().round(decimals=4).tolist()
         [0.0909]
     """
 
@@ -41,7 +42,7 @@ class UndersamplingCorrection(Calibrator):
         if not rates or not all(0 < rate <= 1 for rate in rates):
             raise ValueError(
                 f"keep_rate must be a share above 0 and at most 1, got {keep_rate!r}. If training "
-                "kept one negative in ten, pass 0.1."
+                "kept a tenth of class 0 and all of class 1, pass [0.1, 1.0]."
             )
         self.keep_rate = rates[0] if single else rates
 

@@ -11,7 +11,6 @@ from .._checks.loaders import check_loaders, check_row_count
 from .._checks.model import plain_attributes
 from .._core import released
 from .._core.errors import StaleCalibrationError, inform
-from .._core.modules import device_of
 from .._core.state import FittedModule
 from .._engine.batches import Batch, BatchFn
 from .._engine.calibration import Calibration
@@ -309,9 +308,7 @@ class PipelineCallback(DataCallback):
             # Updates of a rule that adapts must reach the callback, and its checkpoints.
             own = calibration.copy(pipeline.rule if pipeline.adapts else None, model=model)
             kind = CalibratedModel if pipeline.rule is None else ConformalModel
-            wrapper = self._wrapper = kind.__new__(kind)
-            Wrapper.__init__(wrapper, model, own, self.output_fn, self._check_weights)
-            own.pipeline.to(device_of(model))
+            wrapper = self._wrapper = kind._around(model, own, self.output_fn, self._check_weights)
         return wrapper
 
     def _follow_weights(self, trainer: Trainer) -> bool:

@@ -1,6 +1,6 @@
 """Does my model need calibrating?"""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -8,14 +8,16 @@ import numpy as np
 from torch import Tensor
 
 from .._core.checks import check_integer, check_not_empty, check_rate
+from .._core.class_names import check_names
 from .._core.isotonic import pool, tally
 from .._core.labelled import Labelled
 from .._core.logits import check_not_probabilities
-from .._core.tensors import ArrayLike
+from .._core.tensors import ArrayLike, as_tensor
 from ..metrics import brier_score, log_loss
 from ..metrics.curve import Curve, draw_curves
 from ..metrics.drawing import new_axes
 from ..metrics.forecasts import Forecasts, bin_sums, equal_width_edges
+from ..tasks import classification
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -92,6 +94,7 @@ def calibration_report(
     from_logits: bool = False,
     multilabel: bool = False,
     ignore_index: int | None = None,
+    class_names: Sequence[str] | None = None,
     seed: int = 0,
     **named: tuple[ArrayLike, ArrayLike],
 ) -> CalibrationReport:
@@ -111,6 +114,7 @@ def calibration_report(
         from_logits: The predictions are logits, or the decision values of an SVM.
         multilabel: Each prediction is a label of its own; they are pooled.
         ignore_index: A target value to leave out.
+        class_names: In the order of the columns. Labels may then be these names.
         seed: For the simulation.
         named: More splits, such as ``validation=(probabilities, labels)``.
 
@@ -132,7 +136,11 @@ def calibration_report(
             f"false_alarm_rate must be at least {1 / (_SIMULATIONS + 1)}, got {level}."
         )
     forecasts = Forecasts(from_logits, multilabel, ignore_index)
-    found = {name: _examine(forecasts, *pair, n_bins, level, seed) for name, pair in given.items()}
+    task, names, found = classification(multilabel), check_names(class_names), {}
+    for name, (prediction, target) in given.items():
+        task.check_names(names, output := as_tensor(prediction, "prediction"))
+        labels = task.from_names(target, names, output)
+        found[name] = _examine(forecasts, prediction, labels, n_bins, level, seed)
     return CalibrationReport(
         {name: split for name, (split, _) in found.items()},
         {name: curve for name, (_, curve) in found.items()},

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
@@ -17,6 +18,7 @@ from .._core.checks import (
     check_rate,
     refuse_non_finite,
 )
+from .._core.class_names import from_names, holds_text, text_rows
 from .._core.errors import NotFittedError
 from .._core.modules import eval_mode
 from .._core.tensors import ArrayLike, as_tensor
@@ -24,6 +26,7 @@ from .._core.ties import relative_error, typical_size
 from ..conformal.quantiles import plain_rank
 from ..scores import RegressionScore, Residual, Score, SetScore
 from ..scores.bands import Band
+from .learners import SklearnLearner
 from .ridge import Ridge
 from .tables import Table, as_table, column_names, row_count
 
@@ -41,6 +44,8 @@ class Refitter(ABC):
 
     #: Tells one fit from another.
     _fit_id: str | None = None
+    #: After a fit on classes, the label of each column of the outputs, as in scikit-learn.
+    classes_: np.ndarray[Any, Any] | None = None
 
     def __init__(self, learner: Learner, max_refits: int, progress: bool) -> None:
         if (
@@ -61,8 +66,17 @@ class Refitter(ABC):
     def _fit(self, x: Table, y: Table, target: Tensor) -> None:
         """Learn, and change ``self`` only once nothing can fail. ``target`` is ``y``'s tensor."""
 
+    @property
+    @abstractmethod
+    def _one_class(self) -> bool:
+        """Whether each sample's target is one class."""
+
     def fit(self: _Self, x: ArrayLike, y: ArrayLike) -> _Self:
-        """Learn from all the rows. The learner gets them in the type in which they came."""
+        """Learn from all the samples. The learner gets them in the type in which they came.
+
+        With a ``SklearnLearner``, labels may be strings; ``classes_`` then has their order.
+        """
+        names, y = self._numbered(y) if holds_text(y) else (None, y)
         target = as_tensor(y, "y").detach()
         x, y = as_table(x, "x"), as_table(y, "y")
         if row_count(x) != len(target):
@@ -71,9 +85,30 @@ class Refitter(ABC):
             )
         check_not_empty(len(target))
         refuse_non_finite(target, "y")
-        self._fit(x, y, target)
+        count = count_classes(target) if self._one_class else None
+        before, self.classes_ = (
+            self.classes_,
+            np.arange(count) if count and names is None else names,
+        )
+        try:
+            self._fit(x, y, target)
+        except BaseException:
+            self.classes_ = before
+            raise
         self._fitted, self._columns, self._fit_id = True, column_names(x), uuid.uuid4().hex
         return self
+
+    def _numbered(self, labels: ArrayLike) -> tuple[np.ndarray[Any, Any], Tensor]:
+        """Give the distinct strings among ``labels`` in order, and each label's place there."""
+        rows = text_rows(labels)
+        if not (isinstance(self.learner, SklearnLearner) and self._one_class):
+            raise TypeError(
+                f"y holds text such as {rows[0]!r}, which needs a SklearnLearner and a score for "
+                "one class, such as score=LAC(). For any other learner, pass class indices."
+            )
+        flat = [row[0] if isinstance(row, list) and len(row) == 1 else row for row in rows]
+        names = sorted({label for label in flat if isinstance(label, str)})
+        return np.array(names), from_names(flat, names, multilabel=False)
 
     def _new_rows(self, x: ArrayLike) -> Table:
         if not self._fitted:
@@ -98,7 +133,12 @@ class Refitter(ABC):
         return tqdm(items, desc=name, unit=unit, delay=1, leave=False, disable=not self.progress)
 
     def _train(self, x: Table, y: Table, classes: int | None = None) -> "Outputs":
-        predictor = self.learner(x, y)
+        if self.classes_ is not None and self.classes_.dtype.kind == "U":
+            # The estimator sees the strings, since a class_weight may name them.
+            labels = self.classes_[np.asarray(y)]
+            predictor = cast("SklearnLearner", self.learner)(x, labels, self.classes_)
+        else:
+            predictor = self.learner(x, y)
         if not callable(predictor):
             raise TypeError(
                 f"The learner returned a {type(predictor).__name__}; expected a function from x to "

@@ -48,8 +48,12 @@ class CrossCalibrated(Refitter):
         self.calibrator, self.seed = calibrator, check_integer(seed, "seed")
         self.folds = list(folds) if isinstance(folds, Iterator) else folds
 
+    @property
+    def _one_class(self) -> bool:
+        return not self.calibrator.multilabel
+
     def _fit(self, x: Table, y: Table, target: Tensor) -> None:
-        classes = None if self.calibrator.multilabel else count_classes(target)
+        classes = count_classes(target) if self._one_class else None
         folds = held_out_rows(self.folds, x, target, self.seed, stratify=classes is not None)
         self._allow(len(folds), "fewer folds, and a calibrator fitted on one held-out split")
         if classes is not None and self.calibrator.learns:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from .._core.checks import check_integer
+from .._core.class_names import holds_text
 from .._core.logits import to_logits
 from .._core.modules import device_of, eval_mode
 from .._core.randomness import isolated_generators
@@ -19,8 +20,8 @@ from .._core.tensors import as_tensor
 class SklearnLearner:
     """Fits a clone of ``estimator``. A classifier's predictor gives logits.
 
-    They come from ``decision_function`` if it has no ``predict_proba``. Labels must be 0 to K − 1;
-    a class that a fold lacks gets probability zero.
+    They come from ``decision_function`` if it has no ``predict_proba``. Labels are 0 to K − 1, or
+    strings; a class that a fold lacks gets probability zero.
 
     Example:
         >>> from sklearn.linear_model import LinearRegression
@@ -35,26 +36,29 @@ class SklearnLearner:
             )
         self.estimator = estimator
 
-    def __call__(self, x: Any, y: Any) -> Callable[[Any], Tensor]:
-        """The fitted predictor."""
+    def __call__(self, x: Any, y: Any, names: Any = None) -> Callable[[Any], Tensor]:
+        """Fit, and give the predictor. Strings get a column for each of the sorted ``names``."""
         from sklearn.base import clone
 
         fitted = clone(self.estimator).fit(_for_sklearn(x), _for_sklearn(y))
-        return functools.partial(_sklearn_outputs, fitted)
+        return functools.partial(_sklearn_outputs, fitted, names=names)
 
 
 def _for_sklearn(table: Any) -> Any:
     return table.detach().cpu().numpy() if isinstance(table, Tensor) else table
 
 
-def _sklearn_outputs(fitted: Any, x: Any) -> Tensor:
+def _sklearn_outputs(fitted: Any, x: Any, names: Any = None) -> Tensor:
     x = _for_sklearn(x)
     if not hasattr(fitted, "classes_"):
         return as_tensor(fitted.predict(x), "The estimator's output")
     if isinstance(fitted.classes_, list):  # multi-label, with a table of two classes for each label
         tables = zip(fitted.predict_proba(x), fitted.classes_, strict=True)
         return to_logits(np.stack([p @ (k == 1) for p, k in tables], axis=1), multilabel=True)
-    columns = as_tensor(fitted.classes_, "y")
+    labels = fitted.classes_
+    if holds_text(labels):
+        labels = np.searchsorted(labels if names is None else names, labels)
+    columns = as_tensor(labels, "y")
     if columns.long().min() < 0:
         raise ValueError(
             f"y has the labels {columns.tolist()}; expected 0 to K − 1. For −1 and +1, pass y > 0."

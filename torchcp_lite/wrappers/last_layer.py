@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from .._core import released
 from .._core.checks import check_instance
 from .._core.errors import NotFittedError, StaleCalibrationError
-from .._core.modules import device_of
 from .._core.regions import per_row
 from .._engine.batches import BatchFn, from_arrays
 from .._engine.calibration import Calibration
@@ -16,7 +15,7 @@ from .._engine.fitting import FitOptions
 from .._engine.loaders import Loader
 from .._engine.network import ModelOutput, Network, OutputFn, read_output
 from .._engine.pipeline import Pipeline
-from .._engine.runtime import Runtime
+from .._engine.process_group import plain_loader, require_one_model, runtime_for
 from .._engine.sources import Source
 from ..resampling import JackknifePlus, Resampler, Ridge
 
@@ -87,16 +86,16 @@ class LastLayerModel:
         batch_fn: BatchFn | None = None,
         progress: bool = True,
         check_data: bool = True,
+        sharded: bool | None = None,
     ) -> "LastLayerModel":
         """Fit ``method`` to the features and targets of all the samples of ``loader``.
 
         The other arguments are as for :meth:`ConformalModel.fit`.
         """
         calibration = _LastLayerCalibration(self.method, self.layer)
-        network, runtime = (
-            Network(self.model, self.output_fn),
-            Runtime(device_of(self.model), progress),
-        )
+        runtime = runtime_for(self.model, loader, progress=progress, sharded=sharded)
+        require_one_model(runtime, self.model)
+        network, loader = Network(self.model, self.output_fn), plain_loader(loader)
         calibration.fit(
             network, runtime, loader, batch_fn=batch_fn, options=FitOptions(), check_data=check_data
         )

@@ -10,7 +10,7 @@ from .._checks.parts import check_calibrator, check_rule
 from .._core.rows import Rows
 from .._core.tensors import ArrayLike
 from .._engine.calibration import Calibration
-from .._engine.network import OutputFn
+from .._engine.network import ModelOutput, OutputFn
 from .._engine.pipeline import Pipeline
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor, Rule
@@ -64,13 +64,15 @@ class CalibratedModel(Wrapper):
     @exportable
     def forward(self, *inputs: Any, **model_kwargs: Any) -> Tensor:
         """Calibrated logits, in the shape of the model's."""
-        return self._predict(inputs, model_kwargs, {})
+        return cast("Tensor", self._predict(inputs, model_kwargs, {}))
 
-    def _predict(
-        self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any], options: dict[str, Any]
-    ) -> Tensor:
+    def postprocess(self, output: Any) -> Tensor:
+        """Give the calibrated logits for what the model gave elsewhere, such as in onnxruntime."""
+        return cast("Tensor", self._postprocess(output, {}))
+
+    def _result(self, ran: ModelOutput, options: dict[str, Any]) -> Tensor:
         pipeline = self.pipeline
-        output = pipeline.task.from_model_layout(self._run(inputs, model_kwargs).output)
+        output = pipeline.task.from_model_layout(ran.output)
         return pipeline.task.to_model_layout(pipeline.refined(output, None))
 
 
@@ -159,7 +161,24 @@ class ConformalModel(Wrapper):
         """
         options = {"groups": groups, "weights": weights, "alpha": alpha, "u": u}
         self._hand_to_model(options, len(inputs), model_kwargs)
-        return self._predict(inputs, model_kwargs, options)
+        return cast("dict[str, Tensor]", self._predict(inputs, model_kwargs, options))
+
+    def postprocess(
+        self,
+        output: Any,
+        *,
+        groups: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        alpha: float | None = None,
+        u: ArrayLike | None = None,
+    ) -> dict[str, Tensor]:
+        """Give what a call gives, for what the model gave elsewhere, such as in onnxruntime.
+
+        ``output`` is what the model or the ``output_fn`` returns, as tensors or NumPy arrays. The
+        keywords are those of a call.
+        """
+        options = {"groups": groups, "weights": weights, "alpha": alpha, "u": u}
+        return cast("dict[str, Tensor]", self._postprocess(output, options))
 
     def _hand_to_model(self, options: dict[str, Any], given: int, kwargs: dict[str, Any]) -> None:
         for name, (place, shared) in self.pipeline.call.get("model_arguments", {}).items():
@@ -188,12 +207,8 @@ class ConformalModel(Wrapper):
             ran = self._run(inputs, model_kwargs)
             return self.pipeline.distribution(ran.output, ran.features, **options)
 
-    def _predict(
-        self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any], options: dict[str, Any]
-    ) -> dict[str, Tensor]:
-        if self._calibration.watch is None:
-            self.rule._require_fit()
-        ran, pipeline = self._run(inputs, model_kwargs), self.pipeline
+    def _result(self, ran: ModelOutput, options: dict[str, Any]) -> dict[str, Tensor]:
+        pipeline = self.pipeline
         if pipeline.class_axis == 1:
             return pipeline.forward(ran.output, ran.features, **options)
         answer = pipeline.forward(pipeline.task.from_model_layout(ran.output), None, **options)

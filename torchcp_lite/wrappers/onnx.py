@@ -1,19 +1,29 @@
-"""An ONNX file that a runtime can serve on its own: named outputs, any batch size, metadata."""
+"""An ONNX file that a runtime can serve on its own: named outputs, dynamic sizes, metadata."""
 
 import functools
+import importlib.util
 import json
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from contextlib import suppress
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from .._core.errors import inform
 from .._core.modules import eval_mode
 from .._engine.batches import map_movable, named_tensors
 from .._engine.files import Path, write_file
+
+#: An axis of the inputs, by its place and its size in the example. Inputs that share both, such as
+#: tokens and their mask, change together.
+_Axis = tuple[int, int]
+#: Inputs of another size, and the wrapper's first output for them.
+_Trial = tuple[tuple[Tensor, ...], Tensor]
+_TOLERANCE = 5e-3  # of the largest output; TF32 and float16 stay within it
 
 
 class _TensorsOnly(nn.Module):
@@ -53,6 +63,43 @@ def _input_names(names: list[str], args: Any, kwargs: Any, taken: set[str]) -> l
     return found
 
 
+def _other_sizes(
+    module: _TensorsOnly, tensors: tuple[Tensor, ...], batch: int, known: set[_Axis]
+) -> dict[_Axis, list[_Trial]]:
+    """Find the axes along which the model takes other sizes, and what it then gives."""
+    few = [t[:2] if t.shape[:1] == (batch,) else t for t in tensors]
+    batched = [t for t in tensors if t.shape[:1] == (batch,)]
+    axes = {(i, n) for t in batched for i, n in enumerate(t.shape) if i and n > 1} - known
+    trials: dict[_Axis, list[_Trial]] = {}
+    for place, size in sorted(axes):
+        # On a GPU, a position past the end of an embedding table would end the process.
+        for other in {size - 1, size // 2} | ({2 * size} if batched[0].is_cpu else set()):
+            inputs = tuple(
+                t.index_select(place, torch.arange(other, device=t.device) % size)
+                if whole.shape[:1] == (batch,) and t.shape[place : place + 1] == (size,)
+                else t
+                for t, whole in zip(few, tensors, strict=True)
+            )
+            with suppress(Exception):  # the model's own way to refuse that size
+                output = module(tuple(map(torch.clone, inputs)))[0]
+                trials.setdefault((place, size), []).append((inputs, output))
+    if trials and importlib.util.find_spec("onnxruntime") is None:
+        inform("Without onnxruntime no other size can be checked, so only the batch is dynamic.")
+        return {}
+    return trials
+
+
+def _agrees(program: Any, inputs: tuple[Tensor, ...], output: Tensor) -> bool:
+    """Run the graph at another size. It may hold what was true only of the example's, unchecked."""
+    with suppress(Exception):
+        found = program(*(t.cpu() for t in inputs))[0].double()
+        expected = output.cpu().double()
+        spread = float(expected.nan_to_num(0, 0, 0).abs().max())
+        close = torch.isclose(found, expected, rtol=0, atol=_TOLERANCE * spread, equal_nan=True)
+        return found.shape == expected.shape and bool(close.all())
+    return False
+
+
 def write_onnx(
     wrapper: nn.Module,
     path: Path,
@@ -61,7 +108,7 @@ def write_onnx(
     metadata: dict[str, Any],
     any_length: bool,
 ) -> None:
-    """``positional`` has the names of the model's arguments."""
+    """Export one ``call`` of a wrapper. ``positional`` has the names of the model's arguments."""
     call = map_movable(call, lambda value: value)  # NumPy arrays become tensors
     rows = next((len(t) for _, t in named_tensors(call, "") if t.ndim), 0)
     if not rows:
@@ -72,24 +119,43 @@ def write_onnx(
         call = _map_tensors(call, lambda t: torch.cat([t, t]) if t.shape[:1] == (1,) else t)
     call = _map_tensors(call, torch.clone)  # and one tensor that is passed twice for one input
     tensors = tuple(tensor for _, tensor in named_tensors(call, ""))
-    module = _TensorsOnly(wrapper, call)
+    module, batch = _TensorsOnly(wrapper, call), max(rows, 2)
 
-    def dynamic_axes(tensor: Tensor) -> dict[int, Any] | None:
-        length = {1: torch.export.Dim.AUTO} if any_length and tensor.ndim > 1 else {}
-        return {0: "batch", **length} if tensor.shape[:1] == (max(rows, 2),) else None
-
-    with eval_mode(module), torch.no_grad():
-        outputs = list(_named(wrapper(*call[0], **call[1])))  # it also checks the weights
-        program = torch.onnx.export(
+    def export(axes: Container[_Axis]) -> Any:
+        shapes = [
+            {0: "batch"}
+            | {i: torch.export.Dim.AUTO for i, n in enumerate(t.shape) if (i, n) in axes}
+            if t.shape[:1] == (batch,)
+            else None
+            for t in tensors
+        ]
+        return torch.onnx.export(
             module,
             (tensors,),
             input_names=_input_names(positional, call[0], call[1], set(outputs)),
             output_names=outputs,
-            dynamic_shapes=(tuple(map(dynamic_axes, tensors)),),
+            dynamic_shapes=(tuple(shapes),),
             dynamo=True,
             verbose=False,
         )
-    assert program is not None
+
+    with eval_mode(module), torch.no_grad():
+        outputs = list(_named(wrapper(*call[0], **call[1])))  # it also checks the weights
+        lengths = {(1, t.shape[1]) for t in tensors if any_length and t.ndim > 1}
+        trials = _other_sizes(module, tensors, batch, lengths)
+        try:
+            program = export({*lengths, *trials})
+            right = {axis for axis, own in trials.items() if all(_agrees(program, *t) for t in own)}
+        except torch.onnx.OnnxExporterError:
+            if not trials:
+                raise
+            right = set()
+        if wrong := sorted(trials.keys() - right):
+            inform(
+                f"The input's axes {[place for place, _ in wrong]} keep the example's size: at "
+                "another the graph would not follow the model, as with adaptive pooling."
+            )
+            program = export(lengths | right)
     known = {key: json.dumps(value) for key, value in metadata.items() if value is not None}
     program.model.metadata_props.update(known)
     name = os.path.basename(path)

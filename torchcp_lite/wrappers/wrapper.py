@@ -4,11 +4,13 @@ import os
 import time
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
 
+from .._checks.loaders import check_loader
 from .._checks.model import refuse_rounding
 from .._core.checks import check_instance, check_rate
 from .._core.class_names import to_names
@@ -18,13 +20,16 @@ from .._core.modules import device_of, tell_lightning_modules
 from .._core.state import FittedModule
 from .._core.tensors import ArrayLike, as_tensor, is_tracing
 from .._core.torch_private import constant_when_compiled
-from .._engine.batches import Batch, BatchFn, from_arrays
-from .._engine.calibration import Calibration
+from .._engine.batches import Batch, BatchFn, copied, from_arrays, requires_grad
+from .._engine.calibration import CONVERT_HINT, Calibration
 from .._engine.checkpoints import inner_weights, read_checkpoint, restore_model
+from .._engine.conversion import ATOL, convert
 from .._engine.fingerprint import weights_of
 from .._engine.fitting import FitOptions
 from .._engine.loaders import Loader
 from .._engine.network import ModelOutput, Network, OutputFn, function_name
+from .._engine.process_group import plain_loader, require_one_model, runtime_for
+from .._engine.reader import Reader
 from .._engine.records import (
     Record,
     has_rule,
@@ -33,7 +38,7 @@ from .._engine.records import (
     rebuild_parts,
     write_record,
 )
-from .._engine.runtime import HALF, Runtime
+from .._engine.runtime import HALF, Call
 from .._engine.tokens import require_decoder_inputs
 from .._engine.unpacking import Inputs
 from ..calibration import Calibrator
@@ -113,16 +118,20 @@ class Wrapper(FittedModule):
         """Those that were given, or that came with a loaded calibration."""
         return self.pipeline.class_names
 
-    def to_names(self, sets: ArrayLike) -> list[Any]:
-        """The names in each set: a list for each row of ``(N, K)``, or token of ``(N, L, K)``."""
+    def to_names(self, sets: ArrayLike, probs: ArrayLike | None = None) -> list[Any]:
+        """List the names in each set: of a sample in ``(N, K)``, or of a token in ``(N, L, K)``.
+
+        They come in the order of the classes or, given the result's ``probs``, likeliest first.
+        """
         if self.class_names is None:
             raise ValueError(
                 "There are no class names. Pass class_names= to the wrapper or callback."
             )
         members = as_tensor(sets["sets"] if isinstance(sets, Mapping) else sets, "sets")
         if self.pipeline.class_axis == -1 and members.ndim > 2:
-            return [self.to_names(row) for row in members]
-        return to_names(members, self.class_names)
+            each = [None] * len(members) if probs is None else probs
+            return [self.to_names(*pair) for pair in zip(members, each, strict=True)]
+        return to_names(members, self.class_names, probs)
 
     def fit(
         self: _Self,
@@ -134,6 +143,7 @@ class Wrapper(FittedModule):
         max_values: int = MAX_VALUES,
         progress: bool = True,
         check_data: bool = True,
+        sharded: bool | None = None,
     ) -> _Self:
         """Calibrate on samples that the model was not trained on. The model is left as it was.
 
@@ -148,17 +158,22 @@ class Wrapper(FittedModule):
                 uniform sample of the rows, and a second pass scores the others.
             progress: Show a progress bar, and say what was taken as input and as target.
             check_data: False skips the checks for repeated and for randomly augmented samples.
+            sharded: Whether each process of a group reads its own share of the samples. If so, all
+                must call this, and they end with the same calibration. By default that holds for a
+                loader with a distributed sampler, and for one that Accelerate has prepared.
         """
+        runtime = runtime_for(self.model, loader, progress=progress, sharded=sharded)
+        require_one_model(runtime, self.model)
 
         def report(batch: Batch) -> None:
-            if progress or batch.unused_fields:
+            if (progress or batch.unused_fields) and runtime.rank == 0:
                 inform(f"{type(self).__name__} reads {batch.in_words()}.")
 
         self._calibration.fit(
             self._network(),
-            Runtime(device_of(self.model), progress),
-            loader,
-            head_loader,
+            runtime,
+            plain_loader(loader),
+            plain_loader(head_loader),
             batch_fn=batch_fn,
             options=FitOptions(learn_share, max_values),
             report=report,
@@ -166,6 +181,78 @@ class Wrapper(FittedModule):
             check_data=check_data,
         )
         return self
+
+    def evaluate(
+        self,
+        loader: Loader,
+        *,
+        batch_fn: BatchFn | None = None,
+        progress: bool = True,
+        sharded: bool | None = None,
+    ) -> dict[str, float]:
+        """Measure coverage, set size, calibration error and the like on a test set.
+
+        The keys are those that a callback logs after its own name, such as ``"coverage"``. Padding
+        is left out, and a causal language model's labels are shifted. The arguments are as for
+        :meth:`fit`; pass samples that neither training nor the calibration has seen.
+        """
+        from .._engine.evaluation import evaluate  # it loads torchmetrics
+
+        runtime = runtime_for(self.model, loader, progress=progress, sharded=sharded)
+        runtime.on_each_rank(self._require_fit_parts)
+        runtime.on_each_rank(lambda: check_loader(loader, "loader"))
+        runtime.on_each_rank(lambda: self._current().check(self.model, look=self.check_weights))
+        reader = Reader(self.pipeline, self._network(), runtime, batch_fn)
+        return evaluate(reader, plain_loader(loader))
+
+    def convert(
+        self: _Self,
+        function: Callable[[Any], nn.Module | None],
+        /,
+        *example_inputs: Any,
+        atol: float = ATOL,
+        **example_keywords: Any,
+    ) -> _Self:
+        """Carry the calibration over to a model that computes the same, and give its wrapper.
+
+        Use it to merge a LoRA adapter, fuse convolutions or compile. A model that gives other
+        outputs, as a quantised one does, is refused: calibrate that one itself.
+
+        Args:
+            function: Takes the model, and returns the new one or changes it in place.
+            example_inputs: A batch of real inputs, as for a call, on which the two are compared.
+            atol: How far an output may move, beyond float32's rounding.
+            example_keywords: The model's keyword arguments for that batch.
+        """
+        if not (example_inputs or example_keywords):
+            raise TypeError("convert got no inputs; pass a batch of them after the function.")
+        self._require_fit_parts()
+        with torch.no_grad():
+            call = self._model_call(example_inputs, example_keywords)
+            self._run(*copied(call))  # it checks the model and the call
+        model, calibration = convert(self._calibration, self._network(), function, call, atol)
+        wrapper = self._around(model, calibration, self.output_fn, self.check_weights)
+        wrapper.training = self.training
+        return wrapper
+
+    @classmethod
+    def _around(
+        cls: type[_Self],
+        model: nn.Module,
+        calibration: Calibration,
+        output_fn: OutputFn | None,
+        check_weights: bool,
+    ) -> _Self:
+        """Make a wrapper of a model and a calibration that exists already."""
+        wrapper = cls.__new__(cls)
+        Wrapper.__init__(wrapper, model, calibration, output_fn, check_weights)
+        calibration.pipeline.to(device_of(model))
+        return wrapper
+
+    def _require_fit_parts(self) -> None:
+        unfitted = any(part.learns and not part.fitted for part in self.pipeline.parts())
+        if self._current().watch is None and unfitted:
+            raise NotFittedError(f"This {type(self).__name__} is not fitted. Call fit first.")
 
     @property
     def stale(self) -> bool:
@@ -191,7 +278,42 @@ class Wrapper(FittedModule):
         self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any], options: dict[str, Any]
     ) -> Any:
         """Give what a call gives, with the model's arguments and the rule's ``options`` apart."""
+        if torch.is_grad_enabled() and not _needs_graph((inputs, model_kwargs)):
+            with torch.no_grad():
+                return self._predict(inputs, model_kwargs, options)
+        if self._calibration.watch is None and self.pipeline.rule is not None:
+            self.pipeline.rule._require_fit()
+        return self._result(self._run(inputs, model_kwargs), options)
+
+    def _result(self, ran: ModelOutput, options: dict[str, Any]) -> Any:
+        """Turn the model's output into what a call gives."""
         raise NotImplementedError
+
+    def _postprocess(self, output: Any, options: dict[str, Any]) -> Any:
+        pipeline = self.pipeline
+        if pipeline.head is not None:
+            raise TypeError(
+                "A head reads the model's features, which its output does not hold. Call the "
+                "wrapper itself, or export it whole with to_onnx."
+            )
+        self._require_fit_parts()
+        self._calibration.check(self.model, look=self.check_weights)
+        is_plain = isinstance(output, list) and output and isinstance(output[0], list | float | int)
+        output = pipeline.read(as_tensor(output, "output") if is_plain else output).detach()
+        if pipeline.task.regression:
+            refuse_rounding(pipeline.call, output, [])
+        return self._result(ModelOutput(output), options)
+
+    def _model_call(self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any]) -> Call:
+        """Read a call as a batch is read: NumPy arrays as tensors, a tokenizer's output by name."""
+        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+            takes, named = Inputs(self._network().signature()), {**inputs[0], **model_kwargs}
+            if set(takes.names) & set(inputs[0]) and takes.accept((), named):
+                try:  # a model may take the mapping whole, although it has a key of that name
+                    self._network().call(*copied((inputs, model_kwargs)))
+                except Exception:
+                    inputs, model_kwargs = (), named
+        return from_arrays(inputs, model_kwargs, self.model)
 
     def _run(self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any]) -> ModelOutput:
         """Check the calibration, and run the model as it was run during the fit."""
@@ -200,6 +322,8 @@ class Wrapper(FittedModule):
             _look_before_compiling(id(self), torch.compiler.is_exporting())
             assert not calibration.watch.loaded_since  # the graph is compiled again once it is true
         calibration.check(model, look=self.check_weights)
+        if not is_tracing():
+            inputs, model_kwargs = self._model_call(inputs, model_kwargs)
         if "decoder_inputs" in pipeline.call:
             places = self._input_names()[: len(inputs)] if inputs else []
             require_decoder_inputs(
@@ -207,7 +331,6 @@ class Wrapper(FittedModule):
             )
         if is_tracing():
             return pipeline.run(self._network(), inputs, model_kwargs)
-        inputs, model_kwargs = from_arrays(inputs, model_kwargs, model)
         if calibration.watch is None:
             return pipeline.run(self._network().with_callee(), inputs, model_kwargs)
         detector = calibration.watch.detector(model, checked=self.check_weights)
@@ -253,10 +376,12 @@ class Wrapper(FittedModule):
         if difference := self._difference():
             raise StaleCalibrationError(
                 f"The model's {difference} are not those that this calibration was made with. "
-                f"{remedy} If the weights have changed, calibrate again."
+                f"{remedy} If the weights have changed, calibrate again. {CONVERT_HINT}"
             )
         self.pipeline.to(device_of(self.model))
-        return self.eval()
+        with suppress(NotImplementedError):  # a module from torch.export has no modes
+            self.eval()
+        return self
 
     @classmethod
     def from_checkpoint(
@@ -312,10 +437,9 @@ class Wrapper(FittedModule):
             path: A file such as "calibration.pt", or a folder, which gets a file of that name and
                 is made if need be. Either may be a URL.
         """
-        calibration, parts = self._current(), self.pipeline.parts()
-        if calibration.watch is None and any(part.learns and not part.fitted for part in parts):
-            raise NotFittedError(f"This {type(self).__name__} is not fitted. Call fit first.")
-        write_record(path, calibration.to_file_record(self.model, check_weights=self.check_weights))
+        self._require_fit_parts()
+        record = self._calibration.to_file_record(self.model, check_weights=self.check_weights)
+        write_record(path, record)
 
     @classmethod
     def load_calibration(
@@ -354,8 +478,8 @@ class Wrapper(FittedModule):
     ) -> None:
         """Export to ONNX, with a dynamic batch, and ``class_names`` and ``alpha`` as JSON metadata.
 
-        The outputs are named as the answer's keys, and the inputs as the model's arguments. With
-        ``class_axis=-1`` the length is dynamic too. It needs the ``onnx`` extra.
+        The outputs are named as the result's keys, and the inputs as the model's arguments. Length,
+        height and width are dynamic too, where the model allows. It needs the ``onnx`` extra.
 
         Args:
             path: A file or a URL.
@@ -363,7 +487,8 @@ class Wrapper(FittedModule):
             keywords: Likewise. Tensors, such as ``u`` and ``groups``, become inputs; other values,
                 such as ``alpha``, are fixed.
         """
-        rule, alpha = self.pipeline.rule, None
+        example_inputs, named = self._model_call(example_inputs, {})
+        rule, alpha, keywords = self.pipeline.rule, None, named | keywords
         if rule is not None:
             alpha = rule.alpha
             own = "alpha" not in self.pipeline.call.get("model_arguments", {})
@@ -408,6 +533,11 @@ class Wrapper(FittedModule):
         if not unpickled:
             self.pipeline.to(device_of(self.model))
             self._difference()  # hashes now, and not at the first prediction
+
+
+def _needs_graph(call: Any) -> bool:
+    """Tell whether an input requires grad. An exporter's graph is left as the caller has set it."""
+    return torch.compiler.is_exporting() or requires_grad(call)
 
 
 def _dtypes(model: nn.Module) -> set[torch.dtype]:

@@ -1,0 +1,54 @@
+"""A wrapper under torchrun, FSDP2, Fabric, Accelerate and Hugging Face's Trainer."""
+
+import math
+
+import pytest
+import torch
+from torch.utils.data import DataLoader, WeightedRandomSampler
+
+import torchcp_lite as cp
+
+from .loops_run import DATA, Net, language_model, outcome, regression_data, wrap, wrap_tokens
+from .test_ddp import run_script
+from .token_models import batches
+
+
+def test_two_processes_end_with_the_calibration_of_one(tmp_path):
+    ranks, whole = run_script("loops_run", "torchrun", tmp_path), DataLoader(DATA, 8)
+    assert len(ranks) == 2
+    expected, (x, y) = outcome(wrap(Net()), whole), DATA.tensors
+    scores = 1 - Net().eval()(x).softmax(dim=1)[range(101), y]
+    assert expected["threshold"] == pytest.approx(scores.sort()[0][math.ceil(102 * 0.8) - 1].item())
+
+    def trained(name):
+        model = Net()
+        model.load_state_dict(ranks[0][name])
+        return model
+
+    learning = cp.ConformalModel(
+        trained("trained twice"), cp.SplitConformal(cp.APS()), calibrator=cp.PlattScaling()
+    )
+    model, texts = language_model()
+    last = cp.LastLayerModel(Net()).fit(DataLoader(regression_data(), 8), progress=False)
+    for results in ranks:
+        assert len(results["found"]) == 16
+        for name, found in results["found"].items():
+            assert found == pytest.approx(expected, rel=1e-5), name
+        assert results["learnt"] == pytest.approx(outcome(learning, whole), rel=1e-4)
+        assert results["hf"] == pytest.approx(outcome(wrap_tokens(model), batches(texts)), rel=1e-4)
+        torch.testing.assert_close(results["last layer"], last(x[:3])["intervals"])
+        assert "different weights" in results["other weights"]
+        assert "tensor parallelism" in results["tensor parallel"]
+    for name in ("alone", "alone, stream"):
+        assert ranks[0][name] == pytest.approx(outcome(wrap(trained("trained")), whole), rel=1e-5)
+
+
+def test_the_checks_see_through_a_prepared_loader():
+    from accelerate.data_loader import prepare_data_loader
+    from lightning.fabric import Fabric
+
+    repeating = DataLoader(DATA, 8, sampler=WeightedRandomSampler(torch.ones(101), 101))
+    halved = prepare_data_loader(repeating, num_processes=2, process_index=0)
+    for loader in (Fabric(accelerator="cpu").setup_dataloaders(repeating), halved):
+        with pytest.raises(ValueError, match="repeats rows"):
+            wrap(Net()).fit(loader)

@@ -1,0 +1,93 @@
+"""Carrying a calibration over to a merged, fused or compiled model that gives the same outputs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._core.checks import check_number
+from .._core.modules import clear_caches, eval_mode
+from .._core.ties import relative_error
+from .._core.torch_private import plain_name
+from .batches import copied
+from .calibration import Calibration
+from .fingerprint import Identifier
+from .network import Network, has_forward
+from .pipeline import Pipeline
+from .runtime import Call
+from .weights import buffers_kept
+
+ATOL = 1e-4
+_MOST_SHARE = 0.01  # of the largest output: for tiny ones the default would let any change pass
+
+
+def convert(
+    calibration: Calibration,
+    network: Network,
+    function: Callable[[Any], nn.Module | None],
+    call: Call,
+    atol: float,
+) -> tuple[nn.Module, Calibration]:
+    """Apply ``function`` to the model, and give the result with a calibration of its own."""
+    if not check_number(atol, "atol") >= 0:
+        raise ValueError(f"atol must be 0 or more, got {atol!r}.")
+    before = _outputs(calibration.pipeline, network, call)
+    with eval_mode(network.model):  # in which alone a BatchNorm can be fused
+        model = function(network.model)
+    model = network.model if model is None else model
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"The function returned a {type(model).__name__}; expected an nn.Module, or None for a "
+            "change in place. For another runtime, give its outputs to postprocess."
+        )
+    if not hasattr(model, "training"):
+        raise TypeError(
+            "The function returned a frozen module, whose weights cannot be told from another's. "
+            "Run it yourself, and give its outputs to postprocess."
+        )
+    clear_caches(model)
+    pipeline, identifier = calibration.pipeline.copy(), Identifier(model)
+    fit = pipeline.fit_metadata
+    if has_forward(model):
+        fit.pop("submodule", None)
+    if fit.get("layer"):
+        fit["layer"] = _same_layer(model, fit["layer"])
+    converted = Network(model, network.output_fn, submodule=fit.get("submodule"))
+    _refuse_other_outputs(before, _outputs(pipeline, converted, call), atol)
+    return model, calibration.for_equivalent(pipeline, model, identifier.identity())
+
+
+def _same_layer(model: nn.Module, name: str) -> str:
+    """Find the layer that feeds a head, around which modules may have been added or taken away."""
+    names = [plain_name(f"{path}.")[:-1] for path, _ in model.named_modules() if path]
+    alike = [n for n in names if f".{name}".endswith(f".{n}") or n.endswith(f".{name}")]
+    return name if name in alike else max(alike, key=len, default=name)
+
+
+def _outputs(pipeline: Pipeline, network: Network, call: Call) -> Tensor:
+    """Give a copy of the model's output, with the quantiles of a head if there is one."""
+    with torch.no_grad(), buffers_kept(network.model):
+        output, features, _ = pipeline.run(network, *copied(call))
+        if pipeline.head is not None:
+            output = torch.cat([output.flatten(), pipeline.refined(output, features).flatten()])
+    return output.to("cpu", copy=True)
+
+
+def _refuse_other_outputs(before: Tensor, after: Tensor, atol: float) -> None:
+    advice = "Calibrate the new model itself: wrap it, and call fit."
+    if before.shape != after.shape:
+        raise ValueError(
+            f"The output had shape {tuple(before.shape)} and now has {tuple(after.shape)}. {advice}"
+        )
+    if not before.numel() or before.isnan().any():
+        raise ValueError("The model gives NaN or nothing for these inputs. Pass a real batch.")
+    size = float(before.double().nan_to_num(posinf=0, neginf=0).abs().max())
+    gap = float((after.double() - before.double()).where(after != before, 0).abs().max())
+    allowed = min(atol, _MOST_SHARE * size) if atol == ATOL else atol
+    if not gap <= allowed + relative_error(before.dtype) * size:
+        raise ValueError(
+            f"The converted model's outputs differ by up to {gap:.3g}, where the largest is "
+            f"{size:.3g}, so the calibration does not hold for it. {advice} If that is only "
+            f"rounding, pass a larger atol than {atol:g}."
+        )
