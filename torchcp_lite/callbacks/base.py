@@ -26,7 +26,8 @@ from .._engine.weights import share_buffers
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor
 from ..wrappers import CalibratedModel, ConformalModel
-from ..wrappers.wrapper import INPUT_HOOKS, Wrapper
+from ..wrappers.files import INPUT_HOOKS
+from ..wrappers.wrapper import Wrapper
 from .data import (
     NO_DATA,
     find_training_rows,

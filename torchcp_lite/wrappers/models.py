@@ -17,10 +17,10 @@ from ..conformal import DriftMonitor, Rule
 from ..conformal.predictive import PredictiveDistribution
 from ..heads import QuantileHead
 from .export_signature import exportable
-from .wrapper import Wrapper
+from .files import WrapperWithFiles
 
 
-class CalibratedModel(Wrapper):
+class CalibratedModel(WrapperWithFiles):
     """A classifier whose logits are calibrated. It predicts in eval mode, whatever its own.
 
     Args:
@@ -76,7 +76,7 @@ class CalibratedModel(Wrapper):
         return pipeline.task.to_model_layout(pipeline.refined(output, None))
 
 
-class ConformalModel(Wrapper):
+class ConformalModel(WrapperWithFiles):
     """Conformal prediction sets or intervals around a network, which always runs in eval mode.
 
     Args:

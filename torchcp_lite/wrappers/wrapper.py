@@ -1,10 +1,8 @@
-"""The base of both wrappers: fitting, the check before each call, saving and loading."""
+"""The base of both wrappers: fitting, measuring, converting, and the check before each call."""
 
-import os
 import time
 import weakref
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -12,17 +10,16 @@ from torch import Tensor, nn
 
 from .._checks.loaders import check_loader
 from .._checks.model import refuse_rounding
-from .._core.checks import check_instance, check_rate
+from .._core.checks import check_instance
 from .._core.class_names import to_names
-from .._core.errors import NotFittedError, StaleCalibrationError, inform, warn
+from .._core.errors import NotFittedError, inform, warn
 from .._core.kernels import MAX_VALUES
 from .._core.modules import device_of, tell_lightning_modules
 from .._core.state import FittedModule
 from .._core.tensors import ArrayLike, as_tensor, is_tracing
 from .._core.torch_private import constant_when_compiled
 from .._engine.batches import Batch, BatchFn, copied, from_arrays, requires_grad
-from .._engine.calibration import CONVERT_HINT, Calibration
-from .._engine.checkpoints import inner_weights, read_checkpoint, restore_model
+from .._engine.calibration import Calibration
 from .._engine.conversion import ATOL, convert
 from .._engine.fingerprint import weights_of
 from .._engine.fitting import FitOptions
@@ -30,29 +27,13 @@ from .._engine.loaders import Loader
 from .._engine.network import ModelOutput, Network, OutputFn, function_name
 from .._engine.process_group import plain_loader, require_one_model, runtime_for
 from .._engine.reader import Reader
-from .._engine.records import (
-    Record,
-    has_rule,
-    pick_record,
-    read_record,
-    rebuild_parts,
-    write_record,
-)
 from .._engine.runtime import HALF, Call
 from .._engine.tokens import require_decoder_inputs
 from .._engine.unpacking import Inputs
 from ..calibration import Calibrator
-from ..conformal import DriftMonitor, Rule
-from ..heads import QuantileHead
-from .onnx import write_onnx
+from ..conformal import DriftMonitor
 
 _Self = TypeVar("_Self", bound="Wrapper")
-INPUT_HOOKS = (
-    "A batch-transfer hook changed the inputs that the model was calibrated on. A wrapper takes "
-    "what forward takes, so apply the hook's work to its inputs when serving, or move that work "
-    "into forward."
-)
-_PARTS = ("rule", "calibrator", "head", "inverse_transform")
 #: By ``id``, since a function that runs while compiling takes only plain values.
 _WRAPPERS: "weakref.WeakValueDictionary[int, Wrapper]" = weakref.WeakValueDictionary()
 
@@ -345,158 +326,9 @@ class Wrapper(FittedModule):
             refuse_rounding(pipeline.call, ran.output, detector.half_dtypes)
         return ran
 
-    @classmethod
-    def _from_record(
-        cls: type[_Self],
-        record: Record,
-        model: nn.Module,
-        given: dict[str, Any],
-        output_fn: OutputFn | None,
-        check_weights: bool,
-    ) -> _Self:
-        """Build the wrapper that a stored record describes. The model is not checked yet."""
-        if not cls._has_rule:
-            if any(part is not None for name, part in given.items() if name != "calibrator"):
-                inform(
-                    f"{cls.__name__} has no rule or head and no inverse_transform, so those have "
-                    "no effect. Leave them out."
-                )
-            given = {"calibrator": given["calibrator"]}
-        parts = rebuild_parts(record, **given, drift=None)
-        wrapper = cls(model, **parts, output_fn=output_fn, check_weights=check_weights)
-        wrapper._calibration.from_record(record)
-        return wrapper
-
     def _difference(self) -> str | None:
         watch = self._calibration.watch
         return None if watch is None else watch.difference(self.model)
-
-    def _ready(self: _Self, remedy: str) -> _Self:
-        """Refuse a model that a loaded calibration is not for, and else get ready to serve."""
-        if difference := self._difference():
-            raise StaleCalibrationError(
-                f"The model's {difference} are not those that this calibration was made with. "
-                f"{remedy} If the weights have changed, calibrate again. {CONVERT_HINT}"
-            )
-        self.pipeline.to(device_of(self.model))
-        with suppress(NotImplementedError):  # a module from torch.export has no modes
-            self.eval()
-        return self
-
-    @classmethod
-    def from_checkpoint(
-        cls: type[_Self],
-        path: str | os.PathLike[str],
-        model: nn.Module,
-        *,
-        name: str | None = None,
-        rule: Rule | None = None,
-        calibrator: Calibrator | None = None,
-        head: QuantileHead | None = None,
-        output_fn: OutputFn | None = None,
-        weights_only: bool = True,
-        check_weights: bool = True,
-        inverse_transform: Callable[..., Any] | None = None,
-    ) -> _Self:
-        """Rebuild the predictor from a Lightning checkpoint, with no Trainer and no data.
-
-        Args:
-            path: A checkpoint of a run with the callback: a file, a folder of shards, or a URL.
-            model: A module of the trained class. The checkpoint's weights are loaded into it. Where
-                that only hands its inputs on to one submodule, a network like that one will do.
-            name: Which callback's calibration, if there were several.
-            rule: Only if it holds code of your own, such as a loss: a fresh one like the saved.
-            calibrator: Likewise.
-            head: Likewise.
-            output_fn: Needed if the callback had one.
-            weights_only: Passed to ``torch.load``. False runs code from the file.
-            check_weights: As for the wrapper. The weights are checked once here in any case.
-            inverse_transform: Needed if the callback had a function of your own.
-        """
-        checkpoint = read_checkpoint(path, weights_only)
-        record = pick_record(checkpoint, name, cls._has_rule)
-        given = dict(zip(_PARTS, (rule, calibrator, head, inverse_transform), strict=True))
-        wrapper = cls._from_record(record, model, given, output_fn, check_weights)
-        inner = record.get("inner", {}).get("name")
-        if weights := inner and inner_weights(checkpoint.get("state_dict", {}), inner, model):
-            checkpoint = {"state_dict": weights}
-            wrapper._calibration.narrow_to_inner()
-        with_hook = record.get("run", {}).get("load_hook", False)
-        if record.get("run", {}).get("input_hooks"):
-            inform(INPUT_HOOKS)
-        restore_model(model, checkpoint, lambda: not wrapper._difference(), with_hook)
-        return wrapper._ready(
-            "Pass the trained class in float32 (cast the wrapper afterwards), and with the base "
-            "model's weights where the file holds only some."
-        )
-
-    def save_calibration(self, path: str | os.PathLike[str]) -> None:
-        """Write the fit and a fingerprint of the weights, but not the weights, to a small file.
-
-        Args:
-            path: A file such as "calibration.pt", or a folder, which gets a file of that name and
-                is made if need be. Either may be a URL.
-        """
-        self._require_fit_parts()
-        record = self._calibration.to_file_record(self.model, check_weights=self.check_weights)
-        write_record(path, record)
-
-    @classmethod
-    def load_calibration(
-        cls: type[_Self],
-        path: str | os.PathLike[str],
-        model: nn.Module,
-        *,
-        rule: Rule | None = None,
-        calibrator: Calibrator | None = None,
-        head: QuantileHead | None = None,
-        output_fn: OutputFn | None = None,
-        check_weights: bool = True,
-        inverse_transform: Callable[..., Any] | None = None,
-    ) -> _Self:
-        """Rebuild the predictor around a model that already has the calibrated weights.
-
-        ``path`` is what :meth:`save_calibration` was given; the rest is as for
-        :meth:`from_checkpoint`. Other weights raise ``StaleCalibrationError``.
-        """
-        record = read_record(path)
-        if has_rule(record) != cls._has_rule:
-            other = "CalibratedModel" if cls._has_rule else "ConformalModel"
-            raise ValueError(
-                f"{os.fspath(path)} was saved by a {other}; use {other}.load_calibration."
-            )
-        given = dict(zip(_PARTS, (rule, calibrator, head, inverse_transform), strict=True))
-        wrapper = cls._from_record(record, model, given, output_fn, check_weights)
-        if "inner" in record and wrapper._difference():
-            wrapper._calibration.narrow_to_inner()
-        return wrapper._ready(
-            "Load the weights that were saved with it, in their dtype, before this call."
-        )
-
-    def to_onnx(
-        self, path: str | os.PathLike[str], /, *example_inputs: Any, **keywords: Any
-    ) -> None:
-        """Export to ONNX, with a dynamic batch, and ``class_names`` and ``alpha`` as JSON metadata.
-
-        The outputs are named as the result's keys, and the inputs as the model's arguments. Length,
-        height and width are dynamic too, where the model allows. It needs the ``onnx`` extra.
-
-        Args:
-            path: A file or a URL.
-            example_inputs: As for a call.
-            keywords: Likewise. Tensors, such as ``u`` and ``groups``, become inputs; other values,
-                such as ``alpha``, are fixed.
-        """
-        example_inputs, named = self._model_call(example_inputs, {})
-        rule, alpha, keywords = self.pipeline.rule, None, named | keywords
-        if rule is not None:
-            alpha = rule.alpha
-            own = "alpha" not in self.pipeline.call.get("model_arguments", {})
-            if own and keywords.get("alpha") is not None:
-                alpha = keywords["alpha"] = check_rate(keywords["alpha"], "alpha")
-        metadata = {"class_names": self.class_names, "alpha": alpha}
-        tokens = self.pipeline.class_axis == -1
-        write_onnx(self, path, (example_inputs, keywords), self._input_names(), metadata, tokens)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Wrapper":
         current, dtypes = self._current().watch and not self.stale, _dtypes(self.model)
