@@ -19,10 +19,16 @@ def read_table(
     path: Path, target: str | None, sep: str | None = None, decimal: str | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Features and target from a UTF-8 file. Text becomes a 0/1 column for each of its values."""
-    read = partial(pd.read_csv, path, sep=sep, engine="python", encoding="utf-8-sig")
+    read = partial(pd.read_csv, path, engine="python", encoding="utf-8-sig")
     read = partial(read, skipinitialspace=True, skip_blank_lines=False, keep_default_na=False)
     advice = "Expected UTF-8 text with the header on its first line, a name for every column"
     try:
+        # pandas would judge by the header alone, in which a name may hold a comma.
+        lines = [line for line in path.read_text("utf-8-sig").splitlines()[:20] if line.strip()]
+        counts = {s: min((line.count(s) for line in lines), default=0) for s in "\t;|,"}
+        read = partial(
+            read, sep=sep or (max(counts, key=counts.get) if any(counts.values()) else None)
+        )
         commas = read(dtype=str).stack().astype(str).str.fullmatch(DECIMAL_COMMA).any()
         decimal = decimal or ("," if commas else ".")
         table = read(decimal=decimal, na_values=[""]).rename(columns=str.strip)

@@ -24,6 +24,7 @@ from torchcp_lite.callbacks import CalibrationCallback, ConformalCallback
 
 from . import styles
 from .data import loader
+from .detections import Detector, batches, squares
 from .modules import (
     Classifier,
     Data,
@@ -254,6 +255,21 @@ def log_errors_by_rank(folder):
     faulthandler.enable()
 
 
+def detection_run(**options):
+    """Test a detector, on an odd number of images."""
+    torch.manual_seed(0)
+    rule = cp.DetectionControl(0.5, iou=0.3, box_alpha=0.3)
+    callback = cp.callbacks.ConformalCallback(
+        rule, calibrator=cp.PlattScaling(), dataloader=batches(squares(81, 1))
+    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "With all its detections kept")
+        (logged,) = quiet_trainer(callback, **options).test(
+            Detector(), batches(squares(21, 2)), verbose=False
+        )
+    return {key: value for key, value in logged.items() if "/" in key}
+
+
 def main(strategy, folder):
     log_errors_by_rank(folder)
     torch.set_num_threads(1)
@@ -290,6 +306,7 @@ def main(strategy, folder):
         results["own_samplers"] = own_samplers(model, options)
         results["overlaps"] = refusals_of_training_samples(options)
         results |= rewriting(options, folder)
+        results["detection"] = detection_run(**options)
         results["averaged"] = validated_with_averaging(lac(log_validation=True), **options)
     torch.save(results, folder / f"results-{trainer.global_rank}.pt")
 

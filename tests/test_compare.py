@@ -231,7 +231,7 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
         assert method in page.texts
         assert not {"script", "b", "i", "link"} & {tag for tag, _ in page.tags}
     sources = [attributes["src"] for _, attributes in saved.tags if "src" in attributes]
-    assert [source[:22] for source in sources] == ["data:image/png;base64,"] * 4
+    assert [source[:22] for source in sources] == ["data:image/png;base64,"] * 5
 
 
 def test_probabilities_are_compared_as_their_logits_are():

@@ -14,7 +14,18 @@ import torchcp_lite as cp
 
 from . import styles
 from .data import assert_same_state, loader
-from .ddp_run import TESTS, Counting, Wide, X, Y, make_callbacks, make_sharded, share_of, watching
+from .ddp_run import (
+    TESTS,
+    Counting,
+    Wide,
+    X,
+    Y,
+    detection_run,
+    make_callbacks,
+    make_sharded,
+    share_of,
+    watching,
+)
 from .modules import quiet_trainer
 from .test_callbacks import lac, reference
 
@@ -98,6 +109,7 @@ def test_two_processes_equal_one(strategy, tmp_path):
             torch.testing.assert_close(results["own_samplers"], thresholds, rtol=1e-4, atol=0)
             assert ["also training rows" in text for text in results["overlaps"]] == [True, True]
             assert results["averaged"][0] == pytest.approx(results["averaged"][1], rel=1e-5)
+            assert results["detection"] == pytest.approx(detection_run(), rel=1e-4)
             assert "sharded=True" in results["refusal"]
             assert results["largest_gathered"] < 100_000  # the weights have 4 MB
         for path in (tmp_path / "wide").iterdir():

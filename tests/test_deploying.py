@@ -105,7 +105,7 @@ def test_evaluate_refuses_what_holds_no_batches():
 
 
 @pytest.mark.parametrize(
-    "form", [lambda z: z, torch.Tensor.numpy, torch.Tensor.tolist, lambda z: [z.numpy()]]
+    "form", [lambda z: z, torch.Tensor.numpy, torch.Tensor.tolist, list, lambda z: [z.numpy()]]
 )
 def test_postprocess_gives_what_a_call_gives(form):
     model, groups = nn.Linear(4, 3).requires_grad_(False), Y % 2
@@ -206,6 +206,17 @@ def test_convert_refuses_a_real_change_with_its_size(scale, shift):
         wrapped.convert(shifted, x)
     assert not wrapped.stale
     assert wrapped.convert(shifted, x, atol=2 * shift).rule.threshold == wrapped.rule.threshold
+
+
+def test_one_large_output_hides_no_change_of_the_others():
+    masked = lac(nn.Linear(4, 3), output_fn=lambda net, x: torch.cat([net(x), x[:, :1] - 1e9], dim=1))
+    with pytest.raises(ValueError, match="differ"):
+        masked.fit([(X, Y)]).convert(lambda _: nn.Linear(4, 3), X)
+    model = nn.Linear(4, 2)
+    model.bias.data[0] = 1e6
+    wrapped = lac(model, cp.SplitConformal(cp.Residual())).fit([(X, model(X).detach() + X[:, :2])])
+    with pytest.raises(ValueError, match=r"differ by up to 0\.5"):
+        wrapped.convert(lambda net: net.bias.data[1:].add_(0.5) is None or None, X)
 
 
 def test_convert_refuses_other_mistakes():

@@ -35,7 +35,8 @@ def test_held_outputs_give_what_a_model_with_a_loader_gives(max_values):
         return {"rule": cp.SplitConformal(cp.LAC()), "calibrator": cp.TemperatureScaling()}
 
     pipeline = Pipeline(**parts(), head=None, from_logits=True, uses_output_fn=False)
-    Calibration(pipeline).fit_outputs(Rows.read(logits, labels), FitOptions(None, max_values))
+    held = HeldOutputs(Rows.read(logits, labels))
+    Calibration(pipeline).fit_outputs(held, FitOptions(None, max_values))
     wrapped = cp.ConformalModel(nn.Identity(), **parts())
     wrapped.fit(loader(logits, labels), max_values=max_values)
     assert_same_state(pipeline.rule, wrapped.rule, rtol=1e-6, atol=0)

@@ -98,6 +98,13 @@ def test_from_lora_to_a_pipeline_in_a_new_process(run):
     assert served == pytest.approx(with_adapter, abs=0.011)
 
 
+@pytest.mark.filterwarnings("ignore::torchcp_lite.CalibrationWarning")
+def test_detection(run):
+    printed = run("detection", "--images", 400, "--epochs", 2, "--alpha", 0.7)
+    assert 0.15 < numbers("recall", printed)[0] < 0.47
+    assert Image.open("outputs/detections.png").width > 500
+
+
 def test_regression(run):
     assert 0.8 < numbers("cqr", run("regression"))[0] < 1
     assert Path("outputs/intervals.png").exists()
@@ -204,6 +211,8 @@ CSV = "a,b,y\n" + "".join(f"{i},{i / 4},{2 * i}\n" for i in range(60))
         (CSV.replace(",", ";").replace(".", ","), {"sep": ";", "decimal": ","}),
         (CSV.replace(",", ";").replace(".", ","), {}),
         (CSV.replace(",", "|"), {}),
+        (CSV.replace(",", "\t").replace("y", "y (MPa, at 28 days)"), {}),
+        (CSV.replace(",", ";").replace("y", "y (MPa, at 28 days)"), {}),
         (pd.read_csv(io.StringIO(CSV)).to_csv(), {}),
     ],
 )

@@ -69,6 +69,8 @@ def test_text_classification(tmp_path):
     ]
     classify = cp.hf.pipeline("text-classification", tmp_path, device="cpu")
     assert classify(new) == expected == classify(new, batch_size=3)
+    assert {len(one["set"]) for one in classify(new, alpha=0.005)} == {3}
+    assert cp.hf.pipeline("text-classification", tmp_path, alpha=0.005)(new[0])[0]["set"][2]
     every = classify(new[0], top_k=None)
     assert [one["score"] for one in every] == pytest.approx(sorted(probs[0].tolist())[::-1], 1e-4)
 
@@ -204,7 +206,19 @@ def test_generation_stays_within_the_set_and_keeps_the_likeliest_token(alpha):
     assert len(model.generate(prompts[:2], num_beams=2, logits_processor=[processor])) == 2
 
 
-def test_the_processor_needs_sets():
+def test_calibrations_that_transformers_cannot_serve_are_refused(tmp_path):
+    with pytest.raises(FileNotFoundError, match="save_calibration"):
+        cp.hf.pipeline("text-classification", tmp_path)
+    model, inputs, labels = bert("Sequence", NAMES), encoded(texts(60)), torch.arange(60) % 3
+    halved = with_temperature(model, output_fn=lambda net, **text: net(**text).logits / 2)
+    saved(halved, inputs, labels, tmp_path)
+    for use in (lambda: cp.hf.pipeline("ner", tmp_path), lambda: cp.hf.LogitsProcessor(halved)):
+        with pytest.raises(ValueError, match="output_fn"):
+            use()
+    grouped = cp.ConformalModel(model, cp.SplitConformal(cp.LAC()))
+    saved(grouped, {**inputs, "groups": labels}, labels, tmp_path)
+    with pytest.raises(ValueError, match="groups="):
+        cp.hf.pipeline("text-classification", tmp_path)
     model = cp.CalibratedModel(gpt2(), cp.TemperatureScaling(), class_axis=-1)
     with pytest.raises(TypeError, match="ConformalModel"):
         cp.hf.LogitsProcessor(model.fit(batches(sequences("gpt2", 20))))

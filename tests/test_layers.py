@@ -127,8 +127,8 @@ def test_private_names_of_other_packages_are_read_in_their_own_modules():
         if isinstance(getattr(node, "ctx", None), ast.Store)
     }
     read = {node.attr for node in nodes if isinstance(node, ast.Attribute)}
-    # A named tuple's methods, and the method by which torchmetrics has subclasses plot.
-    documented = {"_replace", "_asdict", "_plot"}
+    # A named tuple's methods, and those that torchmetrics and transformers offer to subclasses.
+    documented = {"_replace", "_asdict", "_plot", "_sanitize_parameters"}
     assert {name for name in read - ours if name[0] == "_" and name[:2] != "__"} <= documented
 
 

@@ -52,3 +52,27 @@ def test_the_checks_see_through_a_prepared_loader():
     for loader in (Fabric(accelerator="cpu").setup_dataloaders(repeating), halved):
         with pytest.raises(ValueError, match="repeats rows"):
             wrap(Net()).fit(loader)
+
+
+@pytest.mark.parametrize("framework", ["fabric", "accelerate"])
+def test_a_frameworks_mixed_precision_does_not_round_intervals(framework, monkeypatch):
+    from accelerate import Accelerator
+    from accelerate.state import AcceleratorState, PartialState
+    from lightning.fabric import Fabric
+
+    model, x = torch.nn.Linear(4, 1), DATA.tensors[0]
+    model.bias.data += 301
+    data, rule = (
+        [(x, model(x).detach() + 0.1 * torch.randn(101, 1))],
+        cp.SplitConformal(cp.Residual()),
+    )
+    expected = (before := cp.ConformalModel(model, rule).fit(data))(x)
+    if framework == "fabric":
+        mixed = Fabric(accelerator="cpu", precision="bf16-mixed").setup(model)
+    else:
+        for state in (AcceleratorState, PartialState):  # they would outlive the test
+            monkeypatch.setattr(state, "_shared_state", {})
+        mixed = Accelerator(cpu=True, mixed_precision="bf16").prepare(model)
+    assert (mixed(x) - expected["prediction"]).abs().max() > 0.2
+    torch.testing.assert_close(before(x), expected)
+    torch.testing.assert_close(cp.ConformalModel(mixed, rule).fit(data)(x), expected)

@@ -104,8 +104,8 @@ MISREAD = {
     ),
     "the target first, by another name": (
         styles.one,
-        lambda m, b: plain(m, b, "image", "mask"),
-        lambda x, y: {"mask": y, "image": x},
+        lambda m, b: plain(m, b, "image", "drawn"),
+        lambda x, y: {"drawn": y, "image": x},
         lambda x: {"image": x},
     ),
 }
@@ -125,7 +125,7 @@ READINGS = {
     ),
     "the target first, by another name": (
         None,
-        lambda b: (b["image"], b.get("mask")),
+        lambda b: (b["image"], b.get("drawn")),
     ),
 }
 

@@ -509,5 +509,5 @@ BOXES = {"boxes": torch.rand(3, 4), "labels": torch.ones(3).long()}
     ],
 )
 def test_object_detection_is_refused_by_name(model, batch):
-    with pytest.raises(ValueError, match="object detection is not supported"):
+    with pytest.raises(ValueError, match=r"[Ff]or object detection"):
         fitted(model, [batch], class_axis=1)

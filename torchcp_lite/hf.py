@@ -13,7 +13,7 @@ from transformers.pipelines import AggregationStrategy
 
 from ._core.checks import check_instance
 from ._core.class_names import to_names
-from ._engine.records import has_rule, read_record
+from ._engine.records import has_rule, read_record, saved_settings
 from .calibration import Calibrator
 from .conformal import Rule
 from .wrappers import CalibratedModel, ConformalModel
@@ -30,6 +30,7 @@ def pipeline(
     task: str,
     folder: str | os.PathLike[str],
     *,
+    alpha: float | None = None,
     rule: Rule | None = None,
     calibrator: Calibrator | None = None,
     **kwargs: Any,
@@ -44,6 +45,7 @@ def pipeline(
         task: "text-classification", "image-classification" or "token-classification".
         folder: Where ``save_pretrained`` and ``save_calibration`` have written the model, its
             tokenizer or image processor, and the calibration.
+        alpha: Another level than the fitted one. A call of the pipeline takes it too.
         rule: Only if it holds code of your own, such as a loss: a fresh one like the saved.
         calibrator: Likewise.
         kwargs: For ``transformers.pipeline``, such as ``device`` or ``top_k``.
@@ -53,7 +55,9 @@ def pipeline(
             f"task is {task!r}; expected one of {[*_SAMPLE_TASKS, *_TOKEN_TASKS]}. For another, "
             "use load_calibration, and give the model's logits to the wrapper's postprocess."
         )
-    kind = ConformalModel if has_rule(read_record(folder)) else CalibratedModel
+    record = read_record(folder)
+    _refuse_other_calls(saved_settings(record)["settings"]["uses_output_fn"])
+    kind = ConformalModel if has_rule(record) else CalibratedModel
     loaded = transformers.pipeline(task, model=os.fspath(folder), **kwargs)  # type: ignore[call-overload]
     wrapped = kind.load_calibration(folder, loaded.model, rule=rule, calibrator=calibrator)
     of_tokens, own_task = task in _TOKEN_TASKS, wrapped.pipeline.task
@@ -62,16 +66,39 @@ def pipeline(
             f"The calibration in {os.fspath(folder)} is not for {task}, which needs one of classes "
             f"made with class_axis={-1 if of_tokens else 1}."
         )
+    if getattr(wrapped.pipeline.rule, "groups", None):
+        raise ValueError(
+            "The calibration has a threshold for each group, and a pipeline knows no input's "
+            "group. Use ConformalModel.load_calibration, and call the wrapper with groups=."
+        )
     if wrapped.class_names:
         loaded.model.config.id2label = dict(enumerate(wrapped.class_names))
     calibrated = _token_results if of_tokens else _sample_results
     loaded.postprocess = functools.partial(calibrated, loaded, loaded.postprocess, wrapped)
+    loaded._sanitize_parameters = functools.partial(_with_alpha, loaded._sanitize_parameters, alpha)
     return loaded
 
 
-def _calibrated(loaded: Any, wrapped: Wrapper, logits: Tensor) -> tuple[Tensor, list[Result]]:
+def _with_alpha(usual: Callable[..., Any], default: float | None, **options: Any) -> Any:
+    """Sort a call's options. transformers would hand ``alpha`` to the tokenizer, which drops it."""
+    alpha = options.pop("alpha", default)
+    *earlier, last = usual(**options)
+    return *earlier, {**last, "alpha": alpha}
+
+
+def _refuse_other_calls(differs: bool) -> None:
+    if differs:
+        raise ValueError(
+            "The calibration is for what an output_fn gives, but transformers hands on the model's "
+            "own logits. Calibrate those: without output_fn, and for tokens with class_axis=-1."
+        )
+
+
+def _calibrated(
+    loaded: Any, wrapped: Wrapper, logits: Tensor, alpha: float | None
+) -> tuple[Tensor, list[Result]]:
     """Give one input's calibrated logits, and what the rule adds for it or for each token."""
-    result = wrapped._postprocess(logits, {})
+    result = wrapped._postprocess(logits, {"alpha": alpha})
     result = result if isinstance(result, dict) else {"logits": result}
     logits, config = result.pop("logits"), loaded.model.config
     if logits.shape[-1] == 1 and not wrapped.pipeline.task.multilabel:
@@ -88,7 +115,7 @@ def _calibrated(loaded: Any, wrapped: Wrapper, logits: Tensor) -> tuple[Tensor, 
 def _sample_results(
     loaded: Any, usual: Callable[..., Any], wrapped: Wrapper, output: Any, **options: Any
 ) -> Result | list[Result]:
-    logits, (added,) = _calibrated(loaded, wrapped, output["logits"])
+    logits, (added,) = _calibrated(loaded, wrapped, output["logits"], options.pop("alpha", None))
     function = "sigmoid" if wrapped.pipeline.task.is_sigmoid(logits) else "softmax"
     found = usual({"logits": logits}, **{"function_to_apply": function, **options})
     return found | added if isinstance(found, dict) else [one | added for one in found]
@@ -101,6 +128,7 @@ def _token_results(
     chunks: list[Any],
     aggregation_strategy: AggregationStrategy = AggregationStrategy.NONE,
     ignore_labels: list[str] | None = None,
+    alpha: float | None = None,
 ) -> list[Result]:
     """``chunks`` are the model's outputs for one text, which a ``stride`` may have divided."""
     ignored = ["O"] if ignore_labels is None else ignore_labels
@@ -114,7 +142,7 @@ def _token_results(
     for chunk in chunks:
         if chunk["offset_mapping"] is None:
             raise ValueError("The tokenizer gives no offsets. Save a fast tokenizer in the folder.")
-        chunk["logits"], added = _calibrated(loaded, wrapped, chunk["logits"])
+        chunk["logits"], added = _calibrated(loaded, wrapped, chunk["logits"], alpha)
         own = {**chunk, **text, "offset_mapping": chunk["offset_mapping"].clone()}  # it is edited
         tokens += [t | added[t["index"]] for t in usual([own], AggregationStrategy.NONE, [])]
 
@@ -155,6 +183,7 @@ class LogitsProcessor(transformers.LogitsProcessor):
                 f"LogitsProcessor needs a rule that gives sets of tokens, got {wrapped.rule!r}. "
                 "Use RiskControl(LAC(), miscoverage_rate)."
             )
+        _refuse_other_calls(wrapped.pipeline.uses_output_fn or not wrapped.pipeline.from_logits)
         wrapped._require_fit_parts()
         self.wrapped = wrapped
 

@@ -41,6 +41,7 @@ PASS_CLASS_AXIS = (
     "Pass class_axis=-1 to the wrapper or callback; for sets of tokens, the rule is "
     "RiskControl(LAC(), miscoverage_rate)."
 )
+_SMALLEST_IMAGE = 8  # a smaller grid of targets is more likely horizons or coordinates
 
 
 def _mean(sums: Tensor) -> Tensor:
@@ -78,6 +79,8 @@ class Task:
     class_axis: int = field(default=1, kw_only=True)
     multilabel: ClassVar[bool] = False
     regression: ClassVar[bool] = False
+    #: Whether its output can be compared with what a traced validation step computes.
+    follows_steps: ClassVar[bool] = True
     #: The key of a rule's regions in a wrapper's result, and the metrics of outputs and of regions.
     region_key: ClassVar[str]
     output_metrics: ClassVar[tuple[str, ...]]
@@ -87,6 +90,9 @@ class Task:
     def whole_rows(self) -> bool:
         """Whether a sample is covered only if all its truths are."""
         return self.multilabel
+
+    def check_options(self, calibrator: Any, **options: bool) -> None:
+        """Raise for a calibrator or an option of a wrapper that does not go with this task."""
 
     def from_model_layout(self, values: Tensor) -> Tensor:
         """Move the classes from where the model has them to the second axis."""
@@ -133,6 +139,18 @@ class Task:
     def is_sigmoid(self, logits: Tensor) -> bool:
         """Tell whether each logit stands alone, or shares a softmax with the other classes."""
         return is_sigmoid(logits, self.multilabel)
+
+    def for_calibrator(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the logits and the labels that a calibrator learns from."""
+        return logits, target
+
+    def calibrated(self, calibrator: Callable[[Tensor], Tensor], logits: Tensor) -> Tensor:
+        """Apply a fitted calibrator."""
+        return calibrator(logits)
+
+    def has_pictures(self, region: Tensor) -> bool:
+        """Tell whether these regions are best shown over their images."""
+        return False
 
     def answers(self, output: Tensor, refined: Tensor) -> dict[str, Tensor]:
         """Give what a wrapper returns beside regions. ``refined`` is what the rule saw."""
@@ -276,6 +294,10 @@ class Classes(Task):
         logits = widen(refined)
         return {"logits": logits, "probs": to_probs(logits, self.multilabel)}
 
+    def has_pictures(self, region: Tensor) -> bool:
+        is_mask = region.ndim == 4 or (region.ndim == 3 and self.multilabel)
+        return is_mask and self.class_axis == 1 and min(region.shape[-2:]) >= _SMALLEST_IMAGE
+
     def extent(self, rows: Rows) -> tuple[int, int] | None:
         area = rows.output.shape[2:]
         # A target of another shape is reported by whatever reads it.
@@ -318,6 +340,9 @@ class Regression(Task):
         real_targets(
             target, tuple(output.shape[:-1] if pairs else output.shape), output, self.ignore_nan
         )
+
+    def has_pictures(self, region: Tensor) -> bool:
+        return region.ndim in (4, 5) and min(region.shape[-3:-1]) >= _SMALLEST_IMAGE
 
     def refuse_nan_targets(self, target: Tensor) -> None:
         if not self.ignore_nan:

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._core.boxes import holds_boxes
 from .._core.class_names import holds_text
 from .._core.regions import per_row
 from .._core.tensors import as_tensor
-from .._engine.batches import named_tensors, named_values
+from .._engine.batches import is_image_list, named_tensors, named_values
 
 #: ``(N, 4)``: digests of each sample's first and largest tensor, and of two single numbers or 0.
 Digests = np.ndarray[Any, Any]
@@ -26,6 +27,14 @@ _MIXERS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9], dtype=np.uint64)
 
 def _columns(batch: Any) -> tuple[list[Tensor], list[Tensor]]:
     """Split a batch's tensors into those with several values for each sample, and with one."""
+    entries = [value for _, value in named_values(batch, "", depth=1)]
+    if any(map(holds_boxes, entries)) and (images := next(filter(is_image_list, entries), None)):
+        spread = [
+            torch.linspace(0, i.numel() - 1, _MOST_VALUES, dtype=torch.float64) for i in images
+        ]
+        return [
+            torch.stack([i.flatten()[p.long()] for i, p in zip(images, spread, strict=True)])
+        ], []
     leaves = dict(named_tensors(batch, ""))
     tensors = [
         tensor.detach() for tensor in leaves.values() if tensor.ndim and not tensor.is_sparse

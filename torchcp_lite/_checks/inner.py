@@ -57,8 +57,11 @@ def run_and_watch(
     if (name := sole_network(operations)) is not None:
         given = (*operations[0].args, *operations[0].kwargs.values())
         with suppress(TypeError):  # it may give several things, of which forward picks one
-            own_inputs = all(value is None or isinstance(value, Value) for value in given)
-            if own_inputs and reader.pipeline.read(operations[0].returned) is ran.output:
+            items = [v for own in given for v in (own if type(own) in (list, tuple) else [own])]
+            own_inputs = all(value is None or isinstance(value, Value) for value in items)
+            returned = operations[0].returned
+            same = reader.pipeline.read(returned) is ran.output or returned is ran.detections
+            if own_inputs and same:
                 return ran, Delegation(name)
     return ran, Delegation(None, computes)
 

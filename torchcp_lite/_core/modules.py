@@ -1,5 +1,6 @@
 """Running a user's network without changing it."""
 
+import copy
 import functools
 import inspect
 import itertools
@@ -15,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from .tensors import is_tracing
-from .torch_private import constant_when_compiled, uncompiled
+from .torch_private import constant_when_compiled, has_accelerate_forward, uncompiled
 
 _TRAINING = operator.attrgetter("training")
 _LOCK = threading.Lock()
@@ -178,6 +179,17 @@ def unwrapped(module: nn.Module) -> nn.Module:
     kinds = [p.kind for p in inspect.signature(own).parameters.values()][1:]
     hands_on = kinds == [inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD]
     return unwrapped(inner) if hands_on else module
+
+
+def without_own_autocast(model: nn.Module) -> nn.Module:
+    """Give the model without the mixed precision that Fabric or Accelerate puts into its call."""
+    inner = unwrapped(model)
+    if has_accelerate_forward(inner):
+        twin = copy.copy(inner)  # it shares the layers, and is safe beside other threads
+        del vars(twin)["forward"]
+        return twin
+    by_fabric = type(model).__module__.startswith(("lightning.fabric", "lightning_fabric"))
+    return inner if by_fabric else model
 
 
 def _held_by_others() -> set[int]:

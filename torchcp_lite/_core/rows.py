@@ -1,7 +1,7 @@
 """Rows on their way through a fit, each with its place in the whole stream."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, TypeVar
@@ -31,8 +31,8 @@ class RowTable(ABC):
     index: Tensor
     groups: np.ndarray[Any, Any] | None
     layout: dict[str, Any]
-    #: The ``(N, W)`` columns whose width may vary between tables. Zeros fill them up.
-    ragged: tuple[str, ...] = ()
+    #: The columns whose second axis may vary between tables, each with the value that fills it up.
+    ragged: Mapping[str, float]
 
     @abstractmethod
     def _tensors(self) -> dict[str, Tensor]:
@@ -62,10 +62,7 @@ class RowTable(ABC):
                 )
         tensors = [part._tensors() for part in parts]
         joined = first._with_tensors(
-            {
-                k: (_cat_ragged if k in first.ragged else torch.cat)([t[k] for t in tensors])
-                for k in tensors[0]
-            }
+            {k: _cat([t[k] for t in tensors], first.ragged.get(k)) for k in tensors[0]}
         )
         if first.groups is not None:
             joined = replace(joined, groups=np.concatenate([np.asarray(p.groups) for p in parts]))
@@ -110,9 +107,11 @@ class RowTable(ABC):
         return self if ordered else self.take(self.index.argsort(stable=True))
 
 
-def _cat_ragged(columns: list[Tensor]) -> Tensor:
-    width = max(column.shape[1] for column in columns)
-    return torch.cat([pad(column, (0, width - column.shape[1])) for column in columns])
+def _cat(columns: list[Tensor], fill: float | None) -> Tensor:
+    if fill is not None:
+        width, later_axes = max(c.shape[1] for c in columns), (0, 0) * (columns[0].ndim - 2)
+        columns = [pad(c, (*later_axes, 0, width - c.shape[1]), value=fill) for c in columns]
+    return torch.cat(columns)
 
 
 @dataclass(frozen=True)
@@ -125,7 +124,7 @@ class RowStatistics(RowTable):
     layout: dict[str, Any] = field(default_factory=dict)
     #: How many other calibration rows went to the parts that learn.
     learnt_from: int = 0
-    ragged: tuple[str, ...] = ()
+    ragged: Mapping[str, float] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Tensor:
         return self.columns[name]
@@ -154,6 +153,7 @@ class Rows(RowTable):
     layout: dict[str, Any] = field(default_factory=dict)
     #: The inputs, for the few rows that a figure shows.
     images: Tensor | None = None
+    ragged: Mapping[str, float] = field(default_factory=dict)
 
     @classmethod
     def read(

@@ -58,6 +58,11 @@ def is_compiled(module: nn.Module) -> bool:
     return hasattr(forward, "_torchdynamo_orig_callable") or compiles_its_call(module)
 
 
+def has_accelerate_forward(module: nn.Module) -> bool:
+    """Whether Accelerate has replaced its ``forward`` by one that enters autocast."""
+    return "_original_forward" in vars(module) and "forward" in vars(module)
+
+
 def has_output_hooks(module: nn.Module) -> bool:
     """Whether a call may give something other than ``forward`` does."""
     return bool(module._forward_hooks)

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from .._core.boxes import holds_boxes
 from .._core.modules import device_of
 from .._core.tensors import as_tensor, is_tracing
 
@@ -170,18 +171,21 @@ def outline(value: Any) -> str:
     return f"{'' if isinstance(value, Mapping) else kind}{{{inside}}}"
 
 
+def is_image_list(value: Any) -> bool:
+    """Tell whether a value is a list of ``(C, H, W)`` tensors, as a detector takes its images."""
+    images = value if isinstance(value, list | tuple) else ()
+    return bool(images) and all(isinstance(one, Tensor) and one.ndim == 3 for one in images)
+
+
 def refuse_detections(value: Any, name: str) -> None:
-    """Raise if a target or an output holds any number of boxes for each image."""
-    first = value[0] if isinstance(value, list | tuple) and value else None
-    of_one = isinstance(first, Mapping) and "boxes" in first
+    """Raise if a target or an output holds boxes, where the parts expect one tensor."""
     of_all = (
         isinstance(value, Mapping)
         and "logits" not in value
         and getattr(value.get("boxes"), "ndim", 0) == 3
     )
-    if of_one or of_all or getattr(value, "pred_boxes", None) is not None:
+    if holds_boxes(value) or of_all or getattr(value, "pred_boxes", None) is not None:
         raise ValueError(
-            f"{name} holds boxes, and object detection is not supported: boxes must be matched to "
-            "objects first, and a missed object has no logits. Calibrate a classifier of the "
-            "cropped objects, or a segmentation model, instead."
+            f"{name} holds boxes. For object detection, use the rule DetectionControl(alpha) in a "
+            "ConformalModel or a ConformalCallback; it takes a calibrator too."
         )

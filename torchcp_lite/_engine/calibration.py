@@ -20,7 +20,6 @@ from .._core.checks import check_not_empty
 from .._core.errors import NotFittedError, StaleCalibrationError
 from .._core.modules import clear_caches, device_of
 from .._core.released import NO_MODEL
-from .._core.rows import Rows
 from .._core.settings import describe, first_difference
 from .._core.state_format import FORMAT_VERSION
 from .batches import Batch, BatchFn
@@ -140,11 +139,11 @@ class Calibration:
             record["run"] = {**run, "inputs": list(inputs), "input_hooks": hooked}
             self._bind(identity, record, model if runtime.world_size == 1 else None)
 
-    def fit_outputs(self, rows: Rows, options: FitOptions, *, trained: bool = True) -> None:
+    def fit_outputs(self, held: HeldOutputs, options: FitOptions, *, trained: bool = True) -> None:
         """Fit the parts to outputs that are in memory. They are then tied to no model."""
         with self._all_or_nothing(), Runtime().evaluating():
             self.clear()
-            source = CheckedOutputs(HeldOutputs(rows), self.pipeline, trained)
+            source = CheckedOutputs(held, self.pipeline, trained)
             self._fit_parts(source, None, options)
 
     def _run(self, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from .._core.checks import check_number
 from .._core.modules import clear_caches, eval_mode
+from .._core.regions import per_row
 from .._core.ties import relative_error
 from .._core.torch_private import plain_name
 from .batches import copied
@@ -54,7 +55,8 @@ def convert(
     if fit.get("layer"):
         fit["layer"] = _same_layer(model, fit["layer"])
     converted = Network(model, network.output_fn, submodule=fit.get("submodule"))
-    _refuse_other_outputs(before, _outputs(pipeline, converted, call), atol)
+    after = _outputs(pipeline, converted, call)
+    _refuse_other_outputs(before, after, atol, pipeline.task.regression)
     return model, calibration.for_equivalent(pipeline, model, identifier.identity())
 
 
@@ -68,13 +70,15 @@ def _same_layer(model: nn.Module, name: str) -> str:
 def _outputs(pipeline: Pipeline, network: Network, call: Call) -> Tensor:
     """Give a copy of the model's output, with the quantiles of a head if there is one."""
     with torch.no_grad(), buffers_kept(network.model):
-        output, features, _ = pipeline.run(network, *copied(call))
+        output, features, *_ = pipeline.run(network, *copied(call))
         if pipeline.head is not None:
-            output = torch.cat([output.flatten(), pipeline.refined(output, features).flatten()])
+            output = torch.cat(
+                [per_row(output), per_row(pipeline.refined(output, features))], dim=1
+            )
     return output.to("cpu", copy=True)
 
 
-def _refuse_other_outputs(before: Tensor, after: Tensor, atol: float) -> None:
+def _refuse_other_outputs(before: Tensor, after: Tensor, atol: float, regression: bool) -> None:
     advice = "Calibrate the new model itself: wrap it, and call fit."
     if before.shape != after.shape:
         raise ValueError(
@@ -82,12 +86,16 @@ def _refuse_other_outputs(before: Tensor, after: Tensor, atol: float) -> None:
         )
     if not before.numel() or before.isnan().any():
         raise ValueError("The model gives NaN or nothing for these inputs. Pass a real batch.")
-    size = float(before.double().nan_to_num(posinf=0, neginf=0).abs().max())
-    gap = float((after.double() - before.double()).where(after != before, 0).abs().max())
-    allowed = min(atol, _MOST_SHARE * size) if atol == ATOL else atol
-    if not gap <= allowed + relative_error(before.dtype) * size:
+    old, new = before.double(), after.double()
+    sizes = old.abs().nan_to_num(posinf=0)
+    # Each target has a unit of its own. Among logits, a mask such as -1e9 says nothing of others.
+    scales = sizes.amax(dim=0, keepdim=True) if regression else sizes.max()
+    allowed = (_MOST_SHARE * scales).clamp(max=atol) if atol == ATOL else atol
+    rounding = relative_error(before.dtype) * (scales if regression else sizes)
+    gaps = (new - old).abs().where(new != old, 0)
+    if (beyond := ~(gaps <= allowed + rounding)).any():
         raise ValueError(
-            f"The converted model's outputs differ by up to {gap:.3g}, where the largest is "
-            f"{size:.3g}, so the calibration does not hold for it. {advice} If that is only "
-            f"rounding, pass a larger atol than {atol:g}."
+            f"The converted model's outputs differ by up to {float(gaps[beyond].max()):.3g}, so "
+            f"the calibration does not hold for it. {advice} If that is only rounding, pass a "
+            f"larger atol than {atol:g}."
         )

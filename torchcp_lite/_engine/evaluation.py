@@ -20,7 +20,6 @@ from .weights import buffers_kept
 
 _SHOWN_ROWS = 1000  # intervals kept for the figure
 _SHOWN_POSITIONS = 16
-_SMALLEST_IMAGE = 8  # a smaller grid of targets is more likely horizons or coordinates
 
 
 @dataclass
@@ -30,7 +29,7 @@ class Summary:
     sums: dict[str, Tensor] = field(default_factory=dict)
     groups: dict[int | str, Tensor] = field(default_factory=dict)
     shown: list[Rows] = field(default_factory=list)
-    #: Of dense regression, the first rows whole, with their intervals as the output.
+    #: Of images, the first samples whole, with their regions as the output.
     images: list[Rows] = field(default_factory=list)
     #: For a drift monitor, a few numbers of every row.
     watched: list[RowStatistics] = field(default_factory=list)
@@ -95,14 +94,13 @@ class Evaluation:
         if self._monitor is not None:
             answered = replace(rows, output=answer.get("logits", rows.output))
             summary.watched = [with_drift_statistics(None, answered, task).to("cpu")]
-        if region is not None and rows.groups is not None:
+        if region is not None and rows.groups is not None and task.region_metrics:
             summary.groups = group_tallies(task, replace(rows, output=region))
+        if region is not None and task.has_pictures(region):
+            shown, first = replace(rows, output=region, features=None), rows.index < SHOWN_IMAGES
+            summary.images = [shown.take(row).to("cpu") for row in first.nonzero()]
         if region is not None and task.regression and (early := rows.index < _SHOWN_ROWS).any():
-            shown = replace(rows, output=region, features=None).take(early)
-            if region.ndim in (4, 5) and min(region.shape[-3:-1]) >= _SMALLEST_IMAGE:
-                first = (shown.index < SHOWN_IMAGES).nonzero()
-                summary.images = [shown.take(row).to("cpu") for row in first]
-            shown = replace(shown, images=None)
+            shown = replace(rows, output=region, features=None, images=None).take(early)
             summary.shown = [(_some_positions(shown, task) if region.ndim > 3 else shown).to("cpu")]
         return summary
 
@@ -115,6 +113,8 @@ class Evaluation:
         }
         if summary.groups:
             values["worst_group_coverage"] = worst_coverage(summary.group_table()[1])
+        if {"flagged_share", "risk"} <= values.keys():  # these would count whole masks
+            values = {k: v for k, v in values.items() if k not in self.pipeline.task.region_metrics}
         logged = {name: float(value) for name, value in values.items()}
         if self._monitor is not None and summary.watched:
             logged |= judge(self._monitor, RowStatistics.join(summary.watched))

@@ -221,7 +221,8 @@ def learn(pipeline: Pipeline, rows: Rows, *, head: bool) -> None:
     if pipeline.calibrator is not None and pipeline.calibrator.learns:
         with rows.numbered(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "These logits look like")  # inspect_first has said so
-            pipeline.calibrator.fit(pipeline.logits(rows.output), rows.target, weights=rows.weights)
+            data = pipeline.task.for_calibrator(pipeline.logits(rows.output), rows.target)
+            pipeline.calibrator.fit(*data, weights=rows.weights)
     if pipeline.rule is not None and pipeline.rule.score.learns:
         pipeline.rule.tune(_for_rule(pipeline, rows, pipeline.refined(rows.output, rows.features)))
 

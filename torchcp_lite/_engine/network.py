@@ -19,6 +19,7 @@ from .._core.modules import (
     unwrapped,
     without_buffer_sync,
     without_logging,
+    without_own_autocast,
 )
 from .._core.positions import is_feature_map
 from .._core.regions import per_row
@@ -47,6 +48,8 @@ class ModelOutput(NamedTuple):
     output: Tensor
     features: Tensor | None = None
     layer: str | None = None
+    #: For a detector, the dicts that ``output`` was made from.
+    detections: Any = None
 
 
 class Network(NamedTuple):
@@ -112,7 +115,9 @@ class Network(NamedTuple):
             if torch.is_autocast_enabled(device):
                 with torch.autocast(device, enabled=False):
                     return self.call_without_autocast(*self._in_own_dtype((args, kwargs)))
-        return self.call(args, kwargs)
+        bare = self.model if is_tracing() else without_own_autocast(self.model)
+        own = self if bare is self.model else self._replace(model=bare, modules=None)
+        return own.call(args, kwargs)
 
     def _in_own_dtype(self, inputs: Any) -> Any:
         """Cast inputs as autocast would have done, but to the dtype of the weights."""

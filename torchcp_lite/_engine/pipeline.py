@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._checks.parts import check_class_axis, check_parts, check_token_parts, check_transformable
 from .._core import released
+from .._core.boxes import holds_boxes
 from .._core.checks import check_instance
 from .._core.class_names import (
     check_names,
@@ -98,6 +99,12 @@ class Pipeline(FittedModule):
         self.drift = drift
         self.from_logits, self.uses_output_fn = bool(from_logits), uses_output_fn
         self._read_parts()
+        self.task.check_options(
+            calibrator,
+            drift=drift is not None,
+            class_axis=class_axis == -1,
+            from_logits=not from_logits,
+        )
 
     def parts(self) -> list[FittedModule]:
         """List the rule, the calibrator and the head, where present."""
@@ -169,8 +176,12 @@ class Pipeline(FittedModule):
         exact = self.task.regression and not released.used_autocast(self.fit_metadata)
         call = network.call_without_autocast if exact else network.call
         if self.head is None:
-            return ModelOutput(self.read(call(args, kwargs)))
+            return self.model_output(call(args, kwargs))
         return network.run_with_features(lambda: self.read(call(args, kwargs)), self.layer)
+
+    def model_output(self, output: Any) -> ModelOutput:
+        """Read what the model gave, and keep a detector's own dicts beside the tensor."""
+        return ModelOutput(self.read(output), detections=output if holds_boxes(output) else None)
 
     @property
     def layer(self) -> str | None:
@@ -202,7 +213,7 @@ class Pipeline(FittedModule):
             quantiles = head(features, output)
             return torch.stack([quantiles[..., 0], quantiles[..., -1]], dim=-1)
         logits = self.logits(output)
-        return logits if calibrator is None else calibrator(logits)
+        return logits if calibrator is None else self.task.calibrated(calibrator, logits)
 
     def for_rule(self, output: Tensor, refined: Tensor) -> Tensor:
         """Give ``refined`` back the model's masks, which the calibrator has lifted."""
@@ -216,7 +227,7 @@ class Pipeline(FittedModule):
         refined = self.refined(as_tensor(output, "output"), features)
         answer, rule = self.task.answers(output, refined), self.rule
         if rule is not None:
-            answer[rule.answer_key or self.task.region_key] = rule(
+            answer[rule.answer_key or self.task.region_key] = rule._in_layout(
                 self.for_rule(output, refined), **options
             )
         if (units := self.units(output)) is not None:

@@ -1,11 +1,12 @@
 """From one batch to the model's outputs for its samples, in the layout that the parts take."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .._core.class_names import holds_text, is_all_blank, text_rows
 from .._core.errors import offloaded_error
@@ -13,7 +14,15 @@ from .._core.kernels import CHUNK_VALUES
 from .._core.rows import Rows
 from .._core.tensors import as_tensor
 from .alignment import Alignment
-from .batches import Batch, BatchFn, copied, named_tensors
+from .batches import (
+    Batch,
+    BatchFn,
+    copied,
+    is_image_list,
+    named_tensors,
+    named_values,
+    refuse_detections,
+)
 from .network import ModelOutput, Network, function_name
 from .pipeline import CallRecord, Pipeline
 from .runtime import Lockstep, Runtime, half_dtypes
@@ -27,7 +36,7 @@ Run = Callable[[Network, tuple[Any, ...], dict[str, Any]], ModelOutput]
 #: What a wrapper's call takes for its rule.
 RULE_ARGUMENTS = ("groups", "weights", "alpha", "u")
 LARGE_BATCH = 16 * CHUNK_VALUES  # as a language model's is; it is never copied whole
-SHOWN_IMAGES = 4  # the first samples, which a figure of dense regression shows
+SHOWN_IMAGES = 4  # the first samples, which a figure shows over their images
 
 
 class Reader:
@@ -50,7 +59,7 @@ class Reader:
         self.lockstep = Lockstep(runtime, network)
         self.alignment = Alignment(network.model, pipeline)
         self.run: Run = pipeline.run
-        #: Whether the first samples of dense regression keep their input, for a figure.
+        #: Whether the first samples of a dense task keep their input, for a figure.
         self.keeps_images = False
         #: Whether the training loop's hooks have changed a batch's inputs.
         self.hooks_change_inputs = False
@@ -105,7 +114,7 @@ class Reader:
         pipeline = self.pipeline
         self.lockstep.announce((batch.args, batch.kwargs))
         with self._decoder.explained(batch), self.runtime.autocast():
-            output, features, layer = self.run(self.network, batch.args, batch.kwargs)
+            output, features, layer, _ = self.run(self.network, batch.args, batch.kwargs)
         if output.is_meta:
             raise offloaded_error()
         if len(index) == 1 and len(output) != 1:  # squeeze() took the sample axis of a batch of one
@@ -114,6 +123,7 @@ class Reader:
             self.names = None
         with Rows(index, index, index).numbered():
             target = pipeline.task.from_names(batch.target, self.names, output)
+            refuse_detections(target, "The target")
             target = torch.atleast_1d(as_tensor(target, "target"))
             rows = Rows.read(output, target, batch.groups, batch.weights)
         self._decoder.refuse_unaligned(batch, rows)
@@ -168,8 +178,15 @@ def in_pieces(rows: Rows) -> Iterator[Rows]:
 
 def _first_images(batch: Batch, rows: int) -> Tensor | None:
     """Find the first input that holds an image for each sample, and keep one or three channels."""
-    for _, tensor in named_tensors((batch.args, batch.kwargs), ""):
-        if tensor.ndim in (3, 4) and len(tensor) == rows:
+    for _, tensor in named_values((batch.args, batch.kwargs), ""):
+        if is_image_list(tensor) and len(tensor) == rows and tensor is not batch.args:
+            height, width = (max(image.shape[axis] for image in tensor) for axis in (1, 2))
+            rims = [(0, width - image.shape[2], 0, height - image.shape[1]) for image in tensor]
+            padded = [
+                pad(i.float(), rim, value=torch.nan) for i, rim in zip(tensor, rims, strict=True)
+            ]
+            tensor = torch.stack(padded)  # a figure cuts the rim off again
+        if isinstance(tensor, Tensor) and tensor.ndim in (3, 4) and len(tensor) == rows:
             images = tensor.detach() if tensor.ndim == 4 else tensor.detach()[:, None]
             return images[:, : 3 if images.shape[1] in (3, 4) else 1].clone()
     return None
@@ -179,5 +196,7 @@ def row_count(candidates: BatchCandidates) -> int:
     """Count the samples of a labelled batch."""
     if holds_text(given := candidates[0][-1].target) or is_all_blank(given):
         return len(text_rows(given))
+    if isinstance(given, list | tuple) and isinstance(given[0], Mapping):  # an image's objects
+        return len(given)
     target = as_tensor(given, "target")
     return len(target) if target.ndim else 1

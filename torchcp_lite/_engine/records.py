@@ -161,7 +161,10 @@ def _calibration_file(path: Path) -> Path:
 
 def read_record(path: Path) -> Record:
     """Read a calibration file, or the one in a folder."""
-    record = read_file(path := _calibration_file(path), weights_only=True)
+    files, name = locate(path := _calibration_file(path))
+    if not files.exists(name):
+        raise FileNotFoundError(f"There is no {os.fspath(path)}. Write it with save_calibration.")
+    record = read_file(path, weights_only=True)
     if not isinstance(record, Mapping) or "format" not in record:
         raise ValueError(
             f"{os.fspath(path)} was not written by save_calibration. For a Lightning checkpoint "

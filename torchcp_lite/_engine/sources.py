@@ -32,21 +32,21 @@ class Source(ABC):
         ``stage`` names the pass, for the progress bar and for its seed.
         """
 
-    def joined(self, stage: str) -> Rows:
-        """Read all the samples into memory, on the CPU."""
+    def collected(self, stage: str) -> list[Rows]:
+        """Read all the samples into memory, on the CPU. The chunks may differ in shape."""
         shares = self.read(stage, lambda stream: [rows.to("cpu") for rows in stream])
         check_not_empty(len(chunks := [chunk for share in shares for chunk in share]))
-        return Rows.join(chunks)
+        return chunks
 
 
 class HeldOutputs(Source):
-    """Outputs that are in memory already."""
+    """Outputs that are in memory already, in one table for each size of image."""
 
-    def __init__(self, rows: Rows) -> None:
-        self.rows, self.runtime = rows, Runtime()
+    def __init__(self, *tables: Rows) -> None:
+        self.tables, self.runtime = tables, Runtime()
 
     def read(self, stage: str, consume: Consumer[Result]) -> list[Result]:
-        return [consume(self.rows.chunks())]
+        return [consume(chunk for rows in self.tables for chunk in rows.chunks())]
 
 
 class LoaderOutputs(Source):

@@ -13,19 +13,22 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from .._core.boxes import holds_boxes
 from .._core.class_names import holds_text, text_rows
 from .batches import (
     BATCH_FN_ADVICE,
     Batch,
     BatchFn,
     entries_of,
+    is_image_list,
     name_of,
     named_tensors,
     outline,
-    refuse_detections,
 )
 
 TARGET_KEYS = ("target", "labels", "label", "targets", "y")
+#: Beside an image, and for want of any of those, a mask is the target.
+_IMAGE_KEYS, _MASK_KEYS = {"image", "images", "img", "pixel_values"}, ("mask", "masks")
 _ID = re.compile(r"(\w+_|file)?(ids?|idxs?|index|indices|uid|paths?|names?)", re.IGNORECASE)
 #: The ways to unpack a batch, in groups of equal standing. A later group is a last resort.
 BatchCandidates = list[list[Batch]]
@@ -79,7 +82,7 @@ class Inputs:
         named = holds_text(value) and any(
             not isinstance(row, str) or row in self._class_names for row in text_rows(value)
         )
-        return named or is_numeric(value)
+        return named or is_numeric(value) or holds_boxes(value)
 
     def accept(self, args: tuple[Any, ...], kwargs: dict[Any, Any]) -> bool:
         """Whether such a call fits."""
@@ -114,15 +117,13 @@ def readings(given: Any, inputs: Inputs, *, labelled: bool, from_batch_fn: bool)
     ):
         groups = _by_position(given, inputs, labelled)
     elif (entries := given._asdict() if fields else entries_of(given)) is not None:
-        groups = _by_name(given, entries, inputs, from_batch_fn)
+        groups = _by_name(given, entries, inputs, from_batch_fn, labelled)
     else:
         source = f"batch_fn gave {outline(given)}, which is" if from_batch_fn else "it is"
         raise UnreadableError(f"{source} neither (inputs, target) nor a mapping")
     everything = [batch for group in groups for batch in group]
     if labelled and everything and all(batch.target is None for batch in everything):
         raise NoTargetError("it has no target, and calibration needs labelled rows")
-    for batch in everything if labelled else ():
-        refuse_detections(batch.target, "The target")
     fitting = [[b for b in group if inputs.accept(b.args, b.kwargs)] for group in groups]
     named = isinstance(given, Mapping) and "labels" in given and not from_batch_fn
     if named or (from_batch_fn and not any(fitting)):
@@ -164,6 +165,11 @@ def _check_target(batch: Batch) -> None:
         len(tensor) for _, tensor in named_tensors((batch.args, batch.kwargs), "") if tensor.ndim
     ]
     several = isinstance(target, Mapping)
+    if several and "boxes" in target:
+        raise UnreadableError(
+            "its boxes were stacked into one dict; for object detection, keep a dict for each "
+            "image, with collate_fn=lambda samples: tuple(zip(*samples))"
+        )
     if isinstance(target, list | tuple) and target:
         columns = getattr(target[0], "ndim", 0) > 0 and bool(rows) and len(target) not in rows
         several = columns or (target[-1] is None and getattr(target[0], "ndim", 0) > 0)
@@ -193,6 +199,8 @@ def _by_position(given: Any, inputs: Inputs, labelled: bool) -> BatchCandidates:
     if not given:
         return []
     calls = list(_calls(given[0], names[0]))
+    if is_image_list(given[0]) and any(map(holds_boxes, given)):  # one input, however many images
+        calls = calls[-1:]
     first = [with_rest(call, 1) for call in calls if inputs.accept(call.args, call.kwargs)]
     counts = range(2, int(min(inputs.most, len(given) - labelled)) + 1)
     flat = [
@@ -220,11 +228,13 @@ def _node_selection(entries: dict[Any, Any], target: Any) -> str | None:
 
 
 def _by_name(
-    given: Any, entries: dict[Any, Any], inputs: Inputs, from_batch_fn: bool
+    given: Any, entries: dict[Any, Any], inputs: Inputs, from_batch_fn: bool, labelled: bool
 ) -> BatchCandidates:
     """Entries go to the arguments of their name, and one left over to one that is missing."""
     names = {key: name_of(key, given, "batch") for key in entries}
     targets = [key for key in TARGET_KEYS if key in entries]
+    if labelled and not targets and len(inputs.required) < 2 and entries.keys() & _IMAGE_KEYS:
+        targets = [key for key in _MASK_KEYS if key in entries and key not in inputs.names]
     if len(targets) > 1:
         raise UnreadableError(f"both {targets[0]!r} and {targets[1]!r} may be the target")
     if not from_batch_fn and "inputs" not in entries:
@@ -302,7 +312,8 @@ class Unpacker:
             count = len(self.choice) or 1
             alike = [batch for batch in found[0] if len(batch.input_names) == count]
             found[0] = alike or found[0]
-        return [known[:1]] if known else found
+        images_alone = found[-1:] if is_image_list(given) and not labelled else []
+        return [known[:1], *images_alone] if known else found
 
     def choose(self, raw: Any, found: BatchCandidates, trial: Trial, check: Trial) -> Batch:
         """The one reading that works. ``check`` is a stricter ``trial``, to decide among equals."""

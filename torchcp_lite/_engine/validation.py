@@ -40,7 +40,7 @@ class ValidationTally:
                 wanted = [name for name in _OF_OUTPUTS if name in measures]
                 sums = {n: measures[n].statistics(answer, rows.target).cpu() for n in wanted}
             self.summary.add(Summary(sums))
-            if pipeline.rule is not None:
+            if pipeline.rule is not None and set(_OF_REGIONS) & set(pipeline.task.region_metrics):
                 self.sample.extend([rows])
         return self
 
@@ -71,7 +71,7 @@ class ValidationTally:
             with warnings.catch_warnings(), torch.inference_mode(False):
                 warnings.simplefilter("ignore", CalibrationWarning)  # about a fit that is not kept
                 source = HeldOutputs(rows.map(torch.clone))
-                trial.fit_outputs(source.rows, self.options, trained=False)
+                trial.fit_outputs(source, self.options, trained=False)
                 evaluation = Evaluation(trial.pipeline, _OF_REGIONS)
                 return evaluation.values(evaluation.over(source))
         except ValueError as error:

@@ -372,7 +372,7 @@ class PipelineCallback(DataCallback):
     def _reader(self, trainer: Trainer) -> Reader:
         pipeline = self._calibration.pipeline
         reader = Reader(pipeline, self._network(trainer), self._runtime(trainer), self.batch_fn)
-        reader.keeps_images = pipeline.task.regression and trainer.testing
+        reader.keeps_images = self.figures and trainer.testing
         return reader
 
     def _report(self, batch: Batch) -> None:

@@ -320,7 +320,7 @@ class MeasuringCallback(PipelineCallback):
                 batch, run.checked_rows = outputs.rows(run.raw, run.counts[loader])
             except Exception:  # fitting reports a real fault; a check must not stop the run
                 return
-            if self.output_fn is None:
+            if self.output_fn is None and outputs.pipeline.task.follows_steps:
                 found = step_difference(step, recording, run.raw, batch, run.checked_rows, outputs)
                 self._object(trainer, found)
 

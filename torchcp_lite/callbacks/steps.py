@@ -9,7 +9,7 @@ from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
 from .._core.modules import restore
-from .._engine.batches import Batch
+from .._engine.batches import Batch, named_tensors
 from .._engine.tokens import DecoderInputs
 from .._engine.unpacking import Unpacker
 from ..wrappers.wrapper import Wrapper
@@ -82,7 +82,6 @@ def predict(wrapper: Wrapper, unpack: Unpacker, decoder: DecoderInputs, raw: Any
         if "decoder_inputs" in wrapper.pipeline.call:
             call = decoder.completed(batch)
         answer = answers[id(batch)] = wrapper._predict(call.args, call.kwargs, options)
-        output: Tensor = answer if isinstance(answer, Tensor) else next(iter(answer.values()))
-        return output
+        return next(tensor for _, tensor in named_tensors(answer, ""))
 
     return answers[id(unpack.choose(raw, unpack.readings(raw, labelled=False), trial, trial))]

@@ -2,6 +2,7 @@
 
 from .adaptive import AdaptiveConformal
 from .base import Rule
+from .detection import DetectionControl
 from .distribution import ConformalDistribution
 from .drift import DriftMonitor
 from .losses import false_negative_rate, miscoverage_rate
@@ -16,6 +17,7 @@ __all__ = [
     "AdaptiveConformal",
     "ConformalDistribution",
     "DensityRatio",
+    "DetectionControl",
     "DriftMonitor",
     "OperatingPoint",
     "QuantileTracker",

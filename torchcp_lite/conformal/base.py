@@ -132,6 +132,11 @@ class Rule(FittedModule, ABC):
     ) -> Tensor:
         """The region of each row."""
 
+    def _in_layout(self, output: Tensor, **options: Any) -> Tensor:
+        """Give its answer for an output in the engine's layout; for most rules, that of a call."""
+        answer: Tensor = self(output, **options)
+        return answer
+
     def fit(
         self: _Self,
         output: ArrayLike,
@@ -182,7 +187,7 @@ class Rule(FittedModule, ABC):
             columns["empty"] = self.task.empty_rows(rows.target)
         if (suspects := self.score._suspect_rows(rows.output)) is not None:
             columns["suspect"] = suspects
-        ragged = tuple(name for name in self._ragged if name in columns)
+        ragged = {name: 0.0 for name in self._ragged if name in columns}
         layout = self._layout(rows) | ({TRANSFORMED: True} if TRANSFORMED in rows.layout else {})
         return RowStatistics(rows.index, columns, rows.groups, layout, ragged=ragged)
 

@@ -171,9 +171,10 @@ class RiskControl(Rule):
             losses = losses[~self.task.empty_rows(target)] if self.skip_empty else losses
             return torch.stack([losses, torch.ones_like(losses)]).sum(dim=1)
 
-        from ..metrics.measures import by_class_measures
+        from ..metrics.measures import by_class_measures, found_measures
 
         own = by_class_measures(self.task) if self.by_class else {}
+        own |= found_measures(self.task) if self.task.multilabel else {}
         return {**super().measures(), "risk": Measure(risk), **own}
 
     def _threshold_rows(self, cells: str) -> int | list[int] | None:
@@ -221,7 +222,7 @@ class RiskControl(Rule):
                         piece, piece.uniforms(self.seed, "calibrate", self.ignore_index)
                     )
                     columns |= {name + FOR_U: column for name, column in others.items()}
-            ragged = tuple(columns) if self.by_class else ()
+            ragged = dict.fromkeys(columns if self.by_class else (), 0.0)
             pieces.append(RowStatistics(piece.index, columns, ragged=ragged))
         return RowStatistics.join(pieces).columns
 

@@ -14,6 +14,7 @@ from .conditional import (
     size_coverage,
 )
 from .curve import Curve, calibration_curve
+from .detection import DetectionCalibrationError, DetectionRecall
 from .distributions import CRPS, crps
 from .kernel import MMCE, mmce
 from .proper import BrierScore, LogLoss, brier_score, log_loss
@@ -39,6 +40,8 @@ __all__ = [
     "ClassCoverage",
     "Coverage",
     "Curve",
+    "DetectionCalibrationError",
+    "DetectionRecall",
     "EmptyRate",
     "ExpectedCalibrationError",
     "GroupCoverage",

@@ -102,4 +102,4 @@ def draw_curves(ax: "Axes", curves: Mapping[str, Curve]) -> None:
         entries.append(
             (ax.scatter([], [], 9, "0.4", marker="x"), f"a bin of under {_FEW_ROWS} rows")
         )
-    plain_legend(ax, entries, "upper left")
+    plain_legend(ax, entries)

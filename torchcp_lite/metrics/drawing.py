@@ -1,7 +1,7 @@
 """Small things that every figure needs. matplotlib is imported only when one is drawn."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,12 +25,20 @@ def new_axes(ax: "Axes | None", size: tuple[float, float] = (5.5, 4.2)) -> "Axes
     return pyplot.subplots(figsize=size, layout="constrained")[1]
 
 
-def plain_legend(
-    ax: "Axes", entries: Sequence[tuple[Any, str]], where: Literal["best", "upper left"] = "best"
-) -> None:
-    """A legend whose labels are plain text."""
+def plain_legend(ax: "Axes", entries: Sequence[tuple[Any, str]]) -> None:
+    """Add a legend whose labels are plain text, under the axes, where it hides no data."""
+    from matplotlib.transforms import offset_copy
+
+    below = offset_copy(ax.transAxes, ax.get_figure(), y=-36 if ax.axison else 0, units="points")  # type: ignore[arg-type]
     legend = ax.legend(
-        [artist for artist, _ in entries], ["."] * len(entries), loc=where, fontsize="small"
+        [artist for artist, _ in entries],
+        ["."] * len(entries),
+        loc="upper center",
+        bbox_to_anchor=(0.5, 0),
+        bbox_transform=below,
+        ncols=2,
+        fontsize="small",
+        frameon=False,
     )
     for text, (_, label) in zip(legend.get_texts(), entries, strict=True):
         text.set(text=str(label), **PLAIN)

@@ -133,6 +133,22 @@ def by_class_measures(task: Task) -> dict[str, Measure]:
     return {**_class_measures(task), "worst_class_risk": risk}
 
 
+def found_measures(task: Task) -> dict[str, Measure]:
+    """Give the share of a sample's labels or object pixels that is found, and of a mask flagged."""
+
+    def recall(answer: Answer, target: Tensor) -> Tensor:
+        covered, counted = (per_row(m).sum(dim=1) for m in task.hits(answer["sets"], target))
+        return total_and_count((covered.double() / counted)[counted > 0])
+
+    def flagged(answer: Answer, target: Tensor) -> Tensor:
+        sets = answer["sets"]
+        if sets.ndim < 3 or task.class_axis == -1:
+            return torch.zeros(0)
+        return total_and_count(sets[task.labelled(target).reshape(sets.shape)])
+
+    return {"recall": Measure(recall), "flagged_share": Measure(flagged)}
+
+
 def group_tallies(task: Task, rows: Rows) -> dict[int | str, Tensor]:
     """Count each group's covered truths and all its truths. The rows' output is their regions."""
     names = np.unique(np.asarray(rows.groups)).tolist()

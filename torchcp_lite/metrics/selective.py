@@ -122,7 +122,7 @@ def draw_risk_coverage(
         entries.append((line, f"at most {alpha:g}"))
     if point is not None:
         entries.append((ax.scatter(*point, color="C3", zorder=3), f"accepts {point[0]:.1%}"))
-    plain_legend(ax, entries, "upper left")
+    plain_legend(ax, entries)
     ax.set(xlim=(0, 1), ylim=(0, 1.15 * max(top, alpha or 0) or 0.01))
     ax.set(xlabel="share of rows accepted (coverage)", ylabel="error among them (risk)")
     return ax

@@ -8,7 +8,8 @@ from .charts import (
     plot_risk_coverage,
     plot_set_sizes,
 )
-from .dense import plot_image_intervals
+from .dense import plot_image_intervals, plot_mask_sets
+from .detections import plot_detections
 from .distributions import plot_distribution
 from .drift import plot_drift
 from .images import plot_image_sets
@@ -16,11 +17,13 @@ from .images import plot_image_sets
 __all__ = [
     "plot_conditional_coverage",
     "plot_coverage",
+    "plot_detections",
     "plot_distribution",
     "plot_drift",
     "plot_image_intervals",
     "plot_image_sets",
     "plot_intervals",
+    "plot_mask_sets",
     "plot_reliability",
     "plot_risk_coverage",
     "plot_set_sizes",

@@ -314,6 +314,6 @@ def plot_intervals(
     ]
     if prediction is not None:
         entries.append((ax.plot(places, middle[rows], color="C0")[0], "prediction"))
-    plain_legend(ax, entries, "upper left")
+    plain_legend(ax, entries)
     ax.set(xlabel="rows, by prediction", ylabel="target", ylim=view, title=title)
     return ax

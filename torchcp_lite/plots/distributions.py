@@ -9,7 +9,7 @@ from .._core.checks import check_instance, check_integer, check_not_empty
 from .._core.labels import real_targets
 from .._core.regions import per_row
 from .._core.tensors import ArrayLike
-from ..metrics.drawing import new_axes
+from ..metrics.drawing import new_axes, plain_legend
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -47,5 +47,5 @@ def plot_distribution(
         dots = (per_row(values)[:count, column].cpu().numpy() for values in (truth, heights))
         ax.scatter(*dots, color=[f"C{row}" for row in range(count)], edgecolors="0.15", zorder=3)
     ax.set(xlabel="t", ylabel="P(target ≤ t)", ylim=(-0.02, 1.02))
-    ax.legend(loc="lower right")
+    plain_legend(ax, list(zip(*ax.get_legend_handles_labels(), strict=True)))
     return ax

@@ -20,7 +20,7 @@ def plot_drift(monitor: DriftMonitor, *, ax: "Axes | None" = None) -> "Axes":
     ]
     level = -math.log10(monitor.false_alarm_rate)
     entries.append((ax.axhline(level, linestyle="--", color="0.4", linewidth=1), "alarm"))
-    plain_legend(ax, entries, "upper left")
+    plain_legend(ax, entries)
     ax.set_yscale("symlog", linthresh=10)  # a strong change would flatten all before it
     ax.yaxis.set_major_formatter("{x:g}")
     ax.set(xlabel="rows since the fit or the last reset", ylabel="log10 of the evidence")

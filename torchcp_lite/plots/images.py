@@ -43,6 +43,11 @@ def plot_image_sets(
         ax: Where to draw; each image gets one of its ``child_axes``.
     """
     members = as_sets(sets).cpu()
+    if members.ndim > 2:
+        raise ValueError(
+            f"sets has shape {tuple(members.shape)}; expected (N, K). For the sets of a "
+            "segmentation, use plot_mask_sets."
+        )
     check_not_empty(len(members))
     check_rows(torch.empty(len(images)), members, "images")
     names = check_names(range(members.shape[1]) if class_names is None else class_names) or []
@@ -60,7 +65,7 @@ def plot_image_sets(
         line, column = divmod(place, columns)
         box = (column + 0.05) / columns, 1 - (line + 0.88) / lines, 0.9 / columns, 0.6 / lines
         cell = ax.inset_axes(box, xticks=[], yticks=[])
-        cell.imshow(as_picture(images[row]).numpy(), cmap="gray_r")
+        cell.imshow(as_picture(images[row]).numpy(), cmap="gray")
         text = textwrap.fill("{" + ", ".join(inside) + "}", 20, max_lines=3, placeholder=" ...}")
         missed = labels is not None and not members[row, labels[row]]
         cell.set_title(text, fontsize=9, color="red" if missed else "black", **PLAIN)
@@ -92,4 +97,6 @@ def as_picture(item: Any) -> Tensor:
             f"An image has shape {tuple(image.shape)}; expected (H, W), or 1, 3 or 4 channels "
             "first or last. Reshape flat rows, or pick the channels to show."
         )
+    known = ~image.reshape(*image.shape[:2], -1).isnan().all(dim=2)
+    image = image[known.any(dim=1)][:, known.any(dim=0)].nan_to_num()  # a batch's rim of NaN
     return (image - image.min()) / (image.max() - image.min()).clamp(min=1e-30)

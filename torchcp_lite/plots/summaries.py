@@ -1,14 +1,18 @@
 """The figures of an evaluation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from .._core.errors import warn
 from .._core.rows import Rows
 from .._engine.evaluation import Evaluation, Summary
+from ..conformal.detection import Detection
 from ..metrics.curve import Curve, draw_curves
+from ..tasks import Task
 from .charts import draw_cells, draw_set_sizes, plot_intervals
-from .dense import plot_image_intervals
+from .dense import plot_image_intervals, plot_mask_sets
+from .detections import draw_detections
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -30,7 +34,7 @@ def draw_figures(
         return figures[name].subplots()
 
     pipeline = evaluation.pipeline
-    sums, rule = summary.sums, pipeline.rule
+    sums, rule, task = summary.sums, pipeline.rule, pipeline.task
     if "ece" in sums and sums["ece"][0].any():
         keys = (
             {"model": "ece"}
@@ -40,7 +44,8 @@ def draw_figures(
         draw_curves(
             axes("reliability"), {n: Curve.from_sums(sums[k][:, 0]) for n, k in keys.items()}
         )
-    if "set_sizes" in sums and sums["set_sizes"].any():
+    is_mask = "flagged_share" in sums and sums["flagged_share"].numel()
+    if "set_sizes" in sums and sums["set_sizes"].any() and not is_mask:
         draw_set_sizes(axes("set_sizes"), sums["set_sizes"])
     classes = sums.get("worst_class_coverage")
     if rule is not None and classes is not None and classes.any() and classes.shape[1] > 1:
@@ -71,13 +76,23 @@ def draw_figures(
             f"Coverage {logged['coverage']:.3f}, mean {size} {logged['interval_width']:.3g}"
         )
     if summary.images:
-        first = sorted(summary.images, key=lambda row: int(row.index))
-        inputs = [row.images[0] for row in first if row.images is not None]
-        plot_image_intervals(
-            inputs if len(inputs) == len(first) else None,
-            [row.output[0] for row in first],
-            [row.target[0] for row in first],
-            ax=axes("image_intervals"),
-            **pipeline.task.marks,
+        _draw_images(
+            axes, sorted(summary.images, key=lambda row: int(row.index)), task, class_names
         )
     return figures
+
+
+def _draw_images(
+    axes: Callable[[str], "Axes"], first: list[Rows], task: Task, names: Sequence[str] | None
+) -> None:
+    inputs = [None if row.images is None else row.images[0] for row in first]
+    if isinstance(task, Detection):
+        rows = Rows.join([replace(row, images=None) for row in first])
+        draw_detections(axes("detections"), inputs, rows.output, rows.target, task.iou, names)
+        return
+    images = None if any(image is None for image in inputs) else inputs
+    data = images, [row.output[0] for row in first], [row.target[0] for row in first]
+    if task.regression:
+        plot_image_intervals(*data, ax=axes("image_intervals"), **task.marks)
+    elif all(row.target.shape[-2:] == row.output.shape[-2:] for row in first):  # not an own loss's
+        plot_mask_sets(*data, multilabel=task.multilabel, ax=axes("mask_sets"), **task.marks)

@@ -30,6 +30,7 @@ from .._engine.fitting import FitOptions
 from .._engine.loaders import Loader
 from .._engine.network import CLASS_DISTRIBUTIONS, ModelOutput, Network, OutputFn, read_output
 from .._engine.pipeline import Pipeline
+from .._engine.process_group import plain_loader
 from .._engine.reader import Reader
 from .._engine.runtime import Runtime
 from .._engine.sources import HeldOutputs, LoaderOutputs
@@ -50,12 +51,13 @@ def collect_outputs(
     batch_fn: BatchFn | None = None,
     output_fn: OutputFn | None = None,
     class_names: Sequence[str] | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Any, Any]:
     """Run a model once over a loader, as a wrapper would: the outputs and targets, on the CPU.
 
     A pair of tensors is stacked along a last axis, and so are the mean and the standard deviation
     of a distribution over numbers. Targets that are ``class_names`` come back as indices, or as a
-    0 or 1 for each name where a row has a list of them.
+    0 or 1 for each name where a row has a list of them. Images of several sizes come back in lists,
+    with a tensor for each, which :func:`compare` takes too.
     """
     check_instance(model, "model", nn.Module, "your trained network")
     check_loader(loader, "loader")
@@ -73,7 +75,10 @@ def collect_outputs(
     reader = Reader(pipeline, Network(model, output_fn), Runtime(device_of(model)), batch_fn)
     reader.run = run
     with buffers_kept(model):
-        rows = LoaderOutputs(reader, loader).joined("Reading")
+        chunks = LoaderOutputs(reader, plain_loader(loader)).collected("Reading")
+    if chunks[0].output.ndim > 2 and not all(map(chunks[0].alike, chunks)):
+        return [one for c in chunks for one in c.output], [one for c in chunks for one in c.target]
+    rows = Rows.join(chunks)
     return rows.output, rows.target
 
 
@@ -110,24 +115,57 @@ def compare(
     """
     level, names = check_rate(alpha, "alpha"), check_names(class_names)
     repeats, seed = check_integer(repeats, "repeats", 1, _MOST_REPEATS), check_integer(seed, "seed")
-    rows = Rows.read(as_tensor(output, "output").cpu(), numbers_for_names(target, names), groups)
-    if len(rows) < 4:
-        raise ValueError(f"Got {len(rows)} rows; expected at least 4, and better some hundreds.")
+    tables = _by_size(output, numbers_for_names(target, names), groups)
+    if (count := sum(map(len, tables))) < 4:
+        raise ValueError(f"Got {count} rows; expected at least 4, and better some hundreds.")
     if methods is None:
-        rows = replace(rows, target=Classes().indices(rows.output, rows.target))
+        tables = [replace(t, target=Classes().indices(t.output, t.target)) for t in tables]
+    rows = max(tables, key=len)
     tried = usual_methods(rows, level) if methods is None else given_methods(methods, level)
     tried = {name: method._replace(from_logits=bool(from_logits)) for name, method in tried.items()}
     task = next(iter(tried.values())).rule.task
     task.check_names(names, rows.output)
     # On all the rows, so that an error gives a row's own number and a warning comes once.
     for method in list(tried.values())[: 1 if methods is None else None]:
-        inspect_first(_pipeline(method), own := _pipeline(method).in_layout(rows))
+        inspect_first(_pipeline(method), _pipeline(method).in_layout(rows))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", CalibrationWarning)
-            _fitted(method, own)
-    orders = [shuffled(len(rows), seed, f"compare {repeat}") for repeat in range(repeats)]
-    results = {name: _result(method, rows, orders) for name, method in tried.items()}
-    return Comparison(results, len(rows), repeats, names)
+            _fitted(method, list(map(_pipeline(method).in_layout, tables)))
+    orders = [shuffled(count, seed, f"compare {repeat}") for repeat in range(repeats)]
+    results = {name: _result(method, tables, orders) for name, method in tried.items()}
+    return Comparison(results, count, repeats, names)
+
+
+def _by_size(output: ArrayLike, target: ArrayLike, groups: ArrayLike | None) -> list[Rows]:
+    """Give the samples as one table, or as one for each size where they are such images."""
+    shapes = [np.shape(one) for one in output] if isinstance(output, list | tuple) else []
+    if len(set(shapes)) < 2 or min(map(len, shapes)) < 2:
+        return [Rows.read(as_tensor(output, "output").cpu(), target, groups)]
+    numbered = Rows.read(torch.arange(len(output)), torch.arange(len(target)), groups)
+    places: dict[tuple[int, ...], list[int]] = {}
+    for place, shape in enumerate(shapes):
+        places.setdefault(tuple(shape), []).append(place)
+
+    def stacked(values: Any, own: list[int], name: str) -> Tensor:
+        return as_tensor([as_tensor(values[place], name) for place in own], name).detach().cpu()
+
+    return [
+        replace(
+            numbered.take(torch.tensor(own)),
+            output=stacked(output, own, "output"),
+            target=stacked(target, own, "target"),
+        )
+        for own in places.values()
+    ]
+
+
+def _half(tables: list[Rows], chosen: Tensor) -> list[Rows]:
+    """Take the samples with these numbers, and number them anew in that order."""
+    places = torch.full((sum(map(len, tables)),), -1).index_put(
+        (chosen,), torch.arange(len(chosen))
+    )
+    renumbered = (replace(rows, index=places[rows.index]) for rows in tables)
+    return list(filter(len, (rows.take(rows.index >= 0).in_order() for rows in renumbered)))
 
 
 def _pipeline(method: Method) -> Pipeline:
@@ -137,20 +175,21 @@ def _pipeline(method: Method) -> Pipeline:
     return Pipeline(rule, calibrator, None, method.from_logits, False)
 
 
-def _fitted(method: Method, rows: Rows) -> Pipeline:
+def _fitted(method: Method, tables: list[Rows]) -> Pipeline:
     calibration = Calibration(_pipeline(method))
-    calibration.fit_outputs(rows if method.grouped else replace(rows, groups=None), FitOptions())
+    own = [rows if method.grouped else replace(rows, groups=None) for rows in tables]
+    calibration.fit_outputs(HeldOutputs(*own), FitOptions())
     return calibration.pipeline
 
 
-def _result(method: Method, rows: Rows, orders: list[Tensor]) -> Result:
-    found, total, first, rows = [], Summary(), None, _pipeline(method).in_layout(rows)
+def _result(method: Method, tables: list[Rows], orders: list[Tensor]) -> Result:
+    found, total, first, tables = [], Summary(), None, [*map(_pipeline(method).in_layout, tables)]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", CalibrationWarning)
         for order in orders:
-            old, new = (replace(rows.take(h), index=torch.arange(len(h))) for h in order.chunk(2))
+            old, new = (_half(tables, half) for half in order.chunk(2))
             evaluation = Evaluation(_fitted(method, old))
-            summary = evaluation.over(HeldOutputs(new))
+            summary = evaluation.over(HeldOutputs(*new))
             found.append(evaluation.values(summary))
             first = first or (evaluation, summary)
             total.add(replace(summary, shown=[], images=[]))

@@ -2,22 +2,28 @@
 
 import base64
 import html
+import importlib.util
 import io
 import math
 import os
 import textwrap
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .._engine.evaluation import Evaluation, Summary
 from .._engine.files import write_file
+from ..metrics.drawing import PLAIN
 from ..plots.summaries import draw_figures
 from .methods import Method
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _COLUMNS = {
     "coverage": "coverage",
     "risk": "risk",
     "set_size": "set size",
+    "flagged_share": "flagged",
     "interval_width": "width",
     "interval_score": "interval score",
     "worst_class_coverage": "worst class",
@@ -32,11 +38,13 @@ _COLUMNS = {
     "log_loss": "log loss",
 }
 _SHORTFALL = 0.05  # of a class or group, below which a method counts as even
+_CLEARLY = 1.02  # times the best log loss
 _SCANT_GROWTH = 5  # sets that grow more than this, with a warning, mostly hold everything
 _BEST = {
     "accepted_share": "the largest share accepted",
     "interval_score": "the best interval score",
     "set_size": "the smallest sets",
+    "flagged_share": "the smallest masks",
 }
 _CAVEAT = (
     "Choosing a method on the rows that then calibrate it makes the guarantee approximate. For an "
@@ -51,6 +59,7 @@ _STYLE = """<style>
 .torchcp .chosen {background: #2a72; font-weight: 600}
 .torchcp pre {background: #8882; padding: .7em; white-space: pre-wrap}
 .torchcp img {width: 360px; max-width: 100%}
+.torchcp img.wide {width: auto}
 </style>"""
 
 
@@ -71,7 +80,8 @@ class Result(NamedTuple):
         """What is to be small, and its noise."""
         if "accepted_share" in self.means:
             return 1 - self.means["accepted_share"], self.spreads["accepted_share"]
-        key = next((k for k in ("set_size", "interval_score") if k in self.means), None)
+        sizes = ["set_size", "interval_score"] + ["flagged_share"] * ("risk" in self.means)
+        key = next((k for k in sizes if k in self.means), None)
         if key is None or math.isnan(self.means[key]):
             return math.inf, 0.0
         return self.means[key], self.spreads[key] if math.isfinite(self.means[key]) else 0.0
@@ -99,11 +109,16 @@ class Comparison:
         }
 
     def _smallest(self, names: list[str]) -> str:
-        """Of those that the splits cannot tell from the smallest, the first, which is simplest."""
+        """Pick the simplest of those that the splits cannot tell from the smallest.
+
+        One with clearly better probabilities takes its place, if that costs next to nothing.
+        """
+        costs = {name: self.results[name].cost[0] for name in names}
         least, noise = min(self.results[name].cost for name in names)
-        return next(
-            n for n in names if self.results[n].cost[0] <= least + noise / self.repeats**0.5
-        )
+        first = next(name for name in names if costs[name] <= least + noise / self.repeats**0.5)
+        free = [name for name in names if costs[name] <= least + max(noise, 0.01 * least)]
+        losses = {n: self.results[n].means.get("log_loss", math.inf) for n in (first, *free)}
+        return next(n for n, loss in losses.items() if loss <= _CLEARLY * min(losses.values()))
 
     def _ranked(self) -> list[str]:
         """Those that answer what the first does, at its level, and with more than everything."""
@@ -150,7 +165,7 @@ class Comparison:
             (r.means["log_loss"], n) for n, r in self.results.items() if "log_loss" in r.means
         ]
         least, name = min(losses, default=(math.inf, ""))
-        if not losses or not chosen.means.get("log_loss", 0) > 1.02 * least:
+        if not losses or not chosen.means.get("log_loss", 0) > _CLEARLY * least:
             return ""
         calibrator = type(self.results[name].method.calibrator).__name__
         advice = "no calibrator" if calibrator == "NoneType" else calibrator
@@ -213,21 +228,40 @@ class Comparison:
         )
 
     def _figures(self) -> str:
-        parts = []
+        if importlib.util.find_spec("matplotlib") is None:
+            return "<p>Figures need matplotlib.</p>"
+        parts = ["<h2>All methods</h2>", _image("methods", self._overview(), wide=True)]
         for name in dict.fromkeys([self.recommended, self._smallest(self._ranked())]):
             result = self.results[name]
             figures = draw_figures(result.summary, result.evaluation, self.class_names)
-            parts += [f"<h2>{html.escape(name)}, on one split</h2>"] * bool(figures)
-            for title, figure in figures.items():
-                figure.savefig(
-                    picture := io.BytesIO(), format="png", dpi=100, metadata={"Software": None}
-                )
-                data = base64.b64encode(picture.getvalue()).decode()
-                parts.append(f'<img alt="{html.escape(title)}" src="data:image/png;base64,{data}">')
-        return "".join(parts) or "<p>Figures need matplotlib.</p>"
+            parts.append(f"<h2>{html.escape(name)}, on one split</h2>")
+            parts += [_image(title, figure) for title, figure in figures.items()]
+        return "".join(parts)
+
+    def _overview(self) -> "Figure":
+        """Draw the table's main columns, with a line for each method."""
+        from matplotlib.figure import Figure
+
+        keys = [k for k in _COLUMNS if any(k in result.means for result in self.results.values())]
+        keys = [key for key in keys if key not in ("empty_rate", "log_loss")][:5]
+        size = 2.5 + 2.1 * len(keys), 1 + 0.35 * len(self.results)
+        figure = Figure(figsize=size, layout="constrained")
+        panels = figure.subplots(1, len(keys), sharey=True, squeeze=False)[0]
+        for ax, key in zip(panels, keys, strict=True):
+            for line, (name, result) in enumerate(self.results.items()):
+                if math.isfinite(mean := result.means.get(key, math.nan)):
+                    colour = "tab:green" if name == self.recommended else "0.35"
+                    ax.errorbar(mean, line, xerr=result.spreads[key], fmt="o", color=colour)
+            ax.set_title(_COLUMNS[key])
+            ax.locator_params(axis="x", nbins=4)
+            ax.grid(axis="y", alpha=0.3)
+        names = [textwrap.shorten(name, 40, placeholder="...") for name in self.results]
+        panels[0].set_yticks(range(len(names)), names, **PLAIN)
+        panels[0].set_ylim(len(names) - 0.5, -0.5)
+        return figure
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained HTML page, with figures of the recommended method."""
+        """Write one self-contained HTML page, with figures of all methods and of the best."""
         title = "Comparison of conformal prediction methods"
         page = (
             f'<!doctype html><html lang="en"><head><meta charset="utf-8"><title>{title}</title>'
@@ -236,3 +270,11 @@ class Comparison:
             f'<div class="torchcp">{self._figures()}</div></body></html>'
         )
         write_file(path, lambda file: file.write(page.encode()))
+
+
+def _image(title: str, figure: "Figure", *, wide: bool = False) -> str:
+    figure.savefig(picture := io.BytesIO(), format="png", dpi=100, metadata={"Software": None})
+    data = base64.b64encode(picture.getvalue()).decode()
+    return (
+        f'<img{" class=wide" * wide} alt="{html.escape(title)}" src="data:image/png;base64,{data}">'
+    )

@@ -107,7 +107,9 @@ class Refitter(ABC):
                 "one class, such as score=LAC(). For any other learner, pass class indices."
             )
         flat = [row[0] if isinstance(row, list) and len(row) == 1 else row for row in rows]
-        names = sorted({label for label in flat if isinstance(label, str)})
+        if odd := [label for label in flat if not isinstance(label, str)]:
+            raise ValueError(f"y holds {odd[0]!r} among its strings. Drop samples without a label.")
+        names = sorted(set(flat))
         return np.array(names), from_names(flat, names, multilabel=False)
 
     def _new_rows(self, x: ArrayLike) -> Table:

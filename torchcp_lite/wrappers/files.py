@@ -177,6 +177,11 @@ class WrapperWithFiles(Wrapper):
             keywords: Likewise. Tensors, such as ``u`` and ``groups``, become inputs; other values,
                 such as ``alpha``, are fixed.
         """
+        if self.pipeline.task.region_key == "detections":
+            raise TypeError(
+                "DetectionControl cannot be exported to ONNX. Export the detector alone, and keep "
+                "the scores from rule.threshold on, or give its output to postprocess."
+            )
         example_inputs, named = self._model_call(example_inputs, {})
         rule, alpha, keywords = self.pipeline.rule, None, named | keywords
         if rule is not None:

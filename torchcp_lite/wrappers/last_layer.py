@@ -9,6 +9,7 @@ from .._core import released
 from .._core.checks import check_instance
 from .._core.errors import NotFittedError, StaleCalibrationError
 from .._core.regions import per_row
+from .._core.rows import Rows
 from .._engine.batches import BatchFn, from_arrays
 from .._engine.calibration import Calibration
 from .._engine.fitting import FitOptions
@@ -40,7 +41,11 @@ class _LastLayerCalibration(Calibration):
         return _features(self._layer, network, args, kwargs)
 
     def _fit_parts(self, source: Source, head_source: Source | None, options: FitOptions) -> None:
-        rows = source.joined("Reading features").to(source.runtime.device or "cpu")
+        rows = (
+            Rows.join(source.collected("Reading features"))
+            .in_order()
+            .to(source.runtime.device or "cpu")
+        )
         if rows.groups is not None or rows.weights is not None:
             raise ValueError("LastLayerModel takes no groups or weights; use ConformalModel.")
         self._method.fit(rows.output, rows.target)

@@ -153,7 +153,7 @@ class ConformalModel(WrapperWithFiles):
         u: ArrayLike | None = None,
         **model_kwargs: Any,
     ) -> dict[str, Tensor]:
-        """``{"logits", "probs", "sets"}``, or ``{"prediction", "intervals"}``.
+        """``{"logits", "probs", "sets"}``, ``{"prediction", "intervals"}``, or kept detections.
 
         ``prediction`` is the network's output. ``groups``, ``weights``, ``alpha`` and ``u`` go
         to the rule, unless the model took an argument of that name at ``fit``; everything else goes
@@ -207,8 +207,12 @@ class ConformalModel(WrapperWithFiles):
             ran = self._run(inputs, model_kwargs)
             return self.pipeline.distribution(ran.output, ran.features, **options)
 
-    def _result(self, ran: ModelOutput, options: dict[str, Any]) -> dict[str, Tensor]:
+    def _result(self, ran: ModelOutput, options: dict[str, Any]) -> Any:
         pipeline = self.pipeline
+        if pipeline.task.region_key == "detections":
+            table, rule = pipeline.forward(ran.output, None, **options)["detections"], self.rule
+            calibrated = pipeline.calibrator is not None
+            return cast("Any", rule)._result(table, ran.detections or [], calibrated=calibrated)
         if pipeline.class_axis == 1:
             return pipeline.forward(ran.output, ran.features, **options)
         answer = pipeline.forward(pipeline.task.from_model_layout(ran.output), None, **options)

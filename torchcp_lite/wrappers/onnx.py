@@ -153,7 +153,8 @@ def write_onnx(
         if wrong := sorted(trials.keys() - right):
             inform(
                 f"The input's axes {[place for place, _ in wrong]} keep the example's size: at "
-                "another the graph would not follow the model, as with adaptive pooling."
+                "another the graph would not follow the model, as with adaptive pooling or a "
+                "branch on a size. To choose the axes yourself, call torch.onnx.export."
             )
             program = export(lengths | right)
     known = {key: json.dumps(value) for key, value in metadata.items() if value is not None}

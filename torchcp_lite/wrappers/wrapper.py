@@ -279,11 +279,16 @@ class Wrapper(FittedModule):
             )
         self._require_fit_parts()
         self._calibration.check(self.model, look=self.check_weights)
-        is_plain = isinstance(output, list) and output and isinstance(output[0], list | float | int)
-        output = pipeline.read(as_tensor(output, "output") if is_plain else output).detach()
+        # A list of arrays is a runtime's outputs, unless they are vectors: one for each sample.
+        first = output[0] if isinstance(output, list) and output else None
+        vectors = (
+            getattr(first, "ndim", 0) == 1 and len(output) > 1 and not pipeline.task.regression
+        )
+        is_plain = vectors or isinstance(first, list | float | int)
+        ran = pipeline.model_output(as_tensor(output, "output") if is_plain else output)
         if pipeline.task.regression:
-            refuse_rounding(pipeline.call, output, [])
-        return self._result(ModelOutput(output), options)
+            refuse_rounding(pipeline.call, ran.output, [])
+        return self._result(ran._replace(output=ran.output.detach()), options)
 
     def _model_call(self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any]) -> Call:
         """Read a call as a batch is read: NumPy arrays as tensors, a tokenizer's output by name."""
