@@ -34,6 +34,11 @@ class Tokens(Residual):
         return super().forward(x).transpose(1, 2)
 
 
+class Padded(Residual):
+    def forward(self, x):
+        return super().forward(x).masked_fill(x[:, :3] < -0.5, -torch.inf)
+
+
 class Depth(nn.Module):
     """Makes an image of each row, and maps that to one of twice the size."""
 
@@ -194,6 +199,14 @@ WRAPPERS |= {
             inverse_transform=AffineTransform(3.0, 2.0),
         ),
         real,
+        (),
+    ),
+    "pas": (lambda: conformal(3, split(cp.PAS()), calibrator=cp.TemperatureScaling()), classes, ()),
+    "candidates": (
+        lambda: cp.ConformalModel(
+            Padded(3), split(cp.APS(), alpha=0.2, padded=True), calibrator=cp.TemperatureScaling()
+        ),
+        lambda x, y: y.masked_fill(x[:, 3] < -1.8, -1),
         (),
     ),
     "operating_point": (

@@ -17,6 +17,7 @@ from sklearn.isotonic import IsotonicRegression
 from torch.nn.functional import cross_entropy
 
 import torchcp_lite as cp
+from torchcp_lite.calibration.curve import along_curve, fit_curve
 
 from .data import SIGMAS, calibrated_logits, multilabel_logits
 
@@ -333,3 +334,25 @@ def test_auto_calibration_gives_zeros_the_rate_at_which_they_come_true():
     labels = torch.cat([torch.arange(1000) < 50, torch.zeros(1), torch.arange(1000) < 700]).long()
     auto = cp.AutoCalibration([cp.TemperatureScaling()]).fit(cp.to_logits(probs), labels)
     assert auto(cp.to_logits(probs[:1])).softmax(1)[0, 1] == pytest.approx(0.05, abs=0.005)
+
+
+def test_auto_mends_classes_that_are_confused_with_each_other():
+    true, labels = calibrated_logits(24_000, 5, 2.0)
+    mixed = true + 0.5 * true.roll(1, dims=1)
+    fits = [
+        make().fit(mixed[:4000], labels[:4000]) for make in (cp.AutoCalibration, cp.VectorScaling)
+    ]
+    auto, vector = (cross_entropy(fitted(mixed[4000:]), labels[4000:]) for fitted in fits)
+    best = cross_entropy(true[4000:], labels[4000:])
+    assert auto - best < (vector - best) / 4
+
+
+def test_the_curve_of_auto_undoes_a_bend_and_zeros_and_keeps_the_order():
+    true, labels = calibrated_logits(24_000, 60, 3.0)
+    log_probs = true.log_softmax(1)
+    bent = log_probs.where(log_probs > -3, -3 + 4 * (log_probs + 3))
+    bent = bent.masked_fill(bent < -22, -math.inf)
+    curve = fit_curve(cp.AutoCalibration().task.read(bent[:4000], labels[:4000]))
+    found = along_curve(bent[4000:], curve, False)
+    assert cross_entropy(found, labels[4000:]) < 1.01 * cross_entropy(true[4000:], labels[4000:])
+    assert (found.gather(1, bent[4000:].argsort(dim=1)).diff(dim=1) >= -1e-5).all()

@@ -209,7 +209,9 @@ def test_convert_refuses_a_real_change_with_its_size(scale, shift):
 
 
 def test_one_large_output_hides_no_change_of_the_others():
-    masked = lac(nn.Linear(4, 3), output_fn=lambda net, x: torch.cat([net(x), x[:, :1] - 1e9], dim=1))
+    masked = lac(
+        nn.Linear(4, 3), output_fn=lambda net, x: torch.cat([net(x), x[:, :1] - 1e9], dim=1)
+    )
     with pytest.raises(ValueError, match="differ"):
         masked.fit([(X, Y)]).convert(lambda _: nn.Linear(4, 3), X)
     model = nn.Linear(4, 2)

@@ -84,14 +84,28 @@ def test_from_fabric_to_onnxruntime(run):
     assert served == pytest.approx(under_fabric, abs=0.005)
 
 
-@pytest.mark.filterwarnings("ignore:The model is no better")
-def test_from_lora_to_a_pipeline_in_a_new_process(run):
+def save_tiny_bert(length):
     letters = [*"abcdefghijklmnopqrstuvwxyz"]
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{c}" for c in letters)]
     vocabulary = {word: place for place, word in enumerate(words)}
-    transformers.BertTokenizer(vocab=vocabulary, model_max_length=40).save_pretrained("tiny")
+    transformers.BertTokenizer(vocab=vocabulary, model_max_length=length).save_pretrained("tiny")
     config = transformers.BertConfig(vocab_size=len(words), **SIZES)
     sharpened(transformers.BertModel(config)).save_pretrained("tiny")
+
+
+@pytest.mark.filterwarnings("ignore:The model is no better", "ignore:Sets of all the candidates")
+@pytest.mark.parametrize("name", ["multiple_choice", "reranking", "answer_spans"])
+def test_candidates(run, name):
+    save_tiny_bert(512)
+    more = {"reranking": ["--retriever", "tiny"], "answer_spans": ["--longest", 14]}.get(name, [])
+    printed = run(name, "--model", "tiny", "--questions", 40, "--splits", 10, *more)
+    assert "40 questions" in printed
+    assert numbers("coverage", printed)[0] > 0.75
+
+
+@pytest.mark.filterwarnings("ignore:The model is no better")
+def test_from_lora_to_a_pipeline_in_a_new_process(run):
+    save_tiny_bert(40)
     printed = run("lora_pipeline", "--model", "tiny", "--samples", 900, "--epochs", 1)
     with_adapter, served = numbers("coverage", printed)
     assert 0.78 < served < 0.99

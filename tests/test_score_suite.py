@@ -79,6 +79,8 @@ CASES = {
     "RAPS": (lambda: cp.RAPS(0.05, 1), classes),
     "RAPS-include_last": (lambda: cp.RAPS(0.05, 1, include_last=True), classes),
     "SAPS": (cp.SAPS, classes),
+    "PAS": (lambda: cp.PAS([50, 20, 9, 4, 2, 1]), classes),
+    "PAS-binary": (lambda: cp.PAS([0.9, 0.1]), binary),
     "MultiLabel": (cp.MultiLabel, labels),
     "Residual": (cp.Residual, points),
     "ScaledResidual": (cp.ScaledResidual, spreads),
@@ -286,6 +288,8 @@ def other_values(value):
     """Other settings of the same kind."""
     if isinstance(value, bool):
         return [not value]
+    if isinstance(value, list):
+        return [value[::-1]]
     others = {
         "std": ["variance", "log_std"],
         "both": ["upper", "lower"],

@@ -59,6 +59,8 @@ def check_parts(
         )
     if calibrator is not None and calibrator.task.multilabel and not rule.task.multilabel:
         raise ValueError(f"The calibrator is multi-label, but {score} is not; use MultiLabel().")
+    if calibrator is not None and calibrator.padded and not rule.padded:
+        raise ValueError("The calibrator has padded=True, but the rule has not. Pass it to both.")
     if head is not None:
         check_instance(head, "head", QuantileHead, "QuantileHead()")
         if not rule.score._reads_quantiles or len(head.quantiles) < 2:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
+from .._core.candidates import is_missing
 from .._core.rows import Rows
 from .._engine.alignment import ignored_label_problem
 from .._engine.batches import named_tensors
@@ -74,6 +75,8 @@ def target_problem(
     """Say how the targets that a step measures differ from the labelled ones among ``rows``."""
     places = {k: v.to(target.device) for k, v in _places(recording, compared[0].path).items()}
     labelled = task.labelled(target) & (task.regression or target.long() != PADDING)
+    if task.padded:  # no loss can count a truth that is not among the candidates
+        labelled &= ~is_missing(target)
     for comparison in compared:
         mark, given = _ignored_label(recording, comparison.operation), comparison.truth.original
         if mark is not None and (labelled & (target == mark)).any():

@@ -1,7 +1,7 @@
 """Checked outputs with their labels, read in cache-sized blocks whatever their shape."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .checks import check_weights
-from .kernels import chunk_values, classes_last, row_slices
+from .kernels import chunk_values, classes_last, classes_second, map_rows, row_slices
 from .labels import class_labels
 from .logits import check_has_rows
 from .positions import chosen_positions
@@ -110,6 +110,15 @@ class Labelled:
             return self
         values, labels = self.values.flatten(1)[:, None], self.labels.flatten(1)
         return replace(self, values=values, labels=labels, multilabel=False)
+
+    def has_positions(self) -> bool:
+        """Tell whether any position counts."""
+        return next(self.pooled().blocks(), None) is not None
+
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "Labelled":
+        """Apply a function of ``(M, K)`` values to every position."""
+        values = map_rows(function, widen(classes_last(self.values)))
+        return replace(self, values=classes_second(values, self.values))
 
     def blocks(self) -> Iterator[Block]:
         """Every counted position, without ever copying more than a chunk."""

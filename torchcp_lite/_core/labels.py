@@ -75,7 +75,9 @@ def _check_label_values(labels: Tensor, classes: int, ignore_index: int | None) 
     refuse_rows(
         map_rows(outside, labels),
         f"target ranges from {low:g} to {high:g}, outside the classes 0 to {classes - 1},",
-        "Count classes from 0. Drop unlabelled rows, or pass ignore_index where that is an option.",
+        "Count classes from 0. Drop unlabelled rows, or pass ignore_index where that is an option."
+        + " If -1 is a truth that is not among the candidates, pass padded=True to the rule."
+        * (low == -1 and labels.ndim == 1),
     )
 
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .candidates import NOT_A_CANDIDATE, is_missing
 from .checks import check_rows, refuse_nan, refuse_rows
 from .labels import class_labels, real_targets
 from .tensors import ArrayLike, as_tensor
@@ -54,7 +55,8 @@ def hits(
 ) -> tuple[Tensor, Tensor]:
     """Masks of the truths that are covered, and of all truths.
 
-    A truth is a target value, a position's class, or a label that is 1.
+    A truth is a target value, a position's class, or a label that is 1. For ``(N, K)`` sets, a
+    label of -1 is a truth that is not among a sample's candidates, and so is missed.
     """
     region, truth = as_tensor(region, "region"), as_tensor(target, "target")
     check_rows(region, truth, "region")
@@ -72,6 +74,13 @@ def hits(
             f"The sets have shape {tuple(region.shape)}; expected a column for each class. For "
             "binary masks, pass multilabel=True."
         )
+    if region.ndim == 2 and not multilabel and ignore_index != NOT_A_CANDIDATE:
+        missing = is_missing(truth)
+        labels = class_labels(truth.masked_fill(missing, 0), region, ignore_index=ignore_index)
+        counted = counted_positions(labels := labels.long(), ignore_index, False)
+        missing = missing.reshape(counted.shape)
+        covered = region.gather(1, (labels * counted)[:, None])[:, 0] & counted & ~missing
+        return covered, counted | missing
     labels = class_labels(truth, region, multilabel=multilabel, ignore_index=ignore_index).long()
     counted = counted_positions(labels, ignore_index, multilabel)
     if multilabel:

@@ -29,6 +29,7 @@ LATER_SETTINGS = {
     "drift": None,
     "by_class": False,
     "ignore_nan": False,
+    "padded": False,
     "class_axis": 1,
     "inverse_transform": None,
     "symmetric": True,

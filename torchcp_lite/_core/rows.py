@@ -72,8 +72,8 @@ class RowTable(ABC):
         return len(self.index)
 
     def _outline(self) -> dict[str, Any]:
-        shapes = {name: tuple(value.shape[1:]) for name, value in self._tensors().items()}
-        shapes |= dict.fromkeys(self.ragged, ())
+        tensors = self._tensors().items()
+        shapes = {name: tuple(v.shape[1 + (name in self.ragged) :]) for name, v in tensors}
         return {**shapes, **self.layout, **({} if self.groups is None else {"groups": ()})}
 
     def alike(self, other: "RowTable") -> bool:

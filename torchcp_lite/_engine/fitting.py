@@ -157,8 +157,11 @@ class _Replay:
 def _marks(rows: Rows) -> Tensor:
     """A few numbers of each row to know it by."""
     output, target = per_row(rows.output), per_row(rows.target)
-    columns = torch.linspace(0, output.shape[1] - 1, 3).long()
-    return torch.cat([output[:, columns].float(), target[:, :1].float()], dim=1).cpu()
+    if rows.ragged:  # the width depends on the other samples
+        some = torch.stack([output[:, 0], output.amax(dim=1)], dim=1)
+    else:
+        some = output[:, torch.linspace(0, output.shape[1] - 1, 3).long()]
+    return torch.cat([some.float(), target[:, :1].float()], dim=1).cpu()
 
 
 def _report_no_replay(reservoir: Reservoir) -> None:

@@ -4,6 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import cast
 
 import torch
@@ -15,14 +16,20 @@ from .._core.labelled import Labelled
 from .._core.logits import to_log_probs
 from .._core.randomness import shuffled
 from .base import Calibrator, true_log_probs
+from .curve import along_curve, fit_curve
 from .isotonic import IsotonicCalibration
 from .platt import PlattScaling
 from .temperature import TemperatureScaling
 from .vector import VectorScaling
 from .zeros import ZERO, is_zero
 
-UNCHANGED = "unchanged"
+_DEFAULTS = (TemperatureScaling, PlattScaling, VectorScaling, IsotonicCalibration)
+_BEHIND_CURVE = (PlattScaling, VectorScaling)
+#: What a blend may hold beside the candidates, which are numbered from 0.
+_UNCHANGED, _CURVE = -1, -2
 _MOST_POSITIONS = 200_000  # of dense outputs; more would cost time and change nothing
+_MOST_COMPARED = 1 << 24  # logits in the cross-validation; what it chooses learns from all
+_MANY_CLASSES = 2000  # past this, maps of one class against the rest only repeat the curve
 _MOST_FOLDS = 1000  # each fits every candidate again
 _SMALLEST_SHARE = 0.03
 _FEW_ROWS = 500
@@ -31,17 +38,23 @@ _FEW_ROWS = 500
 class AutoCalibration(Calibrator):
     """The blend of calibrators with the least cross-validated log loss, or none of them.
 
+    By default it tries a temperature, isotonic calibration, and a rising curve on the
+    log-probabilities that also learns what a probability of 0 is worth. Behind that curve it tries
+    Platt and vector scaling; with 3 to 128 classes, the latter gets a small matrix that mixes them.
+
     The outputs are left alone unless a calibrator beats them by more than a standard error. Under
-    500 rows that test often misses, so a temperature is fitted then, unless it is clearly worse.
-    ``choice`` and ``losses`` say what was chosen and why.
+    500 samples that test often misses, so the blend is then held close to a temperature, unless
+    that is clearly worse. ``choice`` and ``losses`` say what was chosen and why.
 
     Args:
-        candidates: By default temperature, Platt, vector scaling and isotonic calibration.
+        candidates: Calibrators of your own choice, which get the outputs as they are.
         folds: For the cross-validation. Folds hold whole rows (images).
         seed: For the folds.
         multilabel: Each logit is a label of its own.
         ignore_index: A target value to leave out of the fit.
     """
+
+    curve: Tensor
 
     _unchanged_from = 0
 
@@ -56,12 +69,7 @@ class AutoCalibration(Calibrator):
     ) -> None:
         super().__init__(multilabel=multilabel, ignore_index=ignore_index)
         if candidates is None:
-            candidates = [
-                TemperatureScaling(),
-                PlattScaling(),
-                VectorScaling(),
-                IsotonicCalibration(),
-            ]
+            candidates = [make() for make in _DEFAULTS]
         self.candidates = self._members(candidates, "candidates")
         self.folds = check_integer(folds, "folds", 2, _MOST_FOLDS)
         self.seed = check_integer(seed, "seed")
@@ -92,34 +100,53 @@ class AutoCalibration(Calibrator):
     def _name(self, index: int) -> str:
         names = [type(candidate).__name__ for candidate in self.candidates]
         if index < 0:
-            return UNCHANGED
+            return "unchanged" if index == _UNCHANGED else "curve"
         return names[index] + (f"[{index}]" if names.count(names[index]) > 1 else "")
+
+    def _follows_curve(self, index: int) -> bool:
+        """Tell whether an entry of the blend takes the curve's output, where there is a curve."""
+        return index == _CURVE or (index >= 0 and type(self.candidates[index]) in _BEHIND_CURVE)
 
     def learn(self, data: Labelled) -> None:
         data = data.thinned(max(1, _MOST_POSITIONS // len(data)))
-        tried = [-1] + [
+        curved = tuple(map(type, self.candidates)) == _DEFAULTS
+        left_out: tuple[type, ...] = (VectorScaling,) if self.multilabel else ()
+        if curved and not self.multilabel and data.classes > _MANY_CLASSES:
+            left_out = (PlattScaling, IsotonicCalibration)
+        tried = [_UNCHANGED, *[_CURVE] * curved] + [
             index
             for index, candidate in enumerate(self.candidates)
-            if not (self.multilabel and isinstance(candidate, VectorScaling))
+            if not isinstance(candidate, left_out)
         ]
+        if curved:
+            vars(self.candidates[2])["_within_auto"] = True
         with warnings.catch_warnings():  # the comparison is the verdict on a candidate
             warnings.simplefilter("ignore", CalibrationWarning)
-            log_probs, weights = self._held_out(data, tried)
-            plain = [i for i in tried[1:] if isinstance(self.candidates[i], TemperatureScaling)]
-            few = plain and len(weights) < _FEW_ROWS
-            shares = _blend(log_probs, weights, tried.index(plain[0]) if few else 0)
+            compared = data.sample(max(_FEW_ROWS // 2, _MOST_COMPARED // data.classes))
+            log_probs, weights = self._held_out(
+                compared if compared.has_positions() else data, tried
+            )
+            shares = _blend(log_probs, weights, self._plain_column(tried))
             if 0 < shares[0] < 1 and (true_log_probs(data, None)[0] <= ZERO).any():
                 shares[0] = 0  # it would only take from what the others give to zeros
                 shares /= shares.sum()
             blend = [[i, s] for i, s in zip(tried, shares.tolist(), strict=False) if s > 0]
-            for index, _ in blend:
-                if index >= 0:
-                    self._candidate(index)._fit_checked(data)
+            bent = data
+            if curved and any(self._follows_curve(index) for index, _ in blend):
+                self.store(curve=fit_curve(data))
+                bent = data.mapped(lambda logits: along_curve(logits, self.curve, self.multilabel))
+            for index in (index for index, _ in blend if index >= 0):
+                self._candidate(index)._fit_checked(bent if self._follows_curve(index) else data)
         losses = (-weights @ log_probs).tolist()
         self.fit_metadata = {
             "blend": blend,
             "losses": [*map(list, zip(tried, losses, strict=False))],
         }
+
+    def _plain_column(self, tried: list[int]) -> int:
+        """Find the temperature among what was tried, or else the unchanged output."""
+        kinds = [type(self.candidates[index]) if index >= 0 else None for index in tried]
+        return kinds.index(TemperatureScaling) if TemperatureScaling in kinds else 0
 
     def _keep_unchanged(self, data: Labelled) -> None:
         log_probs, weights = true_log_probs(data, None)
@@ -132,10 +159,14 @@ class AutoCalibration(Calibrator):
         fold_of = (shuffled(len(data), self.seed, "folds") % folds).to(data.values.device)
         pieces, masses = [], []
         for fold in range(folds):
-            train, held = data.rows(fold_of != fold), data.rows(fold_of == fold)
-            trainable = next(train.pooled().blocks(), None) is not None
+            plain = bent = data.rows(fold_of != fold), data.rows(fold_of == fold)
+            trainable = plain[0].has_positions()
+            if trainable and _CURVE in tried:
+                curve = partial(along_curve, curve=fit_curve(plain[0]), multilabel=self.multilabel)
+                bent = plain[0].mapped(curve), plain[1].mapped(curve)
             columns = []
             for index in tried:
+                train, held = bent if self._follows_curve(index) else plain
                 trial = copy.deepcopy(self._candidate(index)) if index >= 0 and trainable else None
                 if trial is not None:
                     trial._fit_checked(train)
@@ -151,9 +182,11 @@ class AutoCalibration(Calibrator):
         if (floor := self.fit_metadata.get("floor")) is not None:  # format 1 lifted zeros first
             logits = logits if sigmoid else logits.log_softmax(dim=1)
             logits = torch.where(is_zero(logits, sigmoid), -floor * logits.sign(), logits)
-        terms = []
+        curved = hasattr(self, "curve")
+        bent, terms = along_curve(logits, self.curve, self.multilabel) if curved else logits, []
         for index, share in self.fit_metadata["blend"]:
-            own = logits if index < 0 else self._candidate(index)(logits)
+            own = bent if self._follows_curve(index) else logits
+            own = own if index < 0 else self._candidate(index)(own)
             own = to_log_probs(own, sigmoid)
             terms.append(own.clamp(min=-1e30) + math.log(share))
         mixed = terms[0] if len(terms) == 1 else torch.stack(terms).logsumexp(dim=0)
@@ -169,22 +202,23 @@ def _softened(logits: Tensor, limit: float) -> Tensor:
     return inside + 0.2 * beyond.sign() * beyond.abs().log1p()
 
 
-def _blend(log_probs: Tensor, weights: Tensor, in_doubt: int) -> Tensor:
-    """Mixture shares of the greatest likelihood; column 0 is the unchanged output.
+def _blend(log_probs: Tensor, weights: Tensor, plain: int) -> Tensor:
+    """Give the likeliest shares of a mixture of the columns, of which 0 is the unchanged output.
 
-    Where nothing is seen to beat that, it is column ``in_doubt`` alone.
+    Those shares are noisy, so a prior favours the column ``plain``, and those near the best.
     """
     gains = log_probs - log_probs[:, :1]
     mean = weights @ gains
     error = (weights**2 @ (gains - mean) ** 2).sqrt()
-    if not (mean > error + 1e-9).any():
-        return torch.eye(len(mean), dtype=mean.dtype)[
-            in_doubt if mean[in_doubt] > -2 * error[in_doubt] else 0
-        ]
-    probs = log_probs.exp()
-    shares = torch.full_like(mean, 1 / len(mean))
-    for iteration in range(400):  # expectation-maximisation
-        shares = shares * ((weights / (probs @ shares)) @ probs)
-        if iteration == 300:
+    few, columns = len(weights) < _FEW_ROWS, torch.eye(len(mean)).to(mean)
+    if not ((mean > error + 1e-9).any() or (few and mean[plain] > -2 * error[plain])):
+        return columns[0]
+    prior = (1 + columns[0] + 5 * columns[plain]) * (0.2 * len(weights) * mean).softmax(dim=0)
+    prior *= 0.4 / math.sqrt(len(weights)) / prior.sum()  # it weighs as much as 0.4 √n samples
+    probs, shares = log_probs.exp(), columns.mean(dim=0)
+    for iteration in range(150):  # expectation-maximisation
+        shares = shares * ((weights / (probs @ shares)) @ probs) + prior * (shares > 0)
+        shares /= shares.sum()
+        if iteration == 110:
             shares = shares * (shares >= shares.max().clamp(max=_SMALLEST_SHARE))
-    return shares / shares.sum()
+    return shares

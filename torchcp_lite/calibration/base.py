@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._core import candidates
 from .._core.checks import check_instance, check_integer, check_not_empty
 from .._core.errors import NoRowsError, warn
 from .._core.kernels import classes_last, classes_second, map_rows, top_gaps
@@ -17,7 +18,6 @@ from .._core.labelled import IGNORED, Block, Labelled
 from .._core.logits import (
     check_has_rows,
     check_logits,
-    check_not_probabilities,
     check_same_classes,
     check_still_logits,
     is_sigmoid,
@@ -27,7 +27,7 @@ from .._core.logits import (
 from .._core.mistaken import suspect_share
 from .._core.state import FittedModule
 from .._core.tensors import ArrayLike, as_tensor, is_readable, on_device_of, widen, without_autocast
-from ..tasks import Classes, Task, classification
+from ..tasks import Classes, Task, classification, fixed_classes_error
 from . import zeros
 
 _Self = TypeVar("_Self", bound="Calibrator")
@@ -61,6 +61,8 @@ class Calibrator(FittedModule, ABC):
     _smoothing_mistakes = 0
     #: Whether it can learn from any increasing score, such as a similarity between 0 and 1.
     _takes_any_scale = False
+    #: Whether it treats all columns alike, as padded candidates need, and whether it has those.
+    _takes_candidates = padded = False
 
     def __init__(self, *, multilabel: bool = False, ignore_index: int | None = None) -> None:
         super().__init__()
@@ -80,11 +82,16 @@ class Calibrator(FittedModule, ABC):
     @property
     def task(self) -> Classes:
         """The kind of outputs and targets that it takes."""
-        return classification(self.multilabel, self.ignore_index)
+        return classification(self.multilabel, self.ignore_index, self.padded)
 
     def _set_task(self, task: Task) -> None:
         """Take on, here and in the calibrators within, what the caller knows about the targets."""
+        if task.padded and not self._takes_candidates:
+            raise fixed_classes_error(type(self).__name__)
         for part in self._unlike(task):
+            if task.padded and not part.padded:
+                part._forget()
+                part.padded = True
             if task.multilabel and not part.multilabel:
                 part._forget()
                 part.multilabel = True
@@ -100,6 +107,7 @@ class Calibrator(FittedModule, ABC):
             if isinstance(part, Calibrator)
             and (
                 (task.multilabel and not part.multilabel)
+                or (task.padded and not part.padded)
                 or (marked and part.ignore_index is None and not part.fitted)
             )
         ]
@@ -117,6 +125,8 @@ class Calibrator(FittedModule, ABC):
             raise TypeError(f"{name} must be a non-empty list of calibrators, got {calibrators!r}.")
         for calibrator in calibrators:
             check_instance(calibrator, f"Each of {name}", Calibrator, "PlattScaling()")
+            if calibrator.padded:
+                raise fixed_classes_error(type(self).__name__)
         if len(set(calibrators)) < len(calibrators):
             raise ValueError(f"{name} holds one object twice; give each place its own.")
         marks = {part.ignore_index for part in (self, *calibrators)} - {None}
@@ -140,12 +150,12 @@ class Calibrator(FittedModule, ABC):
         data = self.task.read(values, target, weights)
         check_not_empty(len(data))
         check_logits(data.values, self.multilabel)
-        check_not_probabilities(data.values, self.multilabel, any_scale=self._takes_any_scale)
+        self.task.check_scale(values.detach(), from_logits=True, any_scale=self._takes_any_scale)
         if data.weights is not None and data.weights.any():
             # Smoothing counts rows, so weights that sum to 1 must not pass for one row.
             mean = data.weights[data.weights > 0].mean()
             data = replace(data, weights=data.weights / mean.clamp(max=1))
-        if next(data.pooled().blocks(), None) is None:
+        if not data.has_positions():
             raise NoRowsError(
                 "Got no rows to learn from: every target is ignore_index or has a weight of 0."
             )
@@ -153,7 +163,7 @@ class Calibrator(FittedModule, ABC):
             self._fit_checked(zeros.with_masks_as_zeros(data))
             suspects = probability_rows(values.detach(), self.multilabel)
             self.fit_metadata["suspect_share"] = suspect_share(suspects)
-            if self.learns and (label := _only_label(data)) is not None:
+            if self.learns and (label := self._only_label(data)) is not None:
                 warn(
                     f"Every calibration row has the label {label}, so {type(self).__name__} has "
                     "nothing to learn from. Use rows of every class; shuffle data that is sorted "
@@ -170,15 +180,17 @@ class Calibrator(FittedModule, ABC):
         ):
             self._forget()
             self._learn_or_keep(data)
-            self.fit_metadata = {**self.fit_metadata, "classes": data.classes}
-            self.fit_metadata = {**self.fit_metadata, **self._learn_floor(data)}
+            # Candidates come in any number, and what is none must keep a probability of 0.
+            own = {"padded": True} if self.padded else {"classes": data.classes}
+            self.fit_metadata = {**self.fit_metadata, **own}
+            self.fit_metadata |= {} if self.padded else self._learn_floor(data)
             self._take_snapshot()
 
     def _learn_or_keep(self, data: Labelled) -> None:
         """Learn, unless the samples are of one class, or show no fault in a model that is right."""
         if data.labels.numel() < self._unchanged_from:
             return self.learn(data)
-        if _only_label(data) is not None:
+        if self._only_label(data) is not None:
             return self._keep_unchanged(data)
         most = self._smoothing_mistakes * max(2, data.classes)
         if (mistakes := _count_mistakes(data, most)) > most:
@@ -190,6 +202,15 @@ class Calibrator(FittedModule, ABC):
             ):
                 return None
         return self._keep_unchanged(data)
+
+    def _only_label(self, data: Labelled) -> int | None:
+        """Give the label of all samples, if they share one. The right candidate is often first."""
+        seen: set[int] = set()
+        for block in data.pooled().blocks():
+            seen |= set(map(int, block.labels.aminmax()))
+            if len(seen) > 1 or (self.padded and not self.multilabel):
+                return None
+        return seen.pop()
 
     def _keep_unchanged(self, data: Labelled) -> None:
         """Make the fit that changes no probability."""
@@ -204,7 +225,9 @@ class Calibrator(FittedModule, ABC):
         data = data.sample(_FLOOR_POSITIONS)
         share = float((true_log_probs(data, None)[0] <= zeros.ZERO).double().mean())
         found = {"zeros_never_true": share == 0, "labels_at_zero": share}
-        if not any(zeros.has_zeros(self._unlifted(b.values), data.sigmoid) for b in data.blocks()):
+        few = data.sample(500)  # they show whether this calibrator leaves zeros as they are
+        tried = few if zeros.has_zeros(few.flat().values, data.sigmoid) else data
+        if not any(zeros.has_zeros(self._unlifted(b.values), data.sigmoid) for b in tried.blocks()):
             return unseen | found
         few = data.sample(max(1, _FLOOR_POSITIONS // data.classes))
         some = self._unlifted(widen(classes_last(few.values)))
@@ -218,7 +241,7 @@ class Calibrator(FittedModule, ABC):
 
     def _calibrated(self, logits: Tensor) -> Tensor:
         fit, logits = self.fit_metadata, self._unlifted(widen(logits))
-        if fit and "zero_floor" not in fit:  # a fit of format 1, behind which a rule saw the zeros
+        if fit and "zero_floor" not in fit:  # padded, or of format 1, whose rule saw the zeros
             return logits
         floor, sigmoid = (
             fit.get("zero_floor", _FLOOR_WITHOUT_FIT),
@@ -253,16 +276,7 @@ class Calibrator(FittedModule, ABC):
         unknown = _SUSPECT_LOGITS if is_sigmoid(values, self.multilabel) else _SUSPECT_ROWS
         usual = self.fit_metadata.get("suspect_share", None if self.fit_metadata else unknown)
         check_still_logits(values, self.multilabel, usual)
-        return values
-
-
-def _only_label(data: Labelled) -> int | None:
-    seen: set[int] = set()
-    for block in data.pooled().blocks():
-        seen |= set(map(int, block.labels.aminmax()))
-        if len(seen) > 1:
-            return None
-    return seen.pop()
+        return candidates.masked(values, self.multilabel) if self.padded else values
 
 
 def _count_mistakes(data: Labelled, most: int) -> int:

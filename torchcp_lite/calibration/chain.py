@@ -1,14 +1,11 @@
 """One calibrator after another."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from typing import cast
 
 from torch import Tensor
 
-from .._core.kernels import classes_last, classes_second, map_rows
 from .._core.labelled import Labelled
-from .._core.tensors import widen
 from .base import Calibrator
 
 
@@ -51,15 +48,11 @@ class Chain(Calibrator):
         *earlier, last = self._links()
         for link in earlier:
             link._fit_checked(data)
-            data = replace(data, values=_unlifted(link, data.values))
+            # Zeros are lifted at the end, or the next link would take the floor for a forecast.
+            data = data.mapped(link._unlifted)
         last._fit_checked(data)
 
     def transform(self, logits: Tensor) -> Tensor:
         for link in self._links():
             logits = link._unlifted(logits)
         return logits
-
-
-def _unlifted(link: Calibrator, values: Tensor) -> Tensor:
-    """Zeros are lifted after the last link, or the next one would take the floor for a forecast."""
-    return classes_second(map_rows(link._unlifted, widen(classes_last(values))), values)

@@ -10,6 +10,7 @@ from .._core.errors import warn
 from .._core.kernels import LOG2_E
 from .._core.labelled import Labelled
 from .._core.logits import with_class_axis
+from ..tasks import classification
 from .base import Calibrator, class_gaps
 from .zeros import ZERO
 
@@ -28,6 +29,13 @@ class TemperatureScaling(Calibrator):
         On Calibration of Modern Neural Networks
         https://arxiv.org/abs/1706.04599
 
+    Args:
+        multilabel: Each logit is a label of its own, under a sigmoid.
+        ignore_index: A target value that marks positions to leave out of the fit.
+        padded: Each sample has its own candidates, as for ``SplitConformal``, whose setting it
+            takes on in a wrapper or callback. The probabilities are those given that the truth is a
+            candidate, so samples with a target of -1 are left out of the fit.
+
     Example:
         >>> fitted = TemperatureScaling().fit([[8.0, 0.0]] * 100, [0] * 80 + [1] * 20)
         >>> round(float(fitted.temperature), 3)
@@ -36,8 +44,15 @@ class TemperatureScaling(Calibrator):
 
     learn_share = 0.2  # it fits one number
     _unchanged_from = 0
+    _takes_candidates = True
 
     inverse: Tensor
+
+    def __init__(
+        self, *, multilabel: bool = False, ignore_index: int | None = None, padded: bool = False
+    ) -> None:
+        super().__init__(multilabel=multilabel, ignore_index=ignore_index)
+        self.padded = classification(multilabel, ignore_index, padded).padded
 
     @property
     def temperature(self) -> Tensor:

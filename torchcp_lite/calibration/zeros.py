@@ -79,10 +79,11 @@ def best_floor(true_log_probs: Tensor, weights: Tensor, some_logits: Tensor) -> 
     from scipy.optimize import minimize_scalar
 
     true, masses = np.r_[true_log_probs.exp().cpu().numpy(), 0], np.r_[weights.cpu().numpy(), 0.5]
-    probs = some_logits.double().softmax(dim=1).cpu().numpy()
+    squares, true = some_logits.double().softmax(dim=1).square().cpu().numpy(), true**2
 
     def loss(log_floor: float) -> float:
-        total = np.hypot(probs, math.exp(log_floor)).sum(axis=1).mean()
-        return float(masses @ np.log(total / np.hypot(true, math.exp(log_floor))))
+        square = math.exp(2 * log_floor)
+        total = np.sqrt(squares + square).sum() / len(squares)
+        return float(masses @ (math.log(total) - np.log(true + square) / 2))
 
     return math.exp(minimize_scalar(loss, bounds=(-27, 0), method="bounded").x)

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from .._core import candidates
 from .._core.checks import check_instance, check_integer, check_not_empty, check_rate
 from .._core.errors import warn
 from .._core.labels import needs_float64, without_nan
@@ -23,7 +24,7 @@ from .._core.torch_private import buffers
 from ..scores import RegressionScore, Score, SetScore
 from ..scores.base import read_output
 from ..scores.own import check_own_score
-from ..tasks import Measure, Task
+from ..tasks import Measure, Task, classification, fixed_classes_error
 
 _Self = TypeVar("_Self", bound="Rule")
 
@@ -47,7 +48,7 @@ class Rule(FittedModule, ABC):
     """
 
     ignore_index: int | None = None
-    ignore_nan = False
+    ignore_nan = padded = False
     #: Whether it has ``distribution(output, *, groups, weights, u)``.
     _gives_distributions = False
     #: What wrappers call its answer; by default the task's "sets" or "intervals".
@@ -66,7 +67,37 @@ class Rule(FittedModule, ABC):
     @property
     def task(self) -> Task:
         """The kind of outputs and targets that it takes."""
-        return replace(self.score._prediction_task(self.ignore_index), ignore_nan=self.ignore_nan)
+        task = replace(self.score._prediction_task(self.ignore_index), ignore_nan=self.ignore_nan)
+        return classification(task.multilabel, self.ignore_index, True) if self.padded else task
+
+    def _set_padded(self, padded: bool, **class_options: object) -> None:
+        if padded and not isinstance(self.score, SetScore):
+            raise ValueError(
+                f"padded=True is for sets of candidates, but {type(self.score).__name__} gives "
+                "intervals. For targets with gaps, pass ignore_nan=True."
+            )
+        self.padded = bool(padded)
+        class_options[type(self.score).__name__] = self.score._needs_fixed_classes
+        if self.task.padded and (given := [name for name, on in class_options.items() if on]):
+            raise fixed_classes_error(given[0])
+
+    def _as_classes(self, rows: Rows) -> Rows:
+        """Turn padded candidates into the classes that a score takes."""
+        if not self.padded:
+            return rows
+        logits = candidates.as_classes(rows.output, multilabel := self.task.multilabel)
+        if self._has_own_loss:
+            return replace(rows, output=logits)
+        labels = candidates.as_labels(rows.target, logits, multilabel, self.ignore_index)
+        return replace(rows, output=logits, target=labels)
+
+    def _of_candidates(self, found: Tensor, logits: Tensor) -> Tensor:
+        """Undo :meth:`_as_classes` for sets or p-values."""
+        return candidates.of_candidates(found, logits) if self.padded else found
+
+    def _check_reach(self, alpha: float) -> bool:
+        """Raise or warn where truths that are no candidate use up alpha; say if it has warned."""
+        return self.padded and candidates.check_reach(self.fit_metadata["missed"], alpha)
 
     def _set_ignore_nan(self, ignore_nan: bool) -> None:
         self.ignore_nan = bool(ignore_nan)
@@ -170,11 +201,14 @@ class Rule(FittedModule, ABC):
     def tune(self, rows: Rows) -> None:
         """Let the score learn from rows that will not set the threshold."""
         with rows.numbered():
+            rows = self._as_classes(rows)
             self.score.tune(rows.output, rows.target, self.alpha, rows.uniforms(self.seed, "tune"))
 
     def _calibration_scores(self, rows: Rows) -> RowStatistics:
         """Check some rows and reduce them to what :meth:`calibrate` needs."""
+        suspects = self.score._suspect_rows(rows.output)
         with rows.numbered():
+            rows = self._as_classes(rows)
             columns = self._summarise(rows)
             self._check_bounds(rows)
         known = without_nan(rows.target) if self.ignore_nan else rows.target
@@ -185,7 +219,7 @@ class Rule(FittedModule, ABC):
             columns["sizes"] = sizes if sizes.ndim <= 2 else per_row(sizes).amax(dim=1)
         if self.task.multilabel or self.ignore_index is not None or self.ignore_nan:
             columns["empty"] = self.task.empty_rows(rows.target)
-        if (suspects := self.score._suspect_rows(rows.output)) is not None:
+        if suspects is not None:
             columns["suspect"] = suspects
         ragged = {name: 0.0 for name in self._ragged if name in columns}
         layout = self._layout(rows) | ({TRANSFORMED: True} if TRANSFORMED in rows.layout else {})
@@ -210,6 +244,8 @@ class Rule(FittedModule, ABC):
             scores = scores.masked_fill(rows.target.isnan().reshape(*shape, 1), math.nan)
         elif self.task.multilabel:
             scores = scores.masked_fill(self.task.empty_rows(target)[:, None], math.nan)
+        elif self.padded:
+            scores = scores.masked_fill(target[:, None] == output.shape[1] - 1, math.inf)
         return scores if both_draws else scores[..., 0]
 
     def _test_draws(self, rows: Rows) -> Tensor | None:
@@ -244,7 +280,7 @@ class Rule(FittedModule, ABC):
                 "float64": needs_float64(rows.target),
             }
         masks = self.task.multilabel and rows.output.ndim > 2
-        return {"classes": None if masks else class_count(rows.output)}
+        return {"classes": None if masks or self.padded else class_count(rows.output)}
 
     def _fixed_sizes(self, targets: Sequence[int | None]) -> list[int | None]:
         """The shape of a row's targets, with None where new rows may differ from it."""
@@ -265,6 +301,8 @@ class Rule(FittedModule, ABC):
         elif self.fit_metadata["classes"] is not None:
             check_same_classes(values, self.fit_metadata["classes"])
         self.score._inspect_new(values, self.fit_metadata.get("suspect_share"))
+        if self.padded:
+            return candidates.as_classes(values, getattr(self.score, "multilabel", False))
         return values
 
     def _region(self, output: Tensor, threshold: Tensor, u: ArrayLike | None) -> Tensor:
@@ -283,7 +321,7 @@ class Rule(FittedModule, ABC):
     def _warn_if_impossible(self, thresholds: Tensor, alpha: float) -> None:
         """Warn where such labels are too many for any threshold short of the full set."""
         if "impossible" in self.fit_metadata and is_readable(thresholds):
-            warn_if_impossible(thresholds, alpha)
+            warn_if_impossible(thresholds, alpha, self.padded)
 
     def _refuse_dense(self, output: Tensor) -> None:
         if isinstance(self.score, SetScore) and output.ndim > 2:
@@ -302,9 +340,17 @@ class Rule(FittedModule, ABC):
                 )
 
 
-def warn_if_impossible(thresholds: Tensor, alpha: float) -> None:
+def warn_if_impossible(thresholds: Tensor, alpha: float, padded: bool = False) -> None:
     """Warn of thresholds that labels of probability 0 have pushed to the full set."""
-    if (thresholds >= IMPOSSIBLE).any():
+    if not (thresholds >= IMPOSSIBLE).any():
+        return
+    if padded:
+        warn(
+            f"The truth is so often not among the candidates that alpha={alpha} cannot be "
+            "certified, though sets hold them all. Give each sample more candidates, or raise "
+            "alpha."
+        )
+    else:
         warn(
             f"The model gives so many calibration labels a probability of 0 (a logit of -inf) that "
             f"only full sets reach alpha={alpha}. Check any masking of the logits, or raise alpha."

@@ -57,7 +57,10 @@ def truth_scores(
     if task.multilabel:
         check_logits(output, multilabel=True)
         return -output.double(), labels, counted
-    return score(output, labels * counted, u), labels, counted
+    scores = score(output, labels * counted, u)
+    if task.padded:
+        scores = scores.masked_fill(labels == output.shape[1] - 1, math.inf)
+    return scores, labels, counted
 
 
 def share_missed_curves(

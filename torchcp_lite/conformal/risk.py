@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.candidates import miss_rate
 from .._core.checks import check_integer, check_rate
 from .._core.errors import NoRowsError, warn
 from .._core.kernels import CHUNK_VALUES, classes_last, row_slices
@@ -19,7 +20,7 @@ from .._core.regions import truth_classes
 from .._core.rows import Rows, RowStatistics
 from .._core.tensors import ArrayLike, on_device_of
 from ..scores import Score, SetScore
-from ..tasks import Answer, Measure
+from ..tasks import Answer, Candidates, Measure
 from . import class_risk
 from .base import FOR_U, Rule
 from .budget import loss_budget
@@ -59,6 +60,8 @@ class RiskControl(Rule):
         by_class: A threshold for each class or label, which bounds that class's missed share over
             the rows that contain it. With ``delta``, that holds for each class separately.
         ignore_nan: Leave out the regression targets that are NaN, as for ``ignore_index``.
+        padded: Each sample has its own candidates, as for ``SplitConformal``. With ``MultiLabel``,
+            a true label whose logit is -inf counts as missed.
 
     Example:
         >>> from torchcp_lite import MultiLabel, false_negative_rate
@@ -72,7 +75,9 @@ class RiskControl(Rule):
     class_ends: Tensor
     step_sizes: Tensor
     skip_empty = by_class = False
-    _ragged = (*class_risk.COLUMNS, *(name + FOR_U for name in class_risk.COLUMNS))
+    _ragged = tuple(
+        name + end for name in (*class_risk.COLUMNS, "knots", "falls") for end in ("", FOR_U)
+    )
 
     def __init__(
         self,
@@ -86,6 +91,7 @@ class RiskControl(Rule):
         skip_empty: bool | None = None,
         by_class: bool = False,
         ignore_nan: bool = False,
+        padded: bool = False,
     ) -> None:
         super().__init__(score, alpha, seed)
         if not callable(loss):
@@ -106,6 +112,7 @@ class RiskControl(Rule):
             None if ignore_index is None else check_integer(ignore_index, "ignore_index")
         )
         self._set_ignore_nan(ignore_nan)
+        self._set_padded(padded, by_class=by_class)
         self.skip_empty = bool(skip_empty)
         if skip_empty and not self._may_have_empty_rows:
             raise ValueError(
@@ -158,6 +165,8 @@ class RiskControl(Rule):
     def losses(self, region: Tensor, target: Tensor) -> Tensor:
         """``loss`` on some regions, with ``ignore_index`` and ``ignore_nan`` if it takes them."""
         loss: Callable[..., Tensor] = self.loss
+        if isinstance(task := self.task, Candidates) and not self._has_own_loss:
+            region, target = task.sets_as_classes(region, target)
         marks = {k: v for k, v in self.task.marks.items() if v is not None and _takes(loss, k)}
         return torch.as_tensor(loss(region, target, **marks))
 
@@ -229,7 +238,14 @@ class RiskControl(Rule):
     def _steps(self, rows: Rows, u: Tensor | None) -> dict[str, Tensor]:
         data = rows.output, rows.target, u
         if self._has_own_loss or not self.score._covers_by_own_score:
-            knots, losses = any_loss_curves(self.score, self.losses, *data, self.ignore_nan)
+            knots, losses = any_loss_curves(
+                self.score,
+                lambda region, target: self.losses(
+                    self._of_candidates(region, rows.output), target
+                ),
+                *data,
+                self.ignore_nan,
+            )
             self._check_loss_ignores(rows)
         elif self.by_class:
             scores, labels, counted = truth_scores(self.score, *data, self.task)
@@ -238,6 +254,8 @@ class RiskControl(Rule):
             )
         else:
             knots, losses = share_missed_curves(self.score, *data, self.task)
+            if self.padded:  # not even the infinite threshold finds these
+                losses = losses.masked_fill(knots == math.inf, math.inf).cummin(dim=1).values
         # Only the steps matter: the fall at each knot, after the loss at -inf.
         return {"first_loss": losses[:, 0], "knots": knots[:, 1:], "falls": losses.diff()}
 
@@ -245,7 +263,7 @@ class RiskControl(Rule):
         """Refuse a loss of the user's own that changes with the region at ignored targets."""
         if self.ignore_index is None or self.loss in _BUILT_IN:
             return
-        whole = self.score.region(rows.output, math.inf, 1.0)
+        whole = self._of_candidates(self.score.region(rows.output, math.inf, 1.0), rows.output)
         ignored = rows.target == self.ignore_index
         if isinstance(self.score, SetScore):
             classes = whole.shape[1:2] if self.task.multilabel else (1,)
@@ -262,6 +280,10 @@ class RiskControl(Rule):
         self._choose_skip_empty()
         if not self.by_class:
             statistics = self._rows_that_count(statistics)
+        if self.padded:
+            least = statistics["first_loss"] + statistics["falls"].sum(dim=1)
+            self.fit_metadata["missed"] = [miss_rate(least)]
+            self._check_reach(self.alpha)
         if self.score.randomized:
             self.fit_metadata["two_tables"] = True
         for table in ("", FOR_U)[: 1 + self.score.randomized]:
@@ -356,9 +378,10 @@ class RiskControl(Rule):
         table = FOR_U if u is not None and "two_tables" in self.fit_metadata else ""
         threshold = getattr(self, "thresholds" + table)
         if alpha is not None:
-            threshold = self._threshold_at(alpha := check_rate(alpha, "alpha"), table)
+            self._check_reach(alpha := check_rate(alpha, "alpha"))
+            threshold = self._threshold_at(alpha, table)
             self._warn_of_full_sets(threshold, alpha)
-        return on_device_of(output, self._region(values, threshold, u))
+        return on_device_of(output, self._of_candidates(self._region(values, threshold, u), values))
 
 
 def _takes(loss: Callable[..., Tensor], name: str) -> bool:

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from .._core import ties
 from .._core.checks import check_rate
-from .._core.confidence import top_class, top_log_odds
+from .._core.confidence import MOST_LOG_ODDS, top_class, top_log_odds
 from .._core.errors import warn
 from .._core.labels import class_labels
 from .._core.logits import check_logits, with_class_axis
 from .._core.rows import Rows, RowStatistics, split_keys
 from .._core.tensors import ArrayLike, on_device_of
 from ..scores import LAC, Score
-from ..tasks import Measure
+from ..tasks import Answer, Measure
 from .base import Rule
 from .learn_then_test import PILOT_SHARE, certify_selection
 
@@ -80,6 +80,8 @@ class SelectivePrediction(DecisionRule):
         alpha: The most that the error among accepted rows may be.
         delta: The chance, over the draw of the calibration rows, that it is more.
         seed: For the split of the calibration rows.
+        padded: Each sample has its own candidates, as for ``SplitConformal``. The top one is wrong
+            where the target is -1, and a sample without candidates is never accepted.
 
     Example:
         >>> logits = torch.linspace(-9, 9, 2000)
@@ -90,8 +92,22 @@ class SelectivePrediction(DecisionRule):
 
     answer_key = "accepted"
 
-    def __init__(self, alpha: float = 0.02, *, delta: float = 0.1, seed: int = 0) -> None:
+    def __init__(
+        self, alpha: float = 0.02, *, delta: float = 0.1, seed: int = 0, padded: bool = False
+    ) -> None:
         super().__init__(LAC(), alpha, delta, seed)
+        self._set_padded(padded)
+
+    def _confidence(self, logits: Tensor) -> Tensor:
+        log_odds = top_log_odds(logits)
+        return log_odds.masked_fill(logits[:, -1] == 0, -MOST_LOG_ODDS) if self.padded else log_odds
+
+    def _judged(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Give each sample's confidence, and whether its top class is wrong."""
+        wrong = top_class(logits) != labels
+        return self._confidence(logits), wrong | (
+            labels == logits.shape[1] - 1
+        ) if self.padded else wrong
 
     def _summarise(self, rows: Rows) -> dict[str, Tensor]:
         self._refuse_options(groups=rows.groups, weights=rows.weights)
@@ -99,9 +115,10 @@ class SelectivePrediction(DecisionRule):
         labels = class_labels(rows.target, rows.output)
         check_logits(rows.output)
         logits = with_class_axis(rows.output)
+        log_odds, wrong = self._judged(logits, labels)
         return {
-            "log_odds": top_log_odds(logits),
-            "wrong": top_class(logits) != labels,
+            "log_odds": log_odds,
+            "wrong": wrong,
             "size": ties.logit_size(logits.amax(dim=1).double(), logits.amin(dim=1).double()),
         }
 
@@ -134,9 +151,14 @@ class SelectivePrediction(DecisionRule):
     ) -> Tensor:
         """Bool ``(N,)``: whether to accept each row's top class. A NaN row is not accepted."""
         values = self._read_new(output, groups=groups, weights=weights, alpha=alpha)
-        return on_device_of(output, top_log_odds(values) >= self.log_odds.to(values.device))
+        least = self.log_odds.to(values.device).clamp(min=1 - MOST_LOG_ODDS)
+        return on_device_of(output, self._confidence(values) >= least)
 
     def measures(self) -> dict[str, Measure]:
         from ..metrics.decisions import selective_measures
 
-        return selective_measures(self.alpha)
+        def judged(answer: Answer, target: Tensor) -> tuple[Tensor, Tensor]:
+            rows = self._as_classes(Rows.read(answer["logits"].cpu(), target))
+            return self._judged(rows.output, class_labels(rows.target, rows.output))
+
+        return selective_measures(self.alpha, judged)

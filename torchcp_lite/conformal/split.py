@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
+from .._core.candidates import miss_rate
 from .._core.checks import check_positive, check_rate, in_class_order, one_per_row
 from .._core.errors import NoRowsError, warn
 from .._core.logits import with_class_axis
@@ -42,6 +43,9 @@ class SplitConformal(Rule):
         class_weights: For label shift, each class's new frequency over its calibration frequency.
         seed: For any split of the calibration rows, and for the threshold of calls with ``u``.
         ignore_nan: Calibrate each regression target on the rows where it is not NaN.
+        padded: Each sample has its own candidates, as in multiple choice or reranking. A logit of
+            -inf is no candidate, and widths may differ between batches. A target of -1 means that
+            the truth is not among them, and counts as a miss.
 
     Example:
         >>> from torchcp_lite import Residual
@@ -67,9 +71,11 @@ class SplitConformal(Rule):
         class_weights: Sequence[float] | None = None,
         seed: int = 0,
         ignore_nan: bool = False,
+        padded: bool = False,
     ) -> None:
         super().__init__(score, alpha, seed)
         self._set_ignore_nan_by_target(ignore_nan)
+        self._set_padded(padded, by_class=by_class, class_weights=class_weights is not None)
         self.by_class, self.allow_empty = bool(by_class), bool(allow_empty)
         self.delta = None if delta is None else check_rate(delta, "delta")
         self.class_weights = None if class_weights is None else _read_class_weights(class_weights)
@@ -172,12 +178,25 @@ class SplitConformal(Rule):
 
         self.store(thresholds=table(self.alpha))
         self._note_impossible(tables[0])
-        if not self._warn_if_scant(self.alpha, statistics.learnt_from):
+        if self.padded:
+            self._note_missed(scores[:, 0], group, weights)
+        warned = self._check_reach(self.alpha)
+        if not (self._warn_if_scant(self.alpha, statistics.learnt_from) or warned):
             self._warn_if_impossible(self.thresholds[: self._places - 1].cpu(), self.alpha)
         if "widths" in statistics.columns:
             level = collapsing_alpha(statistics["widths"], lambda a: table(a)[group], self.alpha)
             self.fit_metadata["collapsing_alpha"] = level
             warn_if_collapsing(self.alpha, level)
+
+    def _note_missed(self, scores: Tensor, group: Tensor, weights: Tensor | None) -> None:
+        """Keep how often the truth is no candidate: in all, and in each group where it happens."""
+        missed, known = scores == math.inf, ~scores.isnan()
+        weights = known.double() if weights is None else weights * known
+        rates = [miss_rate(missed, weights)]
+        for place in group[missed].unique().tolist() if self._takes_groups else ():
+            own, where = group == place, f" in group {self.groups[place]!r}"
+            rates.append(miss_rate(missed[own], weights[own], where))
+        self.fit_metadata["missed"] = rates
 
     def _threshold_rows(self, cells: str) -> int | list[int] | None:
         if (
@@ -324,12 +343,14 @@ class SplitConformal(Rule):
             alpha = check_rate(alpha, "alpha")
             warn_if_collapsing(alpha, self.fit_metadata.get("collapsing_alpha", 1.0))
             threshold = self._look_up(self._cells_of(group, values), own_weights, alpha)
-            if not self._warn_if_scant(alpha):
+            warned = self._check_reach(alpha)
+            if not (self._warn_if_scant(alpha) or warned):
                 self._warn_if_impossible(threshold, alpha)
         if not isinstance(self.score, SetScore):
             threshold = threshold.reshape(threshold.shape[0], *self.fit_metadata["shape"])
         region = self._region(values, threshold, u)
-        return on_device_of(output, region if self.allow_empty else _never_empty(region, values))
+        region = region if self.allow_empty else _never_empty(region, values)
+        return on_device_of(output, self._of_candidates(region, values))
 
     def _plain_sets(self, output: Tensor, u: ArrayLike | None) -> Tensor | None:
         """The sets by the short way, where the fit and the output allow it."""
@@ -350,7 +371,7 @@ class SplitConformal(Rule):
             return None
         if not is_built_in(type(self)):  # a subclass may have changed a step of the long way
             return None
-        if fit["shape"] or fit["weighted"] or self._takes_groups or fit["classes"] == 1:
+        if fit["shape"] or fit["weighted"] or self._takes_groups or fit["classes"] in (1, None):
             return None
         return PlainSets(
             score,
@@ -382,7 +403,7 @@ class SplitConformal(Rule):
         new_weight = self._new_weight(own_weights, values.device)
         columns = entries[:, None] if entries.ndim == 1 else entries
         found = self.cells.p_values(columns, self._cells_of(group, values), new_weight)
-        return on_device_of(output, found.reshape(entries.shape))
+        return on_device_of(output, self._of_candidates(found.reshape(entries.shape), values))
 
 
 def _read_class_weights(class_weights: Sequence[float]) -> list[float]:

@@ -85,6 +85,8 @@ class ClassCoverage(ConditionalCoverage):
                 "Make them agree."
             )
         labels = as_tensor(target, "target").to(sets.device).long().reshape(covered.shape)
+        remedy = "Count classes from 0. To leave those samples out, pass ignore_index=-1."
+        refuse_rows(counted & (labels < 0), "target is -1, which is no class,", remedy)
         return self._tally(labels, covered, counted)
 
 

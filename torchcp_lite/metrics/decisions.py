@@ -1,11 +1,11 @@
 """What a test logs and draws of the rules that answer yes or no."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core.confidence import top_class, top_log_odds
 from .._core.labels import class_labels
 from ..tasks import Answer, Measure
 from .selective import draw_risk_coverage
@@ -17,22 +17,23 @@ def _share(events: Tensor, among: Tensor) -> Tensor:
     return torch.stack([(events & among).sum(), among.sum()]).double()
 
 
-def selective_measures(alpha: float) -> dict[str, Measure]:
-    """The share that is accepted, its error, and the risk-coverage curve."""
+def selective_measures(
+    alpha: float, judged: Callable[[Answer, Tensor], tuple[Tensor, Tensor]]
+) -> dict[str, Measure]:
+    """Give the share that is accepted, its error, and the risk-coverage curve.
 
-    def wrong(answer: Answer, target: Tensor) -> Tensor:
-        return top_class(answer["logits"].cpu()) != class_labels(target, answer["logits"]).cpu()
+    ``judged`` gives each sample's confidence in log-odds, and whether its top class is wrong.
+    """
 
     def share(answer: Answer, target: Tensor) -> Tensor:
         return _share(answer["accepted"], torch.ones_like(answer["accepted"]))
 
     def error(answer: Answer, target: Tensor) -> Tensor:
-        return _share(wrong(answer, target), answer["accepted"].cpu())
+        return _share(judged(answer, target)[1], answer["accepted"].cpu())
 
     def curve(answer: Answer, target: Tensor) -> Tensor:
-        steps = _BINS_IN_A_UNIT * top_log_odds(answer["logits"].cpu()).asinh()
-        cell = (_BINS // 2 - steps).long().clamp(0, _BINS - 1)
-        errors, accepted = wrong(answer, target), answer["accepted"].cpu()
+        (log_odds, errors), accepted = judged(answer, target), answer["accepted"].cpu()
+        cell = (_BINS // 2 - _BINS_IN_A_UNIT * log_odds.asinh()).long().clamp(0, _BINS - 1)
         masks = (torch.ones_like(errors), errors, accepted, errors & accepted)
         return torch.stack([cell[mask].bincount(minlength=_BINS) for mask in masks]).double()
 

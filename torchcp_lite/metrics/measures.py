@@ -10,7 +10,7 @@ from torch import Tensor
 from .._core.logits import class_count, with_class_axis
 from .._core.regions import per_row, truth_classes
 from .._core.rows import Rows
-from ..tasks import Answer, Measure, Task, classification
+from ..tasks import PADDING, Answer, Candidates, Measure, Task, classification
 from .base import ExactMetric, target_sums, total_and_count
 from .calibration_error import ExpectedCalibrationError
 from .conditional import GroupCoverage, worst_coverage
@@ -25,6 +25,8 @@ def of_metric(metric: ExactMetric, key: str) -> Measure:
 
 def output_measures(task: Task) -> dict[str, Measure]:
     """How good the probabilities are, before and after the calibrator."""
+    if isinstance(task, Candidates):
+        return _candidate_output_measures(task)
     kinds: dict[str, tuple[Callable[..., ExactMetric], str]] = {
         "ece": (ExpectedCalibrationError, "logits"),
         "ece_uncalibrated": (ExpectedCalibrationError, "uncalibrated"),
@@ -49,8 +51,45 @@ def output_measures(task: Task) -> dict[str, Measure]:
     return {name: measures[name] for name in task.output_metrics}
 
 
+def _converted(
+    measure: Measure, key: str, convert: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+) -> Measure:
+    """Apply a measure to what ``convert`` makes of the answer's entry ``key`` and the target."""
+
+    def statistics(answer: Answer, target: Tensor) -> Tensor:
+        values, labels = convert(answer[key], target)
+        return measure.statistics({key: values}, labels)
+
+    return measure._replace(statistics=statistics)
+
+
+def _candidate_output_measures(task: Candidates) -> dict[str, Measure]:
+    """Judge probabilities among the candidates; for accuracy, a truth outside them is an error."""
+
+    def among(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        data = task.read(logits, target)
+        return data.values, data.labels
+
+    def accuracy(answer: Answer, target: Tensor) -> Tensor:
+        logits = answer["logits"]
+        top = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, logits.argmax(1, True), True)
+        right, counted = task.hits(top & (logits > -torch.inf), target)
+        return total_and_count(right[counted])
+
+    mark = PADDING if task.ignore_index is None else task.ignore_index
+    measures = {
+        name: _converted(measure, "uncalibrated" if name == "ece_uncalibrated" else "logits", among)
+        for name, measure in output_measures(classification(task.multilabel, mark)).items()
+    }
+    return measures if task.multilabel else measures | {"accuracy": Measure(accuracy)}
+
+
 def region_measures(task: Task, alpha: float) -> dict[str, Measure]:
     """Coverage and size, and the sums behind the figures of sets."""
+    if isinstance(task, Candidates):
+        plain = region_measures(classification(task.multilabel, task.ignore_index), alpha)
+        del plain["worst_class_coverage"]
+        return {name: _converted(m, "sets", task.sets_as_classes) for name, m in plain.items()}
     marks = task.marks
     metrics = {
         "coverage": Coverage(joint=task.whole_rows, multilabel=task.multilabel, **marks),
@@ -154,5 +193,7 @@ def group_tallies(task: Task, rows: Rows) -> dict[int | str, Tensor]:
     names = np.unique(np.asarray(rows.groups)).tolist()
     metric = GroupCoverage(names, joint=task.whole_rows, multilabel=task.multilabel, **task.marks)
     judged = rows.take(task.judged_rows(rows.target).cpu())
-    tallies = metric.statistics(judged.output, judged.target, judged.groups).T.cpu()
+    data = judged.output, judged.target
+    data = task.sets_as_classes(*data) if isinstance(task, Candidates) else data
+    tallies = metric.statistics(*data, judged.groups).T.cpu()
     return dict(zip(names, tallies, strict=True))

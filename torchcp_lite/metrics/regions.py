@@ -22,7 +22,8 @@ from .base import ExactMetric, for_each_target, named, sums_shape, target_sums, 
 class Coverage(ExactMetric):
     """The share of truths inside their region: bool sets, or intervals with both ends included.
 
-    Each pixel of a dense output counts, and each of several targets.
+    Each pixel of a dense output counts, and each of several targets. For ``(N, K)`` sets, a label
+    of -1 is a truth that is not among the sample's candidates, and counts as a miss.
 
     Args:
         joint: Count rows instead, as covered if all their targets or pixels are.

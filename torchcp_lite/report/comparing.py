@@ -1,6 +1,7 @@
 """Trying methods on outputs that are held in memory, over repeated splits."""
 
 import copy
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -57,7 +58,8 @@ def collect_outputs(
     A pair of tensors is stacked along a last axis, and so are the mean and the standard deviation
     of a distribution over numbers. Targets that are ``class_names`` come back as indices, or as a
     0 or 1 for each name where a row has a list of them. Images of several sizes come back in lists,
-    with a tensor for each, which :func:`compare` takes too.
+    with a tensor for each, which :func:`compare` takes too. Logits of several widths are filled up
+    with -inf, as ``padded=True`` takes them.
     """
     check_instance(model, "model", nn.Module, "your trained network")
     check_loader(loader, "loader")
@@ -78,6 +80,8 @@ def collect_outputs(
         chunks = LoaderOutputs(reader, plain_loader(loader)).collected("Reading")
     if chunks[0].output.ndim > 2 and not all(map(chunks[0].alike, chunks)):
         return [one for c in chunks for one in c.output], [one for c in chunks for one in c.target]
+    if chunks[0].output.ndim == 2 and chunks[0].target.ndim == 1:
+        chunks = [replace(chunk, ragged={"output": -math.inf}) for chunk in chunks]
     rows = Rows.join(chunks)
     return rows.output, rows.target
 

@@ -13,7 +13,7 @@ from ..calibration import Calibrator, IsotonicCalibration, PlattScaling, Tempera
 from ..conformal import RiskControl, Rule, SplitConformal, false_negative_rate, miscoverage_rate
 from ..conformal.drift_statistics import OutputSpec
 from ..conformal.split import as_rule
-from ..scores import APS, CQR, LAC, RAPS, MultiLabel, Residual, ScaledResidual, Score
+from ..scores import APS, CQR, LAC, PAS, RAPS, MultiLabel, Residual, ScaledResidual, Score
 
 
 class Method(NamedTuple):
@@ -79,6 +79,7 @@ def usual_methods(rows: Rows, alpha: float) -> dict[str, Method]:
             "LAC, Platt": Method(SplitConformal(LAC(), alpha), PlattScaling()),
             "LAC, isotonic": Method(SplitConformal(LAC(), alpha), IsotonicCalibration()),
             "LAC by class": Method(SplitConformal(LAC(), alpha, by_class=True)),
+            "PAS, temperature": Method(SplitConformal(PAS(), alpha), TemperatureScaling()),
             "APS": Method(SplitConformal(APS(), alpha)),
             "APS, temperature": Method(SplitConformal(APS(), alpha), TemperatureScaling()),
             "RAPS, temperature": Method(SplitConformal(RAPS(), alpha), TemperatureScaling()),

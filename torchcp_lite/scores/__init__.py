@@ -6,11 +6,13 @@ from .base import ClassScore, Score, SetScore
 from .intervals import CQR, Residual, ScaledResidual
 from .lac import LAC
 from .multilabel import MultiLabel
+from .pas import PAS
 
 __all__ = [
     "APS",
     "CQR",
     "LAC",
+    "PAS",
     "RAPS",
     "SAPS",
     "ClassScore",

@@ -38,6 +38,8 @@ class Score(FittedModule, ABC):
     randomized = False
     #: Whether format 1 gave impossible classes the score of the least likely ones.
     _ranks_classes = False
+    #: Whether a column must be the same class in every sample.
+    _needs_fixed_classes = False
     #: How many one-sided bounds share alpha.
     tails = 1
     #: Whether the output is a lower and an upper quantile, as a head gives.

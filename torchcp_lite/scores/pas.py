@@ -1,0 +1,107 @@
+"""The score for long tails, which covers rare classes about as often as common ones."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._core.checks import check_positive, in_class_order
+from .._core.kernels import classes_last
+from .._core.logits import check_logits, with_class_axis
+from .base import ClassScore
+from .kernels import Formula, Kernel, LACKernel, log_softmax
+
+_ROUNDING = 1e-12  # adding the log of a prevalence swallows a smaller −log p
+
+
+class PAS(ClassScore):
+    """Prevalence-adjusted softmax (PAS): s(x, y) = −log p_y + log prevalence_y.
+
+    Ding, Fermanian and Salmon (2025). A rare class enters the set at a lower probability than a
+    common one. For their size, these sets have the highest mean coverage over the classes, if the
+    probabilities are calibrated. The guarantee is still one over all samples; for one that holds in
+    each class, use ``by_class=True``.
+
+    References:
+        Conformal Prediction for Long-Tailed Classification
+        https://arxiv.org/abs/2507.06867
+
+    Args:
+        prevalence: How common each class was in training, as counts or shares in class order.
+            ``None`` learns it as the model's mean probabilities, on samples that are then kept from
+            the threshold.
+
+    Example:
+        >>> PAS([98, 2]).region(torch.tensor([[0.9, 0.1]]).log(), threshold=0.0)
+        tensor([[False,  True]])
+    """
+
+    log_prevalence: Tensor
+    _needs_fixed_classes = True
+
+    def __init__(self, prevalence: Sequence[float] | None = None) -> None:
+        super().__init__()
+        self.prevalence = None
+        if prevalence is not None:
+            given = in_class_order(prevalence, "prevalence")
+            self.prevalence = [check_positive(value, "Each prevalence") for value in given]
+            if len(given) < 2:
+                raise ValueError(f"prevalence is {given}; expected a number for each class.")
+            self._derive()
+
+    @property
+    def learns(self) -> bool:
+        return self.prevalence is None
+
+    def _derive(self) -> None:
+        if self.prevalence is not None:  # it is no buffer, since there is no fit to save
+            with torch.inference_mode(False):
+                counts = torch.tensor(self.prevalence, dtype=torch.float64, device="cpu")
+                vars(self)["log_prevalence"] = counts.log() - math.log(sum(self.prevalence))
+
+    def tune(self, output: Tensor, target: Tensor, alpha: float, u: Tensor) -> None:
+        check_logits(output)
+        # Probabilities tell of classes that few labels show, and of the prior that the model has.
+        probs = classes_last(with_class_axis(output)).double().softmax(dim=1)
+        counts, noise = probs.sum(dim=0), len(probs) * probs.var(dim=0, correction=0).mean()
+        # The less the classes differ beyond that noise, the more they are drawn together.
+        spread = (counts.var() - noise) / counts.mean() ** 2
+        counts = counts + 0.1 / spread.clamp(1e-3, 1)
+        self.store(log_prevalence=(counts / counts.sum()).log())
+        self.fit_metadata = {"classes": len(counts)}
+
+    def _offsets(self, logits: Tensor) -> Tensor:
+        if self.learns:
+            self._require_fit()
+        if len(self.log_prevalence) != logits.shape[1]:
+            raise ValueError(
+                f"PAS has a prevalence for {len(self.log_prevalence)} classes, but the output has "
+                f"{logits.shape[1]}. Pass one for each class."
+            )
+        return self.log_prevalence.to(logits.device, non_blocking=not logits.is_cpu)
+
+    def all_scores(self, logits: Tensor, u: Tensor) -> Tensor:
+        return self._offsets(logits) - log_softmax(logits)
+
+    def _kernel(self) -> Kernel:
+        if not self._defined_by(PAS, "all_scores"):
+            return super()._kernel()
+        return _PASKernel(self.all_scores, self)
+
+
+class _PASKernel(LACKernel):
+    """Works as for LAC, with a threshold that is moved for each class."""
+
+    def __init__(self, formula: Formula, score: PAS) -> None:
+        super().__init__(formula, randomized=False)
+        self.offsets = score._offsets
+
+    def true_scores(self, logits: Tensor, u: Tensor, labels: Tensor) -> Tensor:
+        return super().true_scores(logits, u, labels) + self.offsets(logits)[labels]
+
+    def entries(self, logits: Tensor, u: Tensor) -> Tensor:
+        return super().entries(logits, u) + (self.offsets(logits) - _ROUNDING)
+
+    def region(self, logits: Tensor, u: Tensor, threshold: Tensor) -> Tensor:
+        return super().region(logits, u, threshold - (self.offsets(logits) - _ROUNDING))
