@@ -87,6 +87,54 @@ def token_stream(calibrate: bool) -> Callable[[], object]:
     return lambda: wrapped.fit([(ids, labels)] * 125, progress=False)
 
 
+def short_sequences() -> Callable[[], object]:
+    logits, labels = (part.unflatten(0, (1000, 8)) for part in overconfident_logits(8000, 9))
+    wrapped = cp.ConformalModel(
+        nn.Identity(), cp.RiskControl(cp.LAC(), cp.miscoverage_rate), class_axis=-1
+    )
+    return lambda: wrapped.fit([(logits, labels)] * 200, progress=False)
+
+
+def pass_rows() -> Iterator[list[str]]:
+    """The logits are made beforehand, so that the fit alone is set beside a softmax of them."""
+    tokens = [part.unflatten(0, (16, 64)) for part in overconfident_logits(1024, 50_000)]
+    logits, labels = overconfident_logits(2 * 512 * 512, 19)
+    masks = logits.reshape(2, 512, 512, 19).movedim(-1, 1).contiguous(), labels.reshape(2, 512, 512)
+    for name, batch, axis, calibrator in (
+        ("RiskControl(LAC()), 320 × 64 tokens of 50,000 classes", tokens, -1, None),
+        ("the same with a temperature", tokens, -1, cp.TemperatureScaling()),
+        ("RiskControl(LAC()), 40 masks of 19 × 512 × 512", masks, 1, None),
+    ):
+        rule, loader = cp.RiskControl(cp.LAC(), cp.miscoverage_rate), [tuple(batch)] * 20
+        wrapped = cp.ConformalModel(nn.Identity(), rule, calibrator=calibrator, class_axis=axis)
+        rows = batch[0].flatten(0, 1).split(5) if axis == -1 else batch[0].split(32, dim=2)
+
+        def softmax(chunks: tuple[torch.Tensor, ...] = rows) -> None:
+            for chunk in chunks:
+                chunk.softmax(dim=1)
+
+        floor = len(loader) * timed(softmax)[0]
+        ours = timed(partial(wrapped.fit, loader, progress=False), 3)[0]
+        yield [name, duration(ours), f"{ours / floor:.1f}"]
+
+
+def tracker_rows() -> Iterator[list[str]]:
+    y = torch.randn(20_000, generator=torch.Generator().manual_seed(0))
+    for name, batches in (("at once", [y[10_000:]]), ("one by one", y[10_000:10_500].split(1))):
+
+        def update(rule: cp.QuantileTracker, batches: list[torch.Tensor] = batches) -> None:
+            for truth in batches:
+                rule.update(0 * truth, truth, region=rule(0 * truth))
+
+        rules = [cp.QuantileTracker(cp.Residual(), window=size) for size in (1000, 10_000)]
+        fitted = (rule.fit(0 * y[:10_000], y[:10_000]) for rule in rules)
+        short, long = (timed(partial(update, rule))[0] / sum(map(len, batches)) for rule in fitted)
+        yield [
+            f"QuantileTracker, labels {name}, a window of 1,000 and of 10,000",
+            f"{duration(short)} and {duration(long)} for each ({long / short:.1f}×)",
+        ]
+
+
 def memory(field: str) -> float:
     line = next(
         line
@@ -117,6 +165,7 @@ def memory_rows() -> Iterator[list[str]]:
     jobs["RiskControl, 4,000 masks of 256 × 256 streamed"] = mask_stream
     jobs["RiskControl, 2,000 × 64 × 50,000 streamed"] = partial(token_stream, False)
     jobs["the same with a temperature"] = partial(token_stream, True)
+    jobs["RiskControl, 200,000 sequences of 8 tokens"] = short_sequences
     for name in ("JackknifePlus", "CVPlus", "FullConformal"):
         jobs[f"{name} with Ridge, 20,000 × 64 and 20,000 new rows"] = partial(refit_free, name)
     for name, prepare in jobs.items():  # each in a new process, so that none inherits a heap
@@ -217,7 +266,9 @@ def main() -> None:
     with threadpool_limits(1):
         torch.set_num_threads(1)
         net = resnet18().eval()
-        print_table(["job", "time"], [jackknife_row(), wrapper_row(net), callback_row(net)])
+        print_table(["job", "time", "softmax passes"], pass_rows())
+        others = [*tracker_rows(), jackknife_row(), wrapper_row(net), callback_row(net)]
+        print_table(["job", "time"], others)
 
 
 if __name__ == "__main__":

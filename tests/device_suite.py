@@ -122,6 +122,50 @@ def test_a_write_that_torch_does_not_count_is_found_without_waiting(rules):
         [wrapped(inputs)["sets"].cpu() for _ in range(10)]
 
 
+class Passes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(()))
+
+    def forward(self, x):
+        return x * self.scale
+
+
+def risk_of(calibrator=None):
+    rule = cp.RiskControl(cp.LAC(), cp.miscoverage_rate, 0.3, ignore_index=-100)
+    return cp.ConformalModel(Passes().to(DEVICE), rule, calibrator=calibrator)
+
+
+@pytest.mark.skipif(KIND != "simulated", reason="only the simulated device counts")
+@pytest.mark.parametrize("shape", [(16, 300), (8, 3000, 50), (4, 19, 128, 128)])
+def test_a_fit_waits_once_for_a_batch_and_takes_it_whole(shape, rules):
+    def cost(size, batches):
+        logits = torch.randn(size * shape[0], *shape[1:])
+        loader, counts = [moved((logits, logits.argmax(1)))] * batches, simulated_device.RULES
+        counts.waits = counts.operations = 0
+        risk_of().fit(loader, progress=False, check_data=False)
+        return torch.tensor([counts.waits, counts.operations])
+
+    if rules == "cuda":
+        small, large = (cost(size, 3) - cost(size, 1) for size in (1, 2))
+        assert small[0] <= 2
+        assert torch.equal(small, large)
+
+
+@pytest.mark.parametrize("calibrator", [None, cp.TemperatureScaling()])
+def test_checks_that_were_put_off_still_name_the_sample(calibrator):
+    logits, labels = calibrated_logits(300, 4)
+    place = torch.tensor([77])
+    for data, message in [
+        ((logits.index_fill(0, place, torch.nan), labels), "output is NaN.* 77"),
+        ((logits.index_fill(0, place, -torch.inf), labels), "nothing but -inf.* 77"),
+        ((logits, labels.index_fill(0, place, 4)), "outside the classes.* 77"),
+        ((logits, labels.float().index_fill(0, place, 0.5)), "fractional.* 77"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            risk_of(calibrator).fit([moved(data)], progress=False)
+
+
 def test_options_of_rules(rules):
     (logits, labels), u = calibrated_logits(400, 4), torch.rand(400)
     extras = {"groups": labels % 2, "weights": logits[:, 0].sigmoid()}

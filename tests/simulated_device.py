@@ -35,6 +35,8 @@ class Rules:
     no_float64: bool = False
     #: Raise where the host would wait, as ``torch.cuda.set_sync_debug_mode("error")`` does.
     no_waiting: bool = False
+    waits: int = 0
+    operations: int = 0
 
 
 RULES = Rules()
@@ -48,6 +50,7 @@ _TAKING_HOST_SCALARS = ("fill", "masked_fill", "where", "_foreach")
 
 
 def _wait(cause):
+    RULES.waits += 1
     if RULES.no_waiting:
         raise RuntimeError(f"called a synchronizing operation: {cause}")
 
@@ -133,6 +136,7 @@ def _enforce(operator, args, kwargs):
 
 
 def _compute(operator, args, kwargs):
+    RULES.operations += 1
     _enforce(operator, args, kwargs)
     stays = (kwargs.get("device") or DEVICE).type == DEVICE.type
     owners = {id(t.stored): t for t in pytree.tree_leaves((args, kwargs)) if _on_device(t)}

@@ -17,7 +17,7 @@ from sklearn.svm import LinearSVC
 from torch import nn
 
 import torchcp_lite as cp
-from torchcp_lite.resampling import plus
+from torchcp_lite.resampling import interval_ends, plus
 from torchcp_lite.resampling.folds import held_out_rows
 
 from .data import assert_mean_between, covered, loader
@@ -79,6 +79,7 @@ def test_ridge_refits_nothing_takes_several_targets_and_works_in_chunks(monkeypa
     torch.testing.assert_close(whole[:, 0], cp.JackknifePlus(refitting(1.0)).fit(x, y)(new))
     torch.testing.assert_close(whole[:, 1], -3 * whole[:, 0].flip(1))
     monkeypatch.setattr(plus, "CHUNK_VALUES", 100)
+    monkeypatch.setattr(interval_ends, "CHUNK_VALUES", 10)
     torch.testing.assert_close(cp.JackknifePlus(cp.Ridge()).fit(x, both)(new), whole)
 
 
@@ -388,3 +389,38 @@ def test_a_string_label_that_a_fold_lacks_keeps_its_column():
     for method in (cp.CVPlus(named.learner), cp.CVPlus(lambda x, y: None, score=cp.LAC())):
         with pytest.raises(TypeError, match=r"SklearnLearner.*score=LAC"):
             method.fit(x, labels)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_search_through_folds_finds_the_order_statistic(seed, monkeypatch):
+    monkeypatch.setattr(interval_ends, "CHUNK_VALUES", 10)
+    torch.manual_seed(seed)
+    sizes = [300, 1, 57, 120][: 1 + seed % 4]
+    scores = torch.randn(sum(sizes)).double().round(decimals=1 + seed // 3 * 9)
+    centres, scales = (
+        seed * torch.randn(20, len(sizes)).double(),
+        torch.rand(20, len(sizes)).double(),
+    )
+    centres[0], fold = math.nan, torch.repeat_interleave(torch.tensor(sizes))
+    values = (centres[:, fold] - scales[:, fold] * scores).sort().values
+    for k in (1, 2, 31, sum(sizes) - 1, sum(sizes)):
+        found = interval_ends.kth_of_folds(centres, scales, scores, sizes, k)
+        torch.testing.assert_close(found[1:], values[1:, k - 1], rtol=0, atol=1e-12)
+
+
+@pytest.mark.parametrize("folds", [5, 60, 700])
+@pytest.mark.parametrize("options", [{}, {"symmetric": False}, {"side": "upper"}])
+def test_ridge_intervals_of_many_samples_equal_the_definition(folds, options):
+    torch.manual_seed(0)
+    x, new = torch.randn(700, 6).double(), torch.randn(1600, 6).double()
+    x[:3], new[:9] = 30 * x[:3], 50 * new[:9]  # these move predictions the most
+    y, fold = (x.sum(1) + torch.randn(700) ** 3).round(), torch.arange(700) % folds
+    fits = [cp.Ridge()(x[fold != k], y[fold != k]) for k in range(folds)]
+    outputs = torch.stack([fit(torch.cat([x, new])) for fit in fits], dim=1)[:, fold]
+    errors, outputs = y - outputs[:700].diagonal(), outputs[700:]
+    rank = math.ceil(701 * (0.95 if "symmetric" in options else 0.9))
+    lower = (outputs + (errors if options else -errors.abs())).kthvalue(701 - rank).values
+    upper = (outputs + (errors if options else errors.abs())).kthvalue(rank).values
+    method = cp.CVPlus(cp.Ridge(), folds=fold, score=cp.Residual(**options)).fit(x, y)
+    expected = torch.stack([lower - (math.inf if "side" in options else 0), upper], dim=1)
+    torch.testing.assert_close(method(new), expected)

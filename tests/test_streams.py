@@ -202,3 +202,18 @@ def test_one_bound_within_bounds_misses_alpha_in_the_long_run(kind):
     assert (regions[:, 0] == 0).all()
     with pytest.raises(ValueError, match="outside bounds"):
         rule.update(one[:1], [-1.0], region=regions[:1])
+
+
+@pytest.mark.parametrize("window", [1, 7, 500])
+def test_the_trackers_window_holds_the_latest_scores_with_ties_and_gaps(window):
+    y = torch.randn(300).double().round(decimals=1).masked_fill(torch.rand(300) < 0.2, math.nan)
+    zero, score = torch.zeros(300).double(), cp.Residual(side="upper")
+    rule = cp.QuantileTracker(score, window=window, ignore_nan=True).fit(zero[:50], y[:50])
+    issued, threshold = rule(zero[50:]), float(rule.threshold)
+    for t in (~y.isnan()).nonzero()[:, 0].tolist():
+        if t >= 50:
+            recent, miss = sorted(y[:t][~y[:t].isnan()].tolist()[-window:]), y[t] > issued[0, 1]
+            base = min(0, recent[len(recent) // 2])
+            size = max(recent[-1] - base or abs(y[t]), (base - threshold) * (1 if miss else -1))
+            threshold += 0.1 * float(size) * (int(miss) - 0.1)
+    assert rule.update(zero[50:], y[50:], region=issued).threshold == pytest.approx(threshold)

@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, one_hot, pad
 
 import torchcp_lite as cp
+from torchcp_lite._core.rows import Rows
 from torchcp_lite._engine import alignment, reader
 from torchcp_lite.callbacks import CalibrationCallback, ConformalCallback
 
@@ -105,7 +106,8 @@ def test_the_fit_does_not_depend_on_how_batches_are_padded_or_divided(monkeypatc
 
     found = [threshold(size) for size in (1, 7, 60)]
     monkeypatch.setattr(reader, "LARGE_BATCH", 10)
-    monkeypatch.setattr("torchcp_lite._core.rows.CHUNK_VALUES", 100)
+    monkeypatch.setattr(reader, "CHUNK_VALUES", 100)
+    monkeypatch.setattr("torchcp_lite._engine.sources.CHUNK_VALUES", 100)
     assert found == pytest.approx([threshold(60)] * 3, abs=1e-5)
 
 
@@ -511,3 +513,10 @@ BOXES = {"boxes": torch.rand(3, 4), "labels": torch.ones(3).long()}
 def test_object_detection_is_refused_by_name(model, batch):
     with pytest.raises(ValueError, match=r"[Ff]or object detection"):
         fitted(model, [batch], class_axis=1)
+
+
+def test_a_short_sequence_keeps_a_step_for_each_token_and_none_for_padding():
+    logits, labels = torch.randn(30, 5, 400), torch.randint(5, (30, 400))
+    labels[:, 8:] = -100
+    rule = cp.RiskControl(cp.LAC(), cp.miscoverage_rate, ignore_index=-100)
+    assert rule._calibration_scores(Rows.read(logits, labels))["knots"].shape == (30, 8)

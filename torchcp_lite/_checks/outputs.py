@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import torch
 
-from .._core.checks import refuse_nan
 from .._core.errors import CalibrationWarning, NoRowsError
 from .._core.kernels import CHUNK_VALUES
 from .._core.rows import Rows
@@ -18,7 +17,7 @@ from .._engine.sources import Consumer, Source
 
 
 class CheckedOutputs(Source):
-    """The samples of another source, after a look at each.
+    """The samples of another source, after a look at the first ones.
 
     The outputs of a model that is not ``trained`` are not judged by how well they fit the targets.
     """
@@ -34,9 +33,6 @@ class CheckedOutputs(Source):
         if self._first:
             self._first = False
             inspect_first(self._pipeline, rows, trained=self._trained)
-        with rows.numbered():  # here, since the sample may be dropped before a part sees it
-            refuse_nan(rows.output, "The output")
-            self._pipeline.task.refuse_nan_targets(rows.target)
         return rows
 
 

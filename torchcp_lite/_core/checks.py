@@ -2,14 +2,18 @@
 
 import math
 import numbers
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from .errors import BadRowsError, NoRowsError
-from .tensors import ArrayLike, as_tensor
+from .tensors import ArrayLike, as_tensor, is_tracing
+
+_Result = TypeVar("_Result")
+_DOUBTS: ContextVar[list[Tensor] | None] = ContextVar("doubts", default=None)
 
 
 def check_number(value: Any, name: str) -> float:
@@ -106,21 +110,50 @@ def check_not_empty(rows: int) -> None:
         raise NoRowsError("Got no rows; expected at least one labelled row. Is the data empty?")
 
 
+def with_one_wait(work: Callable[[], _Result], device: torch.device) -> _Result:
+    """Run ``work`` with its checks put off, so that the host waits once for the device.
+
+    If one of them would have looked closer, ``work`` runs again and they do.
+    """
+    if device.type == "cpu":
+        return work()
+    doubts: list[Tensor] = []
+    token = _DOUBTS.set(doubts)
+    try:
+        result = work()
+    except Exception:  # perhaps from values that a check would have refused
+        doubts = [torch.ones((), dtype=torch.bool)]
+    finally:
+        _DOUBTS.reset(token)
+    return work() if doubts and torch.stack(doubts).any() else result
+
+
+def is_put_off(values: Tensor, doubt: Callable[[], Tensor]) -> bool:
+    """Within :func:`with_one_wait`, note the ``doubt`` about values on a device for later."""
+    if values.is_cpu or is_tracing() or (doubts := _DOUBTS.get()) is None:
+        return False
+    doubts.append(doubt())
+    return True
+
+
 def refuse_rows(bad: Tensor, problem: str, remedy: str) -> None:
     """Raise if any entry of ``bad`` is set, with the count of such rows and the first."""
-    if bad.any():
+    if not is_put_off(bad, bad.any) and bad.any():
         found = bad.reshape(bad.shape[0], -1).any(dim=1).nonzero()[:, 0]
         raise BadRowsError(problem, len(found), int(found[0]), remedy)
 
 
 def all_finite(values: Tensor) -> bool:
     """A one-pass screen. False means "look closer": the sum may only have overflowed."""
-    return not values.is_floating_point() or math.isfinite(values.detach().sum())
+    if not values.is_floating_point():
+        return True
+    total = values.detach().sum()
+    return is_put_off(total, lambda: ~total.isfinite()) or math.isfinite(total)
 
 
 def refuse_nan(values: Tensor, name: str) -> None:
     """No NaN."""
-    if not all_finite(values):
+    if not is_put_off(values, lambda: values.sum().isnan()) and not all_finite(values):
         refuse_rows(values.isnan(), f"{name} is NaN", "Drop those rows, or mend what made them.")
 
 

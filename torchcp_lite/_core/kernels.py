@@ -28,6 +28,11 @@ def chunk_values(device: torch.device) -> int:
     return _CPU_CHUNK * torch.get_num_threads() if device.type == "cpu" else _DEVICE_CHUNK
 
 
+def piece_values(device: torch.device) -> int:
+    """How many values to take through several steps at once."""
+    return 8 * (CHUNK_VALUES if device.type == "cpu" else _DEVICE_CHUNK)
+
+
 def row_slices(rows: int, values_per_row: int, budget: int) -> Iterator[slice]:
     """Consecutive slices of about ``budget`` values each, and of one row at least."""
     step = max(1, budget // max(1, values_per_row))

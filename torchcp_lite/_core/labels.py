@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .checks import all_finite, check_rows, refuse_nan, refuse_non_finite, refuse_rows
+from .checks import all_finite, check_rows, is_put_off, refuse_nan, refuse_non_finite, refuse_rows
 from .kernels import map_rows
 from .tensors import ArrayLike, as_tensor
 
@@ -24,8 +24,19 @@ def class_labels(
         )
     labels = labels.reshape(shape)
     binary = multilabel or output.ndim == 1
-    _check_label_values(labels, 2 if binary else max(2, output.shape[1]), ignore_index)
+    classes = 2 if binary else max(2, output.shape[1])
+    if is_put_off(labels, lambda: _no_class(labels, classes, ignore_index).any()):
+        # An index out of range would end the process on a GPU.
+        return labels.masked_fill(_no_class(labels, classes, ignore_index), 0)
+    _check_label_values(labels, classes, ignore_index)
     return labels
+
+
+def _no_class(labels: Tensor, classes: int, ignore_index: int | None) -> Tensor:
+    values = labels.double() if labels.is_floating_point() else labels.long()
+    bad = (values < 0) | (values >= classes)
+    bad = bad | (values != values.round()) if labels.is_floating_point() else bad
+    return bad if ignore_index is None else bad & (values != ignore_index)
 
 
 def _without_unit_axis(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -67,10 +78,7 @@ def _check_label_values(labels: Tensor, classes: int, ignore_index: int | None) 
         return
 
     def outside(part: Tensor) -> Tensor:
-        part = part.double()
-        bad = (part < 0) | (part >= classes)
-        bad = bad if ignore_index is None else bad & (part != ignore_index)
-        return bad.reshape(len(bad), -1).any(dim=1)
+        return _no_class(part, classes, ignore_index).reshape(len(part), -1).any(dim=1)
 
     refuse_rows(
         map_rows(outside, labels),

@@ -189,16 +189,26 @@ def _object(*, sure: bool) -> None:
 
 def probability_rows(logits: Tensor, multilabel: bool) -> Tensor:
     """``(N,)``: which rows could be probabilities."""
-    rows = logits.reshape(len(logits), logits.shape[1:].numel())
-    found = indices_between(widen(rows[:, 0].detach()), 0, 1 + _RANGE_SLACK)
+    if not is_readable(logits):
+        return _all_probabilities(logits, multilabel)
     # A few values rule out most rows.
-    for columns in (rows[:, -4:], rows) if rows.shape[1] > 1 else ():
-        values = columns.index_select(0, found)
-        found = found[((values >= 0) & (values <= 1 + _RANGE_SLACK)).all(dim=1)]
+    some = (
+        logits[:, None]
+        if logits.ndim == 1
+        else logits.as_strided(logits.shape[:2], logits.stride()[:2])
+    )
+    found = indices_between(widen(some[:, 0].detach()), 0, 1 + _RANGE_SLACK)
+    found = found[_all_probabilities(some[:, -4:].index_select(0, found), True)]
+    found = found[_all_probabilities(logits[found], multilabel)]
+    return torch.zeros(len(logits), dtype=torch.bool, device="cpu").index_fill_(0, found, True)
+
+
+def _all_probabilities(logits: Tensor, multilabel: bool) -> Tensor:
+    values = logits.reshape(len(logits), 1, 1) if logits.ndim == 1 else logits[..., None]
+    found = (values.amin(dim=1) >= 0) & (values.amax(dim=1) <= 1 + _RANGE_SLACK)
     if not is_sigmoid(logits, multilabel):
-        errors = (logits[found].float().sum(dim=1) - 1).abs()
-        found = found[(errors <= _SUM_SLACK).reshape(len(found), logits.shape[2:].numel()).all(1)]
-    return torch.zeros_like(rows[:, 0], dtype=torch.bool).index_fill_(0, found, True)
+        found &= (values.sum(dim=1, dtype=torch.float32) - 1).abs() <= _SUM_SLACK
+    return found.flatten(1).all(dim=1)
 
 
 def may_be_probabilities(one: float, other: float) -> bool:

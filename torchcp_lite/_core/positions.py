@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from .randomness import row_uniforms
+from .tensors import sent
 
 _MOST_STRETCH = 1.5  # strides round the sides of a map differently
 
@@ -38,8 +39,8 @@ def by_position(features: Tensor, prediction: Tensor) -> tuple[Tensor, Tensor]:
 def chosen_positions(index: Tensor, counted: Tensor, most: int) -> Tensor:
     """``(N, most)`` pseudo-random positions of the rows with these numbers, counted ones first."""
     places = torch.arange(counted.shape[1])
-    keys = row_uniforms(0, "positions", index[:, None] << 32 | places) + ~counted.cpu()
-    return keys.topk(most, dim=1, largest=False).indices.to(counted.device)
+    keys = sent(row_uniforms(0, "positions", index[:, None] << 32 | places), counted.device)
+    return (keys + ~counted).topk(most, dim=1, largest=False).indices
 
 
 def at_positions(values: Tensor, places: Tensor) -> Tensor:

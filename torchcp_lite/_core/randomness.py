@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .checks import one_per_row
 from .kernels import row_slices, top_two
-from .tensors import ArrayLike, is_readable, widen
+from .tensors import ArrayLike, is_readable, sent, widen
 from .ties import gap_error
 
 # The multiples of these irrationals spread evenly around the unit circle.
@@ -115,7 +115,7 @@ def _shifted_uniforms(
 
 def label_uniforms(seed: int, stage: str, rows: Tensor, labels: Tensor) -> Tensor:
     """:func:`row_uniforms`, shifted by the labels. The caller adds a shift by the output."""
-    shifted = row_uniforms(seed, stage, rows).to(labels.device)
+    shifted = sent(row_uniforms(seed, stage, rows), labels.device)
     return shifted.add_(labels.flatten(), alpha=_LABEL_TURN).frac_()
 
 

@@ -17,7 +17,7 @@ from .groups import as_groups
 from .kernels import CHUNK_VALUES, row_slices
 from .logits import check_has_rows
 from .randomness import labelled_uniforms, row_uniforms
-from .tensors import ArrayLike, as_tensor
+from .tensors import ArrayLike, as_tensor, sent
 
 _Table = TypeVar("_Table", bound="RowTable")
 
@@ -88,18 +88,25 @@ class RowTable(ABC):
         """On another device."""
         return self.map(lambda column: column.to(device))
 
-    def take(self: _Table, which: Tensor) -> _Table:
-        """The rows that a CPU mask or index picks."""
-        groups = None if self.groups is None else self.groups[which.numpy()]
-        return replace(
-            self.map(lambda column: column[which]), index=self.index[which], groups=groups
-        )
+    def take(self: _Table, which: Tensor | slice) -> _Table:
+        """Give copies of the rows that a CPU mask or index picks, or views for a slice."""
+        if isinstance(which, Tensor) and which.dtype == torch.bool:
+            which = which.nonzero()[:, 0]
 
-    def chunks(self: _Table) -> Iterator[_Table]:
-        """Yield copies of consecutive rows, with about ``CHUNK_VALUES`` numbers in each."""
-        places = torch.arange(len(self))
-        slices = row_slices(len(self), self.values_per_row, CHUNK_VALUES)
-        return (self.take(places[part]) for part in slices)
+        def picked(column: Tensor) -> Tensor:
+            return column[which if isinstance(which, slice) else sent(which, column.device)]
+
+        places = which if isinstance(which, slice) else which.numpy()
+        groups = None if self.groups is None else self.groups[places]
+        return replace(self.map(picked), index=self.index[which], groups=groups)
+
+    def where(self: _Table, mask: Tensor) -> _Table:
+        """As :meth:`take`, but give this very table if the mask holds all its rows."""
+        return self if mask.all() else self.take(mask)
+
+    def chunks(self: _Table, budget: int = CHUNK_VALUES) -> Iterator[_Table]:
+        """Yield views of consecutive rows, with about ``budget`` numbers in each."""
+        return map(self.take, row_slices(len(self), self.values_per_row, budget))
 
     def in_order(self: _Table) -> _Table:
         """As one process would have met them."""

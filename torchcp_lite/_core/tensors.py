@@ -117,6 +117,11 @@ def viewed(values: Tensor) -> np.ndarray[Any, Any]:
     return np.from_dlpack(_Exported(values.resolve_neg() if values.is_neg() else values))
 
 
+def sent(values: Tensor, device: torch.device) -> Tensor:
+    """Move a tensor to a device. From the host, that does not wait for the device's other work."""
+    return values.to(device, non_blocking=values.is_cpu and device.type != "mps")
+
+
 def working_device(tensor: Tensor) -> torch.device:
     """Where to compute for ``tensor``: Apple's MPS has no float64."""
     return torch.device("cpu") if tensor.is_mps else tensor.device

@@ -3,16 +3,18 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._core.checks import check_integer, check_not_empty, check_rate
+from .._core.checks import check_integer, check_not_empty, check_rate, refuse_nan, with_one_wait
 from .._core.errors import warn
 from .._core.kernels import MAX_VALUES
 from .._core.regions import per_row
 from .._core.rows import Rows, RowStatistics, append_chunk, learning_rows
+from .._core.tensors import is_readable, sent
 from ..conformal.base import IMPOSSIBLE, TRANSFORMED, TUNING_SHARE, warn_if_impossible
 from .drift import fit_monitor, with_drift_statistics
 from .pipeline import Pipeline
@@ -98,13 +100,33 @@ class _Fit:
         chunks: list[RowStatistics] = []
         for rows in filter(len, stream):
             self._units = self._units or inspect_units(self.pipeline, rows)
-            append_chunk(chunks, calibration_scores(self.pipeline, rows))
-        return chunks
+            device = rows.output.device
+            if not chunks:  # they have learnt on the CPU
+                for part in filter(None, (self.pipeline.calibrator, self.pipeline.head)):
+                    part.to(device)
+            scores = with_one_wait(partial(calibration_scores, self.pipeline, rows), device)
+            append_chunk(chunks, scores)
+        on_cpu = all(column.is_cpu for chunk in chunks for column in chunk.columns.values())
+        return chunks if on_cpu else [RowStatistics.join(chunks).to("cpu")]
+
+    def _without_nan(self, rows: Rows) -> Rows:
+        """Refuse NaN here, since the sample may be dropped before a part sees it."""
+
+        def check() -> None:
+            with rows.numbered():
+                refuse_nan(rows.output, "The output")
+                self.pipeline.task.refuse_nan_targets(rows.target)
+
+        with_one_wait(check, rows.output.device)
+        return rows
 
     def _reservoir(self, source: Source, stage: str = "Calibrating") -> Reservoir:
         """Hold the outputs of one pass, or a uniform sample of them if they exceed the limit."""
         empty = Reservoir(self.pipeline.seed, self.options.max_values, self.pipeline.task)
-        reservoir = Reservoir.merge(source.read(stage, empty.extend))
+        shares = source.read(
+            stage, lambda rows: empty.extend(map(self._without_nan, rows)).on_cpu()
+        )
+        reservoir = Reservoir.merge(shares)
         check_not_empty(reservoir.seen)
         return reservoir
 
@@ -143,25 +165,30 @@ class _Replay:
         self.tally = [0, 0]  # rows met, and rows that learnt and were recognised
 
     def others(self, stream: Iterator[Rows]) -> Iterator[Rows]:
+        differs = torch.zeros((), dtype=torch.bool)
         for rows in stream:
             learnt = self.reservoir.keys(rows) <= self.key
-            known = self.reservoir.reduced(rows.take(learnt))
-            places = torch.searchsorted(self.index, known.index).clamp(max=len(self.index) - 1)
-            if not torch.allclose(_marks(known), self.marks[places], 1e-3, 1e-5, equal_nan=True):
-                return
-            self.tally[0] += len(rows)
-            self.tally[1] += len(known)
-            yield rows.take(~learnt)
+            if learnt.any():
+                known = self.reservoir.reduced(rows.where(learnt))
+                places = torch.searchsorted(self.index, known.index).clamp(max=len(self.index) - 1)
+                marks = sent(self.marks[places], known.output.device)
+                differs = differs | ~_marks(known).isclose(marks, 1e-3, 1e-5, equal_nan=True).all()
+                if is_readable(differs) and differs:
+                    return
+            self.tally = [self.tally[0] + len(rows), self.tally[1] + int(learnt.sum())]
+            yield rows.where(~learnt)
+        if differs:
+            self.tally = [0, 0]
 
 
 def _marks(rows: Rows) -> Tensor:
     """A few numbers of each row to know it by."""
     output, target = per_row(rows.output), per_row(rows.target)
     if rows.ragged:  # the width depends on the other samples
-        some = torch.stack([output[:, 0], output.amax(dim=1)], dim=1)
+        some = [output[:, 0], output.amax(dim=1)]
     else:
-        some = output[:, torch.linspace(0, output.shape[1] - 1, 3).long()]
-    return torch.cat([some.float(), target[:, :1].float()], dim=1).cpu()
+        some = [output[:, column] for column in (0, output.shape[1] // 2, -1)]
+    return torch.stack([column.float() for column in (*some, target[:, 0])], dim=1)
 
 
 def _report_no_replay(reservoir: Reservoir) -> None:
@@ -232,6 +259,10 @@ def learn(pipeline: Pipeline, rows: Rows, *, head: bool) -> None:
 
 def calibration_scores(pipeline: Pipeline, rows: Rows) -> RowStatistics:
     """Reduce some samples to the few numbers that the rule and the drift monitor keep."""
+    with rows.numbered():
+        pipeline.task.refuse_nan_targets(rows.target)
+        if pipeline.rule is None or pipeline.head is not None:  # else its score will see them
+            refuse_nan(rows.output, "The output")
     refined, rule = pipeline.refined(rows.output, rows.features), pipeline.rule
     kept = None if rule is None else rule._calibration_scores(_for_rule(pipeline, rows, refined))
     if (units := pipeline.units(rows.output, rows.target)) is not None:
@@ -245,7 +276,7 @@ def calibration_scores(pipeline: Pipeline, rows: Rows) -> RowStatistics:
         )
         kept = with_drift_statistics(kept, answered, pipeline.task)
     assert kept is not None
-    return kept.to("cpu")
+    return kept
 
 
 def _for_rule(pipeline: Pipeline, rows: Rows, refined: Tensor) -> Rows:

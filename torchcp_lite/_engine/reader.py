@@ -35,7 +35,7 @@ Run = Callable[[Network, tuple[Any, ...], dict[str, Any]], ModelOutput]
 
 #: What a wrapper's call takes for its rule.
 RULE_ARGUMENTS = ("groups", "weights", "alpha", "u")
-LARGE_BATCH = 16 * CHUNK_VALUES  # as a language model's is; it is never copied whole
+LARGE_BATCH = CHUNK_VALUES  # it is not copied, and so must be used before the next is made
 SHOWN_IMAGES = 4  # the first samples, which a figure shows over their images
 
 
@@ -96,7 +96,7 @@ class Reader:
             report(batch)
         if self.alignment.is_undecided(made[id(batch)]):
             self.alignment.decide(made[id(batch)], self._as_called(batch), self._call_again)
-            if _is_large(made[id(batch)]):  # it is no copy, so that call may have overwritten it
+            if is_large(made[id(batch)]):  # it is no copy, so that call may have overwritten it
                 made.clear()
                 trial(batch)
         return batch, self.alignment.aligned(made[id(batch)])
@@ -129,8 +129,8 @@ class Reader:
         self._decoder.refuse_unaligned(batch, rows)
         rows = pipeline.in_layout(rows)
         self.call = self._call_record(batch, rows.output)
-        # Copies, since a model or a loader may reuse its buffers; of a large batch, piece by piece.
-        rows = rows if _is_large(rows) else rows.map(torch.clone)
+        # Copies, since a model or a loader may reuse its buffers.
+        rows = rows.map(lambda t: t if t is rows.output and is_large(rows) else t.clone())
         shown = self.keeps_images and rows.target.ndim > 2 and (index < SHOWN_IMAGES).any()
         return replace(
             rows,
@@ -167,13 +167,23 @@ def _is_one_sample(batch: Batch) -> bool:
     return single or (lists and not any(named_tensors(inputs, "")))
 
 
-def _is_large(rows: Rows) -> bool:
+def is_large(rows: Rows) -> bool:
+    """Tell whether a batch's output is the model's own tensor, and no copy."""
     return rows.output.numel() > LARGE_BATCH
 
 
-def in_pieces(rows: Rows) -> Iterator[Rows]:
-    """Yield a batch's samples, or copies of a few at a time if the batch is large."""
-    return rows.chunks() if _is_large(rows) else iter([rows])
+def in_pieces(rows: Rows, budget: int = CHUNK_VALUES) -> Iterator[Rows]:
+    """Yield a batch's samples: on the CPU a few at a time, so that their copies stay small."""
+    tail = max(1, CHUNK_VALUES // rows.values_per_row)
+    if not (rows.output.is_cpu and is_large(rows)):
+        yield rows
+        return
+    if len(rows) < 4 * tail:
+        yield from rows.chunks(budget)
+        return
+    yield from rows.take(slice(-tail)).chunks(budget)
+    # Whoever holds a view of the last piece would keep the whole batch while the next is made.
+    yield rows.take(slice(-tail, None)).map(torch.clone)
 
 
 def _first_images(batch: Batch, rows: int) -> Tensor | None:

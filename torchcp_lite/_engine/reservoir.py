@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from .._core.kernels import piece_values
 from .._core.rows import Rows, append_chunk, split_keys
 from ..tasks import Task
 
@@ -13,7 +14,7 @@ _FEWEST_IMAGES = 256  # a sample of dense outputs is spread over at least this m
 
 
 class Reservoir:
-    """The rows with the lowest seeded keys that fit in ``max_values`` numbers, on the CPU.
+    """The rows with the lowest seeded keys that fit in ``max_values`` numbers.
 
     Of large dense outputs only some positions are kept.
     """
@@ -49,14 +50,19 @@ class Reservoir:
         """Offer every row of ``stream``."""
         for rows in stream:
             self.seen += len(rows)
-            taken = rows.take(self.keys(rows) < self._cutoff)
+            taken = rows.where(self.keys(rows) < self._cutoff)
             kept = self.reduced(taken)
             self.thinned |= kept is not taken
             if len(kept):
-                append_chunk(self.chunks, kept.to("cpu"))
+                append_chunk(self.chunks, kept.map(torch.clone) if kept is rows else kept)
                 self._values += len(kept) * kept.values_per_row
             if self._values > 1.1 * self.max_values:
                 self._shrink()
+        return self
+
+    def on_cpu(self) -> "Reservoir":
+        """Move the sample to the CPU. Doing so for each batch would wait for the device."""
+        self.chunks = [chunk.to("cpu") for chunk in self.chunks]
         return self
 
     @staticmethod
@@ -109,4 +115,9 @@ class Reservoir:
 
 
 def _some_positions(rows: Rows, task: Task, count: int) -> Rows:
-    return Rows.join([task.some_positions(chunk, count) for chunk in rows.chunks()])
+    return Rows.join(
+        [
+            task.some_positions(chunk, count)
+            for chunk in rows.chunks(piece_values(rows.output.device))
+        ]
+    )

@@ -13,7 +13,7 @@ from .._core.modules import eval_mode
 from .._core.randomness import stage_seed
 from .._core.rows import Rows
 from .loaders import Loader, Shard, seeded_loader
-from .reader import Reader, in_pieces, row_count
+from .reader import Reader, in_pieces, is_large, row_count
 from .runtime import Result, Runtime
 from .unpacking import NoTargetError
 
@@ -34,7 +34,7 @@ class Source(ABC):
 
     def collected(self, stage: str) -> list[Rows]:
         """Read all the samples into memory, on the CPU. The chunks may differ in shape."""
-        shares = self.read(stage, lambda stream: [rows.to("cpu") for rows in stream])
+        shares = self.read(stage, lambda stream: [rows.map(_copy_on_cpu) for rows in stream])
         check_not_empty(len(chunks := [chunk for share in shares for chunk in share]))
         return chunks
 
@@ -83,7 +83,9 @@ class LoaderOutputs(Source):
                 seeded_loader(shard.batches, shard.seed) as batches,
                 closing(self._rows(shard._replace(batches=batches), stage)) as rows,
             ):
-                return consume(_grouped(rows))
+                # A calibrator copies each piece, and small copies stay in the cache.
+                copies = self.reader.pipeline.calibrator is not None
+                return consume(_grouped(rows, CHUNK_VALUES * (1 if copies else 8)))
 
         return self.runtime.all_gather(work)
 
@@ -105,7 +107,7 @@ class LoaderOutputs(Source):
                     mine = number % shard.turn[1] == shard.turn[0] and count > 0
                     rows = self.reader.read(raw, candidates, index)[1] if mine else None
                 if rows is not None:
-                    yield from in_pieces(rows)
+                    yield rows
                 del rows  # before the model makes the next
                 seen += count
                 bar.update()
@@ -113,18 +115,23 @@ class LoaderOutputs(Source):
                     break
 
 
-def _grouped(stream: Iterator[Rows]) -> Iterator[Rows]:
+def _copy_on_cpu(column: torch.Tensor) -> torch.Tensor:
+    return column.to("cpu", copy=True)
+
+
+def _grouped(stream: Iterator[Rows], budget: int) -> Iterator[Rows]:
     """Join small batches, to spread the cost of each step over more samples."""
     waiting: list[Rows] = []
     values = 0
     for rows in stream:
-        if waiting and not rows.alike(waiting[0]):
+        if waiting and (is_large(rows) or not rows.alike(waiting[0])):
             yield Rows.join(waiting)
             waiting, values = [], 0
         waiting.append(rows)
         values += len(rows) * rows.values_per_row
-        if values >= CHUNK_VALUES:
-            yield Rows.join(waiting)
+        if values >= CHUNK_VALUES or is_large(rows):
+            yield from in_pieces(Rows.join(waiting), budget)
             waiting, values = [], 0
+        del rows  # before the model makes the next
     if waiting:
         yield Rows.join(waiting)

@@ -107,7 +107,9 @@ class NoTargetError(UnreadableError):
     """A batch without labels: no use for fitting, and left out of metrics."""
 
 
-def readings(given: Any, inputs: Inputs, *, labelled: bool, from_batch_fn: bool) -> BatchCandidates:
+def readings(
+    given: Any, inputs: Inputs, *, labelled: bool, from_batch_fn: bool, first: bool = True
+) -> BatchCandidates:
     """All that fit the signature, of a loader's batch or of what ``batch_fn`` made of it."""
     fields = getattr(given, "_fields", ())
     if isinstance(given, Tensor | np.ndarray | PackedSequence):
@@ -131,6 +133,8 @@ def readings(given: Any, inputs: Inputs, *, labelled: bool, from_batch_fn: bool)
     if not any(fitting):
         raise UnreadableError(f"its entries do not fit the model's {inputs.signature}")
     for batch in everything if labelled else ():
+        if first:  # a look at the values waits for the device
+            _refuse_row_numbers(batch)
         _check_target(batch)
     return list(filter(None, fitting))
 
@@ -153,14 +157,17 @@ def _is_mask(value: Any) -> bool:
     return bool((value.any(dim=1) & (value.long().diff().abs().sum(dim=1) <= 1)).all())
 
 
-def _check_target(batch: Batch) -> None:
-    target = batch.target
-    if counts_rows(target) and any(
+def _refuse_row_numbers(batch: Batch) -> None:
+    if counts_rows(batch.target) and any(
         is_numeric(v) and not counts_rows(v) for v in batch.unused_fields.values()
     ):
         raise UnreadableError(
             f"{batch.target_name} counts up, as row numbers do and targets do not"
         )
+
+
+def _check_target(batch: Batch) -> None:
+    target = batch.target
     rows = [
         len(tensor) for _, tensor in named_tensors((batch.args, batch.kwargs), "") if tensor.ndim
     ]
@@ -303,7 +310,9 @@ class Unpacker:
         given = raw if self.batch_fn is None else self.batch_fn(raw)
         try:
             own = self.batch_fn is not None
-            found = readings(given, self.inputs, labelled=labelled, from_batch_fn=own)
+            found = readings(
+                given, self.inputs, labelled=labelled, from_batch_fn=own, first=not self.choice
+            )
         except UnreadableError as reason:
             raise type(reason)(_cannot_read(raw, str(reason))) from None
         known = [batch for group in found for batch in group if batch.input_names == self.choice]

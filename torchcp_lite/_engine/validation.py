@@ -45,7 +45,8 @@ class ValidationTally:
         return self
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "pipeline": None}  # only the sums and the sample cross processes
+        # Only the sums and the sample cross processes.
+        return {**vars(self), "pipeline": None, "sample": self.sample.on_cpu()}
 
     def values(self, parts: list["ValidationTally"]) -> dict[str, float]:
         """The metrics of all processes' tallies, by name; NaN where they cannot be had."""
@@ -60,7 +61,7 @@ class ValidationTally:
             for part in parts:
                 total.add(part.summary)
             values |= {name: float(measures[name].value(sums)) for name, sums in total.sums.items()}  # type: ignore[misc]
-            sample = Reservoir.merge([part.sample for part in parts])
+            sample = Reservoir.merge([part.sample.on_cpu() for part in parts])
             values |= self._region_sizes(sample.up_to()) if len(sample) else {}
         return {f"val_{name}": values[name] for name in names}
 

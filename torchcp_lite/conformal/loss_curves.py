@@ -17,7 +17,7 @@ from .._core.kernels import sort_rows
 from .._core.labels import class_labels, without_nan
 from .._core.logits import check_logits
 from .._core.regions import counted_positions, per_row
-from .._core.tensors import as_tensor
+from .._core.tensors import as_tensor, is_readable
 from ..scores import RegressionScore, Score, SetScore
 from ..tasks import Task
 
@@ -32,10 +32,6 @@ class Staircases(NamedTuple):
 
     knots: Tensor
     losses: Tensor
-
-
-def _knot_count(values: int, output: Tensor) -> int:
-    return STEPS if output.ndim > 2 else min(STEPS, values)  # images may differ in size
 
 
 def _from_minus_infinity(knots: Tensor) -> Tensor:
@@ -70,7 +66,8 @@ def share_missed_curves(
     scores, _, counted = truth_scores(score, output, target, u, task)
     ordered = sort_rows(per_row(scores.masked_fill(~counted, math.inf)))
     truths = per_row(counted).sum(dim=1, keepdim=True)
-    count = _knot_count(ordered.shape[1], output)
+    # Padding needs no knots, but to see it on a device would cost a wait.
+    count = min(STEPS, max(1, int(truths.max())) if is_readable(truths) else ordered.shape[1])
     covered = (torch.arange(count + 1, device=truths.device) * truths + count - 1) // count
     knots = ordered.gather(1, (covered[:, 1:] - 1).clamp(min=0))
     return Staircases(
@@ -90,7 +87,7 @@ def any_loss_curves(
     def loss_at(place: Tensor) -> Tensor:
         return _checked_loss(loss, region_at(candidates.gather(1, place)), target)[:, None]
 
-    count = _knot_count(last, output)
+    count = min(STEPS, last)
     places = torch.zeros_like(candidates[:, :1], dtype=torch.long)
     # Some evenly spread places first, so that a loss which rises somewhere is seen to.
     first = sorted({round(i * last / min(last, 16)) for i in range(min(last, 16) + 1)})

@@ -13,13 +13,13 @@ from torch import Tensor
 from .._core.candidates import miss_rate
 from .._core.checks import check_integer, check_rate
 from .._core.errors import NoRowsError, warn
-from .._core.kernels import CHUNK_VALUES, classes_last, row_slices
+from .._core.kernels import classes_last, piece_values, row_slices
 from .._core.logits import class_count
 from .._core.rank import fewest_rows
 from .._core.regions import truth_classes
 from .._core.rows import Rows, RowStatistics
 from .._core.tensors import ArrayLike, on_device_of
-from ..scores import Score, SetScore
+from ..scores import ClassScore, Score, SetScore
 from ..tasks import Answer, Candidates, Measure
 from . import class_risk
 from .base import FOR_U, Rule
@@ -221,9 +221,12 @@ class RiskControl(Rule):
         self._refuse_options(groups=rows.groups, weights=rows.weights)
         pieces = []
         local = replace(rows, features=None)
-        for part in row_slices(len(rows), max(1024, local.values_per_row), CHUNK_VALUES):
+        # Unless each position is reduced to one score at once, every value is copied in float64.
+        reduced = isinstance(self.score, ClassScore) and not self._has_own_loss
+        cost = local.values_per_row * (max(1, 8 // class_count(rows.output)) if reduced else 8)
+        for part in row_slices(len(rows), max(8192, cost), piece_values(rows.output.device)):
             places = torch.arange(len(rows))[part]
-            piece = local.take(places)
+            piece = local.take(part)
             with replace(piece, index=places).numbered():
                 columns = self._steps(piece, self.score._inputs(piece.output, None)[1])
                 if self.score.randomized:
@@ -231,7 +234,7 @@ class RiskControl(Rule):
                         piece, piece.uniforms(self.seed, "calibrate", self.ignore_index)
                     )
                     columns |= {name + FOR_U: column for name, column in others.items()}
-            ragged = dict.fromkeys(columns if self.by_class else (), 0.0)
+            ragged = {name: 0.0 for name in self._ragged if name in columns}
             pieces.append(RowStatistics(piece.index, columns, ragged=ragged))
         return RowStatistics.join(pieces).columns
 
@@ -316,7 +319,7 @@ class RiskControl(Rule):
         if "empty" not in statistics.columns:
             return statistics
         if self.skip_empty:
-            counted = statistics.take(~statistics["empty"].cpu())
+            counted = statistics.where(~statistics["empty"].cpu())
             needed = fewest_rows(self.alpha, self.delta)
             if len(counted) < needed <= len(statistics):
                 raise NoRowsError(
@@ -337,10 +340,13 @@ class RiskControl(Rule):
 
     def _calibrate_all(self, statistics: RowStatistics, table: str) -> None:
         knots, changes = statistics["knots" + table], statistics["falls" + table]
-        knots, order = knots[changes != 0].sort(stable=True)
+        steps = changes.flatten().nonzero()[:, 0]
+        knots, order = knots.take(steps).sort(stable=True)
+        changes = changes.take(steps[order])
+        del steps, order  # there may be many millions
         self._note_impossible(knots)
         start = statistics["first_loss" + table].sum().reshape(1)
-        total = torch.cat([start, start + changes[changes != 0][order].cumsum(dim=0)])
+        total = torch.cat([start, changes.cumsum_(dim=0).add_(start)])
         knots = torch.cat([torch.full_like(start, -math.inf), knots])
         self.store(**{"knots" + table: knots, "total_loss" + table: total})
         self.fit_metadata |= {"least_loss": max(0.0, float(total[-1]))}

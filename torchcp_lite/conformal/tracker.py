@@ -1,9 +1,11 @@
 """Quantile tracking, for time series and streams."""
 
 import math
-from collections import deque
-from collections.abc import Iterable
+from array import array
+from bisect import bisect_left, insort
+from collections.abc import Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -79,7 +81,8 @@ class QuantileTracker(StreamRule):
             if not known:
                 plain_rank(0, self.alpha, self.score.tails)  # warns of too few rows
             quantiles += known[rank - 1 : rank]
-            found, finite = known[rank - 1] if rank <= len(known) else math.inf, self._finite(known)
+            found = known[rank - 1] if rank <= len(known) else math.inf
+            finite = self._finite(column) or [0.0]
             thresholds.append(min(max(found, finite[0]), finite[-1]))
         self._set(thresholds, scores.shape[1:])
         self._warn_if_impossible(torch.tensor(quantiles, device="cpu"), self.alpha)
@@ -87,7 +90,7 @@ class QuantileTracker(StreamRule):
     def _set(self, thresholds: list[float], shape: torch.Size) -> None:
         self.store(thresholds=self.recent.new_tensor(thresholds).reshape(shape))
         if "impossible" in self.fit_metadata:
-            base, size = self._scale(self._finite(self.recent.tolist()))
+            base, size = self._scale(self._finite(self.recent) or [0.0])
             self.store(ceilings=torch.full_like(self.thresholds, base + _CEILING * size))
 
     def _in_force(self) -> Tensor:
@@ -95,43 +98,64 @@ class QuantileTracker(StreamRule):
             return self.thresholds
         return self.thresholds.masked_fill(self.thresholds > self.ceilings, math.inf)
 
-    def _finite(self, scores: Iterable[float]) -> list[float]:
-        """The scores that a threshold can reach, in ascending order."""
-        most = IMPOSSIBLE if "impossible" in self.fit_metadata else math.inf
-        return sorted(score for score in scores if -math.inf < score < most) or [0.0]
+    @property
+    def _unreachable(self) -> float:
+        return IMPOSSIBLE if "impossible" in self.fit_metadata else math.inf
 
-    def _scale(self, finite: list[float]) -> tuple[float, float]:
+    def _finite(self, scores: Tensor) -> "array[float]":
+        """Sort the scores that a threshold can reach."""
+        values = scores.cpu().numpy()
+        return array(
+            "d", np.sort(values[(values > -math.inf) & (values < self._unreachable)]).tobytes()
+        )
+
+    def _scale(self, finite: Sequence[float]) -> tuple[float, float]:
         """Where the scores count from, and their size from there."""
         # Signed scores count from their median: their far negative tail is not the one bounded.
         base = min(0.0, finite[len(finite) // 2])
         return base, finite[-1] - base or float("impossible" in self.fit_metadata)
 
     def _learn(self, scores: Tensor, misses: Tensor, can_miss: Tensor) -> None:
-        tables = (self.recent, scores, misses, can_miss)
-        columns = zip(*(per_row(table).T.tolist() for table in tables), strict=True)
+        seen = torch.cat([self.recent, scores])
+        news = zip(
+            *(per_row(table).T.tolist() for table in (scores, misses, can_miss)), strict=True
+        )
         thresholds = [
-            self._tracked(threshold, recent, zip(*new, strict=True))
-            for threshold, (recent, *new) in zip(
-                self.thresholds.flatten().tolist(), columns, strict=True
+            self._tracked(threshold, column, zip(*new, strict=True))
+            for threshold, column, new in zip(
+                self.thresholds.flatten().tolist(), per_row(seen).T.cpu(), news, strict=True
             )
         ]
-        self._keep(torch.cat([self.recent, scores]))
+        self._keep(seen)
         self._set(thresholds, self.thresholds.shape)
 
     def _tracked(
-        self, threshold: float, recent: list[float], new: Iterable[tuple[float, float, bool]]
+        self, threshold: float, seen: Tensor, new: Iterable[tuple[float, float, bool]]
     ) -> float:
-        """One threshold after some rows, taken one by one so that batches change nothing."""
-        alpha, window = self.alpha / self.score.tails, deque(recent, maxlen=self.window)
-        near = 2 * _CEILING if "impossible" in self.fit_metadata else 1
+        """Move one threshold sample by sample, so that batches change nothing.
+
+        ``seen`` holds the recent scores, and then those of the ``new`` samples.
+        """
+        alpha, most, held = self.alpha / self.score.tails, self._unreachable, len(self.recent)
+        near, window = (
+            2 * _CEILING if "impossible" in self.fit_metadata else 1,
+            self._finite(seen[:held]),
+        )
+        # The recent scores go in the order in which they came, and then the new ones.
+        leaving = np.r_[seen[:held].numpy(), (later := seen[held:].numpy())[~np.isnan(later)]]
+        place = held - self.window
         for score, miss, can_miss in new:
             if math.isnan(score):
                 continue
-            base, size = self._scale(finite := self._finite(window))
+            base, size = self._scale(finite := window or [0.0])
             size = size or (abs(score) if math.isfinite(score) else 1.0)
             # A threshold that the scores have left far behind returns at its own scale.
             size = max(size, base - threshold if miss else (threshold - base) / near)
             if miss or can_miss or threshold > finite[0]:
                 threshold += self.rate * size * (miss - alpha)
-            window.append(score)
+            if -math.inf < score < most:
+                insort(window, score)
+            if place >= 0 and -math.inf < (oldest := leaving.item(place)) < most:
+                del window[bisect_left(window, oldest)]
+            place += 1
         return threshold

@@ -25,8 +25,11 @@ from .base import (
     ridge_room,
 )
 from .folds import Folds, held_out_rows, other_rows
+from .interval_ends import has_few_folds, kth_of_folds, kth_of_ridge
 from .ridge import RidgeFit
 from .tables import Table, row_count, take
+
+_LEAST_WIDTH = 256  # numbers for each sample in a chunk, since its features take memory too
 
 
 class _Refits(NamedTuple):
@@ -37,6 +40,9 @@ class _Refits(NamedTuple):
     def stacked(self, x: Table) -> Tensor:
         """``(M, folds, ...)``."""
         return torch.stack([predictor(x) for predictor in self.predictors], dim=1)
+
+    def mean(self, x: Table) -> Tensor:
+        return self.stacked(x).double().mean(dim=1)
 
 
 class _RidgeRefits(NamedTuple):
@@ -50,6 +56,9 @@ class _RidgeRefits(NamedTuple):
         outputs: Tensor = torch.tensordot(coordinates, self.changes, dims=1)
         outputs += self.fit.mean(coordinates)[:, None]
         return outputs.reshape(*outputs.shape[:2], *self.fit.target_shape)
+
+    def mean(self, x: Table) -> Tensor:
+        return self._replace(changes=self.changes.mean(dim=1, keepdim=True)).stacked(x)[:, 0]
 
 
 class CVPlus(Resampler):
@@ -172,39 +181,61 @@ class CVPlus(Resampler):
             return on_device_of(x, self._sets(table, rank, u))
         return on_device_of(x, self._in_chunks(table, lambda part: self._intervals(part, rank)))
 
+    @property
+    def _moves_little(self) -> bool:
+        """Whether the folds are many, and each changes a ridge regression by a bounded amount."""
+        return isinstance(self._refits, _RidgeRefits) and not has_few_folds(self._sizes)
+
     def _in_chunks(self, table: Table, function: Callable[[Table], Tensor]) -> Tensor:
-        rows = torch.arange(row_count(table))
-        parts = list(row_slices(max(1, len(rows)), self._scores.numel(), CHUNK_VALUES))
+        rows, outputs = torch.arange(row_count(table)), self._classes or self._scores[0].numel()
+        width = (
+            _LEAST_WIDTH if self._moves_little else max(_LEAST_WIDTH, len(self._sizes) * outputs)
+        )
+        parts = list(row_slices(max(1, len(rows)), width, CHUNK_VALUES))
         pieces = ((p, function(take(table, rows[p]))) for p in self._with_progress(parts, "chunk"))
         return assemble(pieces, len(rows))
 
     def predict(self, x: ArrayLike) -> Tensor:
         """The mean output of the folds' models."""
         table = self._new_rows(x)
-        mean = self._in_chunks(table, lambda part: self._refits.stacked(part).double().mean(dim=1))
+        mean = self._in_chunks(table, self._refits.mean)
         return on_device_of(x, mean if self._float64 and self._regression else mean.float())
 
     def _intervals(self, table: Table, rank: int) -> Tensor:
-        outputs, n = self._refits.stacked(table), len(self._scores)
+        refits, n = self._refits, len(self._scores)
+        if self._moves_little:
+            assert isinstance(refits, _RidgeRefits)
+            coordinates = refits.fit.coordinates(refits.fit.centred(table))
+            outputs = refits.fit.mean(coordinates).reshape(-1, 1, *refits.fit.target_shape)
+        else:
+            outputs = refits.stacked(table)
         lower, upper, scale = (
             side.unflatten(0, outputs.shape[:2]).movedim(1, -1)
             for side in self._band(outputs.flatten(0, 1))
         )
         size = torch.maximum(-lower.amin(dim=-1), upper.amax(dim=-1))
         undefined = ~(lower.sum(dim=-1) + upper.sum(dim=-1)).isfinite() | ~(scale.amin(dim=-1) > 0)
-        if len(self._sizes) < n:
-            fold = torch.repeat_interleave(torch.tensor(self._sizes, device=lower.device))
-            fold = fold.expand(*lower.shape[:-1], n)
-            lower, upper, scale = (side.gather(-1, fold) for side in (lower, upper, scale))
         scores = self._scores.to(lower.device).movedim(0, -1)
         below, above = scores.unbind(dim=-2) if self.score.tails == 2 else (scores, scores)
-        if rank > n:
-            ends = [torch.full_like(lower[..., 0], end) for end in (-math.inf, math.inf)]
-        else:
-            ends = [
-                kth_smallest(lower.addcmul(scale, below, value=-1), n + 1 - rank),
-                kth_smallest(upper.addcmul(scale, above), rank),
-            ]
+        targets = lower.shape[1:-1].numel()
+
+        def end(edge: Tensor, scores: Tensor, sign: int) -> Tensor:
+            """Give the lower end for a ``sign`` of 1; the upper one is its mirror image."""
+            if rank > n:
+                return torch.full_like(edge[..., 0], -sign * math.inf)
+            shape, k, found = (len(edge), targets, edge.shape[-1]), n + 1 - rank, []
+            centres, scales = (sign * edge).reshape(shape), scale.reshape(shape)
+            for d, own in enumerate(scores.reshape(targets, n)):
+                if self._moves_little:
+                    changes = sign * cast("_RidgeRefits", refits).changes[..., d]
+                    found += [
+                        kth_of_ridge(centres[:, d, 0], coordinates, changes, own, self._sizes, k)
+                    ]
+                else:
+                    found += [kth_of_folds(centres[:, d], scales[:, d], own, self._sizes, k)]
+            return sign * torch.stack(found, dim=1).reshape(edge.shape[:-1])
+
+        ends = [end(lower, below, 1), end(upper, above, -1)]
         found = self._room.around(torch.stack(ends, dim=-1), size)
         lower, upper = cast("RegressionScore", self.score)._opened(found).unbind(dim=-1)
         middle = (lower + upper) / 2

@@ -6,6 +6,7 @@ Each takes the usual case, and hands every row that it cannot settle to the kern
 import bisect
 import functools
 import math
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -35,12 +36,22 @@ _SUM_ERROR = 4e-6  # well above the rounding of the log of a plain float32 sum
 _MANY_CLASSES, _MANY_VALUES = 128, 1 << 14  # below either, sorting everything costs no more
 _FEW_VALUES = 1 << 19  # up to here, chunks gain nothing
 _TINY_THRESHOLD = 1e-15  # nearer to 0, the classes that float32 cannot resolve may matter
+_THREAD = threading.local()
 
 
 @functools.lru_cache(8)
 def _ones(count: int) -> NDArray[np.float32]:
     """A dot product with these is NumPy's fastest sum."""
     return np.ones(count, np.float32)
+
+
+def _scratch(like: Tensor) -> Tensor:
+    """Give memory that this thread reuses. Fresh pages would cost as much as the exponentials."""
+    if not like.is_contiguous() or like.numel() > _FEW_VALUES:
+        return torch.empty_like(like)
+    if len(getattr(_THREAD, "scratch", ())) < like.nbytes:
+        _THREAD.scratch = np.empty(like.nbytes, np.uint8)
+    return torch.from_numpy(_THREAD.scratch[: like.nbytes]).view(like.dtype).view(like.shape)
 
 
 def _redo(found: Tensor, unsure: Any, route: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
@@ -52,6 +63,18 @@ def _redo(found: Tensor, unsure: Any, route: Callable[..., Tensor], *inputs: Ten
 
 class CpuLACKernel(LACKernel):
     """A class is in if its logit is at least logsumexp(logits) − threshold."""
+
+    def true_scores(self, logits: Tensor, u: Tensor, labels: Tensor) -> Tensor:
+        if not is_readable(logits) or logits.dtype != torch.float32:
+            return super().true_scores(logits, u, labels)
+        # The label's own odds stay out of the sum, so that they cannot swallow the others.
+        laid_out = logits if logits.stride(0) == 1 else for_reducing(logits)
+        top = laid_out.amax(dim=1, keepdim=True)
+        gap = logits.gather(1, labels) - top
+        others = float32_odds(laid_out - top).scatter_(1, labels, 0).sum(dim=1, keepdim=True)
+        total = float32_odds(gap.clone()).sub_(1).add_(others).numpy()
+        scores = torch.from_numpy(np.log1p(total, out=total)).double().sub_(gap)
+        return _redo(scores, others[:, 0] < FLOAT32_TRUSTED, super().true_scores, logits, u, labels)
 
     def region(self, logits: Tensor, u: Tensor, threshold: Tensor) -> Tensor:
         if is_readable(logits) and threshold.shape[1] == 1 and len(logits):
@@ -93,7 +116,7 @@ def _moderate_lac_sets(logits: Tensor, threshold: Any) -> tuple[Tensor, Any] | N
     bottom: Any = laid_out.amin(dim=1).numpy()
     if not (bottom.item(bottom.argmin()) > _LOWEST and top.item(top.argmax()) < _HIGHEST):
         return None
-    odds = laid_out.mul(LOG2_E).exp2_()
+    odds = torch.mul(laid_out, LOG2_E, out=_scratch(laid_out)).exp2_()
     top_score = np.log(odds.sum(dim=1).numpy() / np.exp2(top * LOG2_E))
     tolerance = ties.score_tolerance(ties.logit_size(top, bottom), False)
     deepest_gap = ties.highest_with_room(threshold, tolerance) - top_score

@@ -9,6 +9,7 @@ from torch import Tensor
 from .._core.checks import check_positive, in_class_order
 from .._core.kernels import classes_last
 from .._core.logits import check_logits, with_class_axis
+from .._core.tensors import sent
 from .base import ClassScore
 from .kernels import Formula, Kernel, LACKernel, log_softmax
 
@@ -79,7 +80,7 @@ class PAS(ClassScore):
                 f"PAS has a prevalence for {len(self.log_prevalence)} classes, but the output has "
                 f"{logits.shape[1]}. Pass one for each class."
             )
-        return self.log_prevalence.to(logits.device, non_blocking=not logits.is_cpu)
+        return sent(self.log_prevalence, logits.device)
 
     def all_scores(self, logits: Tensor, u: Tensor) -> Tensor:
         return self._offsets(logits) - log_softmax(logits)
