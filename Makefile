@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test bench
+.PHONY: demo test docs bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/image_classifier.py
@@ -12,6 +12,11 @@ test: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+docs: $(VENV)/.dev
+	rm -rf build/docs docs/generated
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs . build/docs
+	cp build/docs/README.html build/docs/index.html
 
 # TorchCP asks for packages that need a compiler; its scores and predictors run without them.
 bench: $(VENV)/.bench

@@ -85,14 +85,14 @@ def main() -> None:
             n: torch.cat([net(f(part)) for part in images.split(500)]) for n, f in CHANGES.items()
         }
     print_table(
-        ["change", "coverage", "alarms in 20 runs", "median rows to the alarm"],
+        ["change", "coverage", "alarms in 20 runs", "median samples to the alarm"],
         (delay_row(name, outputs["none"], changed, labels) for name, changed in outputs.items()),
     )
     print_table(["false_alarm_rate", "runs with an alarm"], map(false_alarm_row, (0.01, 0.2)))
     logits = overconfident_logits(102_000, 10)[0]
     monitor = cp.DriftMonitor().fit(logits[:2000])
     seconds = timed(lambda: [monitor.update(batch) for batch in logits[2000:].split(250)], 1)[0]
-    print(f"\n100,000 rows of 10 classes, in batches of 250: {duration(seconds)}")
+    print(f"\n100,000 samples of 10 classes, in batches of 250: {duration(seconds)}")
 
 
 if __name__ == "__main__":

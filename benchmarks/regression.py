@@ -69,7 +69,11 @@ def rows(folder: Path, seeds: list[int]) -> Iterator[list[object]]:
         table = np.loadtxt(folder / file, delimiter=",", skiprows=1, dtype=np.float32)
         x, y = torch.tensor(np.delete(table, target, axis=1)), torch.tensor(table[:, target])
         means = np.mean([one_split(x, y, seed) for seed in range(count)], axis=0)
-        methods = ("residual", "head on the training rows", "head on half the calibration rows")
+        methods = (
+            "residual",
+            "head on the training samples",
+            "head on half the calibration samples",
+        )
         for method, (coverage, width) in zip(methods, means, strict=True):
             yield [
                 f"{name}, {count} seeds",

@@ -167,7 +167,7 @@ def memory_rows() -> Iterator[list[str]]:
     jobs["the same with a temperature"] = partial(token_stream, True)
     jobs["RiskControl, 200,000 sequences of 8 tokens"] = short_sequences
     for name in ("JackknifePlus", "CVPlus", "FullConformal"):
-        jobs[f"{name} with Ridge, 20,000 × 64 and 20,000 new rows"] = partial(refit_free, name)
+        jobs[f"{name} with Ridge, 20,000 × 64 and 20,000 new samples"] = partial(refit_free, name)
     for name, prepare in jobs.items():  # each in a new process, so that none inherits a heap
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             yield [name, *pool.submit(cost, prepare).result()]
@@ -186,7 +186,7 @@ def jackknife_row() -> list[str]:
     ours, found = timed(lambda: cp.JackknifePlus(cp.Ridge()).fit(x, y)(new))
     np.testing.assert_allclose(found, expected, atol=1e-6)
     return [
-        "jackknife+ with Ridge, 2,000 × 64 and 2,000 new rows",
+        "jackknife+ with Ridge, 2,000 × 64 and 2,000 new samples",
         f"{duration(ours)}; MAPIE {duration(theirs)} ({theirs / ours:.0f}×)",
     ]
 

@@ -29,7 +29,7 @@ for _ in range(30):
 net.requires_grad_(False)
 held_out, x, y = [(images[calibrate], labels[calibrate])], images[test], labels[test]
 
-print("1. Which method? Chosen on rows of its own, so that the guarantee stays exact.\n")
+print("1. Which method? Chosen on samples of its own, so that the guarantee stays exact.\n")
 outputs = collect_outputs(net, [(images[choose], labels[choose])])
 comparison = compare(*outputs, class_names=names, repeats=5)
 comparison.save(out / "comparison.html")

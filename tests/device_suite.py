@@ -147,6 +147,7 @@ def test_a_fit_waits_once_for_a_batch_and_takes_it_whole(shape, rules):
         return torch.tensor([counts.waits, counts.operations])
 
     if rules == "cuda":
+        cost(1, 1)  # the first fit of a process prepares some things
         small, large = (cost(size, 3) - cost(size, 1) for size in (1, 2))
         assert small[0] <= 2
         assert torch.equal(small, large)
@@ -158,7 +159,10 @@ def test_checks_that_were_put_off_still_name_the_sample(calibrator):
     place = torch.tensor([77])
     for data, message in [
         ((logits.index_fill(0, place, torch.nan), labels), "output is NaN.* 77"),
-        ((logits.index_fill(0, place, -torch.inf), labels), "nothing but -inf.* 77"),
+        (
+            (logits.index_fill(0, place, -torch.inf), labels),
+            ("output is NaN" if calibrator else "but -inf") + ".* 77",
+        ),
         ((logits, labels.index_fill(0, place, 4)), "outside the classes.* 77"),
         ((logits, labels.float().index_fill(0, place, 0.5)), "fractional.* 77"),
     ]:

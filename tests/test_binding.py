@@ -214,7 +214,7 @@ def test_a_threshold_holds_only_behind_the_parts_that_it_was_fitted_behind():
     again = cp.ConformalModel(net, wrapped.rule, calibrator=wrapped.calibrator)
     torch.testing.assert_close(again(Z), wrapped(Z))
     for calibrator in (None, cp.TemperatureScaling().fit(Z, LABELS)):
-        with pytest.raises(cp.StaleCalibrationError, match="other parts"):
+        with pytest.raises(cp.StaleCalibrationError, match="other components"):
             cp.ConformalModel(net, wrapped.rule, calibrator=calibrator)(Z)
 
 

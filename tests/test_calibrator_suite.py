@@ -140,7 +140,7 @@ def test_nan_stays_nan_is_refused_at_fit_and_the_earlier_fit_stays(case):
     before, bad = calibrator(logits), logits.clone()
     bad.view(200, -1)[5, 0] = math.nan
     assert probs(calibrator(bad))[5].isnan().all()
-    with pytest.raises(ValueError, match=r"NaN in 1 row \(the first is row 5\)"):
+    with pytest.raises(ValueError, match=r"NaN in 1 sample \(the first is sample 5\)"):
         calibrator.fit(bad, labels)
     assert torch.equal(calibrator(logits), before)
 
@@ -191,7 +191,7 @@ def test_misuse_is_refused(case):
             case[0]()(logits)
     with pytest.raises(ValueError, match="fit saw"):
         case[0]().fit(logits, labels)(torch.zeros(3, 7))
-    with pytest.raises(ValueError, match="no rows"):
+    with pytest.raises(ValueError, match="no samples"):
         case[0]().fit(logits, labels, weights=torch.zeros(200))
     if logits.ndim > 1:
         with pytest.raises(ValueError, match="look like probabilities"):
@@ -237,7 +237,7 @@ def test_probabilities_at_prediction_speak(case):
 def test_rows_of_one_class_speak_and_change_nothing(case):
     logits, labels, _ = distorted(case, 600)
     if case[0]().learns:
-        with pytest.warns(cp.CalibrationWarning, match="Every calibration row has the label 1"):
+        with pytest.warns(cp.CalibrationWarning, match="Every calibration sample has the label 1"):
             calibrator = case[0]().fit(logits[labels == 1], labels[labels == 1])
         assert_unchanged(calibrator, logits)
 

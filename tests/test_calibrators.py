@@ -187,7 +187,7 @@ binary_rows = st.lists(
 GRID = np.arange(-7, 7.5, 0.5)
 
 
-@pytest.mark.filterwarnings("ignore:These logits look like", "ignore:Every calibration row")
+@pytest.mark.filterwarnings("ignore:These logits look like", "ignore:Every calibration sample")
 @given(binary_rows)
 def test_plain_isotonic_equals_scikit_learn(rows):
     x, y, w = np.array(rows, dtype=float).T
@@ -196,7 +196,7 @@ def test_plain_isotonic_equals_scikit_learn(rows):
     np.testing.assert_allclose(ours, expected, atol=1e-12)
 
 
-@pytest.mark.filterwarnings("ignore:These logits look like", "ignore:Every calibration row")
+@pytest.mark.filterwarnings("ignore:These logits look like", "ignore:Every calibration sample")
 @given(binary_rows)
 def test_isotonic_keeps_the_ranking_and_avoids_certainty(rows):
     x, y, w = np.array(rows, dtype=float).T
@@ -212,7 +212,7 @@ def test_isotonic_separates_points_within_a_step():
     assert 0 < p[0] < p[1] < p[2] < p[3] < 1
 
 
-@pytest.mark.filterwarnings("ignore:These logits look like", "ignore:Every calibration row")
+@pytest.mark.filterwarnings("ignore:These logits look like", "ignore:Every calibration sample")
 @given(binary_rows)
 def test_venn_abers_equals_refitting_with_each_label(rows):
     x, y, w = np.array(rows, dtype=float).T

@@ -145,7 +145,7 @@ X, Y = class_rows(64, 0)
     ("make", "message"),
     [
         (lac, "found no calibration data"),
-        (lambda: lac(dataloader=[]), "no rows"),
+        (lambda: lac(dataloader=[]), "no samples"),
         (lambda: lac(dataloader=[(X, (Y, None))]), "def batch_fn"),
         (lambda: lac(dataloader=loader(X, Y + 1)), "outside the classes"),
         (lambda: lac(dataloader=loader(X, Y), from_logits=False), "from_logits=True"),
@@ -159,7 +159,7 @@ X, Y = class_rows(64, 0)
             lambda: ConformalCallback(
                 cp.RiskControl(cp.LAC(), cp.miscoverage_rate, 0.01), dataloader=loader(X, Y)
             ),
-            "99 rows are needed",
+            "99 samples are needed",
         ),
         (lambda: CalibrationCallback(cp.VennAbers(), dataloader=loader(X, Y)), "binary"),
     ],
@@ -172,7 +172,7 @@ def test_a_set_up_that_cannot_work_fails_before_training(make, message):
 def test_test_samples_that_are_calibration_samples_are_pointed_out():
     rows, model = loader(X, Y), Classifier()
     trainer = quiet_trainer(lac(dataloader=DataLoader(rows.dataset, 16)))
-    with pytest.warns(cp.CalibrationWarning, match="also calibration rows"):
+    with pytest.warns(cp.CalibrationWarning, match="also calibration samples"):
         trainer.test(model, rows, verbose=False)
 
 

@@ -103,7 +103,7 @@ def test_to_names():
         (NAMES, [*LABELS[1:], "Tiger"], "'Tiger', which is not among"),
         (NAMES, pd.Categorical([None, *LABELS[1:]]), "nan, which is not among"),
         (["a", "a", "b"], ["a"] * 200, "more than once"),
-        (NAMES, [NAMES[:2]] * 200, "other than one name in a row"),
+        (NAMES, [NAMES[:2]] * 200, "other than one name for each sample"),
         ("abc", Y, "must be a list"),
         (set(NAMES), Y, "must be a list"),
     ],

@@ -181,7 +181,7 @@ def test_own_methods_in_any_form():
         list(comparison.to_dict())[2]
         == "SplitConformal(RAPS(penalty=0.1), alpha=0.1), Chain([TemperatureScaling()])"
     )
-    assert "999 rows are needed" in " ".join(repr(comparison).split())  # a note, and no warning
+    assert "999 samples are needed" in " ".join(repr(comparison).split())  # a note, and no warning
     assert "accepted" in repr(comparison)
 
 
@@ -194,7 +194,7 @@ def test_own_methods_in_any_form():
         ((LOGITS, LABELS), {"class_names": ["a"]}, "1 class_names for 3"),
         ((LOGITS[:2], LABELS[:2]), {}, "at least 4"),
         ((LOGITS, LABELS + 1), {}, "outside the classes"),
-        ((LOGITS.index_fill(0, torch.tensor([700]), math.nan), LABELS), {}, "first is row 700"),
+        ((LOGITS.index_fill(0, torch.tensor([700]), math.nan), LABELS), {}, "first is sample 700"),
     ],
 )
 def test_refusals(rows, options, message):

@@ -107,7 +107,7 @@ def test_two_processes_equal_one(strategy, tmp_path):
             named = [reference(model, loader(X[start:], Y[start:])) for start in (60, 0)]
             thresholds = [wrapped.rule.threshold for wrapped in named]
             torch.testing.assert_close(results["own_samplers"], thresholds, rtol=1e-4, atol=0)
-            assert ["also training rows" in text for text in results["overlaps"]] == [True, True]
+            assert ["also training samples" in text for text in results["overlaps"]] == [True, True]
             assert results["averaged"][0] == pytest.approx(results["averaged"][1], rel=1e-5)
             assert results["detection"] == pytest.approx(detection_run(), rel=1e-4)
             assert "sharded=True" in results["refusal"]

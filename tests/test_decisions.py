@@ -117,10 +117,10 @@ def test_confidence_is_resolved_where_softmax_saturates():
 def test_where_nothing_can_be_certified():
     logits, labels = calibrated_logits(3000, 1, 0.3)
     for rule, rows, advice, answer in (
-        (cp.SelectivePrediction(), 1, "Give more calibration rows: about 183", False),
-        (cp.SelectivePrediction(), 3000, "more rows are unlikely to help", False),
-        (cp.OperatingPoint(precision=0.9), 30, "no row is flagged.*about 36", False),
-        (cp.OperatingPoint(recall=0.95), 30, "every row is flagged.*positive.*45 such", True),
+        (cp.SelectivePrediction(), 1, "Give more calibration samples: about 183", False),
+        (cp.SelectivePrediction(), 3000, "more samples are unlikely to help", False),
+        (cp.OperatingPoint(precision=0.9), 30, "no sample is flagged.*about 36", False),
+        (cp.OperatingPoint(recall=0.95), 30, "every sample is flagged.*positive.*45 such", True),
         (cp.OperatingPoint(false_positive_rate=0.01), 30, "negative.*230 such", False),
     ):
         with pytest.warns(cp.CalibrationWarning, match=advice):
@@ -150,7 +150,7 @@ Z, Y = calibrated_logits(300, 2, 5.0)
         (lambda: cp.SelectivePrediction().fit(Z, Y)(Z, weights=Y), "no guarantee with weights"),
         (lambda: cp.SelectivePrediction().fit(Z, Y)(Z, alpha=0.1), "for one level"),
         (lambda: cp.SelectivePrediction().fit(Z, Y)(Z[:, 0]), "fit saw 2"),
-        (lambda: cp.SelectivePrediction().fit(Z * math.nan, Y), "NaN in 300 rows"),
+        (lambda: cp.SelectivePrediction().fit(Z * math.nan, Y), "NaN in 300 samples"),
     ],
 )
 def test_refusals(action, message):

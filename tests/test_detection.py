@@ -269,7 +269,7 @@ def converted(images, layout):
         ([d | {"scores": d["scores"].logit()} for d in FOUND[:40]], TRUTH[:40], "sigmoid"),
         ([d | {"scores": d["scores"] * math.nan} for d in FOUND[:40]], TRUTH[:40], "NaN"),
         ([one([[0, 0, 1, 1]], [1, 2], scores=[1])], TRUTH[:1], "1 boxes but 2 labels"),
-        (FOUND[:300], [*TRUTH[:299], one([[0, 0, 1, 1]], [-1])], "whole number.*row 299"),
+        (FOUND[:300], [*TRUTH[:299], one([[0, 0, 1, 1]], [-1])], "whole number.*sample 299"),
         (
             FOUND[:1],
             [
@@ -418,7 +418,7 @@ def test_training_images_among_the_calibration_images_are_refused():
     callback = cp.callbacks.ConformalCallback(
         cp.DetectionControl(), dataloader=batches(samples[:48])
     )
-    with pytest.raises(ValueError, match="also training rows"):
+    with pytest.raises(ValueError, match="also training samples"):
         quiet_trainer(callback).fit(Detector(), batches(copy.deepcopy(samples), shuffle=True))
 
 

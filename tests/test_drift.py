@@ -105,7 +105,7 @@ def test_labels_show_what_the_outputs_do_not(kind):
     )
     assert not monitor.update(new).update(new[:500], truth[:500]).alarm
     assert monitor.update(new[500:], truth[500:].roll(1, 0)).alarm
-    assert " labelled rows, the " in monitor.reason
+    assert " labelled samples, the " in monitor.reason
     assert "true label" in monitor.reason or "error" in monitor.reason
 
 
@@ -193,11 +193,11 @@ def test_bad_rows_are_refused_and_not_counted():
     monitor = cp.DriftMonitor().fit(logits, labels)
     before = copy.deepcopy(monitor)
     for rows, message in (
-        ((logits[:, :4],), "fit saw rows of shape"),
-        ((logits[0],), "fit saw rows of shape"),
-        ((logits * math.nan,), "NaN in 100 rows"),
+        ((logits[:, :4],), "fit saw samples of shape"),
+        ((logits[0],), "fit saw samples of shape"),
+        ((logits * math.nan,), "NaN in 100 samples"),
         ((logits, labels + 3), "outside the classes"),
-        ((logits, labels[:9]), "100 rows but target has 9"),
+        ((logits, labels[:9]), "100 samples but target has 9"),
     ):
         with pytest.raises(ValueError, match=message):
             monitor.update(*rows)

@@ -203,7 +203,7 @@ def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     blocks = re.findall(r"^```python\n(.*?)^```", text, re.S | re.M)
     Path("page.py").write_text("\n".join(blocks), encoding="utf-8")
     runpy.run_path("page.py", run_name="__main__")
-    assert blocks or page.name in ("benchmarks.md", "development.md")
+    assert blocks or page.stem in ("api", "benchmarks", "development", "troubleshooting")
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / (name or page.name)
         assert target.exists(), name
@@ -280,7 +280,7 @@ def test_decisions(run):
     assert "ConformalModel(model, SplitConformal(" in printed
     usual, shifted = numbers("images: coverage", printed.replace(". ", " "))
     assert shifted < 0.7 < usual
-    assert re.search(r"shifted images.*After \d+ unlabelled rows", printed)
+    assert re.search(r"shifted images.*After \d+ unlabelled samples", printed)
     assert Path("outputs/comparison.html").exists()
 
 

@@ -73,11 +73,11 @@ def test_one_callbacks_failure_leaves_the_others_and_can_be_mended(tmp_path):
     broken, sound = aps(dataloader=loader(x, y)), CalibrationCallback(cp.TemperatureScaling())
     model, saver = Classifier(), lc.ModelCheckpoint(tmp_path, save_weights_only=True)
     trainer = quiet_trainer(broken, sound, saver)
-    with pytest.warns(cp.CalibrationWarning, match=r"(?s)'conformal' left.*first is row 150"):
+    with pytest.warns(cp.CalibrationWarning, match=r"(?s)'conformal' left.*first is sample 150"):
         trainer.fit(model, datamodule=Data())
     served = cp.CalibratedModel.from_checkpoint(saver.best_model_path, Classifier())
     assert_same_state(served, sound.wrap(model))
-    with pytest.raises(cp.NotFittedError, match="first is row 150"):
+    with pytest.raises(cp.NotFittedError, match="first is sample 150"):
         cp.ConformalModel.from_checkpoint(saver.best_model_path, Classifier())
     y[150] = class_rows(201, 2)[1][150]
     trainer.test(model, datamodule=Data(), ckpt_path="best", verbose=False)

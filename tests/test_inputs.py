@@ -73,7 +73,7 @@ def test_usual_forms_give_the_clean_result(use, form):
         (np.eye(3)[Y], r"one-hot labels pass target\.argmax"),
         (np.array(["cat", "dog", "eel"])[Y], "holds text such as"),
         (pd.Series(["cat", "dog", "eel"] * 66 + ["cat"] * 2), "holds text such as 'cat'"),
-        (pd.Series([None, *Y[1:]], dtype="Int64"), "NaN in 1 row|none missing"),
+        (pd.Series([None, *Y[1:]], dtype="Int64"), "NaN in 1 sample|none missing"),
         (Y + 1, "Count classes from 0"),
     ],
 )

@@ -116,7 +116,7 @@ def test_jackknife_plus_takes_them_too(options):
         (lambda: cp.SplitConformal(cp.LAC(), ignore_nan=True), "for regression"),
         (
             lambda: cp.SplitConformal(cp.Residual(), ignore_nan=True).fit([0.0], [math.nan]),
-            "no rows",
+            "no samples",
         ),
         (lambda: metrics.interval_width([[0, 1]], side="upper"), "needs the target"),
         (lambda: metrics.coverage([[0, 1]], [0], num_outputs=2), "num_outputs=2"),

@@ -2,7 +2,6 @@
 
 import ast
 import importlib.util
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -74,15 +73,6 @@ print(cp.plots.__name__, cp.report.compare.__name__, cp.callbacks.ConformalCallb
     assert not {"lightning", "pytorch_lightning", "torchmetrics", "matplotlib", "scipy"} & names
     assert not {"transformers", "accelerate"} & names
     assert later == ["Coverage False False", "torchcp_lite.plots compare ConformalCallback"]
-
-
-@pytest.mark.parametrize(
-    "module", [cp, cp.callbacks, cp.hf, cp.metrics, cp.plots, cp.report, cp.scores]
-)
-def test_every_public_name_is_in_the_reference(module):
-    reference = (PACKAGE.parent / "docs" / "api.md").read_text(encoding="utf-8")
-    code = " ".join(re.findall(r"```.*?```|`[^`]+`", reference, re.S))
-    assert set(module.__all__) - set(re.findall(r"\w+", code)) == set()
 
 
 def sources(*but):

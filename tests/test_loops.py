@@ -50,7 +50,7 @@ def test_the_checks_see_through_a_prepared_loader():
     repeating = DataLoader(DATA, 8, sampler=WeightedRandomSampler(torch.ones(101), 101))
     halved = prepare_data_loader(repeating, num_processes=2, process_index=0)
     for loader in (Fabric(accelerator="cpu").setup_dataloaders(repeating), halved):
-        with pytest.raises(ValueError, match="repeats rows"):
+        with pytest.raises(ValueError, match="repeats samples"):
             wrap(Net()).fit(loader)
 
 

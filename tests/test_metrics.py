@@ -261,9 +261,9 @@ def test_a_collection_keeps_metrics_apart_that_agree_on_the_first_batch():
     [
         (lambda: m.brier_score(LOGITS, LABELS), "from_logits=True"),
         (lambda: m.brier_score(LOGITS.sigmoid(), LABELS), "multilabel=True"),
-        (lambda: m.log_loss([0.5, math.nan], [0, 1]), "NaN in 1 row"),
+        (lambda: m.log_loss([0.5, math.nan], [0, 1]), "NaN in 1 sample"),
         (lambda: m.log_loss(LABELS, PROBS), "swapped"),
-        (lambda: m.log_loss(PROBS[:0], LABELS[:0]), "no rows"),
+        (lambda: m.log_loss(PROBS[:0], LABELS[:0]), "no samples"),
         (lambda: m.coverage(PROBS, LABELS), "must be bool"),
         (lambda: m.coverage(INTERVALS, INTERVALS), r"expected \(120,\)"),
         (lambda: m.coverage(INTERVALS.flip(1), Y), "lower end is above"),

@@ -223,7 +223,7 @@ def test_the_risk_of_a_rare_label_is_its_recall(loss):
         rule = cp.RiskControl(cp.MultiLabel(), loss, skip_empty=True)
     wrapped = cp.ConformalModel(nn.Identity(), rule).fit(loader(logits, target, batch_size=999))
     assert_coverage(wrapped(new)["sets"][truth], int(target.sum()))
-    with pytest.raises(ValueError, match="Only 0 of the 10000 calibration rows have a truth"):
+    with pytest.raises(ValueError, match="Only 0 of the 10000 calibration samples have a truth"):
         rule.fit(logits, target & False)
 
 
@@ -254,11 +254,11 @@ ROWS = data.TensorDataset(*class_rows(100, 0))
 )
 def test_a_loader_that_repeats_rows_is_refused(options):
     rows = data.DataLoader(**{"dataset": ROWS, **options})
-    with pytest.raises(ValueError, match="repeats rows"):
+    with pytest.raises(ValueError, match="repeats samples"):
         cp.ConformalModel(nn.Linear(4, 3), cp.SplitConformal(cp.LAC())).fit(rows)
-    with pytest.raises(ValueError, match="repeats rows"):
+    with pytest.raises(ValueError, match="repeats samples"):
         cp.LastLayerModel(nn.Linear(4, 3)).fit(rows)
-    with pytest.raises(ValueError, match="repeats rows"):
+    with pytest.raises(ValueError, match="repeats samples"):
         quiet_trainer(lac(dataloader=rows)).fit(Classifier(), datamodule=Data())
 
 
@@ -307,7 +307,7 @@ def test_unusual_loaders_are_neither_spent_nor_suspected(make):
 def test_rows_that_training_shares_through_a_concatenation_are_refused():
     held_out = data.DataLoader(data.Subset(ROWS, range(50, 100)), 8)
     training = data.DataLoader(data.Subset(ROWS, range(9)) + data.Subset(ROWS, range(9, 56)), 8)
-    with pytest.raises(ValueError, match="also training rows"):
+    with pytest.raises(ValueError, match="also training samples"):
         quiet_trainer(lac(dataloader=held_out)).fit(Classifier(), training)
 
 

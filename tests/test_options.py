@@ -71,7 +71,7 @@ Z, Y = calibrated_logits(100, 3)
         (lambda: risk(cp.Residual(), counting, ignore_index=0).fit(*depth(30)), "loss counts"),
         (lambda: risk(cp.LAC(), counting, ignore_index=0).fit(*dense_logits(30)), "loss counts"),
         (lambda: risk(cp.Residual(joint=True), ignore_index=0).fit(*depth(30)), "cannot learn"),
-        (lambda: risk(cp.LAC(), skip_empty=True), "every row has a truth"),
+        (lambda: risk(cp.LAC(), skip_empty=True), "every sample has a truth"),
         (lambda: cp.Chain([cp.PlattScaling(ignore_index=1)], ignore_index=2), "Give it once"),
         (lambda: metrics.set_size(Z > 0, ignore_index=1), "needs the target"),
         (lambda: metrics.interval_width([[0, 1]], ignore_index=1), "needs the target"),

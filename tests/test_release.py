@@ -19,6 +19,10 @@ STORED |= {f"later {name}": case for name, case in LATER.items()}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
 #: Each has its upgrade step in CHANGELOG.md.
 NEW_DEFAULTS, RENAMED = ("skip_empty", "quantiles"), {"prediction": "preds"}
+REWORDED = {
+    "rows   ": "samples",
+    "A calibrated model is called miscalibrated": "By chance, this test flags a calibrated model",
+}
 
 
 def breaks(old, new):
@@ -65,6 +69,9 @@ def test_breaks_are_told_from_additions():
 def test_released_pickles_answer_as_they_did_and_can_be_stored_again(name):
     item, *question = pickle.loads(STORED[name]["pickle"].numpy().tobytes())
     expected = STORED[name]["answer"]
+    if name == "report":
+        for old, new in REWORDED.items():
+            expected = expected.replace(old, new)
     for twin in (pickle.loads(pickle.dumps(item)), copy.deepcopy(item), item):
         if isinstance(expected, str):
             assert ask(twin, *question) == expected

@@ -57,7 +57,7 @@ def test_jackknife_plus_worked_example():
     y = torch.tensor([0.0, 1, 2, 3, 4, 5, 6, 7, 17])
     method = cp.JackknifePlus(mean_learner, 0.2).fit(torch.zeros(9, 1), y)
     assert method(torch.zeros(1, 1))[0].tolist() == pytest.approx([0, 11.25])
-    with pytest.warns(cp.CalibrationWarning, match="19 rows are needed"):
+    with pytest.warns(cp.CalibrationWarning, match="19 samples are needed"):
         assert method(torch.zeros(1, 1), alpha=0.05).tolist() == [[-math.inf, math.inf]]
 
 
@@ -293,7 +293,7 @@ def never(x, y):
             lambda x, y: cp.FullConformal(mean_learner, cp.Residual()).fit(x, y)(x.repeat(5, 1)),
             "12,000 refits",
         ),
-        (lambda x, y: cp.CVPlus(never, folds=30).fit(x, y), "at least 30 rows"),
+        (lambda x, y: cp.CVPlus(never, folds=30).fit(x, y), "at least 30 samples"),
         (lambda x, y: cp.CVPlus(never, folds=ShuffleSplit(3)).fit(x, y), "exactly once"),
         (lambda x, y: cp.CVPlus(linear_model.Ridge()), "SklearnLearner"),
         (
@@ -302,7 +302,7 @@ def never(x, y):
         ),
         (lambda x, y: cp.CVPlus(cp.Ridge(), score=cp.LAC()), "Residual score"),
         (lambda x, y: cp.CVPlus(never, score=cp.RAPS("auto")), "none to spare"),
-        (lambda x, y: cp.CVPlus(never).fit(x, y[1:]), "24 rows but y has 23"),
+        (lambda x, y: cp.CVPlus(never).fit(x, y[1:]), "24 samples but y has 23"),
         (lambda x, y: cp.CVPlus(never)(x), "not fitted"),
         (
             lambda x, y: cp.CVPlus(cp.Ridge()).fit(pd.DataFrame(x), y)(

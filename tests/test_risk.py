@@ -126,10 +126,10 @@ def test_a_loss_that_falls_smoothly_with_an_interval():
         (lambda r, t: r.flatten(1).float().mean(1), {}, "not monotone"),
         (lambda r, t: (r != t).flatten(1).float().mean(1), {}, "not monotone"),
         (lambda r, t: (t & ~r).flatten(1).sum(1), {}, "not bounded"),
-        (lambda r, t: own_fnr(r, t).mean(), {}, "one value for each row"),
+        (lambda r, t: own_fnr(r, t).mean(), {}, "one value for each sample"),
         (lambda r, t: 0.5 + own_fnr(r, t) / 2, {}, "cannot be reached: even the full region"),
-        (cp.false_negative_rate, {"alpha": 0.01}, "99 rows are needed"),
-        (cp.false_negative_rate, {"delta": 0.01}, "44 rows are needed"),
+        (cp.false_negative_rate, {"alpha": 0.01}, "99 samples are needed"),
+        (cp.false_negative_rate, {"delta": 0.01}, "44 samples are needed"),
     ],
 )
 def test_refusals_name_the_cause(loss, options, message):

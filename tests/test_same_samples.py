@@ -228,7 +228,7 @@ SEEN = {
 @pytest.mark.parametrize("name", SEEN)
 def test_training_samples_are_refused_within_the_first_epoch(name, precision):
     trainer = quiet_trainer(lac(dataloader=SEEN[name]), max_epochs=3, precision=precision)
-    with pytest.raises(ValueError, match=r"also training rows.*check_data=False"):
+    with pytest.raises(ValueError, match=r"also training samples.*check_data=False"):
         trainer.fit(Doubling(), TRAINING)
     assert trainer.global_step <= (0 if name in list(SEEN)[:3] else 16)
     quiet_trainer(lac(dataloader=SEEN[name], check_data=False)).fit(Doubling(), TRAINING)
@@ -238,7 +238,7 @@ def test_sequences_are_known_however_they_are_padded():
     rows = token_models.sequences("tagger", 200)
     held_out = token_models.batches(copy.deepcopy(rows[::-2]), 16)
     trainer = quiet_trainer(ConformalCallback(risk(), dataloader=held_out, class_axis=-1))
-    with pytest.raises(ValueError, match="also training rows"):
+    with pytest.raises(ValueError, match="also training samples"):
         trainer.fit(OwnLoss("tagger"), token_models.batches(rows, 10))
 
 
@@ -262,7 +262,7 @@ def test_the_same_inputs_with_new_labels_are_new_samples():
 
 def test_check_data_false_lets_a_loader_repeat_samples():
     rows = DataLoader(ALL, 50, sampler=WeightedRandomSampler(1.0 + Y, 1000))
-    with pytest.raises(ValueError, match=r"repeats rows.*check_data=False"):
+    with pytest.raises(ValueError, match=r"repeats samples.*check_data=False"):
         conformal(classifier_net()).fit(rows)
     assert conformal(classifier_net()).fit(rows, check_data=False).fitted
 
@@ -355,7 +355,7 @@ def test_the_checks_leave_a_samplers_order_and_a_data_sets_own_generators_alone(
 
 def test_digests_decide_where_a_samplers_indices_cannot_be_listed():
     trainer = quiet_trainer(lac(dataloader=DataLoader(Subset(ALL, range(200)), 50)))
-    with pytest.raises(ValueError, match="also training rows"):
+    with pytest.raises(ValueError, match="also training samples"):
         trainer.fit(Classifier(), DataLoader(ALL, 50, sampler=iter(range(1000))))
 
 
@@ -393,7 +393,7 @@ def test_a_reload_that_brings_training_samples_costs_the_calibration():
 
     data = Moving(lambda: (None, Subset(ALL, range(700, 1000))))
     trainer = quiet_trainer(lac(), max_epochs=2, reload_dataloaders_every_n_epochs=1)
-    with pytest.warns(cp.CalibrationWarning, match="Reloaded calibration rows"):
+    with pytest.warns(cp.CalibrationWarning, match="Reloaded calibration samples"):
         trainer.fit(Classifier(), data)
 
 
@@ -419,13 +419,13 @@ class Transformed(Augmented):
 )
 def test_training_samples_are_known_in_another_form(module, training, held_out):
     trainer = quiet_trainer(lac(dataloader=DataLoader(held_out, 50)))
-    with pytest.raises(ValueError, match="also training rows"):
+    with pytest.raises(ValueError, match="also training samples"):
         trainer.fit(module(), DataLoader(training, 50, shuffle=True))
 
 
 def test_a_test_compares_with_the_datamodules_training_indices():
     data = Splitting(lambda: (ALL, Subset(ALL, range(200))), "always")
-    with pytest.raises(ValueError, match="also training rows"):
+    with pytest.raises(ValueError, match="also training samples"):
         quiet_trainer(lac()).test(Classifier(), data)
 
 

@@ -177,7 +177,7 @@ def test_nan_is_refused_at_fit_and_the_earlier_fit_stays(case):
     rule, (output, target) = fitted(case), case[1](50, 7)
     before = rule.threshold
     output.view(50, -1)[[7, 30], 0] = math.nan
-    with pytest.raises(ValueError, match=r"NaN in 2 rows \(the first is row 7\)"):
+    with pytest.raises(ValueError, match=r"NaN in 2 samples \(the first is sample 7\)"):
         rule.fit(output, target)
     assert torch.equal(rule.threshold, before)
 

@@ -104,7 +104,7 @@ def test_a_row_without_a_softmax_is_refused_at_fit(name, bad):
     logits, labels = calibrated_logits(300, 5)
     logits[[7, 290], slice(None) if bad < 0 else 4] = bad
     labels[7], labels[290] = 4, 0
-    with pytest.raises(ValueError, match=r"2 rows \(the first is row 7\)"):
+    with pytest.raises(ValueError, match=r"2 samples \(the first is sample 7\)"):
         cp.SplitConformal(SCORES[name]()).fit(logits, labels)
 
 

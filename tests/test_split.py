@@ -38,12 +38,12 @@ def test_ranks_are_exact(n, alpha, threshold):
 
 
 def test_too_few_rows_give_an_infinite_threshold_and_a_warning():
-    with pytest.warns(cp.CalibrationWarning, match="9 rows are needed") as caught:
+    with pytest.warns(cp.CalibrationWarning, match="9 samples are needed") as caught:
         rule = on_scores(range(1, 6))
     assert caught[0].filename == __file__
     assert rule.threshold == math.inf
     assert rule([0.0]).tolist() == [[-math.inf, math.inf]]
-    with pytest.warns(cp.CalibrationWarning, match="999 rows are needed"):
+    with pytest.warns(cp.CalibrationWarning, match="999 samples are needed"):
         on_scores(range(20))([0.0], alpha=0.001)
 
 
@@ -174,7 +174,7 @@ def test_rows_needed_is_what_it_takes():
     for options in ({}, {"delta": 0.05}):
         n = cp.rows_needed(0.1, **options)
         assert on_scores(range(n), **options).threshold == n - 1
-        with pytest.warns(cp.CalibrationWarning, match=f"{n} rows are needed"):
+        with pytest.warns(cp.CalibrationWarning, match=f"{n} samples are needed"):
             on_scores(range(n - 1), **options)
     n = cp.rows_needed(0.1, tolerance=0.01)
     assert n == pytest.approx(0.09 * (stats.norm.ppf(0.95) / 0.01) ** 2, rel=0.03)
@@ -195,8 +195,8 @@ def lac(**options):
         (lambda: lac(alpha="0.1"), "must be a number"),
         (lambda: cp.SplitConformal(cp.LAC), r"pass LAC\(\) instead"),
         (lambda: lac().fit(LOGITS, LABELS + 1), "outside the classes 0 to 2"),
-        (lambda: lac().fit(LOGITS, LABELS[:-1]), "40 rows but target has 39"),
-        (lambda: lac().fit(LOGITS[:0], LABELS[:0]), "no rows"),
+        (lambda: lac().fit(LOGITS, LABELS[:-1]), "40 samples but target has 39"),
+        (lambda: lac().fit(LOGITS[:0], LABELS[:0]), "no samples"),
         (lambda: lac().fit(LOGITS, LABELS.float().log()), "target is fractional|NaN"),
         (lambda: lac().fit(LOGITS, LABELS)(torch.zeros(2, 4)), "fit saw 3"),
         (lambda: lac().fit(LOGITS, LABELS)(LOGITS[0]), r"shaped \(1, K\)"),

@@ -206,7 +206,7 @@ def test_a_test_loader_without_labels_is_left_out(step):
     body = "next(dataloader_iter)" if "iter" in step else "None"
     type(model).test_step = eval(f"lambda self, {step}: {body}")
     trainer = quiet_trainer(lac(dataloader=loader(X, Y)))
-    with pytest.warns(cp.CalibrationWarning, match="Test loader 1 gave no labelled rows"):
+    with pytest.warns(cp.CalibrationWarning, match="Test loader 1 gave no labelled samples"):
         trainer.test(model, [loader(NEW, TRUTH), loader(NEW)], verbose=False)
     assert 0.7 < trainer.callback_metrics["conformal/coverage/dataloader_idx_0"] <= 1
 

@@ -246,10 +246,10 @@ def test_a_failed_fit_names_the_row_and_leaves_the_earlier_fit():
     )
     before, bad = wrapped(logits), logits.clone()
     bad[[250, 290], 0] = math.nan
-    with pytest.raises(ValueError, match=r"NaN in 2 rows \(the first is row 250\)"):
+    with pytest.raises(ValueError, match=r"NaN in 2 samples \(the first is sample 250\)"):
         wrapped.fit(loader(bad, labels))
     for row in (298, 299):  # whichever stage gets it
-        with pytest.raises(ValueError, match=f"first is row {row}"):
+        with pytest.raises(ValueError, match=f"first is sample {row}"):
             wrapped.fit(loader(2 * logits, labels.index_fill(0, torch.tensor(row), 10)))
     torch.testing.assert_close(wrapped(logits), before, rtol=0, atol=0)
 
@@ -272,7 +272,7 @@ def with_head():
         ),
         (lambda: conformal(nn.LSTM(4, 3)).fit(loader(X, Y)), "def output_fn"),
         (lambda: conformal(nn.Identity()).fit(ROWS), "Wrap a data set in a DataLoader"),
-        (lambda: conformal(nn.Identity()).fit([]), "no rows"),
+        (lambda: conformal(nn.Identity()).fit([]), "no samples"),
         (lambda: conformal(nn.Identity()).fit((X, Y)), r"\[\(x, y\)\] is one batch"),
         (
             lambda: conformal(nn.Identity()).fit([{"image": X, "label": Y % 2, "site": Y}]),
@@ -327,5 +327,5 @@ def test_each_learner_takes_the_share_that_it_needs(make, score, rows, left):
 
 def test_the_warning_on_scant_classes_mentions_the_split():
     rule, batch = cp.SplitConformal(cp.LAC(), by_class=True), calibrated_logits(600, 60)
-    with pytest.warns(cp.CalibrationWarning, match="Another 120 rows went to.*learn_share"):
+    with pytest.warns(cp.CalibrationWarning, match="Another 120 samples went to.*learn_share"):
         cp.ConformalModel(nn.Identity(), rule, calibrator=cp.TemperatureScaling()).fit([batch])

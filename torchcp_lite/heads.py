@@ -69,12 +69,14 @@ def _uncrossed(raw: Tensor) -> Tensor:
 
 
 class QuantileHead(FittedModule):
-    """Quantiles of the target that cannot cross: ``(N, Q)``, or ``(N, D, Q)`` for D targets.
+    """A layer that predicts quantiles of the target, which cannot cross.
+
+    Its output is ``(N, Q)``, or ``(N, D, Q)`` for D targets.
 
     With ``in_features`` it is a last layer to train yourself, with :func:`pinball_loss`. Given as
     ``head=QuantileHead()`` to a wrapper or callback, it is fitted for you on the frozen network's
     features: one hidden layer that learns offsets from the point prediction, on standardised
-    values, and stops early on held-out rows. For a dense output it does so for each pixel, from
+    values, and stops early on held-out samples. For a dense output it does so for each pixel, from
     the last feature map and the pixel's place, and then takes images of any size.
 
     Args:
@@ -115,7 +117,12 @@ class QuantileHead(FittedModule):
             self.linear = nn.Linear(self.in_features, self.n_targets * len(self.quantiles))
 
     def forward(self, features: Tensor, prediction: Tensor | None = None) -> Tensor:
-        """Quantiles from ``features``; after :meth:`fit`, around the point ``prediction``."""
+        """Quantiles from ``features``; after :meth:`fit`, around the point ``prediction``.
+
+        Args:
+            features: The input of the network's last layer.
+            prediction: The network's point predictions, if the head was fitted on those.
+        """
         if prediction is None:
             if self.in_features is None or self.fitted:
                 raise ValueError(
@@ -151,7 +158,7 @@ class QuantileHead(FittedModule):
         x, point = _inputs(features, prediction)
         if x.shape[1] != self.centre.shape[0]:
             raise ValueError(
-                f"Got {x.shape[1]} features and predictions in a row, but fit saw "
+                f"Got {x.shape[1]} features and predictions for each sample, but fit saw "
                 f"{self.centre.shape[0]}. Use the same network and layer, or fit again."
             )
         with without_autocast(x.device):
@@ -190,6 +197,14 @@ class QuantileHead(FittedModule):
         """Learn from a frozen network's ``(N, F)`` features, or maps, and its predictions.
 
         ``quantiles`` are as many levels to learn in place of its own.
+
+        Args:
+            features: The input of the network's last layer.
+            prediction: The network's point predictions.
+            target: The truth for each sample.
+            seed: For the random choices, so that they repeat.
+            ignore_nan: Leave out the targets that are NaN.
+            quantiles: Other levels to learn than its own, and as many.
         """
         levels = self.quantiles if quantiles is None else _check_quantiles(quantiles)
         if len(levels) != len(self.quantiles) and not self._automatic:

@@ -39,14 +39,15 @@ def pipeline(
 
     Each result has the usual entries, and the names in its prediction set, likeliest first. A token
     that the pipeline would leave out as "O" is listed if its set holds another tag. The set of
-    several tokens that form one entity is the union of theirs.
+    several tokens that form one entity is the union of theirs; the guarantee is about tokens, and
+    not about whole entities. A calibration with groups or an ``output_fn`` is refused.
 
     Args:
         task: "text-classification", "image-classification" or "token-classification".
         folder: Where ``save_pretrained`` and ``save_calibration`` have written the model, its
             tokenizer or image processor, and the calibration.
         alpha: Another level than the fitted one. A call of the pipeline takes it too.
-        rule: Only if it holds code of your own, such as a loss: a fresh one like the saved.
+        rule: If the saved rule uses code of your own, such as a loss, build it again and pass it.
         calibrator: Likewise.
         kwargs: For ``transformers.pipeline``, such as ``device`` or ``top_k``.
     """
@@ -188,7 +189,12 @@ class LogitsProcessor(transformers.LogitsProcessor):
         self.wrapped = wrapped
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
-        """Give ``scores`` with minus infinity for each token outside the set."""
+        """Give ``scores`` with minus infinity for each token outside the set.
+
+        Args:
+            input_ids: The tokens so far.
+            scores: The logits of the next token.
+        """
         logits = scores[:, None] if self.wrapped.pipeline.class_axis == -1 else scores
         inside = self.wrapped.postprocess(logits)["sets"].reshape(scores.shape)
         inside = inside.scatter(1, scores.argmax(dim=1, keepdim=True), True)

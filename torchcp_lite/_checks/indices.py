@@ -146,7 +146,7 @@ def repeat_problem(loader: Loader, world_size: int = 1) -> str | None:
     if repeats < world_size and not favours:
         return None
     return (
-        "The calibration loader repeats rows or favours some, through its sampler, a Subset or a "
-        "ConcatDataset, so they are not like new rows and the guarantee does not hold. Use a plain "
-        "DataLoader over the held-out rows; for a rare class, pass by_class=True."
+        "The calibration loader repeats samples or favours some, through its sampler, a Subset or "
+        "a ConcatDataset, so they are not like new samples and the guarantee does not hold. Use a "
+        "plain DataLoader over the held-out samples; for a rare class, pass by_class=True."
     )

@@ -39,7 +39,7 @@ def check_loaders(
     )
     if options.learn_share is not None and not splits:
         inform(
-            "learn_share has no effect: it divides the rows between a rule and something that "
+            "learn_share has no effect: it divides the samples between a rule and something that "
             "learns, and here there are not both. Leave it out."
         )
     if head_loader is None:
@@ -49,8 +49,8 @@ def check_loaders(
         raise ValueError("Got head_loader but no head. Pass head=QuantileHead(), or leave it out.")
     if loader is head_loader or share_indices(loader, head_loader):
         raise ValueError(
-            "head_loader holds rows of the calibration loader, which would make the guarantee "
-            "false. Pass other rows, such as the training data, or leave head_loader out."
+            "head_loader holds samples of the calibration loader, which would make the guarantee "
+            "false. Pass other samples, such as the training data, or leave head_loader out."
         )
 
 

@@ -2,6 +2,10 @@
 
 Samples are compared by their indices where two loaders share a data set, and else by digests of
 their inputs.
+
+Digests are kept of up to 2,000 calibration samples, and compared with the first 512 training
+batches. An overlap counts only if it is over 5% of the calibration set, with the same labels, and
+far above what the data's own duplicates explain. Graphs are known by index alone.
 """
 
 import copy
@@ -177,7 +181,9 @@ class TrainingOverlap:
         shared = [count_shared(held_out, other) for other in training]
         counts = runtime.all_gather(lambda: sum(filter(None, shared)))
         if any(counts):
-            raise overlap_error(f"{sum(counts):,} of the calibration rows are also training rows")
+            raise overlap_error(
+                f"{sum(counts):,} of the calibration samples are also training samples"
+            )
         known = None not in shared and all(
             data_sets(other) == held_out.keys() for other in training
         )
@@ -215,16 +221,16 @@ class TrainingOverlap:
     def _refuse(self, leaked: int) -> None:
         if count := max(self._runtime.all_gather(lambda: leaked)):
             raise overlap_error(
-                f"The inputs of {count:,} calibration rows or more are also training rows, which "
-                "is far more than the data's own duplicates explain"
+                f"The inputs of {count:,} calibration samples or more are also training samples, "
+                "which is far more than the data's own duplicates explain"
             )
 
 
 def overlap_error(found: str) -> ValueError:
     """Make the refusal of training samples."""
     return ValueError(
-        f"{found}. The model will look better on them than on new rows, so the guarantee would not "
-        f"hold. Hold the calibration rows out of training. {OPT_OUT_HINT}"
+        f"{found}. The model will look better on them than on new samples, so the guarantee would "
+        f"not hold. Hold the calibration samples out of training. {OPT_OUT_HINT}"
     )
 
 

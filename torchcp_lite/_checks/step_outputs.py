@@ -1,4 +1,8 @@
-"""Taking outputs from the steps that a training loop runs anyway, where they are ours."""
+"""Taking outputs from the steps that a training loop runs anyway, where they are ours.
+
+A step's output is used once it has equalled a second call on a loader's first batch. Else the model
+runs twice for each batch: with an ``output_fn``, a compiled module, or a step that does more.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

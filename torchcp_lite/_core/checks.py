@@ -96,18 +96,20 @@ def check_rows(output: Tensor, target: Tensor, name: str = "output") -> None:
     """Both have a row axis, of one length."""
     for label, tensor in ((name, output), ("target", target)):
         if tensor.ndim == 0:
-            raise ValueError(f"{label} is a single number; expected one entry for each row.")
+            raise ValueError(f"{label} is a single number; expected one entry for each sample.")
     if output.shape[0] != target.shape[0]:
         raise ValueError(
-            f"{name} has {output.shape[0]} rows but target has {target.shape[0]}; "
-            "pass one target for each row."
+            f"{name} has {output.shape[0]} samples but target has {target.shape[0]}; "
+            "pass one target for each sample."
         )
 
 
 def check_not_empty(rows: int) -> None:
     """There is something to learn from."""
     if rows == 0:
-        raise NoRowsError("Got no rows; expected at least one labelled row. Is the data empty?")
+        raise NoRowsError(
+            "Got no samples; expected at least one labelled sample. Is the data empty?"
+        )
 
 
 def with_one_wait(work: Callable[[], _Result], device: torch.device) -> _Result:
@@ -154,7 +156,7 @@ def all_finite(values: Tensor) -> bool:
 def refuse_nan(values: Tensor, name: str) -> None:
     """No NaN."""
     if not is_put_off(values, lambda: values.sum().isnan()) and not all_finite(values):
-        refuse_rows(values.isnan(), f"{name} is NaN", "Drop those rows, or mend what made them.")
+        refuse_rows(values.isnan(), f"{name} is NaN", "Drop those samples, or mend what made them.")
 
 
 def refuse_non_finite(values: Tensor, name: str) -> None:
@@ -171,7 +173,7 @@ def one_per_row(value: ArrayLike, name: str, like: Tensor) -> Tensor:
         column = column[:, 0]
     if column.ndim != 1 or column.shape[0] != like.shape[0]:
         raise ValueError(
-            f"{name} has shape {tuple(column.shape)}; expected ({like.shape[0]},), one per row."
+            f"{name} has shape {tuple(column.shape)}; expected ({like.shape[0]},), one per sample."
         )
     return column.to(like.device)
 

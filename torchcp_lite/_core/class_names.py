@@ -103,7 +103,7 @@ def from_names(target: Any, names: list[str], multilabel: bool) -> Tensor:
             shown = ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
             raise ValueError(
                 f"target holds {name!r}, which is not among class_names ({shown}). Spell the "
-                "labels as there, and drop rows that have none."
+                "labels as there, and drop samples that have none."
             )
         if name in repeated:
             raise ValueError(
@@ -124,8 +124,8 @@ def from_names(target: Any, names: list[str], multilabel: bool) -> Tensor:
         return present
     if any(len(row) != 1 for row in rows):
         raise ValueError(
-            "target has other than one name in a row. For independent labels use the MultiLabel "
-            "score or multilabel=True; for pixels or tokens give class indices."
+            "target has other than one name for each sample. For independent labels use the "
+            "MultiLabel score or multilabel=True; for pixels or tokens give class indices."
         )
     return torch.tensor(rows)[:, 0]
 
@@ -137,8 +137,8 @@ def to_names(sets: ArrayLike, names: list[str], probs: ArrayLike | None = None) 
     if members.dtype != torch.bool or members.ndim != 2 or members.shape[1] != len(names):
         raise ValueError(
             f"Got {members.dtype} of shape {tuple(members.shape)}; expected bool sets of shape "
-            f'(N, {len(names)}), a column for each of class_names. Pass answer["sets"]; for one '
-            "row, sets[i : i + 1]; for pixels or tokens, sets.movedim(1, -1).flatten(0, -2)."
+            f'(N, {len(names)}), a column for each of class_names. Pass result["sets"]; for one '
+            "sample, sets[i : i + 1]; for pixels or tokens, sets.movedim(1, -1).flatten(0, -2)."
         )
     members = members.cpu()
     sample, place = members.nonzero(as_tuple=True)

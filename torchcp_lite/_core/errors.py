@@ -17,7 +17,7 @@ class NotFittedError(RuntimeError):
 
 
 class StaleCalibrationError(RuntimeError):
-    """A calibration met weights or parts other than those it was made with."""
+    """The model, the rule or the calibrator has changed since the calibration was made."""
 
 
 class NoRowsError(ValueError):
@@ -29,7 +29,8 @@ class BadRowsError(ValueError):
 
     def __str__(self) -> str:
         problem, count, first, remedy = self.args
-        return f"{problem} in {count} row{'s' * (count > 1)} (the first is row {first}). {remedy}"
+        found = f"{count} sample{'s' * (count > 1)} (the first is sample {first})"
+        return f"{problem} in {found}. {remedy}"
 
 
 class CalibrationWarning(UserWarning):

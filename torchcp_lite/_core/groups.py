@@ -17,7 +17,7 @@ def as_groups(groups: ArrayLike, rows: int) -> np.ndarray[Any, Any]:
     array = None if isinstance(groups, Tensor) else np.asarray(groups)
     if array is not None and array.dtype.kind in "OU" and _any_text(array):
         if array.dtype.kind == "O" and not all(isinstance(item, str) for item in array.flat):
-            raise ValueError("groups mixes names with missing or other values; name every row.")
+            raise ValueError("groups mixes names with missing or other values; name every sample.")
         array = array.astype(str)
     else:
         numbers = as_tensor(groups, "groups").detach().cpu()
@@ -27,7 +27,9 @@ def as_groups(groups: ArrayLike, rows: int) -> np.ndarray[Any, Any]:
             refuse_rows(numbers != numbers.round(), "groups is fractional", remedy)
         array = numbers.long().numpy()
     if array.shape not in ((rows,), (rows, 1)):
-        raise ValueError(f"groups has shape {array.shape}; expected ({rows},), one for each row.")
+        raise ValueError(
+            f"groups has shape {array.shape}; expected ({rows},), one for each sample."
+        )
     return array.reshape(rows)
 
 

@@ -60,7 +60,7 @@ def _shape_remedy(labels: Tensor, output: Tensor, multilabel: bool) -> str:
         )
     if labels.ndim == output.ndim - 1 > 2:
         return "Resize the logits to the masks in an output_fn, with torch's interpolate."
-    return "Pass one class index for each row."
+    return "Pass one class index for each sample."
 
 
 def _check_label_values(labels: Tensor, classes: int, ignore_index: int | None) -> None:
@@ -83,7 +83,8 @@ def _check_label_values(labels: Tensor, classes: int, ignore_index: int | None) 
     refuse_rows(
         map_rows(outside, labels),
         f"target ranges from {low:g} to {high:g}, outside the classes 0 to {classes - 1},",
-        "Count classes from 0. Drop unlabelled rows, or pass ignore_index where that is an option."
+        "Count classes from 0. Drop unlabelled samples, or pass ignore_index where that is an "
+        "option."
         + " If -1 is a truth that is not among the candidates, pass padded=True to the rule."
         * (low == -1 and labels.ndim == 1),
     )
@@ -102,7 +103,9 @@ def without_nan(target: Tensor) -> Tensor:
 def refuse_nan_targets(target: Tensor) -> None:
     """No NaN among regression targets."""
     if not all_finite(target):
-        remedy = "Drop those rows; for gaps or holes, pass ignore_nan=True to the rule or metric."
+        remedy = (
+            "Drop those samples; for gaps or holes, pass ignore_nan=True to the rule or metric."
+        )
         refuse_rows(target.isnan(), "target is NaN", remedy)
 
 

@@ -91,7 +91,7 @@ def check_same_classes(output: Tensor, fitted: int) -> None:
     if class_count(output) != fitted:
         raise ValueError(
             f"The output has shape {tuple(output.shape)}, with {class_count(output)} on the class "
-            f"axis, but fit saw {fitted}. Use the same model (one row is shaped (1, K)), or fit "
+            f"axis, but fit saw {fitted}. Use the same model (one sample is shaped (1, K)), or fit "
             "again."
         )
 

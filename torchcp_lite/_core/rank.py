@@ -45,14 +45,14 @@ def level_in_words(alpha: float, delta: float | None) -> str:
 def rows_needed(
     alpha: float = 0.1, *, delta: float | None = None, tolerance: float | None = None
 ) -> int:
-    """How many calibration rows do I need?
+    """How many calibration samples do I need?
 
     Args:
-        alpha: The miscoverage rate.
-        delta: The chance, over the draw of the calibration rows, of falling short.
-        tolerance: Without it, the answer is the fewest rows for which
+        alpha: The miss rate.
+        delta: The chance, over the draw of the calibration samples, of falling short.
+        tolerance: Without it, the result is the fewest samples for which
             ``SplitConformal(score, alpha, delta=delta)`` has a finite threshold. With it, the
-            answer is enough rows for plain split conformal's coverage to lie within
+            result is enough samples for plain split conformal's coverage to lie within
             ``1 - alpha ± tolerance`` with probability ``1 - delta`` (0.9 if not given).
 
     With ``by_class`` or ``groups``, each class or group needs that many.
@@ -80,7 +80,7 @@ def rows_needed(
         most *= 2
     if most > _MOST_ROWS:
         raise ValueError(
-            f"alpha={alpha} and tolerance={margin} need about {_MOST_ROWS:,} rows or more, which "
-            "is the limit. Use a larger tolerance or alpha; 0.01 is a usual tolerance."
+            f"alpha={alpha} and tolerance={margin} need about {_MOST_ROWS:,} samples or more, "
+            "which is the limit. Use a larger tolerance or alpha; 0.01 is a usual tolerance."
         )
     return least + bisect.bisect_left(range(least, most), True, key=enough)

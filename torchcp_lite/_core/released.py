@@ -86,7 +86,7 @@ def upgraded_attributes(old: dict[str, Any]) -> dict[str, Any]:
     if mark and mark[0] == old["revision"]:
         state["fitted_for"] = {"model": {"weights": mark[1]}}
     if old.get("_revisions") not in (None, [getattr(p, "revision", None) for p in parts.values()]):
-        metadata["stale"] = "A part was fitted again elsewhere"
+        metadata["stale"] = "A calibrator, head or rule was fitted again elsewhere"
     if "_watch" in old:
         metadata = {"weights": None} if old["_watch"] is None else old["_watch"].identity
         if old["_bound_revision"] not in (None, parts["pipeline"].revision):

@@ -58,7 +58,7 @@ class RowTable(ABC):
                 raise ValueError(
                     f"The batches do not agree: one gave {first._outline()} and another "
                     f"{part._outline()}. Every batch must hold the same things, in the same "
-                    "shapes beyond the row axis."
+                    "shapes beyond the sample axis."
                 )
         tensors = [part._tensors() for part in parts]
         joined = first._with_tensors(
@@ -233,7 +233,7 @@ def learning_rows(total: int, share: float) -> int:
     """How many of ``total`` rows learn, leaving one at least on each side."""
     if total < 2:
         raise ValueError(
-            f"Got {total} row; expected at least 2, since what learns and the threshold need "
-            "rows of their own. Give more calibration rows."
+            f"Got {total} sample; expected at least 2, since what learns and the threshold need "
+            "samples of their own. Give more calibration samples."
         )
     return min(total - 1, max(1, int(total * share)))

@@ -55,7 +55,7 @@ class Snapshot:
                 return f"A tensor of {type(part).__name__} was changed after the fit"
         for module, table, before in self._children:
             if list(table.values()) != before:
-                return f"A part of {type(module).__name__} was replaced after the fit"
+                return f"A component of {type(module).__name__} was replaced after the fit"
         return None
 
 

@@ -93,7 +93,7 @@ class FittedModule(Configured, nn.Module):
         """Refuse use before ``fit``, and after a change to the parts within."""
         if not self.fitted:
             raise NotFittedError(
-                f"This {type(self).__name__} is not fitted. Call fit on held-out rows first, or "
+                f"This {type(self).__name__} is not fitted. Call fit on held-out samples first, or "
                 "load a fitted state with load_state_dict."
             )
         if (change := self._changed_part()) is not None:
@@ -112,7 +112,11 @@ class FittedModule(Configured, nn.Module):
         return stale or (None if self._snapshot is None else self._snapshot.change())
 
     def store(self, **tensors: Tensor) -> None:
-        """Keep copies of ``tensors`` as buffers that autograd can use, even in inference mode."""
+        """Keep copies of ``tensors`` as buffers that autograd can use, even in inference mode.
+
+        Args:
+            tensors: What the fit consists of. Each becomes a saved attribute of its name.
+        """
         with torch.inference_mode(False):
             for name, tensor in tensors.items():
                 buffers(self)[name] = tensor.detach().clone(memory_format=torch.contiguous_format)
@@ -239,7 +243,7 @@ class FittedModule(Configured, nn.Module):
             self._check_loaded(header.get("shapes", {}), state, prefix)
             self._derive()
         except (AttributeError, IndexError, KeyError, TypeError) as error:
-            raise damaged(f"{prefix}{HEADER} lacks part of its fit ({error})") from error
+            raise damaged(f"{prefix}{HEADER} lacks some of its fit ({error})") from error
 
     def _current_metadata(self, header: dict[str, Any]) -> dict[str, Any]:
         """The ``fit_metadata`` in a header of any format version."""

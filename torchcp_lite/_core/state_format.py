@@ -1,4 +1,14 @@
-"""The header that each fitted module saves beside its tensors."""
+"""The header that each fitted module saves beside its tensors.
+
+It is UTF-8 JSON in a ``uint8`` tensor, so that formats which hold only tensors can carry it:
+
+- ``format``: the version. Version 1 has no checksum; such a fit keeps its stored settings, leaves
+  zeros as they are, and draws from the global generator, until it is fitted again.
+- ``part``: the class name and constructor arguments; under ``automatic``, those left at None.
+- ``facts``: plain fitted values, such as the number of classes; for a wrapper, the model's digests.
+- ``tensors`` and ``shapes``: the name, dtype and shape of each buffer.
+- ``checksum``: a CRC-32 of the other keys' JSON, and then of each buffer's bytes.
+"""
 
 import json
 import zlib

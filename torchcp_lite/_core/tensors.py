@@ -19,7 +19,7 @@ def as_tensor(value: ArrayLike, name: str) -> Tensor:
         if value.is_complex():
             raise TypeError(
                 f"{name} holds complex numbers; expected real ones. Pass its absolute value, or "
-                "torch.view_as_real of it for the two parts as two targets."
+                "torch.view_as_real of it to get two real targets."
             )
         if type(value) is not Tensor and not is_tracing() and is_plain_subclass(value):
             # MONAI's, say, keeps metadata for each sample, which no later step keeps in order.
@@ -58,7 +58,7 @@ def refuse_masked(value: ArrayLike, name: str) -> None:
         masked = isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value)
     if masked:
         raise ValueError(
-            f"{name} has masked entries; expected plain values. Drop those rows, or for targets "
+            f"{name} has masked entries; expected plain values. Drop those samples, or for targets "
             "fill them with a value that you pass as ignore_index, where that is an option."
         )
 
@@ -68,7 +68,7 @@ def _numeric_array(value: ArrayLike, name: str) -> np.ndarray[Any, Any]:
         array = np.asarray(value)
     except ValueError as error:
         raise ValueError(
-            f"{name} has rows of different lengths; expected a rectangular array of numbers."
+            f"{name} has samples of different lengths; expected a rectangular array of numbers."
         ) from error
     if array.dtype.kind in "biuf":
         return array

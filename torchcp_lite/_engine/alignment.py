@@ -1,4 +1,10 @@
-"""Which label each token's logits are for, as the model's own loss shows it."""
+"""Which label each token's logits are for, as the model's own loss shows it.
+
+On the first batch the model runs once more with ``labels=``, and its loss is compared with our log
+loss, against the labels as they are and shifted by one. The nearer wins, so label smoothing and
+class weights do no harm. Without a loss, labels that equal the input are shifted if the model is
+clearly better at the next token, and stay if it copies its input; else that is an error.
+"""
 
 import functools
 import math

@@ -219,7 +219,9 @@ class Calibration:
             difference = difference or pipeline.other_names(first["metadata"])
             if difference or any((mark or {}).get("fit") != first["fit"] for mark in marks):
                 cause = difference or "one was fitted again"
-                pipeline.fit_metadata = {"stale": f"The rule was fitted with other parts ({cause})"}
+                pipeline.fit_metadata = {
+                    "stale": f"The rule was fitted with other components ({cause})"
+                }
             else:
                 pipeline.fit_metadata = dict(first["metadata"])
         self.bind_saved(first["model"])
@@ -227,7 +229,7 @@ class Calibration:
     def changed_parts(self) -> str | None:
         """Say why the parts are no longer those of the fit, if they are not."""
         if self.pipeline.fit_id != self._fit_id:
-            return "The parts were fitted again elsewhere"
+            return "The rule or the calibrator was fitted again elsewhere"
         return self.pipeline._changed_part()
 
     def problem(self, model: nn.Module, *, thorough: bool) -> Exception | None:

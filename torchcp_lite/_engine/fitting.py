@@ -76,7 +76,7 @@ class _Fit:
     def run(self, head_source: Source | None) -> None:
         pipeline, gather = self.pipeline, self.gather
         if head_source is not None:
-            head_data = self._reservoir(head_source, "Reading the head's rows")
+            head_data = self._reservoir(head_source, "Reading the head's samples")
             gather(lambda: fit_head(pipeline, head_data.up_to()))
         if not pipeline.needs_unseen_rows:  # a calibrator alone learns from all the samples
             reservoir = self._reservoir(self.source)
@@ -106,6 +106,7 @@ class _Fit:
                     part.to(device)
             scores = with_one_wait(partial(calibration_scores, self.pipeline, rows), device)
             append_chunk(chunks, scores)
+            del rows  # it may be a view of a whole batch
         on_cpu = all(column.is_cpu for chunk in chunks for column in chunk.columns.values())
         return chunks if on_cpu else [RowStatistics.join(chunks).to("cpu")]
 
@@ -194,7 +195,7 @@ def _marks(rows: Rows) -> Tensor:
 def _report_no_replay(reservoir: Reservoir) -> None:
     problem = (
         f"The outputs exceed max_values={reservoir.max_values:,}, and the loader did not give the "
-        "same rows in the same order a second time"
+        "same samples in the same order a second time"
     )
     remedy = (
         "Use a loader that repeats itself (no own shuffling or augmentation), or raise max_values."
@@ -202,7 +203,7 @@ def _report_no_replay(reservoir: Reservoir) -> None:
     if reservoir.thinned:
         raise ValueError(f"{problem}, which large dense outputs need. {remedy}")
     warn(
-        f"{problem}. A uniform sample of {len(reservoir):,} of its {reservoir.seen:,} rows was "
+        f"{problem}. A random subset of {len(reservoir):,} of its {reservoir.seen:,} samples was "
         f"split between learning and the threshold instead; the guarantee holds. {remedy}"
     )
 

@@ -204,7 +204,7 @@ class Features:
             raise ValueError(
                 f"Found no features: {'an nn.Linear' if layer is None else repr(layer)} {found}, "
                 f"and the output is {outline(output)}. Pass layer= with the name of a submodule "
-                "whose input has one row for each row of the output."
+                "whose input has one entry for each sample."
             )
         # A linear layer's input may have the shape of a feature map by chance.
         return ModelOutput(output, per_row(features) if of_linear else features, name)

@@ -1,4 +1,20 @@
-"""A calibration as it is stored in a checkpoint or a file: tensors and plain values."""
+"""A calibration as it is stored in a checkpoint or a file: tensors and plain values.
+
+A checkpoint has it under ``checkpoint["callbacks"]["torchcp_lite/<name>"]``, with these keys:
+
+- ``format`` and ``state``: the version, and the state dict without the network.
+- ``weights``: a SHA-256 of the network's named parameters and buffers, as float32. Beside it are
+  ``other_state``, ``adapters`` and ``unwatched``, for a model that has those.
+- ``contents`` and ``activations``: digests of all that in its order and without names, and of the
+  activations' types. A record without them is checked by name.
+- ``depth``: how many modules lie around all the weights, where those may not be taken away.
+- ``inner``: where one submodule predicts, its ``name`` and digests.
+- ``run``: the Trainer's ``precision`` and ``fast_dev_run``, which entries of a batch were the
+  ``inputs``, whether ``input_hooks`` changed them, and ``load_hook`` if the fit came after
+  ``on_load_checkpoint``. A calibration file has no ``run``.
+
+For weights that could not be calibrated it has ``format``, ``part`` and the ``failure``.
+"""
 
 import os
 import re
@@ -109,7 +125,7 @@ def pick_record(checkpoint: Mapping[str, Any], name: str | None, conformal: bool
     if not records:
         raise ValueError(
             "This checkpoint holds no calibration: it was written without the callback, or by a "
-            "fit that did not finish. Load its weights, and fit a wrapper on held-out rows."
+            "fit that did not finish. Load its weights, and fit a wrapper on held-out samples."
         )
     fitting = [
         key
@@ -141,7 +157,7 @@ def rebuild_parts(record: Record, **given: Any) -> dict[str, Any]:
             parts[name] = rebuild(saved.get(name)) if part is None else part
         except LookupError as unknown:
             raise ValueError(
-                f"The saved {name} uses {unknown}, which is not part of torchcp_lite and is never "
+                f"The saved {name} uses {unknown}, which is not in torchcp_lite and is never "
                 f"imported from a file. Build it as it was, and pass it as {name}=."
             ) from None
     transform = parts.get("inverse_transform")

@@ -143,9 +143,9 @@ class Runtime:
     def _has_own_data(self, loader: Loader) -> bool:
         if is_stream(loader) and self.sharded is None:
             raise ValueError(
-                "With several processes and an iterable data set, only you know which rows each "
+                "With several processes and an iterable data set, only you know which samples each "
                 "rank gets. Pass sharded=True if each yields its own share, or sharded=False if "
-                "each yields all the rows."
+                "each yields all the samples."
             )
         if is_stream(loader) or not self.sharded:
             return bool(self.sharded)

@@ -125,7 +125,7 @@ def readings(
         raise UnreadableError(f"{source} neither (inputs, target) nor a mapping")
     everything = [batch for group in groups for batch in group]
     if labelled and everything and all(batch.target is None for batch in everything):
-        raise NoTargetError("it has no target, and calibration needs labelled rows")
+        raise NoTargetError("it has no target, and calibration needs labelled samples")
     fitting = [[b for b in group if inputs.accept(b.args, b.kwargs)] for group in groups]
     named = isinstance(given, Mapping) and "labels" in given and not from_batch_fn
     if named or (from_batch_fn and not any(fitting)):
@@ -144,9 +144,9 @@ def _refuse_required_labels(inputs: Inputs) -> None:
     if "labels" in inputs.required:
         names = ", ".join(name for name in inputs.required if name != "labels")
         raise ValueError(
-            f"The model's {inputs.signature} requires labels, which new rows will not have. Give "
-            "that argument the default None, or pass an output_fn that gets the logits without "
-            f"them, as output_fn(model, {names})."
+            f"The model's {inputs.signature} requires labels, which new samples will not have. "
+            "Give that argument the default None, or pass an output_fn that gets the logits "
+            f"without them, as output_fn(model, {names})."
         )
 
 
@@ -162,7 +162,7 @@ def _refuse_row_numbers(batch: Batch) -> None:
         is_numeric(v) and not counts_rows(v) for v in batch.unused_fields.values()
     ):
         raise UnreadableError(
-            f"{batch.target_name} counts up, as row numbers do and targets do not"
+            f"{batch.target_name} counts up, as sample numbers do and targets do not"
         )
 
 

@@ -76,5 +76,5 @@ class ValidationTally:
                 evaluation = Evaluation(trial.pipeline, _OF_REGIONS)
                 return evaluation.values(evaluation.over(source))
         except ValueError as error:
-            warn(f"The validation rows give no size of regions, so it is logged as NaN: {error}")
+            warn(f"The validation samples give no size of regions, so it is logged as NaN: {error}")
             return {}

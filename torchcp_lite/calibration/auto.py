@@ -48,7 +48,7 @@ class AutoCalibration(Calibrator):
 
     Args:
         candidates: Calibrators of your own choice, which get the outputs as they are.
-        folds: For the cross-validation. Folds hold whole rows (images).
+        folds: For the cross-validation. Folds hold whole samples (images).
         seed: For the folds.
         multilabel: Each logit is a label of its own.
         ignore_index: A target value to leave out of the fit.

@@ -45,8 +45,11 @@ class Calibrator(FittedModule, ABC):
     """Maps logits to logits of the same shape, whose probabilities are closer to the truth.
 
     To write your own, define :meth:`learn` and :meth:`transform`, and keep the fit with ``store``.
-    Where that leaves a probability of exactly 0, all are raised to a small learnt floor, so
-    the log loss is always finite.
+
+    Where a calibrator would leave a probability of exactly 0, all are raised to a small learnt
+    floor, so that the log loss is finite. Zeros that never came true in the fit are taken for
+    masks, and stay out of a wrapper's sets. If all samples are of one class, or a confident model
+    is right on all of them, the built-in calibrators leave the model unchanged.
 
     Args:
         multilabel: Each logit is a label of its own, under a sigmoid.
@@ -73,11 +76,20 @@ class Calibrator(FittedModule, ABC):
 
     @abstractmethod
     def learn(self, data: Labelled) -> None:
-        """Fit to checked data."""
+        """Fit to checked data.
+
+        Args:
+            data: The calibration set. Its ``flat()`` gives ``(M, K)`` logits, their labels and any
+                weights.
+        """
 
     @abstractmethod
     def transform(self, logits: Tensor) -> Tensor:
-        """Calibrate ``(M, K)`` logits; K is 1 for a single logit."""
+        """Calibrate ``(M, K)`` logits; K is 1 for a single logit.
+
+        Args:
+            logits: The logits to calibrate.
+        """
 
     @property
     def task(self) -> Classes:
@@ -145,7 +157,14 @@ class Calibrator(FittedModule, ABC):
     def fit(
         self: _Self, logits: ArrayLike, target: ArrayLike, *, weights: ArrayLike | None = None
     ) -> _Self:
-        """Learn from held-out ``logits`` and their labels. A weight of 2 counts a row twice."""
+        """Learn from held-out ``logits`` and their labels. A weight of 2 counts a sample twice.
+
+        Args:
+            logits: The model's logits on the calibration set: ``(N, K, ...)``, or ``(N,)`` for one
+                logit.
+            target: The class of each sample or pixel; for multi-label, a 0 or 1 for each logit.
+            weights: How many times each sample counts.
+        """
         values = as_tensor(logits, "logits")
         data = self.task.read(values, target, weights)
         check_not_empty(len(data))
@@ -157,7 +176,7 @@ class Calibrator(FittedModule, ABC):
             data = replace(data, weights=data.weights / mean.clamp(max=1))
         if not data.has_positions():
             raise NoRowsError(
-                "Got no rows to learn from: every target is ignore_index or has a weight of 0."
+                "Got no samples to learn from: every target is ignore_index or has a weight of 0."
             )
         with self._transaction():
             self._fit_checked(zeros.with_masks_as_zeros(data))
@@ -165,9 +184,9 @@ class Calibrator(FittedModule, ABC):
             self.fit_metadata["suspect_share"] = suspect_share(suspects)
             if self.learns and (label := self._only_label(data)) is not None:
                 warn(
-                    f"Every calibration row has the label {label}, so {type(self).__name__} has "
-                    "nothing to learn from. Use rows of every class; shuffle data that is sorted "
-                    "by class."
+                    f"Every calibration sample has the label {label}, so {type(self).__name__} has "
+                    "nothing to learn from. Use samples of every class; shuffle data that is "
+                    "sorted by class."
                 )
         return self
 
@@ -257,7 +276,11 @@ class Calibrator(FittedModule, ABC):
         return logits.where(zeros.is_zero(logits, is_sigmoid(logits, self.multilabel)), calibrated)
 
     def forward(self, logits: ArrayLike) -> Tensor:
-        """Calibrated logits in the shape of ``logits``, in float32 or float64."""
+        """Calibrated logits in the shape of ``logits``, in float32 or float64.
+
+        Args:
+            logits: Logits of shape ``(N, K)``, or ``(N,)`` for one logit.
+        """
         values = self._read(logits)
         if values is logits and values.ndim == 2 and is_readable(values) and len(values) == 1:
             return self._calibrated(values)  # a server's usual call

@@ -12,6 +12,11 @@ from .base import Calibrator
 class Chain(Calibrator):
     """Calibrators in order, each fitted on what those before it give.
 
+    Args:
+        calibrators: The calibrators, from first to last.
+        multilabel: Each value is a label of its own, under a sigmoid.
+        ignore_index: A target value that marks what to leave out.
+
     Example:
         >>> from torchcp_lite import PlattScaling, UndersamplingCorrection
         >>> chain = Chain([UndersamplingCorrection(0.1), PlattScaling()])

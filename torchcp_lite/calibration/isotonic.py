@@ -15,18 +15,18 @@ _OUTER_SLOPE = 0.05  # keeps the ranking beyond the fitted range
 
 
 class IsotonicCalibration(StepFit):
-    """Isotonic regression: the non-decreasing map that fits best, by pool-adjacent-violators.
+    """Isotonic regression: the rising map from logit to probability that fits best.
 
-    Zadrozny and Elkan (2002). It mends any shape of miscalibration, given a thousand rows or
+    Zadrozny and Elkan (2002). It mends any shape of miscalibration, given a thousand samples or
     more. With more than two classes, each is fitted against the rest; those with under 150
     positives share one map (under 50 without ``strict``), unless they are clearly biased.
 
     Args:
         strict: Join the centres of the fitted steps by straight lines in log-odds, and add half a
-            row of doubt to a step at 0 or 1. The map then rises strictly, so a binary model keeps
-            its ranking, and never reaches 0 or 1. ``False`` gives the plain steps, as
-            scikit-learn's ``IsotonicRegression(out_of_bounds="clip")`` does on the log-odds,
-            but for a probability of 1e-15 in place of 0.
+            sample of doubt to a step at 0 or 1. The map then rises strictly, so a binary model
+            keeps its ranking, and never reaches 0 or 1. ``False`` gives the plain steps, as
+            scikit-learn's ``IsotonicRegression(out_of_bounds="clip")`` does on the log-odds, but
+            for a probability of 1e-15 in place of 0.
         multilabel: Each logit is a label of its own.
         ignore_index: A target value to leave out of the fit.
     """

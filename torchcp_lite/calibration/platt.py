@@ -15,11 +15,16 @@ _WARM_UP_ROWS = 20_000
 
 
 class PlattScaling(OneAgainstRest):
-    """Platt scaling: σ(slope · z + intercept), fitted to (N₊ + 1) / (N₊ + 2) and 1 / (N₋ + 2).
+    """Platt scaling: a logistic regression on the logit, sigmoid(slope · logit + intercept).
 
-    Platt (1999), solved by Newton steps with a line search. With more than two classes, each is
-    fitted against the rest and the results are renormalised; multi-label outputs get a pair each.
-    Classes or labels with under 50 positives share one pair, unless they are clearly biased.
+    Platt (1999). The labels are smoothed as if each class had one more sample of either kind. With
+    more than two classes, each is fitted against the rest and the results are renormalised;
+    multi-label outputs each get their own. Classes or labels with under 50 positives share one
+    slope and intercept, unless they are clearly biased.
+
+    Args:
+        multilabel: Each value is a label of its own, under a sigmoid.
+        ignore_index: A target value that marks what to leave out.
 
     Example:
         >>> fitted = PlattScaling().fit([-4.0] * 6 + [4.0] * 6, [0] * 5 + [1] * 6 + [0])

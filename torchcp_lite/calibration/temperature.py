@@ -20,7 +20,7 @@ _FLATTEST, _SHARPEST = 1e-4, 1e9  # bounds on (typical gap between logits) / T
 
 
 class TemperatureScaling(Calibrator):
-    """Temperature scaling: z / T, with the T of least log loss. Classes keep their order.
+    """Temperature scaling: divides the logits by the number T that gives the least log loss.
 
     Guo, Pleiss, Sun and Weinberger (2017). Log loss is convex in 1 / T, and Newton steps inside a
     bracket reach its minimum at any scale of logits. Multi-label outputs share one T.
@@ -32,9 +32,9 @@ class TemperatureScaling(Calibrator):
     Args:
         multilabel: Each logit is a label of its own, under a sigmoid.
         ignore_index: A target value that marks positions to leave out of the fit.
-        padded: Each sample has its own candidates, as for ``SplitConformal``, whose setting it
-            takes on in a wrapper or callback. The probabilities are those given that the truth is a
-            candidate, so samples with a target of -1 are left out of the fit.
+        padded: Each sample has its own candidates, as for ``SplitConformal``. In a wrapper or
+            callback, it is enough to pass this to the rule. The probabilities are those given that
+            the truth is a candidate, so samples with a target of -1 are left out of the fit.
 
     Example:
         >>> fitted = TemperatureScaling().fit([[8.0, 0.0]] * 100, [0] * 80 + [1] * 20)
@@ -162,7 +162,7 @@ def fit_inverse_temperature(data: Labelled) -> float:
         return max(inverse, 1.0)
     if inverse * gap < 2 * _FLATTEST:
         warn(
-            "The model is no better or worse than chance on these rows, so the temperature is "
+            "The model is no better or worse than chance on these samples, so the temperature is "
             "very large. Check that the labels match the order of the output's columns."
         )
     return inverse

@@ -12,7 +12,9 @@ from .base import Calibrator
 
 
 class UndersamplingCorrection(Calibrator):
-    """Undo undersampling: p ↦ βp / (βp − p + 1), which adds log β to the log-odds.
+    """Correct the probabilities of a model that was trained on undersampled classes.
+
+    The formula is p ↦ βp / (βp − p + 1), which adds log β to the log-odds.
 
     Dal Pozzolo, Caelen, Johnson and Bontempi (2015). It needs no ``fit``.
 

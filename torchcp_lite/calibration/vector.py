@@ -19,11 +19,17 @@ _MIXING_VARIANCE = 0.5  # of all its entries together, as in structured matrix s
 
 
 class VectorScaling(Calibrator):
-    """Vector scaling: slope_k · log softmax(z / T)_k + intercept_k, shrunk toward temperature.
+    """Vector scaling: a temperature, and then a slope and an intercept for each class.
+
+    The formula is slope_k · log softmax(z / T)_k + intercept_k, shrunk toward temperature.
 
     Guo, Pleiss, Sun and Weinberger (2017), with a Gaussian prior around slope 1 and intercept 0.
     The prior's width is estimated from how much more the classes differ than chance explains, so
-    with few rows of each class the result is close to :class:`TemperatureScaling`.
+    with few samples of each class the result is close to :class:`TemperatureScaling`.
+
+    Args:
+        multilabel: Each value is a label of its own, under a sigmoid.
+        ignore_index: A target value that marks what to leave out.
     """
 
     inverse: Tensor

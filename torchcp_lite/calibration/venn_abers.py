@@ -17,12 +17,18 @@ _Point = tuple[float, float]
 
 
 class VennAbers(StepFit):
-    """Venn-Abers predictor for a binary model: p = p₁ / (1 − p₀ + p₁), from :meth:`bounds`.
+    """Venn-Abers predictor: a lower and an upper probability for a binary model.
 
-    Vovk, Petej and Fedorova (2015). p₀ and p₁ are the isotonic fits at the new row when it is
-    added with label 0 and with label 1. On exchangeable, unweighted rows the one for the true
+    The formula is p = p₁ / (1 − p₀ + p₁), from :meth:`bounds`.
+
+    Vovk, Petej and Fedorova (2015). p₀ and p₁ are the isotonic fits at the new sample when it is
+    added with label 0 and with label 1. On exchangeable, unweighted samples the one for the true
     label is perfectly calibrated, and their gap shows how little data there is nearby. Both are
     tabulated at ``fit``, so a prediction is a binary search.
+
+    Args:
+        multilabel: Each value is a label of its own, under a sigmoid.
+        ignore_index: A target value that marks what to leave out.
 
     Example:
         >>> VennAbers().fit([-2.0, -1.0, 1.0, 2.0], [0, 0, 1, 1]).bounds([3.0]).round(decimals=2)
@@ -72,7 +78,11 @@ class VennAbers(StepFit):
         return upper.log() - (-lower).log1p()
 
     def bounds(self, logits: ArrayLike) -> Tensor:
-        """``(N, ..., 2)``: p₀ and p₁ for the positive class, from the model's own logits."""
+        """``(N, ..., 2)``: p₀ and p₁ for the positive class, from the model's own logits.
+
+        Args:
+            logits: Logits of shape ``(N, K)``, or ``(N,)`` for one logit.
+        """
         values = widen(self._read(logits))
         odds = self._odds(classes_last(values[:, None] if values.ndim == 1 else values))
         bounds = torch.cat(self._bounds(odds), dim=1).masked_fill(odds.isnan(), math.nan)

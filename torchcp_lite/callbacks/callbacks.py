@@ -17,7 +17,7 @@ from .measuring import MeasuringCallback
 
 
 class CalibrationCallback(MeasuringCallback):
-    """Calibrated probabilities for a LightningModule that knows nothing of it.
+    """Calibrated probabilities for any LightningModule.
 
     It calibrates when ``fit`` ends, and stores that in every checkpoint of the run. ``test`` logs
     accuracy, ECE before and after, Brier score and log loss; ``predict`` gives calibrated logits.
@@ -26,20 +26,20 @@ class CalibrationCallback(MeasuringCallback):
     Args:
         calibrator: Such as ``TemperatureScaling()``.
         name: The prefix of its metrics, and its key in checkpoints.
-        dataloader: The calibration rows. By default ``calibration_dataloader()`` of the datamodule
-            or the module, or else the validation loader.
+        dataloader: The calibration samples. By default ``calibration_dataloader()`` of the
+            datamodule or the module, or else the validation loader.
         batch_fn: Unpacks a batch that cannot be read without help.
         output_fn: ``output_fn(module, *inputs, **kwargs)``, if ``module(...)`` is not the logits.
         from_logits: False for a module that gives probabilities.
-        max_values: The most logits held for the calibrator; past it, a uniform sample of rows.
+        max_values: The most logits held for the calibrator; past it, those of a random subset.
         sharded: With several processes, whether an iterable data set yields only its rank's own
-            rows. It must be given for those, and does not concern other loaders.
+            samples. It must be given for those, and does not concern other loaders.
         recalibrate: Calibrate at every ``test`` and ``predict``, even with a stored calibration.
         figures: Hand figures to the logger after ``test``.
         check_weights: For the wrappers that ``predict`` uses and ``wrap`` gives.
         check_data: False skips the checks that the calibration samples are held out from
             training, come once each, and are not augmented at random.
-        log_validation: Log metrics of each validation epoch's rows, for monitors to watch.
+        log_validation: Log metrics of each validation epoch's samples, for monitors to watch.
         class_names: In the order of the output's columns. Targets may then be these names.
         class_axis: -1 for the ``(N, L, K)`` logits of tokens, with labels of -100 for padding.
         drift: A ``DriftMonitor()``, to be fitted with the rest.
@@ -84,12 +84,16 @@ class CalibrationCallback(MeasuringCallback):
         self.log_validation = bool(log_validation)
 
     def wrap(self, model: nn.Module) -> CalibratedModel:
-        """The fitted wrapper around ``model``, whose weights must be the calibrated ones."""
+        """The fitted wrapper around ``model``, whose weights must be the calibrated ones.
+
+        Args:
+            model: The module, with the weights that were calibrated.
+        """
         return cast("CalibratedModel", self._wrap(model))
 
 
 class ConformalCallback(MeasuringCallback):
-    """Prediction sets or intervals for a LightningModule that knows nothing of it.
+    """Prediction sets or intervals for any LightningModule.
 
     It calibrates when ``fit`` ends, and stores that in every checkpoint of the run. ``test`` logs
     coverage, size and the calibration metrics; ``predict`` gives what :class:`ConformalModel`
@@ -97,26 +101,27 @@ class ConformalCallback(MeasuringCallback):
 
     Args:
         rule: Such as ``SplitConformal(APS(), alpha=0.1)``.
-        calibrator: Applied to the logits first, and fitted on rows apart from the threshold's.
-        head: A ``QuantileHead()``, which gives a point regressor the quantiles that CQR needs.
-        head_loader: Rows for the head to learn from, or ``"train"`` for the training loader.
+        calibrator: Applied to the logits first, and fitted on samples apart from the threshold's.
+        head: A ``QuantileHead()``, which learns a low and a high quantile for the ``CQR`` score.
+        head_loader: Samples for the head to learn from, or ``"train"`` for the training loader.
         name: The prefix of its metrics, and its key in checkpoints.
-        dataloader: The calibration rows. By default ``calibration_dataloader()`` of the datamodule
-            or the module, or else the validation loader.
+        dataloader: The calibration samples. By default ``calibration_dataloader()`` of the
+            datamodule or the module, or else the validation loader.
         batch_fn: Unpacks a batch that cannot be read without help; it can also give
             ``groups`` and ``weights``.
         output_fn: ``output_fn(module, *inputs, **kwargs)``, if ``module(...)`` is not the output.
         from_logits: False for a classifier that gives probabilities.
-        learn_share: The share of rows for whatever learns, as in ``ConformalModel.fit``.
-        max_values: The most logits or features held for whatever learns.
+        learn_share: The share of samples that a calibrator, head or score learns from, as in
+            ``ConformalModel.fit``.
+        max_values: The most logits or features that are held to learn from.
         sharded: With several processes, whether an iterable data set yields only its rank's own
-            rows. It must be given for those, and does not concern other loaders.
+            samples. It must be given for those, and does not concern other loaders.
         recalibrate: Calibrate at every ``test`` and ``predict``, even with a stored calibration.
         figures: Hand figures to the logger after ``test``.
         check_weights: For the wrappers that ``predict`` uses and ``wrap`` gives.
         check_data: False skips the checks that the calibration samples are held out from
             training, come once each, and are not augmented at random.
-        log_validation: Log metrics of each validation epoch's rows, for monitors to watch.
+        log_validation: Log metrics of each validation epoch's samples, for monitors to watch.
         class_names: In the order of the output's columns. Targets may then be these names.
         class_axis: -1 for the ``(N, L, K)`` logits of tokens, with labels of -100 for padding.
         drift: A ``DriftMonitor()``, to be fitted with the rest.
@@ -187,5 +192,9 @@ class ConformalCallback(MeasuringCallback):
         return self._calibration.pipeline.head
 
     def wrap(self, model: nn.Module) -> ConformalModel:
-        """The fitted wrapper around ``model``, whose weights must be the calibrated ones."""
+        """The fitted wrapper around ``model``, whose weights must be the calibrated ones.
+
+        Args:
+            model: The module, with the weights that were calibrated.
+        """
         return cast("ConformalModel", self._wrap(model))

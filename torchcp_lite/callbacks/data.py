@@ -17,7 +17,7 @@ from .lightning_private import training_source, validation_source
 
 NO_DATA = (
     "Pass dataloader= to the callback, or define calibration_dataloader() on the datamodule or "
-    "the module, with labelled rows that the model was not trained on."
+    "the module, with labelled samples that the model was not trained on."
 )
 #: The datamodules whose ``setup("fit")`` was called for the calibration set alone, by ``id``.
 SET_UP_HERE: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()

@@ -1,4 +1,9 @@
-"""Calibrating the trained weights and each kept checkpoint, where no failure may stop ``fit``."""
+"""Calibrating the trained weights and each kept checkpoint, where no failure may stop ``fit``.
+
+Each file is loaded through the module's ``on_load_checkpoint``. One that holds only the trainable
+weights is calibrated with the frozen ones, and with the BatchNorm statistics from before training.
+Under DDP, rank 0 reads each file and broadcasts it tensor by tensor.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -62,7 +67,7 @@ class FitEnd:
             self._name_the_rest()
 
     def _restore(self, swap: WeightSwap) -> None:
-        with self._collecting_errors("the module, which may now hold part of a checkpoint's state"):
+        with self._collecting_errors("the module, which may now hold some of a checkpoint's state"):
             swap.restore()
 
     def _failed(self, name: str, error: Exception) -> Record:

@@ -1,4 +1,10 @@
-"""The part of a callback that finds its calibration set, and keeps that apart from training."""
+"""The part of a callback that finds its calibration set, and keeps that apart from training.
+
+To tell a split that was drawn anew, ``setup`` runs on a deep copy of the datamodule with another
+seed. A set that matches the fingerprint in ``checkpoint["torchcp_lite/samples"]`` needs no such
+trial. Without one, these are missed: a ``setup`` that splits only at its first call, the module's
+own ``setup``, and a datamodule that holds over 1 GB of arrays or cannot be copied.
+"""
 
 import copy
 from contextlib import suppress
@@ -86,8 +92,8 @@ class DataCallback(Callback):
         found = found or (self._rows if remembered else None)
         if found is not None and found.is_validation and trainer.is_global_zero and not quiet:
             warn(
-                f"{type(self).__name__} is calibrating on the validation loader. Rows that chose "
-                f"the checkpoint or the settings make the guarantee approximate. {NO_DATA}"
+                f"{type(self).__name__} is calibrating on the validation loader. Samples that "
+                f"chose the checkpoint or the settings make the guarantee approximate. {NO_DATA}"
             )
         return found
 
@@ -117,16 +123,16 @@ class DataCallback(Callback):
             now = check_calibration_set(runtime, rows.loader)
         training = [] if fitting else _training_loaders(getattr(trainer, "datamodule", None))
         if any(runtime.all_gather(lambda: any(share_indices(rows.loader, t) for t in training))):
-            raise overlap_error("Some of the calibration rows are also training rows")
+            raise overlap_error("Some of the calibration samples are also training samples")
         trained = first and (trainer.global_step > 0 or not fitting) and self.dataloader is None
         if trained and was_drawn_anew(runtime, rows, now, self._held_out_fingerprint):
             raise RedrawnError(
                 "The split is drawn at random, and this call has drawn it anew since the model was "
-                "trained. So calibration rows may well have been training rows, and the guarantee "
-                "would not hold. Seed the split within setup as it was in training, as "
+                "trained. So calibration samples may well have been training samples, and the "
+                "guarantee would not hold. Seed the split within setup as it was in training, as "
                 "random_split(..., generator=torch.Generator().manual_seed(0)) does, or pass new "
-                "rows as dataloader=. If it is the same split, as a global seed may make it, pass "
-                "check_data=False."
+                "samples as dataloader=. If it is the same split, as a global seed may make it, "
+                "pass check_data=False."
             )
         self._checked = rows
         if fitting:
@@ -159,7 +165,9 @@ class DataCallback(Callback):
                 self._refusal = f"The calibration loader could not be reloaded ({error!r})"
             training = loaders_in(trainer.train_dataloader) if self.check_data else []
             if self._rows and any(share_indices(self._rows.loader, other) for other in training):
-                self._refusal = f"Reloaded calibration rows are also training rows. {OPT_OUT_HINT}"
+                self._refusal = (
+                    f"Reloaded calibration samples are also training samples. {OPT_OUT_HINT}"
+                )
 
 
 def _training_loaders(datamodule: Any) -> list[Loader]:

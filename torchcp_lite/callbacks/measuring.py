@@ -210,7 +210,9 @@ class MeasuringCallback(PipelineCallback):
         tested = loaders_in(trainer.test_dataloaders)
         held_out = self._rows.loader if self._rows and self.check_data else ()
         if any(loader is held_out or share_indices(held_out, loader) for loader in tested):
-            warn("The test rows are also calibration rows, so the test metrics are optimistic.")
+            warn(
+                "The test samples are also calibration samples, so the test metrics are optimistic."
+            )
         evaluation = Evaluation(self._calibration.pipeline)
         summaries = [run.tallies.get(i, Summary()) for i in range(len(running_loaders(trainer)))]
         if recalibrated or not run.collecting:
@@ -218,7 +220,9 @@ class MeasuringCallback(PipelineCallback):
                 summaries = [evaluation.over(source) for source in sources]
         for index, summary in enumerate(summaries):
             if not summary.sums:
-                warn(f"Test loader {index} gave no labelled rows, so {self.name!r} logs nothing.")
+                warn(
+                    f"Test loader {index} gave no labelled samples, so {self.name!r} logs nothing."
+                )
                 continue
             log_values(pl_module, self.name, evaluation.values(summary), suffix(trainer, index))
             if self.figures:

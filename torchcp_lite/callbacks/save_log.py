@@ -1,4 +1,8 @@
-"""Knowing which checkpoints belong to a run, also across a resume."""
+"""Knowing which checkpoints belong to a run, also across a resume.
+
+Each checkpoint lists the files that its run had written, under ``"torchcp_lite/saved"``. A resumed
+run calibrates those too if they lie in its ``ModelCheckpoint``'s folder, and touches no others.
+"""
 
 import os
 import weakref

@@ -17,14 +17,16 @@ from .stream import StreamRule
 
 
 class AdaptiveConformal(StreamRule):
-    """Adaptive conformal inference (ACI): α_t ← α_t + step · (α − miss_t).
+    """Adaptive conformal inference (ACI): a miss rate that is adjusted as labels arrive.
+
+    The update is α_t ← α_t + step · (α − miss_t).
 
     Its long-run miss rate is α on any sequence.
     Gibbs and Candès (2021). The threshold is the conformal quantile of the latest ``window``
     scores at the running level α_t. That level is never clipped: below 0 it gives the full region
     and above 1 an empty one (a point, for intervals). After T updates the miss rate is within
     (1 + B · step) / (T · step) of α, where B is the most labels that were ever awaited at once.
-    It promises nothing about any one row.
+    It promises nothing about any one sample.
 
     Some truths are in even the smallest region, such as a prediction that is exact. While they
     make a miss rate of α unreachable, the level waits where it would otherwise climb, so the rate
@@ -36,11 +38,11 @@ class AdaptiveConformal(StreamRule):
 
     Args:
         score: Any score.
-        alpha: The long-run share of rows that may be missed.
+        alpha: The long-run share of samples that may be missed.
         step: How fast the level reacts. Keep step × (labels awaited) well below 1.
         window: How many recent scores are kept.
-        seed: For any split of the calibration rows.
-        ignore_nan: Each regression target learns from the rows where it is not NaN.
+        seed: For any split of the calibration samples.
+        ignore_nan: Each regression target learns from the samples where it is not NaN.
 
     Example:
         >>> from torchcp_lite import Residual

@@ -41,10 +41,15 @@ IMPOSSIBLE = 1e8
 
 
 class Rule(FittedModule, ABC):
-    """Turns held-out rows into a threshold for ``score``.
+    """Turns held-out samples into a threshold for ``score``.
 
-    A new rule defines ``_summarise``, ``_calibrate`` and ``forward``. One that answers something
+    A new rule defines ``_summarise``, ``_calibrate`` and ``forward``. One that gives something
     other than a region also sets ``answer_key`` and defines :meth:`measures`.
+
+    Args:
+        score: Says how badly a label fits an output.
+        alpha: The miss rate.
+        seed: For the random choices, so that they repeat.
     """
 
     ignore_index: int | None = None
@@ -104,7 +109,7 @@ class Rule(FittedModule, ABC):
         if ignore_nan and not self.task.regression:
             raise ValueError(
                 f"ignore_nan=True is for regression, but got {type(self.score).__name__}. Drop "
-                "unlabelled rows, or mark pixels and tokens with RiskControl's ignore_index."
+                "unlabelled samples, or mark pixels and tokens with RiskControl's ignore_index."
             )
 
     def _with_padding(self, mark: int) -> "Rule":
@@ -116,8 +121,8 @@ class Rule(FittedModule, ABC):
         self._set_ignore_nan(ignore_nan)
         if ignore_nan and self.task.whole_rows:
             raise ValueError(
-                "joint=True covers all of a row's targets at once, which rows with gaps cannot "
-                "calibrate. Leave it or ignore_nan out."
+                "joint=True covers all of a sample's targets at once, which samples with gaps "
+                "cannot calibrate. Leave it or ignore_nan out."
             )
 
     @property
@@ -161,7 +166,16 @@ class Rule(FittedModule, ABC):
         alpha: float | None = None,
         u: ArrayLike | None = None,
     ) -> Tensor:
-        """The region of each row."""
+        """The region of each sample.
+
+        Args:
+            output: The model's outputs, in the form that ``fit`` took.
+            groups: Each sample's group, if ``fit`` had groups.
+            weights: Each sample's weight, if ``fit`` had weights.
+            alpha: Another miss rate than the fitted one. It needs no new fit.
+            u: For a randomised score, your own uniform draw for each sample. By default the draw
+                follows from the output, so that the same input gets the same set.
+        """
 
     def _in_layout(self, output: Tensor, **options: Any) -> Tensor:
         """Give its answer for an output in the engine's layout; for most rules, that of a call."""
@@ -176,13 +190,13 @@ class Rule(FittedModule, ABC):
         groups: ArrayLike | None = None,
         weights: ArrayLike | None = None,
     ) -> _Self:
-        """Calibrate on the outputs of rows that the model has never learnt from.
+        """Calibrate on the outputs of samples that the model has never learnt from.
 
         Args:
             output: The model's outputs: logits, predictions or quantiles, as the score expects.
-            target: The truth for each row.
-            groups: An integer or a name for each row, for a guarantee within each group.
-            weights: For covariate shift, each row's density under the new data over that under
+            target: The truth for each sample.
+            groups: An integer or a name for each sample, for a guarantee within each group.
+            weights: For covariate shift, each sample's density under the new data over that under
                 the calibration data, up to a constant.
         """
         rows = Rows.read(output, target, groups, weights)
@@ -328,7 +342,7 @@ class Rule(FittedModule, ABC):
             raise ValueError(
                 f"{type(self).__name__} got a dense output of shape {tuple(output.shape)}; "
                 "expected (N, K). The positions of one image or sequence are not exchangeable, so "
-                "use RiskControl, whose unit is the whole row."
+                "use RiskControl, whose unit is the whole sample."
             )
 
     def _refuse_options(self, **options: object) -> None:

@@ -12,8 +12,8 @@ def loss_budget(n: int, least_loss: float, alpha: float, delta: float | None) ->
     needed = fewest_rows(alpha, delta)
     if n < needed:
         raise ValueError(
-            f"A risk of alpha={alpha} cannot be reached with {n} rows: {needed} rows are needed. "
-            "Give more calibration rows, or raise alpha."
+            f"A risk of alpha={alpha} cannot be reached with {n} samples: {needed} samples are "
+            "needed. Give more calibration samples, or raise alpha."
         )
     budget = (
         float(exact(alpha) * (n + 1) - 1) if delta is None else _bounded_budget(n, alpha, delta)
@@ -22,7 +22,7 @@ def loss_budget(n: int, least_loss: float, alpha: float, delta: float | None) ->
     if least_loss > budget:
         raise ValueError(
             f"A risk of alpha={alpha} cannot be reached: even the full region has a mean loss of "
-            f"{least_loss / n:.4g}, and {n} rows allow {budget / n:.4g}. Raise alpha, or use a "
+            f"{least_loss / n:.4g}, and {n} samples allow {budget / n:.4g}. Raise alpha, or use a "
             "loss that is 0 for the full region."
         )
     return budget

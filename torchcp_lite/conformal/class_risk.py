@@ -103,11 +103,11 @@ def warn_of_rare_classes(
     if rare := [label for label, count in enumerate(rows) if count < needed]:
         named = [f"class {label} is in {rows[label]}" for label in rare[:MOST_NAMED]]
         level = level_in_words(alpha, delta)
-        split = f" Another {learnt_from:,} rows went to the calibrator or score." * bool(
+        split = f" Another {learnt_from:,} samples went to the calibrator or score." * bool(
             learnt_from
         )
         warn(
-            f"At {level}, a class must be in {needed} calibration rows for a finite threshold, but "
-            f"{name_some(named, len(rare))}. Such a class is in every set.{split}"
+            f"At {level}, a class must be in {needed} calibration samples for a finite threshold, "
+            f"but {name_some(named, len(rare))}. Such a class is in every set.{split}"
         )
     return bool(rare)

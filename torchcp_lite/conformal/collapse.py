@@ -40,7 +40,7 @@ def warn_if_collapsing(alpha: float, least: float) -> None:
     if alpha >= least and not is_tracing():
         warn(
             f"At alpha={alpha} the model's quantiles are so much too wide that CQR shrinks the "
-            f"narrowest bands to a point, in {_SHARE:.0%} of the rows or more. Coverage holds on "
-            "average, but is nil there. Use ConformalDistribution(CQR()), or the quantiles "
+            f"narrowest bands to a point, in {_SHARE:.0%} of the samples or more. Coverage holds "
+            "on average, but is nil there. Use ConformalDistribution(CQR()), or the quantiles "
             f"{alpha / 2:g} and {1 - alpha / 2:g}."
         )

@@ -117,18 +117,18 @@ class DetectionControl(Rule):
     (see ``RiskControl``) with the image as the unit, since the objects of one image err together.
     It assumes that the detector can reach the target when all its detections are kept.
 
-    With ``box_alpha``, each kept box also gets an outer box, wider on every side by one multiple
-    of its own width or height. Both statements then hold, each on average over its own images:
+    With ``box_alpha``, each kept box also gets an outer box. Each side moves outwards by the box's
+    width or height times a learnt factor, the ``margin``. Two guarantees then hold:
 
-    1. At most a share ``alpha`` of an image's objects is missed.
-    2. At most a share ``box_alpha`` of an image's found objects sticks out of the outer box of
-       the detection that found it, over images with a found object.
+    - Recall: on average, at most a share ``alpha`` of an image's objects is missed.
+    - Containment: on average over images with a found object, at most a share ``box_alpha`` of the
+      found objects sticks out of its outer box.
 
-    So on average at most ``alpha + box_alpha`` of an image's objects is missed or sticks out, since
-    the found ones are no more than all. The threshold is the same as without
-    ``box_alpha``. Which objects count as found depends on it, and so on the calibration images; but
-    exchanging one image moves the total of missed shares by at most 1. The margin allows for the
-    worst of all the thresholds within that reach, which is why 2 holds on the same images.
+    So on average at most ``alpha + box_alpha`` of an image's objects is missed or sticks out.
+
+    Both are fitted on the same images, which needs care, since the threshold decides which objects
+    are found. But replacing one calibration image can move the threshold only within a small range.
+    The margin is made large enough for every threshold in that range, so containment still holds.
 
     Args:
         alpha: The most that the expected missed share may be.
@@ -136,8 +136,8 @@ class DetectionControl(Rule):
         box_alpha: Add ``"outer_boxes"``, which fail to contain at most this share.
         by_class: A threshold for each class, which bounds its missed share over the images that
             contain it. A class in too few images keeps all its detections.
-        delta: Hold statement 1 with probability 1 − δ over the calibration images; with
-            ``by_class``, for each class separately. Statement 2 stays one about the average.
+        delta: Guarantee the recall with probability 1 − δ over the calibration images; with
+            ``by_class``, for each class separately. Containment is guaranteed only on average.
 
     Example:
         >>> truth = [{"boxes": [[0, 0, 9, 9]], "labels": [1]}] * 99
@@ -293,11 +293,12 @@ class DetectionControl(Rule):
         unreached = failed & ((budgets >= 0) & (clearly | (rows * alpha >= _FEWEST_MISSES)))
         if classes := (unreached if self.by_class else failed).nonzero()[:, 0].tolist():
             reach = [
-                f"{1 - least[k] / rows[k]:.3f}{f' for class {k}' * self.by_class} (its {rows[k]} "
-                f"images would have to show {1 - budgets[k].clamp(min=0) / rows[k]:.3f})"
+                f"{1 - least[k] / rows[k]:.3f}{f' for class {k}' * self.by_class} (the {rows[k]} "
+                "images that set the threshold must reach "
+                f"{1 - budgets[k].clamp(min=0) / rows[k]:.3f})"
                 for k in classes[:MOST_NAMED]
             ]
-            nothing = float(least.sum()) > 0.95 * int(rows.sum())
+            nothing = float(least.sum()) > 0.6 * int(rows.sum())
             units = " Check too that boxes and labels are in the targets' units and numbering."
             raise ValueError(
                 f"A recall of {1 - alpha:g} cannot be reached: with all its detections kept, the "
@@ -389,6 +390,10 @@ class DetectionControl(Rule):
         """Give the detections that are kept, in the form in which they came.
 
         Another ``alpha`` needs no new fit, unless there is a ``box_alpha``.
+
+        Args:
+            detections: A dict for each image, as in ``fit``.
+            alpha: Another miss rate than the fitted one. It needs no new fit.
         """
         table = self._in_layout(boxes.detection_table(detections), alpha=alpha)
         return self._result(table, detections, calibrated=False)

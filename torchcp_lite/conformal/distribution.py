@@ -24,9 +24,14 @@ class ConformalDistribution(Rule):
     """Split conformal predictive distribution: P(y ≤ t), any quantile and any level from one fit.
 
     Vovk, Shen, Manokhin and Xie, in the split form of Vovk, Petej, Nouretdinov, Manokhin and
-    Gammerman (2019). The held-out residuals (y − location) / scale give each new row a
-    distribution, whose CDF at the truth is uniform if rows are exchangeable. Calling the rule gives
-    the central interval, with at most α / 2 in each tail.
+    Gammerman (2019). The held-out residuals (y − location) / scale give each new sample a
+    distribution, whose CDF at the truth is uniform if samples are exchangeable. Calling the rule
+    gives the central interval, with at most α / 2 in each tail.
+
+    The CDF is uniform to within 1 / (n + 1), and exactly so with draws ``u``. ``icdf`` errs
+    outwards, and is infinite within 1 / (n + 1) of 0 and 1. There is no ``log_prob``, and exports
+    hold only the intervals. With ``CQR``, the scale has a floor that comes from the calibration
+    set's own outputs, so the guarantee is exact only as far as no single sample changes it.
 
     References:
         Computationally efficient versions of conformal predictive distributions
@@ -35,9 +40,9 @@ class ConformalDistribution(Rule):
     Args:
         score: ``Residual()`` for a point, ``ScaledResidual()`` for a mean and a spread, or
             ``CQR()`` for two quantiles or a head, whose half width is then the scale.
-        alpha: The share of rows that the central interval may miss.
-        seed: For any split of the calibration rows.
-        ignore_nan: Calibrate each target on the rows where it is not NaN.
+        alpha: The share of samples that the central interval may miss.
+        seed: For any split of the calibration samples.
+        ignore_nan: Calibrate each target on the samples where it is not NaN.
 
     Example:
         >>> from torchcp_lite import Residual
@@ -124,7 +129,15 @@ class ConformalDistribution(Rule):
         alpha: float | None = None,
         u: ArrayLike | None = None,
     ) -> Tensor:
-        """The central intervals. ``groups`` and ``weights`` are needed if ``fit`` had them."""
+        """The central intervals. ``groups`` and ``weights`` are needed if ``fit`` had them.
+
+        Args:
+            output: The model's outputs, in the form that ``fit`` took.
+            groups: Each sample's group, if ``fit`` had groups.
+            weights: Each sample's weight, if ``fit`` had weights.
+            alpha: Another miss rate than the fitted one. It needs no new fit.
+            u: It has no effect on intervals.
+        """
         pairs = self._location_and_scale(self._read(output))
         return on_device_of(output, self.split(pairs, groups=groups, weights=weights, alpha=alpha))
 
@@ -138,7 +151,13 @@ class ConformalDistribution(Rule):
     ) -> PredictiveDistribution:
         """With ``cdf``, ``icdf`` and ``sample``, and a batch shape of ``(N,)`` or ``(N, D)``.
 
-        ``u`` is a uniform draw for each row, with which ``cdf`` breaks ties.
+        ``u`` is a uniform draw for each sample, with which ``cdf`` breaks ties.
+
+        Args:
+            output: The model's outputs, in the form that ``fit`` took.
+            groups: Each sample's group, if ``fit`` had groups.
+            weights: Each sample's weight, if ``fit`` had weights.
+            u: A uniform draw for each sample, with which ``cdf`` breaks ties.
         """
         pairs = self._location_and_scale(self._read(output))
         cell, own_weights = self.split._cells_of_rows(pairs, groups, weights)

@@ -33,14 +33,14 @@ _STREAMS = ("unlabelled", "labelled")
 class DriftMonitor(FittedModule):
     """A drift detector for a model's outputs, by conformal test martingales.
 
-    While the calibration rows and the new ones are exchangeable, the chance that it ever raises an
-    alarm is at most ``false_alarm_rate``, however long it runs and however often it is read. Of a
-    classifier it watches the confidence, the size of the logits and the predicted class, of a
+    While the calibration samples and the new ones are exchangeable, the chance that it ever raises
+    an alarm is at most ``false_alarm_rate``, however long it runs and however often it is read. Of
+    a classifier it watches the confidence, the size of the logits and the predicted class, of a
     regressor the outputs, and with labels also how the truth stands to them. Its memory is fixed.
 
     Args:
         false_alarm_rate: The chance of any alarm without a change.
-        seed: For breaking ties, and for choosing the rows (a fifth, up to 1,000) that set its
+        seed: For breaking ties, and for choosing the samples (a fifth, up to 1,000) that set its
             resolution.
 
     Example:
@@ -85,7 +85,7 @@ class DriftMonitor(FittedModule):
 
     @property
     def history(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """By statistic, up to 256 counts of rows, and the most evidence since the count before."""
+        """For each statistic, the evidence at up to 256 points of the stream."""
         self._require_fit()
         now = self._shallow_copy()
         fit, peaks = now.fit_metadata, now.peaks.cpu()
@@ -94,7 +94,7 @@ class DriftMonitor(FittedModule):
             rows = torch.arange(0, seen, step := martingale.stretch(seen)).add(step).clamp(max=seen)
             for place, name in enumerate(fit["names"][stream]):
                 evidence = peaks[stream, place, : len(rows)].clamp(max=_MOST_LOG).exp()
-                found[f"{name}, {_STREAMS[stream]} rows"] = rows, evidence
+                found[f"{name}, {_STREAMS[stream]} samples"] = rows, evidence
         return found
 
     def extra_repr(self) -> str:
@@ -102,7 +102,13 @@ class DriftMonitor(FittedModule):
         return super().extra_repr() + state
 
     def fit(self, output: ArrayLike, target: ArrayLike | None = None) -> "DriftMonitor":
-        """Learn what is usual, from the outputs of rows that the model has never learnt from."""
+        """Learn what is usual, from the outputs of samples that the model has never learnt from.
+
+        Args:
+            output: Logits or a regressor's predictions, on the calibration set.
+            target: Their truths. They are needed unless the outputs are a classifier's logits or
+                single numbers.
+        """
         values, truth = _read(output, target)
         spec = OutputSpec.guess(values, truth)
         return self._fit_statistics(spec, statistics_of(spec, values, truth), truth is not None)
@@ -115,7 +121,8 @@ class DriftMonitor(FittedModule):
         check_not_empty(rows := len(columns[0]))
         if rows < _FEW_ROWS:
             warn(
-                f"DriftMonitor got {rows} rows, and will miss most changes. Give it a few hundred."
+                f"DriftMonitor got {rows} samples, and will miss most changes. Give it a few "
+                "hundred."
             )
         order = row_uniforms(self.seed, "drift", torch.arange(rows)).argsort().numpy()
         pilot, rest = np.split(order, [min(max(1, int(_PILOT_SHARE * rows)), _MOST_PILOT_ROWS)])
@@ -134,7 +141,7 @@ class DriftMonitor(FittedModule):
         return self._change_at_once(start)
 
     def reset(self) -> "DriftMonitor":
-        """Forget the alarm and the rows since ``fit``. A new run may raise a false one again."""
+        """Forget the alarm and the samples since ``fit``. A new run may raise a false one again."""
         self._require_fit()
         return self._change_at_once(DriftMonitor._start_run)
 
@@ -154,10 +161,14 @@ class DriftMonitor(FittedModule):
         }
 
     def update(self, output: ArrayLike, target: ArrayLike | None = None) -> "DriftMonitor":
-        """Watch more rows, in the order in which they came. ``output`` may be a wrapper's answer.
+        """Watch more samples, in the order in which they came.
 
-        Rows with and without labels are two streams, so a row can be given when it is predicted and
-        again when its label comes. Within a stream, give each row once.
+        Samples with and without labels are two streams, so a sample can be given when it is
+        predicted and again when its label comes. Within a stream, give each sample once.
+
+        Args:
+            output: New outputs, or a wrapper's result for them.
+            target: Their truths, if they are known.
         """
         self._require_fit()
         spec, names = (
@@ -182,8 +193,8 @@ class DriftMonitor(FittedModule):
         shape = OutputSpec.of(output, bool(spec.regression), False, None).shape
         if (shape or [1]) != (spec.shape or [1]):
             raise ValueError(
-                f"The output has shape {tuple(output.shape)}, but fit saw rows of shape "
-                f"{tuple(spec.shape)}. One row is shaped (1, K); else fit again."
+                f"The output has shape {tuple(output.shape)}, but fit saw samples of shape "
+                f"{tuple(spec.shape)}. One sample is shaped (1, K); else fit again."
             )
         if target is not None and self.fit_metadata["guessed_without_labels"]:
             if output.shape[1:].numel() > 1 and OutputSpec.guess(output, target)[:2] != (
@@ -240,7 +251,7 @@ class DriftMonitor(FittedModule):
                 if name == "the predicted class"
                 else f"is {change} than before"
             )
-            fit["reason"] = f"After {seen + row + 1:,} {_STREAMS[stream]} rows, {name} {how}."
+            fit["reason"] = f"After {seen + row + 1:,} {_STREAMS[stream]} samples, {name} {how}."
         fit["seen"] = [count + rows * (place == stream) for place, count in enumerate(fit["seen"])]
         fit["names"] = [list(columns) if s == stream else n for s, n in enumerate(fit["names"])]
         self._keep(counts=counts, capital=capital, peaks=peaks)

@@ -64,5 +64,6 @@ def _warn_unseen(unseen: list[Any]) -> None:
     if unseen:
         warn(
             f"These groups were not seen in calibration: {name_some([repr(g) for g in unseen])}. "
-            "Their rows get the full set or an infinite interval; fit again with rows of them."
+            "Their samples get the full set or an infinite interval; fit again with samples of "
+            "them."
         )

@@ -1,5 +1,9 @@
 """Learn then Test: thresholds on a score whose rate of errors is certified by binomial tests.
 
+Thresholds are tested in a fixed order, from the strictest on. For error and precision, a tenth of
+the samples lays them out, and testing starts at four places with δ / 4 each; a test that passes
+hands its share on. Recall and the false-positive rate are monotone, so one sequence has all of δ.
+
 References:
     Learn then Test: Calibrating Predictive Algorithms to Achieve Risk Control
     https://arxiv.org/abs/2110.01052
@@ -77,12 +81,14 @@ def certify_selection(
 
 def _advice(errors: Array, counts: Array, alpha: float, fewest: int) -> str:
     if counts[-1] < 1.25 * fewest:
-        return f"Give more calibration rows: about {fewest} of them must pass without an error"
+        return f"Give more calibration samples: about {fewest} of them must pass without an error"
     best = int(np.argmin(np.where(counts > 0, errors / counts.clip(min=1), 1)))
     seen = f"At best, {errors[best]} of the {counts[best]} highest scores were errors"
     if errors[best] < alpha * counts[best]:
-        return f"{seen}, too near the limit to be sure. Give more calibration rows, or ask for less"
-    return f"{seen}, so more rows are unlikely to help. Ask for less, or improve the model"
+        return (
+            f"{seen}, too near the limit to be sure. Give more calibration samples, or ask for less"
+        )
+    return f"{seen}, so more samples are unlikely to help. Ask for less, or improve the model"
 
 
 def certify_tail(scores: Array, alpha: float, delta: float) -> Certificate:
@@ -99,5 +105,5 @@ def certify_tail(scores: Array, alpha: float, delta: float) -> Certificate:
     if last >= 0:
         return Certificate(float(ordered[last]))
     return Certificate(
-        None, f"That takes {fewest_rows(alpha, delta)} such rows, and there are {rows}"
+        None, f"That takes {fewest_rows(alpha, delta)} such samples, and there are {rows}"
     )

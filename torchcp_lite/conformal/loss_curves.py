@@ -148,7 +148,7 @@ def _checked_loss(loss: Loss, region: Tensor, target: Tensor) -> Tensor:
     if values.shape != region.shape[:1]:
         raise ValueError(
             f"The loss gave shape {tuple(values.shape)}; expected ({len(region)},), one value for "
-            "each row. Reduce over every axis but the first."
+            "each sample. Reduce over every axis but the first."
         )
     refuse_rows(
         ~((values >= -_ROUNDING) & (values <= 1 + _ROUNDING)),

@@ -17,7 +17,12 @@ def _share_missed(covered: Tensor, counted: Tensor) -> Tensor:
 def false_negative_rate(
     region: ArrayLike, target: ArrayLike, ignore_index: int | None = None
 ) -> Tensor:
-    """The share of a row's true labels or mask pixels that its region lacks; 0 if it has none.
+    """The share of a sample's true labels or mask pixels that its region lacks; 0 if it has none.
+
+    Args:
+        region: Bool sets or masks.
+        target: A 0 or 1 for each of their entries.
+        ignore_index: A target value that marks what to leave out.
 
     Example:
         >>> false_negative_rate([[True, False, True]], [[1, 1, 0]]).tolist()
@@ -34,7 +39,13 @@ def miscoverage_rate(
     *,
     ignore_nan: bool = False,
 ) -> Tensor:
-    """The share of a row's pixels, tokens or targets whose truth is outside the region.
+    """The share of a sample's pixels, tokens or targets whose truth is outside the region.
+
+    Args:
+        region: The prediction sets or intervals.
+        target: The truth for each sample.
+        ignore_index: A target value that marks what to leave out.
+        ignore_nan: Leave out the targets that are NaN.
 
     Example:
         >>> miscoverage_rate([[True, False], [True, False]], [0, 1]).tolist()

@@ -30,12 +30,11 @@ class LabelLogits(MultiLabel):
     def _inspect(self, output: Tensor, target: Tensor) -> None:
         if output.ndim == 2 and output.shape[1] > 1 and target.numel() == len(output):
             raise ValueError(
-                f"OperatingPoint got {output.shape[1]} logits and one label in a row; expected "
-                "one logit for each 0/1 target. For a softmax over two classes, pass "
-                "logits[:, 1] - logits[:, 0], or to a wrapper or callback:\n\n"
-                "    def output_fn(model, *inputs, **kwargs):\n"
-                "        logits = model(*inputs, **kwargs)\n"
-                "        return logits[:, 1] - logits[:, 0]"
+                f"OperatingPoint got {output.shape[1]} logits and one label for each sample; "
+                "expected one logit for each 0/1 target. For a softmax over two classes, pass "
+                "logits[:, 1] - logits[:, 0], or to a wrapper or callback:\n\n    def "
+                "output_fn(model, *inputs, **kwargs):\n        logits = model(*inputs, "
+                "**kwargs)\n        return logits[:, 1] - logits[:, 0]"
             )
         super()._inspect(output, target)
 
@@ -43,9 +42,9 @@ class LabelLogits(MultiLabel):
 class OperatingPoint(DecisionRule):
     """A threshold for a binary or multi-label model, with one guaranteed rate. Give one of three.
 
-    With probability 1 − δ over independent calibration rows, the rate holds on new rows. Each label
-    has a threshold of its own and an equal part of δ, so that it holds for all labels at once, and
-    for their pooled counts too.
+    With probability 1 − δ over independent calibration samples, the rate holds on new samples. Each
+    label has a threshold of its own and an equal share of δ, so that it holds for all labels at
+    once, and for their pooled counts too.
 
     References:
         Learn then Test: Calibrating Predictive Algorithms to Achieve Risk Control
@@ -55,8 +54,9 @@ class OperatingPoint(DecisionRule):
         precision: At least this share of what is flagged is positive; as much as can be is flagged.
         recall: At least this share of the positives is flagged; as little else as can be.
         false_positive_rate: At most this share of the negatives is flagged.
-        delta: The chance, over the draw of the calibration rows, that it does not hold.
-        seed: For ``precision``, the choice of the tenth of the rows that lays out the candidates.
+        delta: The chance, over the draw of the calibration samples, that it does not hold.
+        seed: For ``precision``, the choice of the tenth of the samples that lays out the
+            candidates.
 
     Example:
         >>> logits = torch.linspace(-9, 9, 2000)
@@ -129,7 +129,7 @@ class OperatingPoint(DecisionRule):
         )
         if found.threshold is None:
             kind = "positive" if self.recall else "negative"
-            return Certificate(None, f"Give more {kind} rows, or ask for less. {found.advice}")
+            return Certificate(None, f"Give more {kind} samples, or ask for less. {found.advice}")
         if found.threshold >= IMPOSSIBLE:
             wrong = (
                 "positives a probability of 0" if self.recall else "negatives a probability of 1"
@@ -142,7 +142,7 @@ class OperatingPoint(DecisionRule):
         which = f" for {len(failed)} of {labels} labels ({shown})" if labels > 1 else ""
         warn(
             f"No threshold could be certified for {self._goal}={getattr(self, self._goal):g} with "
-            f"delta={self.delta:g}{which}, so {'every' if self.recall else 'no'} row is flagged"
+            f"delta={self.delta:g}{which}, so {'every' if self.recall else 'no'} sample is flagged"
             + (f" for those. Label {failed[0]}: " if which else ". ")
             + f"{advice}."
         )
@@ -159,7 +159,15 @@ class OperatingPoint(DecisionRule):
         alpha: float | None = None,
         u: ArrayLike | None = None,
     ) -> Tensor:
-        """Bool, shaped as the logits. A NaN is flagged for ``recall``, and otherwise not."""
+        """Bool, shaped as the logits. A NaN is flagged for ``recall``, and otherwise not.
+
+        Args:
+            output: The model's outputs, in the form that ``fit`` took.
+            groups: Must be None; this rule gives no guarantee with it.
+            weights: Must be None; this rule gives no guarantee with it.
+            alpha: Must be None; this rule gives no guarantee with it.
+            u: It has no effect.
+        """
         values = self._read_new(output, groups=groups, weights=weights, alpha=alpha)
         scores, undefined = _finite(values), per_row(values).isnan()
         flagged = scores >= self.log_odds.to(values.device)

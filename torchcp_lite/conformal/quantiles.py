@@ -198,13 +198,13 @@ def _warn_scant(
     alpha: float, delta: float | None, tails: int, found: str, learnt_from: int = 0
 ) -> None:
     split = (
-        f" Another {learnt_from:,} rows went to the calibrator, head or score, and cannot set the "
-        "threshold; a smaller learn_share leaves it more."
+        f" Another {learnt_from:,} samples went to the calibrator, head or score, and cannot set "
+        "the threshold; a smaller learn_share leaves it more."
     )
     level = level_in_words(alpha, delta)
     warn(
-        f"At {level}, {_fewest(alpha, delta, tails)} rows are needed for a finite threshold, but "
-        f"{found}. There the threshold is infinite, and regions hold everything."
+        f"At {level}, {_fewest(alpha, delta, tails)} samples are needed for a finite threshold, "
+        f"but {found}. There the threshold is infinite, and regions hold everything."
         + (split if learnt_from else "")
     )
 

@@ -32,11 +32,11 @@ _MOST_EMPTY = 2 / 3  # past this, the other rows may lose three times as much as
 
 
 class RiskControl(Rule):
-    """Conformal risk control: the smallest regions whose expected loss on a row is at most α.
+    """Conformal risk control: the smallest regions whose expected loss on a sample is at most α.
 
     The threshold is the first with (Σ loss + 1) / (n + 1) ≤ α (Angelopoulos, Bates, Fisch, Lei
     and Schuster, 2024). With ``delta`` it is the first whose Hoeffding-Bentkus bound is at most α
-    (Bates, Angelopoulos, Lei, Malik and Jordan, 2021). Of each row only a staircase of up to 256
+    (Bates, Angelopoulos, Lei, Malik and Jordan, 2021). Of each sample only a staircase of up to 256
     steps is kept, which overstates the built-in losses by less than 1/256.
 
     References:
@@ -50,15 +50,15 @@ class RiskControl(Rule):
             region grows. Your own is called up to 257 times for each batch, with the targets as
             they came.
         alpha: The most that the expected loss may be.
-        delta: Hold the risk with probability 1 − δ over the calibration rows.
-        seed: For any split of the calibration rows, and for the threshold of calls with ``u``.
+        delta: Hold the risk with probability 1 − δ over the calibration samples.
+        seed: For the random choices of the fit, such as how it splits the calibration set.
         ignore_index: A target value to leave out. Your own loss is given it if it has an argument
             of that name, and must leave such targets out itself.
-        skip_empty: Average only over the rows that have a truth: a positive label, or a target
-            that is not ignored. With one label in a row, that bounds 1 − recall. It is the default
-            with the built-in losses, for which the other rows can never be missed.
+        skip_empty: Average only over the samples that have a truth: a positive label, or a target
+            that is not ignored. With one label for each sample, that bounds 1 − recall. It is the
+            default with the built-in losses, for which the other samples can never be missed.
         by_class: A threshold for each class or label, which bounds that class's missed share over
-            the rows that contain it. With ``delta``, that holds for each class separately.
+            the samples that contain it. With ``delta``, that holds for each class separately.
         ignore_nan: Leave out the regression targets that are NaN, as for ``ignore_index``.
         padded: Each sample has its own candidates, as for ``SplitConformal``. With ``MultiLabel``,
             a true label whose logit is -inf counts as missed.
@@ -117,7 +117,8 @@ class RiskControl(Rule):
         if skip_empty and not self._may_have_empty_rows:
             raise ValueError(
                 "skip_empty=True is for the MultiLabel score or for ignored targets, but here "
-                "every row has a truth. For padded tokens pass ignore_index=-100, or leave it out."
+                "every sample has a truth. For padded tokens pass ignore_index=-100, or leave it "
+                "out."
             )
         self.by_class = bool(by_class)
         if by_class:
@@ -143,7 +144,7 @@ class RiskControl(Rule):
             )
         if self.skip_empty:
             raise ValueError(
-                "by_class=True already averages only over the rows that contain a class. Leave "
+                "by_class=True already averages only over the samples that contain a class. Leave "
                 "skip_empty out."
             )
 
@@ -158,7 +159,7 @@ class RiskControl(Rule):
 
     @property
     def threshold(self) -> Tensor:
-        """For reading, in the score's published units: a number, or one for each class."""
+        """The learnt threshold: a number, or one for each class."""
         self._require_fit()
         return self.score.published(self.thresholds)
 
@@ -196,7 +197,7 @@ class RiskControl(Rule):
             if marked and not self.task.labelled(rows.target).all():
                 raise ValueError(
                     "joint=True cannot learn from targets with holes (ignore_index or NaN). Leave "
-                    "joint=True out, or drop those rows."
+                    "joint=True out, or drop those samples."
                 )
         elif self.ignore_index is not None:
             kept = rows.target.flatten() != self.ignore_index
@@ -323,18 +324,19 @@ class RiskControl(Rule):
             needed = fewest_rows(self.alpha, self.delta)
             if len(counted) < needed <= len(statistics):
                 raise NoRowsError(
-                    f"Only {len(counted)} of the {len(statistics)} calibration rows have a truth "
-                    f"(a positive label, or a target that is not ignored); {needed} are needed. "
-                    "Give more such rows, or pass skip_empty=False to average over all rows."
+                    f"Only {len(counted)} of the {len(statistics)} calibration samples have a "
+                    f"truth (a positive label, or a target that is not ignored); {needed} are "
+                    "needed. Give more such samples, or pass skip_empty=False to average over all "
+                    "samples."
                 )
             self.fit_metadata["rows"] = len(counted)
             return counted
         share = float((statistics["empty"] & (statistics["first_loss"] == 0)).double().mean())
         if self._automatic and share > _MOST_EMPTY:
             warn(
-                f"{share:.0%} of the calibration rows have no positive label, or only ignored "
+                f"{share:.0%} of the calibration samples have no positive label, or only ignored "
                 "targets, and your loss is 0 for them whatever the region. Pass skip_empty=True to "
-                "bound it over the other rows, or skip_empty=False if they are meant to count."
+                "bound it over the other samples, or skip_empty=False if they are meant to count."
             )
         return statistics
 
@@ -378,7 +380,16 @@ class RiskControl(Rule):
         alpha: float | None = None,
         u: ArrayLike | None = None,
     ) -> Tensor:
-        """The region of each row. Another ``alpha`` needs no new fit."""
+        """The region of each sample. Another ``alpha`` needs no new fit.
+
+        Args:
+            output: The model's outputs, in the form that ``fit`` took.
+            groups: Must be None; this rule gives no guarantee with it.
+            weights: Must be None; this rule gives no guarantee with it.
+            alpha: Another miss rate than the fitted one. It needs no new fit.
+            u: For a randomised score, your own uniform draw for each sample. By default the draw
+                follows from the output, so that the same input gets the same set.
+        """
         self._refuse_options(groups=groups, weights=weights)
         values = self._read(output)
         table = FOR_U if u is not None and "two_tables" in self.fit_metadata else ""

@@ -31,7 +31,7 @@ class DecisionRule(Rule):
 
     @property
     def threshold(self) -> Tensor:
-        """For reading, as a probability; infinite where nothing could be certified."""
+        """The learnt threshold, as a probability; infinite where nothing could be certified."""
         self._require_fit()
         return torch.where(self.log_odds == math.inf, self.log_odds, self.log_odds.sigmoid())
 
@@ -66,20 +66,21 @@ class DecisionRule(Rule):
 
 
 class SelectivePrediction(DecisionRule):
-    """Selective prediction (a reject option): accept a row only where the error is at most α.
+    """Selective prediction (a reject option): accept a sample only where the error is at most α.
 
-    With probability 1 − δ over independent calibration rows, the top class is wrong for at most a
-    share α of the new rows that are accepted. Rows are accepted by that class's probability. A
-    tenth of the calibration rows lays out the candidate thresholds, and the others test them.
+    With probability 1 − δ over independent calibration samples, the top class is wrong for at most
+    a share α of the new samples that are accepted. Samples are accepted by that class's
+    probability. A tenth of the calibration samples lays out the candidate thresholds, and the
+    others test them.
 
     References:
         Learn then Test: Calibrating Predictive Algorithms to Achieve Risk Control
         https://arxiv.org/abs/2110.01052
 
     Args:
-        alpha: The most that the error among accepted rows may be.
-        delta: The chance, over the draw of the calibration rows, that it is more.
-        seed: For the split of the calibration rows.
+        alpha: The most that the error among accepted samples may be.
+        delta: The chance, over the draw of the calibration samples, that it is more.
+        seed: For the split of the calibration samples.
         padded: Each sample has its own candidates, as for ``SplitConformal``. The top one is wrong
             where the target is -1, and a sample without candidates is never accepted.
 
@@ -132,7 +133,7 @@ class SelectivePrediction(DecisionRule):
         if found.threshold is None:
             warn(
                 f"No threshold could be certified for an error of at most {self.alpha:g} with "
-                f"delta={self.delta:g}, so no row is accepted. {found.advice}."
+                f"delta={self.delta:g}, so no sample is accepted. {found.advice}."
             )
         limit = math.inf if found.threshold is None else found.threshold
         self.store(log_odds=torch.tensor(limit, dtype=torch.float64).to(device))
@@ -149,7 +150,15 @@ class SelectivePrediction(DecisionRule):
         alpha: float | None = None,
         u: ArrayLike | None = None,
     ) -> Tensor:
-        """Bool ``(N,)``: whether to accept each row's top class. A NaN row is not accepted."""
+        """Bool ``(N,)``: whether to accept each sample's top class. A NaN sample is not accepted.
+
+        Args:
+            output: The model's outputs, in the form that ``fit`` took.
+            groups: Must be None; this rule gives no guarantee with it.
+            weights: Must be None; this rule gives no guarantee with it.
+            alpha: Must be None; this rule gives no guarantee with it.
+            u: It has no effect.
+        """
         values = self._read_new(output, groups=groups, weights=weights, alpha=alpha)
         least = self.log_odds.to(values.device).clamp(min=1 - MOST_LOG_ODDS)
         return on_device_of(output, self._confidence(values) >= least)

@@ -27,7 +27,7 @@ from ..scores.base import read_output
 
 
 class DensityRatio(FittedModule):
-    """Weights for covariate shift: the odds of a logistic regression of new rows against old.
+    """Weights for covariate shift: the odds of a logistic regression of new samples against old.
 
     Tibshirani, Barber, Candès and Ramdas (2019). The log of the ratio is taken to be linear in
     the features, so pass ones in which the shift is simple, such as a network's last layer.
@@ -56,7 +56,12 @@ class DensityRatio(FittedModule):
         self.penalty = check_positive(penalty, "penalty")
 
     def fit(self, calibration_features: ArrayLike, new_features: ArrayLike) -> "DensityRatio":
-        """Learn from ``(N, F)`` features of the calibration rows and of unlabelled new rows."""
+        """Learn from ``(N, F)`` features of the calibration samples and of unlabelled new samples.
+
+        Args:
+            calibration_features: ``(N, F)`` features of the calibration set, such as embeddings.
+            new_features: The same features of unlabelled new samples.
+        """
         from scipy.optimize import minimize
 
         old, new = (per_row(read_output(f)).double() for f in (calibration_features, new_features))
@@ -91,7 +96,11 @@ class DensityRatio(FittedModule):
         return {"centre": each, "coefficients": each, "intercept": ()}
 
     def forward(self, features: ArrayLike) -> Tensor:
-        """``(N,)`` weights, for the calibration rows at ``fit`` and for new rows at prediction."""
+        """Give a weight for each sample, to pass as ``weights`` to a rule's fit or call.
+
+        Args:
+            features: ``(N, F)`` features, as in ``fit``.
+        """
         self._require_fit()
         x = per_row(read_output(features)).double()
         _check_width(x, self.fit_metadata["features"])
@@ -102,8 +111,8 @@ class DensityRatio(FittedModule):
 def _check_width(features: Tensor, expected: int) -> None:
     if features.shape[1] != expected:
         raise ValueError(
-            f"Got {features.shape[1]} features in a row; expected {expected}, as the calibration "
-            "rows have. Compute both in the same way."
+            f"Got {features.shape[1]} features for each sample; expected {expected}, as the "
+            "calibration samples have. Compute both in the same way."
         )
 
 
@@ -111,8 +120,13 @@ def estimate_class_weights(logits: ArrayLike, target: ArrayLike, new_logits: Arr
     """``(K,)`` weights for label shift, from labelled logits and unlabelled new ones.
 
     Black-box shift estimation (Lipton, Wang and Smola, 2018): the non-negative weights under
-    which the labelled rows' mean prediction matches that of the new rows. Coverage with them is
-    **approximate**.
+    which the labelled samples' mean prediction matches that of the new samples. Coverage with them
+    is **approximate**.
+
+    Args:
+        logits: The model's logits on the calibration set.
+        target: Their labels.
+        new_logits: Its logits on unlabelled new samples.
     """
     from scipy.optimize import nnls
 
@@ -129,6 +143,6 @@ def estimate_class_weights(logits: ArrayLike, target: ArrayLike, new_logits: Arr
     members = one_hot(labels, probs.shape[1]).double()
     absent = (members.sum(dim=0) == 0).nonzero()[:, 0].tolist()
     if absent:
-        raise ValueError(f"Classes {absent} have no labelled row; expected some of every class.")
+        raise ValueError(f"Classes {absent} have no labelled sample; expected some of every class.")
     weights = nnls((probs.T @ members / len(probs)).numpy(), new_probs.mean(dim=0).numpy())[0]
     return on_device_of(logits, torch.from_numpy(weights))

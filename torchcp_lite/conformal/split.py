@@ -29,20 +29,20 @@ class SplitConformal(Rule):
     """Split conformal prediction: regions that hold the truth with probability at least 1 − α.
 
     The threshold is the ⌈(n + 1)(1 − α)⌉-th smallest of n held-out scores (Vovk, Gammerman and
-    Shafer, 2005). The probability is over calibration and new rows alike, which must be
-    exchangeable; with ``weights`` or ``class_weights``, exchangeable but for the stated shift.
-    With ``MultiLabel``, the guarantee is over the rows that have a true label.
+    Shafer, 2005). The probability is over calibration and new samples alike, which must be
+    exchangeable, apart from any shift that ``weights`` or ``class_weights`` describe.
+    With ``MultiLabel``, the guarantee is over the samples that have a true label.
 
     Args:
         score: Such as ``LAC()``, ``APS()``, ``Residual()`` or ``CQR()``.
-        alpha: The share of rows that may be missed: 0.1 for 90% coverage.
+        alpha: The share of samples that may be missed: 0.1 for 90% coverage.
         by_class: A threshold, and so a guarantee, for each class.
         allow_empty: If False, a set that would be empty gets the most probable class.
-        delta: Reach 1 − α with probability 1 − δ over the calibration rows, not only on average.
+        delta: Reach 1 − α with probability 1 − δ over the calibration samples, not only on average.
             With classes, groups or targets, that holds for each of them separately.
         class_weights: For label shift, each class's new frequency over its calibration frequency.
-        seed: For any split of the calibration rows, and for the threshold of calls with ``u``.
-        ignore_nan: Calibrate each regression target on the rows where it is not NaN.
+        seed: For the random choices of the fit, such as how it splits the calibration set.
+        ignore_nan: Calibrate each regression target on the samples where it is not NaN.
         padded: Each sample has its own candidates, as in multiple choice or reranking. A logit of
             -inf is no candidate, and widths may differ between batches. A target of -1 means that
             the truth is not among them, and counts as a miss.
@@ -93,7 +93,7 @@ class SplitConformal(Rule):
         if weighted and self.delta is not None:
             raise ValueError(
                 "delta does not combine with weights or class_weights: its bound holds for "
-                "exchangeable rows only. Leave one of them out."
+                "exchangeable samples only. Leave one of them out."
             )
 
     @property
@@ -107,9 +107,9 @@ class SplitConformal(Rule):
 
     @property
     def threshold(self) -> Tensor:
-        """For reading, in the score's published units: a number, or by group and class or target.
+        """The learnt threshold: one number, or one for each group, class or target.
 
-        After a fit with ``weights`` it is that of a new row of the mean calibration weight.
+        After a fit with ``weights`` it is that of a new sample of the mean calibration weight.
         """
         self._require_fit()
         table = self.thresholds[: self._places - 1].reshape(-1, *self.fit_metadata["shape"])
@@ -167,7 +167,7 @@ class SplitConformal(Rule):
             spread = None if spread is None else spread[known]
             if len(cells) == 0:
                 problem = "every one is NaN" if self.ignore_nan else "none has a label of 1"
-                raise NoRowsError(f"Got no rows with a target: {problem}.")
+                raise NoRowsError(f"Got no samples with a target: {problem}.")
             if self.task.multilabel:
                 self.fit_metadata["rows"] = len(cells)
         self.cells.fill(tables, cells, self._places * width, spread)
@@ -229,7 +229,7 @@ class SplitConformal(Rule):
         super()._check_loaded(shapes, state, prefix)
         cells = len(read_header(state, f"{prefix}cells.")["facts"]["counts"])
         if len(self.thresholds) * self.fit_metadata["width"] != cells:
-            raise damaged(f"{prefix}thresholds lacks the rows of some groups")
+            raise damaged(f"{prefix}thresholds lacks the samples of some groups")
 
     def _warn_if_scant(self, alpha: float, learnt_from: int = 0) -> bool:
         groups, width = self.group_index.fit_metadata.get("names", ()), self.fit_metadata["width"]
@@ -252,14 +252,14 @@ class SplitConformal(Rule):
         if weights is None:
             return None
         if not weights.any():
-            raise ValueError("Every calibration row has a weight of 0; expected some above 0.")
+            raise ValueError("Every calibration sample has a weight of 0; expected some above 0.")
         shares = weights / weights.sum()
         effective = float(1 / shares.square().sum())
         if effective < min(len(weights) / 2, max(50, 5 / self.alpha)):
             warn(
                 f"The weights leave an effective sample size of {effective:.1f} out of "
-                f"{len(weights)} rows, so regions will be erratic and often infinite. Collect "
-                "calibration rows closer to the new data."
+                f"{len(weights)} samples, so regions will be erratic and often infinite. Collect "
+                "calibration samples closer to the new data."
             )
         return weights
 
@@ -329,6 +329,14 @@ class SplitConformal(Rule):
         ``groups`` and ``weights`` are needed if ``fit`` had them. Another ``alpha`` needs no new
         fit. ``u`` is ``(N,)`` uniform draws of your own for a randomised score, in place of those
         that follow from the outputs.
+
+        Args:
+            output: The model's outputs, in the form that ``fit`` took.
+            groups: Each sample's group, if ``fit`` had groups.
+            weights: Each sample's weight, if ``fit`` had weights.
+            alpha: Another miss rate than the fitted one. It needs no new fit.
+            u: For a randomised score, your own uniform draw for each sample. By default the draw
+                follows from the output, so that the same input gets the same set.
         """
         plain = groups is None and weights is None and alpha is None and type(output) is Tensor
         if plain and is_readable(output) and (sets := self._plain_sets(output, u)) is not None:
@@ -392,6 +400,13 @@ class SplitConformal(Rule):
         """``(N, K)`` conformal p-values. The set at level α is the classes whose p exceeds α.
 
         They take no account of ``delta`` or ``allow_empty``.
+
+        Args:
+            output: The model's outputs, in the form that ``fit`` took.
+            u: For a randomised score, your own uniform draw for each sample. By default the draw
+                follows from the output, so that the same input gets the same set.
+            groups: Each sample's group, if ``fit`` had groups.
+            weights: Each sample's weight, if ``fit`` had weights.
         """
         if not isinstance(self.score, SetScore):
             raise TypeError(

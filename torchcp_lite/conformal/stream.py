@@ -51,7 +51,7 @@ class StreamRule(Rule):
 
     @property
     def threshold(self) -> Tensor:
-        """The current threshold, for reading, in the score's published units."""
+        """The current threshold."""
         self._require_fit()
         return self.score.published(self._in_force())
 
@@ -86,12 +86,13 @@ class StreamRule(Rule):
         self.store(recent=scores[-self.window :])
 
     def update(self: _Self, output: ArrayLike, target: ArrayLike, *, region: ArrayLike) -> _Self:
-        """Learn the truth about some rows, however late and however many at once.
+        """Learn the truth about some samples, however late and however many at once.
 
-        With ``ignore_nan``, a row may come once for each of its targets, with NaN for the others.
+        With ``ignore_nan``, a sample may come once for each of its targets, with NaN for the
+        others.
 
         Args:
-            output: The model's outputs for those rows.
+            output: The model's outputs for those samples.
             target: Their truths.
             region: The regions that were issued for them at the time.
         """
@@ -151,7 +152,16 @@ class StreamRule(Rule):
         alpha: float | None = None,
         u: ArrayLike | None = None,
     ) -> Tensor:
-        """The region of each row at the current threshold. Keep it, for :meth:`update`."""
+        """The region of each sample at the current threshold. Keep it, for :meth:`update`.
+
+        Args:
+            output: The model's outputs, in the form that ``fit`` took.
+            groups: Must be None; this rule gives no guarantee with it.
+            weights: Must be None; this rule gives no guarantee with it.
+            alpha: Must be None; this rule gives no guarantee with it.
+            u: For a randomised score, your own uniform draw for each sample. By default the draw
+                follows from the output, so that the same input gets the same set.
+        """
         self._refuse_options(groups=groups, weights=weights, alpha=alpha)
         values = self._read(output)
         self._refuse_dense(values)

@@ -21,7 +21,9 @@ _CEILING = 1.5  # sizes of the scores; the usual jitter of the threshold stays b
 
 
 class QuantileTracker(StreamRule):
-    """Quantile tracking (online conformal prediction): q_t ← q_t + η_t · (miss_t − α).
+    """Quantile tracking (online conformal prediction): a threshold that follows the errors.
+
+    The update is q_t ← q_t + η_t · (miss_t − α).
 
     Angelopoulos, Candès and Tibshirani (2023). It moves the threshold itself, so an interval is
     never infinite. η_t is ``rate`` times the largest of the latest ``window`` scores, less their
@@ -30,7 +32,7 @@ class QuantileTracker(StreamRule):
 
     On any sequence Σ η_t · (miss_t − α) = q_T − q_0, which stays within the scores' range and a few
     steps. So the miss rate, weighted by η_t, tends to α; the plain rate does so as far as the
-    scores keep one scale. It promises nothing about any one row. Where even the smallest region
+    scores keep one scale. It promises nothing about any one sample. Where even the smallest region
     holds the truth the threshold waits, and the rate can be lower. ``update`` is thread-safe.
 
     References:
@@ -39,11 +41,11 @@ class QuantileTracker(StreamRule):
 
     Args:
         score: Any score.
-        alpha: The long-run share of rows that may be missed.
+        alpha: The long-run share of samples that may be missed.
         rate: How fast the threshold reacts. Keep rate × (labels awaited) below about 2.
         window: How many recent scores set the size of a step.
-        seed: For any split of the calibration rows.
-        ignore_nan: Each regression target learns from the rows where it is not NaN.
+        seed: For any split of the calibration samples.
+        ignore_nan: Each regression target learns from the samples where it is not NaN.
 
     Example:
         >>> from torchcp_lite import Residual

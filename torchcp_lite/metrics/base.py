@@ -71,7 +71,12 @@ class ExactMetric(Metric):
             setattr(self, self._name, state + statistics.to(state.device))
 
     def update(self, preds: ArrayLike, target: ArrayLike = None) -> None:
-        """Count one batch."""
+        """Count one batch.
+
+        Args:
+            preds: The predictions, in the form that the class describes.
+            target: The truth for each sample.
+        """
         self._require(target)
         self._add(self.statistics(preds, target))
 
@@ -81,7 +86,7 @@ class ExactMetric(Metric):
             raise TypeError(f"{name} got no target; call it as update(preds, target).")
 
     def compute(self) -> Tensor:
-        """The metric over all the rows so far; NaN if none counted."""
+        """The metric over all the samples so far; NaN if none counted."""
         return self.value(self.state).float().to(self._result_device)
 
     def _once(self, prediction: ArrayLike, target: ArrayLike, **others: Any) -> Tensor:
@@ -91,7 +96,12 @@ class ExactMetric(Metric):
         return on_device_of(prediction, self.value(statistics).float())
 
     def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
-        """Plot one value or a series of them, as torchmetrics does. Returns figure and axes."""
+        """Plot one value or a series of them, as torchmetrics does. Returns figure and axes.
+
+        Args:
+            val: The values to plot. By default the current one.
+            ax: The matplotlib axes to draw on. By default it makes a new figure.
+        """
         return self._plot(val, ax)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> Any:
@@ -126,8 +136,8 @@ def target_sums(values: Tensor, counted: Tensor, num_outputs: int | None) -> Ten
         return both.flatten(1).sum(dim=1)
     if values.shape[1:].numel() != num_outputs:
         raise ValueError(
-            f"Got {values.shape[1:].numel()} targets in a row, but num_outputs={num_outputs}. "
-            "Pass their number."
+            f"Got {values.shape[1:].numel()} targets for each sample, but "
+            f"num_outputs={num_outputs}. Pass their number."
         )
     return both.sum(dim=1).reshape(2, num_outputs)
 

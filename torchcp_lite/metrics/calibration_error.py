@@ -17,7 +17,9 @@ _PLAIN = Forecasts()
 
 
 class ExpectedCalibrationError(ExactMetric):
-    """Expected calibration error (ECE): Σ_b (n_b / n) · |mean probability − observed rate|.
+    """Expected calibration error (ECE): the mean gap between confidence and accuracy.
+
+    The formula is Σ_b (n_b / n) · abs(mean probability − observed rate).
 
     Naeini, Cooper and Hauskrecht (2015). Bins are (lower, upper].
     For ``(N,)`` predictions it is about the positive class,
@@ -27,12 +29,13 @@ class ExpectedCalibrationError(ExactMetric):
     Args:
         n_bins: The number of bins.
         norm: ``"l2"`` is the root of the mean squared gap, and ``"max"`` the largest.
-        binning: ``"width"``, or ``"mass"`` for equal counts, which has to keep every row.
+        binning: ``"width"``, or ``"mass"`` for equal counts, which has to keep every sample.
         classwise: Average over every class or label, each against the rest.
         num_classes: The size of the class axis; needed for ``classwise``.
         from_logits: The predictions are logits, not probabilities.
         multilabel: Each prediction is a label of its own. They are pooled unless ``classwise``.
         ignore_index: A target value to leave out.
+        kwargs: Passed on to ``torchmetrics.Metric``.
 
     Example:
         >>> ExpectedCalibrationError(n_bins=10)([0.92, 1.0], [1, 0])
@@ -113,7 +116,14 @@ class ExpectedCalibrationError(ExactMetric):
 def expected_calibration_error(
     prediction: ArrayLike, target: ArrayLike, n_bins: int = 15, **options: Any
 ) -> Tensor:
-    """:class:`ExpectedCalibrationError` of these rows; ``num_classes`` is not needed."""
+    """:class:`ExpectedCalibrationError` of these samples; ``num_classes`` is not needed.
+
+    Args:
+        prediction: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
+        target: The truth for each sample.
+        n_bins: The number of bins.
+        options: The arguments of :class:`ExpectedCalibrationError`.
+    """
     if options.get("classwise"):
         options.setdefault("num_classes", class_count(as_tensor(prediction, "prediction")))
     return ExpectedCalibrationError(n_bins, **options)._once(prediction, target)

@@ -68,7 +68,14 @@ def worst_coverage(tally: Tensor) -> Tensor:
 
 
 class ClassCoverage(ConditionalCoverage):
-    """Coverage of each true class. See :class:`ConditionalCoverage` for the options."""
+    """Coverage of each true class, or of the worst one.
+
+    Args:
+        num_classes: The number of classes.
+        options: The other options are ``reduction``, ``"worst"`` for the lowest coverage or
+            ``"none"`` for each; ``min_rows``, below which a cell is left out; ``ignore_index`` and
+            ``ignore_nan``.
+    """
 
     plot_legend_name = "Class"
 
@@ -97,7 +104,7 @@ class GroupCoverage(ConditionalCoverage):
         groups: How many there are, if they are numbered from 0; or else all their names or ids.
         joint: As for :class:`Coverage`.
         multilabel: As for :class:`Coverage`.
-        options: See :class:`ConditionalCoverage`.
+        options: As for :class:`ClassCoverage`.
     """
 
     plot_legend_name = "Group"
@@ -122,6 +129,13 @@ class GroupCoverage(ConditionalCoverage):
         return {name: place for place, name in enumerate(self.names)}
 
     def update(self, preds: ArrayLike, target: ArrayLike = None, groups: ArrayLike = None) -> None:
+        """Count one batch.
+
+        Args:
+            preds: The predictions, in the form that the class describes.
+            target: The truth for each sample.
+            groups: Each sample's group.
+        """
         self._require(target)
         self._add(self.statistics(preds, target, groups))
 
@@ -129,7 +143,7 @@ class GroupCoverage(ConditionalCoverage):
         self, prediction: ArrayLike, target: ArrayLike, groups: ArrayLike = None
     ) -> Tensor:
         if groups is None:
-            raise TypeError("GroupCoverage needs each row's group: update(..., groups=groups).")
+            raise TypeError("GroupCoverage needs each sample's group: update(..., groups=groups).")
         masks = outcomes(
             prediction, target, self.joint, self.multilabel, self.ignore_index, self.ignore_nan
         )
@@ -149,7 +163,7 @@ class SizeCoverage(ConditionalCoverage):
 
     Args:
         edges: The largest size in each cell but the last.
-        options: See :class:`ConditionalCoverage`.
+        options: As for :class:`ClassCoverage`.
     """
 
     plot_legend_name = "Size"
@@ -173,7 +187,13 @@ class SizeCoverage(ConditionalCoverage):
 
 
 def class_coverage(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
-    """:class:`ClassCoverage` of these rows: the worst, or with ``reduction="none"`` each."""
+    """:class:`ClassCoverage` of these samples: the worst, or with ``reduction="none"`` each.
+
+    Args:
+        prediction: Prediction sets.
+        target: The truth for each sample.
+        options: The arguments of :class:`ClassCoverage`.
+    """
     return ClassCoverage(class_count(as_sets(prediction)), **options)._once(prediction, target)
 
 
@@ -186,12 +206,25 @@ def distinct_groups(groups: ArrayLike) -> list[Any]:
 def group_coverage(
     prediction: ArrayLike, target: ArrayLike, groups: ArrayLike, **options: Any
 ) -> Tensor:
-    """:class:`GroupCoverage` of these rows, over the groups that occur, in sorted order."""
+    """:class:`GroupCoverage` of these samples, over the groups that occur, in sorted order.
+
+    Args:
+        prediction: Prediction sets or intervals.
+        target: The truth for each sample.
+        groups: Each sample's group.
+        options: The arguments of :class:`GroupCoverage`.
+    """
     return GroupCoverage(distinct_groups(groups), **options)._once(
         prediction, target, groups=groups
     )
 
 
 def size_coverage(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
-    """:class:`SizeCoverage` of these rows."""
+    """:class:`SizeCoverage` of these samples.
+
+    Args:
+        prediction: Prediction sets or intervals.
+        target: The truth for each sample.
+        options: The arguments of :class:`SizeCoverage`.
+    """
     return SizeCoverage(**options)._once(prediction, target)

@@ -18,7 +18,13 @@ _FEW_ROWS = 10
 
 
 class Curve(NamedTuple):
-    """For each bin that has rows: the observed rate, the mean prediction and the count."""
+    """For each bin that has samples: the observed rate, the mean prediction and the count.
+
+    Args:
+        observed: How often the prediction came true.
+        predicted: The mean probability.
+        counts: The number of samples.
+    """
 
     observed: Tensor
     predicted: Tensor
@@ -44,6 +50,15 @@ def calibration_curve(
     """Observed rate against predicted probability, of the positive class or the top label.
 
     It equals scikit-learn's, whose ``"uniform"`` is ``"width"`` here and ``"quantile"`` ``"mass"``.
+
+    Args:
+        prediction: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
+        target: The truth for each sample.
+        n_bins: The number of bins.
+        binning: ``"width"`` for bins of equal width, or ``"mass"`` for equal counts.
+        from_logits: The predictions are logits, and not probabilities.
+        multilabel: Each value is a label of its own, under a sigmoid.
+        ignore_index: A target value that marks what to leave out.
 
     Example:
         >>> calibration_curve([0.1, 0.3, 0.8, 0.9], [0, 1, 1, 1], n_bins=2).observed.tolist()
@@ -89,7 +104,7 @@ def draw_curves(ax: "Axes", curves: Mapping[str, Curve]) -> None:
         tallest = max(tallest, counts.max() / counts.sum())
     shares.set_ylim(0, 4.5 * tallest)
     shares.set_yticks([0, tallest], ["0%", f"{tallest:.0%}"])
-    shares.set_ylabel("share of rows", loc="bottom")
+    shares.set_ylabel("share of samples", loc="bottom")
     ax.set(
         xlim=(-0.03, 1.03),
         ylim=(-0.03, 1.03),
@@ -100,6 +115,6 @@ def draw_curves(ax: "Axes", curves: Mapping[str, Curve]) -> None:
     entries.append((band, "95% range if calibrated, in each colour"))
     if sparse:
         entries.append(
-            (ax.scatter([], [], 9, "0.4", marker="x"), f"a bin of under {_FEW_ROWS} rows")
+            (ax.scatter([], [], 9, "0.4", marker="x"), f"a bin of under {_FEW_ROWS} samples")
         )
     plain_legend(ax, entries)

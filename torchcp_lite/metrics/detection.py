@@ -24,6 +24,7 @@ class DetectionRecall(ExactMetric):
 
     Args:
         iou: The least intersection over union at which a detection finds an object of its class.
+        kwargs: Passed on to ``torchmetrics.Metric``.
 
     Example:
         >>> found = [{"boxes": [[0, 0, 9, 9]], "labels": [1], "scores": [0.8]}]
@@ -52,6 +53,7 @@ class DetectionCalibrationError(ExactMetric):
     Args:
         n_bins: The number of bins of equal width.
         iou: The least intersection over union at which a detection finds an object of its class.
+        kwargs: Passed on to ``torchmetrics.Metric``.
     """
 
     higher_is_better = False

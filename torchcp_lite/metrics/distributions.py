@@ -19,7 +19,9 @@ _PIT_BINS = 20
 
 
 class CRPS(ExactMetric):
-    """Continuous ranked probability score (CRPS): the mean of ∫ (F(t) − [y ≤ t])² dt.
+    """Continuous ranked probability score (CRPS): how well distributions fit the targets.
+
+    It is the mean of ∫ (F(t) − [y ≤ t])² dt, for a distribution function F and a target y.
 
     Matheson and Winkler (1976). It is in the target's units, and for a point it is the absolute
     error. The prediction is a conformal distribution, a ``torch.distributions`` object with an
@@ -28,6 +30,7 @@ class CRPS(ExactMetric):
     Args:
         ignore_nan: Leave out the targets that are NaN.
         num_outputs: For D targets, D, to get a value for each.
+        kwargs: Passed on to ``torchmetrics.Metric``.
 
     Example:
         >>> CRPS()([[0.0, 2.0]], [1.0])
@@ -84,7 +87,13 @@ def _even_quantiles(prediction: Any, device: torch.device) -> Iterator[tuple[Ten
 
 
 def crps(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
-    """:class:`CRPS` of these rows."""
+    """:class:`CRPS` of these samples.
+
+    Args:
+        prediction: A distribution with an ``icdf``, or draws from one along a last axis.
+        target: The truth for each sample.
+        options: The arguments of :class:`CRPS`.
+    """
     metric = CRPS(**for_each_target(as_tensor(target, "target").shape[1:].numel, options))
     statistics = metric.statistics(prediction, target)
     check_not_empty(len(target))

@@ -41,13 +41,14 @@ class MMCE(ExactMetric):
 
     Kumar, Sarawagi and Jain (2018); r is the stated probability of the top label (or of the
     positive class), and c whether it came true. It takes O(n log n) time, and keeps two numbers
-    for each row. To train with it, use :func:`mmce`.
+    for each sample. To train with it, use :func:`mmce`.
 
     Args:
         bandwidth: The width of the Laplace kernel.
         from_logits: The predictions are logits, not probabilities.
         multilabel: Each prediction is a label of its own; they are pooled.
         ignore_index: A target value to leave out.
+        kwargs: Passed on to ``torchmetrics.Metric``.
     """
 
     higher_is_better = False
@@ -85,7 +86,15 @@ def mmce(
     multilabel: bool = False,
     ignore_index: int | None = None,
 ) -> Tensor:
-    """:class:`MMCE` of these rows, differentiable in ``prediction``.
+    """:class:`MMCE` of these samples, differentiable in ``prediction``.
+
+    Args:
+        prediction: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
+        target: The truth for each sample.
+        bandwidth: The width of the kernel.
+        from_logits: The predictions are logits, and not probabilities.
+        multilabel: Each value is a label of its own, under a sigmoid.
+        ignore_index: A target value that marks what to leave out.
 
     Example:
         >>> logits, labels = torch.zeros(8, 3, requires_grad=True), torch.arange(8) % 3

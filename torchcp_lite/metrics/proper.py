@@ -47,6 +47,7 @@ class BrierScore(_MeanLoss):
         from_logits: The predictions are logits, not probabilities.
         multilabel: Each prediction is a label of its own, and the mean is over all of them.
         ignore_index: A target value to leave out.
+        kwargs: Passed on to ``torchmetrics.Metric``.
 
     Example:
         >>> BrierScore()([0.7, 0.7], [1, 1])
@@ -64,6 +65,12 @@ class LogLoss(_MeanLoss):
     """Log loss: the mean of −log p_y, unclipped, so infinite if a true class has probability 0.
 
     It takes the same arguments as :class:`BrierScore`.
+
+    Args:
+        from_logits: The predictions are logits, and not probabilities.
+        multilabel: Each value is a label of its own, under a sigmoid.
+        ignore_index: A target value that marks what to leave out.
+        kwargs: Passed on to ``torchmetrics.Metric``.
     """
 
     def _losses(self, values: Tensor, labels: Tensor) -> Tensor:
@@ -75,10 +82,22 @@ class LogLoss(_MeanLoss):
 
 
 def brier_score(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
-    """:class:`BrierScore` of these rows."""
+    """:class:`BrierScore` of these samples.
+
+    Args:
+        prediction: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
+        target: The truth for each sample.
+        options: The arguments of :class:`BrierScore`.
+    """
     return BrierScore(**options)._once(prediction, target)
 
 
 def log_loss(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
-    """:class:`LogLoss` of these rows."""
+    """:class:`LogLoss` of these samples.
+
+    Args:
+        prediction: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
+        target: The truth for each sample.
+        options: The arguments of :class:`LogLoss`.
+    """
     return LogLoss(**options)._once(prediction, target)

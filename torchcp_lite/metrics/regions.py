@@ -26,11 +26,12 @@ class Coverage(ExactMetric):
     of -1 is a truth that is not among the sample's candidates, and counts as a miss.
 
     Args:
-        joint: Count rows instead, as covered if all their targets or pixels are.
-        multilabel: The sets hold independent labels; a row is covered if all its true ones are.
+        joint: Count samples instead, as covered if all their targets or pixels are.
+        multilabel: The sets hold independent labels; a sample is covered if all its true ones are.
         ignore_index: A target value to leave out.
         ignore_nan: For intervals, leave out the targets that are NaN.
         num_outputs: For intervals of D targets, D, to get a value for each.
+        kwargs: Passed on to ``torchmetrics.Metric``.
 
     Example:
         >>> Coverage()([[True, False], [True, True], [False, True]], [0, 1, 0])
@@ -112,8 +113,9 @@ class SetSize(ExactMetric):
     """The mean number of classes in a set. The target is needed only with ``ignore_index``.
 
     Args:
-        multilabel: Count all of a row's labels or mask pixels as one set.
+        multilabel: Count all of a sample's labels or mask pixels as one set.
         ignore_index: A target value to leave out.
+        kwargs: Passed on to ``torchmetrics.Metric``.
     """
 
     higher_is_better = False
@@ -131,7 +133,13 @@ class SetSize(ExactMetric):
 
 
 class EmptyRate(SetSize):
-    """The share of sets that are empty. It takes the same arguments as :class:`SetSize`."""
+    """The share of sets that are empty. It takes the same arguments as :class:`SetSize`.
+
+    Args:
+        multilabel: Each value is a label of its own, under a sigmoid.
+        ignore_index: A target value that marks what to leave out.
+        kwargs: Passed on to ``torchmetrics.Metric``.
+    """
 
     def statistics(self, prediction: ArrayLike, target: ArrayLike) -> Tensor:
         return total_and_count(
@@ -185,6 +193,13 @@ class IntervalWidth(_OfIntervals):
 
     With ``side``, it is the mean margin by which that one bound lies beyond the truth. The target
     is needed only for that, and with ``ignore_index`` or ``ignore_nan``. See :class:`Coverage`.
+
+    Args:
+        ignore_index: A target value that marks what to leave out.
+        ignore_nan: Leave out the targets that are NaN.
+        side: ``"upper"`` or ``"lower"`` for intervals of that one bound.
+        num_outputs: For intervals of D targets, D, to get a value for each.
+        kwargs: Passed on to ``torchmetrics.Metric``.
     """
 
     _needs_target = False
@@ -208,11 +223,21 @@ class IntervalWidth(_OfIntervals):
 
 
 class IntervalScore(_OfIntervals):
-    """Interval (Winkler) score: the mean of width + (2 / α) · (the truth's distance outside).
+    """Interval (Winkler) score: an interval's width, plus a penalty where it misses.
+
+    The formula is the mean of width + (2 / α) · (the truth's distance outside).
 
     Winkler (1972); Gneiting and Raftery (2007). The true α/2 and 1 − α/2 quantiles minimise it.
     With ``side`` it is margin + (1 / α) · (the distance outside): the pinball loss of that one
     bound, divided by α.
+
+    Args:
+        alpha: The miss rate that the intervals were made for.
+        ignore_index: A target value that marks what to leave out.
+        ignore_nan: Leave out the targets that are NaN.
+        side: ``"upper"`` or ``"lower"`` for intervals of that one bound.
+        num_outputs: For intervals of D targets, D, to get a value for each.
+        kwargs: Passed on to ``torchmetrics.Metric``.
 
     Example:
         >>> IntervalScore(alpha=0.1)([[0.0, 2.0]], [3.0])
@@ -249,29 +274,61 @@ def _per_target(intervals: ArrayLike, options: dict[str, Any]) -> dict[str, Any]
 
 
 def coverage(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
-    """:class:`Coverage` of these rows."""
+    """:class:`Coverage` of these samples.
+
+    Args:
+        prediction: Prediction sets or intervals.
+        target: The truth for each sample.
+        options: The arguments of :class:`Coverage`, or ``reduction="none"`` for each target's
+            value.
+    """
     return Coverage(**_per_target(prediction, options))._once(prediction, target)
 
 
 def set_size(prediction: ArrayLike, target: ArrayLike | None = None, **options: Any) -> Tensor:
-    """:class:`SetSize` of these rows."""
+    """:class:`SetSize` of these samples.
+
+    Args:
+        prediction: Prediction sets.
+        target: The truths; needed only with ``ignore_index``.
+        options: The arguments of :class:`SetSize`.
+    """
     return SetSize(**options)._once(prediction, target)
 
 
 def empty_rate(prediction: ArrayLike, target: ArrayLike | None = None, **options: Any) -> Tensor:
-    """:class:`EmptyRate` of these rows."""
+    """:class:`EmptyRate` of these samples.
+
+    Args:
+        prediction: Prediction sets.
+        target: The truths; needed only with ``ignore_index``.
+        options: The arguments of :class:`EmptyRate`.
+    """
     return EmptyRate(**options)._once(prediction, target)
 
 
 def interval_width(
     prediction: ArrayLike, target: ArrayLike | None = None, **options: Any
 ) -> Tensor:
-    """:class:`IntervalWidth` of these rows."""
+    """:class:`IntervalWidth` of these samples.
+
+    Args:
+        prediction: Prediction intervals.
+        target: The truths; needed only to leave some out, or with ``side``.
+        options: The arguments of :class:`IntervalWidth`.
+    """
     return IntervalWidth(**_per_target(prediction, options))._once(prediction, target)
 
 
 def interval_score(
     prediction: ArrayLike, target: ArrayLike, alpha: float, **options: Any
 ) -> Tensor:
-    """:class:`IntervalScore` of these rows."""
+    """:class:`IntervalScore` of these samples.
+
+    Args:
+        prediction: Prediction intervals.
+        target: The truth for each sample.
+        alpha: The miss rate that the intervals were made for.
+        options: The arguments of :class:`IntervalScore`.
+    """
     return IntervalScore(alpha, **_per_target(prediction, options))._once(prediction, target)

@@ -17,7 +17,13 @@ if TYPE_CHECKING:
 
 
 class RiskCoverage(NamedTuple):
-    """For each threshold on the top probability: the share of rows accepted, and their error."""
+    """For each threshold on the top probability: the share of samples accepted, and their error.
+
+    Args:
+        coverage: The share of samples that is accepted.
+        risk: The error among those.
+        thresholds: The least top probability that is accepted.
+    """
 
     coverage: Tensor
     risk: Tensor
@@ -48,15 +54,16 @@ def _steps(pairs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class AURC(ExactMetric):
-    """Area under the risk-coverage curve (AURC): the mean over k of the error in the k surest rows.
+    """Area under the risk-coverage curve (AURC): the mean error of the k surest samples, over k.
 
-    Lower is better: it rewards a model that is accurate, and unsure where it is wrong. Rows of
-    equal confidence count as if in random order. It keeps two numbers for each row.
+    Lower is better: it rewards a model that is accurate, and unsure where it is wrong. Samples of
+    equal confidence count as if in random order. It keeps two numbers for each sample.
 
     Args:
         from_logits: The predictions are logits, not probabilities.
         multilabel: Each prediction is a label of its own; they are pooled.
         ignore_index: A target value to leave out.
+        kwargs: Passed on to ``torchmetrics.Metric``.
     """
 
     higher_is_better = False
@@ -87,7 +94,12 @@ class AURC(ExactMetric):
 
 
 def aurc(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
-    """:class:`AURC` of these rows.
+    """:class:`AURC` of these samples.
+
+    Args:
+        prediction: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
+        target: The truth for each sample.
+        options: The arguments of :class:`AURC`.
 
     Example:
         >>> aurc([0.9, 0.2, 0.6, 0.55], [1, 0, 0, 1])  # (0 + 0 + 1/3 + 1/4) / 4
@@ -97,7 +109,13 @@ def aurc(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
 
 
 def risk_coverage_curve(prediction: ArrayLike, target: ArrayLike, **options: Any) -> RiskCoverage:
-    """A point for each distinct confidence, from the surest down. Options are :class:`AURC`'s."""
+    """A point for each distinct confidence, from the surest down. Options are :class:`AURC`'s.
+
+    Args:
+        prediction: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
+        target: The truth for each sample.
+        options: The arguments of :class:`AURC`.
+    """
     pairs = _doubts(Forecasts(**options), prediction, target)
     check_not_empty(len(pairs))
     log_odds, rows, errors = _steps(pairs)
@@ -124,5 +142,5 @@ def draw_risk_coverage(
         entries.append((ax.scatter(*point, color="C3", zorder=3), f"accepts {point[0]:.1%}"))
     plain_legend(ax, entries)
     ax.set(xlim=(0, 1), ylim=(0, 1.15 * max(top, alpha or 0) or 0.01))
-    ax.set(xlabel="share of rows accepted (coverage)", ylabel="error among them (risk)")
+    ax.set(xlabel="share of samples accepted (coverage)", ylabel="error among them (risk)")
     return ax

@@ -64,7 +64,7 @@ def plot_risk_coverage(
     ax: "Axes | None" = None,
     **options: Any,
 ) -> "Axes":
-    """The error among the surest rows, against their share; each curve with its AURC.
+    """The error among the surest samples, against their share; each curve with its AURC.
 
     Args:
         prediction: Probabilities, or several by name.
@@ -85,7 +85,13 @@ def plot_risk_coverage(
 def plot_set_sizes(
     sets: ArrayLike, *, multilabel: bool = False, ax: "Axes | None" = None
 ) -> "Axes":
-    """How many sets there are of each size."""
+    """How many sets there are of each size.
+
+    Args:
+        sets: Prediction sets.
+        multilabel: Each value is a label of its own, under a sigmoid.
+        ax: The matplotlib axes to draw on. By default it makes a new figure.
+    """
     sizes = set_sizes(sets, None, multilabel, None)
     check_not_empty(len(sizes))
     return draw_set_sizes(new_axes(ax), sizes.bincount())
@@ -114,7 +120,17 @@ def plot_coverage(
     weights: ArrayLike | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """The coverage of a fitted rule on test rows at each of ``alphas``, against 1 − alpha."""
+    """The coverage of a fitted rule on test samples at each of ``alphas``, against 1 − alpha.
+
+    Args:
+        rule: A fitted rule.
+        output: The model's outputs on a test set.
+        target: The truth for each sample.
+        alphas: The miss rates to try.
+        groups: Each sample's group, if ``fit`` had groups.
+        weights: Each sample's weight, if ``fit`` had weights.
+        ax: The matplotlib axes to draw on. By default it makes a new figure.
+    """
     levels = np.sort([check_rate(alpha, "alpha") for alpha in alphas])
     rows, task = Rows.read(output, target), rule.task
     u, judged = rule._test_draws(rows), task.judged_rows(rows.target)
@@ -161,11 +177,11 @@ def plot_conditional_coverage(
         region: Sets or intervals.
         target: The truths.
         alpha: The rule's.
-        by: What to divide the rows by; passing ``groups`` means ``"group"``.
-        groups: Each row's group.
+        by: What to divide the samples by; passing ``groups`` means ``"group"``.
+        groups: Each sample's group.
         names: For the classes, or the sorted groups. Past 40 cells, the worst 40 are shown.
-        calibration_rows: How many rows set each threshold: one number, or one for each cell, as
-            under ``by_class``. Without it the band is the noise of the test rows alone.
+        calibration_rows: How many samples set each threshold: one number, or one for each cell, as
+            under ``by_class``. Without it the band is the noise of the test samples alone.
         ignore_index: A target value to leave out, such as 255 in masks.
         ax: Where to draw.
         options: For the metric, such as ``edges``.
@@ -175,7 +191,7 @@ def plot_conditional_coverage(
     options["ignore_index"] = ignore_index
     if kind == "group":
         if groups is None:
-            raise ValueError('by="group" needs groups=, the group of each row.')
+            raise ValueError('by="group" needs groups=, the group of each sample.')
         metric = GroupCoverage(distinct_groups(groups), **options)
         tally = metric.statistics(region, target, groups)
     else:
@@ -275,7 +291,7 @@ def plot_intervals(
         target: The truths.
         prediction: Point predictions, to draw and order by.
         column: Which of several targets. Of images, all positions are taken.
-        max_rows: Evenly spaced rows are drawn; the title counts all of them.
+        max_rows: Evenly spaced samples are drawn; the title counts all of them.
         ignore_index: A target value to leave out.
         ignore_nan: Leave out the targets that are NaN.
         ax: Where to draw.
@@ -315,5 +331,5 @@ def plot_intervals(
     if prediction is not None:
         entries.append((ax.plot(places, middle[rows], color="C0")[0], "prediction"))
     plain_legend(ax, entries)
-    ax.set(xlabel="rows, by prediction", ylabel="target", ylim=view, title=title)
+    ax.set(xlabel="samples, by prediction", ylabel="target", ylim=view, title=title)
     return ax

@@ -93,7 +93,7 @@ def _shown_count(images: Any, regions: ArrayLike, target: ArrayLike | None, most
     check_not_empty(len(regions))
     for name, other in (("images", images), ("target", target)):
         if other is not None and len(other) != len(regions):
-            raise ValueError(f"Got {len(regions)} rows of regions, but {name} has {len(other)}.")
+            raise ValueError(f"Got {len(regions)} samples of regions, but {name} has {len(other)}.")
     return min(len(regions), check_integer(most, "max_images", 1, _MOST_IMAGES))
 
 

@@ -23,7 +23,7 @@ def plot_distribution(
     max_rows: int = 5,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """The CDF of each of the first rows, with a dot at its truth.
+    """The CDF of each of the first samples, with a dot at its truth.
 
     Args:
         distribution: What ``distribution`` of a rule or a wrapper gave, or any with an ``icdf``.
@@ -40,7 +40,7 @@ def plot_distribution(
     curves = torch.stack([per_row(values)[:count, column].cpu() for values in quantiles], dim=1)
     ax = new_axes(ax)
     for row, curve in enumerate(curves):
-        ax.plot(curve.numpy(), levels.numpy(), color=f"C{row}", label=f"row {row}")
+        ax.plot(curve.numpy(), levels.numpy(), color=f"C{row}", label=f"sample {row}")
     if target is not None:
         truth = real_targets(target, shape, quantiles[0], ignore_nan=True)
         heights = distribution.cdf(truth.nan_to_num(0)).detach()

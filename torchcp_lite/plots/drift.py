@@ -12,7 +12,12 @@ if TYPE_CHECKING:
 
 
 def plot_drift(monitor: DriftMonitor, *, ax: "Axes | None" = None) -> "Axes":
-    """The evidence of a change in each statistic against the rows seen, with the alarm's level."""
+    """The evidence of a change in each statistic against the samples seen, with the alarm's level.
+
+    Args:
+        monitor: A ``DriftMonitor`` that has seen some samples.
+        ax: The matplotlib axes to draw on. By default it makes a new figure.
+    """
     check_instance(monitor, "monitor", DriftMonitor, "wrapped.drift")
     history, ax = monitor.history, new_axes(ax, (7, 4.2))
     entries: list[tuple[Any, str]] = [
@@ -23,6 +28,6 @@ def plot_drift(monitor: DriftMonitor, *, ax: "Axes | None" = None) -> "Axes":
     plain_legend(ax, entries)
     ax.set_yscale("symlog", linthresh=10)  # a strong change would flatten all before it
     ax.yaxis.set_major_formatter("{x:g}")
-    ax.set(xlabel="rows since the fit or the last reset", ylabel="log10 of the evidence")
+    ax.set(xlabel="samples since the fit or the last reset", ylabel="log10 of the evidence")
     ax.set_title(monitor.reason or "No alarm", fontsize="medium")
     return ax

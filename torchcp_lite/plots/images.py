@@ -95,7 +95,7 @@ def as_picture(item: Any) -> Tensor:
     if image.ndim != 2 and not (image.ndim == 3 and image.shape[-1] in (1, 3, 4)):
         raise ValueError(
             f"An image has shape {tuple(image.shape)}; expected (H, W), or 1, 3 or 4 channels "
-            "first or last. Reshape flat rows, or pick the channels to show."
+            "first or last. Reshape flat samples, or pick the channels to show."
         )
     known = ~image.reshape(*image.shape[:2], -1).isnan().all(dim=2)
     image = image[known.any(dim=1)][:, known.any(dim=0)].nan_to_num()  # a batch's rim of NaN

@@ -30,7 +30,23 @@ _MOST_GROUPS = 256  # more rows than this are resampled in groups
 
 @dataclass(frozen=True)
 class SplitReport:
-    """The findings on one split. ``brier = reliability − resolution + uncertainty``, exactly."""
+    """The findings on one split. ``brier = reliability − resolution + uncertainty``, exactly.
+
+    Args:
+        rows: The number of samples.
+        mean_prediction: The mean probability of the positive class or the top label.
+        observed_rate: How often that was the truth.
+        ece: The expected calibration error.
+        ece_if_calibrated: The one that chance alone would give a calibrated model.
+        p_value: How often chance alone gives one as large as ``ece``.
+        brier: The Brier score.
+        reliability: What miscalibration adds to the Brier score.
+        resolution: What the model's skill takes off it.
+        uncertainty: The Brier score of always predicting the base rate.
+        log_loss: The log loss.
+        miscalibrated: Whether ``ece`` is more than chance explains.
+        verdict: The same in words.
+    """
 
     rows: int
     mean_prediction: float
@@ -51,7 +67,13 @@ class SplitReport:
 
 @dataclass(frozen=True)
 class CalibrationReport:
-    """Print it, call :meth:`to_dict` or :meth:`plot`, or index it by a split's name."""
+    """The result of ``calibration_report``. Print it, or index it by a split's name.
+
+    Args:
+        splits: A ``SplitReport`` for each name. ``calibration_report`` builds this object for you.
+        curves: Each split's calibration curve.
+        false_alarm_rate: How often a calibrated model is called miscalibrated.
+    """
 
     splits: dict[str, SplitReport]
     curves: dict[str, Curve]
@@ -65,7 +87,11 @@ class CalibrationReport:
         return {name: asdict(split) for name, split in self.splits.items()}
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """The reliability diagram of every split."""
+        """The reliability diagram of every split.
+
+        Args:
+            ax: The matplotlib axes to draw on. By default it makes a new figure.
+        """
         ax = new_axes(ax, (5.5, 5))
         draw_curves(ax, self.curves)
         return ax
@@ -76,13 +102,12 @@ class CalibrationReport:
         lines = [" " * 18 + "".join(f"{name:>{width}}" for name in findings)]
         for key in list(next(iter(findings.values())))[:-2]:
             form = f">{width}," if key == "rows" else f">{width}.4f"
-            label = "  " * (key in ("reliability", "resolution", "uncertainty")) + key.replace(
-                "_", " "
-            )
+            label = "  " * (key in ("reliability", "resolution", "uncertainty"))
+            label += "samples" if key == "rows" else key.replace("_", " ")
             lines.append(f"{label:<18}" + "".join(format(s[key], form) for s in findings.values()))
         verdicts = [f"{name}: {split.verdict}" for name, split in self.splits.items()]
         percent = 100 * self.false_alarm_rate
-        note = f"A calibrated model is called miscalibrated {percent:g}% of the time."
+        note = f"By chance, this test flags a calibrated model {percent:g}% of the time."
         return "\n".join([*lines, "", *verdicts, note])
 
 
@@ -101,11 +126,11 @@ def calibration_report(
     """Compare each split's calibration error with what sampling noise alone would give.
 
     The noise is found by drawing labels from the model's own probabilities. The pixels or labels
-    of one row often err together, so for those it is also found by resampling whole rows, and the
-    larger counts; that takes a few dozen rows to show anything. The Brier score is taken apart by
-    isotonic regression, which needs no bins (Dimitriadis, Gneiting and Jordan, 2021).
+    of one sample often err together, so for those it is also found by resampling whole samples, and
+    the larger counts; that takes a few dozen samples to show anything. The Brier score is taken
+    apart by isotonic regression, which needs no bins (Dimitriadis, Gneiting and Jordan, 2021).
 
-    Trust held-out splits: a model looks different on its training rows.
+    Trust held-out splits: a model looks different on its training samples.
 
     Args:
         splits: ``{"test": (probabilities, labels), ...}``; or pass them by name.

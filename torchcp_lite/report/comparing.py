@@ -57,9 +57,16 @@ def collect_outputs(
 
     A pair of tensors is stacked along a last axis, and so are the mean and the standard deviation
     of a distribution over numbers. Targets that are ``class_names`` come back as indices, or as a
-    0 or 1 for each name where a row has a list of them. Images of several sizes come back in lists,
-    with a tensor for each, which :func:`compare` takes too. Logits of several widths are filled up
-    with -inf, as ``padded=True`` takes them.
+    0 or 1 for each name where a sample has a list of them. Images of several sizes come back in
+    lists, with a tensor for each, which :func:`compare` takes too. Logits of several widths are
+    filled up with -inf, as ``padded=True`` takes them.
+
+    Args:
+        model: Your trained network.
+        loader: An iterable of batches, such as a ``DataLoader``.
+        batch_fn: Unpacks a batch, as in ``ConformalModel.fit``.
+        output_fn: ``output_fn(model, *inputs, **kwargs)``, if ``model(...)`` is not the output.
+        class_names: A name for each column of the output. Targets may then be these names.
     """
     check_instance(model, "model", nn.Module, "your trained network")
     check_loader(loader, "loader")
@@ -98,15 +105,15 @@ def compare(
     seed: int = 0,
     from_logits: bool = True,
 ) -> Comparison:
-    """Compare calibrators and scores: fit each on half of the rows and measure it on the others.
+    """Compare calibrators and scores: fit each on half of the samples and measure it on the others.
 
     Args:
-        output: Logits, or a regressor's outputs, of rows that the model has never learnt from.
+        output: Logits, or a regressor's outputs, of samples that the model has never learnt from.
         target: The truths; with ``class_names``, they may be those names.
-        alpha: The miscoverage rate. A rule of your own keeps its own.
+        alpha: The miss rate. A rule of your own keeps its own.
         methods: Your own, by name or in a list: rules, scores or calibrators, alone or in pairs.
             They are copied, and not fitted. By default the usual ones for such outputs.
-        groups: Each row's group, for the worst group's coverage.
+        groups: Each sample's group, for the worst group's coverage.
         class_names: In the order of the output's columns.
         repeats: How many random splits, at most 1,000. All methods get the same ones.
         seed: For the splits.
@@ -121,7 +128,7 @@ def compare(
     repeats, seed = check_integer(repeats, "repeats", 1, _MOST_REPEATS), check_integer(seed, "seed")
     tables = _by_size(output, numbers_for_names(target, names), groups)
     if (count := sum(map(len, tables))) < 4:
-        raise ValueError(f"Got {count} rows; expected at least 4, and better some hundreds.")
+        raise ValueError(f"Got {count} samples; expected at least 4, and better some hundreds.")
     if methods is None:
         tables = [replace(t, target=Classes().indices(t.output, t.target)) for t in tables]
     rows = max(tables, key=len)

@@ -47,8 +47,8 @@ _BEST = {
     "flagged_share": "the smallest masks",
 }
 _CAVEAT = (
-    "Choosing a method on the rows that then calibrate it makes the guarantee approximate. For an "
-    "exact one, calibrate on other rows."
+    "Choosing a method on the samples that then calibrate it makes the guarantee approximate. For "
+    "an exact one, calibrate on other samples."
 )
 _STYLE = """<style>
 .torchcp {font: 15px/1.5 system-ui, sans-serif; max-width: 1150px; margin: 1em auto; padding: 0 1em}
@@ -94,7 +94,14 @@ class Result(NamedTuple):
 
 @dataclass(frozen=True)
 class Comparison:
-    """Print it, show it in a notebook, or call :meth:`to_dict` or :meth:`save`."""
+    """The result of ``compare``. Print it, show it in a notebook, or save it as a page.
+
+    Args:
+        results: Each method's measurements, by name. ``compare`` builds this object for you.
+        rows: The number of samples.
+        repeats: The number of splits.
+        class_names: The names for its figures.
+    """
 
     results: dict[str, Result]
     rows: int
@@ -156,7 +163,7 @@ class Comparison:
         else:
             reason = f"It has {best}, within the noise."
         if unranked := [other for other in self.results if other not in self._ranked()]:
-            reason += f" Not ranked, for another level or too few rows: {'; '.join(unranked)}."
+            reason += f" Not ranked, for another level or too few samples: {'; '.join(unranked)}."
         return f"Recommended: {name}. {reason}{self._for_probabilities(result)}"
 
     def _for_probabilities(self, chosen: Result) -> str:
@@ -191,9 +198,9 @@ class Comparison:
         targets = sorted({1 - result.method.rule.alpha for result in self.results.values()})
         method = (
             f"Target {' and '.join(f'{target:g}' for target in targets)}. Means of {self.repeats} "
-            f"random splits of {self.rows:,} rows into halves, one to calibrate and one to test; ± "
-            "is the standard deviation between splits, or for the worst class and group the "
-            "standard error."
+            f"random splits of {self.rows:,} samples into halves, one to calibrate and one to "
+            "test; ± is the standard deviation between splits, or for the worst class and group "
+            "the standard error."
         )
         sources: dict[str, list[str]] = {}
         for name, result in self.results.items():
@@ -261,7 +268,11 @@ class Comparison:
         return figure
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained HTML page, with figures of all methods and of the best."""
+        """Write one self-contained HTML page, with figures of all methods and of the best.
+
+        Args:
+            path: The HTML file to write.
+        """
         title = "Comparison of conformal prediction methods"
         page = (
             f'<!doctype html><html lang="en"><head><meta charset="utf-8"><title>{title}</title>'

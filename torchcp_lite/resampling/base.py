@@ -75,13 +75,18 @@ class Refitter(ABC):
         """Learn from all the samples. The learner gets them in the type in which they came.
 
         With a ``SklearnLearner``, labels may be strings; ``classes_`` then has their order.
+
+        Args:
+            x: The inputs, as a tensor, an array, a data frame or a list.
+            y: The target of each sample.
         """
         names, y = self._numbered(y) if holds_text(y) else (None, y)
         target = as_tensor(y, "y").detach()
         x, y = as_table(x, "x"), as_table(y, "y")
         if row_count(x) != len(target):
             raise ValueError(
-                f"x has {row_count(x)} rows but y has {len(target)}; pass one target for each row."
+                f"x has {row_count(x)} samples but y has {len(target)}; pass one target for each "
+                "sample."
             )
         check_not_empty(len(target))
         refuse_non_finite(target, "y")
@@ -164,8 +169,8 @@ class Outputs:
             output = output[None]
         if output.shape[:1] != (row_count(x),):
             raise ValueError(
-                f"The predictor gave shape {tuple(output.shape)} for {row_count(x)} rows; expected "
-                "one output for each row."
+                f"The predictor gave shape {tuple(output.shape)} for {row_count(x)} samples; "
+                "expected one output for each sample."
             )
         if self.unseen and output.ndim == 2 and output.shape[1] == self.seen > 1:
             output = nn.functional.pad(output, (0, self.unseen), value=-math.inf)
@@ -237,8 +242,8 @@ class Resampler(Refitter):
         check_instance(self.score, "score", Score, "Residual() or LAC()")
         if self.score.learns:
             raise ValueError(
-                f"{self.score!r} learns from rows of its own, and this method has none to spare. "
-                "Fix its parameters, or use SplitConformal."
+                f"{self.score!r} learns from samples of its own, and this method has none to "
+                "spare. Fix its parameters, or use SplitConformal."
             )
         if type(learner) is Ridge and not self._exact:
             raise ValueError(

@@ -26,7 +26,7 @@ class CrossCalibrated(Refitter):
     Args:
         learner: ``learner(x, y)`` returns a function from x to logits.
         calibrator: Each fold fits a copy of it.
-        folds: A count (seeded and stratified), each row's fold, a list of (train, held-out)
+        folds: A count (seeded and stratified), each sample's fold, a list of (train, held-out)
             indices, or a scikit-learn splitter.
         seed: For the folds.
         max_refits: A larger job is refused before it starts.
@@ -72,7 +72,11 @@ class CrossCalibrated(Refitter):
         self._members = members
 
     def __call__(self, x: ArrayLike) -> Tensor:
-        """The logits of the mean calibrated probabilities, in the shape of the learner's."""
+        """The logits of the mean calibrated probabilities, in the shape of the learner's.
+
+        Args:
+            x: The inputs, as a tensor, an array, a data frame or a list.
+        """
         table, mean = self._new_rows(x), None
         for predictor, calibrator in self._members:
             logits = calibrator(predictor(table))
@@ -85,7 +89,11 @@ class CrossCalibrated(Refitter):
         )
 
     def predict_proba(self, x: ArrayLike) -> Tensor:
-        """The mean calibrated probabilities."""
+        """The mean calibrated probabilities.
+
+        Args:
+            x: The inputs, as a tensor, an array, a data frame or a list.
+        """
         return to_probs(self(x), self.calibrator.multilabel)
 
 

@@ -22,7 +22,9 @@ def held_out_rows(folds: Folds, x: Any, y: Tensor, seed: int, stratify: bool) ->
     if isinstance(folds, numbers.Number):
         count = check_integer(folds, "folds", 2)
         if count > n:
-            raise ValueError(f"folds={count} needs at least {count} rows, but got {n}. Use fewer.")
+            raise ValueError(
+                f"folds={count} needs at least {count} samples, but got {n}. Use fewer."
+            )
         order = shuffled(n, seed, "folds")
         if stratify:
             order = order[y.cpu().flatten().long()[order].argsort(stable=True)]
@@ -34,7 +36,7 @@ def held_out_rows(folds: Folds, x: Any, y: Tensor, seed: int, stratify: bool) ->
     else:
         if len(given) != n:
             raise ValueError(
-                f"folds has {len(given)} entries; expected the fold of each of {n} rows."
+                f"folds has {len(given)} entries; expected the fold of each of {n} samples."
             )
         labels = as_groups(given, n)
         held = [torch.from_numpy(labels == name).nonzero()[:, 0] for name in sorted(set(labels))]
@@ -53,8 +55,8 @@ def _from_pairs(pairs: Sequence[Sequence[Any]], n: int) -> list[Tensor]:
         and is_everything([held for _, held in splits])
     ):
         raise ValueError(
-            "folds must be (train, held-out) pairs that hold each row out exactly once and train "
-            "on all the others, as KFold does. The guarantee does not cover other splits."
+            "folds must be (train, held-out) pairs that hold each sample out exactly once and "
+            "train on all the others, as KFold does. The guarantee does not cover other splits."
         )
     return [held for _, held in splits]
 

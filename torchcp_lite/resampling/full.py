@@ -25,8 +25,8 @@ _GRID_POINTS = 100
 class FullConformal(Resampler):
     """Full conformal prediction: refit with each candidate label, and keep those that conform.
 
-    Vovk, Gammerman and Shafer (2005). **The learner must treat its rows symmetrically**: neither
-    their order nor which one is new may matter to it. Rows are shuffled before each new row's
+    Vovk, Gammerman and Shafer (2005). **The learner must treat its samples symmetrically**: neither
+    their order nor which one is new may matter to it. Samples are shuffled before each new sample's
     refits, which sees to that for training by minibatches.
 
     For regression the interval reaches to the first rejected grid point on each side, so that
@@ -36,11 +36,11 @@ class FullConformal(Resampler):
     Args:
         learner: ``learner(x, y)`` returns a function from x to outputs.
         score: Such as ``Residual()``, ``CQR()``, ``LAC()`` or ``APS()``.
-        alpha: The miscoverage rate.
+        alpha: The miss rate.
         candidates: The labels to try. By default every class, or 100 values from half the
             targets' range below their least to as far above their greatest.
-        seed: For that shuffle, and for the training rows' draws in a call with ``u``.
-        max_refits: A call needs new rows × candidates; more than this is refused at once.
+        seed: For that shuffle, and for the training samples' draws in a call with ``u``.
+        max_refits: A call needs new samples × candidates; more than this is refused at once.
         progress: Show a progress bar in long runs.
     """
 
@@ -57,7 +57,9 @@ class FullConformal(Resampler):
     ) -> None:
         super().__init__(learner, score, alpha, seed, max_refits, progress)
         if not (self._regression or self._one_class):
-            raise ValueError("FullConformal needs one class or one value in a row; use CVPlus.")
+            raise ValueError(
+                "FullConformal needs one class or one value for each sample; use CVPlus."
+            )
         if getattr(self.score, "side", "both") != "both" or (self._exact and self.score.tails > 1):
             raise ValueError(
                 "FullConformal takes no side=, and with Ridge no symmetric=False. Use "
@@ -79,8 +81,8 @@ class FullConformal(Resampler):
     def _fit(self, x: Table, y: Table, target: Tensor) -> None:
         if target.numel() != len(target):
             raise ValueError(
-                f"y has shape {tuple(target.shape)}; FullConformal expects one target in a row. "
-                "Fit one for each target, or use JackknifePlus."
+                f"y has shape {tuple(target.shape)}; FullConformal expects one target for each "
+                "sample. Fit one for each target, or use JackknifePlus."
             )
         self._check_bounds(target)
         rows = torch.arange(len(target))
@@ -114,14 +116,25 @@ class FullConformal(Resampler):
         return labels.to(torch.long if target.dtype == torch.bool else target.dtype)
 
     def predict(self, x: ArrayLike) -> Tensor:
-        """The output of the model fitted to all the rows."""
+        """The output of the model fitted to all the samples.
+
+        Args:
+            x: The inputs, as a tensor, an array, a data frame or a list.
+        """
         table = self._new_rows(x)
         return on_device_of(x, self._predictor(table))
 
     def __call__(
         self, x: ArrayLike, *, alpha: float | None = None, u: ArrayLike | None = None
     ) -> Tensor:
-        """Intervals ``(N, 2)``, or bool sets ``(N, K)``."""
+        """Intervals ``(N, 2)``, or bool sets ``(N, K)``.
+
+        Args:
+            x: The inputs, as a tensor, an array, a data frame or a list.
+            alpha: Another miss rate than the fitted one. It needs no new fit.
+            u: For a randomised score, your own uniform draw for each sample. By default the draw
+                follows from the output, so that the same input gets the same set.
+        """
         table = self._new_rows(x)
         count, rank = row_count(table), self._rank(row_count(self._x), alpha)
         fit = self._predictor.predictor
@@ -179,16 +192,16 @@ class FullConformal(Resampler):
         missed = ~accepted.any(dim=1)
         if missed.any():
             warn(
-                f"For {int(missed.sum())} of {len(missed)} rows no candidate was accepted, so the "
-                "region lies between or beyond the grid's points, and the interval is infinite. "
-                "Pass finer or wider candidates."
+                f"For {int(missed.sum())} of {len(missed)} samples no candidate was accepted, so "
+                "the region lies between or beyond the grid's points, and the interval is "
+                "infinite. Pass finer or wider candidates."
             )
         touching = accepted[:, 0] | accepted[:, -1]
         if touching.any() and rank <= row_count(self._x):
             warn(
-                f"For {int(touching.sum())} of {len(touching)} rows the region touches the grid's "
-                f"end ({float(self._grid[0]):g} to {float(self._grid[-1]):g}), so that side of the "
-                "interval is infinite. Pass wider candidates."
+                f"For {int(touching.sum())} of {len(touching)} samples the region touches the "
+                f"grid's end ({float(self._grid[0]):g} to {float(self._grid[-1]):g}), so that side "
+                "of the interval is infinite. Pass wider candidates."
             )
         ends = torch.tensor([-math.inf, *self._grid.tolist(), math.inf], dtype=torch.float64)
         first = accepted.long().argmax(dim=1)

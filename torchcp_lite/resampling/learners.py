@@ -23,6 +23,9 @@ class SklearnLearner:
     They come from ``decision_function`` if it has no ``predict_proba``. Labels are 0 to K − 1, or
     strings; a class that a fold lacks gets probability zero.
 
+    Args:
+        estimator: A scikit-learn regressor or classifier.
+
     Example:
         >>> from sklearn.linear_model import LinearRegression
         >>> SklearnLearner(LinearRegression())([[0.0], [1.0]], [1.0, 3.0])([[2.0]]).round().tolist()
@@ -37,7 +40,13 @@ class SklearnLearner:
         self.estimator = estimator
 
     def __call__(self, x: Any, y: Any, names: Any = None) -> Callable[[Any], Tensor]:
-        """Fit, and give the predictor. Strings get a column for each of the sorted ``names``."""
+        """Fit, and give the predictor. Strings get a column for each of the sorted ``names``.
+
+        Args:
+            x: The inputs, as a tensor, an array, a data frame or a list.
+            y: The target of each sample.
+            names: A name for each class or group.
+        """
         from sklearn.base import clone
 
         fitted = clone(self.estimator).fit(_for_sklearn(x), _for_sklearn(y))
@@ -105,13 +114,18 @@ class LightningLearner:
         self.seed = check_integer(seed, "seed")
 
     def __call__(self, x: Any, y: Any) -> Callable[[Any], Tensor]:
-        """The trained module, as a function that runs it in eval mode."""
+        """The trained module, as a function that runs it in eval mode.
+
+        Args:
+            x: The inputs, as a tensor, an array, a data frame or a list.
+            y: The target of each sample.
+        """
         with isolated_generators(self.seed), torch.inference_mode(False), torch.enable_grad():
             module = self.make_module()
             if _has_trainer(module):
                 raise ValueError(
                     "make_module returned a module that has been trained, and so has seen the "
-                    "held-out rows. It must build a new one at each call."
+                    "held-out samples. It must build a new one at each call."
                 )
             target = _for_module(y, "y", module)
             target = target if target.is_floating_point() else target.long()

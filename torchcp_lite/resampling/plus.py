@@ -62,11 +62,12 @@ class _RidgeRefits(NamedTuple):
 
 
 class CVPlus(Resampler):
-    """CV+: every row trains, and every row is scored by a model that did not see it.
+    """CV+: every sample trains, and every sample is scored by a model that did not see it.
 
-    Barber, Candès, Ramdas and Tibshirani (2021). With R_i the held-out score of row i and μ₋ᵢ the
-    model without its fold, the interval runs from the ⌊α(n + 1)⌋-th smallest μ₋ᵢ(x) − R_i to the
-    ⌈(1 − α)(n + 1)⌉-th smallest μ₋ᵢ(x) + R_i. Class sets follow Romano, Sesia and Candès (2020).
+    Barber, Candès, Ramdas and Tibshirani (2021). With R_i the held-out score of sample i and μ₋ᵢ
+    the model without its fold, the interval runs from the ⌊α(n + 1)⌋-th smallest μ₋ᵢ(x) − R_i to
+    the ⌈(1 − α)(n + 1)⌉-th smallest μ₋ᵢ(x) + R_i. Class sets follow Romano, Sesia and Candès
+    (2020).
 
     The guarantee is 1 − 2α − √(2/n), for folds of equal size; coverage is usually near 1 − α.
     Stratified folds look at the labels, which the proof does not allow for: give ``folds`` of
@@ -78,8 +79,8 @@ class CVPlus(Resampler):
 
     Args:
         learner: ``learner(x, y)`` returns a function from x to outputs.
-        alpha: The nominal miscoverage rate.
-        folds: A count (seeded, and stratified for classes), each row's fold, a list of (train,
+        alpha: The nominal miss rate.
+        folds: A count (seeded, and stratified for classes), each sample's fold, a list of (train,
             held-out) indices, or a scikit-learn splitter.
         score: ``Residual()`` by default; ``CQR()``, ``LAC()`` and the others work too.
         seed: For the folds, and for the scores that serve calls with ``u``.
@@ -174,7 +175,14 @@ class CVPlus(Resampler):
     def __call__(
         self, x: ArrayLike, *, alpha: float | None = None, u: ArrayLike | None = None
     ) -> Tensor:
-        """Intervals ``(N, 2)`` or ``(N, D, 2)``, or bool sets ``(N, K)``."""
+        """Intervals ``(N, 2)`` or ``(N, D, 2)``, or bool sets ``(N, K)``.
+
+        Args:
+            x: The inputs, as a tensor, an array, a data frame or a list.
+            alpha: Another miss rate than the fitted one. It needs no new fit.
+            u: For a randomised score, your own uniform draw for each sample. By default the draw
+                follows from the output, so that the same input gets the same set.
+        """
         table = self._new_rows(x)
         rank = self._rank(len(self._scores), alpha)
         if not self._regression:
@@ -196,7 +204,11 @@ class CVPlus(Resampler):
         return assemble(pieces, len(rows))
 
     def predict(self, x: ArrayLike) -> Tensor:
-        """The mean output of the folds' models."""
+        """The mean output of the folds' models.
+
+        Args:
+            x: The inputs, as a tensor, an array, a data frame or a list.
+        """
         table = self._new_rows(x)
         mean = self._in_chunks(table, self._refits.mean)
         return on_device_of(x, mean if self._float64 and self._regression else mean.float())
@@ -262,10 +274,18 @@ class CVPlus(Resampler):
 
 
 class JackknifePlus(CVPlus):
-    """Jackknife+: :class:`CVPlus` with a fold for each row, which guarantees 1 − 2α.
+    """Jackknife+: :class:`CVPlus` with a fold for each sample, which guarantees 1 − 2α.
 
     Coverage is usually near 1 − α. It refits n times, or not at all with ``Ridge``. The learner
-    must treat its rows symmetrically.
+    must treat its samples symmetrically.
+
+    Args:
+        learner: ``learner(x, y)`` trains a new model, and returns a function from x to outputs.
+        alpha: The nominal miss rate.
+        score: ``Residual()`` by default; ``CQR()``, ``LAC()`` and the others work too.
+        seed: For the random choices, so that they repeat.
+        max_refits: A larger job is refused before it starts. ``Ridge`` needs none.
+        progress: Show a progress bar.
     """
 
     def __init__(
@@ -290,5 +310,5 @@ class JackknifePlus(CVPlus):
 
     def _held_out(self, x: Table, target: Tensor) -> list[Tensor]:
         if len(target) < 2:
-            raise ValueError("Got 1 row; expected at least 2, so that one can be left out.")
+            raise ValueError("Got 1 sample; expected at least 2, so that one can be left out.")
         return list(torch.arange(len(target)).split(1))

@@ -16,7 +16,7 @@ class Ridge:
     """A learner: least squares with ``penalty`` · ‖coefficients‖², solved by SVD in float64.
 
     With it, ``JackknifePlus``, ``CVPlus`` and ``FullConformal`` refit nothing. Features are not
-    rescaled, and choosing the penalty on the same rows makes the guarantee approximate.
+    rescaled, and choosing the penalty on the same samples makes the guarantee approximate.
 
     Args:
         penalty: As scikit-learn's ``Ridge(alpha=penalty)``.
@@ -35,7 +35,12 @@ class Ridge:
         return f"Ridge(penalty={self.penalty}, intercept={self.intercept})"
 
     def __call__(self, x: ArrayLike, y: ArrayLike) -> "RidgeFit":
-        """The predictor fitted to ``(N, F)`` features and ``(N,)`` or ``(N, D)`` targets."""
+        """The predictor fitted to ``(N, F)`` features and ``(N,)`` or ``(N, D)`` targets.
+
+        Args:
+            x: The inputs, as a tensor, an array, a data frame or a list.
+            y: The target of each sample.
+        """
         return RidgeFit(x, y, self.penalty, self.intercept)
 
 
@@ -82,8 +87,9 @@ class RidgeFit:
         features = per_row(as_tensor(x, "x").detach()).to(self.centre)
         if features.shape[1] != len(self.centre):
             raise ValueError(
-                f"x has {features.shape[1]} features in a row, but fit saw {len(self.centre)}. "
-                "Pass (N, F) with the same features; one row is shaped (1, F)."
+                f"x has {features.shape[1]} features for each sample, but fit saw "
+                f"{len(self.centre)}. Pass (N, F) with the same features; one sample is shaped (1, "
+                "F)."
             )
         return features - self.centre
 
@@ -147,6 +153,6 @@ class RidgeFit:
         least = 1e-12 * (float(self.kept.max()) if self.spans_all else 1)
         if (free <= least).any():
             raise ValueError(
-                f"With penalty={self.penalty:g} the fit passes exactly through some rows, so their "
-                "held-out predictions are not determined. Use a larger penalty."
+                f"With penalty={self.penalty:g} the fit passes exactly through some samples, so "
+                "their held-out predictions are not determined. Use a larger penalty."
             )

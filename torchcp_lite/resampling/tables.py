@@ -24,7 +24,7 @@ def as_table(value: Any, name: str) -> Table:
     if not getattr(value, "shape", ()):
         raise TypeError(
             f"{name} is a {type(value).__name__}; expected a tensor, an array, a data frame or a "
-            "list, with one entry for each row."
+            "list, with one entry for each sample."
         )
     return value.detach() if isinstance(value, Tensor) else value
 

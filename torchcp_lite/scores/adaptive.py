@@ -29,10 +29,11 @@ def mass_after(probs: Tensor) -> Tensor:
 
 
 class APS(ClassScore):
-    """Adaptive prediction sets (APS): s(x, y) = Σ{p_k : p_k > p_y} + u·p_y, computed as s − 1.
+    """Adaptive prediction sets (APS): a class scores the total probability of likelier ones.
 
-    Romano, Sesia and Candès (2020). s − 1 is minus the mass that is left, which keeps its
-    precision where s would round to 1. A class of probability 0 has an infinite score.
+    Romano, Sesia and Candès (2020). A random share u of its own probability is added. Where you
+    call the score or its ``region`` yourself, 1 is subtracted, which keeps the precision of scores
+    near 1. A class of probability 0 has an infinite score.
 
     References:
         Classification with Valid and Adaptive Coverage
@@ -70,7 +71,9 @@ class APS(ClassScore):
 
 
 class RAPS(APS):
-    """Regularised APS (RAPS): the APS score + penalty · max(0, rank_y − k_reg), computed less 1.
+    """Regularised adaptive prediction sets (RAPS): APS with a penalty for unlikely classes.
+
+    It is the APS score + penalty · max(0, rank_y − k_reg), computed less 1.
 
     Angelopoulos, Bates, Malik and Jordan (2021). The penalty keeps the long tail of unlikely
     classes out of the sets.
@@ -81,7 +84,7 @@ class RAPS(APS):
 
     Args:
         penalty: The cost of each rank past ``k_reg``. ``"auto"`` picks the one that gives the
-            smallest sets, on rows that are then kept from the threshold; see ``tuned_penalty``.
+            smallest sets, on samples that are then kept from the threshold; see ``tuned_penalty``.
         k_reg: How many ranks are free.
         randomized: As for :class:`APS`.
         include_last: As for :class:`APS`, and as in the authors' code without its randomising: the
@@ -134,7 +137,9 @@ class RAPS(APS):
 
 
 class SAPS(ClassScore):
-    """Sorted APS (SAPS): s = u·p_max for the top class, else p_max + weight · (rank_y − 2 + u).
+    """Sorted adaptive prediction sets (SAPS): a score from the top probability and the rank.
+
+    With a draw u, s = u·p_max for the top class, else p_max + weight · (rank_y − 2 + u).
 
     Huang, Xi, Zhang, Yao, Qiu and Wei (2024). Only the top probability and the order of the
     classes count, so badly calibrated small probabilities do no harm.

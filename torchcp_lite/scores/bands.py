@@ -41,15 +41,15 @@ class Band(NamedTuple):
 
 
 class RegressionScore(Score):
-    """s = max(lower − y, y − upper) / scale, for the band that a subclass reads from the output.
+    """The base of the scores for intervals: max(lower − y, y − upper) / scale, for a target y.
 
-    With several targets each has its own score and threshold. With ``joint=True`` a row's score
-    is the worst over its targets, after putting them on one scale that is learnt on rows apart
+    With several targets each has its own score and threshold. With ``joint=True`` a sample's score
+    is the worst over its targets, after putting them on one scale that is learnt on samples apart
     from the threshold's, so that all targets are covered at once.
 
     Args:
         symmetric: If False, each end gets its own threshold, and each tail at most alpha / 2.
-        joint: Cover all of a row's targets at once.
+        joint: Cover all of a sample's targets at once.
         side: ``"upper"`` or ``"lower"`` for that one bound, at the full alpha.
         bounds: The least and the most that a target can be. Intervals are clipped to them.
     """
@@ -126,7 +126,14 @@ class RegressionScore(Score):
         return sides if self.tails == 2 else sides.amax(dim=-1)
 
     def forward(self, output: ArrayLike, target: ArrayLike, u: ArrayLike | None = None) -> Tensor:
-        """:meth:`per_target`, or for ``joint`` the worst of them in each row."""
+        """:meth:`per_target`, or for ``joint`` the worst of them in each sample.
+
+        Args:
+            output: The model's outputs.
+            target: The truth for each sample.
+            u: For a randomised score, your own uniform draw for each sample. By default the draw
+                follows from the output, so that the same input gets the same set.
+        """
         scores = self._per_target(output, target)
         if self.joint:
             self._require_fit()
@@ -185,7 +192,7 @@ class RegressionScore(Score):
 
     def _refuse_outside(self, outside: Tensor) -> None:
         """Raise if any do."""
-        remedy = "Clipped intervals could never hold it. Widen the bounds, or mend those rows."
+        remedy = "Clipped intervals could never hold it. Widen the bounds, or mend those samples."
         refuse_rows(outside, f"target is outside bounds={self.bounds}", remedy)
 
     def _check_bounds(self, target: Tensor, ignore_index: int | None = None) -> None:
@@ -248,7 +255,7 @@ class RegressionScore(Score):
         if not any(limit.ndim == len(shape) and tuple(limit.shape) == shape for shape in shapes):
             raise ValueError(
                 f"threshold has shape {tuple(limit.shape)}; expected a number, {one_row} for all "
-                f"rows, or {shapes[-1]}."
+                f"samples, or {shapes[-1]}."
             )
         if self.joint:
             self._require_fit()

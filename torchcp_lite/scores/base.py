@@ -68,11 +68,25 @@ class Score(FittedModule, ABC):
 
     @abstractmethod
     def forward(self, output: ArrayLike, target: ArrayLike, u: ArrayLike | None = None) -> Tensor:
-        """The score of each row's target."""
+        """The score of each sample's target.
+
+        Args:
+            output: The model's outputs.
+            target: The truth for each sample.
+            u: For a randomised score, your own uniform draw for each sample. By default the draw
+                follows from the output, so that the same input gets the same set.
+        """
 
     @abstractmethod
     def region(self, output: ArrayLike, threshold: ArrayLike, u: ArrayLike | None = None) -> Tensor:
-        """Every target whose score is at most ``threshold``."""
+        """Give the set or interval of all targets whose score is at most ``threshold``.
+
+        Args:
+            output: The model's outputs.
+            threshold: The highest score that is in the region.
+            u: For a randomised score, your own uniform draw for each sample. By default the draw
+                follows from the output, so that the same input gets the same set.
+        """
 
     @property
     def learns(self) -> bool:
@@ -180,14 +194,26 @@ class ClassScore(SetScore):
     """
 
     def all_scores(self, logits: Tensor, u: Tensor) -> Tensor:
-        """``(M, K)`` scores of every class. ``u`` is ``(M, 1)``, and 1 unless ``randomized``."""
+        """``(M, K)`` scores of every class. ``u`` is ``(M, 1)``, and 1 unless ``randomized``.
+
+        Args:
+            logits: ``(M, K)`` logits.
+            u: A draw between 0 and 1 for each sample.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define all_scores(logits, u).")
 
     def _kernel(self) -> Kernel:
         return Kernel(self.all_scores, self.randomized)
 
     def forward(self, output: ArrayLike, target: ArrayLike, u: ArrayLike | None = None) -> Tensor:
-        """``(N, ...)`` scores of the labels ``target`` under ``(N, K, ...)`` logits."""
+        """``(N, ...)`` scores of the labels ``target`` under ``(N, K, ...)`` logits.
+
+        Args:
+            output: The model's outputs.
+            target: The truth for each sample.
+            u: For a randomised score, your own uniform draw for each sample. By default the draw
+                follows from the output, so that the same input gets the same set.
+        """
         logits = read_output(output)
         labels = class_labels(target, logits).long()
         return on_device_of(
@@ -242,7 +268,7 @@ class ClassScore(SetScore):
         if limit.ndim > 2 or limit.shape[1] not in (1, classes) or limit.shape[0] not in (1, rows):
             raise ValueError(
                 f"threshold has shape {tuple(limit.shape)}; expected a number, ({classes},) for "
-                f"each class, ({rows}, 1) for each row, or ({rows}, {classes})."
+                f"each class, ({rows}, 1) for each sample, or ({rows}, {classes})."
             )
         limit = _for_each_position(limit.expand(rows, -1), logits)
         sets = self._map(self._kernel().region, logits, u, limit, best=torch.logical_or)

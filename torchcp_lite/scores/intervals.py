@@ -13,7 +13,7 @@ from .._core.regions import per_row
 from .bands import Band, Bounds, RegressionScore, Side
 
 _SWAPPED = (
-    "The output's lower quantile is above its upper one in most rows, but CQR expects (lower, "
+    "The output's lower quantile is above its upper one in most samples, but CQR expects (lower, "
     "upper). If the columns are swapped, pass output.flip(-1); for a mean and a spread, use "
     "ScaledResidual(). If quantiles just cross, pass output.sort(-1).values."
 )
@@ -21,7 +21,7 @@ _FEWEST_ROWS = 20
 
 
 class Residual(RegressionScore):
-    """Absolute residual: s(x, y) = |y − prediction|. Every row's interval has one width.
+    """The score for intervals of one width: the absolute error of the prediction.
 
     Lei, G'Sell, Rinaldo, Tibshirani and Wasserman (2018).
 
@@ -31,7 +31,7 @@ class Residual(RegressionScore):
 
     Args:
         symmetric: If False, each end gets its own threshold, and each tail at most alpha / 2.
-        joint: Cover all of a row's targets at once.
+        joint: Cover all of a sample's targets at once.
         side: ``"upper"`` or ``"lower"`` for that one bound, at the full alpha.
         bounds: The least and the most that a target can be, to clip intervals to.
 
@@ -52,14 +52,16 @@ class Residual(RegressionScore):
 
 
 class ScaledResidual(RegressionScore):
-    """Normalised residual: s(x, y) = |y − mean| / std.
+    """The score for a predicted mean and spread: the error in units of that spread.
+
+    The score of a target y is abs(y − mean) / std.
 
     Papadopoulos, Gammerman and Vovk (2008). The output is (mean, spread) along its last axis.
 
     Args:
         spread: What the model's second number is.
         symmetric: If False, each end gets its own threshold, and each tail at most alpha / 2.
-        joint: Cover all of a row's targets at once.
+        joint: Cover all of a sample's targets at once.
         side: ``"upper"`` or ``"lower"`` for that one bound, at the full alpha.
         bounds: The least and the most that a target can be, to clip intervals to.
     """
@@ -113,7 +115,9 @@ class ScaledResidual(RegressionScore):
 
 
 class CQR(RegressionScore):
-    """Conformalized quantile regression (CQR): s(x, y) = max(lower − y, y − upper).
+    """Conformalised quantile regression (CQR): the score for a low and a high quantile.
+
+    The score of a target y is max(lower − y, y − upper).
 
     Romano, Patterson and Candès (2019). The threshold moves both ends of the model's own band.
 
@@ -123,7 +127,7 @@ class CQR(RegressionScore):
 
     Args:
         symmetric: If False, each end gets its own threshold, and each tail at most alpha / 2.
-        joint: Cover all of a row's targets at once.
+        joint: Cover all of a sample's targets at once.
         side: ``"upper"`` or ``"lower"`` for that one bound, at the full alpha.
         bounds: The least and the most that a target can be, to clip intervals to.
 

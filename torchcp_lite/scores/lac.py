@@ -9,10 +9,13 @@ from .kernels import Kernel, log_softmax
 
 
 class LAC(ClassScore):
-    """Least ambiguous set-valued classifier (LAC): s(x, y) = 1 − p_y, computed as −log p_y.
+    """Least ambiguous set-valued classifier (LAC): the score of a class is 1 − its probability.
 
     Sadinle, Lei and Wasserman (2019). Sets are the smallest on average, at the price of
-    covering easy rows more often than hard ones.
+    covering easy samples more often than hard ones.
+
+    ``rule.threshold`` is on that scale. Where you call a score or its ``region`` yourself, the
+    scale is −log(probability), which has the same order and does not round to 0.
 
     References:
         Least Ambiguous Set-Valued Classifiers with Bounded Error Levels

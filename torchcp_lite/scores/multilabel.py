@@ -14,10 +14,13 @@ from .base import SetScore, read_output, read_threshold
 
 
 class MultiLabel(SetScore):
-    """Multi-label score: s(x, y) = max{1 − p_l : y_l = 1}, computed as minus that label's logit.
+    """The score for independent labels and for binary masks.
+
+    For labels y and probabilities p, the score is max{1 − p_l : y_l = 1}, computed as minus that
+    label's logit.
 
     A region holds every label whose probability clears the threshold. Under ``SplitConformal``
-    it holds *all* true labels of a row with probability 1 − α; under ``RiskControl`` it misses a
+    it holds *all* true labels of a sample with probability 1 − α; under ``RiskControl`` it misses a
     share α of them on average.
 
     Example:
@@ -28,7 +31,14 @@ class MultiLabel(SetScore):
     multilabel = True
 
     def forward(self, output: ArrayLike, target: ArrayLike, u: ArrayLike | None = None) -> Tensor:
-        """``(N,)`` scores; ``-inf`` for a row without a true label."""
+        """``(N,)`` scores; ``-inf`` for a sample without a true label.
+
+        Args:
+            output: The model's outputs.
+            target: The truth for each sample.
+            u: For a randomised score, your own uniform draw for each sample. By default the draw
+                follows from the output, so that the same input gets the same set.
+        """
         logits = read_output(output)
         labels = class_labels(target, logits, multilabel=True)
         check_logits(logits, multilabel=True)
@@ -57,7 +67,7 @@ class MultiLabel(SetScore):
         else:
             raise ValueError(
                 f"threshold has shape {tuple(limit.shape)}; expected a number, ({labels},) for "
-                "each label, or (N, 1) for each row."
+                "each label, or (N, 1) for each sample."
             )
         return on_device_of(output, self.entry_thresholds(logits) <= limit)
 

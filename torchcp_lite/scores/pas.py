@@ -17,7 +17,9 @@ _ROUNDING = 1e-12  # adding the log of a prevalence swallows a smaller −log p
 
 
 class PAS(ClassScore):
-    """Prevalence-adjusted softmax (PAS): s(x, y) = −log p_y + log prevalence_y.
+    """Prevalence-adjusted softmax (PAS): a score that lets rare classes in more easily.
+
+    For a class y of probability p_y, the score is −log p_y + log prevalence_y.
 
     Ding, Fermanian and Salmon (2025). A rare class enters the set at a lower probability than a
     common one. For their size, these sets have the highest mean coverage over the classes, if the

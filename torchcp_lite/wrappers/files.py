@@ -95,7 +95,8 @@ class WrapperWithFiles(Wrapper):
             model: A module of the trained class. The checkpoint's weights are loaded into it. Where
                 that only hands its inputs on to one submodule, a network like that one will do.
             name: Which callback's calibration, if there were several.
-            rule: Only if it holds code of your own, such as a loss: a fresh one like the saved.
+            rule: If the saved rule uses code of your own, such as a loss, build it again and pass
+                it.
             calibrator: Likewise.
             head: Likewise.
             output_fn: Needed if the callback had one.
@@ -124,8 +125,9 @@ class WrapperWithFiles(Wrapper):
         """Write the fit and a fingerprint of the weights, but not the weights, to a small file.
 
         Args:
-            path: A file such as "calibration.pt", or a folder, which gets a file of that name and
-                is made if need be. Either may be a URL.
+            path: A file, or a folder in which to write "calibration.pt". The folder is made if need
+                be. Either may be a URL. A new path is taken for a folder unless it ends in an
+                extension. A file that is no calibration is never overwritten.
         """
         self._require_fit_parts()
         record = self._calibration.to_file_record(self.model, check_weights=self.check_weights)
@@ -148,6 +150,17 @@ class WrapperWithFiles(Wrapper):
 
         ``path`` is what :meth:`save_calibration` was given; the rest is as for
         :meth:`from_checkpoint`. Other weights raise ``StaleCalibrationError``.
+
+        Args:
+            path: The file or folder that ``save_calibration`` was given.
+            model: The model, with the weights that were calibrated.
+            rule: If the saved rule uses code of your own, such as a loss, build it again and pass
+                it.
+            calibrator: Likewise.
+            head: Likewise.
+            output_fn: Needed if the wrapper had one.
+            check_weights: As for the wrapper. The weights are checked once here in any case.
+            inverse_transform: Needed if it was a function of your own.
         """
         record = read_record(path)
         if has_rule(record) != cls._has_rule:
@@ -170,6 +183,10 @@ class WrapperWithFiles(Wrapper):
 
         The outputs are named as the result's keys, and the inputs as the model's arguments. Length,
         height and width are dynamic too, where the model allows. It needs the ``onnx`` extra.
+
+        To tell which axes may vary, it compares the graph with the model at half and at twice the
+        example's size, and so misses a branch on a size beyond those. To choose the axes yourself,
+        call ``torch.onnx.export`` on the wrapper, with ``dynamic_shapes``.
 
         Args:
             path: A file or a URL.

@@ -52,10 +52,10 @@ class _LastLayerCalibration(Calibration):
 
 
 class LastLayerModel:
-    """Replace a network's last layer by ridge regression, with intervals from all the rows.
+    """Replace a network's last layer by ridge regression, with intervals from all the samples.
 
-    The backbone runs once for each row, and with :class:`Ridge` nothing is refitted. **The
-    backbone must not have been trained on the rows given to** ``fit``: its features would know
+    The backbone runs once for each sample, and with :class:`Ridge` nothing is refitted. **The
+    backbone must not have been trained on the samples given to** ``fit``: its features would know
     their targets, and the intervals would be too narrow.
 
     Args:
@@ -96,6 +96,13 @@ class LastLayerModel:
         """Fit ``method`` to the features and targets of all the samples of ``loader``.
 
         The other arguments are as for :meth:`ConformalModel.fit`.
+
+        Args:
+            loader: An iterable of batches, such as a ``DataLoader``.
+            batch_fn: Unpacks a batch, as in ``ConformalModel.fit``.
+            progress: Show a progress bar.
+            check_data: False skips the checks for repeated and for randomly augmented samples.
+            sharded: Whether each process reads its own share, as in ``ConformalModel.fit``.
         """
         calibration = _LastLayerCalibration(self.method, self.layer)
         runtime = runtime_for(self.model, loader, progress=progress, sharded=sharded)
@@ -109,7 +116,12 @@ class LastLayerModel:
 
     @torch.no_grad()
     def __call__(self, *inputs: Any, **model_kwargs: Any) -> dict[str, Tensor]:
-        """``{"prediction", "intervals"}``, or ``{"prediction", "sets"}`` for a class score."""
+        """``{"prediction", "intervals"}``, or ``{"prediction", "sets"}`` for a class score.
+
+        Args:
+            inputs: The model's positional arguments.
+            model_kwargs: The model's keyword arguments.
+        """
         if self._calibration.watch is None:
             raise NotFittedError("This LastLayerModel is not fitted. Call fit first.")
         self._calibration.check(self.model, look=True)

@@ -21,7 +21,7 @@ from .files import WrapperWithFiles
 
 
 class CalibratedModel(WrapperWithFiles):
-    """A classifier whose logits are calibrated. It predicts in eval mode, whatever its own.
+    """A wrapper that calibrates a classifier's logits. It always predicts in eval mode.
 
     Args:
         model: Any trained ``nn.Module``.
@@ -63,11 +63,20 @@ class CalibratedModel(WrapperWithFiles):
 
     @exportable
     def forward(self, *inputs: Any, **model_kwargs: Any) -> Tensor:
-        """Calibrated logits, in the shape of the model's."""
+        """Calibrated logits, in the shape of the model's.
+
+        Args:
+            inputs: The model's positional arguments.
+            model_kwargs: The model's keyword arguments.
+        """
         return cast("Tensor", self._predict(inputs, model_kwargs, {}))
 
     def postprocess(self, output: Any) -> Tensor:
-        """Give the calibrated logits for what the model gave elsewhere, such as in onnxruntime."""
+        """Give the calibrated logits for what the model gave elsewhere, such as in onnxruntime.
+
+        Args:
+            output: What the model returns, as a tensor or a NumPy array.
+        """
         return cast("Tensor", self._postprocess(output, {}))
 
     def _result(self, ran: ModelOutput, options: dict[str, Any]) -> Tensor:
@@ -82,8 +91,8 @@ class ConformalModel(WrapperWithFiles):
     Args:
         model: Any trained ``nn.Module``.
         rule: Such as ``SplitConformal(APS(), alpha=0.1)``.
-        calibrator: Applied to the logits first, and fitted on rows apart from the threshold's.
-        head: A ``QuantileHead()``, which gives a point regressor the quantiles that CQR needs.
+        calibrator: Applied to the logits first, and fitted on samples apart from the threshold's.
+        head: A ``QuantileHead()``, which learns a low and a high quantile for the ``CQR`` score.
         output_fn: ``output_fn(model, *inputs, **kwargs)``, if ``model(...)`` is not the output.
         from_logits: False for a classifier that gives probabilities.
         check_weights: False skips the check, at each call, that the weights are those of the fit.
@@ -91,7 +100,9 @@ class ConformalModel(WrapperWithFiles):
         class_axis: -1 for the ``(N, L, K)`` logits of tokens, with labels of -100 for padding.
         drift: A ``DriftMonitor()``, to be fitted with the rest.
         inverse_transform: For regression, a monotone map from the model's units to yours, such as
-            ``AffineTransform(mean, std)``. Targets stay in the model's units.
+            ``AffineTransform(mean, std)``. Targets stay in the model's units. A function of your
+            own gets float64 tensors shaped as the predictions, and must map each value alone. Where
+            it is undefined or stops being monotone, that end of an interval is infinite.
 
     Example:
         >>> from torchcp_lite import LAC, SplitConformal
@@ -153,11 +164,23 @@ class ConformalModel(WrapperWithFiles):
         u: ArrayLike | None = None,
         **model_kwargs: Any,
     ) -> dict[str, Tensor]:
-        """``{"logits", "probs", "sets"}``, ``{"prediction", "intervals"}``, or kept detections.
+        """Run the model, and give its prediction sets, its intervals or its kept detections.
 
-        ``prediction`` is the network's output. ``groups``, ``weights``, ``alpha`` and ``u`` go
-        to the rule, unless the model took an argument of that name at ``fit``; everything else goes
-        to the model.
+        A classifier gives a dict of ``"logits"``, ``"probs"`` and ``"sets"``, and a regressor one
+        of ``"prediction"`` and ``"intervals"``.
+
+        ``logits`` and ``probs`` are calibrated, and ``prediction`` is a regressor's own output.
+        ``groups``, ``weights``, ``alpha`` and ``u`` go to the rule, unless the model took an
+        argument of that name at ``fit``; everything else goes to the model.
+
+        Args:
+            inputs: The model's positional arguments.
+            groups: Each sample's group, if ``fit`` had groups.
+            weights: Each sample's weight, if ``fit`` had weights.
+            alpha: Another miss rate than the fitted one. It needs no new fit.
+            u: For a randomised score, your own uniform draw for each sample. By default the draw
+                follows from the output, so that the same input gets the same set.
+            model_kwargs: The model's keyword arguments.
         """
         options = {"groups": groups, "weights": weights, "alpha": alpha, "u": u}
         self._hand_to_model(options, len(inputs), model_kwargs)
@@ -176,6 +199,14 @@ class ConformalModel(WrapperWithFiles):
 
         ``output`` is what the model or the ``output_fn`` returns, as tensors or NumPy arrays. The
         keywords are those of a call.
+
+        Args:
+            output: What the model or the ``output_fn`` returns, as tensors or NumPy arrays.
+            groups: Each sample's group, if ``fit`` had groups.
+            weights: Each sample's weight, if ``fit`` had weights.
+            alpha: Another miss rate than the fitted one. It needs no new fit.
+            u: For a randomised score, your own uniform draw for each sample. By default the draw
+                follows from the output, so that the same input gets the same set.
         """
         options = {"groups": groups, "weights": weights, "alpha": alpha, "u": u}
         return cast("dict[str, Tensor]", self._postprocess(output, options))
@@ -194,7 +225,15 @@ class ConformalModel(WrapperWithFiles):
         u: ArrayLike | None = None,
         **model_kwargs: Any,
     ) -> PredictiveDistribution:
-        """For ``ConformalDistribution``: each row's, with ``cdf``, ``icdf`` and ``sample``."""
+        """Give each sample's predictive distribution, if the rule is ``ConformalDistribution``.
+
+        Args:
+            inputs: The model's positional arguments.
+            groups: Each sample's group, if ``fit`` had groups.
+            weights: Each sample's weight, if ``fit`` had weights.
+            u: A uniform draw for each sample, with which ``cdf`` breaks ties.
+            model_kwargs: The model's keyword arguments.
+        """
         if not self.rule._gives_distributions:
             raise TypeError(
                 f"distribution needs a ConformalDistribution, but the rule is "
@@ -221,7 +260,14 @@ class ConformalModel(WrapperWithFiles):
     def update(
         self, *inputs: Any, target: ArrayLike, region: ArrayLike, **model_kwargs: Any
     ) -> "ConformalModel":
-        """For a rule that adapts: learn the truth about rows that were given ``region``."""
+        """Tell a time-series rule the truth about samples that it has predicted.
+
+        Args:
+            inputs: The model's positional arguments.
+            target: The truth for each sample.
+            region: The sets or intervals that were issued for these samples at the time.
+            model_kwargs: The model's keyword arguments.
+        """
         rule = self.rule
         if not rule.adapts:
             raise TypeError(

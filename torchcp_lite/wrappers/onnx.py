@@ -113,7 +113,7 @@ def write_onnx(
     rows = next((len(t) for _, t in named_tensors(call, "") if t.ndim), 0)
     if not rows:
         raise ValueError(
-            "to_onnx got no rows; pass an example of the model's inputs after the path."
+            "to_onnx got no samples; pass an example of the model's inputs after the path."
         )
     if rows == 1:  # torch would take that size for a constant
         call = _map_tensors(call, lambda t: torch.cat([t, t]) if t.shape[:1] == (1,) else t)

@@ -91,18 +91,22 @@ class Wrapper(FittedModule):
 
     @property
     def drift(self) -> DriftMonitor | None:
-        """The drift monitor, if there is one. Give its ``update`` this wrapper's answers."""
+        """The drift monitor, if there is one. Give its ``update`` this wrapper's results."""
         return self.pipeline.own_monitor()
 
     @property
     def class_names(self) -> list[str] | None:
-        """Those that were given, or that came with a loaded calibration."""
+        """The class names that were given, or that came with a loaded calibration."""
         return self.pipeline.class_names
 
     def to_names(self, sets: ArrayLike, probs: ArrayLike | None = None) -> list[Any]:
         """List the names in each set: of a sample in ``(N, K)``, or of a token in ``(N, L, K)``.
 
         They come in the order of the classes or, given the result's ``probs``, likeliest first.
+
+        Args:
+            sets: The ``"sets"`` of a result.
+            probs: The ``"probs"`` of the same result, to order the names by.
         """
         if self.class_names is None:
             raise ValueError(
@@ -132,11 +136,13 @@ class Wrapper(FittedModule):
             loader: An iterable of batches: ``(*inputs, target, *extras)``, mappings or objects.
             batch_fn: For other batches: returns ``(inputs, target)``, or a mapping with those keys
                 and optionally ``groups`` and ``weights``.
-            head_loader: Rows for the head to learn from, such as the training data.
-            learn_share: With a rule, the share of rows that goes to whatever learns: by default 0.2
-                for a temperature, 0.25 for a score, and else 0.5. The others set the threshold.
-            max_values: The most logits or features held for whatever learns. Past it, that is a
-                uniform sample of the rows, and a second pass scores the others.
+            head_loader: Samples for the head to learn from, such as the training data.
+            learn_share: The share of the samples that is set aside to fit a calibrator, a head or a
+                score that needs tuning. The others set the threshold. The default is 0.2 for a
+                temperature, 0.25 for a score, and 0.5 for all else. By default a calibrator gets at
+                least 100 samples, or half of them if there are under 200.
+            max_values: The most logits or features that are kept in memory to learn from. If there
+                are more, a random subset of the samples is kept, and the loader is read twice.
             progress: Show a progress bar, and say what was taken as input and as target.
             check_data: False skips the checks for repeated and for randomly augmented samples.
             sharded: Whether each process of a group reads its own share of the samples. If so, all
@@ -176,6 +182,12 @@ class Wrapper(FittedModule):
         The keys are those that a callback logs after its own name, such as ``"coverage"``. Padding
         is left out, and a causal language model's labels are shifted. The arguments are as for
         :meth:`fit`; pass samples that neither training nor the calibration has seen.
+
+        Args:
+            loader: An iterable of batches, such as a ``DataLoader``.
+            batch_fn: Unpacks a batch, as in ``ConformalModel.fit``.
+            progress: Show a progress bar.
+            sharded: Whether each process reads its own share, as in ``ConformalModel.fit``.
         """
         from .._engine.evaluation import evaluate  # it loads torchmetrics
 
