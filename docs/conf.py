@@ -10,6 +10,7 @@ include_patterns = ["README.md", "CHANGELOG.md", "docs/*.md", "docs/generated/*"
 myst_heading_anchors = 3
 templates_path = [str(Path(__file__).parent / "templates")]
 html_theme, html_title = "furo", project
+html_static_path, html_css_files = ["static"], ["code.css"]
 html_copy_source = html_show_copyright = add_module_names = False
 autodoc_typehints, autodoc_member_order = "none", "bysource"
 autodoc_preserve_defaults = True
