@@ -299,7 +299,8 @@ class SplitConformal(Rule):
                 raise ValueError(
                     f"This rule was fitted {'with' if needed else 'without'} {name}, so its "
                     f"guarantee holds only when predicting {'with' if needed else 'without'} "
-                    f"them. Pass {name}= to both fit and the call, or to neither."
+                    f"them. Pass {name}= to both fit and the call, or to neither. A wrapper or a "
+                    f"callback fits on batches: give it a batch_fn that returns {name!r}."
                 )
         group = None if groups is None else self.group_index(groups, values)
         if u is not None and "two_tables" in self.fit_metadata:
