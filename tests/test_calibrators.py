@@ -347,6 +347,19 @@ def test_auto_mends_classes_that_are_confused_with_each_other():
     assert auto - best < (vector - best) / 4
 
 
+def test_auto_undoes_a_large_bias_of_each_class_also_after_loading():
+    generator = torch.Generator().manual_seed(0)
+    true = 2 * torch.randn(8000, 10, generator=generator)
+    labels = torch.multinomial(true.softmax(dim=1), 1, generator=generator)[:, 0]
+    biased = true + torch.linspace(-4, 4, 10)
+    auto = cp.AutoCalibration().fit(biased[:4000], labels[:4000])
+    loaded = cp.AutoCalibration()
+    loaded.load_state_dict(auto.state_dict())
+    for found in (auto(biased[4000:]), loaded(biased[4000:])):
+        excess = true[4000:].softmax(1) * (true[4000:].log_softmax(1) - found.log_softmax(1))
+        assert excess.sum(1).mean() < 0.015  # twenty fitted numbers cost about 10 / 4000
+
+
 def test_the_curve_of_auto_undoes_a_bend_and_zeros_and_keeps_the_order():
     true, labels = calibrated_logits(24_000, 60, 3.0)
     log_probs = true.log_softmax(1)

@@ -150,6 +150,35 @@ def test_groups_weights_and_delta_count_missing_truths_too():
         RULES["split"](cp.LAC(), delta=1e-6).fit(*with_misses(75))
 
 
+def test_a_group_of_one_missing_truth_does_not_stop_the_fit():
+    with pytest.warns(cp.CalibrationWarning) as caught:
+        rule = RULES["split"](cp.LAC()).fit(*with_misses(1), groups=["a"] + ["b"] * 999)
+    assert any("'a'" in str(warning.message) for warning in caught)
+    assert rule(questions(9)[0], groups=["b"] * 9).any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_masks_alone_are_no_candidates_but_very_low_logits_are(dtype):
+    rule = RULES["split"](cp.LAC()).fit(*questions(1000))
+    masks = torch.tensor([[-1e4, -1e4], [-1e4, -INF], [-65504, -65504]], dtype=dtype)
+    assert not rule(masks).any()
+    assert rule(torch.tensor([[-12_000, -13_000]], dtype=dtype)).tolist() == [[True, False]]
+
+
+def test_a_column_of_targets_goes_with_a_batch_of_one_candidate():
+    logits, labels = questions(1000)
+    batches = [(logits, labels), (logits[:8, :1], torch.zeros(8, dtype=torch.long))]
+    thresholds = [
+        cp.ConformalModel(
+            torch.nn.Identity(), RULES["split"](cp.LAC()), calibrator=cp.TemperatureScaling()
+        )
+        .fit([(x, y.reshape(shape)) for x, y in batches])
+        .rule.threshold
+        for shape in ((-1,), (-1, 1))
+    ]
+    assert_close(*thresholds)
+
+
 def test_temperature_is_that_of_the_candidates_and_lifts_no_padding():
     logits, labels = questions(2000)
     fitted = cp.TemperatureScaling(padded=True).fit(3 * logits, labels)

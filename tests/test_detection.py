@@ -234,6 +234,30 @@ def test_a_rare_or_unseen_class_keeps_all_its_detections():
     assert kept["labels"].tolist() == [4, 5, 77]
 
 
+def test_a_class_above_the_target_that_delta_cannot_certify_keeps_all_its_detections():
+    truth = [one([[0, 0, 9, 9]], [0])] * 60
+    found = [{**truth[0], "scores": [0.9]}] * 56 + [one([], [], scores=[])] * 4
+    with pytest.warns(cp.CalibrationWarning, match=r"class 0 is in 60.*keep all"):
+        assert cp.DetectionControl(0.1, by_class=True, delta=0.1).fit(found, truth).threshold == 0
+
+
+def test_a_target_of_only_an_image_id_has_no_objects_and_the_images_entries_stay():
+    found, rule = FOUND[:80], cp.DetectionControl(0.2)
+    expected = rule.fit(found, [one([], [])] * 9 + TRUTH[9:80]).threshold
+    truth = [{"image_id": 1}] * 9 + TRUTH[9:80]
+    assert rule.fit(found, truth).threshold == expected
+    wrapped = cp.ConformalModel(
+        torch.nn.Identity(), rule, output_fn=lambda _, images: [found[int(i)] for i in images]
+    )
+    images = torch.arange(80.0).reshape(80, 1, 1, 1).unbind()
+    wrapped.fit([(images[k : k + 8], tuple(truth[k : k + 8])) for k in range(0, 80, 8)])
+    assert rule.threshold == expected
+    with pytest.raises(TypeError, match="got the keys"):
+        rule.fit(found, [{"image_id": 1, "bbox": [[0, 0, 9, 9]]}] * 80)
+    given = one([[0, 0, 9, 9]] * 2, [0, 1], scores=[0.0, 1.0], orig_size=torch.tensor([48, 64]))
+    assert rule([given])[0]["orig_size"].tolist() == [48, 64]
+
+
 def test_usual_forms_give_the_same_and_keep_their_other_entries():
     rule = cp.DetectionControl(0.2).fit(FOUND[:80], TRUTH[:80])
     boxed = {"format": "XYXY", "canvas_size": (800, 800)}

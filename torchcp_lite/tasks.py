@@ -336,7 +336,8 @@ class Candidates(Classes):
 
     def in_layout(self, rows: Rows, *, own_loss: bool = False) -> Rows:
         rows = super().in_layout(rows, own_loss=own_loss)
-        beside = {"target": 0} if rows.target.shape == rows.output.shape else {}
+        each = (self.multilabel or own_loss) and rows.target.shape == rows.output.shape
+        beside = {"target": 0} if each else {}
         return replace(rows, ragged={"output": -math.inf, **beside})
 
     def as_classes(self, output: ArrayLike, target: ArrayLike) -> tuple[Tensor, Tensor]:

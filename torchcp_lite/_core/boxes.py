@@ -33,7 +33,13 @@ _ADVICE = {
 def holds_boxes(value: Any) -> bool:
     """Tell whether a value is a list with a dict of boxes for each image, as torchvision has."""
     first = value[0] if isinstance(value, list | tuple) and value else None
-    return isinstance(first, Mapping) and "boxes" in first
+    return isinstance(first, Mapping) and "boxes" in _with_boxes(first)
+
+
+def _with_boxes(image: Any) -> Any:
+    """Complete the target that torchvision's COCO wrapper gives for an image without objects."""
+    only_id = isinstance(image, Mapping) and list(image) == ["image_id"]
+    return {"boxes": torch.zeros(0, 4), "labels": torch.zeros(0)} if only_id else image
 
 
 def check_iou(iou: Any) -> float:
@@ -46,7 +52,7 @@ def check_iou(iou: Any) -> float:
 def check_images(images: Any, name: str, keys: Sequence[str] = ("boxes", "labels")) -> None:
     """Require a list of dicts with these keys. ``name`` is "detections" or "targets"."""
     is_list = isinstance(images, list | tuple)
-    for image in images if is_list else [images]:
+    for image in map(_with_boxes, images) if is_list else [images]:
         if not (is_list and isinstance(image, Mapping) and all(key in image for key in keys)):
             found = (
                 f"the keys {list(image)}" if isinstance(image, Mapping) else type(image).__name__
@@ -108,7 +114,7 @@ def detection_table(images: Any, probs: str = "scores") -> Tensor:
 def object_table(images: Any, names: list[str] | None = None) -> Tensor:
     """Give the true objects as a table. Their labels may be ``names``."""
     check_images(images, "targets")
-    table = _table(images, ("iscrowd",), names)
+    table = _table(map(_with_boxes, images), ("iscrowd",), names)
     refuse_inverted(~(sides(table) >= 0), "An object's box is NaN, or ends before it begins")
     return table
 

@@ -18,7 +18,9 @@ from .tensors import ArrayLike, as_tensor, widen
 
 #: The target of a sample whose truth is not among its candidates.
 NOT_A_CANDIDATE = -1
-_LOWEST = -1e8  # a mask such as -1e9 is one even in a sample without any candidate
+#: These are masks even in a sample without any candidate: anything as low as float16's least
+#: number, and -1e4, also in bfloat16. The log-likelihood of a long text may lie between them.
+_LOWEST, _USUAL_MASKS = -65_000.0, (-1e4, -9984.0)
 
 
 def masked(output: Tensor, multilabel: bool = False) -> Tensor:
@@ -32,7 +34,8 @@ def masked(output: Tensor, multilabel: bool = False) -> Tensor:
     logits = widen(output)
     top = torch.zeros_like(logits[:, :1]) if multilabel else logits.amax(dim=1, keepdim=True)
     limit = (top.where(top.isfinite(), _LOWEST) - MASK_GAP).clamp(min=_LOWEST)
-    return logits.masked_fill(logits < limit, -math.inf)
+    usual = (logits == _USUAL_MASKS[0]) | (logits == _USUAL_MASKS[1])
+    return logits.masked_fill((logits < limit) | usual, -math.inf)
 
 
 def as_classes(output: Tensor, multilabel: bool = False) -> Tensor:
@@ -83,7 +86,9 @@ def miss_rate(missed: Tensor, weights: Tensor | None = None, where: str = "") ->
     shares = torch.ones_like(missed, dtype=torch.float64) if weights is None else weights.double()
     shares = shares / shares.sum().clamp(min=1e-300)
     mean = shares @ missed.double()
-    return [float(mean), float((shares * (missed.double() - mean)).norm()), where]
+    error = (shares * (missed.double() - mean)).norm()
+    # A few samples that all miss have no spread, and yet show little.
+    return [float(mean), float(error.maximum(mean * (shares @ shares) / 2)), where]
 
 
 def check_reach(rates: Sequence[Sequence[float | str]], alpha: float) -> bool:

@@ -24,7 +24,8 @@ from .vector import VectorScaling
 from .zeros import ZERO, is_zero
 
 _DEFAULTS = (TemperatureScaling, PlattScaling, VectorScaling, IsotonicCalibration)
-_BEHIND_CURVE = (PlattScaling, VectorScaling)
+#: The places of Platt and vector scaling among them.
+_PLATT, _VECTOR = 1, 2
 #: What a blend may hold beside the candidates, which are numbered from 0.
 _UNCHANGED, _CURVE = -1, -2
 _MOST_POSITIONS = 200_000  # of dense outputs; more would cost time and change nothing
@@ -33,6 +34,7 @@ _MANY_CLASSES = 2000  # past this, maps of one class against the rest only repea
 _MOST_FOLDS = 1000  # each fits every candidate again
 _SMALLEST_SHARE = 0.03
 _FEW_ROWS = 500
+_CLASSES_DIFFER = 0.01  # what vector scaling must take off the curve's log loss
 
 
 class AutoCalibration(Calibrator):
@@ -41,6 +43,7 @@ class AutoCalibration(Calibrator):
     By default it tries a temperature, isotonic calibration, and a rising curve on the
     log-probabilities that also learns what a probability of 0 is worth. Behind that curve it tries
     Platt and vector scaling; with 3 to 128 classes, the latter gets a small matrix that mixes them.
+    Where the classes have biases of their own, it also tries vector scaling without the curve.
 
     The outputs are left alone unless a calibrator beats them by more than a standard error. Under
     500 samples that test often misses, so the blend is then held close to a temperature, unless
@@ -105,7 +108,12 @@ class AutoCalibration(Calibrator):
 
     def _follows_curve(self, index: int) -> bool:
         """Tell whether an entry of the blend takes the curve's output, where there is a curve."""
-        return index == _CURVE or (index >= 0 and type(self.candidates[index]) in _BEHIND_CURVE)
+        plain_vector = self.fit_metadata.get("plain_vector", False)
+        return index in (_CURVE, _PLATT) or (index == _VECTOR and not plain_vector)
+
+    def _set_plain_vector(self, plain: bool) -> None:
+        self.fit_metadata = {"plain_vector": plain}
+        vars(self.candidates[_VECTOR])["_within_auto"] = not plain
 
     def learn(self, data: Labelled) -> None:
         data = data.thinned(max(1, _MOST_POSITIONS // len(data)))
@@ -119,13 +127,14 @@ class AutoCalibration(Calibrator):
             if not isinstance(candidate, left_out)
         ]
         if curved:
-            vars(self.candidates[2])["_within_auto"] = True
+            self._set_plain_vector(False)
         with warnings.catch_warnings():  # the comparison is the verdict on a candidate
             warnings.simplefilter("ignore", CalibrationWarning)
             compared = data.sample(max(_FEW_ROWS // 2, _MOST_COMPARED // data.classes))
-            log_probs, weights = self._held_out(
-                compared if compared.has_positions() else data, tried
-            )
+            compared = compared if compared.has_positions() else data
+            log_probs, weights = self._held_out(compared, tried)
+            if curved and _VECTOR in tried:
+                self._try_plain_vector(compared, log_probs, weights, tried)
             shares = _blend(log_probs, weights, self._plain_column(tried))
             if 0 < shares[0] < 1 and (true_log_probs(data, None)[0] <= ZERO).any():
                 shares[0] = 0  # it would only take from what the others give to zeros
@@ -139,9 +148,26 @@ class AutoCalibration(Calibrator):
                 self._candidate(index)._fit_checked(bent if self._follows_curve(index) else data)
         losses = (-weights @ log_probs).tolist()
         self.fit_metadata = {
+            **self.fit_metadata,
             "blend": blend,
             "losses": [*map(list, zip(tried, losses, strict=False))],
         }
+
+    def _try_plain_vector(
+        self, data: Labelled, log_probs: Tensor, weights: Tensor, tried: list[int]
+    ) -> None:
+        """Put vector scaling without the curve in its column of ``log_probs``, if that is better.
+
+        The curve bends to make up for the classes' biases, and no later step can undo that.
+        """
+        bent = log_probs[:, tried.index(_VECTOR)]
+        if weights @ (bent - log_probs[:, tried.index(_CURVE)]) > _CLASSES_DIFFER:
+            self._set_plain_vector(True)
+            plain = self._held_out(data, [_VECTOR])[0][:, 0]
+            if weights @ plain > weights @ bent:
+                bent.copy_(plain)
+            else:
+                self._set_plain_vector(False)
 
     def _plain_column(self, tried: list[int]) -> int:
         """Find the temperature among what was tried, or else the unchanged output."""

@@ -29,6 +29,7 @@ _IMAGES_AT_ONCE = 256  # one crowded image widens the table of all those beside 
 _TOLERANCE = relative_error(torch.float32)  # another batch size rounds a score differently
 _MARGIN_TOLERANCE = 1e-5
 _FEWEST_MISSES = 5  # a class that may have fewer is too rare for its misses to show a fault
+_OF_THE_IMAGE = ("image_id", "orig_size", "size")  # their length may equal the boxes' by chance
 _LOWER_THE_THRESHOLD = (
     "Lower the detector's own score threshold (torchvision's score_thresh or box_score_thresh), "
     "let it give more detections, or raise alpha."
@@ -290,7 +291,8 @@ class DetectionControl(Rule):
         thresholds, rows = self._within(budgets := self._budgets(alpha)), self.class_rows.cpu()
         least, failed = self._least_loss(), (thresholds == math.inf) & (rows > 0)
         clearly = torch.from_numpy(bdtrc(least.long().numpy() - 1, rows.numpy(), alpha)) < 0.025
-        unreached = failed & ((budgets >= 0) & (clearly | (rows * alpha >= _FEWEST_MISSES)))
+        short = (least > rows * alpha) & (rows * alpha >= _FEWEST_MISSES)
+        unreached = failed & (budgets >= 0) & (clearly | short)
         if classes := (unreached if self.by_class else failed).nonzero()[:, 0].tolist():
             reach = [
                 f"{1 - least[k] / rows[k]:.3f}{f' for class {k}' * self.by_class} (the {rows[k]} "
@@ -389,11 +391,13 @@ class DetectionControl(Rule):
     ) -> list[dict[str, Any]]:
         """Give the detections that are kept, in the form in which they came.
 
-        Another ``alpha`` needs no new fit, unless there is a ``box_alpha``.
+        Each entry that is as long as ``boxes`` is cut down with them, apart from ``image_id``,
+        ``orig_size`` and ``size``.
 
         Args:
             detections: A dict for each image, as in ``fit``.
-            alpha: Another miss rate than the fitted one. It needs no new fit.
+            alpha: Another miss rate than the fitted one. It needs no new fit, unless there is a
+                ``box_alpha``.
         """
         table = self._in_layout(boxes.detection_table(detections), alpha=alpha)
         return self._result(table, detections, calibrated=False)
@@ -401,6 +405,8 @@ class DetectionControl(Rule):
 
 def _picked(key: str, values: Any, kept: Tensor) -> Any:
     """Keep those of an image's entries that belong to kept detections; others stay as they are."""
+    if key in _OF_THE_IMAGE:
+        return values
     if key in ("boxes", "labels", "scores") and not isinstance(values, Tensor):
         values = as_tensor(values, key)
     values = values.reshape(-1, 4) if key == "boxes" else values
