@@ -98,9 +98,7 @@ def _table(images: Any, keys: Sequence[str], names: list[str] | None = None) -> 
 
 def detection_table(images: Any, probs: str = "scores") -> Tensor:
     """Give a detector's output as a table, with the entry ``probs`` as the probabilities."""
-    check_images(
-        images, "detections", ("boxes", "labels", "scores", probs)[: 3 + (probs != "scores")]
-    )
+    check_images(images, "detections", list(dict.fromkeys(["boxes", "labels", "scores", probs])))
     own = [{**image, "probs": image[probs]} for image in images]
     table = _table(own, ("scores", "probs"))
     refuse_rows(

@@ -76,11 +76,15 @@ def hits(
         )
     if region.ndim == 2 and not multilabel and ignore_index != NOT_A_CANDIDATE:
         missing = is_missing(truth)
-        labels = class_labels(truth.masked_fill(missing, 0), region, ignore_index=ignore_index)
-        counted = counted_positions(labels := labels.long(), ignore_index, False)
+        covered, counted = _set_hits(region, truth.masked_fill(missing, 0), ignore_index, False)
         missing = missing.reshape(counted.shape)
-        covered = region.gather(1, (labels * counted)[:, None])[:, 0] & counted & ~missing
-        return covered, counted | missing
+        return covered & ~missing, counted | missing
+    return _set_hits(region, truth, ignore_index, multilabel)
+
+
+def _set_hits(
+    region: Tensor, truth: Tensor, ignore_index: int | None, multilabel: bool
+) -> tuple[Tensor, Tensor]:
     labels = class_labels(truth, region, multilabel=multilabel, ignore_index=ignore_index).long()
     counted = counted_positions(labels, ignore_index, multilabel)
     if multilabel:

@@ -224,10 +224,12 @@ class Calibrator(FittedModule, ABC):
 
     def _only_label(self, data: Labelled) -> int | None:
         """Give the label of all samples, if they share one. The right candidate is often first."""
+        if self.padded and not self.multilabel:
+            return None
         seen: set[int] = set()
         for block in data.pooled().blocks():
             seen |= set(map(int, block.labels.aminmax()))
-            if len(seen) > 1 or (self.padded and not self.multilabel):
+            if len(seen) > 1:
                 return None
         return seen.pop()
 

@@ -106,9 +106,9 @@ class SelectivePrediction(DecisionRule):
     def _judged(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Give each sample's confidence, and whether its top class is wrong."""
         wrong = top_class(logits) != labels
-        return self._confidence(logits), wrong | (
-            labels == logits.shape[1] - 1
-        ) if self.padded else wrong
+        if self.padded:
+            wrong = wrong | (labels == logits.shape[1] - 1)
+        return self._confidence(logits), wrong
 
     def _summarise(self, rows: Rows) -> dict[str, Tensor]:
         self._refuse_options(groups=rows.groups, weights=rows.weights)

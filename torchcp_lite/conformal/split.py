@@ -327,10 +327,6 @@ class SplitConformal(Rule):
     ) -> Tensor:
         """Bool sets ``(N, K)``, or intervals ``(N, 2)`` or ``(N, D, 2)``.
 
-        ``groups`` and ``weights`` are needed if ``fit`` had them. Another ``alpha`` needs no new
-        fit. ``u`` is ``(N,)`` uniform draws of your own for a randomised score, in place of those
-        that follow from the outputs.
-
         Args:
             output: The model's outputs, in the form that ``fit`` took.
             groups: Each sample's group, if ``fit`` had groups.

@@ -139,10 +139,8 @@ class QuantileTracker(StreamRule):
         ``seen`` holds the recent scores, and then those of the ``new`` samples.
         """
         alpha, most, held = self.alpha / self.score.tails, self._unreachable, len(self.recent)
-        near, window = (
-            2 * _CEILING if "impossible" in self.fit_metadata else 1,
-            self._finite(seen[:held]),
-        )
+        near = 2 * _CEILING if "impossible" in self.fit_metadata else 1
+        window = self._finite(seen[:held])
         # The recent scores go in the order in which they came, and then the new ones.
         leaving = np.r_[seen[:held].numpy(), (later := seen[held:].numpy())[~np.isnan(later)]]
         place = held - self.window

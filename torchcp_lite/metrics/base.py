@@ -120,6 +120,12 @@ def total_and_count(values: Tensor) -> Tensor:
     return torch.stack([total, torch.full_like(total, values.numel())])
 
 
+def share_by_sample(hits: Tensor, counted: Tensor) -> Tensor:
+    """The statistics of the mean share of hits, over the samples in which anything is counted."""
+    counts = counted.sum(dim=1)
+    return total_and_count((hits.sum(dim=1).double() / counts)[counts > 0])
+
+
 def sums_shape(num_outputs: int | None) -> tuple[int, ...]:
     """That of a total and a count, over all targets or for each."""
     return (

@@ -10,7 +10,7 @@ from .._core import boxes
 from .._core.boxes import BOX, LABEL, OUTER, PROB, SCORE, Matches
 from .._core.checks import refuse_nan
 from ..tasks import Measure
-from .base import ExactMetric, total_and_count
+from .base import ExactMetric, share_by_sample, total_and_count
 from .calibration_error import ExpectedCalibrationError
 from .conditional import worst_coverage
 from .forecasts import bin_sums, equal_width_edges
@@ -41,7 +41,7 @@ class DetectionRecall(ExactMetric):
 
     def statistics(self, prediction: Any, target: Any) -> Tensor:
         matches = _match(boxes.detection_table(prediction), target, self.iou)
-        return _mean_by_image(matches.found_by >= 0, matches.counted)
+        return share_by_sample(matches.found_by >= 0, matches.counted)
 
 
 class DetectionCalibrationError(ExactMetric):
@@ -78,11 +78,6 @@ def _match(table: Tensor, target: Any, iou: float) -> Matches:
     return boxes.match(table, boxes.object_table(target), iou)
 
 
-def _mean_by_image(hits: Tensor, counted: Tensor) -> Tensor:
-    counts = counted.sum(dim=1)
-    return total_and_count((hits.sum(dim=1).double() / counts)[counts > 0])
-
-
 def _bins(stated: Tensor, matches: Matches, bins: int = 15) -> Tensor:
     stated, right = (values[matches.judged][:, None] for values in (stated, matches.right.long()))
     return bin_sums(stated, right, equal_width_edges(bins))
@@ -107,17 +102,14 @@ def detection_measures(iou: float, with_margin: bool) -> dict[str, Measure]:
         return torch.stack([cells[1].bincount(shares), cells[1].bincount()], dim=1).double()
 
     def contained(kept: Tensor, objects: Tensor, matches: Matches) -> Tensor:
-        outer, true, found = (
-            matches.of_finder(kept)[..., OUTER],
-            objects[..., BOX],
-            matches.found_by,
-        )
+        outer, true = matches.of_finder(kept)[..., OUTER], objects[..., BOX]
+        found = matches.found_by >= 0
         inside = (outer[..., :2] <= true[..., :2]) & (true[..., 2:] <= outer[..., 2:])
-        return _mean_by_image(inside.all(dim=2) & (found >= 0), found >= 0)
+        return share_by_sample(inside.all(dim=2) & found, found)
 
     ece = ExpectedCalibrationError().value
     return {
-        "recall": measure(lambda _, __, m: _mean_by_image(m.found_by >= 0, m.counted)),
+        "recall": measure(lambda _, __, m: share_by_sample(m.found_by >= 0, m.counted)),
         "worst_class_recall": measure(by_class, lambda sums: worst_coverage(sums.T)),
         "precision": measure(lambda _, __, m: total_and_count(m.right[m.judged])),
         "detections": measure(

@@ -11,7 +11,7 @@ from .._core.logits import class_count, with_class_axis
 from .._core.regions import per_row, truth_classes
 from .._core.rows import Rows
 from ..tasks import PADDING, Answer, Candidates, Measure, Task, classification
-from .base import ExactMetric, target_sums, total_and_count
+from .base import ExactMetric, share_by_sample, target_sums, total_and_count
 from .calibration_error import ExpectedCalibrationError
 from .conditional import GroupCoverage, worst_coverage
 from .proper import BrierScore, LogLoss
@@ -176,8 +176,7 @@ def found_measures(task: Task) -> dict[str, Measure]:
     """Give the share of a sample's labels or object pixels that is found, and of a mask flagged."""
 
     def recall(answer: Answer, target: Tensor) -> Tensor:
-        covered, counted = (per_row(m).sum(dim=1) for m in task.hits(answer["sets"], target))
-        return total_and_count((covered.double() / counted)[counted > 0])
+        return share_by_sample(*map(per_row, task.hits(answer["sets"], target)))
 
     def flagged(answer: Answer, target: Tensor) -> Tensor:
         sets = answer["sets"]

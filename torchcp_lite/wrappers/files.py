@@ -148,8 +148,7 @@ class WrapperWithFiles(Wrapper):
     ) -> _Self:
         """Rebuild the predictor around a model that already has the calibrated weights.
 
-        ``path`` is what :meth:`save_calibration` was given; the rest is as for
-        :meth:`from_checkpoint`. Other weights raise ``StaleCalibrationError``.
+        Other weights raise ``StaleCalibrationError``.
 
         Args:
             path: The file or folder that ``save_calibration`` was given.

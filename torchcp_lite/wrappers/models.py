@@ -197,9 +197,6 @@ class ConformalModel(WrapperWithFiles):
     ) -> dict[str, Tensor]:
         """Give what a call gives, for what the model gave elsewhere, such as in onnxruntime.
 
-        ``output`` is what the model or the ``output_fn`` returns, as tensors or NumPy arrays. The
-        keywords are those of a call.
-
         Args:
             output: What the model or the ``output_fn`` returns, as tensors or NumPy arrays.
             groups: Each sample's group, if ``fit`` had groups.
