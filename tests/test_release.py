@@ -9,6 +9,10 @@ import pickle
 import pytest
 import torch
 
+import torchcp_lite as cp
+
+from . import stored_more
+from .modules import Classifier
 from .release import FIXTURES, PICKLES, SIGNATURES, ask, parameters
 
 RELEASED = json.loads(SIGNATURES.read_text(encoding="utf-8"))
@@ -16,6 +20,8 @@ STORED = torch.load(PICKLES, weights_only=True)
 # Callbacks and LastLayerModel were pickled with other attributes later within the same format.
 LATER = torch.load(FIXTURES / "format_1_later_pickles.pt", weights_only=True)
 STORED |= {f"later {name}": case for name, case in LATER.items()}
+FORMAT_2 = torch.load(FIXTURES / stored_more.PICKLES, weights_only=True)
+STORED |= {f"format 2 {name}": case for name, case in FORMAT_2.items()}
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD", "VAR_POSITIONAL")
 #: Each has its upgrade step in CHANGELOG.md.
 NEW_DEFAULTS, RENAMED = ("skip_empty", "quantiles"), {"prediction": "preds"}
@@ -77,3 +83,23 @@ def test_released_pickles_answer_as_they_did_and_can_be_stored_again(name):
             assert ask(twin, *question) == expected
         else:  # float32 arithmetic on another CPU, and the room left for ties
             torch.testing.assert_close(ask(twin, *question), expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMAT_2 if "state" in FORMAT_2[name]])
+def test_states_and_files_of_format_2_answer_as_they_did(name, tmp_path):
+    case = FORMAT_2[name]
+    _, *question = pickle.loads(case["pickle"].numpy().tobytes())
+    from_state = stored_more.builder(name)
+    from_state.load_state_dict(case["state"])
+    (tmp_path / "calibration.pt").write_bytes(case["file"].numpy().tobytes())
+    from_file = type(from_state).load_calibration(tmp_path, from_state.model)
+    for wrapped in (from_state, from_file):
+        torch.testing.assert_close(ask(wrapped, *question), case["answer"], rtol=1e-4, atol=1e-4)
+
+
+def test_a_checkpoint_of_format_2_answers_as_it_did():
+    served = cp.ConformalModel.from_checkpoint(FIXTURES / stored_more.CHECKPOINT, Classifier())
+    case = FORMAT_2["callback for classes"]
+    _, _, (_, x), _ = pickle.loads(case["pickle"].numpy().tobytes())
+    torch.testing.assert_close(served(x), case["answer"], rtol=1e-4, atol=1e-4)
+    assert served.class_names == ["a", "b", "c"]
