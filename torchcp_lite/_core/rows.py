@@ -132,6 +132,18 @@ class RowStatistics(RowTable):
     #: How many other calibration rows went to the parts that learn.
     learnt_from: int = 0
     ragged: Mapping[str, float] = field(default_factory=dict)
+    #: What ``probe_precision`` gave for the first samples of the calibration set, in any order.
+    probes: Tensor | None = None
+
+    @classmethod
+    def join(cls, parts: Sequence["RowStatistics"]) -> "RowStatistics":
+        probes = [part.probes for part in parts if part.probes is not None]
+        joined = super().join(parts)
+        return replace(joined, probes=torch.cat(probes)) if probes else joined
+
+    def to(self, device: torch.device | str) -> "RowStatistics":
+        probes = None if self.probes is None else self.probes.to(device)
+        return replace(super().to(device), probes=probes)
 
     def __getitem__(self, name: str) -> Tensor:
         return self.columns[name]

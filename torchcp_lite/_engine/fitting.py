@@ -12,6 +12,7 @@ from torch import Tensor
 from .._core.checks import check_integer, check_not_empty, check_rate, refuse_nan, with_one_wait
 from .._core.errors import warn
 from .._core.kernels import MAX_VALUES
+from .._core.precision import Precision, probe_precision
 from .._core.regions import per_row
 from .._core.rows import Rows, RowStatistics, append_chunk, learning_rows
 from .._core.tensors import is_readable, sent
@@ -266,6 +267,8 @@ def calibration_scores(pipeline: Pipeline, rows: Rows) -> RowStatistics:
             refuse_nan(rows.output, "The output")
     refined, rule = pipeline.refined(rows.output, rows.features), pipeline.rule
     kept = None if rule is None else rule._calibration_scores(_for_rule(pipeline, rows, refined))
+    if kept is not None and pipeline.hides_precision:
+        kept = replace(kept, probes=probe_precision(rows.output, rows.index))
     if (units := pipeline.units(rows.output, rows.target)) is not None:
         with rows.numbered():
             units.check_bounds(rows.target)
@@ -294,6 +297,10 @@ def set_thresholds(pipeline: Pipeline, statistics: RowStatistics) -> None:
             **pipeline.fit_metadata,
             "drift": pipeline.drift.fit_metadata["mark"],
         }
+    if pipeline.hides_precision and statistics.probes is not None:
+        precision = Precision.from_probes(statistics.probes)
+        pipeline.fit_metadata = {**pipeline.fit_metadata, **precision.as_metadata()}
+        statistics = replace(statistics, probes=None)
     if pipeline.rule is not None:
         pipeline.rule.calibrate(statistics)
     if (rule := pipeline.rule) is not None and rule.answer_key is None:

@@ -19,6 +19,7 @@ from .._core.errors import (
     NotFittedError,
     StaleCalibrationError,
 )
+from .._core.precision import Precision
 from .._core.rows import Rows
 from .._core.state import FittedModule
 from .._core.tensors import as_tensor, is_tracing, on_device_of
@@ -27,7 +28,7 @@ from ..conformal import DriftMonitor, Rule
 from ..conformal.predictive import PredictiveDistribution
 from ..heads import QuantileHead
 from ..scores import RegressionScore, Residual
-from ..tasks import PADDING, Task
+from ..tasks import PADDING, Classes, Task
 from .batches import with_tensors
 from .network import ModelOutput, Network, read_output
 from .units import InverseTransform, Units
@@ -227,15 +228,35 @@ class Pipeline(FittedModule):
         refined = self.refined(as_tensor(output, "output"), features)
         answer, rule = self.task.answers(output, refined), self.rule
         if rule is not None:
-            answer[rule.answer_key or self.task.region_key] = rule._in_layout(
-                self.for_rule(output, refined), **options
-            )
+            key = rule.answer_key or self.task.region_key
+            answer[key] = self._ruled(rule, output, refined, options)
         if (units := self.units(output)) is not None:
             intervals = units.intervals(answer["intervals"])
             answer = {"prediction": units.prediction(), "intervals": intervals}
         if refined.device == output.device:
             return answer
         return {key: on_device_of(output, value) for key, value in answer.items()}
+
+    @property
+    def hides_precision(self) -> bool:
+        """Whether the rule gets other numbers than a classifier gave, so not their rounding."""
+        is_classifier = isinstance(self.task, Classes)
+        return is_classifier and (self.calibrator is not None or not self.from_logits)
+
+    def _ruled(
+        self, rule: Rule, output: Tensor, refined: Tensor, options: dict[str, Any]
+    ) -> Tensor:
+        """Give the rule's result. ``refined`` is what became of ``output`` before the rule."""
+        precision = Precision.saved_in(self.fit_metadata)
+        if precision is None:
+            return rule._in_layout(self.for_rule(output, refined), **options)
+
+        def result(given: Tensor, u: Any) -> Tensor:
+            logits = refined if given is output else self.refined(given, None)
+            return rule._in_layout(self.for_rule(given, logits), **{**options, "u": u})
+
+        output = as_tensor(output, "output")
+        return rule._at_precision(precision, result, output, options.get("u"))
 
     def units(self, output: Tensor, target: Tensor | None = None) -> Units | None:
         """Give the way to the user's units, if they differ. A fit passes ``target``."""

@@ -3,10 +3,11 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor
 
 from .._core import candidates
@@ -15,6 +16,7 @@ from .._core.errors import warn
 from .._core.labels import needs_float64, without_nan
 from .._core.logits import check_same_classes, class_count
 from .._core.mistaken import suspect_share
+from .._core.precision import Precision, Predictor, probe_precision
 from .._core.regions import per_row
 from .._core.rows import Rows, RowStatistics, learning_rows, split_keys
 from .._core.state import FittedModule
@@ -221,6 +223,7 @@ class Rule(FittedModule, ABC):
     def _calibration_scores(self, rows: Rows) -> RowStatistics:
         """Check some rows and reduce them to what :meth:`calibrate` needs."""
         suspects = self.score._suspect_rows(rows.output)
+        probes = probe_precision(rows.output, rows.index)
         with rows.numbered():
             rows = self._as_classes(rows)
             columns = self._summarise(rows)
@@ -237,7 +240,7 @@ class Rule(FittedModule, ABC):
             columns["suspect"] = suspects
         ragged = {name: 0.0 for name in self._ragged if name in columns}
         layout = self._layout(rows) | ({TRANSFORMED: True} if TRANSFORMED in rows.layout else {})
-        return RowStatistics(rows.index, columns, rows.groups, layout, ragged=ragged)
+        return RowStatistics(rows.index, columns, rows.groups, layout, ragged=ragged, probes=probes)
 
     def _check_bounds(self, rows: Rows) -> None:
         if isinstance(self.score, RegressionScore) and TRANSFORMED not in rows.layout:
@@ -281,6 +284,8 @@ class Rule(FittedModule, ABC):
             self.fit_metadata = {**statistics.layout, "rows": len(statistics)}
             if "suspect" in statistics.columns:
                 self.fit_metadata["suspect_share"] = suspect_share(statistics["suspect"])
+            if statistics.probes is not None:
+                self.fit_metadata |= Precision.from_probes(statistics.probes).as_metadata()
             if "sizes" in statistics.columns:
                 self.store(output_size=typical_size(statistics["sizes"]))
             self._calibrate(statistics)
@@ -316,15 +321,46 @@ class Rule(FittedModule, ABC):
             check_same_classes(values, self.fit_metadata["classes"])
         self.score._inspect_new(values, self.fit_metadata.get("suspect_share"))
         if self.padded:
-            return candidates.as_classes(values, getattr(self.score, "multilabel", False))
+            logits = candidates.as_classes(values, getattr(self.score, "multilabel", False))
+            # The dtype tells how the output was rounded.
+            return logits.to(values.dtype) if values.is_floating_point() else logits
         return values
 
+    def _at_precision(
+        self,
+        precision: Precision | None,
+        predictor: Predictor,
+        output: Tensor,
+        u: ArrayLike | None,
+        widest: Callable[[Tensor, Tensor], Tensor] = torch.logical_or,
+    ) -> Tensor:
+        """Give a classifier's result, so that it holds at another precision than the fit's."""
+        if precision is None:
+            return predictor(output, u)
+        if self.answer_key is not None:  # there is no larger set to fall back on
+            return predictor(precision.rounded(output), u)
+        return precision.predict(
+            predictor,
+            output,
+            u,
+            multilabel=getattr(self.score, "multilabel", False),
+            own_draws=self.score.randomized and output.ndim <= 2,
+            widest=widest,
+        )
+
     def _region(self, output: Tensor, threshold: Tensor, u: ArrayLike | None) -> Tensor:
-        output, u = self._score_inputs(output, u)
+        precision = Precision.saved_in(self.fit_metadata)
+
+        def sets(logits: Tensor, draws: ArrayLike | None) -> Tensor:
+            logits, draws = self._score_inputs(logits, draws)
+            return self.score.region(logits, threshold, draws)
+
         if not isinstance(self.score, RegressionScore):
-            return self.score.region(output, threshold, u)
+            return self._at_precision(precision, sets, output, u)
+        output, u = self._score_inputs(output, u)
         size, float64 = getattr(self, "output_size", None), self.fit_metadata["float64"]
-        intervals = self.score._fitted_region(output, threshold, u, size, float64)
+        rounding = 0.0 if precision is None else precision.rounding_error(output)
+        intervals = self.score._fitted_region(output, threshold, u, size, float64, rounding)
         return intervals if TRANSFORMED in self.fit_metadata else self.score._clipped(intervals)
 
     def _note_impossible(self, scores: Tensor) -> None:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._core.logits import may_be_probabilities
+from .._core.precision import FULL_BITS, Precision, may_have_16_bits
 from .._core.randomness import one_draw
 from .._core.tensors import ArrayLike, viewed
 from ..scores import ClassScore
@@ -23,18 +24,27 @@ class PlainSets(NamedTuple):
     thresholds: tuple[float, float]
     classes: int
     suspect_share: float | None
+    precision: Precision | None
 
     def of(self, output: Tensor, u: ArrayLike | None) -> Tensor | None:
         """The sets, or None for an output that needs converting or refusing."""
-        score, kernel, thresholds, classes, suspect_share = self
+        score, kernel, thresholds, classes, suspect_share, precision = self
         threshold = thresholds[u is not None]
         if output.dtype not in _FLOATS:
             return None
         values = viewed(output)
         if values.shape[1:] != (classes,) or len(values) == 0:
             return None
-        if may_be_probabilities(values.item(0), values.item(-1)):
+        first, last = values.item(0), values.item(-1)
+        if may_be_probabilities(first, last):
             score._inspect_new(output.detach(), suspect_share)
+        if precision is not None:
+            suspect = may_have_16_bits(first) and may_have_16_bits(last)
+            if suspect and precision.is_finer_than(output):
+                return None
+            if precision.bits < FULL_BITS:
+                output = precision.rounded(output)
+                values = viewed(output)
         if len(values) == 1:
             return kernel.one_row(values, one_draw(u) if kernel.randomized else 1.0, threshold)
         sets = kernel.small_batch(output.detach() if output.requires_grad else output, threshold)

@@ -12,6 +12,7 @@ from .._core.confidence import MOST_LOG_ODDS, top_class, top_log_odds
 from .._core.errors import warn
 from .._core.labels import class_labels
 from .._core.logits import check_logits, with_class_axis
+from .._core.precision import Precision
 from .._core.rows import Rows, RowStatistics, split_keys
 from .._core.tensors import ArrayLike, on_device_of
 from ..scores import LAC, Score
@@ -62,7 +63,8 @@ class DecisionRule(Rule):
         self._refuse_options(**options)
         values = self._read(output)
         self._refuse_dense(values)
-        return values
+        precision = Precision.saved_in(self.fit_metadata)
+        return values if precision is None else precision.rounded(values)
 
 
 class SelectivePrediction(DecisionRule):

@@ -10,6 +10,7 @@ from .._core.candidates import miss_rate
 from .._core.checks import check_positive, check_rate, in_class_order, one_per_row
 from .._core.errors import NoRowsError, warn
 from .._core.logits import with_class_axis
+from .._core.precision import Precision
 from .._core.regions import per_row
 from .._core.rows import Rows, RowStatistics
 from .._core.settings import is_built_in
@@ -378,12 +379,14 @@ class SplitConformal(Rule):
             return None
         if fit["shape"] or fit["weighted"] or self._takes_groups or fit["classes"] in (1, None):
             return None
+        precision = Precision.saved_in(fit)
         return PlainSets(
             score,
             score._kernel(),
             (float(self.thresholds[0]), float(self.thresholds[-2])),
             fit["classes"],
             fit.get("suspect_share"),
+            precision,
         )
 
     def p_values(
@@ -411,7 +414,12 @@ class SplitConformal(Rule):
                 " For intervals at other levels, call the rule with alpha=."
             )
         values, group, own_weights = self._read_rows(output, groups, weights, u)
-        entries = self.score.entry_thresholds(*self._score_inputs(values, u))
+        score, precision = self.score, Precision.saved_in(self.fit_metadata)
+
+        def entry_thresholds(logits: Tensor, draws: ArrayLike | None) -> Tensor:
+            return score.entry_thresholds(*self._score_inputs(logits, draws))
+
+        entries = self._at_precision(precision, entry_thresholds, values, u, torch.minimum)
         new_weight = self._new_weight(own_weights, values.device)
         columns = entries[:, None] if entries.ndim == 1 else entries
         found = self.cells.p_values(columns, self._cells_of(group, values), new_weight)

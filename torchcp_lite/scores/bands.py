@@ -209,12 +209,16 @@ class RegressionScore(Score):
         u: ArrayLike | None,
         typical_size: Tensor | None,
         float64: bool,
+        rounding: float = 0.0,
     ) -> Tensor:
-        """:meth:`region`, unclipped, given the calibration outputs' size and the targets' dtype."""
+        """:meth:`region`, unclipped, given the calibration outputs' size and the targets' dtype.
+
+        ``rounding`` is the share of its size by which the output is coarser than at the fit.
+        """
         if self._defined_by(RegressionScore, "region"):
             # A fit that was saved without that size keeps the narrow room that it had.
             error = relative_error(output.dtype) / (8 if typical_size is None else 1)
-            return self._intervals(output, threshold, error, typical_size, float64)
+            return self._intervals(output, threshold, error + rounding, typical_size, float64)
         draws = (u,) if self.randomized else ()
         return self.region(output.double() if float64 else output, threshold, *draws)
 
