@@ -117,7 +117,7 @@ SIGNS = {
 
 @pytest.mark.parametrize("sign", SIGNS)
 def test_each_sign_of_a_change_is_enough(sign, monkeypatch):
-    monkeypatch.setattr(checksums, "_blocks", lambda tensors: [])
+    monkeypatch.setattr(checksums, "_blocks", lambda *_: [])
     wrapped = conformal(classifier_net().eval()).fit([(X, Y)])
     assert not wrapped.stale
     SIGNS[sign](wrapped.model)

@@ -227,10 +227,7 @@ def test_a_tied_output_keeps_its_set_when_it_is_rounded_otherwise(case, distinct
 def test_probabilities_at_prediction_speak(case):
     logits, labels, _ = distorted(case, 200)
     calibrator = case[0]().fit(logits, labels)
-    objects = functools.partial(pytest.raises, ValueError)
-    if logits.ndim == 1:  # single logits may lie between 0 and 1
-        objects = functools.partial(pytest.warns, cp.CalibrationWarning)
-    with objects(match="to_logits"):
+    with pytest.raises(ValueError, match="to_logits"):
         calibrator(probs(logits))
 
 

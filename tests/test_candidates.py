@@ -101,6 +101,7 @@ def test_a_set_does_not_depend_on_the_padding(score, mask):
 
 
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.filterwarnings("ignore:alpha is the miss rate")
 def test_even_an_infinite_threshold_and_nan_leave_the_padding_out(rule):
     fitted = RULES[rule](cp.APS()).fit(*questions(300, missing=0))
     rows = torch.tensor([[0, math.nan, -INF], [-INF] * 3, [1, -INF, 0]])

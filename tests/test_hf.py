@@ -184,6 +184,7 @@ def test_class_names_come_from_the_config_if_they_fit(tmp_path):
 
 
 @pytest.mark.parametrize("alpha", [0.4, 0.99])
+@pytest.mark.filterwarnings("ignore:alpha is the miss rate")
 def test_generation_stays_within_the_set_and_keeps_the_likeliest_token(alpha):
     model, rule = gpt2(), cp.RiskControl(cp.LAC(), cp.miscoverage_rate, alpha)
     wrapped = cp.ConformalModel(model, rule, calibrator=cp.TemperatureScaling(), class_axis=-1)

@@ -80,7 +80,7 @@ def test_usual_forms_give_the_clean_result(use, form):
 def test_other_forms_name_the_cause(use, labels, message):
     if use == "wrapper" and labels.ndim == 2:  # in batches, exact one-hot labels are read
         assert torch.equal(USES[use](Z, labels), USES[use](Z, Y))
-        labels = 0.9 * labels + 0.1 / 3
+        labels, message = 0.9 * labels + 0.1 / 3, "draw one label for each sample"
     with pytest.raises((TypeError, ValueError), match=message):
         USES[use](Z, labels)
 

@@ -229,7 +229,8 @@ def test_region_metrics_by_hand():
     assert m.group_coverage(
         sets, labels, ["b", "a", "b", "b"], reduction="none"
     ).tolist() == pytest.approx([0, 2 / 3])
-    assert m.coverage(sets, [[1, 0, 0], [1, 0, 1], [0, 0, 0], [0, 1, 1]], multilabel=True) == 0.75
+    labels = [[1, 0, 0], [1, 0, 1], [0, 0, 0], [0, 1, 1]]
+    assert m.coverage(sets, labels, multilabel=True) == pytest.approx(2 / 3)
     intervals, y = [[[0, 1], [0, 4]], [[0, 2], [0, 1]]], [[1.0, 4.0], [-1.0, 0.0]]
     assert (m.coverage(intervals, y), m.coverage(intervals, y, joint=True)) == (0.75, 0.5)
     assert (m.interval_width(intervals), m.interval_score(intervals, y, 0.5)) == (2, 3)

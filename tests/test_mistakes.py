@@ -84,7 +84,7 @@ def test_single_logits_that_keep_together_are_no_false_alarm():
     for part in (cp.PlattScaling(), cp.SplitConformal(cp.LAC())):
         part.fit(logits, labels)
         assert sum(len(part(batch)) for batch in batches) == 19_640
-        with speaks("to_logits"):
+        with refused("to_logits"):
             part(logits.sort().values.sigmoid())
     for batch in 0.4 + 0.3 * torch.randn(200, 16):
         cp.UndersamplingCorrection(0.1)(batch)
@@ -172,6 +172,7 @@ AS_LOGITS = {
 
 
 @pytest.mark.parametrize("name", AS_LOGITS)
+@pytest.mark.filterwarnings("ignore:alpha is the miss rate")
 def test_a_softmax_in_place_of_logits_is_refused_and_similarities_are_not(name):
     for probs in (PROBS, PROBS.bfloat16().float(), PROBS.round(decimals=2)):
         with refused("to_logits"):
@@ -186,7 +187,7 @@ def test_single_scores_between_0_and_1_speak_only_where_their_scale_matters():
     rule, batches = cp.SplitConformal(cp.LAC()), [(logits.sigmoid(), labels)]
     cp.ConformalModel(nn.Identity(), rule, calibrator=cp.PlattScaling()).fit(batches)
     for part in (cp.TemperatureScaling(), rule):
-        with speaks("to_logits"):
+        with refused("to_logits"):
             part.fit(logits.sigmoid(), labels)
 
 

@@ -51,7 +51,7 @@ def test_every_released_name_takes_the_calls_that_it_took():
     for key, old in RELEASED.items():
         module, path = key.split(":")
         item = functools.reduce(getattr, path.split("."), importlib.import_module(module))
-        if old is not None and path.endswith(".update"):
+        if old is not None and module.endswith(".metrics"):
             old = [[RENAMED.get(name, name), *rest] for name, *rest in old]
         if old is not None:
             problems += [f"{key}: {problem}" for problem in breaks(old, parameters(item))]

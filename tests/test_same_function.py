@@ -75,6 +75,7 @@ def test_a_hook_that_changes_the_inputs_is_told_of_once(entry, tmp_path, caplog)
 
 
 @pytest.mark.parametrize("precision", ["bf16-true", "64-true"])
+@pytest.mark.filterwarnings("ignore:The model's errors are about")
 def test_inputs_are_cast_before_the_hooks_and_targets_stay_exact(precision):
     class Projects(Regressor):
         def __init__(self):

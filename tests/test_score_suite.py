@@ -277,7 +277,8 @@ def test_every_rule_fitted_on_logits_speaks_of_probabilities(case, rows):
     probs = output.sigmoid() if data in (binary, labels) else output.softmax(1)
     for _, rule in each_rule(make):
         rule.fit(output, target)(output[:rows])
-        sure = data not in (binary, labels) and rows > 1  # else it may be chance
+        # Of fewer values it may be chance.
+        sure = probs[:rows].numel() >= 200 if data in (binary, labels) else rows > 1
         with (pytest.raises if sure else pytest.warns)(
             ValueError if sure else cp.CalibrationWarning, match="to_logits"
         ):

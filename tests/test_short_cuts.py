@@ -87,6 +87,7 @@ def test_sorting_the_likeliest_classes_gives_the_sets_of_sorting_all(
         assert (sets != score.region(logits, threshold, u)).sum() <= 1  # one may be on the edge
 
 
+@pytest.mark.filterwarnings("ignore:Every calibration sample has")
 def test_a_top_class_that_scores_nearly_nothing_is_judged_precisely():
     margins = torch.arange(5.0, 60)
     logits = torch.stack([margins, 0 * margins, 0 * margins - 1], dim=1)
@@ -140,6 +141,7 @@ def test_the_plain_call_follows_each_new_fit(name, allow_empty, rows):
             rule.fit(logits, labels, **{name: extra})(logits[:rows])
 
 
+@pytest.mark.filterwarnings("ignore:alpha is the miss rate")
 def test_the_plain_call_notices_a_changed_score_and_honours_a_region_of_its_own():
     class Everything(cp.LAC):
         def region(self, output, threshold, u=None):
@@ -207,6 +209,7 @@ def test_lac_leaves_the_callers_buffer_resizable_and_reads_a_negated_view(rows, 
 
 
 @pytest.mark.parametrize("name", SCORES)
+@pytest.mark.filterwarnings("ignore:alpha is the miss rate")
 def test_sets_stay_on_the_cpu_under_another_default_device(name):
     logits, labels = calibrated_logits(200, 7)
     rule = cp.SplitConformal(SCORES[name](), 0.9).fit(logits, labels)
@@ -215,6 +218,7 @@ def test_sets_stay_on_the_cpu_under_another_default_device(name):
     assert 0 < sets.any(1).sum() < 200
 
 
+@pytest.mark.filterwarnings("ignore:alpha is the miss rate")
 def test_a_subclass_of_the_rule_takes_the_long_way():
     class Everything(cp.SplitConformal):
         def _region(self, output, threshold, u):

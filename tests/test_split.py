@@ -132,6 +132,7 @@ def test_p_values_count_the_calibration_scores():
     torch.testing.assert_close(rule.p_values(logits[40:]), expected)
 
 
+@pytest.mark.filterwarnings("ignore:Every calibration sample has")
 def test_by_class_is_a_separate_fit_for_each_class():
     logits, labels = calibrated_logits(600, 3)
     rule = cp.SplitConformal(cp.LAC(), by_class=True).fit(logits, labels)
@@ -199,7 +200,7 @@ def lac(**options):
         (lambda: lac().fit(LOGITS[:0], LABELS[:0]), "no samples"),
         (lambda: lac().fit(LOGITS, LABELS.float().log()), "target is fractional|NaN"),
         (lambda: lac().fit(LOGITS, LABELS)(torch.zeros(2, 4)), "fit saw 3"),
-        (lambda: lac().fit(LOGITS, LABELS)(LOGITS[0]), r"shaped \(1, K\)"),
+        (lambda: lac().fit(LOGITS, LABELS)(LOGITS[0]), r"add a batch axis"),
         (lambda: lac()(LOGITS), "not fitted. Call fit"),
         (lambda: lac().fit(*dense_logits(20)), "use RiskControl"),
         (lambda: lac(delta=0.1, class_weights=[1, 1, 1]), "delta does not combine"),

@@ -49,6 +49,7 @@ def both_units(self, x, y):
         (lambda m, x, y: F.mse_loss(m(x / x.max().item())[:, 0], y), "prepares the input"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The model's errors are about")
 def test_a_step_in_other_units_is_named_as_the_cause(loss, cause):
     with pytest.warns(cp.CalibrationWarning, match=f"(?s){cause}.*def output_fn"):
         run_regressor(loss)
@@ -64,6 +65,7 @@ def test_a_step_in_other_units_is_named_as_the_cause(loss, cause):
         lambda m, x, y: F.mse_loss(m(x).view_as(y).type_as(y), y),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The model's errors are about")
 def test_a_loss_that_converts_both_sides_is_no_false_alarm(loss):
     assert run_regressor(loss)[0].scale == 7
 

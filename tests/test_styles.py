@@ -224,6 +224,7 @@ class Giving(nn.Module):
         ),
     ],
 )
+@pytest.mark.filterwarnings("ignore:The model's errors are about")
 def test_pairs_and_distributions_are_read_as_the_score_needs(make, score, expected):
     _, mean, std, y = noisy_line(200)
     x, output = torch.stack([mean, std], 1), torch.stack(expected(mean, std), 1)

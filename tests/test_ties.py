@@ -111,6 +111,7 @@ def test_include_last_takes_impossible_classes_only_when_it_must(make):
         assert rule.fit(logits, [0] * 12 + [2] * 8)(logits[:1]).all()
 
 
+@pytest.mark.filterwarnings("ignore:alpha is the miss rate")
 def test_raps_include_last_is_the_authors_rule():
     logits, labels = 2 * torch.randn(600, 20), torch.randint(20, (600,))
     probs, order = logits.double().softmax(1).sort(1, descending=True)

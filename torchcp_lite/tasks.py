@@ -178,11 +178,6 @@ class Task:
         """Give a mask of the targets that are neither NaN nor marked to be left out."""
         return counted_positions(target, self.ignore_index, False)
 
-    def judged_rows(self, target: Tensor) -> Tensor:
-        """Mark the samples that coverage is about: of multi-label ones, those with a label."""
-        every = target.new_ones(len(target), dtype=torch.bool)
-        return ~self.empty_rows(target) if self.multilabel else every
-
     def empty_rows(self, target: Tensor) -> Tensor:
         """Mark the samples without a truth, which no region can miss."""
         return ~per_row(counted_positions(target, self.ignore_index, self.multilabel)).any(dim=1)

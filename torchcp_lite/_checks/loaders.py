@@ -17,11 +17,13 @@ from .._engine.pipeline import Pipeline
 from .indices import share_indices
 
 
-def check_loader(loader: Any, name: str) -> None:
+def check_loader(loader: Any, name: str, needs_targets: bool = True) -> None:
     """Require an iterable of batches, and not the data set or the arrays themselves."""
     is_data = isinstance(loader, Tensor | np.ndarray | Dataset | str)
     if isinstance(loader, tuple | list) and loader:  # (x, y) itself, without the list around it
         is_data = all(isinstance(item, Tensor | np.ndarray) for item in loader)
+        is_pair = is_data and len(loader) == 2 and loader[0].shape[:1] == loader[1].shape[:1]
+        is_data = is_data and (needs_targets or is_pair)  # else they are batches of inputs
     if (is_data and not isinstance(loader, IterableDataset)) or not isinstance(loader, Iterable):
         raise TypeError(
             f"{name} is a {type(loader).__name__}; expected a DataLoader or another iterable of "
@@ -33,7 +35,7 @@ def check_loaders(
     pipeline: Pipeline, loader: Loader, head_loader: Loader | None, options: FitOptions
 ) -> None:
     """Refuse loaders that cannot serve, and report options that would have no effect."""
-    check_loader(loader, "The calibration loader")
+    check_loader(loader, "The calibration loader", pipeline.needs_targets)
     splits = pipeline.needs_unseen_rows and learning_share(
         pipeline, head_loader is not None, options
     )

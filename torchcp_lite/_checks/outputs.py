@@ -39,7 +39,7 @@ class CheckedOutputs(Source):
 def inspect_first(pipeline: Pipeline, rows: Rows, *, trained: bool = True) -> None:
     """Object to the first samples of a fit, if they are not of the kind that the parts expect."""
     pipeline.task.check_names(pipeline.class_names, rows.output)
-    any_scale = not trained or getattr(pipeline.calibrator, "_takes_any_scale", False)
+    any_scale = not trained or pipeline.takes_any_scale
     with rows.numbered():
         pipeline.task.check_scale(
             rows.output, from_logits=pipeline.from_logits, any_scale=any_scale
@@ -52,6 +52,8 @@ def inspect_first(pipeline: Pipeline, rows: Rows, *, trained: bool = True) -> No
             score._inspect_outputs(rows.output, rows.target)
     if trained and (units := pipeline.units(rows.output, rows.target)) is not None:
         units.check_model_units(rows.target)
+    if trained and pipeline.rule is not None:
+        score._warn_of_other_units(rows.output, rows.target)
 
 
 def dry_run(pipeline: Pipeline, stream: Iterator[Rows]) -> int:

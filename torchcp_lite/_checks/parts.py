@@ -73,13 +73,3 @@ def check_parts(
                 "As head=, a QuantileHead takes its sizes from the network and is fitted afresh, "
                 "so in_features and n_targets have no effect. Leave them out."
             )
-
-
-def check_class_axis(class_axis: object) -> int:
-    """Refuse any class axis but 1 and -1."""
-    if class_axis is True or class_axis not in (1, -1):
-        raise ValueError(
-            f"class_axis is {class_axis!r}; expected 1 for (N, K, ...) logits, or -1 for the "
-            "(N, L, K) logits of tokens."
-        )
-    return 1 if class_axis == 1 else -1

@@ -89,7 +89,7 @@ class StepOutputs:
 
     def rows(self, raw: Any, first: int, seed: int | None = None) -> tuple[Batch, Rows]:
         """Read a copy of the batch from before the step, and number its samples from ``first``."""
-        candidates = self.reader.unpack.readings(raw, labelled=True)
+        candidates = self.reader.readings(raw)
         index = torch.arange(first, first + row_count(candidates))
         with isolated_generators(seed), torch.no_grad():
             found = self.reader.read(raw, candidates, index)

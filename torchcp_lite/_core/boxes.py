@@ -32,7 +32,7 @@ _ADVICE = {
 
 def holds_boxes(value: Any) -> bool:
     """Tell whether a value is a list with a dict of boxes for each image, as torchvision has."""
-    first = value[0] if isinstance(value, list | tuple) and value else None
+    first = value[0] if isinstance(value, (list, tuple)) and value else None
     return isinstance(first, Mapping) and "boxes" in _with_boxes(first)
 
 

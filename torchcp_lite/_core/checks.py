@@ -9,8 +9,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .errors import BadRowsError, NoRowsError
+from .errors import BadRowsError, NoRowsError, warn
 from .tensors import ArrayLike, as_tensor, is_tracing
+
+ADD_A_BATCH_AXIS = "If this is a single sample, add a batch axis, as x[None] does."
+_HIGHEST_USUAL_ALPHA = 0.75
 
 _Result = TypeVar("_Result")
 _DOUBTS: ContextVar[list[Tensor] | None] = ContextVar("doubts", default=None)
@@ -42,6 +45,17 @@ def check_rate(value: Any, name: str) -> float:
     raise ValueError(f"{name} must lie strictly between 0 and 1, got {value!r}.{hint}")
 
 
+def check_alpha(value: Any, name: str = "alpha") -> float:
+    """Check a miss rate, and warn of one so high that the coverage was probably meant."""
+    alpha = check_rate(value, name)
+    if alpha > _HIGHEST_USUAL_ALPHA:
+        warn(
+            f"{name} is the miss rate, so {name}={alpha:g} asks for a coverage of only "
+            f"{1 - alpha:.3g}. For a coverage of {alpha:g}, pass {name}={1 - alpha:.3g}."
+        )
+    return alpha
+
+
 def check_positive(value: Any, name: str, *, or_zero: bool = False) -> float:
     """A finite number above zero."""
     number = check_number(value, name)
@@ -67,6 +81,16 @@ def check_choice(value: str, name: str, choices: tuple[str, ...]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
     return value
+
+
+def check_class_axis(class_axis: object) -> int:
+    """Refuse any class axis but 1 and -1."""
+    if class_axis is True or class_axis not in (1, -1):
+        raise ValueError(
+            f"class_axis is {class_axis!r}; expected 1 for (N, K, ...) logits, or -1 for the "
+            "(N, L, K) logits of tokens."
+        )
+    return 1 if class_axis == 1 else -1
 
 
 def check_instance(value: Any, name: str, kind: type, example: str) -> None:
@@ -96,11 +120,14 @@ def check_rows(output: Tensor, target: Tensor, name: str = "output") -> None:
     """Both have a row axis, of one length."""
     for label, tensor in ((name, output), ("target", target)):
         if tensor.ndim == 0:
-            raise ValueError(f"{label} is a single number; expected one entry for each sample.")
+            raise ValueError(
+                f"{label} is a single number; expected one entry for each sample. "
+                f"{ADD_A_BATCH_AXIS}"
+            )
     if output.shape[0] != target.shape[0]:
         raise ValueError(
             f"{name} has {output.shape[0]} samples but target has {target.shape[0]}; "
-            "pass one target for each sample."
+            f"pass one target for each sample. {ADD_A_BATCH_AXIS}"
         )
 
 

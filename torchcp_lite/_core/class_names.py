@@ -103,7 +103,8 @@ def from_names(target: Any, names: list[str], multilabel: bool) -> Tensor:
             shown = ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
             raise ValueError(
                 f"target holds {name!r}, which is not among class_names ({shown}). Spell the "
-                "labels as there, and drop samples that have none."
+                "labels as there. A class that the model does not have must count as a miss: add "
+                "its name, and a logit of -inf for it in an output_fn."
             )
         if name in repeated:
             raise ValueError(

@@ -48,6 +48,12 @@ def _shape_remedy(labels: Tensor, output: Tensor, multilabel: bool) -> str:
         return "Are the arguments swapped? The output comes first."
     if multilabel:
         return "Multi-label targets hold a 0 or 1 for each output."
+    if labels.shape == output.shape and _are_votes(labels):
+        return (
+            "For shares or counts of votes, draw one label for each sample, as "
+            "torch.multinomial(target.float(), 1)[:, 0] does; the commonest label would not cover "
+            "the votes. For regression use Residual or CQR."
+        )
     if labels.shape == output.shape:
         return (
             "For one-hot labels pass target.argmax(1); for independent labels use "
@@ -63,6 +69,11 @@ def _shape_remedy(labels: Tensor, output: Tensor, multilabel: bool) -> str:
     return "Pass one class index for each sample."
 
 
+def _are_votes(labels: Tensor) -> bool:
+    """Tell whether targets with a value for each class are never negative, nor all 0 or 1."""
+    return bool((labels >= 0).all() and ((labels != 0) & (labels != 1)).any())
+
+
 def _check_label_values(labels: Tensor, classes: int, ignore_index: int | None) -> None:
     if labels.numel() == 0 or labels.dtype == torch.bool:
         return
@@ -71,7 +82,9 @@ def _check_label_values(labels: Tensor, classes: int, ignore_index: int | None) 
         refuse_rows(
             labels != labels.round(),
             "target is fractional",
-            "Expected class indices, after the output. For regression use Residual or CQR.",
+            "Expected class indices, after the output. For shares of votes or ties such as 0.5, "
+            "draw one label for each sample, as torch.bernoulli(target) does. For regression use "
+            "Residual or CQR.",
         )
     low, high = labels.amin().item(), labels.amax().item()
     if low >= 0 and high < classes:
@@ -83,11 +96,21 @@ def _check_label_values(labels: Tensor, classes: int, ignore_index: int | None) 
     refuse_rows(
         map_rows(outside, labels),
         f"target ranges from {low:g} to {high:g}, outside the classes 0 to {classes - 1},",
-        "Count classes from 0. Drop unlabelled samples, or pass ignore_index where that is an "
-        "option."
-        + " If -1 is a truth that is not among the candidates, pass padded=True to the rule."
-        * (low == -1 and labels.ndim == 1),
+        _range_remedy(low, high, classes, labels.ndim),
     )
+
+
+def _range_remedy(low: float, high: float, classes: int, axes: int) -> str:
+    remedy = "Count classes from 0."
+    if high >= classes:
+        remedy += (
+            " A class that the model does not have must count as a miss, or the coverage is "
+            "overstated: give it a logit of -inf, as torch.nn.functional.pad(logits, "
+            f"(0, {high - classes + 1:.0f}), value=-torch.inf) does."
+        )
+    if low == -1 and axes == 1:
+        remedy += " If -1 is a truth that is not among the candidates, pass padded=True."
+    return f"{remedy} If a value only marks a missing label, pass it as ignore_index."
 
 
 def needs_float64(target: Tensor) -> bool:

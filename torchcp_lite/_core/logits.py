@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .checks import all_finite, refuse_nan, refuse_rows
-from .errors import refuse_or_warn
+from .checks import ADD_A_BATCH_AXIS, all_finite, refuse_nan, refuse_rows
+from .errors import refuse_or_warn, warn
 from .kernels import classes_last, indices_between, log_sigmoid
 from .mistaken import is_mistaken
 from .tensors import ArrayLike, as_float, is_readable, on_device_of, widen
@@ -20,6 +20,7 @@ _SUM_SLACK = 0.02  # bfloat16 rows
 _PRINTED_STEPS = (1e-2, 1e-3, 1e-4)
 _MANY_CLASSES = 20  # so many logits never all lie between 0 and 1 and sum to about 1
 _FEWEST_PROOFS = 8  # at prediction, fewer free values may sum to 1 by chance
+_MANY_VALUES = 200  # so many single logits never fill [0, 1] and yet keep within it
 _LIKE_PROBABILITIES = (
     "These logits look like probabilities. If they are, convert with to_logits(probs), or pass "
     "from_logits=False to the wrapper, callback, metric or compare."
@@ -83,7 +84,10 @@ def class_count(output: Tensor) -> int:
 def check_has_rows(values: Tensor, name: str) -> None:
     """There is a row axis, and something in each row."""
     if values.ndim == 0 or 0 in values.shape[1:]:
-        raise ValueError(f"{name} has shape {tuple(values.shape)}; expected (N,) or (N, K, ...).")
+        raise ValueError(
+            f"{name} has shape {tuple(values.shape)}; expected (N,) or (N, K, ...). "
+            f"{ADD_A_BATCH_AXIS}"
+        )
 
 
 def check_same_classes(output: Tensor, fitted: int) -> None:
@@ -91,8 +95,7 @@ def check_same_classes(output: Tensor, fitted: int) -> None:
     if class_count(output) != fitted:
         raise ValueError(
             f"The output has shape {tuple(output.shape)}, with {class_count(output)} on the class "
-            f"axis, but fit saw {fitted}. Use the same model (one sample is shaped (1, K)), or fit "
-            "again."
+            f"axis, but fit saw {fitted}. Use the same model, or fit again. {ADD_A_BATCH_AXIS}"
         )
 
 
@@ -144,28 +147,29 @@ def check_logits(logits: Tensor, multilabel: bool = False) -> None:
         refuse_rows(
             logits.amax(dim=1).isinf(),
             "The logits hold +inf, or nothing but -inf,",
-            "Their softmax is undefined; look for an overflow in the model.",
+            "Their softmax is undefined. If to_logits made them of sigmoids that were rounded to 0 "
+            "or 1, ask the model for its logits instead. Otherwise it may have overflowed.",
         )
 
 
 def check_not_probabilities(
     logits: Tensor, multilabel: bool = False, *, any_scale: bool = False
 ) -> None:
-    """Refuse the outputs of a softmax in place of logits, judging by the first rows.
+    """Refuse the outputs of a softmax or a sigmoid in place of logits.
 
-    Single logits between 0 and 1 may be just that, and so only get a warning. With ``any_scale``
-    the caller's result is right for any increasing score, and there is none.
+    A few single logits between 0 and 1 may be just that, and so only get a warning. With
+    ``any_scale`` the caller's result is right for any increasing score, and they get neither.
     """
     head = logits[: max(1, 4096 // math.prod(logits.shape[1:]), min(16, len(logits)))].float()
     if head.numel() == 0 or not (head.amin() >= 0 and head.amax() <= 1 + _RANGE_SLACK):
         return
     if not is_sigmoid(head, multilabel):
         if not _bad_sums(head).any() and ((sure := _sum_beyond_chance(head)) or not any_scale):
-            _object(sure=sure)
+            _report_softmax(sure=sure)
     elif (
         not any_scale and head.numel() >= 8 and may_be_probabilities(*map(float, logits.aminmax()))
     ):
-        _object(sure=False)
+        _report_sigmoid(logits)
 
 
 def _sum_exactly(values: Tensor) -> bool:
@@ -182,7 +186,22 @@ def _sum_beyond_chance(values: Tensor) -> bool:
     return _sum_exactly(values) or bool((values.sum(dim=1) - 1).abs().mean() < 0.1 * spread - 0.01)
 
 
-def _object(*, sure: bool) -> None:
+def _report_sigmoid(values: Tensor) -> None:
+    """Refuse values in [0, 1] if they are many and press against its ends, and else warn."""
+    values = values.detach().float()
+    span = float(values.amax() - values.amin())
+    near_an_end = float(((values - 0.5).abs() > 0.4).float().mean())
+    fills = span > 0.9 or (span > 0.5 and near_an_end > 0.1)
+    if values.numel() < _MANY_VALUES or not fills:
+        warn(_LIKE_PROBABILITIES)
+        return
+    raise ValueError(
+        f"{_LIKE_PROBABILITIES} They fill the range from 0 to 1, as a sigmoid's do. If they are "
+        "similarities or other scores, put PlattScaling() first, which takes any scale."
+    )
+
+
+def _report_softmax(*, sure: bool) -> None:
     proof = " Their classes sum to 1; if they are logits all the same, pass their log_softmax."
     refuse_or_warn(_LIKE_PROBABILITIES + proof * sure, sure=sure)
 
@@ -230,12 +249,15 @@ def check_still_logits(logits: Tensor, multilabel: bool, usual_share: float | No
             return len(values[0].flatten()[:256].unique()) >= 32
         return _sum_exactly(values)
 
-    if is_mistaken(
+    if not is_mistaken(
         logits, usual_share, lambda z: probability_rows(z, multilabel), beyond_chance
-    ) and not (is_sigmoid(logits, multilabel) and _looks_autocorrelated(logits)):
-        softmax = not is_sigmoid(logits, multilabel)
-        free = softmax and logits.numel() - logits[:, 0].numel()
-        _object(sure=free >= _FEWEST_PROOFS and _sum_beyond_chance(logits.detach()))
+    ):
+        return
+    if not is_sigmoid(logits, multilabel):
+        free_values = logits.numel() - logits[:, 0].numel()
+        _report_softmax(sure=free_values >= _FEWEST_PROOFS and _sum_beyond_chance(logits.detach()))
+    elif not _looks_autocorrelated(logits):
+        _report_sigmoid(logits)
 
 
 def _looks_autocorrelated(values: Tensor) -> bool:

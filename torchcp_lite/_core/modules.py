@@ -101,15 +101,39 @@ def clear_caches(model: nn.Module) -> None:
 
 
 @functools.lru_cache(1024)
+def _has_training_loop(kind: Any) -> bool:
+    """Tell whether a class's ``train`` runs a training, as that of ultralytics' ``YOLO`` does."""
+    if not inspect.isfunction(kind.train):
+        return False
+    arguments = list(inspect.signature(kind.train).parameters.values())[1:2]
+    return not any(first.name == "mode" or isinstance(first.default, bool) for first in arguments)
+
+
+@functools.lru_cache(1024)
 def _overrides_train(kind: Any) -> bool:
     """Tell whether a class switches modes in its own way. Some so name their loops instead."""
     methods = [(kind.train, nn.Module.train, ["mode"]), (kind.eval, nn.Module.eval, [])]
-    return any(
+    return not _has_training_loop(kind) and any(
         own is not usual
         and inspect.isfunction(own)
         and list(inspect.signature(own).parameters)[1:2] == arguments
         for own, usual, arguments in methods
     )
+
+
+def _holds_training_loop(module: nn.Module) -> bool:
+    """Tell whether ``module.train`` would reach a ``train`` that runs a training."""
+    return any(map(_has_training_loop, set(map(type, module.modules()))))
+
+
+def switch_mode(module: nn.Module, training: bool) -> None:
+    """Do what ``module.train(training)`` would, but never start a training."""
+    if not _holds_training_loop(module):
+        module.train(training)
+        return
+    module.training = training
+    for child in module.children():
+        switch_mode(child, training)
 
 
 @constant_when_compiled
@@ -119,7 +143,9 @@ def _sets_own_modes(kind: Any) -> bool:
 
 def _with_own_train(modules: list[nn.Module]) -> list[nn.Module]:
     kinds = set(filter(_overrides_train, set(map(type, modules))))
-    return [module for module in modules if type(module) in kinds] if kinds else []
+    if not kinds:
+        return []
+    return [m for m in modules if type(m) in kinds and not _holds_training_loop(m)]
 
 
 def _call_train(layer: nn.Module, *modes: bool, keep_modes: bool = False) -> None:

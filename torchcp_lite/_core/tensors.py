@@ -1,5 +1,6 @@
 """From whatever users hold to tensors, and back to their device."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias
 
@@ -64,6 +65,12 @@ def refuse_masked(value: ArrayLike, name: str) -> None:
 
 
 def _numeric_array(value: ArrayLike, name: str) -> np.ndarray[Any, Any]:
+    if isinstance(value, Mapping):
+        entries = " or ".join(f'result["{key}"]' for key in reversed(list(value)[:4]))
+        raise TypeError(
+            f"{name} is a {type(value).__name__}; expected one tensor or array. Of a wrapper's "
+            f"result, pass {entries}."
+        )
     try:
         array = np.asarray(value)
     except ValueError as error:

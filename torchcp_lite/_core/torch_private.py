@@ -74,6 +74,12 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
+@constant_when_compiled
+def is_exporting() -> bool:
+    """Tell whether an export is running. In traced code, torch 2.9 says so of any compilation."""
+    return torch.compiler.is_exporting()
+
+
 def add_input_hook(module: Any, hook: Callable[..., None]) -> Callable[[], None]:
     """Add a forward pre-hook, also while compiling, and return what removes it."""
     if not torch.compiler.is_dynamo_compiling():

@@ -10,6 +10,7 @@ from typing import Any
 from torch import nn
 from torch.nn.parameter import is_lazy
 
+from .._checks.class_order import check_class_order
 from .._checks.inner import InnerNetwork
 from .._checks.loaders import check_loaders
 from .._checks.model import left_as_it_was, refuse_offloaded
@@ -22,7 +23,9 @@ from .._core.modules import clear_caches, device_of
 from .._core.released import NO_MODEL
 from .._core.settings import describe, first_difference
 from .._core.state_format import FORMAT_VERSION
+from ..conformal.detection import DetectionControl
 from .batches import Batch, BatchFn
+from .detector_settings import detector_settings, harmful_change
 from .fingerprint import Identifier, Identity, compare_identity, depth, identify, unwatched
 from .fitting import FitOptions, fit_pipeline
 from .loaders import Loader
@@ -105,6 +108,7 @@ class Calibration:
         reader = Reader(pipeline, network, runtime, batch_fn, report)
         if check_data:
             check_calibration_set(runtime, loader)
+            runtime.on_each_rank(lambda: check_class_order(reader, loader))
         inner = InnerNetwork(reader, self._run)
         reader.run = inner.run  # it runs the model as self._run does, and traces the first calls
         fast_dev_run_batches = max(2, count) if (count := run.get("fast_dev_run")) else None
@@ -126,6 +130,8 @@ class Calibration:
             call, inputs, names = next(seen for seen in calls if seen[0])
             pipeline.fit_metadata = {**call, **pipeline.fit_metadata}
             pipeline.class_names = names
+            if isinstance(pipeline.rule, DetectionControl):
+                pipeline.fit_metadata["detector"] = detector_settings(model)
             identity, (name, computes) = (
                 runtime.on_ranks_with_weights(identifier.identity),
                 inner.found(),
@@ -241,12 +247,13 @@ class Calibration:
         if self.watch is None:
             return NotFittedError("There is no calibration yet")
         change = self._change(functools.partial(self.watch.difference, model, thorough=thorough))
+        change = change or self.detector_change(model)
         return StaleCalibrationError(change) if change else None
 
-    def check(self, model: nn.Module, *, look: bool) -> None:
+    def check(self, model: nn.Module, *, look: bool, alpha: float | None = None) -> None:
         """Raise before a prediction if the parts or the model have changed since the fit.
 
-        Without a ``look`` at the model's weights, the last verdict about them stands.
+        Without a ``look`` at the model's weights, what was found when they were loaded stands.
         """
         if self.watch and (change := self._change(lambda: self.difference(model, look=look))):
             remedy = _ADAPTS if self.pipeline.adapts else _CAST
@@ -254,6 +261,16 @@ class Calibration:
                 f"{change}, so the calibration does not hold. Call fit again. "
                 f"{_SHARED if self.changed_parts() else remedy}"
             )
+        if self.watch and (change := self.detector_change(model, alpha)):
+            raise StaleCalibrationError(f"{change}. Set it back, or call fit again.")
+
+    def detector_change(self, model: nn.Module, alpha: float | None = None) -> str | None:
+        """Say if a detector would now drop detections that the rule keeps at this ``alpha``."""
+        fitted, rule = self.pipeline.fit_metadata.get("detector"), self.pipeline.rule
+        if not fitted or detector_settings(model) == fitted:
+            return None
+        assert isinstance(rule, DetectionControl)
+        return harmful_change(fitted, model, rule._lowest_kept(alpha))
 
     def _change(self, model_difference: Callable[[], str | None]) -> str | None:
         if change := self.changed_parts():

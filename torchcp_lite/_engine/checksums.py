@@ -12,6 +12,7 @@ from torch import Tensor
 from .._core.fsdp import is_shard
 from .._core.kernels import CHUNK_VALUES
 from .._core.tensors import is_plain_subclass, viewed
+from .fingerprint import inner_tensors
 
 #: The share of the model's own time that is spent on this.
 _TIME_SHARE = 0.02
@@ -40,16 +41,17 @@ def has_own_memory(tensor: Tensor) -> bool:
 
 
 class _CpuBlock:
-    """Some stretches of memory. They are valid only while their tensors keep their addresses."""
+    """Some stretches of ``views``, which hold only while their tensors keep their addresses."""
 
-    def __init__(self, views: list[memoryview]) -> None:
-        self._views, self.cost = views, sum(map(len, views))
+    def __init__(self, views: list[memoryview], stretches: list[tuple[int, slice]]) -> None:
+        self._views, self._stretches = views, stretches
+        self.cost = sum(part.stop - part.start for _, part in stretches)
         self._known = self._checksum()
 
     def _checksum(self) -> int:
         value = 0
-        for view in self._views:
-            value = zlib.crc32(view, value)
+        for number, part in self._stretches:
+            value = zlib.crc32(self._views[number][part], value)
         return value
 
     def differs(self) -> bool:
@@ -96,13 +98,16 @@ def _packed(sizes: list[int], most: int, most_pieces: float) -> Iterator[list[tu
         yield block
 
 
-def _blocks(tensors: list[Tensor]) -> Iterator[_CpuBlock | _DeviceBlock]:
-    readable = [t for t in {id(t): t for t in tensors}.values() if t.numel() and not is_shard(t)]
-    on_cpu = [_words(t).view(torch.uint8) for t in readable if t.is_cpu and has_own_memory(t)]
-    views = [viewed(words).data for words in on_cpu]
+def _memory_of(tensors: list[Tensor]) -> list[memoryview]:
+    """View the bytes of those tensors that are on the CPU."""
+    on_cpu = [tensor for tensor in tensors if tensor.is_cpu and has_own_memory(tensor)]
+    return [viewed(_words(tensor).view(torch.uint8)).data for tensor in on_cpu]
+
+
+def _blocks(readable: list[Tensor], views: list[memoryview]) -> Iterator[_CpuBlock | _DeviceBlock]:
     sizes = list(map(len, views))
     for block in _packed(sizes, max(_LEAST_BYTES, sum(sizes) // _MOST_CPU_BLOCKS), math.inf):
-        yield _CpuBlock([views[number][part] for number, part in block])
+        yield _CpuBlock(views, block)
     by_device: dict[torch.device, list[Tensor]] = {}
     for tensor in readable:
         with suppress(NotImplementedError, RuntimeError):  # a sparse or packed tensor has no words
@@ -117,8 +122,13 @@ class Checksums:
     """A checksum for each block of some tensors, and the block that is to be read next."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
+        distinct = {id(tensor): tensor for tensor in tensors}.values()
+        self._readable = [
+            t for t in distinct if t.numel() and not (is_shard(t) or inner_tensors(t))
+        ]
         with torch.inference_mode(False):
-            self._blocks = list(_blocks(tensors))
+            self._views = _memory_of(self._readable)
+            self._blocks = list(_blocks(self._readable, self._views))
             kinds = [isinstance(block, _DeviceBlock) for block in self._blocks]
             # A device writes its verdicts here when it gets to them, so that nothing waits.
             self._verdicts = torch.zeros(
@@ -135,6 +145,10 @@ class Checksums:
     def _read_strides(self) -> list[tuple[int, ...]]:
         """List the strides, since the same memory is other weights once it is transposed."""
         return list(map(Tensor.stride, self._dense))
+
+    def follow_moves(self) -> None:
+        """Read the tensors at their new addresses from now on."""
+        self._views[:] = _memory_of(self._readable)
 
     def all_unchanged(self) -> bool:
         """Read every block now, and wait for the device."""

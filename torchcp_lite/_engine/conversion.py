@@ -1,26 +1,29 @@
 """Carrying a calibration over to a merged, fused or compiled model that gives the same outputs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._core.checks import check_number
+from .._core.logits import MASK_GAP
 from .._core.modules import clear_caches, eval_mode
 from .._core.regions import per_row
 from .._core.ties import relative_error
 from .._core.torch_private import plain_name
 from .batches import copied
 from .calibration import Calibration
-from .fingerprint import Identifier
+from .fingerprint import Identifier, weights_of
 from .network import Network, has_forward
 from .pipeline import Pipeline
-from .runtime import Call
+from .runtime import HALF, Call
 from .weights import buffers_kept
 
 ATOL = 1e-4
 _MOST_SHARE = 0.01  # of the largest output: for tiny ones the default would let any change pass
+_EPSILONS_OF_16_BITS = 4  # each layer rounds anew, so an output moves by a few of its last bits
 
 
 def convert(
@@ -56,7 +59,8 @@ def convert(
         fit["layer"] = _same_layer(model, fit["layer"])
     converted = Network(model, network.output_fn, submodule=fit.get("submodule"))
     after = _outputs(pipeline, converted, call)
-    _refuse_other_outputs(before, after, atol, pipeline.task.regression)
+    epsilon = _coarsest_epsilon([before, *weights_of(model).values()])
+    _refuse_other_outputs(before, after, atol, pipeline.task.regression, epsilon)
     return model, calibration.for_equivalent(pipeline, model, identifier.identity())
 
 
@@ -69,7 +73,7 @@ def _same_layer(model: nn.Module, name: str) -> str:
 
 def _outputs(pipeline: Pipeline, network: Network, call: Call) -> Tensor:
     """Give a copy of the model's output, with the quantiles of a head if there is one."""
-    with torch.no_grad(), buffers_kept(network.model):
+    with torch.no_grad(), buffers_kept(network.model), _without_tf32():
         output, features, *_ = pipeline.run(network, *copied(call))
         if pipeline.head is not None:
             output = torch.cat(
@@ -78,7 +82,39 @@ def _outputs(pipeline: Pipeline, network: Network, call: Call) -> Tensor:
     return output.to("cpu", copy=True)
 
 
-def _refuse_other_outputs(before: Tensor, after: Tensor, atol: float, regression: bool) -> None:
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """Compute float32 in full. By default NVIDIA's convolutions keep only 11 bits of it."""
+    backends: Any = torch.backends
+    cudnn = backends.cudnn
+    operators = [cudnn.conv, cudnn.rnn, backends.cuda.matmul, backends.mkldnn.matmul]
+    with ExitStack() as restore:
+        for operator in operators:
+            restore.callback(setattr, operator, "fp32_precision", operator.fp32_precision)
+        # torch has older switches too, and refuses to read them once they disagree with the newer.
+        with suppress(RuntimeError):
+            restore.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            cudnn.allow_tf32 = False
+        with suppress(RuntimeError):
+            restore.callback(
+                torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()
+            )
+            torch.set_float32_matmul_precision("highest")
+        for operator in operators:
+            operator.fp32_precision = "ieee"
+        yield
+
+
+def _coarsest_epsilon(tensors: Iterable[Tensor]) -> float:
+    """Give the relative rounding of the 16-bit types among these, or 0 if there are none."""
+    dtypes = {tensor.dtype for tensor in tensors} & set(HALF)
+    return max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
+
+
+def _refuse_other_outputs(
+    before: Tensor, after: Tensor, atol: float, regression: bool, epsilon: float
+) -> None:
+    """Refuse outputs that differ by more than ``atol`` and the rounding of the model's dtype."""
     advice = "Calibrate the new model itself: wrap it, and call fit."
     if before.shape != after.shape:
         raise ValueError(
@@ -92,6 +128,8 @@ def _refuse_other_outputs(before: Tensor, after: Tensor, atol: float, regression
     scales = sizes.amax(dim=0, keepdim=True) if regression else sizes.max()
     allowed = (_MOST_SHARE * scales).clamp(max=atol) if atol == ATOL else atol
     rounding = relative_error(before.dtype) * (scales if regression else sizes)
+    unmasked = scales if regression else sizes.where(sizes < MASK_GAP, 0).max()
+    rounding = rounding + _EPSILONS_OF_16_BITS * epsilon * unmasked
     gaps = (new - old).abs().where(new != old, 0)
     if (beyond := ~(gaps <= allowed + rounding)).any():
         raise ValueError(

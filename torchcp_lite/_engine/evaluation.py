@@ -60,7 +60,10 @@ class Evaluation:
 
     def __init__(self, pipeline: Pipeline, only: Container[str] | None = None) -> None:
         self.pipeline, rule = pipeline, pipeline.rule
-        measures = output_measures(pipeline.task) | ({} if rule is None else rule.measures())
+        has_probabilities = rule is None or not rule._has_plain_scores
+        measures = output_measures(pipeline.task) if has_probabilities else {}
+        if rule is not None:
+            measures |= rule.measures()
         self._monitor = pipeline.own_monitor() if only is None else None
         self.measures = {n: m for n, m in measures.items() if only is None or n in only}
 

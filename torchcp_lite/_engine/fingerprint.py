@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core.fsdp import gathered, reshard
+from .._core.fsdp import gathered, is_shard, reshard
 from .._core.settings import describe
 from .._core.state import FittedModule
 from .._core.state_format import HEADER
@@ -51,6 +51,20 @@ def own_weights(module: nn.Module) -> list[tuple[str, Tensor]]:
         for name, tensor in (*parameters(module).items(), *buffers(module).items())
         if tensor is not None and name not in unsaved_buffers(module)
     ]
+
+
+def _is_composed(value: Any) -> bool:
+    """Tell whether a tensor stands for others, as a quantised one does for integers and scales."""
+    return (
+        isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__") and not is_shard(value)
+    )
+
+
+def inner_tensors(tensor: Tensor) -> list[Tensor]:
+    """List the plain tensors that such a tensor is made of; none for any other."""
+    if not _is_composed(tensor):
+        return []
+    return [value for _, value in _leaves("", tensor) if isinstance(value, Tensor)]
 
 
 def weights_of(
@@ -154,7 +168,7 @@ def identify(model: nn.Module, leave_out: Sequence[str] = ()) -> Identity:
         identity["adapters"] = digest([("", [adapter_state(layer) for layer in layers])])
     tensors = [tensor for module in _in_use(model) for _, tensor in sorted(own_weights(module))]
     contents = [
-        [checksums.get(id(tensor)) for tensor in tensors],
+        [checksums.get(id(v)) if isinstance(v, Tensor) else v for _, v in _leaves("", tensors)],
         _unnamed(others, leave_out, weights_of(model).values()),
         [state for state in map(_unnamed_adapter_state, layers) if state],
     ]
@@ -264,7 +278,11 @@ def _watched_leaves(
 
 def _leaves(name: str, value: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
     """Yield the tensors and plain values within. ``depth`` bounds the way through objects."""
-    if isinstance(value, (Tensor, *_PLAIN)):
+    if _is_composed(value):
+        attributes, settings = value.__tensor_flatten__()
+        parts = {attribute: getattr(value, attribute) for attribute in attributes}
+        yield from _leaves(name, [parts, settings], depth)
+    elif isinstance(value, (Tensor, *_PLAIN)):
         yield name, value
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):

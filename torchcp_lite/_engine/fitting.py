@@ -16,7 +16,7 @@ from .._core.precision import Precision, probe_precision
 from .._core.regions import per_row
 from .._core.rows import Rows, RowStatistics, append_chunk, learning_rows
 from .._core.tensors import is_readable, sent
-from ..conformal.base import IMPOSSIBLE, TRANSFORMED, TUNING_SHARE, warn_if_impossible
+from ..conformal.base import CONVERTED, IMPOSSIBLE, TRANSFORMED, TUNING_SHARE, warn_if_impossible
 from .drift import fit_monitor, with_drift_statistics
 from .pipeline import Pipeline
 from .reservoir import Reservoir
@@ -267,7 +267,7 @@ def calibration_scores(pipeline: Pipeline, rows: Rows) -> RowStatistics:
             refuse_nan(rows.output, "The output")
     refined, rule = pipeline.refined(rows.output, rows.features), pipeline.rule
     kept = None if rule is None else rule._calibration_scores(_for_rule(pipeline, rows, refined))
-    if kept is not None and pipeline.hides_precision:
+    if kept is not None and pipeline.converts_logits:
         kept = replace(kept, probes=probe_precision(rows.output, rows.index))
     if (units := pipeline.units(rows.output, rows.target)) is not None:
         with rows.numbered():
@@ -285,6 +285,8 @@ def calibration_scores(pipeline: Pipeline, rows: Rows) -> RowStatistics:
 
 def _for_rule(pipeline: Pipeline, rows: Rows, refined: Tensor) -> Rows:
     layout = rows.layout | ({} if pipeline.inverse_transform is None else {TRANSFORMED: True})
+    if pipeline.converts_logits:
+        layout[CONVERTED] = True
     output = pipeline.for_rule(rows.output, refined)
     return replace(rows, output=output, features=None, layout=layout)
 
@@ -297,7 +299,7 @@ def set_thresholds(pipeline: Pipeline, statistics: RowStatistics) -> None:
             **pipeline.fit_metadata,
             "drift": pipeline.drift.fit_metadata["mark"],
         }
-    if pipeline.hides_precision and statistics.probes is not None:
+    if pipeline.converts_logits and statistics.probes is not None:
         precision = Precision.from_probes(statistics.probes)
         pipeline.fit_metadata = {**pipeline.fit_metadata, **precision.as_metadata()}
         statistics = replace(statistics, probes=None)

@@ -8,10 +8,10 @@ from typing import Any, TypedDict, cast
 import torch
 from torch import Tensor
 
-from .._checks.parts import check_class_axis, check_parts, check_token_parts, check_transformable
+from .._checks.parts import check_parts, check_token_parts, check_transformable
 from .._core import released
 from .._core.boxes import holds_boxes
-from .._core.checks import check_instance
+from .._core.checks import check_class_axis, check_instance
 from .._core.class_names import (
     check_names,
 )
@@ -238,8 +238,8 @@ class Pipeline(FittedModule):
         return {key: on_device_of(output, value) for key, value in answer.items()}
 
     @property
-    def hides_precision(self) -> bool:
-        """Whether the rule gets other numbers than a classifier gave, so not their rounding."""
+    def converts_logits(self) -> bool:
+        """Whether a classifier's output is converted or calibrated before the rule gets it."""
         is_classifier = isinstance(self.task, Classes)
         return is_classifier and (self.calibrator is not None or not self.from_logits)
 
@@ -302,6 +302,18 @@ class Pipeline(FittedModule):
                 "with another model's. Give each wrapper or callback its own, and fit again."
             )
         return self.drift
+
+    @property
+    def needs_targets(self) -> bool:
+        """Whether a batch without targets is of no use."""
+        learns = self.calibrator is not None and self.calibrator.learns
+        return learns or self.rule is None or self.rule._needs_targets
+
+    @property
+    def takes_any_scale(self) -> bool:
+        """Whether the first part is right for any increasing score, and not only for logits."""
+        first = self.rule if self.calibrator is None else self.calibrator
+        return first is not None and first._takes_any_scale
 
     @property
     def needs_unseen_rows(self) -> bool:

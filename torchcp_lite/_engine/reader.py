@@ -27,7 +27,7 @@ from .network import ModelOutput, Network, function_name
 from .pipeline import CallRecord, Pipeline
 from .runtime import Lockstep, Runtime, half_dtypes
 from .tokens import DecoderInputs
-from .unpacking import BatchCandidates, Unpacker, is_numeric
+from .unpacking import BatchCandidates, NoTargetError, Unpacker, is_numeric
 from .weights import buffers_kept
 
 #: Runs a network on positional and keyword arguments.
@@ -68,6 +68,15 @@ class Reader:
         self._half_dtypes = half_dtypes(network.model)
         class_axis = pipeline.class_axis if pipeline.parts() else None
         self._decoder = DecoderInputs(network.model, self.unpack.inputs, class_axis)
+
+    def readings(self, raw: Any) -> BatchCandidates:
+        """List the ways to unpack a batch, which needs targets unless the rule can do without."""
+        try:
+            return self.unpack.readings(raw, labelled=True)
+        except NoTargetError:
+            if self.pipeline.needs_targets:
+                raise
+        return self.unpack.readings(raw, labelled=False)
 
     def read(self, raw: Any, candidates: BatchCandidates, index: Tensor) -> tuple[Batch, Rows]:
         """Give the way to unpack ``raw`` that works, and its samples, numbered by ``index``."""
@@ -122,7 +131,10 @@ class Reader:
         if self.names and not pipeline.class_names and not pipeline.task.fits(self.names, output):
             self.names = None
         with Rows(index, index, index).numbered():
-            target = pipeline.task.from_names(batch.target, self.names, output)
+            if batch.target is None:  # all are negatives
+                target = torch.zeros_like(output, dtype=torch.bool)
+            else:
+                target = pipeline.task.from_names(batch.target, self.names, output)
             refuse_detections(target, "The target")
             target = torch.atleast_1d(as_tensor(target, "target"))
             rows = Rows.read(output, target, batch.groups, batch.weights)
@@ -203,8 +215,13 @@ def _first_images(batch: Batch, rows: int) -> Tensor | None:
 
 
 def row_count(candidates: BatchCandidates) -> int:
-    """Count the samples of a labelled batch."""
-    if holds_text(given := candidates[0][-1].target) or is_all_blank(given):
+    """Count the samples of a batch: by its targets, or without any by its first input."""
+    batch = candidates[0][-1]
+    given = batch.target
+    if given is None:
+        inputs = (value for _, value in named_values((batch.args, batch.kwargs), ""))
+        return next((len(value) for value in inputs if getattr(value, "ndim", 0)), 1)
+    if holds_text(given) or is_all_blank(given):
         return len(text_rows(given))
     if isinstance(given, list | tuple) and isinstance(given[0], Mapping):  # an image's objects
         return len(given)

@@ -18,12 +18,13 @@ For weights that could not be calibrated it has ``format``, ``part`` and the ``f
 
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any, TypedDict, cast
 
 import torch
 
-from .._core.errors import NotFittedError
+from .._core.errors import CalibrationWarning, NotFittedError
 from .._core.settings import describe, first_difference, rebuild
 from .._core.state_format import FORMAT_VERSION, check_format, damaged, read_header
 from .files import Path, locate, read_file, write_file
@@ -154,7 +155,9 @@ def rebuild_parts(record: Record, **given: Any) -> dict[str, Any]:
     parts = {"from_logits": saved["from_logits"], "class_axis": saved.get("class_axis", 1)}
     for name, part in given.items():
         try:
-            parts[name] = rebuild(saved.get(name)) if part is None else part
+            with warnings.catch_warnings():  # doubts about its settings were raised at the time
+                warnings.simplefilter("ignore", CalibrationWarning)
+                parts[name] = rebuild(saved.get(name)) if part is None else part
         except LookupError as unknown:
             raise ValueError(
                 f"The saved {name} uses {unknown}, which is not in torchcp_lite and is never "

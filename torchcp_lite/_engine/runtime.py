@@ -83,8 +83,16 @@ class Runtime:
 
     def all_gather(self, work: Callable[[], Result]) -> list[Result]:
         """Run ``work`` on each rank, and give all the results. If it fails on any, all raise."""
-        if self.world_size == 1:
-            return [work()]
+        with self._on_own_device():
+            return [work()] if self.world_size == 1 else self._gathered(work)
+
+    def _on_own_device(self) -> AbstractContextManager[Any]:
+        """Make the model's GPU the current one, which NCCL and the guard of generators go by."""
+        if self.device is None or self.device.type != "cuda":
+            return nullcontext()
+        return torch.cuda.device(self.device)
+
+    def _gathered(self, work: Callable[[], Result]) -> list[Result]:
         result, failure, report = None, None, None
         try:
             result = work()
@@ -123,7 +131,7 @@ class Runtime:
         """Give one rank's ``value`` to all. Unlike gathering, it takes no memory for each rank."""
         box = [value]
         if self.world_size > 1:
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), self._on_own_device():
                 dist.broadcast_object_list(box, source)
         return box[0]
 

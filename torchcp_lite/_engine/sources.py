@@ -98,7 +98,7 @@ class LoaderOutputs(Source):
                 with torch.no_grad():
                     raw = self.runtime.transfer(raw, self._loader_index)
                     try:
-                        candidates = self.reader.unpack.readings(raw, labelled=True)
+                        candidates = self.reader.readings(raw)
                     except NoTargetError:
                         if self._needs_labels:
                             raise

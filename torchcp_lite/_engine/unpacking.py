@@ -304,6 +304,8 @@ class Unpacker:
         self.inputs, self.batch_fn = Inputs(signature, class_names), batch_fn
         #: The ``input_names`` of the reading in use.
         self.choice: tuple[str, ...] = ()
+        #: Which of those inputs it passes by keyword, since two readings may differ only in that.
+        self._keywords: set[str] | None = None
 
     def readings(self, raw: Any, *, labelled: bool) -> BatchCandidates:
         """The readings still in question: one, once a batch of this form has been read."""
@@ -316,13 +318,16 @@ class Unpacker:
         except UnreadableError as reason:
             raise type(reason)(_cannot_read(raw, str(reason))) from None
         known = [batch for group in found for batch in group if batch.input_names == self.choice]
+        known = [batch for batch in known if set(batch.kwargs) == self._keywords] or known
         if not labelled and not known and len(found[0]) > 1:
             # Without labels the target's place may hold an input, so take as many as at the fit.
             count = len(self.choice) or 1
             alike = [batch for batch in found[0] if len(batch.input_names) == count]
             found[0] = alike or found[0]
         images_alone = found[-1:] if is_image_list(given) and not labelled else []
-        return [known[:1], *images_alone] if known else found
+        if self._keywords is not None:
+            known = known[:1]
+        return [*([batch] for batch in known), *images_alone] if known else found
 
     def choose(self, raw: Any, found: BatchCandidates, trial: Trial, check: Trial) -> Batch:
         """The one reading that works. ``check`` is a stricter ``trial``, to decide among equals."""
@@ -340,7 +345,7 @@ class Unpacker:
             if working:
                 if working[0][0].input_names != self.choice:
                     self._refuse_dropped_input(raw, *working[0], trial)
-                self.choice = working[0][0].input_names
+                self.choice, self._keywords = working[0][0].input_names, set(working[0][0].kwargs)
                 return working[0][0]
         if len(found[0]) == 1:
             raise failures[0]

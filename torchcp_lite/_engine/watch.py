@@ -21,6 +21,7 @@ from .fingerprint import (
     compare_identity,
     digest,
     extra_state,
+    inner_tensors,
     is_adapter_layer,
     other_state,
     own_weights,
@@ -37,8 +38,10 @@ class ModelWatch:
     def __init__(self, identity: Identity, model: nn.Module | None = None) -> None:
         """Pass ``model`` only if it is known to have this identity."""
         self.identity = identity
-        #: The last verdict of :meth:`difference`, for code that cannot or need not look.
+        #: The last verdict of :meth:`difference`, for traced code, which cannot look.
         self.found: str | None = None
+        #: The verdict when the calibration was loaded, for a wrapper that does not check weights.
+        self._found_at_load: str | None = None
         self._detector = self._listed = None if model is None else ChangeDetector(model, identity)
         #: Whether weights were loaded since the last look. Only compiled code needs to be told.
         self.loaded_since = False
@@ -65,12 +68,19 @@ class ModelWatch:
                 self.identity = now
         return self.found
 
+    def look_after_loading(self, model: nn.Module) -> str | None:
+        """Say what of ``model`` differs, and keep that for calls that do not look."""
+        self._found_at_load = self.difference(model)
+        return self._found_at_load
+
     def verdict(self, model: nn.Module, *, look: bool) -> str | None:
         """Say what has changed, after a quick ``look`` if that is wanted and possible."""
         if look and torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
             return self._difference_in_export()
-        if not look or is_tracing():
-            return self.found
+        if is_tracing():
+            return self.found if look else self._found_at_load
+        if not look:  # the right weights may have been loaded since
+            return self._found_at_load and self.look_after_loading(model)
         detector = self._detector
         if (
             not self.found
@@ -137,7 +147,10 @@ class ChangeDetector:
         self._sharded = sharded_modules(self.modules)
         reshard(model)
         self.weights = weights_of(model)
-        tensors = list(self.weights.values())
+        self._composed = list(filter(inner_tensors, self.weights.values()))
+        self._inner = self._read_inner()
+        tensors = [*self.weights.values(), *self._inner]
+        self._may_move_itself = True
         self.half_dtypes = half_dtypes(model)
         self._children = _Tables(map(private.children, self.modules))
         self._tensors = _Tables(
@@ -164,9 +177,26 @@ class ChangeDetector:
         return (
             self.same_modules(model)
             and self._tensors.unchanged()
+            and (not self._composed or _same_objects(self._read_inner(), self._inner))
             and self._read_marks() == self._marks
             and (not self._holders or _same_objects(self._read_held(), self._held))
         )
+
+    def follow_own_moves(self) -> None:
+        """After a call, accept that it has moved the weights, as ``flatten_parameters`` does.
+
+        The checksums go on comparing their values. A model that stays in place is not asked again.
+        """
+        if not self._may_move_itself:
+            return
+        versions, addresses, *_ = self._read_marks()
+        self._may_move_itself = addresses != self._marks[1]
+        if self._may_move_itself:
+            self._marks[:2] = versions, addresses
+            self.checksums.follow_moves()
+
+    def _read_inner(self) -> list[Tensor]:
+        return [inner for tensor in self._composed for inner in inner_tensors(tensor)]
 
     def _read_marks(self) -> list[Any]:
         return [

@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 from lightning.pytorch import Trainer
 from torch import nn
 
+from .._checks.class_order import check_class_order
 from .._checks.loaders import check_loaders, check_row_count
 from .._checks.model import plain_attributes
 from .._core import released
@@ -17,7 +19,7 @@ from .._engine.calibration import Calibration
 from .._engine.checkpoints import load_weights, overrides
 from .._engine.fitting import FitOptions
 from .._engine.loaders import Loader
-from .._engine.network import Network, OutputFn, function_name, has_forward
+from .._engine.network import Network, NoForwardError, OutputFn, function_name, has_forward
 from .._engine.pipeline import Pipeline
 from .._engine.reader import Reader
 from .._engine.records import Record, state_key
@@ -374,6 +376,10 @@ class PipelineCallback(DataCallback):
         reader = Reader(pipeline, self._network(trainer), self._runtime(trainer), self.batch_fn)
         reader.keeps_images = self.figures and trainer.testing
         return reader
+
+    def _check_labels(self, trainer: Trainer, loader: Loader) -> None:
+        with suppress(NoForwardError), self._runtime(trainer).evaluating():
+            check_class_order(self._reader(trainer), loader)
 
     def _report(self, batch: Batch) -> None:
         inform(f"{type(self).__name__} reads {batch.in_words()}.")

@@ -121,6 +121,7 @@ class DataCallback(Callback):
         runtime, fitting = self._runtime(trainer), trainer.state.fn == "fit"
         with runtime.evaluating():
             now = check_calibration_set(runtime, rows.loader)
+        runtime.on_each_rank(lambda: self._check_labels(trainer, rows.loader))
         training = [] if fitting else _training_loaders(getattr(trainer, "datamodule", None))
         if any(runtime.all_gather(lambda: any(share_indices(rows.loader, t) for t in training))):
             raise overlap_error("Some of the calibration samples are also training samples")
@@ -138,6 +139,10 @@ class DataCallback(Callback):
         if fitting:
             self._held_out_fingerprint, self._trained_module = now, id(runtime.module)
             SET_UP_HERE.pop(id(getattr(trainer, "datamodule", None)), None)
+
+    def _check_labels(self, trainer: Trainer, loader: Loader) -> None:
+        """Refuse a loader whose labels do not mean the model's classes."""
+        raise NotImplementedError
 
     def _compare_with_training(self, trainer: Trainer, batch: Any) -> None:
         """Refuse training samples among the calibration samples, early in the first epoch."""

@@ -11,7 +11,13 @@ import torch
 from torch import Tensor
 
 from .._core import candidates
-from .._core.checks import check_instance, check_integer, check_not_empty, check_rate
+from .._core.checks import (
+    ADD_A_BATCH_AXIS,
+    check_alpha,
+    check_instance,
+    check_integer,
+    check_not_empty,
+)
 from .._core.errors import warn
 from .._core.labels import needs_float64, without_nan
 from .._core.logits import check_same_classes, class_count
@@ -40,6 +46,9 @@ FORMAT_1 = "format_1"
 FOR_U = "_for_u"
 #: A label's score from here on is that of a probability of 0, or of a mask such as -1e9.
 IMPOSSIBLE = 1e8
+#: In a layout: the outputs were probabilities or went through a calibrator, and so are log-odds.
+CONVERTED = "converted"
+_FEWEST_OF_ONE_CLASS = 20  # fewer samples may share their label by chance
 
 
 class Rule(FittedModule, ABC):
@@ -58,6 +67,8 @@ class Rule(FittedModule, ABC):
     ignore_nan = padded = False
     #: Whether it has ``distribution(output, *, groups, weights, u)``.
     _gives_distributions = False
+    #: Whether it is right for any increasing score, and not only for logits.
+    _takes_any_scale = False
     #: What wrappers call its answer; by default the task's "sets" or "intervals".
     answer_key: str | None = None
     #: The columns of ``_summarise`` whose width depends on the rows.
@@ -68,7 +79,7 @@ class Rule(FittedModule, ABC):
         check_instance(score, "score", Score, "LAC() or Residual()")
         # A score that learns holds state, which another rule must not overwrite.
         self.score = copy.deepcopy(score) if score.learns else score
-        self.alpha = check_rate(alpha, "alpha")
+        self.alpha = check_alpha(alpha)
         self.seed = check_integer(seed, "seed")
 
     @property
@@ -135,6 +146,16 @@ class Rule(FittedModule, ABC):
     @property
     def _has_own_loss(self) -> bool:
         """Whether a function of the user's reads the targets, which must then stay as they came."""
+        return False
+
+    @property
+    def _needs_targets(self) -> bool:
+        """Whether samples must be labelled. If not, those without a target count as negatives."""
+        return True
+
+    @property
+    def _has_plain_scores(self) -> bool:
+        """Whether its fit took the outputs for scores that stand for no probability."""
         return False
 
     def measures(self) -> dict[str, Measure]:
@@ -205,6 +226,7 @@ class Rule(FittedModule, ABC):
         check_not_empty(len(rows))
         self.score._inspect(rows.output, rows.target)
         self.score._inspect_outputs(rows.output, rows.target)
+        self.score._warn_of_other_units(rows.output, rows.target)
         with self._transaction():
             if self.score.learns:
                 order = split_keys(self.seed, rows.index).argsort()
@@ -236,6 +258,9 @@ class Rule(FittedModule, ABC):
             columns["sizes"] = sizes if sizes.ndim <= 2 else per_row(sizes).amax(dim=1)
         if self.task.multilabel or self.ignore_index is not None or self.ignore_nan:
             columns["empty"] = self.task.empty_rows(rows.target)
+        one_class_each = not (self.task.regression or self.task.multilabel or self.padded)
+        if one_class_each and rows.target.numel() == len(rows) and rows.output.ndim <= 2:
+            columns["class"] = rows.target.flatten().int()
         if suspects is not None:
             columns["suspect"] = suspects
         ragged = {name: 0.0 for name in self._ragged if name in columns}
@@ -288,6 +313,8 @@ class Rule(FittedModule, ABC):
                 self.fit_metadata |= Precision.from_probes(statistics.probes).as_metadata()
             if "sizes" in statistics.columns:
                 self.store(output_size=typical_size(statistics["sizes"]))
+            if "class" in statistics.columns:
+                _warn_if_one_class(statistics["class"])
             self._calibrate(statistics)
             self._take_snapshot()
 
@@ -315,7 +342,8 @@ class Rule(FittedModule, ABC):
                 raise ValueError(
                     f"The output has shape {tuple(values.shape)}, but fit saw targets of shape "
                     f"{('N', *self.fit_metadata['targets'])}. Use the same model, or fit again. "
-                    "Only RiskControl, without joint=True, takes images of any size."
+                    "Only RiskControl, without joint=True, takes images of any size. "
+                    f"{ADD_A_BATCH_AXIS}"
                 )
         elif self.fit_metadata["classes"] is not None:
             check_same_classes(values, self.fit_metadata["classes"])
@@ -388,6 +416,14 @@ class Rule(FittedModule, ABC):
                     f"{type(self).__name__} gives no guarantee with {name}=. Leave it out, or use "
                     "SplitConformal."
                 )
+
+
+def _warn_if_one_class(labels: Tensor) -> None:
+    if len(labels) >= _FEWEST_OF_ONE_CLASS and (labels == labels[0]).all():
+        warn(
+            f"Every calibration sample has the label {int(labels[0])}, so the guarantee holds for "
+            "that class alone. Is the data sorted by class? Shuffle it before you split it."
+        )
 
 
 def warn_if_impossible(thresholds: Tensor, alpha: float, padded: bool = False) -> None:

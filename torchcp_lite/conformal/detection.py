@@ -10,12 +10,12 @@ from torch import Tensor
 
 from .._core import boxes
 from .._core.boxes import BOX, LABEL, OUTER, PRESENT, PROB, SCORE
-from .._core.checks import check_not_empty, check_rate, refuse_nan
+from .._core.checks import check_alpha, check_not_empty, check_rate, refuse_nan
 from .._core.errors import warn
 from .._core.groups import MOST_NAMED, name_some
 from .._core.rank import fewest_rows, level_in_words
 from .._core.rows import Rows, RowStatistics
-from .._core.tensors import ArrayLike, as_float, as_tensor
+from .._core.tensors import ArrayLike, as_float, as_tensor, on_device_of
 from .._core.ties import relative_error
 from ..scores import Score
 from ..tasks import Measure, Task
@@ -169,7 +169,7 @@ class DetectionControl(Rule):
     ) -> None:
         super().__init__(score := FinderScore(iou), alpha, seed=0)
         self.iou, self.by_class = score.iou, bool(by_class)
-        self.box_alpha = None if box_alpha is None else check_rate(box_alpha, "box_alpha")
+        self.box_alpha = None if box_alpha is None else check_alpha(box_alpha, "box_alpha")
         self.delta = None if delta is None else check_rate(delta, "delta")
 
     @property
@@ -183,6 +183,12 @@ class DetectionControl(Rule):
         """With ``box_alpha``, the share of a box's width and height that each side gains."""
         self._require_fit()
         return None if self.box_alpha is None else self.margins.clone()
+
+    def _lowest_kept(self, alpha: float | None) -> float:
+        """Give the lowest score that is kept at a level, in the classes that the fit has seen."""
+        thresholds = self.thresholds if alpha is None else self._within(self._budgets(alpha))
+        seen = thresholds.cpu().reshape(-1)[self.class_rows.cpu() > 0]
+        return -float(seen.max()) * (1 - _TOLERANCE)
 
     def fit(self: _Self, detections: Any, targets: Any) -> _Self:  # type: ignore[override]
         """Calibrate on the detections for images that the detector has never learnt from.
@@ -376,13 +382,15 @@ class DetectionControl(Rule):
         """Pick the kept detections from the detector's own dicts, with masks and the like."""
         results = []
         for image, rows in zip(detections, table, strict=True):
-            given = as_float(image["boxes"], "boxes").reshape(-1, 4)
+            given = on_device_of(image["boxes"], as_float(image["boxes"], "boxes").reshape(-1, 4))
             kept = rows[: len(given), PRESENT] != 0
             own = {key: _picked(key, values, kept) for key, values in image.items()}
             if calibrated:
-                own["probs"] = rows[: len(given), PROB][kept].to(given)
+                own["probs"] = rows[: len(given), PROB][kept].to(given.dtype).to(given.device)
             if self.box_alpha is not None:
-                own["outer_boxes"] = rows[: len(given), OUTER][kept].to(given)
+                own["outer_boxes"] = (
+                    rows[: len(given), OUTER][kept].to(given.dtype).to(given.device)
+                )
             results.append(own)
         return results
 

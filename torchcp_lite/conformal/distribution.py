@@ -72,7 +72,8 @@ class ConformalDistribution(Rule):
             )
         self._set_ignore_nan_by_target(ignore_nan)
         signed = ScaledResidual(symmetric=False, bounds=score.bounds)
-        self.split = SplitConformal(signed, self.alpha, seed=self.seed, ignore_nan=ignore_nan)
+        self.split = SplitConformal(signed, seed=self.seed, ignore_nan=ignore_nan)
+        self.split.alpha = self.alpha  # it was checked above
 
     @property
     def groups(self) -> list[int] | list[str]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,18 +11,21 @@ from .._core import ties
 from .._core.checks import check_rate
 from .._core.errors import warn
 from .._core.labels import class_labels
-from .._core.logits import check_logits
+from .._core.logits import check_logits, may_be_probabilities
 from .._core.rank import exact
 from .._core.regions import per_row
 from .._core.rows import Rows, RowStatistics
-from .._core.tensors import ArrayLike, on_device_of
+from .._core.tensors import ArrayLike, as_tensor, on_device_of
 from ..scores import MultiLabel
 from ..tasks import Measure
-from .base import IMPOSSIBLE
+from .base import CONVERTED, IMPOSSIBLE
 from .learn_then_test import Array, Certificate, certify_selection, certify_tail
 from .selective import DecisionRule
 
+_Self = TypeVar("_Self", bound="OperatingPoint")
+
 _LARGEST = 1e9
+_HIGH_LOGIT = 10.0
 
 
 class LabelLogits(MultiLabel):
@@ -46,6 +50,9 @@ class OperatingPoint(DecisionRule):
     label has a threshold of its own and an equal share of δ, so that it holds for all labels at
     once, and for their pooled counts too.
 
+    It takes any score that rises towards the positives, such as an anomaly score. For
+    ``false_positive_rate``, normal samples without targets are enough.
+
     References:
         Learn then Test: Calibrating Predictive Algorithms to Achieve Risk Control
         https://arxiv.org/abs/2110.01052
@@ -65,6 +72,7 @@ class OperatingPoint(DecisionRule):
     """
 
     answer_key = "flagged"
+    _takes_any_scale = True
 
     def __init__(
         self,
@@ -88,8 +96,58 @@ class OperatingPoint(DecisionRule):
             )
         ((self._goal, rate),) = given.items()
         alpha = rate if false_positive_rate is not None else float(1 - exact(rate))
-        super().__init__(LabelLogits(), alpha, delta, seed)
+        super().__init__(LabelLogits(), 0.5, delta, seed)
+        self.alpha = alpha  # a named rate cannot be mistaken for a coverage, and gets no warning
         self.precision, self.recall, self.false_positive_rate = map(given.get, rates)
+
+    @property
+    def _needs_targets(self) -> bool:
+        return self.false_positive_rate is None
+
+    @property
+    def _has_plain_scores(self) -> bool:
+        return "plain_scores" in self.fit_metadata
+
+    @property
+    def threshold(self) -> Tensor:
+        """The learnt threshold; infinite where nothing could be certified.
+
+        For logits it is a probability. It is in the outputs' own units where they cannot be told
+        to be logits: if no calibration sample was positive, or if the outputs are never negative
+        and either fill the range from 0 to 1 or go far beyond it.
+        """
+        if self._has_plain_scores:
+            return self.log_odds.clone()
+        return super().threshold
+
+    def fit(
+        self: _Self,
+        output: ArrayLike,
+        target: ArrayLike | None = None,
+        *,
+        groups: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+    ) -> _Self:
+        """Calibrate on the outputs of samples that the model has never learnt from.
+
+        Args:
+            output: A logit or another score for each label.
+            target: A 0 or 1 for each of those. For ``false_positive_rate`` it may be left out, if
+                all the samples are negatives.
+            groups: Must be None; this rule gives no guarantee with it.
+            weights: Must be None; this rule gives no guarantee with it.
+        """
+        if target is None:
+            if self._needs_targets:
+                raise TypeError(
+                    f"OperatingPoint got no target, and {self._goal} is about the positives. Pass "
+                    "their labels; with normal samples alone, ask for a false_positive_rate."
+                )
+            target = torch.zeros_like(as_tensor(output, "output"), dtype=torch.bool)
+        return super().fit(output, target, groups=groups, weights=weights)
+
+    def _layout(self, rows: Rows) -> dict[str, Any]:
+        return super()._layout(rows) | {CONVERTED: CONVERTED in rows.layout}
 
     def _summarise(self, rows: Rows) -> dict[str, Tensor]:
         self._refuse_options(groups=rows.groups, weights=rows.weights)
@@ -104,6 +162,9 @@ class OperatingPoint(DecisionRule):
 
     def _calibrate(self, statistics: RowStatistics) -> None:
         device, statistics = statistics["size"].device, statistics.to("cpu")
+        may_be_logits = statistics["positive"].any() and _may_be_logits(statistics["log_odds"])
+        if not (may_be_logits or statistics.layout[CONVERTED]):
+            self.fit_metadata["plain_scores"] = True
         pilot = self._pilot(statistics)
         room = self._room(statistics["size"][pilot if self.precision else slice(None)])
         labels = list(
@@ -178,6 +239,13 @@ class OperatingPoint(DecisionRule):
         from ..metrics.decisions import operating_point_measures
 
         return operating_point_measures()
+
+
+def _may_be_logits(scores: Tensor) -> bool:
+    """Tell whether a classifier that has met both classes may have given these as its logits."""
+    lowest, highest = map(float, scores.aminmax())
+    like_probabilities = may_be_probabilities(lowest, highest) and highest - lowest > 0.5
+    return lowest < 0 or not (like_probabilities or highest > _HIGH_LOGIT)
 
 
 def _finite(logits: Tensor) -> Tensor:

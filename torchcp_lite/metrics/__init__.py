@@ -1,6 +1,6 @@
 """Metrics, each a ``torchmetrics.Metric`` with a functional twin.
 
-All update with ``(prediction, target)``. Their state is float64 sums, so a result does not depend
+All update with ``(preds, target)``. Their state is float64 sums, so a result does not depend
 on how the rows were batched or divided among processes.
 """
 

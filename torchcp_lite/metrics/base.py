@@ -48,7 +48,7 @@ class ExactMetric(Metric):
             )
 
     @abstractmethod
-    def statistics(self, prediction: ArrayLike, target: ArrayLike) -> Tensor:
+    def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
         """One batch's share of the state."""
 
     def value(self, statistics: Tensor) -> Tensor:
@@ -89,11 +89,11 @@ class ExactMetric(Metric):
         """The metric over all the samples so far; NaN if none counted."""
         return self.value(self.state).float().to(self._result_device)
 
-    def _once(self, prediction: ArrayLike, target: ArrayLike, **others: Any) -> Tensor:
+    def _once(self, preds: ArrayLike, target: ArrayLike, **others: Any) -> Tensor:
         """The metric of these rows alone, without touching the state."""
-        statistics = self.statistics(prediction, target, **others)
-        check_not_empty(len(prediction))
-        return on_device_of(prediction, self.value(statistics).float())
+        statistics = self.statistics(preds, target, **others)
+        check_not_empty(len(preds))
+        return on_device_of(preds, self.value(statistics).float())
 
     def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: Any = None) -> Any:
         """Plot one value or a series of them, as torchmetrics does. Returns figure and axes.

@@ -72,12 +72,12 @@ class ExpectedCalibrationError(ExactMetric):
         self.norm = check_choice(norm, "norm", ("l1", "l2", "max"))
         self.forecasts, self._columns, self._edges = forecasts, columns, equal_width_edges(n_bins)
 
-    def statistics(self, prediction: ArrayLike, target: ArrayLike) -> Tensor:
+    def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
         if self.binning == "width" and not self.classwise and self.forecasts == _PLAIN:
-            found = plain_bin_sums(prediction, target, self.n_bins)
-            if found is not None and self.num_classes in (None, prediction.shape[1]):
+            found = plain_bin_sums(preds, target, self.n_bins)
+            if found is not None and self.num_classes in (None, preds.shape[1]):
                 return found
-        data = self.forecasts.read(prediction, target)
+        data = self.forecasts.read(preds, target)
         allowed = (data.classes,) if self.classwise else (data.classes, max(2, data.classes))
         if self.num_classes is not None and self.num_classes not in allowed:
             raise ValueError(
@@ -114,16 +114,16 @@ class ExpectedCalibrationError(ExactMetric):
 
 
 def expected_calibration_error(
-    prediction: ArrayLike, target: ArrayLike, n_bins: int = 15, **options: Any
+    preds: ArrayLike, target: ArrayLike, n_bins: int = 15, **options: Any
 ) -> Tensor:
     """:class:`ExpectedCalibrationError` of these samples; ``num_classes`` is not needed.
 
     Args:
-        prediction: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
+        preds: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
         target: The truth for each sample.
         n_bins: The number of bins.
         options: The arguments of :class:`ExpectedCalibrationError`.
     """
     if options.get("classwise"):
-        options.setdefault("num_classes", class_count(as_tensor(prediction, "prediction")))
-    return ExpectedCalibrationError(n_bins, **options)._once(prediction, target)
+        options.setdefault("num_classes", class_count(as_tensor(preds, "preds")))
+    return ExpectedCalibrationError(n_bins, **options)._once(preds, target)

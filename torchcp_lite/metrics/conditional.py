@@ -83,8 +83,8 @@ class ClassCoverage(ConditionalCoverage):
         count = check_integer(num_classes, "num_classes", 2, MOST_CELLS)
         super().__init__([str(k) for k in range(count)], **options)
 
-    def statistics(self, prediction: ArrayLike, target: ArrayLike) -> Tensor:
-        sets = as_sets(prediction)
+    def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
+        sets = as_sets(preds)
         covered, counted = hits(sets, target, self.ignore_index, False, self.ignore_nan)
         if sets.shape[1] != len(self.names):
             raise ValueError(
@@ -98,7 +98,7 @@ class ClassCoverage(ConditionalCoverage):
 
 
 class GroupCoverage(ConditionalCoverage):
-    """Coverage in each group; update with ``(prediction, target, groups=groups)``.
+    """Coverage in each group; update with ``(preds, target, groups=groups)``.
 
     Args:
         groups: How many there are, if they are numbered from 0; or else all their names or ids.
@@ -139,13 +139,11 @@ class GroupCoverage(ConditionalCoverage):
         self._require(target)
         self._add(self.statistics(preds, target, groups))
 
-    def statistics(
-        self, prediction: ArrayLike, target: ArrayLike, groups: ArrayLike = None
-    ) -> Tensor:
+    def statistics(self, preds: ArrayLike, target: ArrayLike, groups: ArrayLike = None) -> Tensor:
         if groups is None:
             raise TypeError("GroupCoverage needs each sample's group: update(..., groups=groups).")
         masks = outcomes(
-            prediction, target, self.joint, self.multilabel, self.ignore_index, self.ignore_nan
+            preds, target, self.joint, self.multilabel, self.ignore_index, self.ignore_nan
         )
         covered, counted = map(per_row, masks)
         present, inverse = np.unique(as_groups(groups, len(covered)), return_inverse=True)
@@ -176,8 +174,8 @@ class SizeCoverage(ConditionalCoverage):
         super().__init__([f"≤ {limits[0]:g}", *inner, f"> {limits[-1]:g}"], **options)
         self.edges = limits
 
-    def statistics(self, prediction: ArrayLike, target: ArrayLike) -> Tensor:
-        region = as_tensor(prediction, "prediction")
+    def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
+        region = as_tensor(preds, "preds")
         covered, counted = hits(region, target, self.ignore_index, False, self.ignore_nan)
         sizes = (
             region.sum(dim=1) if region.dtype == torch.bool else as_intervals(region).diff()[..., 0]
@@ -186,15 +184,15 @@ class SizeCoverage(ConditionalCoverage):
         return self._tally(torch.bucketize(sizes.double().contiguous(), edges), covered, counted)
 
 
-def class_coverage(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
+def class_coverage(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
     """:class:`ClassCoverage` of these samples: the worst, or with ``reduction="none"`` each.
 
     Args:
-        prediction: Prediction sets.
+        preds: Prediction sets.
         target: The truth for each sample.
         options: The arguments of :class:`ClassCoverage`.
     """
-    return ClassCoverage(class_count(as_sets(prediction)), **options)._once(prediction, target)
+    return ClassCoverage(class_count(as_sets(preds)), **options)._once(preds, target)
 
 
 def distinct_groups(groups: ArrayLike) -> list[Any]:
@@ -204,27 +202,25 @@ def distinct_groups(groups: ArrayLike) -> list[Any]:
 
 
 def group_coverage(
-    prediction: ArrayLike, target: ArrayLike, groups: ArrayLike, **options: Any
+    preds: ArrayLike, target: ArrayLike, groups: ArrayLike, **options: Any
 ) -> Tensor:
     """:class:`GroupCoverage` of these samples, over the groups that occur, in sorted order.
 
     Args:
-        prediction: Prediction sets or intervals.
+        preds: Prediction sets or intervals.
         target: The truth for each sample.
         groups: Each sample's group.
         options: The arguments of :class:`GroupCoverage`.
     """
-    return GroupCoverage(distinct_groups(groups), **options)._once(
-        prediction, target, groups=groups
-    )
+    return GroupCoverage(distinct_groups(groups), **options)._once(preds, target, groups=groups)
 
 
-def size_coverage(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
+def size_coverage(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
     """:class:`SizeCoverage` of these samples.
 
     Args:
-        prediction: Prediction sets or intervals.
+        preds: Prediction sets or intervals.
         target: The truth for each sample.
         options: The arguments of :class:`SizeCoverage`.
     """
-    return SizeCoverage(**options)._once(prediction, target)
+    return SizeCoverage(**options)._once(preds, target)

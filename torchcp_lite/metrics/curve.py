@@ -38,7 +38,7 @@ class Curve(NamedTuple):
 
 
 def calibration_curve(
-    prediction: ArrayLike,
+    preds: ArrayLike,
     target: ArrayLike,
     n_bins: int = 15,
     *,
@@ -52,7 +52,7 @@ def calibration_curve(
     It equals scikit-learn's, whose ``"uniform"`` is ``"width"`` here and ``"quantile"`` ``"mass"``.
 
     Args:
-        prediction: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
+        preds: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
         target: The truth for each sample.
         n_bins: The number of bins.
         binning: ``"width"`` for bins of equal width, or ``"mass"`` for equal counts.
@@ -66,7 +66,7 @@ def calibration_curve(
     """
     n_bins = check_integer(n_bins, "n_bins", 1, MOST_CELLS)
     forecasts = Forecasts(from_logits, multilabel, ignore_index)
-    stated, outcomes = forecasts.all_pairs(forecasts.read(prediction, target))
+    stated, outcomes = forecasts.all_pairs(forecasts.read(preds, target))
     check_not_empty(len(stated))
     if check_choice(binning, "binning", ("width", "mass")) == "mass":
         edges = equal_mass_edges(stated, n_bins)

@@ -39,8 +39,8 @@ class DetectionRecall(ExactMetric):
         super().__init__((iou := boxes.check_iou(iou),), (2,), **kwargs)
         self.iou = iou
 
-    def statistics(self, prediction: Any, target: Any) -> Tensor:
-        matches = _match(boxes.detection_table(prediction), target, self.iou)
+    def statistics(self, preds: Any, target: Any) -> Tensor:
+        matches = _match(boxes.detection_table(preds), target, self.iou)
         return share_by_sample(matches.found_by >= 0, matches.counted)
 
 
@@ -64,9 +64,9 @@ class DetectionCalibrationError(ExactMetric):
         super().__init__((n_bins, iou := boxes.check_iou(iou)), (3, 1, n_bins), **kwargs)
         self.n_bins, self.iou, self._value = n_bins, iou, binary.value
 
-    def statistics(self, prediction: Any, target: Any) -> Tensor:
-        calibrated = boxes.holds_boxes(prediction) and "probs" in prediction[0]
-        table = boxes.detection_table(prediction, "probs" if calibrated else "scores")
+    def statistics(self, preds: Any, target: Any) -> Tensor:
+        calibrated = boxes.holds_boxes(preds) and "probs" in preds[0]
+        table = boxes.detection_table(preds, "probs" if calibrated else "scores")
         return _bins(table[..., PROB], _match(table, target, self.iou), self.n_bins)
 
     def value(self, statistics: Tensor) -> Tensor:

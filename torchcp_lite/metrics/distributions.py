@@ -47,10 +47,10 @@ class CRPS(ExactMetric):
         super().__init__(settings, sums_shape(num_outputs), **kwargs)
         self.ignore_nan, self.num_outputs = ignore_nan, num_outputs
 
-    def statistics(self, prediction: ArrayLike, target: ArrayLike) -> Tensor:
+    def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
         # It is twice the mean pinball loss over all levels.
         total, count, truth = None, 0, None
-        for levels, quantiles in _even_quantiles(prediction, as_tensor(target, "target").device):
+        for levels, quantiles in _even_quantiles(preds, as_tensor(target, "target").device):
             if truth is None:
                 shape = tuple(quantiles.shape[1:])
                 truth = real_targets(target, shape, quantiles[0], self.ignore_nan).double()
@@ -61,24 +61,24 @@ class CRPS(ExactMetric):
         return target_sums(2 * total / count, ~truth.isnan(), self.num_outputs)
 
 
-def _even_quantiles(prediction: Any, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-    if hasattr(prediction, "even_quantiles"):
-        yield from prediction.even_quantiles()
-    elif isinstance(prediction, Distribution):
-        levels = middle_levels(_LEVELS, len(prediction.batch_shape), device)
-        for part in row_slices(_LEVELS, prediction.batch_shape.numel(), CHUNK_VALUES):
+def _even_quantiles(preds: Any, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    if hasattr(preds, "even_quantiles"):
+        yield from preds.even_quantiles()
+    elif isinstance(preds, Distribution):
+        levels = middle_levels(_LEVELS, len(preds.batch_shape), device)
+        for part in row_slices(_LEVELS, preds.batch_shape.numel(), CHUNK_VALUES):
             try:
-                yield levels[part], prediction.icdf(levels[part]).detach()
+                yield levels[part], preds.icdf(levels[part]).detach()
             except NotImplementedError:
                 raise TypeError(
-                    f"{type(prediction).__name__} has no icdf. Pass samples instead: "
+                    f"{type(preds).__name__} has no icdf. Pass samples instead: "
                     "distribution.sample((1000,)).movedim(0, -1)."
                 ) from None
     else:
-        samples = as_tensor(prediction, "prediction").detach()
+        samples = as_tensor(preds, "preds").detach()
         if samples.ndim < 2 or samples.shape[-1] == 0:
             raise ValueError(
-                f"prediction has shape {tuple(samples.shape)}; expected a distribution, or samples "
+                f"preds has shape {tuple(samples.shape)}; expected a distribution, or samples "
                 "of shape (N, S) or (N, D, S)."
             )
         refuse_nan(samples, "A sample")
@@ -86,16 +86,16 @@ def _even_quantiles(prediction: Any, device: torch.device) -> Iterator[tuple[Ten
         yield levels, samples.sort(dim=-1).values.movedim(-1, 0)
 
 
-def crps(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
+def crps(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
     """:class:`CRPS` of these samples.
 
     Args:
-        prediction: A distribution with an ``icdf``, or draws from one along a last axis.
+        preds: A distribution with an ``icdf``, or draws from one along a last axis.
         target: The truth for each sample.
         options: The arguments of :class:`CRPS`.
     """
     metric = CRPS(**for_each_target(as_tensor(target, "target").shape[1:].numel, options))
-    statistics = metric.statistics(prediction, target)
+    statistics = metric.statistics(preds, target)
     check_not_empty(len(target))
     return on_device_of(target, metric.value(statistics).float())
 

@@ -20,9 +20,9 @@ class Forecasts(NamedTuple):
     multilabel: bool = False
     ignore_index: int | None = None
 
-    def read(self, prediction: ArrayLike, target: ArrayLike) -> Labelled:
+    def read(self, preds: ArrayLike, target: ArrayLike) -> Labelled:
         """Checked predictions and labels."""
-        data = classification(self.multilabel, self.ignore_index).read(prediction, target)
+        data = classification(self.multilabel, self.ignore_index).read(preds, target)
         if self.from_logits:
             check_logits(data.values, self.multilabel)
             if len(data) >= 8 and not data.sigmoid:  # single logits may well lie in [0, 1]

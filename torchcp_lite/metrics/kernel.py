@@ -12,8 +12,8 @@ from .base import ExactMetric
 from .forecasts import Forecasts
 
 
-def _pairs(forecasts: Forecasts, prediction: ArrayLike, target: ArrayLike) -> tuple[Tensor, Tensor]:
-    values = as_tensor(prediction, "prediction")
+def _pairs(forecasts: Forecasts, preds: ArrayLike, target: ArrayLike) -> tuple[Tensor, Tensor]:
+    values = as_tensor(preds, "preds")
     data = forecasts.read(values, target)
     return forecasts.all_pairs(replace(data, values=values.reshape(data.values.shape)))  # with grad
 
@@ -67,8 +67,8 @@ class MMCE(ExactMetric):
         super().__init__(forecasts, None, **kwargs)
         self.forecasts, self.bandwidth = forecasts, _check_bandwidth(bandwidth)
 
-    def statistics(self, prediction: ArrayLike, target: ArrayLike) -> Tensor:
-        stated, outcomes = _pairs(self.forecasts, prediction, target)
+    def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
+        stated, outcomes = _pairs(self.forecasts, preds, target)
         return torch.stack([stated.double(), outcomes.double()], dim=1).flatten()
 
     def value(self, statistics: Tensor) -> Tensor:
@@ -78,7 +78,7 @@ class MMCE(ExactMetric):
 
 
 def mmce(
-    prediction: ArrayLike,
+    preds: ArrayLike,
     target: ArrayLike,
     bandwidth: float = 0.4,
     *,
@@ -86,10 +86,10 @@ def mmce(
     multilabel: bool = False,
     ignore_index: int | None = None,
 ) -> Tensor:
-    """:class:`MMCE` of these samples, differentiable in ``prediction``.
+    """:class:`MMCE` of these samples, differentiable in ``preds``.
 
     Args:
-        prediction: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
+        preds: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
         target: The truth for each sample.
         bandwidth: The width of the kernel.
         from_logits: The predictions are logits, and not probabilities.
@@ -101,7 +101,7 @@ def mmce(
         >>> loss = torch.nn.functional.cross_entropy(logits, labels)
         >>> (loss + 2 * mmce(logits, labels, from_logits=True)).backward()
     """
-    stated, outcomes = _pairs(Forecasts(from_logits, multilabel, ignore_index), prediction, target)
-    check_not_empty(len(prediction))
+    stated, outcomes = _pairs(Forecasts(from_logits, multilabel, ignore_index), preds, target)
+    check_not_empty(len(preds))
     error = _kernel_error(stated, outcomes, _check_bandwidth(bandwidth))
-    return on_device_of(prediction, error.to(stated.dtype))
+    return on_device_of(preds, error.to(stated.dtype))

@@ -1,7 +1,7 @@
 """The metrics that tasks name, as measures of a pipeline's answers."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -91,21 +91,15 @@ def region_measures(task: Task, alpha: float) -> dict[str, Measure]:
         del plain["worst_class_coverage"]
         return {name: _converted(m, "sets", task.sets_as_classes) for name, m in plain.items()}
     marks = task.marks
+    layout: dict[str, Any] = {"multilabel": task.multilabel, "class_axis": 1}
     metrics = {
-        "coverage": Coverage(joint=task.whole_rows, multilabel=task.multilabel, **marks),
-        "set_size": SetSize(multilabel=task.multilabel, ignore_index=task.ignore_index),
-        "empty_rate": EmptyRate(multilabel=task.multilabel, ignore_index=task.ignore_index),
+        "coverage": Coverage(joint=task.whole_rows, **layout, **marks),
+        "set_size": SetSize(**layout, ignore_index=task.ignore_index),
+        "empty_rate": EmptyRate(**layout, ignore_index=task.ignore_index),
         "interval_width": IntervalWidth(side=task.side if task.open_ended else "both", **marks),
         "interval_score": IntervalScore(alpha, side=task.side, **marks),
     }
     measures = {name: of_metric(metrics[name], task.region_key) for name in task.region_metrics}
-
-    def coverage(answer: Answer, target: Tensor) -> Tensor:
-        rows = task.judged_rows(target)
-        return metrics["coverage"].statistics(answer["sets"][rows], target[rows])
-
-    if task.multilabel:
-        measures["coverage"] = Measure(coverage, metrics["coverage"].value)
 
     def sizes(answer: Answer, target: Tensor) -> Tensor:
         return set_sizes(answer["sets"], target, task.multilabel, **marks).bincount()
@@ -191,8 +185,7 @@ def group_tallies(task: Task, rows: Rows) -> dict[int | str, Tensor]:
     """Count each group's covered truths and all its truths. The rows' output is their regions."""
     names = np.unique(np.asarray(rows.groups)).tolist()
     metric = GroupCoverage(names, joint=task.whole_rows, multilabel=task.multilabel, **task.marks)
-    judged = rows.take(task.judged_rows(rows.target).cpu())
-    data = judged.output, judged.target
+    data = rows.output, rows.target
     data = task.sets_as_classes(*data) if isinstance(task, Candidates) else data
-    tallies = metric.statistics(*data, judged.groups).T.cpu()
+    tallies = metric.statistics(*data, rows.groups).T.cpu()
     return dict(zip(names, tallies, strict=True))

@@ -32,8 +32,8 @@ class _MeanLoss(ExactMetric):
     def _losses(self, values: Tensor, labels: Tensor) -> Tensor:
         """The loss of each position, from float64 ``(M, K)`` values and ``(M, 1)`` labels."""
 
-    def statistics(self, prediction: ArrayLike, target: ArrayLike) -> Tensor:
-        data = self.forecasts.read(prediction, target).pooled()
+    def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
+        data = self.forecasts.read(preds, target).pooled()
         sums = data.values.new_zeros(2, dtype=torch.float64)
         for block in data.blocks():
             sums += total_and_count(self._losses(block.values.double(), block.labels[:, None]))
@@ -81,23 +81,23 @@ class LogLoss(_MeanLoss):
         return -values.gather(1, labels).clamp(0, 1).log()
 
 
-def brier_score(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
+def brier_score(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
     """:class:`BrierScore` of these samples.
 
     Args:
-        prediction: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
+        preds: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
         target: The truth for each sample.
         options: The arguments of :class:`BrierScore`.
     """
-    return BrierScore(**options)._once(prediction, target)
+    return BrierScore(**options)._once(preds, target)
 
 
-def log_loss(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
+def log_loss(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
     """:class:`LogLoss` of these samples.
 
     Args:
-        prediction: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
+        preds: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
         target: The truth for each sample.
         options: The arguments of :class:`LogLoss`.
     """
-    return LogLoss(**options)._once(prediction, target)
+    return LogLoss(**options)._once(preds, target)

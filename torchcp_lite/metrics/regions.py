@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.checks import check_choice, check_rate
+from .._core.checks import check_choice, check_class_axis, check_rate
 from .._core.labels import class_labels
 from .._core.regions import (
     as_intervals,
@@ -15,7 +15,8 @@ from .._core.regions import (
     interval_targets,
     per_row,
 )
-from .._core.tensors import ArrayLike
+from .._core.tensors import ArrayLike, as_tensor
+from ..tasks import PADDING
 from .base import ExactMetric, for_each_target, named, sums_shape, target_sums, total_and_count
 
 
@@ -28,9 +29,12 @@ class Coverage(ExactMetric):
     Args:
         joint: Count samples instead, as covered if all their targets or pixels are.
         multilabel: The sets hold independent labels; a sample is covered if all its true ones are.
+            Samples without any are left out.
         ignore_index: A target value to leave out.
         ignore_nan: For intervals, leave out the targets that are NaN.
         num_outputs: For intervals of D targets, D, to get a value for each.
+        class_axis: For sets of three axes: -1 for tokens, ``(N, L, K)``, whose labels of -100 are
+            left out, or 1 for ``(N, K, L)``. It is needed unless the target's shape tells.
         kwargs: Passed on to ``torchmetrics.Metric``.
 
     Example:
@@ -41,6 +45,7 @@ class Coverage(ExactMetric):
     plot_lower_bound, plot_upper_bound = 0.0, 1.0
     ignore_nan = False
     num_outputs: int | None = None
+    class_axis: int | None = None
 
     def __init__(
         self,
@@ -50,25 +55,29 @@ class Coverage(ExactMetric):
         ignore_index: int | None = None,
         ignore_nan: bool = False,
         num_outputs: int | None = None,
+        class_axis: int | None = None,
         **kwargs: Any,
     ) -> None:
         if num_outputs is not None and (joint or multilabel):
             raise ValueError(
                 "num_outputs counts each target apart; leave joint and multilabel out."
             )
-        later = named(ignore_nan=ignore_nan, num_outputs=num_outputs)
+        later = named(ignore_nan=ignore_nan, num_outputs=num_outputs, class_axis=class_axis)
         super().__init__(
             (joint, multilabel, ignore_index, *later), sums_shape(num_outputs), **kwargs
         )
-        self.ignore_nan, self.num_outputs = ignore_nan, num_outputs
+        self.ignore_nan, self.num_outputs, self.class_axis = ignore_nan, num_outputs, class_axis
         self.joint, self.multilabel, self.ignore_index = joint, multilabel, ignore_index
 
-    def statistics(self, prediction: ArrayLike, target: ArrayLike) -> Tensor:
+    def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
+        region, target, ignore_index = with_classes_second(
+            preds, target, self.class_axis, self.multilabel, self.ignore_index
+        )
         covered, counted = outcomes(
-            prediction, target, self.joint, self.multilabel, self.ignore_index, self.ignore_nan
+            region, target, self.joint, self.multilabel, ignore_index, self.ignore_nan
         )
         if self.num_outputs is not None:
-            as_intervals(prediction)
+            as_intervals(preds)
             return target_sums(covered, counted, self.num_outputs)
         return torch.stack([covered.sum(), counted.sum()]).double()
 
@@ -86,8 +95,44 @@ def outcomes(
     if not (joint or multilabel):
         return covered, counted
     whole = ~per_row(counted & ~covered).any(dim=1)
-    rows = per_row(counted).any(dim=1) if ignore_nan else torch.ones_like(whole)
-    return whole & rows, rows
+    has_a_truth = per_row(counted).any(dim=1)
+    return whole & has_a_truth, has_a_truth
+
+
+def with_classes_second(
+    region: ArrayLike,
+    target: ArrayLike | None,
+    class_axis: int | None,
+    multilabel: bool,
+    ignore_index: int | None,
+) -> tuple[Tensor, ArrayLike | None, int | None]:
+    """Move the classes of tokens' sets to the second axis, and give the label to leave out."""
+    sets = as_tensor(region, "region")
+    if class_axis is not None:
+        check_class_axis(class_axis)
+    if sets.dtype != torch.bool or sets.ndim < 3:
+        return sets, target, ignore_index
+    if class_axis is None and sets.ndim == 3 and not multilabel:
+        class_axis = _class_axis_of(sets, target)
+    if class_axis != -1:
+        return sets, target, ignore_index
+    if target is not None:
+        ignore_index = PADDING if ignore_index is None else ignore_index
+        target = as_tensor(target, "target")
+        if multilabel:
+            target = target.movedim(-1, 1)
+    return sets.movedim(-1, 1), target, ignore_index
+
+
+def _class_axis_of(sets: Tensor, target: ArrayLike | None) -> int:
+    """Tell ``(N, K, L)`` sets from ``(N, L, K)`` ones by the shape of their target."""
+    if target is None or sets.shape[1] == sets.shape[2]:
+        raise ValueError(
+            f"The sets have shape {tuple(sets.shape)}, which leaves open where their classes are. "
+            "Pass class_axis=-1 for the (N, L, K) sets of tokens, with the labels to leave their "
+            "padding out, or class_axis=1 for (N, K, L). For binary masks, pass multilabel=True."
+        )
+    return -1 if as_tensor(target, "target").shape == sets.shape[:2] else 1
 
 
 def _needed(target: ArrayLike | None) -> ArrayLike:
@@ -110,26 +155,39 @@ def set_sizes(
 
 
 class SetSize(ExactMetric):
-    """The mean number of classes in a set. The target is needed only with ``ignore_index``.
+    """The mean number of classes in a set. The target is needed only to leave some out.
 
     Args:
         multilabel: Count all of a sample's labels or mask pixels as one set.
         ignore_index: A target value to leave out.
+        class_axis: As for :class:`Coverage`.
         kwargs: Passed on to ``torchmetrics.Metric``.
     """
 
     higher_is_better = False
     plot_lower_bound = 0.0
     _needs_target = False
+    class_axis: int | None = None
 
     def __init__(
-        self, *, multilabel: bool = False, ignore_index: int | None = None, **kwargs: Any
+        self,
+        *,
+        multilabel: bool = False,
+        ignore_index: int | None = None,
+        class_axis: int | None = None,
+        **kwargs: Any,
     ) -> None:
-        super().__init__((multilabel, ignore_index), (2,), **kwargs)
-        self.multilabel, self.ignore_index = multilabel, ignore_index
+        super().__init__((multilabel, ignore_index, *named(class_axis=class_axis)), (2,), **kwargs)
+        self.multilabel, self.ignore_index, self.class_axis = multilabel, ignore_index, class_axis
 
-    def statistics(self, prediction: ArrayLike, target: ArrayLike) -> Tensor:
-        return total_and_count(set_sizes(prediction, target, self.multilabel, self.ignore_index))
+    def _sizes(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
+        sets, target, ignore_index = with_classes_second(
+            preds, target, self.class_axis, self.multilabel, self.ignore_index
+        )
+        return set_sizes(sets, target, self.multilabel, ignore_index)
+
+    def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
+        return total_and_count(self._sizes(preds, target))
 
 
 class EmptyRate(SetSize):
@@ -138,13 +196,12 @@ class EmptyRate(SetSize):
     Args:
         multilabel: Each value is a label of its own, under a sigmoid.
         ignore_index: A target value that marks what to leave out.
+        class_axis: As for :class:`Coverage`.
         kwargs: Passed on to ``torchmetrics.Metric``.
     """
 
-    def statistics(self, prediction: ArrayLike, target: ArrayLike) -> Tensor:
-        return total_and_count(
-            set_sizes(prediction, target, self.multilabel, self.ignore_index) == 0
-        )
+    def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
+        return total_and_count(self._sizes(preds, target) == 0)
 
 
 class _OfIntervals(ExactMetric):
@@ -215,8 +272,8 @@ class IntervalWidth(_OfIntervals):
     ) -> None:
         super().__init__((), ignore_index, ignore_nan, side, num_outputs, **kwargs)
 
-    def statistics(self, prediction: ArrayLike, target: ArrayLike) -> Tensor:
-        intervals = as_intervals(prediction)
+    def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
+        intervals = as_intervals(preds)
         if self.side != "both":
             return self._sums(self._margins(intervals, target), intervals, target)
         return self._sums(intervals.diff(dim=-1)[..., 0], intervals, target)
@@ -258,8 +315,8 @@ class IntervalScore(_OfIntervals):
         super().__init__((alpha,), ignore_index, ignore_nan, side, num_outputs, **kwargs)
         self.alpha = alpha
 
-    def statistics(self, prediction: ArrayLike, target: ArrayLike) -> Tensor:
-        intervals = as_intervals(prediction)
+    def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
+        intervals = as_intervals(preds)
         if self.side != "both":
             margins = self._margins(intervals, target)
             return self._sums(margins.maximum(margins * (1 - 1 / self.alpha)), intervals, target)
@@ -273,62 +330,58 @@ def _per_target(intervals: ArrayLike, options: dict[str, Any]) -> dict[str, Any]
     return for_each_target(lambda: as_intervals(intervals).shape[1:-1].numel(), options)
 
 
-def coverage(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
+def coverage(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
     """:class:`Coverage` of these samples.
 
     Args:
-        prediction: Prediction sets or intervals.
+        preds: Prediction sets or intervals.
         target: The truth for each sample.
         options: The arguments of :class:`Coverage`, or ``reduction="none"`` for each target's
             value.
     """
-    return Coverage(**_per_target(prediction, options))._once(prediction, target)
+    return Coverage(**_per_target(preds, options))._once(preds, target)
 
 
-def set_size(prediction: ArrayLike, target: ArrayLike | None = None, **options: Any) -> Tensor:
+def set_size(preds: ArrayLike, target: ArrayLike | None = None, **options: Any) -> Tensor:
     """:class:`SetSize` of these samples.
 
     Args:
-        prediction: Prediction sets.
+        preds: Prediction sets.
         target: The truths; needed only with ``ignore_index``.
         options: The arguments of :class:`SetSize`.
     """
-    return SetSize(**options)._once(prediction, target)
+    return SetSize(**options)._once(preds, target)
 
 
-def empty_rate(prediction: ArrayLike, target: ArrayLike | None = None, **options: Any) -> Tensor:
+def empty_rate(preds: ArrayLike, target: ArrayLike | None = None, **options: Any) -> Tensor:
     """:class:`EmptyRate` of these samples.
 
     Args:
-        prediction: Prediction sets.
+        preds: Prediction sets.
         target: The truths; needed only with ``ignore_index``.
         options: The arguments of :class:`EmptyRate`.
     """
-    return EmptyRate(**options)._once(prediction, target)
+    return EmptyRate(**options)._once(preds, target)
 
 
-def interval_width(
-    prediction: ArrayLike, target: ArrayLike | None = None, **options: Any
-) -> Tensor:
+def interval_width(preds: ArrayLike, target: ArrayLike | None = None, **options: Any) -> Tensor:
     """:class:`IntervalWidth` of these samples.
 
     Args:
-        prediction: Prediction intervals.
+        preds: Prediction intervals.
         target: The truths; needed only to leave some out, or with ``side``.
         options: The arguments of :class:`IntervalWidth`.
     """
-    return IntervalWidth(**_per_target(prediction, options))._once(prediction, target)
+    return IntervalWidth(**_per_target(preds, options))._once(preds, target)
 
 
-def interval_score(
-    prediction: ArrayLike, target: ArrayLike, alpha: float, **options: Any
-) -> Tensor:
+def interval_score(preds: ArrayLike, target: ArrayLike, alpha: float, **options: Any) -> Tensor:
     """:class:`IntervalScore` of these samples.
 
     Args:
-        prediction: Prediction intervals.
+        preds: Prediction intervals.
         target: The truth for each sample.
         alpha: The miss rate that the intervals were made for.
         options: The arguments of :class:`IntervalScore`.
     """
-    return IntervalScore(alpha, **_per_target(prediction, options))._once(prediction, target)
+    return IntervalScore(alpha, **_per_target(preds, options))._once(preds, target)

@@ -30,9 +30,9 @@ class RiskCoverage(NamedTuple):
     thresholds: Tensor
 
 
-def _doubts(forecasts: Forecasts, prediction: ArrayLike, target: ArrayLike) -> Tensor:
+def _doubts(forecasts: Forecasts, preds: ArrayLike, target: ArrayLike) -> Tensor:
     """``(M, 2)``: the log-odds of the top class, and 1 where it is wrong."""
-    data = forecasts.read(prediction, target).pooled()
+    data = forecasts.read(preds, target).pooled()
     pairs = [data.values.new_zeros(0, 2, dtype=torch.float64)]
     for values, labels, _ in data.blocks():
         if forecasts.from_logits:
@@ -81,8 +81,8 @@ class AURC(ExactMetric):
         super().__init__(forecasts, None, **kwargs)
         self.forecasts = forecasts
 
-    def statistics(self, prediction: ArrayLike, target: ArrayLike) -> Tensor:
-        return _doubts(self.forecasts, prediction, target).flatten()
+    def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
+        return _doubts(self.forecasts, preds, target).flatten()
 
     def value(self, statistics: Tensor) -> Tensor:
         if len(statistics) == 0:
@@ -93,11 +93,11 @@ class AURC(ExactMetric):
         return (each.cumsum(dim=0) / torch.arange(1, len(each) + 1, device=each.device)).mean()
 
 
-def aurc(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
+def aurc(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
     """:class:`AURC` of these samples.
 
     Args:
-        prediction: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
+        preds: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
         target: The truth for each sample.
         options: The arguments of :class:`AURC`.
 
@@ -105,22 +105,22 @@ def aurc(prediction: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
         >>> aurc([0.9, 0.2, 0.6, 0.55], [1, 0, 0, 1])  # (0 + 0 + 1/3 + 1/4) / 4
         tensor(0.1458)
     """
-    return AURC(**options)._once(prediction, target)
+    return AURC(**options)._once(preds, target)
 
 
-def risk_coverage_curve(prediction: ArrayLike, target: ArrayLike, **options: Any) -> RiskCoverage:
+def risk_coverage_curve(preds: ArrayLike, target: ArrayLike, **options: Any) -> RiskCoverage:
     """A point for each distinct confidence, from the surest down. Options are :class:`AURC`'s.
 
     Args:
-        prediction: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
+        preds: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
         target: The truth for each sample.
         options: The arguments of :class:`AURC`.
     """
-    pairs = _doubts(Forecasts(**options), prediction, target)
+    pairs = _doubts(Forecasts(**options), preds, target)
     check_not_empty(len(pairs))
     log_odds, rows, errors = _steps(pairs)
     columns = (rows.double() / len(pairs), errors / rows, log_odds.sigmoid())
-    return RiskCoverage(*(on_device_of(prediction, column) for column in columns))
+    return RiskCoverage(*(on_device_of(preds, column) for column in columns))
 
 
 def draw_risk_coverage(

@@ -25,7 +25,7 @@ from ..metrics import (
 from ..metrics.conditional import ConditionalCoverage, distinct_groups
 from ..metrics.curve import draw_curves
 from ..metrics.drawing import PLAIN, chance_band, new_axes, plain_legend
-from ..metrics.regions import outcomes, set_sizes
+from ..metrics.regions import outcomes, set_sizes, with_classes_second
 from ..metrics.selective import draw_risk_coverage
 
 if TYPE_CHECKING:
@@ -83,15 +83,21 @@ def plot_risk_coverage(
 
 
 def plot_set_sizes(
-    sets: ArrayLike, *, multilabel: bool = False, ax: "Axes | None" = None
+    sets: ArrayLike,
+    *,
+    multilabel: bool = False,
+    class_axis: int | None = None,
+    ax: "Axes | None" = None,
 ) -> "Axes":
     """How many sets there are of each size.
 
     Args:
         sets: Prediction sets.
         multilabel: Each value is a label of its own, under a sigmoid.
+        class_axis: For sets of three axes: -1 for tokens, ``(N, L, K)``, or 1 for ``(N, K, L)``.
         ax: The matplotlib axes to draw on. By default it makes a new figure.
     """
+    sets = with_classes_second(sets, None, class_axis, multilabel, None)[0]
     sizes = set_sizes(sets, None, multilabel, None)
     check_not_empty(len(sizes))
     return draw_set_sizes(new_axes(ax), sizes.bincount())
@@ -133,7 +139,7 @@ def plot_coverage(
     """
     levels = np.sort([check_rate(alpha, "alpha") for alpha in alphas])
     rows, task = Rows.read(output, target), rule.task
-    u, judged = rule._test_draws(rows), task.judged_rows(rows.target)
+    u = rule._test_draws(rows)
     rates = []
     for alpha in levels.tolist():
         with warnings.catch_warnings():  # the average is all that is drawn
@@ -142,8 +148,9 @@ def plot_coverage(
         covered, counted = outcomes(
             region, target, task.whole_rows, task.multilabel, task.ignore_index, task.ignore_nan
         )
-        rates.append(float(covered[judged].sum() / counted[judged].sum()))
+        rates.append(float(covered.sum() / counted.sum()))
     ax = new_axes(ax)
+    judged = ~task.empty_rows(rows.target)
     band = chance_band(int(judged.sum()), 1 - levels, rule.fit_metadata["rows"])
     entries = [
         (ax.plot(levels, rates, "o-")[0], "observed"),

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from .._core.checks import (
+    check_alpha,
     check_instance,
     check_integer,
     check_not_empty,
@@ -250,7 +251,7 @@ class Resampler(Refitter):
                 f"Ridge predicts points, which goes with the Residual score, not with "
                 f"{type(self.score).__name__}. Pass a learner whose outputs that score expects."
             )
-        self.alpha, self.seed = check_rate(alpha, "alpha"), check_integer(seed, "seed")
+        self.alpha, self.seed = check_alpha(alpha), check_integer(seed, "seed")
 
     @property
     def _exact(self) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_choice, check_number, refuse_non_finite, refuse_rows
+from .._core.errors import warn
 from .._core.labels import real_targets
 from .._core.regions import counted_positions
 from .._core.tensors import ArrayLike, on_device_of
@@ -18,6 +19,9 @@ from .base import Score, read_output, read_threshold
 
 Side = Literal["both", "upper", "lower"]
 Bounds = tuple[float | None, float | None]
+
+_MOST_SPREADS = 5  # a model that always gave the targets' mean would err by less than one
+_FEWEST_VALUES, _JUDGED_VALUES = 20, 1 << 16
 
 
 class Band(NamedTuple):
@@ -282,6 +286,28 @@ class RegressionScore(Score):
                 f"{type(self).__name__} is for regression, but every target is the integer 0 or 1, "
                 "so the output seems to be class logits. Use LAC() or APS(); if this is "
                 "regression after all, pass the targets as floats."
+            )
+
+    def _warn_of_other_units(self, output: Tensor, target: Tensor) -> None:
+        stride = 1 + output.numel() // _JUDGED_VALUES  # the data may be sorted
+        lower, upper, _ = self.band(output[::stride])
+        target = target[::stride]
+        if target.numel() != lower.numel():  # the fit reports that
+            return
+        # Each target has a unit of its own, but the pixels of an image share one.
+        shape = (len(lower), -1) if lower.ndim <= 2 else (-1, 1)
+        truth = target.reshape(shape).double()
+        errors = torch.maximum(lower.reshape(shape) - truth, truth - upper.reshape(shape))
+        spreads = (truth - truth.nanmean(dim=0)).square().nanmean(dim=0).sqrt()
+        known = (~truth.isnan()).sum(dim=0)
+        mostly_far = 2 * (errors > _MOST_SPREADS * spreads).sum(dim=0) > known
+        far = mostly_far & (known >= _FEWEST_VALUES) & (spreads > 0)
+        if far.any():
+            place = int(far.nonzero()[0])
+            warn(
+                f"The model's errors are about {errors[:, place].nanmean():.3g}, and the targets "
+                f"vary by only {spreads[place]:.3g}. Are they in other units? Give the targets as "
+                "in training; inverse_transform then gives a wrapper's intervals in your units."
             )
 
 

@@ -106,6 +106,9 @@ class Score(FittedModule, ABC):
     def _inspect_outputs(self, output: Tensor, target: Tensor) -> None:
         """Object to a trained model's outputs where, over many rows, they are of another kind."""
 
+    def _warn_of_other_units(self, output: Tensor, target: Tensor) -> None:
+        """Warn where a trained model's outputs are so far off that their units seem to differ."""
+
     def _suspect_rows(self, output: Tensor) -> Tensor | None:
         """``(N,)``: the rows that look like another kind of output, if that can be told."""
         return None

@@ -8,16 +8,17 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .._checks.class_order import check_class_order
 from .._checks.loaders import check_loader
 from .._checks.model import refuse_rounding
 from .._core.checks import check_instance
 from .._core.class_names import to_names
 from .._core.errors import NotFittedError, inform, warn
 from .._core.kernels import MAX_VALUES
-from .._core.modules import device_of, tell_lightning_modules
+from .._core.modules import device_of, switch_mode, tell_lightning_modules
 from .._core.state import FittedModule
 from .._core.tensors import ArrayLike, as_tensor, is_tracing
-from .._core.torch_private import constant_when_compiled
+from .._core.torch_private import constant_when_compiled, is_exporting
 from .._engine.batches import Batch, BatchFn, copied, from_arrays, requires_grad
 from .._engine.calibration import Calibration
 from .._engine.conversion import ATOL, convert
@@ -39,10 +40,10 @@ _WRAPPERS: "weakref.WeakValueDictionary[int, Wrapper]" = weakref.WeakValueDictio
 
 
 @constant_when_compiled
-def _look_before_compiling(wrapper_id: int, exporting: bool) -> None:
+def _look_before_compiling(wrapper_id: int) -> None:
     """Check the model for real while its call is traced. The graph itself cannot look."""
     wrapper = _WRAPPERS[wrapper_id]
-    if wrapper._calibration.watch is not None and not exporting:
+    if wrapper._calibration.watch is not None and not is_exporting():
         wrapper._calibration.watch.look_before_compiling(wrapper.model)
 
 
@@ -144,7 +145,8 @@ class Wrapper(FittedModule):
             max_values: The most logits or features that are kept in memory to learn from. If there
                 are more, a random subset of the samples is kept, and the loader is read twice.
             progress: Show a progress bar, and say what was taken as input and as target.
-            check_data: False skips the checks for repeated and for randomly augmented samples.
+            check_data: False skips the checks for repeated and for randomly augmented samples, and
+                of the order of the data set's classes.
             sharded: Whether each process of a group reads its own share of the samples. If so, all
                 must call this, and they end with the same calibration. By default that holds for a
                 loader with a distributed sampler, and for one that Accelerate has prepared.
@@ -175,6 +177,7 @@ class Wrapper(FittedModule):
         *,
         batch_fn: BatchFn | None = None,
         progress: bool = True,
+        check_data: bool = True,
         sharded: bool | None = None,
     ) -> dict[str, float]:
         """Measure coverage, set size, calibration error and the like on a test set.
@@ -187,16 +190,22 @@ class Wrapper(FittedModule):
             loader: An iterable of batches, such as a ``DataLoader``.
             batch_fn: Unpacks a batch, as in ``ConformalModel.fit``.
             progress: Show a progress bar.
+            check_data: False skips the check of the order of the data set's classes.
             sharded: Whether each process reads its own share, as in ``ConformalModel.fit``.
         """
         from .._engine.evaluation import evaluate  # it loads torchmetrics
 
         runtime = runtime_for(self.model, loader, progress=progress, sharded=sharded)
         runtime.on_each_rank(self._require_fit_parts)
-        runtime.on_each_rank(lambda: check_loader(loader, "loader"))
+        runtime.on_each_rank(lambda: check_loader(loader, "loader", self.pipeline.needs_targets))
         runtime.on_each_rank(lambda: self._current().check(self.model, look=self.check_weights))
-        reader = Reader(self.pipeline, self._network(), runtime, batch_fn)
-        return evaluate(reader, plain_loader(loader))
+        reader, loader = (
+            Reader(self.pipeline, self._network(), runtime, batch_fn),
+            plain_loader(loader),
+        )
+        if check_data:
+            runtime.on_each_rank(lambda: check_class_order(reader, loader))
+        return evaluate(reader, loader)
 
     def convert(
         self: _Self,
@@ -214,7 +223,7 @@ class Wrapper(FittedModule):
         Args:
             function: Takes the model, and returns the new one or changes it in place.
             example_inputs: A batch of real inputs, as for a call, on which the two are compared.
-            atol: How far an output may move, beyond float32's rounding.
+            atol: How far an output may move, beyond the rounding of the model's dtype.
             example_keywords: The model's keyword arguments for that batch.
         """
         if not (example_inputs or example_keywords):
@@ -276,7 +285,7 @@ class Wrapper(FittedModule):
                 return self._predict(inputs, model_kwargs, options)
         if self._calibration.watch is None and self.pipeline.rule is not None:
             self.pipeline.rule._require_fit()
-        return self._result(self._run(inputs, model_kwargs), options)
+        return self._result(self._run(inputs, model_kwargs, options.get("alpha")), options)
 
     def _result(self, ran: ModelOutput, options: dict[str, Any]) -> Any:
         """Turn the model's output into what a call gives."""
@@ -313,13 +322,15 @@ class Wrapper(FittedModule):
                     inputs, model_kwargs = (), named
         return from_arrays(inputs, model_kwargs, self.model)
 
-    def _run(self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any]) -> ModelOutput:
+    def _run(
+        self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any], alpha: float | None = None
+    ) -> ModelOutput:
         """Check the calibration, and run the model as it was run during the fit."""
         calibration, model, pipeline = self._current(), self.model, self.pipeline
         if self.check_weights and torch.compiler.is_dynamo_compiling() and calibration.watch:
-            _look_before_compiling(id(self), torch.compiler.is_exporting())
+            _look_before_compiling(id(self))
             assert not calibration.watch.loaded_since  # the graph is compiled again once it is true
-        calibration.check(model, look=self.check_weights)
+        calibration.check(model, look=self.check_weights, alpha=alpha)
         if not is_tracing():
             inputs, model_kwargs = self._model_call(inputs, model_kwargs)
         if "decoder_inputs" in pipeline.call:
@@ -335,6 +346,8 @@ class Wrapper(FittedModule):
         start = time.perf_counter()
         ran = pipeline.run(self._network(detector.modules), inputs, model_kwargs)
         detector.checksums.allow_for(time.perf_counter() - start)
+        if self.check_weights:
+            detector.follow_own_moves()
         if pipeline.task.regression and "rounded" in calibration.record:
             warn(
                 f"Intervals were cast to {calibration.record['rounded']} after the fit; fit again."
@@ -345,7 +358,18 @@ class Wrapper(FittedModule):
 
     def _difference(self) -> str | None:
         watch = self._calibration.watch
-        return None if watch is None else watch.difference(self.model)
+        return None if watch is None else watch.look_after_loading(self.model)
+
+    def train(self: _Self, mode: bool = True) -> _Self:
+        """Set the mode as any module does, but never call a ``train`` that runs a training.
+
+        Args:
+            mode: True for training mode. The wrapper predicts in eval mode either way.
+        """
+        self.pipeline.train(mode)
+        switch_mode(self.model, mode)
+        self.training = mode
+        return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Wrapper":
         current, dtypes = self._current().watch and not self.stale, _dtypes(self.model)
@@ -386,7 +410,7 @@ class Wrapper(FittedModule):
 
 def _needs_graph(call: Any) -> bool:
     """Tell whether an input requires grad. An exporter's graph is left as the caller has set it."""
-    return torch.compiler.is_exporting() or requires_grad(call)
+    return is_exporting() or requires_grad(call)
 
 
 def _dtypes(model: nn.Module) -> set[torch.dtype]:

@@ -1,0 +1,45 @@
+"""The settings by which a torchvision detector drops detections before the rule sees them."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+#: By name, the settings of one module that filters detections or region proposals.
+Settings = dict[str, float]
+
+_NAMES = ("score_thresh", "nms_thresh", "detections_per_img")
+
+
+def detector_settings(model: nn.Module) -> list[Settings]:
+    """List the settings of each module that has any, in the model's order."""
+    found = []
+    for module in model.modules():
+        own = vars(module)
+        settings = {name: float(own[name]) for name in _NAMES if own.get(name) is not None}
+        if settings:
+            found.append(settings)
+    return found
+
+
+def harmful_change(fitted: Sequence[Settings], model: nn.Module, lowest_kept: float) -> str | None:
+    """Name a changed setting that may drop a detection with a score of ``lowest_kept`` or more."""
+    for before, now in zip(fitted, detector_settings(model), strict=False):
+        for name in before.keys() & now.keys():
+            if not _is_harmless(name, before, now[name], lowest_kept):
+                return (
+                    f"The detector's {name} was {before[name]:g} at the fit and is {now[name]:g} "
+                    "now, which may drop detections that the rule would keep"
+                )
+    return None
+
+
+def _is_harmless(name: str, before: Settings, value: float, lowest_kept: float) -> bool:
+    if value == before[name]:
+        return True
+    filters_proposals = "nms_thresh" in before and "detections_per_img" not in before
+    # Other proposals, or another suppression, give other detections at every score.
+    if filters_proposals or name == "nms_thresh":
+        return False
+    if name == "detections_per_img":
+        return value > before[name]
+    return value < max(before[name], lowest_kept)
