@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST := .venv-oldest
 
-.PHONY: demo test docs bench
+.PHONY: demo test test-oldest docs bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/image_classifier.py
@@ -12,6 +13,9 @@ test: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+test-oldest: $(OLDEST)/.dev
+	$(OLDEST)/bin/pytest -q -n 2 --dist worksteal
 
 docs: $(VENV)/.dev
 	rm -rf build/docs docs/generated
@@ -28,4 +32,11 @@ $(BIN)/pip:
 
 $(VENV)/.examples $(VENV)/.dev $(VENV)/.bench: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable ".[$*]"
+	touch $@
+
+# Each "name>=version" in pyproject.toml, up to the benchmarks' extra, is pinned to that version.
+$(OLDEST)/.dev: pyproject.toml
+	$(PYTHON) -m venv --clear $(OLDEST)
+	sed '/^bench/,$$d' $< | grep -oE '"[^" ]+>=[0-9.]+"' | sed -E 's/"|\[.*\]//g; s/>=/==/' > $(OLDEST)/floors.txt
+	$(OLDEST)/bin/pip install --quiet --constraint $(OLDEST)/floors.txt --editable ".[dev]"
 	touch $@
