@@ -1,5 +1,6 @@
 """Calibration files, ONNX files, and serving them without Lightning."""
 
+import errno
 import json
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import uuid
 from pathlib import Path
 
 import fsspec
+import fsspec.implementations.local
 import onnxruntime
 import pytest
 import torch
@@ -19,7 +21,7 @@ from torch.testing import assert_close
 import torchcp_lite as cp
 
 from . import styles
-from .data import assert_same_state
+from .data import assert_same_state, calibrated_logits
 from .modules import (
     Classifier,
     Data,
@@ -284,3 +286,48 @@ def test_torch_export_takes_shapes_in_either_form():
             wrapped, (X,), kwargs={"u": u}, input_names=["x", "u"], dynamic_axes={"x": ROWS}
         )
     assert "Use wrapped.to_onnx" in str(caught.getrepr())
+
+
+def test_a_flipped_bit_is_harmless_or_called_damage(tmp_path):
+    logits, labels = calibrated_logits(100)
+    wrapped = cp.ConformalModel(nn.Identity(), cp.SplitConformal(cp.LAC()))
+    wrapped.fit([(logits, labels)]).save_calibration(path := tmp_path / "calibration.pt")
+    whole, expected, messages = path.read_bytes(), wrapped(logits)["sets"], []
+    for place in torch.randint(8 * len(whole), (400,)).tolist():
+        flipped = bytearray(whole)
+        flipped[place // 8] ^= 1 << place % 8
+        path.write_bytes(flipped)
+        try:
+            served = cp.ConformalModel.load_calibration(path, nn.Identity())
+        except ValueError as error:
+            messages.append(str(error))
+        else:
+            assert torch.equal(served(logits)["sets"], expected)
+    assert len(messages) > 100
+    assert all("is damaged" in message for message in messages)
+
+
+def test_a_full_disk_raises_its_own_error_and_keeps_the_old_file(tmp_path, monkeypatch):
+    def full(self, data):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    wrapped = cp.ConformalModel(nn.Identity(), cp.SplitConformal(cp.LAC()))
+    wrapped.fit([calibrated_logits(100)]).save_calibration(tmp_path)
+    before = (tmp_path / "calibration.pt").read_bytes()
+    monkeypatch.setattr(fsspec.implementations.local.LocalFileOpener, "write", full)
+    with pytest.raises(OSError, match="No space left"):
+        wrapped.save_calibration(tmp_path)
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [before]
+
+
+def test_named_groups_are_exported_as_indices(tmp_path):
+    (logits, labels), sites = calibrated_logits(300), ["south", "north", "east"] * 100
+    wrapped = cp.ConformalModel(nn.Identity(), cp.SplitConformal(cp.LAC()))
+    wrapped.fit([{"inputs": logits, "target": labels, "groups": sites}])
+    wrapped.to_onnx(tmp_path / "m.onnx", logits[:3], groups=sites[:3])
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    names = json.loads(session.get_modelmeta().custom_metadata_map["groups"])
+    places = torch.tensor([*map(names.index, sites[:-2]), -1, 3])
+    (sets,) = session.run(["sets"], {"input": logits.numpy(), "groups": places.numpy()})
+    assert sets[:-2].tolist() == wrapped(logits, groups=sites)["sets"][:-2].tolist()
+    assert sets[-2:].all()

@@ -404,6 +404,13 @@ class Regression(Task):
     def whole_rows(self) -> bool:
         return self.joint
 
+    def in_layout(self, rows: Rows, *, own_loss: bool = False) -> Rows:
+        """Drop an axis of size 1 that the output has after the target's, as in ``(N, H, 1)``."""
+        output, axes = rows.output, rows.target.ndim
+        if axes > 1 and output.shape[: axes + 1] == (*rows.target.shape, 1):
+            return replace(rows, output=output.squeeze(axes))
+        return rows
+
     def from_names(self, target: Any, names: list[str] | None, output: Tensor) -> Any:
         return target
 

@@ -1,11 +1,14 @@
 """Group labels: integers or names."""
 
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from .checks import refuse_nan, refuse_rows
+from .class_names import holds_text
 from .tensors import ArrayLike, as_tensor, refuse_masked
 
 MOST_NAMED = 20  # in one message
@@ -14,11 +17,14 @@ MOST_NAMED = 20  # in one message
 def as_groups(groups: ArrayLike, rows: int) -> np.ndarray[Any, Any]:
     """One int64 or one string for each of ``rows`` rows."""
     refuse_masked(groups, "groups")
-    array = None if isinstance(groups, Tensor) else np.asarray(groups)
-    if array is not None and array.dtype.kind in "OU" and _any_text(array):
-        if array.dtype.kind == "O" and not all(isinstance(item, str) for item in array.flat):
+    array = None
+    if not isinstance(groups, Tensor):
+        # An array of fixed-width text would give every name the room of the longest.
+        array = np.asarray(groups, dtype=object if holds_text(groups) else None)
+    if array is not None and array.dtype.kind in "OU" and any(_are_text(array)):
+        if array.dtype.kind == "O" and not all(_are_text(array)):
             raise ValueError("groups mixes names with missing or other values; name every sample.")
-        array = array.astype(str)
+        array = array.astype(object)
     else:
         numbers = as_tensor(groups, "groups").detach().cpu()
         if numbers.is_floating_point() and numbers.ndim:
@@ -33,8 +39,20 @@ def as_groups(groups: ArrayLike, rows: int) -> np.ndarray[Any, Any]:
     return array.reshape(rows)
 
 
-def _any_text(array: np.ndarray[Any, Any]) -> bool:
-    return any(isinstance(item, str) for item in array.flat)
+def distinct_places(groups: np.ndarray[Any, Any]) -> tuple[list[Any], np.ndarray[Any, Any]]:
+    """Give the distinct groups in sorted order, and each sample's place among them."""
+    if groups.dtype.kind != "O":
+        numbers, places = np.unique(groups, return_inverse=True)
+        return numbers.tolist(), places
+    given = groups.tolist()
+    names = sorted(set(given))
+    place_of = dict(zip(names, range(len(names)), strict=True))
+    places = np.fromiter(map(place_of.__getitem__, given), np.int64, len(given))
+    return list(map(str.__str__, names)), places  # NumPy's text cannot be stored
+
+
+def _are_text(array: np.ndarray[Any, Any]) -> Iterator[bool]:
+    return map(isinstance, array.flat, itertools.repeat(str))
 
 
 def name_some(names: list[str], total: int | None = None, most: int = MOST_NAMED) -> str:

@@ -138,7 +138,8 @@ def real_targets(
     """Finite regression targets in their own dtype, shaped ``shape`` and never broadcast."""
     values = as_tensor(target, "target").detach().to(output.device)
     check_rows(output, values)
-    if _without_unit_axis(tuple(values.shape)) != _without_unit_axis(shape):
+    forms = [_without_unit_axis(shape), (*shape, 1)]
+    if _without_unit_axis(tuple(values.shape)) not in forms:
         hint = "Pass one target for each predicted value."
         if values.numel() == len(values) and math.prod(shape[1:]) > 1:
             hint = (

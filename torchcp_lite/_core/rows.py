@@ -1,5 +1,6 @@
 """Rows on their way through a fit, each with its place in the whole stream."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from .tensors import ArrayLike, as_tensor, sent
 _Table = TypeVar("_Table", bound="RowTable")
 
 _TENSORS = ("output", "target", "weights", "features", "images")
+_FREE_PADDING = 1 << 14  # so few values cost less than one more table does
 
 
 class RowTable(ABC):
@@ -76,6 +78,12 @@ class RowTable(ABC):
         shapes = {name: tuple(v.shape[1 + (name in self.ragged) :]) for name, v in tensors}
         return {**shapes, **self.layout, **({} if self.groups is None else {"groups": ()})}
 
+    @property
+    def ragged_width(self) -> int:
+        """How many numbers a sample holds in the columns that are padded to the widest."""
+        tensors = self._tensors()
+        return sum(tensors[name].shape[1:].numel() for name in self.ragged)
+
     def alike(self, other: "RowTable") -> bool:
         """Whether the two can be joined."""
         return self._outline() == other._outline()
@@ -114,6 +122,24 @@ class RowTable(ABC):
         return self if ordered else self.take(self.index.argsort(stable=True))
 
 
+class PaddingTally:
+    """Counts samples that are to be joined, and so padded to the widest of them."""
+
+    def __init__(self) -> None:
+        self._count = self._widest = self._own_values = 0
+
+    def add(self, count: int, width: int) -> None:
+        """Count so many samples of this width."""
+        self._count += count
+        self._widest = max(self._widest, width)
+        self._own_values += count * width
+
+    def has_room_for(self, count: int, width: int) -> bool:
+        """Tell whether the joined samples would still be no more than about half padding."""
+        padded = (self._count + count) * max(self._widest, width)
+        return padded <= 2 * (self._own_values + count * width) + _FREE_PADDING
+
+
 def _cat(columns: list[Tensor], fill: float | None) -> Tensor:
     if fill is not None:
         width, later_axes = max(c.shape[1] for c in columns), (0, 0) * (columns[0].ndim - 2)
@@ -134,6 +160,26 @@ class RowStatistics(RowTable):
     ragged: Mapping[str, float] = field(default_factory=dict)
     #: What ``probe_precision`` gave for the first samples of the calibration set, in any order.
     probes: Tensor | None = None
+    #: After :meth:`join_unpadded`, the entries of the ragged columns, each with its sample's index.
+    entries: "RowStatistics | None" = None
+
+    @classmethod
+    def join_unpadded(
+        cls, parts: Sequence["RowStatistics"], in_use: Sequence[str]
+    ) -> "RowStatistics":
+        """Join tables in order, and list their ragged columns as flat ``entries``.
+
+        So one wide sample widens no other. An entry is padding if it is 0 in all of ``in_use``.
+        """
+        narrow, flat = [], []
+        for part in parts:
+            marks = [part[name] != 0 for name in in_use if name in part.columns]
+            samples, places = functools.reduce(torch.logical_or, marks).nonzero(as_tuple=True)
+            ragged = {name: part[name][samples, places] for name in part.ragged}
+            flat.append(cls(part.index[samples.cpu()], ragged))
+            others = {name: part[name] for name in part.columns if name not in ragged}
+            narrow.append(replace(part, columns=others, ragged={}))
+        return replace(cls.join(narrow).in_order(), entries=cls.join(flat).in_order())
 
     @classmethod
     def join(cls, parts: Sequence["RowStatistics"]) -> "RowStatistics":
@@ -232,6 +278,10 @@ def append_chunk(chunks: list[_Table], rows: _Table) -> None:
         last_two = chunks[-2:]
         values = sum(len(chunk) * chunk.values_per_row for chunk in last_two)
         if values > CHUNK_VALUES or not rows.alike(last_two[0]):
+            return
+        (earlier, later), padding = last_two, PaddingTally()
+        padding.add(len(earlier), earlier.ragged_width)
+        if not padding.has_room_for(len(later), later.ragged_width):
             return
         chunks[-2:] = [rows.join(last_two)]
 

@@ -317,13 +317,21 @@ class Calibration:
             return {}
         return self._with_state({**self.watch.identity, **self.record})
 
-    def to_file_record(self, model: nn.Module, *, check_weights: bool) -> Record:
-        """Give what a calibration file holds, for ``model`` as it is now."""
-        # An unchecked rule that adapts follows its model, so its file is for the present weights.
-        follows = self.watch is None or (self.pipeline.adapts and not check_weights)
+    def check_before_writing(self, model: nn.Module, *, check_weights: bool) -> None:
+        """Raise if a file would hold a stale calibration, even where calls do not check."""
+        follows = self._follows_its_model(check_weights)
         if self.watch is not None and not follows:
             self.watch.difference(model)
         self.check(model, look=not follows)
+
+    def _follows_its_model(self, check_weights: bool) -> bool:
+        """Tell whether the parts are for any weights, as an unchecked rule that adapts is."""
+        return self.watch is None or (self.pipeline.adapts and not check_weights)
+
+    def to_file_record(self, model: nn.Module, *, check_weights: bool) -> Record:
+        """Give what a calibration file holds, for ``model`` as it is now."""
+        self.check_before_writing(model, check_weights=check_weights)
+        follows = self._follows_its_model(check_weights)
         identity = identify(model) if follows else self.saved_identity()
         name = self.record.get("inner", {}).get("name") or self.pipeline.call.get("submodule")
         return self._with_state({**identity, **self._inner_record(model, name, identity)})

@@ -6,6 +6,7 @@ import pickle
 import shutil
 import uuid
 import zipfile
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -16,6 +17,8 @@ from fsspec.implementations.local import LocalFileSystem
 
 Path = str | os.PathLike[str]
 UNREADABLE = (pickle.UnpicklingError, EOFError, IndexError, KeyError, OSError, RuntimeError)
+_DAMAGED = (*UNREADABLE, AssertionError, TypeError, ValueError, zipfile.BadZipFile, zlib.error)
+_FOLDER_BIT = 0x10
 
 
 def locate(path: Path) -> tuple[Any, str]:
@@ -32,26 +35,51 @@ def is_local(path: Path) -> bool:
     return isinstance(locate(path)[0], LocalFileSystem)
 
 
-def read_file(path: Path, weights_only: bool) -> Any:
-    """What ``torch.save`` wrote to a path or URL, on the CPU."""
+class HoldsCodeError(ValueError):
+    """A sound file holds more than ``weights_only=True`` loads."""
+
+
+def read_file(path: Path, weights_only: bool, *, verify_tensors: bool = False) -> Any:
+    """Give what ``torch.save`` wrote to a path or URL, on the CPU.
+
+    torch does not compare the archive's checksums, so that is done here. Those of the tensors take
+    a second read, and are compared only on request.
+    """
     files, name = locate(path)
     with files.open(name, "rb") as file:
+        is_archive = False
         try:
+            is_archive = _verify_archive(file, verify_tensors)
+            file.seek(0)
             return torch.load(file, map_location="cpu", weights_only=weights_only)
-        except UNREADABLE as error:
-            if isinstance(error, pickle.UnpicklingError) and zipfile.is_zipfile(file):
-                raise ValueError(
+        except _DAMAGED as error:
+            if isinstance(error, pickle.UnpicklingError) and is_archive:
+                raise HoldsCodeError(
                     f"{os.fspath(path)} holds more than tensors and plain values (a Path among the "
                     "hyperparameters is enough). If you trust the file, pass weights_only=False."
                 ) from error
             raise damaged_file(path) from error
 
 
+def _verify_archive(file: Any, tensors_too: bool) -> bool:
+    """Raise if a zip archive's entries do not match their checksums. Tell whether it is one."""
+    if not zipfile.is_zipfile(file):
+        return False
+    with zipfile.ZipFile(file) as archive:
+        for entry in archive.infolist():
+            if entry.external_attr & _FOLDER_BIT:  # torch would read it as random bytes
+                raise zipfile.BadZipFile(f"{entry.filename} is marked as a folder")
+            has_checksum = entry.CRC != 0  # torch can be told to write none
+            if has_checksum and (tensors_too or entry.filename.endswith(".pkl")):
+                archive.read(entry)
+    return True
+
+
 def damaged_file(path: Path) -> ValueError:
     """The error for what cannot be read."""
     return ValueError(
-        f"{os.fspath(path)} is damaged or cut short, or is no checkpoint. Copy it again, or use "
-        "another checkpoint of the run."
+        f"{os.fspath(path)} is damaged or cut short, or was not written by torch. Copy it again, "
+        "or use another checkpoint or calibration file."
     )
 
 

@@ -95,7 +95,9 @@ class _Fit:
             pipeline.fit_metadata = {**pipeline.fit_metadata, "units": units}
 
     def _joined(self, scores: list[RowStatistics]) -> RowStatistics:
-        return replace(RowStatistics.join(scores).in_order(), learnt_from=self._learnt)
+        rule = self.pipeline.rule
+        joined = RowStatistics.join(scores).in_order() if rule is None else rule._joined(scores)
+        return replace(joined, learnt_from=self._learnt)
 
     def _score(self, stream: Iterable[Rows]) -> list[RowStatistics]:
         chunks: list[RowStatistics] = []
@@ -108,8 +110,7 @@ class _Fit:
             scores = with_one_wait(partial(calibration_scores, self.pipeline, rows), device)
             append_chunk(chunks, scores)
             del rows  # it may be a view of a whole batch
-        on_cpu = all(column.is_cpu for chunk in chunks for column in chunk.columns.values())
-        return chunks if on_cpu else [RowStatistics.join(chunks).to("cpu")]
+        return [chunk.to("cpu") for chunk in chunks]
 
     def _without_nan(self, rows: Rows) -> Rows:
         """Refuse NaN here, since the sample may be dropped before a part sees it."""

@@ -1,6 +1,7 @@
 """What follows the network, in wrappers and callbacks: a head or a calibrator, then a rule."""
 
 import copy
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, TypedDict, cast
@@ -25,6 +26,7 @@ from .._core.state import FittedModule
 from .._core.tensors import as_tensor, is_tracing, on_device_of
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor, Rule
+from ..conformal.horizons import with_horizon
 from ..conformal.predictive import PredictiveDistribution
 from ..heads import QuantileHead
 from ..scores import RegressionScore, Residual
@@ -197,11 +199,25 @@ class Pipeline(FittedModule):
             output = with_tensors(output)
         if self.rule is not None and not isinstance(output, Tensor):
             output = (self.rule.score if self.head is None else POINT)._from_model(output)
-        return read_output(output)
+        found = read_output(output)
+        return found if self.rule is None else self.rule._without_unit_axis(found)
 
     def in_layout(self, rows: Rows) -> Rows:
         """Bring a batch's outputs and targets into the form that the parts take."""
-        return self.task.in_layout(rows, own_loss=self.rule is not None and self.rule._has_own_loss)
+        rule = self.rule
+        rows = self.task.in_layout(rows, own_loss=rule is not None and rule._has_own_loss)
+        horizon = self._lacking_horizon(rows.output)
+        if horizon is None or rows.target.ndim != 2:
+            return rows
+        target = with_horizon(rows.target.double(), horizon, math.nan)
+        return replace(rows, output=with_horizon(rows.output, horizon, 1.0), target=target)
+
+    def _lacking_horizon(self, output: Tensor) -> int | None:
+        """Give the fit's longest horizon, if a forecast is shorter and may be."""
+        horizon = None if self.rule is None else self.rule._longest_horizon
+        if horizon is None or output.ndim < 2 or output.shape[1] >= horizon:
+            return None
+        return horizon
 
     def logits(self, output: Tensor) -> Tensor:
         """Give the network's own logits, before any calibrator."""
@@ -225,6 +241,10 @@ class Pipeline(FittedModule):
 
     def forward(self, output: Tensor, features: Tensor | None, **options: Any) -> dict[str, Tensor]:
         """Give a wrapper's result for a network's output; ``options`` go to the rule."""
+        horizon = self._lacking_horizon(output)
+        if horizon is not None:
+            whole = self.forward(with_horizon(output, horizon, 1.0), features, **options)
+            return {key: value[:, : output.shape[1]] for key, value in whole.items()}
         refined = self.refined(as_tensor(output, "output"), features)
         answer, rule = self.task.answers(output, refined), self.rule
         if rule is not None:

@@ -16,6 +16,7 @@ A checkpoint has it under ``checkpoint["callbacks"]["torchcp_lite/<name>"]``, wi
 For weights that could not be calibrated it has ``format``, ``part`` and the ``failure``.
 """
 
+import io
 import os
 import re
 import warnings
@@ -27,7 +28,7 @@ import torch
 from .._core.errors import CalibrationWarning, NotFittedError
 from .._core.settings import describe, first_difference, rebuild
 from .._core.state_format import FORMAT_VERSION, check_format, damaged, read_header
-from .files import Path, locate, read_file, write_file
+from .files import HoldsCodeError, Path, locate, read_file, write_file
 from .fingerprint import IDENTITY_KEYS, Identity
 from .pipeline import Pipeline
 
@@ -183,7 +184,10 @@ def read_record(path: Path) -> Record:
     files, name = locate(path := _calibration_file(path))
     if not files.exists(name):
         raise FileNotFoundError(f"There is no {os.fspath(path)}. Write it with save_calibration.")
-    record = read_file(path, weights_only=True)
+    try:
+        record = read_file(path, weights_only=True, verify_tensors=True)
+    except HoldsCodeError:
+        record = None
     if not isinstance(record, Mapping) or "format" not in record:
         raise ValueError(
             f"{os.fspath(path)} was not written by save_calibration. For a Lightning checkpoint "
@@ -203,4 +207,6 @@ def write_record(path: Path, record: Record) -> None:
             f"{os.fspath(target)} exists and is no calibration file, so it would be lost. Give "
             "another name or a folder, or delete it first."
         ) from None
-    write_file(target, lambda file: torch.save(record, file))
+    buffer = io.BytesIO()  # torch would turn the OSError of a full disk into a RuntimeError
+    torch.save(record, buffer)
+    write_file(target, lambda file: file.write(buffer.getbuffer()))

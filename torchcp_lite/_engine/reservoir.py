@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from .._core.kernels import piece_values
+from .._core.kernels import CHUNK_VALUES, piece_values
 from .._core.rows import Rows, append_chunk, split_keys
 from ..tasks import Task
 
 _FEWEST_IMAGES = 256  # a sample of dense outputs is spread over at least this many
+_MOST_PADDING = 8  # times the samples' own values
 
 
 class Reservoir:
@@ -104,6 +105,7 @@ class Reservoir:
         parts = [
             c if m.all() else c.take(m) for c, m in zip(self.chunks, masks, strict=True) if m.any()
         ]
+        parts = _without_widest(parts)
         sizes = [size for part in parts if (size := self.task.extent(part))]
         unlike = not all(map(parts[0].alike, parts))  # images and sequences differ in size
         if len(sizes) == len(parts) and (unlike or parts[0].features is not None):
@@ -112,6 +114,18 @@ class Reservoir:
             count = max(1, min(room, min(lengths) if task.padding is None else max(lengths)))
             parts = [_some_positions(part, task, count) for part in parts]
         return Rows.join(parts).in_order()
+
+
+def _without_widest(parts: list[Rows]) -> list[Rows]:
+    """Leave out the few samples whose width would fill the joined table with padding."""
+    by_width = sorted(parts, key=lambda part: part.ragged_width)
+    count = sum(map(len, parts))
+    own_values = sum(len(part) * part.ragged_width for part in parts)
+    while count * by_width[-1].ragged_width > max(_MOST_PADDING * own_values, CHUNK_VALUES):
+        widest = by_width.pop()
+        count -= len(widest)
+        own_values -= len(widest) * widest.ragged_width
+    return by_width
 
 
 def _some_positions(rows: Rows, task: Task, count: int) -> Rows:

@@ -11,7 +11,7 @@ from .._core.checks import check_not_empty
 from .._core.kernels import CHUNK_VALUES
 from .._core.modules import eval_mode
 from .._core.randomness import stage_seed
-from .._core.rows import Rows
+from .._core.rows import PaddingTally, Rows
 from .loaders import Loader, Shard, seeded_loader
 from .reader import Reader, in_pieces, is_large, row_count
 from .runtime import Result, Runtime
@@ -122,16 +122,20 @@ def _copy_on_cpu(column: torch.Tensor) -> torch.Tensor:
 def _grouped(stream: Iterator[Rows], budget: int) -> Iterator[Rows]:
     """Join small batches, to spread the cost of each step over more samples."""
     waiting: list[Rows] = []
-    values = 0
+    values, padding = 0, PaddingTally()
     for rows in stream:
-        if waiting and (is_large(rows) or not rows.alike(waiting[0])):
+        size = len(rows), rows.ragged_width
+        if waiting and (
+            is_large(rows) or not rows.alike(waiting[0]) or not padding.has_room_for(*size)
+        ):
             yield Rows.join(waiting)
-            waiting, values = [], 0
+            waiting, values, padding = [], 0, PaddingTally()
         waiting.append(rows)
         values += len(rows) * rows.values_per_row
+        padding.add(*size)
         if values >= CHUNK_VALUES or is_large(rows):
             yield from in_pieces(Rows.join(waiting), budget)
-            waiting, values = [], 0
+            waiting, values, padding = [], 0, PaddingTally()
         del rows  # before the model makes the next
     if waiting:
         yield Rows.join(waiting)

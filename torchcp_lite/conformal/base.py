@@ -33,6 +33,7 @@ from ..scores import RegressionScore, Score, SetScore
 from ..scores.base import read_output
 from ..scores.own import check_own_score
 from ..tasks import Measure, Task, classification, fixed_classes_error
+from .horizons import VARYING_HORIZON, with_one_horizon
 
 _Self = TypeVar("_Self", bound="Rule")
 
@@ -73,6 +74,8 @@ class Rule(FittedModule, ABC):
     answer_key: str | None = None
     #: The columns of ``_summarise`` whose width depends on the rows.
     _ragged: tuple[str, ...] = ()
+    #: Those among them that are 0 just where an entry is padding.
+    _in_use: tuple[str, ...] = ()
 
     def __init__(self, score: Score, alpha: float, seed: int) -> None:
         super().__init__()
@@ -224,6 +227,8 @@ class Rule(FittedModule, ABC):
         """
         rows = Rows.read(output, target, groups, weights)
         check_not_empty(len(rows))
+        if self.task.regression:
+            rows = self.task.in_layout(rows)
         self.score._inspect(rows.output, rows.target)
         self.score._inspect_outputs(rows.output, rows.target)
         self.score._warn_of_other_units(rows.output, rows.target)
@@ -233,7 +238,7 @@ class Rule(FittedModule, ABC):
                 count = learning_rows(len(rows), TUNING_SHARE)
                 self.tune(rows.take(order[:count]))
                 rows = rows.take(order[count:].sort().values)
-            self.calibrate(self._calibration_scores(rows))
+            self.calibrate(self._joined([self._calibration_scores(rows)]))
         return self
 
     def tune(self, rows: Rows) -> None:
@@ -266,6 +271,14 @@ class Rule(FittedModule, ABC):
         ragged = {name: 0.0 for name in self._ragged if name in columns}
         layout = self._layout(rows) | ({TRANSFORMED: True} if TRANSFORMED in rows.layout else {})
         return RowStatistics(rows.index, columns, rows.groups, layout, ragged=ragged, probes=probes)
+
+    def _joined(self, chunks: Sequence[RowStatistics]) -> RowStatistics:
+        """Join what :meth:`_calibration_scores` gave, for :meth:`calibrate`."""
+        if self.ignore_nan:
+            chunks = with_one_horizon(chunks)
+        if self._in_use:
+            return RowStatistics.join_unpadded(chunks, self._in_use)
+        return RowStatistics.join(chunks).in_order()
 
     def _check_bounds(self, rows: Rows) -> None:
         if isinstance(self.score, RegressionScore) and TRANSFORMED not in rows.layout:
@@ -332,11 +345,27 @@ class Rule(FittedModule, ABC):
         """The shape of a row's targets, with None where new rows may differ from it."""
         return list(targets)
 
+    @property
+    def _longest_horizon(self) -> int | None:
+        """The number of targets, if the fit saw batches that had fewer too."""
+        return self.fit_metadata["targets"][0] if VARYING_HORIZON in self.fit_metadata else None
+
+    def _without_unit_axis(self, output: Tensor) -> Tensor:
+        """Drop an axis of size 1 that follows the axes of the fit's targets."""
+        targets = self.fit_metadata.get("targets")
+        if targets is None:
+            return output
+        axis = 1 + max(1, len(targets))
+        if output.ndim > axis and output.shape[axis] == 1:
+            return output.squeeze(axis)
+        return output
+
     def _read(self, output: ArrayLike) -> Tensor:
         """A new output, checked against what ``fit`` saw."""
         self._require_fit()
         values = read_output(output)
         if isinstance(self.score, RegressionScore):
+            values = self._without_unit_axis(values)
             found = self.score.band(values).lower.shape[1:]
             if self._fixed_sizes(found) != self._fixed_sizes(self.fit_metadata["targets"]):
                 raise ValueError(

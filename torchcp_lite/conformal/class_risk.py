@@ -29,10 +29,21 @@ def class_steps(scores: Tensor, classes: Tensor, counted: Tensor) -> dict[str, T
     """At which scores each class's missed share falls, and by how much. All are ``(N, ...)``."""
     device = scores.device
     scores, classes, counted = (per_row(t).cpu() for t in (scores, classes, counted))
-    width = int(classes.max()) + 1 if classes.numel() else 1
-    cell = (classes + width * torch.arange(len(classes))[:, None])[counted]
-    scores = scores[counted]
-    if len(classes) * width <= len(cell):  # counting is much faster than sorting
+    samples = torch.arange(len(classes)).repeat_interleave(counted.sum(dim=1))
+    owners, *steps = flat_class_steps(samples, classes[counted], scores[counted])
+    columns = _by_row(owners, len(classes), *steps)
+    return {name: column.to(device) for name, column in zip(COLUMNS, columns, strict=True)}
+
+
+def flat_class_steps(samples: Tensor, classes: Tensor, scores: Tensor) -> list[Tensor]:
+    """Give the same for a list of truths, each with its sample's number, in rising order of that.
+
+    The result lists each step's sample, class, knot and fall.
+    """
+    count = int(samples[-1]) + 1 if len(samples) else 0
+    width = int(classes.max()) + 1 if len(classes) else 1
+    cell = classes + width * samples
+    if count * width <= len(cell):  # counting is much faster than sorting
         sizes = cell.bincount()
         cells, own_size = torch.arange(len(sizes)), sizes[cell]
     else:
@@ -40,7 +51,7 @@ def class_steps(scores: Tensor, classes: Tensor, counted: Tensor) -> dict[str, T
         own_size = sizes[places]
     few = own_size <= STEPS  # then every truth is a step
     parts = [(cell[few], scores[few], 1 / own_size[few].double())]
-    starts = torch.searchsorted(cell // width, torch.arange(len(classes) + 1)).tolist()
+    starts = torch.searchsorted(samples, torch.arange(count + 1)).tolist()
     for large in cells[sizes > STEPS].tolist():
         row = slice(starts[large // width], starts[large // width + 1])
         ordered = sort_rows(scores[row][cell[row] == large])
@@ -48,8 +59,7 @@ def class_steps(scores: Tensor, classes: Tensor, counted: Tensor) -> dict[str, T
         falls = covered.diff().double() / len(ordered)
         parts.append((torch.full((STEPS,), large), ordered[covered[1:] - 1], falls))
     cell, knots, falls = map(torch.cat, zip(*parts, strict=True))
-    columns = _by_row(cell // width, len(classes), (cell % width).int(), knots, falls)
-    return {name: column.to(device) for name, column in zip(COLUMNS, columns, strict=True)}
+    return [cell // width, (cell % width).int(), knots, falls]
 
 
 def _by_row(row: Tensor, rows: int, *values: Tensor) -> list[Tensor]:

@@ -1,9 +1,9 @@
 """Object detection: box matching in front of conformal risk control."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from .._core.checks import check_alpha, check_not_empty, check_rate, refuse_nan
 from .._core.errors import warn
 from .._core.groups import MOST_NAMED, name_some
 from .._core.rank import fewest_rows, level_in_words
-from .._core.rows import Rows, RowStatistics
+from .._core.rows import PaddingTally, Rows, RowStatistics
 from .._core.tensors import ArrayLike, as_float, as_tensor, on_device_of
 from .._core.ties import relative_error
 from ..scores import Score
@@ -25,7 +25,7 @@ from .budget import loss_budget
 
 _Self = TypeVar("_Self", bound="DetectionControl")
 
-_IMAGES_AT_ONCE = 256  # one crowded image widens the table of all those beside it
+_IMAGES_AT_ONCE = 256
 _TOLERANCE = relative_error(torch.float32)  # another batch size rounds a score differently
 _MARGIN_TOLERANCE = 1e-5
 _FEWEST_MISSES = 5  # a class that may have fewer is too rare for its misses to show a fault
@@ -109,6 +109,30 @@ def _of_class(thresholds: Tensor, labels: Tensor) -> Tensor:
     return known[labels.long().clamp(max=len(thresholds))]
 
 
+def _similar_images(detections: Sequence[Any], targets: Sequence[Any]) -> Iterator[slice]:
+    """Cut the images into runs, so that a crowded one does not widen the table of many others."""
+    start, padding = 0, PaddingTally()
+    for place, images in enumerate(zip(detections, targets, strict=True)):
+        width = sum(len(image.get("boxes", ())) for image in images)
+        if place - start == _IMAGES_AT_ONCE or not padding.has_room_for(1, width):
+            yield slice(start, place)
+            start, padding = place, PaddingTally()
+        padding.add(1, width)
+    yield slice(start, len(targets))
+
+
+class _Objects(NamedTuple):
+    """The objects of all the calibration images, image after image."""
+
+    #: The place of its image among those.
+    images: Tensor
+    #: Its class, or 0 without ``by_class``.
+    labels: Tensor
+    scores: Tensor
+    #: The least margin at which the detection that finds it also contains it.
+    margins: Tensor
+
+
 class DetectionControl(Rule):
     """The highest score threshold at which a detector misses at most a share α of the objects.
 
@@ -157,6 +181,7 @@ class DetectionControl(Rule):
     class_rows: Tensor
     class_ends: Tensor
     _ragged = ("scores", "labels", "counted", "margins")
+    _in_use = ("counted",)
 
     def __init__(
         self,
@@ -206,12 +231,12 @@ class DetectionControl(Rule):
             )
         check_not_empty(len(targets))
         parts = []
-        for index in torch.arange(len(targets)).split(_IMAGES_AT_ONCE):
-            part = slice(int(index[0]), int(index[-1]) + 1)
+        for part in _similar_images(detections, targets):
+            index = torch.arange(part.start, part.stop)
             with Rows(index, index, index).numbered():
                 tables = boxes.detection_table(detections[part]), boxes.object_table(targets[part])
             parts.append(self._calibration_scores(Rows(index, *tables)))
-        self.calibrate(RowStatistics.join(parts))
+        self.calibrate(self._joined(parts))
         return self
 
     def measures(self) -> dict[str, Measure]:
@@ -248,22 +273,24 @@ class DetectionControl(Rule):
         }
 
     def _calibrate(self, statistics: RowStatistics) -> None:
-        scores, counted, inverted = (statistics[k] for k in ("scores", "counted", "inverted"))
+        entries, inverted = statistics.entries, statistics["inverted"]
+        assert entries is not None
         if 10 * inverted.sum() > statistics["detected"].sum():  # a detector may give a few
             boxes.refuse_inverted(inverted > 0, "A detection's box ends before it begins")
-        labels = statistics["labels"] * (counted & self.by_class)
-        steps = class_risk.class_steps(scores, labels, counted)
-        owner, knots, falls = steps.values()
-        curves = class_risk.class_curves(owner, knots, falls, int(labels.max()) + 1)
+        images = torch.searchsorted(statistics.index, entries.index)
+        labels = entries["labels"] * self.by_class
+        objects = _Objects(images, labels, entries["scores"], entries["margins"])
+        _, owner, knots, falls = class_risk.flat_class_steps(images, labels, objects.scores)
+        curves = class_risk.class_curves(owner, knots, falls, len(labels.bincount(minlength=1)))
         self.store(
             **dict(zip(("knots", "total_loss", "class_rows", "class_ends"), curves, strict=True))
         )
-        if not self.by_class or not counted.any():
+        if not self.by_class or len(labels) == 0:
             self._require_images(int(self.class_rows.sum()), "an object", self.alpha, self.delta)
         self.store(thresholds=self._checked_thresholds(self.alpha))
-        self._warn_if_barely_reached(labels, counted, scores == math.inf)
+        self._warn_if_barely_reached(objects)
         if self.box_alpha is not None:
-            self.store(margins=self._margin(statistics, labels, self.box_alpha))
+            self.store(margins=self._margin(objects, self.box_alpha))
 
     def _require_images(self, count: int, what: str, alpha: float, delta: float | None) -> None:
         if count < (needed := fewest_rows(alpha, delta)):
@@ -323,15 +350,21 @@ class DetectionControl(Rule):
             )
         return thresholds if self.by_class else thresholds[0]
 
-    def _warn_if_barely_reached(self, labels: Tensor, counted: Tensor, never: Tensor) -> None:
+    def _warn_if_barely_reached(self, objects: _Objects) -> None:
         """Warn if new images may well miss more than alpha with all their detections kept."""
-        close = []
-        for label in (self.thresholds.reshape(-1) < math.inf).nonzero()[:, 0].tolist():
-            own = counted & (labels == label)
-            shares = ((own & never).sum(dim=1) / own.sum(dim=1))[own.any(dim=1)]
-            mean, error = float(shares.mean()), float(shares.std(correction=0)) / len(shares) ** 0.5
-            if mean + 2 * error > self.alpha:
-                close.append(f"{1 - mean:.3f} ± {error:.3f}{f' for class {label}' * self.by_class}")
+        classes, images = len(self.class_rows), self.class_rows.clamp(min=1)
+        # A cell holds the objects of one class in one image.
+        cells, places = (objects.images * classes + objects.labels).unique(return_inverse=True)
+        shares = places.bincount((objects.scores == math.inf).double()) / places.bincount()
+        means, squares = (
+            (cells % classes).bincount(values, classes) / images for values in (shares, shares**2)
+        )
+        errors = ((squares - means**2).clamp(min=0) / images).sqrt()
+        is_close = (self.thresholds.reshape(-1) < math.inf) & (means + 2 * errors > self.alpha)
+        close = [
+            f"{1 - means[label]:.3f} ± {errors[label]:.3f}{f' for class {label}' * self.by_class}"
+            for label in is_close.nonzero()[:, 0].tolist()
+        ]
         if close:
             warn(
                 f"With all its detections kept, the detector's recall is "
@@ -340,18 +373,19 @@ class DetectionControl(Rule):
                 f"{_LOWER_THE_THRESHOLD}"
             )
 
-    def _margin(self, statistics: RowStatistics, labels: Tensor, box_alpha: float) -> Tensor:
+    def _margin(self, objects: _Objects, box_alpha: float) -> Tensor:
         """Give the least margin that will do at every threshold that one other image could give."""
-        scores, more = statistics["scores"], self._budgets(self.alpha, int(self.by_class))
+        scores, labels = objects.scores, objects.labels
+        more = self._budgets(self.alpha, int(self.by_class))
         loose = self._within(self._budgets(self.alpha, -int(self.by_class)) - 1)
         strict = self._within(more + (more >= 0))
-        found = statistics["counted"] & (scores < math.inf)
+        found = scores < math.inf
         perhaps = found & (scores <= loose[labels] * (1 - _TOLERANCE))
-        surely = (found & (scores <= strict[labels])).sum(dim=1, keepdim=True)
+        surely = objects.images.bincount((found & (scores <= strict[labels])).double())
         self._require_images(images := int((surely > 0).sum()), "a found object", box_alpha, None)
-        falls = perhaps.double() / surely.clamp(min=1)
+        falls = perhaps.double() / surely.clamp(min=1)[objects.images]
         knots, total_loss, _, ends = class_risk.class_curves(
-            torch.zeros_like(labels), statistics["margins"], falls, 1
+            torch.zeros_like(labels), objects.margins, falls, 1
         )
         over = total_loss > loss_budget(images, 0.0, box_alpha, None)
         return class_risk.first_within(knots, over, ends)[0]

@@ -113,7 +113,7 @@ class ConformalDistribution(Rule):
             # A miss of a band without a width would be a huge residual for all other rows. As a
             # power of two the floor seldom depends on any one row, which keeps them exchangeable.
             scales = statistics["scales"]
-            mean = scales.mean(dim=0)
+            mean = scales.nanmean(dim=0)
             self.store(
                 least_scale=(_LEAST_SHARE * mean).log2().floor().exp2().where(mean > 2 * _TINY, 1)
             )

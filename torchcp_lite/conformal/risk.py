@@ -78,6 +78,7 @@ class RiskControl(Rule):
     _ragged = tuple(
         name + end for name in (*class_risk.COLUMNS, "knots", "falls") for end in ("", FOR_U)
     )
+    _in_use = ("falls", "step_falls", "falls" + FOR_U, "step_falls" + FOR_U)
 
     def __init__(
         self,
@@ -261,7 +262,10 @@ class RiskControl(Rule):
             if self.padded:  # not even the infinite threshold finds these
                 losses = losses.masked_fill(knots == math.inf, math.inf).cummin(dim=1).values
         # Only the steps matter: the fall at each knot, after the loss at -inf.
-        return {"first_loss": losses[:, 0], "knots": knots[:, 1:], "falls": losses.diff()}
+        steps = {"first_loss": losses[:, 0], "knots": knots[:, 1:], "falls": losses.diff()}
+        if self.padded:
+            steps["least_loss"] = losses[:, -1]
+        return steps
 
     def _check_loss_ignores(self, rows: Rows) -> None:
         """Refuse a loss of the user's own that changes with the region at ignored targets."""
@@ -285,8 +289,7 @@ class RiskControl(Rule):
         if not self.by_class:
             statistics = self._rows_that_count(statistics)
         if self.padded:
-            least = statistics["first_loss"] + statistics["falls"].sum(dim=1)
-            self.fit_metadata["missed"] = [miss_rate(least)]
+            self.fit_metadata["missed"] = [miss_rate(statistics["least_loss"])]
             self._check_reach(self.alpha)
         if self.score.randomized:
             self.fit_metadata["two_tables"] = True
@@ -302,7 +305,8 @@ class RiskControl(Rule):
 
     def _calibrate_classes(self, statistics: RowStatistics, table: str) -> None:
         classes = max(self.fit_metadata["classes"], 1 if self.task.multilabel else 2)
-        owner, knots, falls = (statistics[name + table] for name in class_risk.COLUMNS)
+        assert statistics.entries is not None
+        owner, knots, falls = (statistics.entries[name + table] for name in class_risk.COLUMNS)
         self._note_impossible(knots)
         knots, total_loss, rows, ends = class_risk.class_curves(owner, knots, falls, classes)
         self.store(**{"knots" + table: knots, "total_loss" + table: total_loss})
@@ -330,7 +334,11 @@ class RiskControl(Rule):
                     "samples."
                 )
             self.fit_metadata["rows"] = len(counted)
-            return counted
+            if not self._has_own_loss:  # then the other samples have no steps
+                return counted
+            entries = statistics.entries
+            assert entries is not None
+            return replace(counted, entries=entries.where(torch.isin(entries.index, counted.index)))
         share = float((statistics["empty"] & (statistics["first_loss"] == 0)).double().mean())
         if self._automatic and share > _MOST_EMPTY:
             warn(
@@ -341,8 +349,9 @@ class RiskControl(Rule):
         return statistics
 
     def _calibrate_all(self, statistics: RowStatistics, table: str) -> None:
-        knots, changes = statistics["knots" + table], statistics["falls" + table]
-        steps = changes.flatten().nonzero()[:, 0]
+        assert statistics.entries is not None
+        knots, changes = statistics.entries["knots" + table], statistics.entries["falls" + table]
+        steps = changes.nonzero()[:, 0]
         knots, order = knots.take(steps).sort(stable=True)
         changes = changes.take(steps[order])
         del steps, order  # there may be many millions

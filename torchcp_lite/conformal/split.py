@@ -25,6 +25,8 @@ from .grouping import GroupIndex
 from .plain_sets import PlainSets
 from .quantiles import ScoreCells
 
+_MOST_THRESHOLDS = 10_000_000
+
 
 class SplitConformal(Rule):
     """Split conformal prediction: regions that hold the truth with probability at least 1 − α.
@@ -151,6 +153,7 @@ class SplitConformal(Rule):
         group = scores.new_zeros(len(scores), dtype=torch.long)
         if statistics.groups is not None:
             group = self.group_index.learn(statistics.groups, scores.device)
+        _check_threshold_count(self._places - 1, math.prod(shape))
         tables = scores.reshape(1, -1)
         if self.score.randomized:
             self.fit_metadata["two_tables"] = True
@@ -424,6 +427,15 @@ class SplitConformal(Rule):
         columns = entries[:, None] if entries.ndim == 1 else entries
         found = self.cells.p_values(columns, self._cells_of(group, values), new_weight)
         return on_device_of(output, self._of_candidates(found.reshape(entries.shape), values))
+
+
+def _check_threshold_count(groups: int, each: int) -> None:
+    if groups > 1 and groups * each > _MOST_THRESHOLDS:
+        raise ValueError(
+            f"{groups:,} groups with {each:,} classes or targets each need {groups * each:,} "
+            f"thresholds, past the limit of {_MOST_THRESHOLDS:,}. Join small groups, or leave out "
+            "by_class and class_weights."
+        )
 
 
 def _read_class_weights(class_weights: Sequence[float]) -> list[float]:

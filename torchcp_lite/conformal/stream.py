@@ -102,6 +102,7 @@ class StreamRule(Rule):
     def _update_rows(self: _Self, rows: Rows, region: ArrayLike, truth: Tensor) -> _Self:
         """:meth:`update`, where ``truth`` is the target in the units of ``region``."""
         self._read(rows.output)
+        rows = replace(rows, output=self._without_unit_axis(rows.output))
         if len(rows) == 0:
             return self
         return self._change_at_once(lambda draft: draft._update(rows, region, truth))

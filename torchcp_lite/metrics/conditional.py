@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._core.checks import check_choice, check_integer, check_positive, refuse_rows
-from .._core.groups import as_groups
+from .._core.groups import as_groups, distinct_places
 from .._core.logits import class_count
 from .._core.regions import as_intervals, as_sets, hits, per_row
 from .._core.tensors import ArrayLike, as_tensor
@@ -146,7 +146,7 @@ class GroupCoverage(ConditionalCoverage):
             preds, target, self.joint, self.multilabel, self.ignore_index, self.ignore_nan
         )
         covered, counted = map(per_row, masks)
-        present, inverse = np.unique(as_groups(groups, len(covered)), return_inverse=True)
+        present, inverse = distinct_places(as_groups(groups, len(covered)))
         place_of = self._places
         places = torch.tensor([place_of.get(str(name), -1) for name in present], dtype=torch.long)
         cell = places[torch.from_numpy(inverse)].to(covered.device)
@@ -197,8 +197,7 @@ def class_coverage(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tenso
 
 def distinct_groups(groups: ArrayLike) -> list[Any]:
     """The groups that occur, sorted."""
-    names: list[Any] = np.unique(as_groups(groups, len(groups))).tolist()
-    return names
+    return distinct_places(as_groups(groups, len(groups)))[0]
 
 
 def group_coverage(

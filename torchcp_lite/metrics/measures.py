@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,7 +12,7 @@ from .._core.rows import Rows
 from ..tasks import PADDING, Answer, Candidates, Measure, Task, classification
 from .base import ExactMetric, share_by_sample, target_sums, total_and_count
 from .calibration_error import ExpectedCalibrationError
-from .conditional import GroupCoverage, worst_coverage
+from .conditional import GroupCoverage, distinct_groups, worst_coverage
 from .proper import BrierScore, LogLoss
 from .regions import Coverage, EmptyRate, IntervalScore, IntervalWidth, SetSize, set_sizes
 
@@ -183,7 +182,7 @@ def found_measures(task: Task) -> dict[str, Measure]:
 
 def group_tallies(task: Task, rows: Rows) -> dict[int | str, Tensor]:
     """Count each group's covered truths and all its truths. The rows' output is their regions."""
-    names = np.unique(np.asarray(rows.groups)).tolist()
+    names = distinct_groups(rows.groups)
     metric = GroupCoverage(names, joint=task.whole_rows, multilabel=task.multilabel, **task.marks)
     data = rows.output, rows.target
     data = task.sets_as_classes(*data) if isinstance(task, Candidates) else data

@@ -5,11 +5,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .._core.checks import check_rate
 from .._core.errors import StaleCalibrationError, inform
+from .._core.groups import as_groups
 from .._core.modules import device_of
+from .._core.tensors import as_tensor
 from .._engine.calibration import CONVERT_HINT
 from .._engine.checkpoints import inner_weights, read_checkpoint, restore_model
 from .._engine.network import OutputFn
@@ -191,13 +194,15 @@ class WrapperWithFiles(Wrapper):
             path: A file or a URL.
             example_inputs: As for a call.
             keywords: Likewise. Tensors, such as ``u`` and ``groups``, become inputs; other values,
-                such as ``alpha``, are fixed.
+                such as ``alpha``, are fixed. Named groups become an input of indices into the list
+                that the metadata has as ``groups``; any other index is an unseen group.
         """
         if self.pipeline.task.region_key == "detections":
             raise TypeError(
                 "DetectionControl cannot be exported to ONNX. Export the detector alone, and keep "
                 "the scores from rule.threshold on, or give its output to postprocess."
             )
+        self._current().check_before_writing(self.model, check_weights=self.check_weights)
         example_inputs, named = self._model_call(example_inputs, {})
         rule, alpha, keywords = self.pipeline.rule, None, named | keywords
         if rule is not None:
@@ -205,6 +210,21 @@ class WrapperWithFiles(Wrapper):
             own = "alpha" not in self.pipeline.call.get("model_arguments", {})
             if own and keywords.get("alpha") is not None:
                 alpha = keywords["alpha"] = check_rate(keywords["alpha"], "alpha")
-        metadata = {"class_names": self.class_names, "alpha": alpha}
+        metadata: dict[str, Any] = {"class_names": self.class_names, "alpha": alpha}
+        group_names = [name for name in getattr(rule, "groups", ()) if isinstance(name, str)]
+        if group_names and keywords.get("groups") is not None:
+            metadata["groups"] = group_names
+            keywords["groups"] = _group_places(keywords["groups"], group_names)
+        for name in ("groups", "weights", "u"):  # a list would be fixed in the graph
+            if not isinstance(keywords.get(name), Tensor | float | int | None):
+                keywords[name] = as_tensor(keywords[name], name)
         tokens = self.pipeline.class_axis == -1
         write_onnx(self, path, (example_inputs, keywords), self._input_names(), metadata, tokens)
+
+
+def _group_places(groups: Any, names: list[str]) -> Tensor:
+    """Give each sample's place among the names, or -1. A tensor holds such places already."""
+    if isinstance(groups, Tensor):
+        return groups
+    place_of = {name: place for place, name in enumerate(names)}
+    return torch.tensor([place_of.get(name, -1) for name in as_groups(groups, len(groups))])

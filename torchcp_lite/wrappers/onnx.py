@@ -17,6 +17,7 @@ from .._core.errors import inform
 from .._core.modules import eval_mode
 from .._engine.batches import map_movable, named_tensors
 from .._engine.files import Path, write_file
+from ..conformal.grouping import GroupPlaces
 
 #: An axis of the inputs, by its place and its size in the example. Inputs that share both, such as
 #: tokens and their mask, change together.
@@ -29,14 +30,20 @@ _TOLERANCE = 5e-3  # of the largest output; TF32 and float16 stay within it
 class _TensorsOnly(nn.Module):
     """Takes the tensors of one call in a row, and keeps the rest of it as constants."""
 
-    def __init__(self, wrapper: nn.Module, call: Any) -> None:
+    def __init__(self, wrapper: nn.Module, call: Any, named_groups: bool) -> None:
         super().__init__()
-        self.wrapper, self._call = wrapper, call
+        self.wrapper, self._call, self._named_groups = wrapper, call, named_groups
 
-    def forward(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    def result(self, tensors: tuple[Tensor, ...]) -> dict[str, Tensor]:
+        """Call the wrapper with these in place of the example's tensors."""
         remaining = iter(tensors)
         args, kwargs = _map_tensors(self._call, lambda _: next(remaining))
-        return tuple(_named(self.wrapper(*args, **kwargs)).values())
+        if self._named_groups:
+            kwargs["groups"] = GroupPlaces(kwargs["groups"])
+        return _named(self.wrapper(*args, **kwargs))
+
+    def forward(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return tuple(self.result(tensors).values())
 
 
 def _map_tensors(call: Any, function: Any) -> Any:
@@ -119,7 +126,7 @@ def write_onnx(
         call = _map_tensors(call, lambda t: torch.cat([t, t]) if t.shape[:1] == (1,) else t)
     call = _map_tensors(call, torch.clone)  # and one tensor that is passed twice for one input
     tensors = tuple(tensor for _, tensor in named_tensors(call, ""))
-    module, batch = _TensorsOnly(wrapper, call), max(rows, 2)
+    module, batch = _TensorsOnly(wrapper, call, "groups" in metadata), max(rows, 2)
 
     def export(axes: Container[_Axis]) -> Any:
         shapes = [
@@ -140,7 +147,7 @@ def write_onnx(
         )
 
     with eval_mode(module), torch.no_grad():
-        outputs = list(_named(wrapper(*call[0], **call[1])))  # it also checks the weights
+        outputs = list(module.result(tensors))  # it also checks the weights
         lengths = {(1, t.shape[1]) for t in tensors if any_length and t.ndim > 1}
         trials = _other_sizes(module, tensors, batch, lengths)
         try:

@@ -1,0 +1,114 @@
+"""One wide sample, one crowded image or one long name does not multiply the work.
+
+Sizes are counted, and not timed: the largest tensor that a fit makes stands for its cost.
+"""
+
+import math
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import torchcp_lite as cp
+
+from .data import calibrated_logits
+from .detections import Replay, batches, numbered_images, scenes
+
+
+class LargestTensor(TorchDispatchMode):
+    values = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        sizes = [leaf.numel() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor)]
+        self.values = max([self.values, *sizes])
+        return result
+
+
+@pytest.mark.parametrize("place", [0, 17, 40])
+@pytest.mark.parametrize("calibrator", [None, cp.TemperatureScaling])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda: cp.SplitConformal(cp.APS(), padded=True),
+        lambda: cp.RiskControl(cp.LAC(), cp.miscoverage_rate, padded=True),
+    ],
+)
+def test_one_sample_with_many_candidates(rule, calibrator, place):
+    logits, labels = calibrated_logits(4000)
+    loader = list(zip(logits.split(100), labels.split(100), strict=True))
+    loader.insert(place, calibrated_logits(1, 20_000))
+    wrapped = cp.ConformalModel(nn.Identity(), rule(), calibrator=calibrator and calibrator())
+    with LargestTensor() as largest:
+        coverage = wrapped.fit(loader).evaluate(loader)["coverage"]
+    assert largest.values <= 4 * (40_000 + 20_000)
+    assert coverage == pytest.approx(0.9, abs=0.015)
+
+
+def test_one_long_sequence():
+    logits, labels = calibrated_logits(5000 * 4 + 400, 3)
+    short = logits[400:].reshape(50, 100, 4, 3), labels[400:].reshape(50, 100, 4)
+    loader = [(logits[None, :400], labels[None, :400]), *zip(*short, strict=True)]
+    rule = cp.RiskControl(cp.LAC(), cp.miscoverage_rate)
+    with LargestTensor() as largest:
+        cp.ConformalModel(nn.Identity(), rule, class_axis=-1).fit(loader)
+    assert largest.values <= 2 * logits.numel()
+
+
+@pytest.mark.filterwarnings("ignore::torchcp_lite.CalibrationWarning")
+def test_one_crowded_image():
+    detections, targets = scenes(1000, 0, classes=5)
+    corners = torch.rand(3000, 2) * 500
+    labels = torch.zeros(3000, dtype=torch.long)
+    targets[500] = {"boxes": torch.cat([corners, corners + 9], dim=1), "labels": labels}
+    rules = [cp.DetectionControl(0.2, by_class=True, box_alpha=0.2) for _ in range(2)]
+    wrapped = cp.ConformalModel(Replay(detections), rules[1])
+    with LargestTensor() as largest:
+        rules[0].fit(detections, targets)
+        wrapped.fit(batches(numbered_images(targets), 2))
+    assert largest.values < 1000 * 3000 / 3
+    torch.testing.assert_close(rules[0].threshold, rules[1].threshold)
+
+
+def test_one_long_group_name():
+    from torchcp_lite._core.groups import as_groups
+
+    logits, labels = calibrated_logits(2000)
+    groups = ["x" * 5000] * 20 + ["north", "south"] * 990
+    for form in (groups, np.array(groups, dtype=object), [[name] for name in groups]):
+        assert as_groups(form, 2000).nbytes <= 8 * 2000
+    rule = cp.SplitConformal(cp.LAC()).fit(logits, labels, groups=np.array(groups))
+    assert rule.groups == ["north", "south", "x" * 5000]
+    assert (
+        rule.threshold[0] == cp.SplitConformal(cp.LAC()).fit(logits[20::2], labels[20::2]).threshold
+    )
+
+
+@pytest.mark.filterwarnings("ignore:At alpha")
+def test_too_many_thresholds_are_refused():
+    logits, labels = calibrated_logits(10_001, 1000)
+    groups = torch.arange(10_001)
+    with (
+        pytest.raises(ValueError, match="past the limit of 10,000,000"),
+        LargestTensor() as largest,
+    ):
+        cp.SplitConformal(cp.LAC(), by_class=True).fit(logits, labels, groups=groups)
+    assert largest.values <= logits.numel()
+    rule = cp.SplitConformal(cp.LAC()).fit(logits, labels, groups=groups)
+    assert (rule.threshold == math.inf).all()
+
+
+def test_unseen_groups_leave_few_distinct_warnings():
+    logits, labels = calibrated_logits(100)
+    rule = cp.SplitConformal(cp.LAC()).fit(logits, labels, groups=["known"] * 100)
+    with warnings.catch_warnings(record=True) as heard:
+        warnings.simplefilter("always")
+        for number in range(300):
+            assert rule(logits[:1], groups=[f"user {number}"]).all()
+    assert len(heard) == 300
+    assert "'user 0'" in str(heard[0].message)
+    assert len({str(warning.message) for warning in heard}) == 21

@@ -1,0 +1,42 @@
+"""Forecasts as libraries give them: with an axis of size 1, or with horizons that vary by batch."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from .._core.rows import RowStatistics
+
+#: In a fit: its batches had different horizons, so a new output may be shorter than the longest.
+VARYING_HORIZON = "varying_horizon"
+#: The columns that have an entry for each target, and what stands in for a missing one.
+_FILLS = {"scores": math.nan, "scales": math.nan, "sizes": 0.0, "widths": 0.0}
+
+
+def with_horizon(values: Tensor, horizon: int, fill: float) -> Tensor:
+    """Fill up the second axis to that length."""
+    missing = max(0, horizon - values.shape[1])
+    filler = values.new_full((values.shape[0], missing, *values.shape[2:]), fill)
+    return torch.cat([values, filler], dim=1)
+
+
+def with_one_horizon(chunks: Sequence[RowStatistics]) -> Sequence[RowStatistics]:
+    """Give all chunks the longest horizon, as if their later targets had been NaN."""
+    shapes = {tuple(chunk.layout["targets"]) for chunk in chunks}
+    if len(shapes) == 1 or any(len(shape) > 1 for shape in shapes):
+        return chunks
+    (longest,) = max(shapes)
+    return [_lengthened(chunk, longest) for chunk in chunks]
+
+
+def _lengthened(chunk: RowStatistics, horizon: int) -> RowStatistics:
+    columns = dict(chunk.columns)
+    for name in _FILLS.keys() & columns.keys():
+        column = columns[name]
+        if not chunk.layout["targets"] and name != "widths":  # a single target has no axis
+            column = column[:, None]
+        columns[name] = with_horizon(column, horizon, _FILLS[name])
+    layout = {**chunk.layout, "targets": [horizon], VARYING_HORIZON: True}
+    return replace(chunk, columns=columns, layout=layout)
