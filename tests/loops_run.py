@@ -5,6 +5,7 @@ import os
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -40,6 +41,12 @@ class Stream(IterableDataset):
 
     def __iter__(self):
         return (DATA[index] for index in self.indices)
+
+
+class Shuffled(IterableDataset):
+    def __iter__(self):
+        order = np.random.default_rng(os.getpid()).permutation(len(DATA))  # each rank has its own
+        return (DATA[index] for index in order)
 
 
 def language_model():
@@ -139,6 +146,7 @@ def under_accelerate():
         "accelerate": accelerator.prepare(DataLoader(NAMED, 8)),
         "accelerate, shuffled": accelerator.prepare(DataLoader(DATA, 8, shuffle=True)),
         "dispatched": accelerator.prepare(DataLoader(Stream(), 8)),
+        "dispatched, shuffled": accelerator.prepare(DataLoader(Shuffled(), 8)),
         "stream": prepare_data_loader(DataLoader(Stream(), 8), dispatch_batches=False),
         "split": prepare_data_loader(DataLoader(DATA, 8), split_batches=True),
     }

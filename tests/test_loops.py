@@ -1,10 +1,11 @@
 """A wrapper under torchrun, FSDP2, Fabric, Accelerate and Hugging Face's Trainer."""
 
+import itertools
 import math
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, WeightedRandomSampler
+from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
 import torchcp_lite as cp
 
@@ -31,7 +32,7 @@ def test_two_processes_end_with_the_calibration_of_one(tmp_path):
     model, texts = language_model()
     last = cp.LastLayerModel(Net()).fit(DataLoader(regression_data(), 8), progress=False)
     for results in ranks:
-        assert len(results["found"]) == 16
+        assert len(results["found"]) == 17
         for name, found in results["found"].items():
             assert found == pytest.approx(expected, rel=1e-5), name
         assert results["learnt"] == pytest.approx(outcome(learning, whole), rel=1e-4)
@@ -76,3 +77,54 @@ def test_a_frameworks_mixed_precision_does_not_round_intervals(framework, monkey
     assert (mixed(x) - expected["prediction"]).abs().max() > 0.2
     torch.testing.assert_close(before(x), expected)
     torch.testing.assert_close(cp.ConformalModel(mixed, rule).fit(data)(x), expected)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("resumed", [False, True])
+def test_a_stateful_loader_is_read_whole_and_keeps_its_place(shuffle, resumed):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def prepared():
+        loader = StatefulDataLoader(DATA, 8, shuffle, generator=torch.Generator().manual_seed(0))
+        if resumed:
+            list(itertools.islice(loader, 11))
+            loader.load_state_dict(loader.state_dict())
+        else:
+            loader.state_dict()
+        return loader
+
+    loader, expected = prepared(), outcome(wrap(Net()), DataLoader(DATA, 8))
+    assert outcome(wrap(Net()), loader) == pytest.approx(expected, rel=1e-5)
+    rest = list(loader)
+    assert len(rest) == (2 if resumed else 13)
+    torch.testing.assert_close(rest, list(prepared()))
+
+
+class ByEpoch(IterableDataset):
+    def __init__(self):
+        self.epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        order = torch.randperm(len(DATA), generator=torch.Generator().manual_seed(self.epoch))
+        return (DATA[index] for index in order)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.filterwarnings("ignore:The model is no better")
+def test_a_loader_that_counts_its_epochs_gives_two_equal_passes(stream):
+    from accelerate.data_loader import prepare_data_loader
+
+    def threshold(**options):
+        rule = cp.SplitConformal(cp.LAC(), alpha=0.2)
+        wrapped = cp.ConformalModel(Net(), rule, calibrator=cp.TemperatureScaling())
+        return wrapped.fit(loader, progress=False, **options).rule.threshold
+
+    if stream:
+        counter = ByEpoch()
+        loader = DataLoader(counter, 8)
+    else:
+        loader = prepare_data_loader(DataLoader(DATA, 8, True), use_seedable_sampler=True)
+        counter = loader.get_sampler()
+    assert threshold(max_values=120) == threshold(max_values=120)  # too few for one pass
+    assert counter.epoch == 0

@@ -1,36 +1,26 @@
 """Which items of which data sets a DataLoader draws, known without loading any."""
 
-import copy
 import itertools
 import numbers
-import random
-from collections import deque
 from collections.abc import Iterator, Sized
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.data import (
     ConcatDataset,
     DataLoader,
     Dataset,
     IterableDataset,
-    Sampler,
     Subset,
     WeightedRandomSampler,
 )
 
 from .._core.randomness import isolated_generators
-from .._engine.loaders import Loader, is_indexed
+from .._engine.loaders import Loader, is_indexed, with_own_samplers
 
 Indices = np.ndarray[Any, Any]
-
-_CHANGEABLE = (
-    *(list, tuple, dict, set, deque, np.ndarray, Tensor),
-    *(torch.Generator, np.random.Generator, np.random.RandomState, random.Random),
-)
 
 
 def sampled_indices(loader: Loader) -> Indices:
@@ -42,7 +32,8 @@ def sampled_indices(loader: Loader) -> Indices:
     most = len(loader.dataset) + 1 if isinstance(loader.dataset, Sized) else 0
     keys = []
     with isolated_generators(0), suppress(Exception):  # a sampler may hold what cannot be copied
-        sampler = _copy_sampler(loader.batch_sampler if batched else loader.sampler, loader.dataset)
+        own = with_own_samplers(loader)
+        sampler = own.batch_sampler if own.batch_sampler is not None else own.sampler
         keys = list(itertools.islice((k for item in sampler for k in _keys(item, batched)), most))
     # Other keys are the data set's own, and may mean a crop or a size as well.
     are_indices = all(type(key) is int or isinstance(key, numbers.Integral) for key in keys)
@@ -56,21 +47,6 @@ def _keys(item: Any, batched: bool) -> list[Any]:
     if not (batched or isinstance(item, list)):
         return [item]
     return [k for key in item for k in ([key] if type(key) is int else _keys(key, False))]
-
-
-def _copy_sampler(sampler: Any, dataset: Any) -> Any:
-    """Copy a sampler to go through it, since it may keep its place or shuffle what it holds."""
-    if isinstance(sampler, Iterator):  # it can be neither copied nor looked at
-        return []
-    twin = copy.copy(sampler)
-    for name, value in getattr(sampler, "__dict__", {}).items():
-        if isinstance(value, Iterator):
-            return []
-        if isinstance(value, Sampler) or "sampler" in f"{name} {type(value).__name__}".lower():
-            vars(twin)[name] = _copy_sampler(value, dataset)
-        elif isinstance(value, _CHANGEABLE):
-            vars(twin)[name] = copy.deepcopy(value, {id(dataset): dataset})
-    return twin
 
 
 class Drawn(NamedTuple):

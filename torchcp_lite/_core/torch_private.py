@@ -100,9 +100,11 @@ def mode_suspended(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
         yield
 
 
-def drop_workers(loader: torch.utils.data.DataLoader[Any]) -> None:
-    """Make a copied DataLoader start workers of its own."""
+def drop_iterator(loader: torch.utils.data.DataLoader[Any]) -> None:
+    """Make a copied DataLoader start a whole pass, with workers of its own."""
     loader._iterator = None
+    if hasattr(loader, "next_iter_state"):  # torchdata's would resume a pass
+        vars(loader).update(next_iter_state=None, _initial_iter_for_state_dict=False)
 
 
 @contextmanager

@@ -19,31 +19,67 @@ from torch.utils.data import (
     DataLoader,
     DistributedSampler,
     IterableDataset,
+    Sampler,
 )
 
 from .._core.randomness import isolated_generators
-from .._core.torch_private import drop_workers
+from .._core.torch_private import drop_iterator
 
 Loader = Iterable[Any]
 
 _MOST_OBJECTS, _MOST_ENTRIES = 1000, 32
+_CHANGEABLE = (
+    *(list, tuple, dict, set, deque, np.ndarray, Tensor),
+    *(torch.Generator, np.random.Generator, np.random.RandomState, random.Random),
+)
 
 
 def with_own_workers(loader: Loader) -> Loader:
-    """Give a DataLoader workers of its own: starting persistent ones changes its later draws."""
+    """Copy a DataLoader to start afresh, whatever pass the original is in or would resume."""
     if isinstance(loader, DataLoader):
         loader = copy.copy(loader)
-        drop_workers(loader)
+        drop_iterator(loader)
     return loader
+
+
+def with_own_samplers(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """Copy a DataLoader's samplers, which may count epochs or shuffle what they hold.
+
+    It raises if they hold what cannot be copied, such as an iterator.
+    """
+    own = copy.copy(loader)
+    copies = {id(loader.dataset): loader.dataset}  # what was shared stays shared
+    for name in ("sampler", "batch_sampler"):  # DataLoader forbids setting them
+        vars(own)[name] = _copy_sampler(getattr(loader, name), copies)
+    own.generator = copy.deepcopy(loader.generator, copies)
+    return own
+
+
+def _copy_sampler(sampler: Any, copies: dict[int, Any]) -> Any:
+    if id(sampler) in copies:
+        return copies[id(sampler)]
+    attributes = getattr(sampler, "__dict__", {})
+    if any(isinstance(value, Iterator) for value in (sampler, *attributes.values())):
+        raise TypeError("An iterator cannot be copied.")
+    twin = copies[id(sampler)] = copy.copy(sampler)
+    for name, value in attributes.items():
+        if isinstance(value, Sampler) or "sampler" in f"{name} {type(value).__name__}".lower():
+            vars(twin)[name] = _copy_sampler(value, copies)
+        elif isinstance(value, _CHANGEABLE):
+            vars(twin)[name] = copy.deepcopy(value, copies)
+    return twin
 
 
 @contextmanager
 def seeded_loader(loader: Loader, seed: int) -> Iterator[Loader]:
-    """Give ``loader`` the same order every time, and leave every generator as it was.
+    """Give ``loader`` the same order every time, and leave it and every generator as they were.
 
-    That includes those which its sampler, its data set or their transforms hold.
+    That includes the generators which its sampler, its data set or their transforms hold.
     """
     loader = with_own_workers(loader)
+    if isinstance(loader, DataLoader):
+        with suppress(Exception):  # a sampler that cannot be copied is read itself
+            loader = with_own_samplers(loader)
     restorers = list(filter(None, map(_restorer, reachable(loader))))
     try:
         with isolated_generators(seed):
@@ -54,7 +90,10 @@ def seeded_loader(loader: Loader, seed: int) -> Iterator[Loader]:
 
 
 def _restorer(item: Any) -> Callable[[], object] | None:
-    """For a random generator, give what puts it back into its present state."""
+    """For a random generator or a stream's epoch, give what puts it back into its present state."""
+    if isinstance(item, IterableDataset):
+        epochs = {k: v for k, v in vars(item).items() if "epoch" in k and isinstance(v, int)}
+        return functools.partial(vars(item).update, epochs)
     if isinstance(item, torch.Generator | np.random.RandomState):
         return functools.partial(item.set_state, item.get_state())  # type: ignore[arg-type]
     if isinstance(item, np.random.Generator):

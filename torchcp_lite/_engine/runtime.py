@@ -146,7 +146,8 @@ class Runtime:
             with seeded_loader(loader, seed) as source:
                 plans = self.all_gather(lambda: batch_indices(source))
             return planned_shard(loader, seed, plans, rank, most_batches)
-        return Shard(loader, seed, turn=(rank, world), most_batches=most_batches)
+        # Each rank may meet these samples in another order, so they cannot take turns.
+        return Shard(loader if rank == 0 else [], seed, most_batches=most_batches)
 
     def _has_own_data(self, loader: Loader) -> bool:
         if is_stream(loader) and self.sharded is None:
