@@ -520,3 +520,85 @@ def test_a_short_sequence_keeps_a_step_for_each_token_and_none_for_padding():
     labels[:, 8:] = -100
     rule = cp.RiskControl(cp.LAC(), cp.miscoverage_rate, ignore_index=-100)
     assert rule._calibration_scores(Rows.read(logits, labels))["knots"].shape == (30, 8)
+
+
+def left_padded(rows, masks_labels=True):
+    flipped = collate([(ids.flip(0), labels.flip(0)) for ids, labels in rows])
+    batch = {name: value.flip(1) for name, value in flipped.items()}
+    return batch if masks_labels else {**batch, "labels": batch["input_ids"]}
+
+
+class Positional(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids, attention_mask):
+        return self.model(input_ids, attention_mask=attention_mask).logits
+
+
+@pytest.mark.parametrize("form", ["plain", "labels at the padding", "positional", "position_ids"])
+def test_left_padding_gives_the_result_of_right_padding(form):
+    model, rows = gpt2(), sequences("gpt2", 37)
+    data = [left_padded(rows[k : k + 8], form != "labels at the padding") for k in range(0, 37, 8)]
+    if form == "position_ids":
+        data = [b | {"position_ids": (b["attention_mask"].cumsum(1) - 1).relu()} for b in data]
+    inputs = {name: value for name, value in data[0].items() if name != "labels"}
+    if form == "positional":
+        data = [tuple(batch.values()) for batch in data]
+    wrapped = fitted(Positional(model) if form == "positional" else model, data)
+    assert wrapped.rule.threshold == right_threshold("gpt2", model, rows)
+    expected = fitted(model, batches(rows)).evaluate(batches(rows), progress=False)
+    assert wrapped.evaluate(data, progress=False) == pytest.approx(expected, rel=1e-3)
+    result = wrapped(*inputs.values()) if form == "positional" else wrapped(**inputs)
+    for (ids, _), logits in zip(rows, result["logits"], strict=False):
+        torch.testing.assert_close(logits[-len(ids) :], model(ids[None]).logits[0])
+
+
+def test_a_graph_from_right_padding_serves_left_padding():
+    model, rows = Positional(gpt2()), sequences("gpt2", 37)
+    wrapped = fitted(model, batches(rows))
+    compiled = torch.compile(wrapped, backend="eager")
+    for batch in (collate(rows[:4]), left_padded(rows[:4])):
+        inputs, real = (batch["input_ids"], batch["attention_mask"]), batch["attention_mask"] == 1
+        torch.testing.assert_close(
+            compiled(*inputs)["logits"][real], wrapped(*inputs)["logits"][real]
+        )
+
+
+def test_left_padding_with_fewer_positions_is_refused_and_position_ids_mend_it():
+    def without_last(model, **inputs):
+        return model(**inputs).logits[:, :-1]
+
+    model, rows = gpt2(), sequences("gpt2", 37)
+    batch = left_padded(rows)
+    batch["labels"] = batch["labels"][:, 1:].masked_fill(batch["attention_mask"][:, :-1] == 0, -100)
+    with pytest.raises(ValueError, match="padded on the left"):
+        fitted(model, [batch], output_fn=without_last)
+    batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    wrapped = fitted(model, [batch], output_fn=without_last)
+    assert wrapped.rule.threshold == right_threshold("gpt2", model, rows)
+
+
+def test_a_callback_calibrates_left_padded_batches_as_right_padded_ones():
+    class Module(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = gpt2()
+
+        def forward(self, input_ids, attention_mask, labels=None):
+            return self.model(input_ids, attention_mask=attention_mask, labels=labels)
+
+        def validation_step(self, batch):
+            return self(**batch).loss
+
+        test_step = validation_step
+
+    module, rows = Module(), sequences("gpt2", 37)
+    loader = torch.utils.data.DataLoader(rows, 8, collate_fn=left_padded)
+    callback = ConformalCallback(risk(), class_axis=-1, dataloader=loader)
+    others = torch.utils.data.DataLoader(sequences("gpt2", 37), 8, collate_fn=left_padded)
+    (logged,) = quiet_trainer(callback).test(module, others, verbose=False)
+    assert callback.rule.threshold == right_threshold("gpt2", module.model, rows)
+    expected = fitted(module.model, batches(rows)).evaluate(batches(others.dataset), progress=False)
+    assert logged["conformal/set_size"] == pytest.approx(expected["set_size"], rel=1e-3)

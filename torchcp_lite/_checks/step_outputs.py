@@ -112,6 +112,8 @@ class StepOutputs:
             self.reader.run = self._run
 
     def _run(self, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
+        if self.pipeline.left_padding(network, args, kwargs) is not None:
+            self._calls = {}  # the step's call gave the tokens other positions
         for module in self._calls if self._compared else ():
             if (caught := self._caught(module, (args, kwargs))) is not None:
                 return caught

@@ -44,6 +44,7 @@ from .records import (
 )
 from .runtime import Runtime
 from .sources import HeldOutputs, LoaderOutputs, Source
+from .texts import TextTally
 from .watch import ModelWatch
 from .weights import buffers_kept, on_host
 
@@ -111,6 +112,7 @@ class Calibration:
             runtime.on_each_rank(lambda: check_class_order(reader, loader))
         inner = InnerNetwork(reader, self._run)
         reader.run = inner.run  # it runs the model as self._run does, and traces the first calls
+        texts = reader.texts = TextTally()
         fast_dev_run_batches = max(2, count) if (count := run.get("fast_dev_run")) else None
         reader.alignment.raises_if_ambiguous = not fast_dev_run_batches
 
@@ -130,6 +132,9 @@ class Calibration:
             call, inputs, names = next(seen for seen in calls if seen[0])
             pipeline.fit_metadata = {**call, **pipeline.fit_metadata}
             pipeline.class_names = names
+            text_record = TextTally.record(runtime.all_gather(texts.on_cpu))
+            if text_record is not None:
+                pipeline.call["texts"] = text_record
             if isinstance(pipeline.rule, DetectionControl):
                 pipeline.fit_metadata["detector"] = detector_settings(model)
             identity, (name, computes) = (

@@ -32,7 +32,9 @@ from ..heads import QuantileHead
 from ..scores import RegressionScore, Residual
 from ..tasks import PADDING, Classes, Task
 from .batches import with_tensors
+from .left_padding import LeftPadding
 from .network import ModelOutput, Network, read_output
+from .texts import TextRecord
 from .units import InverseTransform, Units
 
 POINT = Residual()  # reads what a head is given
@@ -52,6 +54,8 @@ class CallRecord(TypedDict, total=False):
     model_arguments: dict[str, list[Any]]
     #: Whether it is an encoder-decoder that was given its decoder's input.
     decoder_inputs: bool
+    #: What its texts were like, if it was given ``input_ids``.
+    texts: TextRecord
 
 
 class Pipeline(FittedModule):
@@ -178,9 +182,19 @@ class Pipeline(FittedModule):
         """Run the network, with features if the head needs them. Intervals never use autocast."""
         exact = self.task.regression and not released.used_autocast(self.fit_metadata)
         call = network.call_without_autocast if exact else network.call
+        padding = self.left_padding(network, args, kwargs)
+        if padding is not None:
+            logits = self.read(call(*padding.call_to_right(args, kwargs)))
+            return ModelOutput(padding.to_left(logits))
         if self.head is None:
             return self.model_output(call(args, kwargs))
         return network.run_with_features(lambda: self.read(call(args, kwargs)), self.layer)
+
+    def left_padding(
+        self, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> LeftPadding | None:
+        """Find padding that would give a causal language model's tokens wrong positions."""
+        return LeftPadding.of(network, args, kwargs) if self.class_axis == -1 else None
 
     def model_output(self, output: Any) -> ModelOutput:
         """Read what the model gave, and keep a detector's own dicts beside the tensor."""

@@ -23,9 +23,11 @@ from .batches import (
     named_values,
     refuse_detections,
 )
+from .left_padding import causal_mask
 from .network import ModelOutput, Network, function_name
 from .pipeline import CallRecord, Pipeline
 from .runtime import Lockstep, Runtime, half_dtypes
+from .texts import TextTally
 from .tokens import DecoderInputs
 from .unpacking import BatchCandidates, NoTargetError, Unpacker, is_numeric
 from .weights import buffers_kept
@@ -65,6 +67,8 @@ class Reader:
         self.hooks_change_inputs = False
         #: How the model was last called.
         self.call: CallRecord = {}
+        #: Notes the lengths of texts, if a fit has asked for that.
+        self.texts: TextTally | None = None
         self._half_dtypes = half_dtypes(network.model)
         class_axis = pipeline.class_axis if pipeline.parts() else None
         self._decoder = DecoderInputs(network.model, self.unpack.inputs, class_axis)
@@ -104,11 +108,34 @@ class Reader:
             report, self.report = self.report, None
             report(batch)
         if self.alignment.is_undecided(made[id(batch)]):
-            self.alignment.decide(made[id(batch)], self._as_called(batch), self._call_again)
+            self._decide_alignment(made[id(batch)], self._as_called(batch))
             if is_large(made[id(batch)]):  # it is no copy, so that call may have overwritten it
                 made.clear()
                 trial(batch)
-        return batch, self.alignment.aligned(made[id(batch)])
+        inputs = dict(zip(self.unpack.inputs.positional, batch.args, strict=False)) | batch.kwargs
+        rows = self._without_labels_after_padding(self.alignment.aligned(made[id(batch)]), inputs)
+        if self.texts is not None and "input_ids" in inputs:
+            self.texts.add(inputs, index, self.pipeline.task.labelled(rows.target))
+        return batch, rows
+
+    def _decide_alignment(self, rows: Rows, batch: Batch) -> None:
+        """Compare with the model's own loss on the batch as it was run: padded on the right."""
+        padding = self.pipeline.left_padding(self.network, batch.args, batch.kwargs)
+        if padding is not None:
+            output = padding.to_right(rows.output.movedim(1, -1)).movedim(-1, 1)
+            rows = replace(rows, output=output, target=padding.to_right(rows.target))
+            args, kwargs = padding.call_to_right(batch.args, batch.kwargs)
+            batch = batch._replace(args=args, kwargs=kwargs)
+        self.alignment.decide(rows, batch, self._call_again)
+
+    def _without_labels_after_padding(self, rows: Rows, inputs: dict[str, Any]) -> Rows:
+        """Leave out what a causal model predicts from padding, such as a text's first token."""
+        mask = causal_mask(self.network, inputs) if self.pipeline.class_axis == -1 else None
+        mark = self.pipeline.task.padding
+        if mask is None or mark is None or mask.shape != rows.target.shape:
+            return rows
+        target = rows.target.long().masked_fill(mask.to(rows.target.device) == 0, mark)
+        return replace(rows, target=target)
 
     def _as_called(self, batch: Batch) -> Batch:
         return self._decoder.completed(batch).map_inputs(self.runtime.cast)
