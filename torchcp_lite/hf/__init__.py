@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers.pipelines import AggregationStrategy
 
-from ._core.checks import check_instance
-from ._core.class_names import to_names
-from ._engine.records import has_rule, read_record, saved_settings
-from .calibration import Calibrator
-from .conformal import Rule
-from .wrappers import CalibratedModel, ConformalModel
-from .wrappers.wrapper import Wrapper
+from .._core.checks import check_instance
+from .._core.class_names import to_names
+from .._engine.records import has_rule, read_record, saved_settings
+from ..calibration import Calibrator
+from ..conformal import Rule
+from ..wrappers import CalibratedModel, ConformalModel
+from ..wrappers.wrapper import Wrapper
 
 __all__ = ["LogitsProcessor", "pipeline"]
 
