@@ -1,6 +1,8 @@
 """Hugging Face's pipelines and ``generate``, on tiny models that are built here."""
 
 import json
+import tempfile
+from pathlib import Path
 
 import numpy as np
 import onnxruntime
@@ -17,9 +19,16 @@ from .token_models import WORDS, batches, gpt2, sequences, sharpened
 pytestmark = pytest.mark.filterwarnings("ignore:The model is no better")
 
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijkl", "##a", "##b"]
-TOKENIZER = transformers.BertTokenizer(
-    vocab={word: place for place, word in enumerate(VOCABULARY)}, model_max_length=32
-)
+
+
+def bert_tokenizer(longest=32):
+    """transformers 4 takes a file of words, and 5 a dict; both read a folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "vocab.txt").write_text("\n".join(VOCABULARY))
+        return transformers.BertTokenizerFast.from_pretrained(folder, model_max_length=longest)
+
+
+TOKENIZER = bert_tokenizer()
 NAMES, TAGS = ["spam", "news", "sport"], ["O", "B-PER", "I-PER", "B-LOC"]
 SIZES = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 8}
 

@@ -1,0 +1,47 @@
+"""Keeping ``generate`` within the prediction sets."""
+
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from .._core.checks import check_instance
+from ..wrappers import ConformalModel
+from .loading import refuse_output_fn
+
+
+class LogitsProcessor(transformers.LogitsProcessor):
+    """Lets ``generate`` choose only among the tokens in the prediction set, and the likeliest.
+
+    The guarantee is about the true next token after **true** earlier ones, in text like that of the
+    calibration. Once the model continues its own text, nothing is guaranteed: not that the text is
+    correct, nor that a whole true continuation could be reached. It is then a way to cut off
+    unlikely tokens, as ``top_p`` is, with a cut that was measured on real text.
+
+    Args:
+        wrapped: A fitted ``ConformalModel`` around the language model, with ``class_axis=-1``.
+    """
+
+    def __init__(self, wrapped: ConformalModel) -> None:
+        check_instance(wrapped, "wrapped", ConformalModel, "a fitted ConformalModel")
+        if wrapped.pipeline.task.regression or wrapped.rule.answer_key is not None:
+            raise ValueError(
+                f"LogitsProcessor needs a rule that gives sets of tokens, got {wrapped.rule!r}. "
+                "Use RiskControl(LAC(), miscoverage_rate)."
+            )
+        refuse_output_fn(wrapped.pipeline.uses_output_fn or not wrapped.pipeline.from_logits)
+        wrapped._require_fit_parts()
+        self.wrapped = wrapped
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:
+        """Give ``scores`` with minus infinity for each token outside the set.
+
+        Args:
+            input_ids: The tokens so far.
+            scores: The logits of the next token.
+        """
+        logits = scores[:, None] if self.wrapped.pipeline.class_axis == -1 else scores
+        inside = self.wrapped.postprocess(logits)["sets"].reshape(scores.shape)
+        inside = inside.scatter(1, scores.argmax(dim=1, keepdim=True), True)
+        return scores.masked_fill(~inside, -torch.inf)

@@ -1,0 +1,136 @@
+"""transformers' pipelines for whole texts and images, with a calibration behind the model."""
+
+import copy
+import os
+import types
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import transformers
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .._core.errors import inform
+from .._engine.texts import TextRecord
+from ..wrappers.files import WrapperWithFiles
+
+Result = dict[str, Any]
+
+_FEWEST_CUT_TEXTS = 3
+_DECISIONS = ("accepted", "flagged")
+
+if TYPE_CHECKING:  # these differ between the supported versions of transformers
+    _Pipeline = _ImagePipeline = _TextPipeline = Any
+else:
+    _Pipeline = transformers.Pipeline
+    _ImagePipeline = transformers.ImageClassificationPipeline
+    _TextPipeline = transformers.TextClassificationPipeline
+
+
+class CalibratedPipeline(_Pipeline):  # type: ignore[misc,valid-type]
+    """Calibrates the logits of each batch. It stands before one of transformers' own pipelines."""
+
+    wrapped: WrapperWithFiles
+    #: The length in tokens at which the calibration texts were cut, if they were.
+    cut_length: int | None = None
+
+    def use_calibration(self, wrapped: WrapperWithFiles) -> None:
+        """Serve ``wrapped``, which is around this pipeline's model."""
+        self.wrapped = wrapped
+        self._names = self._class_names()
+        self._config = copy.copy(self.model.config)  # the model's own must stay as it is
+        self._config.id2label = dict(enumerate(self._names))
+
+    def cut_as_calibrated(self) -> None:
+        """Cut new texts at the length at which those of the calibration were cut, if they were."""
+        texts = self.wrapped.pipeline.call.get("texts")
+        if texts is not None and self._were_cut(texts):
+            self.cut_length = texts["longest"]
+            inform(
+                f"Texts are cut at {self.cut_length} tokens, as those of the calibration seem to "
+                "have been. Pass max_length= for another length, or None to leave them whole."
+            )
+
+    def _class_names(self) -> list[str]:
+        own = self.model.config.id2label
+        return self.wrapped.class_names or [own[k] for k in range(len(own))]
+
+    def _were_cut(self, texts: TextRecord) -> bool:
+        return texts["n_longest"] >= _FEWEST_CUT_TEXTS
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
+        """Save the model, its tokenizer or image processor, and the calibration into a folder."""
+        os.makedirs(save_directory, exist_ok=True)
+        self.wrapped.save_calibration(save_directory)
+        super().save_pretrained(save_directory, **kwargs)
+
+    def _sanitize_parameters(self, **options: Any) -> Any:
+        """Sort a call's options. transformers would hand ``alpha`` to the tokenizer."""
+        own = {"alpha": options.pop("alpha")} if "alpha" in options else {}
+        before, forward, after = super()._sanitize_parameters(**options)
+        return before, forward | own, after
+
+    def _calibrated(self, logits: Tensor, alpha: float | None) -> dict[str, Tensor]:
+        """Give a batch's calibrated ``logits``, and the rule's result for it."""
+        result = self.wrapped._postprocess(logits, {"alpha": alpha})
+        if not isinstance(result, dict):
+            return {"logits": result}
+        return {key: result[key] for key in ("logits", "sets", *_DECISIONS) if key in result}
+
+    def _with_class_names(self) -> Any:
+        """Give a stand-in for this pipeline, in whose methods transformers finds our names."""
+        stand_in = copy.copy(self)
+        stand_in.model = types.SimpleNamespace(config=self._config)
+        return stand_in
+
+    def _set_names(self, members: Sequence[bool], logits: Sequence[float]) -> list[str]:
+        """Name the members of one set, likeliest first."""
+        names = self._names
+        if len(members) > len(logits):  # one logit stands for two classes
+            logits = [0.0, *logits]
+            names = with_negative_class(names)
+        inside = [k for k, is_member in enumerate(members) if is_member]
+        return [names[k] for k in sorted(inside, key=lambda k: -logits[k])]
+
+
+def with_negative_class(names: list[str]) -> list[str]:
+    """Give two names for a model with one logit, whose config names only the positive class."""
+    return [f"not {names[0]}", names[0]] if len(names) == 1 else names
+
+
+class SamplePipeline(CalibratedPipeline):
+    """Gives one set for each input."""
+
+    def _forward(self, model_inputs: Any, alpha: float | None = None) -> dict[str, Tensor]:
+        return self._calibrated(super()._forward(model_inputs)["logits"], alpha)
+
+    def postprocess(self, output: dict[str, Tensor], **options: Any) -> Result | list[Result]:
+        """Give transformers' result for one input's calibrated logits, with the rule's added."""
+        logits = output["logits"]
+        added = {key: output[key].tolist()[0] for key in _DECISIONS if key in output}
+        if "sets" in output:
+            added["set"] = self._set_names(output["sets"].tolist()[0], logits.tolist()[0])
+        if logits.shape[-1] < len(self._names):  # one logit, and a name for each class
+            logits = pad(logits, (1, 0))
+        is_sigmoid = self.wrapped.pipeline.task.is_sigmoid(logits)
+        options.setdefault("function_to_apply", "sigmoid" if is_sigmoid else "softmax")
+        usual = super(SamplePipeline, self._with_class_names()).postprocess
+        found = usual({"logits": logits}, **options)
+        if isinstance(found, dict):
+            return found | added
+        return [one | added for one in found]
+
+
+class ImagePipeline(SamplePipeline, _ImagePipeline):  # type: ignore[misc,valid-type]
+    """Classifies images."""
+
+
+class TextPipeline(SamplePipeline, _TextPipeline):  # type: ignore[misc,valid-type]
+    """Classifies whole texts."""
+
+    def preprocess(self, inputs: Any, **tokenizer_options: Any) -> Any:
+        """Tokenise a text, and cut it as the calibration texts were cut."""
+        length = tokenizer_options.get("max_length", self.cut_length)
+        if length is not None:
+            tokenizer_options = {"truncation": True, **tokenizer_options, "max_length": length}
+        return super().preprocess(inputs, **tokenizer_options)
