@@ -44,9 +44,8 @@ each_stream = pytest.mark.parametrize("kind", STREAMS)
 def test_p_values_and_the_martingale_equal_their_definitions():
     generator = np.random.default_rng(SEED)
     cells, draws = generator.integers(9, size=700), generator.random(600)
-    found = martingale.p_values(
-        np.bincount(cells[:100], minlength=martingale.CELLS), cells[100:], draws
-    )
+    counts = np.bincount(cells[:100], minlength=martingale.CELLS)
+    (found,) = martingale.p_values(counts[None], cells[None, 100:], draws[None])
     expected = [
         ((cells[: i + 1] < cells[i]).sum() + draws[i - 100] * (cells[: i + 1] == cells[i]).sum())
         / (i + 1)
@@ -195,7 +194,6 @@ def test_bad_rows_are_refused_and_not_counted():
     for rows, message in (
         ((logits[:, :4],), "fit saw samples of shape"),
         ((logits[0],), "fit saw samples of shape"),
-        ((logits * math.nan,), "NaN in 100 samples"),
         ((logits, labels + 3), "outside the classes"),
         ((logits, labels[:9]), "100 samples but target has 9"),
     ):
@@ -265,3 +263,16 @@ def test_float64_outputs_are_watched_at_their_own_precision(labelled):
     monitor = cp.DriftMonitor().fit(outputs[:1000], outputs[:1000] + 0.5 if labelled else None)
     assert not monitor.update(outputs[1000:1500]).alarm
     assert monitor.update(outputs[1500:1530] + 5).alarm
+
+
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+@pytest.mark.parametrize("labelled", [False, True])
+def test_a_sample_without_a_defined_output_is_skipped(value, labelled):
+    wrapped = cp.ConformalModel(nn.Identity(), cp.SplitConformal(cp.LAC()), drift=cp.DriftMonitor())
+    wrapped.fit([STREAMS["classes"](500, 0)])
+    (logits, labels), expected = STREAMS["classes"](50, 1), copy.deepcopy(wrapped.drift)
+    logits[7, 2], others = value, torch.arange(50) != 7
+    wrapped.drift.update(wrapped(logits), labels if labelled else None)
+    wrapped.drift.update(wrapped(logits[7:8]))
+    expected.update(logits[others], labels[others] if labelled else None)
+    assert_same_state(wrapped.drift, expected)

@@ -1,5 +1,6 @@
 """The draws of randomised scores, seeded shuffles, and a guard around the global generators."""
 
+import functools
 import math
 import random
 import zlib
@@ -59,15 +60,26 @@ def coarse_draws(output: Tensor) -> Tensor:
 
 def row_uniforms(seed: int, stage: str, rows: Tensor) -> Tensor:
     """A float64 uniform in [0, 1) for each row index, whatever batch or process holds the row."""
+    return torch.from_numpy(keyed_uniforms(stage_start(seed, stage), rows.cpu().numpy()))
+
+
+@functools.lru_cache(maxsize=256)
+def stage_start(seed: int, stage: str) -> np.uint64:
+    """Give the state from which the generator of a seed and a stage starts."""
+    sequence = np.random.SeedSequence([seed % 2**64, zlib.crc32(stage.encode())])
+    return np.uint64(sequence.generate_state(1, np.uint64)[0])
+
+
+def keyed_uniforms(start: Any, keys: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
+    """Give a uniform for each integer key. ``start`` is a :func:`stage_start`, or several."""
     # SplitMix64 (Steele, Lea and Flood, 2014) can jump straight to its i-th output.
-    start = np.random.SeedSequence([seed % 2**64, zlib.crc32(stage.encode())])
-    bits = rows.cpu().numpy().astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    bits += start.generate_state(1, np.uint64)
+    bits = keys.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    bits += start
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits ^= bits >> np.uint64(shift)
         bits *= np.uint64(factor)
     bits ^= bits >> np.uint64(31)
-    return torch.from_numpy((bits >> np.uint64(11)).view(np.int64) * 2.0**-53)
+    return (bits >> np.uint64(11)).view(np.int64) * 2.0**-53
 
 
 def labelled_uniforms(

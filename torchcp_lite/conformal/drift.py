@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from .._core import ties
-from .._core.checks import check_integer, check_not_empty, check_rate
+from .._core.checks import all_finite, check_integer, check_not_empty, check_rate
 from .._core.class_names import from_names, holds_names, require_names
 from .._core.errors import warn
 from .._core.logits import check_has_rows
-from .._core.randomness import row_uniforms
+from .._core.randomness import keyed_uniforms, row_uniforms, stage_start
 from .._core.rows import Rows
 from .._core.state import FittedModule
 from .._core.tensors import ArrayLike, as_float
@@ -135,7 +135,8 @@ class DriftMonitor(FittedModule):
             counts = np.stack([np.bincount(c, minlength=CELLS) for c in cells])
             draft._keep(edges=np.stack(edges), calibration_counts=counts)
             draft.fit_metadata = {"watched": list(spec), "guessed_without_labels": not labelled}
-            draft.fit_metadata["digest"] = int(_digests(self.seed, np.concatenate(cells), 0, 0)[-1])
+            digests = _digests(self.seed, np.concatenate(cells)[None], 0, [0])
+            draft.fit_metadata["digest"] = int(digests[0, -1]) if digests.size else 0
             draft._start_run()
 
         return self._change_at_once(start)
@@ -164,7 +165,8 @@ class DriftMonitor(FittedModule):
         """Watch more samples, in the order in which they came.
 
         Samples with and without labels are two streams, so a sample can be given when it is
-        predicted and again when its label comes. Within a stream, give each sample once.
+        predicted and again when its label comes. Within a stream, give each sample once. A sample
+        whose output is NaN is skipped.
 
         Args:
             output: New outputs, or a wrapper's result for them.
@@ -184,6 +186,9 @@ class DriftMonitor(FittedModule):
         if truth is not None and not spec.regression:
             truth = classification(spec.multilabel).indices(values, truth)
         spec = self._spec_of(values, truth)
+        if not all_finite(values):
+            kept = ~spec.undefined(values)
+            values, truth = values[kept], None if truth is None else truth[kept]
         if len(values):
             self._update_statistics(statistics_of(spec, values, truth), truth is not None)
         return self
@@ -225,35 +230,31 @@ class DriftMonitor(FittedModule):
         counts, capital, peaks = (
             kept.cpu().numpy().copy() for kept in (self.counts, self.capital, self.peaks)
         )
-        seen, rows = fit["seen"][stream], len(next(iter(columns.values())))
-        # Each statistic of each stream is a martingale of its own, with an equal part of the rate.
-        log_parts, alarms = math.log(2 * len(edges) - 1), []
+        names, used = list(columns), slice(len(columns))
+        cells = np.array([e.searchsorted(v) for e, v in zip(edges, columns.values(), strict=False)])
+        seen = fit["seen"][stream]
+
         digests = [list(each) for each in fit.get("digests", [[0] * len(edges)] * 2)]
-        for place, (name, values) in enumerate(columns.items()):
-            cells = np.searchsorted(edges[place], values)
-            so_far = _digests(self.seed, cells, seen, digests[stream][place])
-            digests[stream][place] = int(so_far[-1])
-            draws = row_uniforms(self.seed, f"drift {stream} {place}", so_far)
-            p_values = martingale.p_values(counts[stream, place], cells, draws.numpy())
-            path = martingale.log_capital(
-                capital[stream, place], martingale.log_returns(p_values), seen
-            )
-            evidence = martingale.log_martingale(path, seen) - log_parts
-            capital[stream, place] = path[-1]
-            peaks[stream, place] = martingale.with_peaks(peaks[stream, place], seen, evidence)
-            fit["log_evidence"] = max(fit["log_evidence"], float(evidence.max()))
-            if (reached := np.flatnonzero(evidence >= -math.log(self.false_alarm_rate))).size:
-                alarms.append((int(reached[0]), name, BETS[path[reached[0]].argmax()]))
-        if alarms and fit["reason"] is None:
-            row, name, change = min(alarms)
-            how = (
-                "has changed in frequency"
-                if name == "the predicted class"
-                else f"is {change} than before"
-            )
-            fit["reason"] = f"After {seen + row + 1:,} {_STREAMS[stream]} samples, {name} {how}."
-        fit["seen"] = [count + rows * (place == stream) for place, count in enumerate(fit["seen"])]
-        fit["names"] = [list(columns) if s == stream else n for s, n in enumerate(fit["names"])]
+        so_far = _digests(self.seed, cells, seen, digests[stream][used])
+        digests[stream][used] = so_far[:, -1].tolist()
+        starts = [[stage_start(self.seed, f"drift {stream} {k}")] for k in range(len(names))]
+        draws = keyed_uniforms(np.array(starts), so_far)
+
+        returns = martingale.log_returns(martingale.p_values(counts[stream, used], cells, draws))
+        path = martingale.log_capital(capital[stream, used], returns, seen)
+        # Each statistic of each stream is a martingale of its own, with an equal part of the rate.
+        evidence = martingale.log_martingale(path, seen) - math.log(2 * len(edges) - 1)
+        capital[stream, used] = path[:, -1]
+        peaks[stream, used] = martingale.with_peaks(peaks[stream, used], seen, evidence)
+
+        most, enough = float(evidence.max()), -math.log(self.false_alarm_rate)
+        fit["log_evidence"] = max(fit["log_evidence"], most)
+        if most >= enough and fit["reason"] is None:
+            sample, change = _first_alarm(names, evidence >= enough, path)
+            fit["reason"] = f"After {seen + sample + 1:,} {_STREAMS[stream]} samples, {change}."
+        fit["seen"], fit["names"] = list(fit["seen"]), list(fit["names"])
+        fit["seen"][stream] += cells.shape[1]
+        fit["names"][stream] = names
         self._keep(counts=counts, capital=capital, peaks=peaks)
         self.fit_metadata = {**fit, "digests": digests}
 
@@ -285,18 +286,24 @@ def _read(output: ArrayLike, target: ArrayLike | None) -> tuple[Tensor, Tensor |
     return values, None if target is None else Rows.read(values, target).target
 
 
-def _digests(seed: int, cells: Any, seen: int, earlier: int) -> Tensor:
-    """After each of these rows, a digest of all the cells so far, in their order.
+def _first_alarm(names: list[str], reached: Any, path: Any) -> tuple[int, str]:
+    """Give the first sample at which a statistic's evidence was enough, and say what changed."""
+    sample = int(reached.any(axis=0).argmax())
+    name, place = min((name, k) for k, name in enumerate(names) if reached[k, sample])
+    if name == "the predicted class":
+        return sample, f"{name} has changed in frequency"
+    return sample, f"{name} is {BETS[path[place, sample].argmax()]} than before"
+
+
+def _digests(seed: int, cells: Any, seen: int, earlier: list[int]) -> Any:
+    """For each statistic and after each of these samples, give a digest of its cells so far.
 
     Ties are broken by draws that follow from it. Draws by the row's number alone would be the same
     in every run, and where most rows tie, they alone would decide on an alarm.
     """
-    keys = (seen + torch.arange(len(cells))) * CELLS + torch.from_numpy(cells)
-    terms = (row_uniforms(seed, "drift digest", keys) * 2**32).long() + 1
-    return (
-        torch.cat([terms.new_full((1,), earlier), terms]).cumsum(dim=0)[-max(1, len(cells)) :]
-        % 2**53
-    )
+    keys = (seen + np.arange(cells.shape[1])) * CELLS + cells
+    terms = (keyed_uniforms(stage_start(seed, "drift digest"), keys) * 2**32).astype(np.int64) + 1
+    return (np.array(earlier)[:, None] + terms.cumsum(axis=1)) % 2**53
 
 
 def _room(values: Any, spec: OutputSpec) -> float:

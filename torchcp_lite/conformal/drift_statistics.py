@@ -62,6 +62,13 @@ class OutputSpec(NamedTuple):
         spec = cls.of(output, task.regression, task.multilabel, task.ignore_index)
         return spec._replace(ignore_nan=task.ignore_nan)
 
+    def undefined(self, output: Tensor) -> Tensor:
+        """Mark the samples whose output holds NaN, or logits that have no softmax."""
+        undefined = per_row(output).isnan().any(dim=1)
+        if self.regression or is_sigmoid(output, self.multilabel):
+            return undefined
+        return undefined | per_row(output.amax(dim=1)).isinf().any(dim=1)
+
     def of_outputs(self, output: Tensor) -> dict[str, Tensor]:
         """``(N,)`` float64 values by name. An image gives the mean of its positions."""
         refuse_nan(output, "The output")
@@ -89,6 +96,8 @@ class OutputSpec(NamedTuple):
             "the size of the logits": flat.logsumexp(dim=1).double(),
             "the predicted class": flat.argmax(dim=1).double(),
         }
+        if output.ndim == 2:
+            return values
         return {name: value.reshape(len(output), -1).mean(dim=1) for name, value in values.items()}
 
     def of_targets(self, output: Tensor, target: Tensor) -> dict[str, Tensor]:

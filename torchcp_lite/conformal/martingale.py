@@ -16,6 +16,7 @@ CELLS = 1024
 #: How many values of the evidence are kept for its figure.
 POINTS = 256
 _CHUNK = 256  # rows that are compared with each other at once
+_EARLIER = np.tri(_CHUNK, k=-1, dtype=bool)
 _STAKES, _POWER = np.array([0.1, 0.3, 0.6, 0.9]), 0.3
 _EACH = len(_STAKES) + 1
 #: What each bet wins on.
@@ -40,26 +41,36 @@ def edges_around_zero() -> Array:
 
 
 def p_values(counts: Array, cells: Array, draws: Array) -> Array:
-    """Each new row's rank among those up to it, from the lowest. It adds them to ``counts``."""
-    found = []
-    for start in range(0, len(cells), _CHUNK):
-        own, draw = cells[start : start + _CHUNK], draws[start : start + _CHUNK]
-        earlier = np.tri(len(own), k=-1, dtype=bool)
-        below = (np.cumsum(counts) - counts)[own] + ((own < own[:, None]) & earlier).sum(axis=1)
-        tied = counts[own] + ((own == own[:, None]) & earlier).sum(axis=1) + 1
-        found.append((below + draw * tied) / (counts.sum() + np.arange(1, len(own) + 1)))
-        counts += np.bincount(own, minlength=CELLS)
-    return np.concatenate(found)
+    """Give each new sample's rank among those up to it, from the lowest, and add it to ``counts``.
+
+    ``counts`` is ``(statistics, CELLS)``, and the others are ``(statistics, samples)``.
+    """
+    found, statistics = [], np.arange(len(cells))[:, None]
+    for start in range(0, cells.shape[1], _CHUNK):
+        own, draw = cells[:, start : start + _CHUNK], draws[:, start : start + _CHUNK]
+        size, totals = own.shape[1], counts.cumsum(axis=1)
+        tied = counts[statistics, own]
+        below = totals[statistics, own] - tied
+        if size > 1:
+            earlier, short = _EARLIER[:size, :size], own.astype(np.int16)
+            below += ((short[:, None] < short[..., None]) & earlier).sum(axis=2)
+            tied += ((short[:, None] == short[..., None]) & earlier).sum(axis=2)
+        found.append((below + draw * (tied + 1)) / (totals[:, -1:] + np.arange(1, size + 1)))
+        np.add.at(counts, (statistics, own), 1)
+    return np.concatenate(found, axis=1)
 
 
 def log_returns(p: Array) -> Array:
-    """``(rows, BETS)``: what each bet multiplies its capital by. Each has a mean of 1."""
-    p = p.clip(1e-15, 1 - 1e-15)[:, None]
-    outer = 2 * np.abs(p - 0.5).clip(max=0.5 - 1e-15)
-    columns = []
-    for high in (p, 1 - p, outer):
-        columns += [1 + _STAKES * (2 * high - 1), _POWER * (1 - high) ** (_POWER - 1)]
-    returns: Array = np.log(np.hstack([*columns, 1 - _STAKES * (2 * outer - 1)]))
+    """Give the log of what each bet multiplies its capital by, along a new last axis.
+
+    Each factor has a mean of 1.
+    """
+    p = np.minimum(np.maximum(p, 1e-15), 1 - 1e-15)[..., None]
+    outer = 2 * np.minimum(np.abs(p - 0.5), 0.5 - 1e-15)
+    high = np.concatenate([p, 1 - p, outer], axis=-1)[..., None]
+    linear, steep = 1 + _STAKES * (2 * high - 1), _POWER * (1 - high) ** (_POWER - 1)
+    on_high = np.concatenate([linear, steep], axis=-1).reshape(*p.shape[:-1], 3 * _EACH)
+    returns: Array = np.log(np.concatenate([on_high, 1 - _STAKES * (2 * outer - 1)], axis=-1))
     return returns
 
 
@@ -68,17 +79,18 @@ def log_capital(before: Array, returns: Array, seen: int) -> Array:
 
     So a change is found however long the stream was calm before it.
     """
-    times = seen + np.arange(1.0, len(returns) + 1)
-    growth = np.cumsum(returns, axis=0)
+    times = seen + np.arange(1.0, returns.shape[-2] + 1)
+    growth = returns.cumsum(axis=-2)
     joining = -np.log(times * (times + 1))[:, None] - (growth - returns)
-    capital: Array = growth + np.logaddexp.accumulate(np.vstack([before, joining]), axis=0)[1:]
+    joined = np.logaddexp.accumulate(np.concatenate([before[..., None, :], joining], -2), axis=-2)
+    capital: Array = growth + joined[..., 1:, :]
     return capital
 
 
 def log_martingale(capital: Array, seen: int) -> Array:
     """The mean of the bets after each row, with the share that has not joined yet."""
-    waiting = -np.log(seen + np.arange(2.0, len(capital) + 2))
-    value: Array = np.logaddexp(np.logaddexp.reduce(capital, axis=1) - np.log(len(BETS)), waiting)
+    waiting = -np.log(seen + np.arange(2.0, capital.shape[-2] + 2))
+    value: Array = np.logaddexp(np.logaddexp.reduce(capital, axis=-1) - np.log(len(BETS)), waiting)
     return value
 
 
@@ -88,8 +100,11 @@ def stretch(seen: int) -> int:
 
 
 def with_peaks(peaks: Array, seen: int, values: Array) -> Array:
-    """The highest value in each stretch, after ``values`` have followed ``seen`` rows."""
-    rows = np.r_[np.arange(POINTS) * stretch(seen), seen + np.arange(len(values))]
-    merged = np.full(POINTS, -np.inf)
-    np.maximum.at(merged, rows // stretch(seen + len(values)), np.r_[peaks, values])
+    """Give each statistic's highest value in each stretch, once ``values`` follow ``seen`` ones."""
+    length = stretch(seen + values.shape[1])
+    merged = peaks.copy()
+    if length > stretch(seen):
+        merged[:] = -np.inf
+        np.maximum.at(merged.T, np.arange(POINTS) * stretch(seen) // length, peaks.T)
+    np.maximum.at(merged.T, (seen + np.arange(values.shape[1])) // length, values.T)
     return merged
