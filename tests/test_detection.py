@@ -5,6 +5,7 @@ import copy
 import io
 import math
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -386,7 +387,10 @@ def test_detr_works_through_its_own_post_processing():
     backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
     sizes = {"layers": 1, "attention_heads": 1, "ffn_dim": 8}
     both = {f"{side}_{k}": v for side in ("encoder", "decoder") for k, v in sizes.items()}
-    config = transformers.DetrConfig(backbone_config=backbone, d_model=8, num_queries=5, **both)
+    own_backbone = {"backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}
+    config = transformers.DetrConfig(
+        backbone_config=backbone, d_model=8, num_queries=5, **own_backbone, **both
+    )
     model, processor = (
         transformers.DetrForObjectDetection(config),
         transformers.DetrImageProcessor(),
@@ -404,6 +408,29 @@ def test_detr_works_through_its_own_post_processing():
     wrapped = cp.ConformalModel(model, cp.DetectionControl(0.2), output_fn=output_fn)
     wrapped.fit([{"pixel_values": images, "labels": truth}])
     assert DetectionRecall()(wrapped(images), truth) >= 0.8
+
+
+@pytest.mark.parametrize("padded_by", ["the processor", "a collator"])
+def test_the_manuals_detr_recipe_gives_the_annotations_own_boxes(padded_by):
+    import transformers
+
+    manual = (Path(__file__).parent.parent / "docs" / "detection.md").read_text(encoding="utf-8")
+    (code,) = [part.split("```")[0] for part in manual.split("```python") if "def batch_fn" in part]
+    exec(code, recipe := {"torch": torch})
+    processor = transformers.DetrImageProcessor(size={"shortest_edge": 40, "longest_edge": 100})
+    images = [np.zeros((*size, 3), np.uint8) for size in ((320, 160), (160, 400))]
+    one = {"bbox": [30, 50, 56, 70], "category_id": 1, "area": 1.0, "iscrowd": 0}
+    annotations = [{"image_id": k, "annotations": [one]} for k in range(2)]
+    batch = processor(images, annotations=annotations, return_tensors="pt")
+    if padded_by == "a collator":  # it pads the images, and leaves each one's labels alone
+        batch["labels"] = [
+            processor([image], annotations=[own], return_tensors="pt")["labels"][0]
+            for image, own in zip(images, annotations, strict=True)
+        ]
+    (_, _, sizes), targets = recipe["batch_fn"](batch)
+    assert sizes.tolist() == [[320, 160], [160, 400]]
+    for target in targets:
+        assert target["boxes"][0].tolist() == pytest.approx([30, 50, 86, 120], abs=0.01)
 
 
 @pytest.mark.filterwarnings("ignore:With all its detections kept")
