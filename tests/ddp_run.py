@@ -26,6 +26,7 @@ from . import styles
 from .data import loader
 from .detections import Detector, batches, squares
 from .modules import (
+    HAS_WEIGHT_AVERAGING,
     Classifier,
     Data,
     KeepsAScale,
@@ -307,7 +308,8 @@ def main(strategy, folder):
         results["overlaps"] = refusals_of_training_samples(options)
         results |= rewriting(options, folder)
         results["detection"] = detection_run(**options)
-        results["averaged"] = validated_with_averaging(lac(log_validation=True), **options)
+        if HAS_WEIGHT_AVERAGING:
+            results["averaged"] = validated_with_averaging(lac(log_validation=True), **options)
     torch.save(results, folder / f"results-{trainer.global_rank}.pt")
 
 

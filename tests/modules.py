@@ -6,6 +6,8 @@ from torch import nn
 
 from .data import loader, noisy_line, seeded
 
+HAS_WEIGHT_AVERAGING = hasattr(L.pytorch.callbacks, "WeightAveraging")  # since Lightning 2.6
+
 
 def quiet_trainer(*callbacks, package=L, **options):
     defaults = {

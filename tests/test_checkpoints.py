@@ -13,7 +13,15 @@ import torchcp_lite as cp
 from torchcp_lite.callbacks import CalibrationCallback, ConformalCallback
 
 from .data import assert_same_state, loader
-from .modules import Classifier, Data, Regressor, class_rows, line_rows, quiet_trainer
+from .modules import (
+    HAS_WEIGHT_AVERAGING,
+    Classifier,
+    Data,
+    Regressor,
+    class_rows,
+    line_rows,
+    quiet_trainer,
+)
 from .test_callbacks import aps, cqr, lac, reference
 
 pytestmark = pytest.mark.filterwarnings("ignore:The model is no better")
@@ -32,6 +40,8 @@ def assert_carries_its_own(path):
 
 
 def ema():
+    if not HAS_WEIGHT_AVERAGING:
+        pytest.skip("this Lightning has no WeightAveraging")
     return lc.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.9))
 
 

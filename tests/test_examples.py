@@ -18,7 +18,7 @@ from lightning.pytorch.cli import LightningCLI
 from PIL import Image
 from table_data import Table, read_table
 
-from .test_hf import SIZES
+from .test_hf import SIZES, bert_tokenizer
 from .token_models import sharpened
 
 ROOT = Path(__file__).parent.parent
@@ -87,8 +87,7 @@ def test_from_fabric_to_onnxruntime(run):
 def save_tiny_bert(length):
     letters = [*"abcdefghijklmnopqrstuvwxyz"]
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{c}" for c in letters)]
-    vocabulary = {word: place for place, word in enumerate(words)}
-    transformers.BertTokenizer(vocab=vocabulary, model_max_length=length).save_pretrained("tiny")
+    bert_tokenizer(length, words).save_pretrained("tiny")
     config = transformers.BertConfig(vocab_size=len(words), **SIZES)
     sharpened(transformers.BertModel(config)).save_pretrained("tiny")
 

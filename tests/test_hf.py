@@ -21,10 +21,10 @@ pytestmark = pytest.mark.filterwarnings("ignore:The model is no better")
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijkl", "##a", "##b"]
 
 
-def bert_tokenizer(longest=32):
+def bert_tokenizer(longest=32, words=VOCABULARY):
     """transformers 4 takes a file of words, and 5 a dict; both read a folder."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "vocab.txt").write_text("\n".join(VOCABULARY))
+        Path(folder, "vocab.txt").write_text("\n".join(words))
         return transformers.BertTokenizerFast.from_pretrained(folder, model_max_length=longest)
 
 
