@@ -23,6 +23,7 @@ from torchcp_lite.callbacks import CalibrationCallback
 from torchcp_lite.report import calibration_report
 
 from .data import calibrated_logits
+from .detections import Replay, batches, numbered_images, scenes
 from .modules import Classifier, Data, Regressor, class_rows, line_rows, quiet_trainer
 from .served import WRAPPERS, fitted, request
 from .test_calibrator_suite import CALIBRATORS
@@ -186,6 +187,17 @@ def test_options_of_rules(rules):
     for stream, (x, y) in zip(streams, (moved((logits, labels)), (logits, labels)), strict=True):
         stream.fit(x[:200], y[:200]).update(x[200:], y[200:], region=stream(x[200:]))
     assert_same(streams[0](moved(logits)), streams[1](logits))
+
+
+def test_a_detectors_results_are_on_its_device():
+    detections, targets = scenes(200, 0)
+    wrapped = cp.ConformalModel(
+        Replay(detections), cp.DetectionControl(0.2, box_alpha=0.2), calibrator=cp.PlattScaling()
+    )
+    wrapped.fit(batches(numbered_images(targets)), progress=False)
+    expected = wrapped.postprocess(detections[:5])
+    assert {"outer_boxes", "probs"} <= expected[0].keys()
+    assert_same(wrapped.to(DEVICE).postprocess(moved(detections[:5])), expected)
 
 
 def test_distributions_and_updates_in_other_units():

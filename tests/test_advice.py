@@ -2,6 +2,7 @@
 
 import math
 
+import lightning as L
 import pytest
 import torch
 from torch import nn
@@ -12,6 +13,7 @@ import torchcp_lite as cp
 from torchcp_lite import metrics
 
 from .data import assert_coverage, calibrated_logits, covered, loader, multilabel_logits, seeded
+from .modules import quiet_trainer
 
 
 def wrap(rule, **options):
@@ -80,6 +82,20 @@ def test_a_false_alarm_rate_from_normal_samples_alone(batches):
     measured = wrapped.evaluate(batches(new))
     assert measured["false_positive_rate"] == pytest.approx(float(rule(new).float().mean()))
     assert not {"accuracy", "ece", "brier", "log_loss"} & measured.keys()
+
+
+def test_a_callback_takes_normal_samples_without_targets():
+    class Scorer(L.LightningModule):
+        def forward(self, x):
+            return x
+
+    scores, new = anomaly_scores(2000, 0), anomaly_scores(500, 1)
+    rule = cp.OperatingPoint(false_positive_rate=0.05)
+    callback = cp.callbacks.ConformalCallback(rule, dataloader=loader(scores))
+    results = quiet_trainer(callback).predict(Scorer(), loader(new))
+    threshold = cp.OperatingPoint(false_positive_rate=0.05).fit(scores).threshold
+    assert callback.rule.threshold == threshold
+    assert torch.equal(torch.cat([result["flagged"] for result in results]), new >= threshold)
 
 
 def test_thresholds_of_logits_and_probabilities_stay_probabilities():

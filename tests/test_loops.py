@@ -1,5 +1,6 @@
 """A wrapper under torchrun, FSDP2, Fabric, Accelerate and Hugging Face's Trainer."""
 
+import contextlib
 import itertools
 import math
 
@@ -8,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
 import torchcp_lite as cp
+from torchcp_lite._engine.runtime import Runtime
 
 from .loops_run import DATA, Net, language_model, outcome, regression_data, wrap, wrap_tokens
 from .test_ddp import run_script
@@ -128,3 +130,25 @@ def test_a_loader_that_counts_its_epochs_gives_two_equal_passes(stream):
         counter = loader.get_sampler()
     assert threshold(max_values=120) == threshold(max_values=120)  # too few for one pass
     assert counter.epoch == 0
+
+
+def test_collectives_and_the_guard_of_generators_use_the_models_gpu(monkeypatch):
+    current, seen = [0], []
+
+    @contextlib.contextmanager
+    def device(chosen):
+        current.append(chosen.index)
+        yield
+        current.pop()
+
+    def gather(results, own):
+        seen.append(current[-1])
+        results[:] = own, own
+
+    monkeypatch.setattr(torch.cuda, "device", device)
+    monkeypatch.setattr(torch.distributed, "all_gather_object", gather)
+    monkeypatch.setattr(torch.distributed, "broadcast_object_list", lambda *_: gather([], None))
+    runtime = Runtime(torch.device("cuda", 1), rank=1, world_size=2)
+    assert runtime.all_gather(lambda: current[-1]) == [1, 1]  # loaders are read within this
+    runtime.broadcast(None)
+    assert (seen, current) == ([1, 1], [0])
