@@ -20,6 +20,7 @@ from .test_hf import (
     saved,
     texts,
 )
+from .token_models import gpt2
 
 TEXT, TOKENS = "text-classification", "token-classification"
 
@@ -44,7 +45,7 @@ def assert_serves(pipe, wrapped, new, tokenizer=TOKENIZER, call=None, **tokenize
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("case", ["spare tokens", "resized", "other classes", "with a config"])
+@pytest.mark.parametrize("case", ["spare tokens", "resized", "other classes"])
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_an_adapter_is_served_with_its_own_tokenizer_and_dtype(case, dtype, tmp_path):
     base, folder, tokenizer = tmp_path / "base", tmp_path / "adapter", bert_tokenizer()
@@ -62,14 +63,55 @@ def test_an_adapter_is_served_with_its_own_tokenizer_and_dtype(case, dtype, tmp_
     model = peft.get_peft_model(model, lora).eval()
     inputs = tokenizer([f"{t} zebra" for t in texts(100)], padding=True, return_tensors="pt")
     wrapped = saved(lac(model), inputs, torch.arange(100) % 3, folder, tokenizer)
-    if case == "with a config":
-        model.config.save_pretrained(folder)
 
     new = ["zebra", "a zebra b", "c d"]
     pipe = cp.hf.pipeline(TEXT, folder, device="cpu")
     assert_serves(pipe, wrapped, new, tokenizer)
     pipe.save_pretrained(tmp_path / "again")
     assert cp.hf.pipeline(TEXT, tmp_path / "again", device="cpu")(new) == pipe(new)
+
+    cast = cp.hf.pipeline(TEXT, folder, device="cpu", dtype=torch.float16)
+    cast.save_pretrained(tmp_path / "cast")
+    again = cp.hf.pipeline(TEXT, tmp_path / "cast", device="cpu", dtype=torch.float16)
+    assert [one["set"] for one in again(new)] == [one["set"] for one in cast(new)]
+    next(weight for name, weight in model.named_parameters() if "lora" in name).data += 1
+    model.save_pretrained(folder)
+    with pytest.raises(cp.StaleCalibrationError):
+        cp.hf.pipeline(TEXT, folder, device="cpu")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_keeps_the_name_and_the_padding_that_its_folder_lacks(tmp_path):
+    gpt2().save_pretrained(base := tmp_path / "base")
+    model = transformers.GPT2ForSequenceClassification.from_pretrained(
+        base, id2label={0: "toxic"}, pad_token_id=TOKENIZER.pad_token_id
+    )
+    model = peft.get_peft_model(model, peft.LoraConfig(task_type="SEQ_CLS")).eval()
+    wrapped, new = saved(lac(model), encoded(texts(99)), torch.arange(99) % 2, tmp_path), texts(4)
+    found = cp.hf.pipeline(TEXT, tmp_path, device="cpu")(new, batch_size=4)
+    assert {one["label"] for one in found} == {"toxic"}
+    expected = wrapped(encoded(new))["probs"].flatten().tolist()
+    assert [one["score"] for one in found] == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_cut_is_noted_within_a_module_of_the_users_own(tmp_path):
+    class Own(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = bert("Sequence", NAMES)
+
+        def forward(self, ids, mask):
+            return self.net(ids, attention_mask=mask).logits
+
+    cut = {"truncation": True, "max_length": 8}
+    inputs, model = TOKENIZER(texts(99, 20), padding=True, return_tensors="pt", **cut), Own()
+    wrapped = lac(model).fit(
+        [(inputs["input_ids"], inputs["attention_mask"], torch.arange(99) % 3)]
+    )
+    wrapped.save_calibration(tmp_path), model.net.save_pretrained(tmp_path)
+    TOKENIZER.save_pretrained(tmp_path)
+    pipe = cp.hf.pipeline(TEXT, tmp_path, device="cpu")
+    assert pipe("a b c d e f g h i") == pipe("a b c d e f")
 
 
 @pytest.mark.parametrize(

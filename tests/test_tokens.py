@@ -6,6 +6,7 @@ import lightning as L
 import onnxruntime
 import pytest
 import torch
+import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from torch.nn.functional import cross_entropy, one_hot, pad
@@ -566,18 +567,59 @@ def test_a_graph_from_right_padding_serves_left_padding():
         )
 
 
-def test_left_padding_with_fewer_positions_is_refused_and_position_ids_mend_it():
-    def without_last(model, **inputs):
-        return model(**inputs).logits[:, :-1]
+class TakesTheBatch(Positional):
+    def forward(self, batch):
+        return self.model(**batch)
 
+
+class MasksByItself(Positional):
+    def forward(self, ids):
+        return self.model(ids, attention_mask=ids != 1).logits
+
+
+@pytest.mark.parametrize("form", ["whole batch", "own mask", "adapter", "compiled", "cut"])
+def test_left_padding_is_found_however_the_model_is_called(form):
     model, rows = gpt2(), sequences("gpt2", 37)
-    batch = left_padded(rows)
-    batch["labels"] = batch["labels"][:, 1:].masked_fill(batch["attention_mask"][:, :-1] == 0, -100)
+    expected, batch, options = right_threshold("gpt2", model, rows), left_padded(rows), {}
+    if form == "whole batch":
+        model = TakesTheBatch(model)
+    elif form == "own mask":
+        model, batch = MasksByItself(model), (batch["input_ids"], batch["labels"])
+    elif form == "adapter":
+        import peft
+
+        lora = peft.LoraConfig(task_type="CAUSAL_LM", fan_in_fan_out=True)
+        model = peft.get_peft_model(model, lora)
+    elif form == "compiled":
+        model = torch.compile(model, backend="eager")
+    else:
+        batch["labels"] = batch["labels"][:, 1:]
+        options["output_fn"] = lambda model, **inputs: model(**inputs).logits[:, :-1]
+    assert fitted(model, [batch], **options).rule.threshold == expected
+
+
+def test_the_last_token_of_left_padded_prompts():
+    def last(model, **inputs):
+        return model(**inputs).logits[:, -1]
+
+    model, rows, labels = gpt2(), sequences("gpt2", 37), torch.randint(WORDS, (37,))
+    alone = torch.cat([last(model, input_ids=ids[None]) for ids, _ in rows]).detach()
+    inputs = {name: value for name, value in left_padded(rows).items() if name != "labels"}
+    wrapped = cp.ConformalModel(model, cp.SplitConformal(cp.LAC()), output_fn=last)
+    wrapped.fit([{**inputs, "labels": labels}])
+    expected = cp.SplitConformal(cp.LAC()).fit(alone, labels).threshold
+    assert wrapped.rule.threshold == pytest.approx(float(expected), abs=1e-5)
+    torch.testing.assert_close(wrapped(**inputs)["logits"], alone)
+    assert not torch.allclose(last(model, **inputs), alone)  # the model itself is as it was
+
+
+def test_left_padding_that_a_model_cannot_make_up_for_is_refused():
+    sizes = {"decoder_layers": 1, "decoder_attention_heads": 1, "decoder_ffn_dim": 8}
+    config = transformers.BartConfig(vocab_size=WORDS, d_model=8, **sizes)
+    model, rows = transformers.BartForCausalLM(config), sequences("gpt2", 37)
     with pytest.raises(ValueError, match="padded on the left"):
-        fitted(model, [batch], output_fn=without_last)
-    batch["position_ids"] = (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)
-    wrapped = fitted(model, [batch], output_fn=without_last)
-    assert wrapped.rule.threshold == right_threshold("gpt2", model, rows)
+        fitted(model, [left_padded(rows)])
+    assert fitted(model, batches(rows)).fitted
 
 
 def test_a_callback_calibrates_left_padded_batches_as_right_padded_ones():

@@ -80,16 +80,28 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
-def add_input_hook(module: Any, hook: Callable[..., None]) -> Callable[[], None]:
+def add_input_hook(
+    module: Any, hook: Callable[..., Any], *, with_kwargs: bool = False
+) -> Callable[[], None]:
     """Add a forward pre-hook, also while compiling, and return what removes it."""
     if not torch.compiler.is_dynamo_compiling():
-        remove: Callable[[], None] = module.register_forward_pre_hook(hook).remove
+        handle = module.register_forward_pre_hook(hook, with_kwargs=with_kwargs)
+        remove: Callable[[], None] = handle.remove
         return remove
     # torch.compile cannot follow a hook's registration, but can follow an attribute's change.
-    others = module._forward_pre_hooks
-    module._forward_pre_hooks = {**others, -1: hook}
-    # For an empty one torch 2.9 would put back a plain dict, which takes no more hooks.
-    return lambda: setattr(module, "_forward_pre_hooks", others if len(others) else OrderedDict())
+    key = -2 if with_kwargs else -1
+    others, marks = module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs
+    module._forward_pre_hooks = {**others, key: hook}
+    if with_kwargs:
+        module._forward_pre_hooks_with_kwargs = {**marks, key: True}
+
+    def put_back() -> None:
+        # For an empty one torch 2.9 would put back a plain dict, which takes no more hooks.
+        module._forward_pre_hooks = others if len(others) else OrderedDict()
+        if with_kwargs:
+            module._forward_pre_hooks_with_kwargs = marks if len(marks) else OrderedDict()
+
+    return put_back
 
 
 @contextmanager

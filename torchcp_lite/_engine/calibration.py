@@ -135,6 +135,9 @@ class Calibration:
             text_record = TextTally.record(runtime.all_gather(texts.on_cpu))
             if text_record is not None:
                 pipeline.call["texts"] = text_record
+            config = network.own_config()
+            if config is not None:
+                pipeline.call["config"] = config
             if isinstance(pipeline.rule, DetectionControl):
                 pipeline.fit_metadata["detector"] = detector_settings(model)
             identity, (name, computes) = (

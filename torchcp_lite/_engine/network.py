@@ -26,6 +26,7 @@ from .._core.regions import per_row
 from .._core.tensors import is_tracing
 from .._core.torch_private import add_input_hook, is_compiled, plain_name, uncompiled
 from .batches import map_movable, outline, refuse_detections
+from .text_backbones import TextBackbones, is_pretrained_model, may_be_left_padded
 
 OutputFn = Callable[..., Any]
 
@@ -61,6 +62,8 @@ class Network(NamedTuple):
     modules: list[nn.Module] | None = None
     #: What to call in a model that has no ``forward``.
     submodule: str | None = None
+    #: The Hugging Face backbones to watch during a call, if there are any.
+    backbones: TextBackbones | None = None
 
     def callee(self) -> nn.Module:
         """Give the module that predicts."""
@@ -95,6 +98,15 @@ class Network(NamedTuple):
         numbered = isinstance(names, dict) and set(names) == set(range(len(names)))
         return check_names(names) if numbered and names and self.output_fn is None else None
 
+    def own_config(self) -> dict[str, Any] | None:
+        """Give those settings of a Hugging Face classifier that an adapter's folder lacks."""
+        model: Any = next(filter(is_pretrained_model, self.model.modules()), None)
+        names = None if model is None else getattr(model.config, "id2label", None)
+        if not isinstance(names, dict) or set(names) != set(range(len(names))):
+            return None
+        padding = getattr(model.config, "pad_token_id", None)
+        return {"names": check_names(names), "pad_token_id": padding}
+
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Give what the model gives in eval mode, as it comes."""
         model, eager = self.model, not is_tracing()
@@ -105,9 +117,30 @@ class Network(NamedTuple):
             without_logging(model) if logs else nullcontext(),
             without_buffer_sync(self.modules or model.modules()) if parallel else nullcontext(),
         ):
-            if self.output_fn is None:
-                return self.callee()(*args, **kwargs)
-            return self.output_fn(model, *args, **kwargs)
+            if self.backbones is None:
+                return self._call_as_given(args, kwargs)
+            return self._call_with_positions(self.backbones, args, kwargs)
+
+    def _call_as_given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.output_fn is None:
+            return self.callee()(*args, **kwargs)
+        return self.output_fn(self.model, *args, **kwargs)
+
+    def _call_with_positions(
+        self, backbones: TextBackbones, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        modules = self.modules or list(self.model.modules())
+        # Compiled code would miss the hooks, and is given up only where they are needed.
+        compiled = not is_tracing() and any(map(is_compiled, modules))
+        if compiled and not (backbones.causal and may_be_left_padded((args, kwargs))):
+            return self._call_as_given(args, kwargs)
+        with backbones.watched(), uncompiled_code(modules):
+            return self._call_as_given(args, kwargs)
+
+    def with_backbones(self) -> "Network":
+        """Find the Hugging Face backbones, so that a call gives a causal one its positions."""
+        found = TextBackbones(self.modules or self.model.modules())
+        return self._replace(backbones=found) if found.modules else self
 
     def call_without_autocast(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Call it in the dtype of its weights. In 16 bits a prediction of 300 is off by up to 1."""

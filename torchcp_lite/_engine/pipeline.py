@@ -32,7 +32,6 @@ from ..heads import QuantileHead
 from ..scores import RegressionScore, Residual
 from ..tasks import PADDING, Classes, Task
 from .batches import with_tensors
-from .left_padding import LeftPadding
 from .network import ModelOutput, Network, read_output
 from .texts import TextRecord
 from .units import InverseTransform, Units
@@ -56,6 +55,10 @@ class CallRecord(TypedDict, total=False):
     decoder_inputs: bool
     #: What its texts were like, if it was given ``input_ids``.
     texts: TextRecord
+    #: Whether it holds a causal language model, which was given its tokens' positions.
+    causal: bool
+    #: The ``names`` of the classes and the ``pad_token_id`` in its Hugging Face config.
+    config: dict[str, Any]
 
 
 class Pipeline(FittedModule):
@@ -182,19 +185,9 @@ class Pipeline(FittedModule):
         """Run the network, with features if the head needs them. Intervals never use autocast."""
         exact = self.task.regression and not released.used_autocast(self.fit_metadata)
         call = network.call_without_autocast if exact else network.call
-        padding = self.left_padding(network, args, kwargs)
-        if padding is not None:
-            logits = self.read(call(*padding.call_to_right(args, kwargs)))
-            return ModelOutput(padding.to_left(logits))
         if self.head is None:
             return self.model_output(call(args, kwargs))
         return network.run_with_features(lambda: self.read(call(args, kwargs)), self.layer)
-
-    def left_padding(
-        self, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> LeftPadding | None:
-        """Find padding that would give a causal language model's tokens wrong positions."""
-        return LeftPadding.of(network, args, kwargs) if self.class_axis == -1 else None
 
     def model_output(self, output: Any) -> ModelOutput:
         """Read what the model gave, and keep a detector's own dicts beside the tensor."""

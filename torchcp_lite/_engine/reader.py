@@ -23,7 +23,6 @@ from .batches import (
     named_values,
     refuse_detections,
 )
-from .left_padding import causal_mask
 from .network import ModelOutput, Network, function_name
 from .pipeline import CallRecord, Pipeline
 from .runtime import Lockstep, Runtime, half_dtypes
@@ -53,7 +52,7 @@ class Reader:
         report: Callable[[Batch], None] | None = None,
     ) -> None:
         """``report`` is told how the first batch was unpacked."""
-        network, self.report = network.with_callee(), report
+        network, self.report = network.with_callee().with_backbones(), report
         self.pipeline, self.network, self.runtime = pipeline, network, runtime
         #: The class names: those given, or else the model's own for as long as they fit its output.
         self.names = pipeline.class_names or (network.own_names() if pipeline.parts() else None)
@@ -69,6 +68,8 @@ class Reader:
         self.call: CallRecord = {}
         #: Notes the lengths of texts, if a fit has asked for that.
         self.texts: TextTally | None = None
+        self._is_causal = network.backbones is not None and bool(network.backbones.causal)
+        self._seen_inputs: dict[str, Tensor] = {}
         self._half_dtypes = half_dtypes(network.model)
         class_axis = pipeline.class_axis if pipeline.parts() else None
         self._decoder = DecoderInputs(network.model, self.unpack.inputs, class_axis)
@@ -108,34 +109,35 @@ class Reader:
             report, self.report = self.report, None
             report(batch)
         if self.alignment.is_undecided(made[id(batch)]):
-            self._decide_alignment(made[id(batch)], self._as_called(batch))
+            self.alignment.decide(made[id(batch)], self._as_called(batch), self._call_again)
             if is_large(made[id(batch)]):  # it is no copy, so that call may have overwritten it
                 made.clear()
                 trial(batch)
-        inputs = dict(zip(self.unpack.inputs.positional, batch.args, strict=False)) | batch.kwargs
-        rows = self._without_labels_after_padding(self.alignment.aligned(made[id(batch)]), inputs)
+        rows, inputs = self.alignment.aligned(made[id(batch)]), self._text_inputs(batch)
+        rows = self._without_labels_after_padding(rows, inputs.get("attention_mask"))
         if self.texts is not None and "input_ids" in inputs:
             self.texts.add(inputs, index, self.pipeline.task.labelled(rows.target))
         return batch, rows
 
-    def _decide_alignment(self, rows: Rows, batch: Batch) -> None:
-        """Compare with the model's own loss on the batch as it was run: padded on the right."""
-        padding = self.pipeline.left_padding(self.network, batch.args, batch.kwargs)
-        if padding is not None:
-            output = padding.to_right(rows.output.movedim(1, -1)).movedim(-1, 1)
-            rows = replace(rows, output=output, target=padding.to_right(rows.target))
-            args, kwargs = padding.call_to_right(batch.args, batch.kwargs)
-            batch = batch._replace(args=args, kwargs=kwargs)
-        self.alignment.decide(rows, batch, self._call_again)
+    def _text_inputs(self, batch: Batch) -> dict[str, Any]:
+        """Give what a backbone got of this batch. If none was seen to run, go by its own names."""
+        backbones = self.network.backbones
+        if backbones is None:
+            return {}
+        named = dict(zip(self.unpack.inputs.positional, batch.args, strict=False)) | batch.kwargs
+        return self._seen_inputs or named
 
-    def _without_labels_after_padding(self, rows: Rows, inputs: dict[str, Any]) -> Rows:
+    def _without_labels_after_padding(self, rows: Rows, mask: Any) -> Rows:
         """Leave out what a causal model predicts from padding, such as a text's first token."""
-        mask = causal_mask(self.network, inputs) if self.pipeline.class_axis == -1 else None
-        mark = self.pipeline.task.padding
-        if mask is None or mark is None or mask.shape != rows.target.shape:
+        mark, target = self.pipeline.task.padding, rows.target
+        if not (self._is_causal and isinstance(mask, Tensor)) or mark is None:
             return rows
-        target = rows.target.long().masked_fill(mask.to(rows.target.device) == 0, mark)
-        return replace(rows, target=target)
+        of_tokens = rows.output.ndim == 3 and not self.pipeline.task.regression
+        # An output_fn may have dropped the last position, which has no next token.
+        if not of_tokens or target.shape not in (mask.shape, mask[:, :-1].shape):
+            return rows
+        is_padding = mask[:, : target.shape[1]].to(target.device) == 0
+        return replace(rows, target=target.long().masked_fill(is_padding, mark))
 
     def _as_called(self, batch: Batch) -> Batch:
         return self._decoder.completed(batch).map_inputs(self.runtime.cast)
@@ -145,12 +147,16 @@ class Reader:
         self.lockstep.announce((batch.args, batch.kwargs))
         with buffers_kept(self.network.model), self.runtime.autocast():
             self.network.call(*copied((batch.args, batch.kwargs)))
+        if self.network.backbones is not None:
+            self.network.backbones.take_inputs()
 
     def _rows(self, batch: Batch, index: Tensor) -> Rows:
         pipeline = self.pipeline
         self.lockstep.announce((batch.args, batch.kwargs))
         with self._decoder.explained(batch), self.runtime.autocast():
             output, features, layer, _ = self.run(self.network, batch.args, batch.kwargs)
+        if self.network.backbones is not None:
+            self._seen_inputs = self.network.backbones.take_inputs()
         if output.is_meta:
             raise offloaded_error()
         if len(index) == 1 and len(output) != 1:  # squeeze() took the sample axis of a batch of one
@@ -193,6 +199,8 @@ class Reader:
             if name in batch.kwargs or places.get(name, len(batch.args)) < len(batch.args)
         }:
             record["model_arguments"] = taken
+        if self._is_causal:
+            record["causal"] = True
         if self._decoder.are_in(batch) and output.ndim > 2:
             record["decoder_inputs"] = True
         return record

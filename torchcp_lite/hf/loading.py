@@ -1,16 +1,13 @@
 """Loading a folder's model, tokenizer and calibration as they were during the fit."""
 
 import functools
-import json
 import os
-import re
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from .._core.class_names import check_names
 from .._core.errors import StaleCalibrationError
 from .._core.state_format import read_header
 from .._engine.records import has_rule, read_record, saved_settings
@@ -32,7 +29,6 @@ _PREPROCESSOR_FILES = {
     "tokenizer": ("tokenizer_config.json", "tokenizer.json"),
     "image_processor": ("preprocessor_config.json",),
 }
-_HEAD_SETTINGS = ("label2id", "pad_token_id", "problem_type")
 
 
 def pipeline(
@@ -78,14 +74,13 @@ def pipeline(
     asked_dtype = _pop_dtype(options)
     fit = read_header(record["state"])["facts"]
     try:
-        loaded = _load_as_calibrated(task, Path(folder), fit, options)
+        loaded = _load(task, Path(folder), fit, options | {"dtype": _calibrated_dtype(fit)})
         wrapped = wrap(loaded.model)
-    except StaleCalibrationError as stale:
-        try:  # the wrapper was cast after the fit, or transformers added the adapter itself
-            loaded = _load(task, os.fspath(folder), {**options, "dtype": asked_dtype or "auto"})
-            wrapped = wrap(loaded.model)
-        except RuntimeError:
-            raise stale from None
+    except StaleCalibrationError:
+        # The wrapper may have been cast after the fit, and a 16-bit adapter with it.
+        as_asked = options | {"dtype": asked_dtype or "auto"}
+        loaded = _load(task, Path(folder), fit, as_asked, widens_adapter=False)
+        wrapped = wrap(loaded.model)
     if asked_dtype is not None and asked_dtype != loaded.model.dtype:
         wrapped.to(asked_dtype)
     _refuse_unservable(task, wrapped)
@@ -136,45 +131,43 @@ def _calibrated_dtype(fit: dict[str, Any]) -> str:
     return half_dtypes[0].removesuffix(" weights") if half_dtypes else "float32"
 
 
-def _load(task: str, model: str, options: dict[str, Any]) -> Any:
-    own = {**options, "model_kwargs": dict(options["model_kwargs"])}  # transformers edits them
-    return transformers.pipeline(task, model=model, pipeline_class=_PIPELINES[task], **own)  # type: ignore[call-overload]
-
-
-def _load_as_calibrated(
-    task: str, folder: Path, fit: dict[str, Any], options: dict[str, Any]
+def _load(
+    task: str,
+    folder: Path,
+    fit: dict[str, Any],
+    options: dict[str, Any],
+    *,
+    widens_adapter: bool = True,
 ) -> Any:
-    """Load the pipeline in the fit's dtype, and an adapter as PEFT does: in float32."""
-    options = {**options, "dtype": _calibrated_dtype(fit)}
+    """Load the pipeline. PEFT keeps an adapter in float32 by default, and transformers does not."""
+    load: Any = functools.partial(transformers.pipeline, task, pipeline_class=_PIPELINES[task])
+    model_options = dict(options["model_kwargs"])  # transformers edits them
     if not (folder / "adapter_config.json").exists():
-        return _load(task, os.fspath(folder), options)
+        return load(os.fspath(folder), **options | {"model_kwargs": model_options})
     import peft
 
-    base = str(peft.PeftConfig.from_pretrained(os.fspath(folder)).base_model_name_or_path)
-    saved = peft.load_peft_weights(os.fspath(folder), device="cpu")
-    # The adapter brings its own last layer, which may have other classes than the base model's.
-    head = {"ignore_mismatched_sizes": True, **_head_options(folder, saved, fit.get("class_names"))}
-    loaded = _load(task, base, {**options, "model_kwargs": head | options["model_kwargs"]})
-    _add_saved_tokens(loaded.model, saved)
-    loaded.model = peft.PeftModel.from_pretrained(loaded.model, os.fspath(folder))
+    base = peft.PeftConfig.from_pretrained(os.fspath(folder)).base_model_name_or_path
+    loaded = load(base, **options | {"model_kwargs": _head_options(fit) | model_options})
+    _add_saved_tokens(loaded.model, peft.load_peft_weights(os.fspath(folder), device="cpu"))
+    loaded.model = peft.PeftModel.from_pretrained(
+        loaded.model, os.fspath(folder), autocast_adapter_dtype=widens_adapter
+    )
     return loaded
 
 
-def _head_options(
-    folder: Path, saved: dict[str, torch.Tensor], names: list[str] | None
-) -> dict[str, Any]:
-    """Say which classes an adapter has: by a config beside it, or else by the calibration."""
-    if (folder / "config.json").exists():
-        config = json.loads((folder / "config.json").read_bytes())
-        if "id2label" in config:
-            given = {key: config[key] for key in _HEAD_SETTINGS if key in config}
-            return given | {"id2label": dict(enumerate(check_names(config["id2label"]) or ()))}
-    head = [weight for key, weight in saved.items() if re.search(r"\.(classifier|score)\.", key)]
-    if any(len(weight) == 1 for weight in head):
-        return {"num_labels": 1}
-    if names is None:
+def _head_options(fit: dict[str, Any]) -> dict[str, Any]:
+    """Give the settings of an adapter's last layer, which may differ from the base model's."""
+    if "config" not in fit:
         return {}
-    return {"id2label": dict(enumerate(names)), "label2id": {n: k for k, n in enumerate(names)}}
+    names = fit["config"]["names"]
+    options = {
+        "id2label": dict(enumerate(names)),
+        "label2id": {name: label for label, name in enumerate(names)},
+        "ignore_mismatched_sizes": True,
+    }
+    if fit["config"]["pad_token_id"] is not None:
+        options["pad_token_id"] = fit["config"]["pad_token_id"]
+    return options
 
 
 def _add_saved_tokens(model: Any, saved: dict[str, torch.Tensor]) -> None:

@@ -98,12 +98,15 @@ class TokenPipeline(CalibratedPipeline, _TokenPipeline):  # type: ignore[misc]
         were_unlabelled = texts is not None and texts["has_unlabelled_pieces"]
         by_first_piece = were_unlabelled or strategy == AggregationStrategy.FIRST
         sets, values = chunk["sets"][0].tolist(), logits.tolist()
-        names = None
+        names, word_ids = None, chunk.get("word_ids")
         for token in tokens:
+            is_later_piece, place = token["is_subword"], token["index"]
+            if word_ids and place > 0:  # the caller has said what the words are
+                is_later_piece = word_ids[place] == word_ids[place - 1]
             # Nothing is known about a piece that had no label, so it has the set of its word.
-            token["has_own_set"] = names is None or not (by_first_piece and token["is_subword"])
+            token["has_own_set"] = names is None or not (by_first_piece and is_later_piece)
             if token["has_own_set"]:
-                names = self._set_names(sets[token["index"]], values[token["index"]])
+                names = self._set_names(sets[place], values[place])
             token["set"] = names
         return tokens
 
