@@ -26,7 +26,7 @@ from . import styles
 from .data import loader
 from .detections import Detector, batches, squares
 from .modules import (
-    HAS_WEIGHT_AVERAGING,
+    OLD_LIGHTNING,
     Classifier,
     Data,
     KeepsAScale,
@@ -308,7 +308,7 @@ def main(strategy, folder):
         results["overlaps"] = refusals_of_training_samples(options)
         results |= rewriting(options, folder)
         results["detection"] = detection_run(**options)
-        if HAS_WEIGHT_AVERAGING:
+        if not OLD_LIGHTNING:  # it has no WeightAveraging
             results["averaged"] = validated_with_averaging(lac(log_validation=True), **options)
     torch.save(results, folder / f"results-{trainer.global_rank}.pt")
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from .data import loader, noisy_line, seeded
 
-HAS_WEIGHT_AVERAGING = hasattr(L.pytorch.callbacks, "WeightAveraging")  # since Lightning 2.6
+OLD_LIGHTNING = L.__version__.startswith("2.5.")
 
 
 def quiet_trainer(*callbacks, package=L, **options):

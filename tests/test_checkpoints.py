@@ -14,7 +14,7 @@ from torchcp_lite.callbacks import CalibrationCallback, ConformalCallback
 
 from .data import assert_same_state, loader
 from .modules import (
-    HAS_WEIGHT_AVERAGING,
+    OLD_LIGHTNING,
     Classifier,
     Data,
     Regressor,
@@ -40,7 +40,7 @@ def assert_carries_its_own(path):
 
 
 def ema():
-    if not HAS_WEIGHT_AVERAGING:
+    if OLD_LIGHTNING:
         pytest.skip("this Lightning has no WeightAveraging")
     return lc.WeightAveraging(avg_fn=torch.optim.swa_utils.get_ema_avg_fn(0.9))
 

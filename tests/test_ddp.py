@@ -26,7 +26,7 @@ from .ddp_run import (
     share_of,
     watching,
 )
-from .modules import HAS_WEIGHT_AVERAGING, quiet_trainer
+from .modules import OLD_LIGHTNING, quiet_trainer
 from .test_callbacks import lac, reference
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchcp_lite.CalibrationWarning")
@@ -108,7 +108,7 @@ def test_two_processes_equal_one(strategy, tmp_path):
             thresholds = [wrapped.rule.threshold for wrapped in named]
             torch.testing.assert_close(results["own_samplers"], thresholds, rtol=1e-4, atol=0)
             assert ["also training samples" in text for text in results["overlaps"]] == [True, True]
-            if HAS_WEIGHT_AVERAGING:
+            if not OLD_LIGHTNING:  # it has no WeightAveraging
                 assert results["averaged"][0] == pytest.approx(results["averaged"][1], rel=1e-5)
             assert results["detection"] == pytest.approx(detection_run(), rel=1e-4)
             assert "sharded=True" in results["refusal"]

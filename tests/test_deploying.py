@@ -306,7 +306,7 @@ def test_names_come_likeliest_first():
 
 class Flattening(nn.Linear):
     def forward(self, x):
-        return super().forward(x.view(len(x), -1))
+        return super().forward(x.view(x.shape[0], -1))
 
 
 class Pooling(nn.Conv2d):

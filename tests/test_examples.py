@@ -18,6 +18,7 @@ from lightning.pytorch.cli import LightningCLI
 from PIL import Image
 from table_data import Table, read_table
 
+from .modules import OLD_LIGHTNING
 from .test_hf import SIZES, bert_tokenizer
 from .token_models import sharpened
 
@@ -168,6 +169,8 @@ def test_fit_then_test_from_each_config(config, run, tmp_path):
     stack = ["-c", ROOT / "configs/base.yaml", "-c", config, "--trainer.enable_progress_bar=false"]
     run("cli", "fit", *stack, "--trainer.max_epochs=8")
     (checkpoint,) = tmp_path.rglob("*.ckpt")
+    if OLD_LIGHTNING:  # its CLI cannot read the hyperparameters that it has saved
+        torch.save(torch.load(checkpoint) | {"hyper_parameters": {}}, checkpoint)
     printed = run("cli", "test", *stack, "--ckpt_path", checkpoint)
     wanted = {
         "base": "accuracy",

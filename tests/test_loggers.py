@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 import torchcp_lite as cp
 from torchcp_lite.callbacks import CalibrationCallback
 
-from .modules import Classifier, Data, quiet_trainer
+from .modules import OLD_LIGHTNING, Classifier, Data, quiet_trainer
 from .test_callbacks import aps
 from .test_checkpoints import assert_carries_its_own
 
@@ -81,6 +81,7 @@ def test_wandb(log_model, saver, monkeypatch):
 
 
 @each_way
+@pytest.mark.skipif(OLD_LIGHTNING, reason="Lightning 2.5 hands MLflow a Path, which that refuses")
 def test_mlflow(log_model, saver, tmp_path):
     logger = loggers.MLFlowLogger(
         tracking_uri=f"sqlite:///{tmp_path}/runs.db",

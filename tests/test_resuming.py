@@ -6,7 +6,7 @@ from lightning.pytorch import callbacks as lc
 
 import torchcp_lite as cp
 
-from .modules import Classifier, Data, quiet_trainer
+from .modules import OLD_LIGHTNING, Classifier, Data, quiet_trainer
 from .test_callbacks import aps, lac
 from .test_checkpoints import assert_carries_its_own
 
@@ -139,6 +139,7 @@ def test_another_fit_of_the_same_trainer_goes_on_with_its_run(tmp_path):
         assert_carries_its_own(path)
 
 
+@pytest.mark.skipif(OLD_LIGHTNING, reason="Lightning 2.5 links last.ckpt to itself")
 def test_a_link_that_a_resume_replaces_leaves_its_target_known(tmp_path):
     options = {**FIRST_IS_BEST, "save_top_k": 2, "save_last": "link"}
     interrupted(2, aps(), lc.ModelCheckpoint(tmp_path, **options))

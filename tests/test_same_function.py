@@ -21,7 +21,7 @@ from torchcp_lite.callbacks import ConformalCallback
 from . import styles
 from .data import assert_same_state, covered, loader, seeded
 from .modules import (
-    HAS_WEIGHT_AVERAGING,
+    OLD_LIGHTNING,
     Classifier,
     Data,
     Regressor,
@@ -245,7 +245,7 @@ def test_dropout_that_the_models_own_eval_keeps_on_stays_on(kind, training):
     assert [module.training for module in model.modules()] == modes
 
 
-@pytest.mark.skipif(not HAS_WEIGHT_AVERAGING, reason="this Lightning has no WeightAveraging")
+@pytest.mark.skipif(OLD_LIGHTNING, reason="this Lightning has no WeightAveraging")
 def test_a_checkpoint_with_averaged_weights_is_tested_and_saved_with_those(tmp_path):
     from lightning.pytorch.callbacks import EMAWeightAveraging
 
@@ -259,7 +259,7 @@ def test_a_checkpoint_with_averaged_weights_is_tested_and_saved_with_those(tmp_p
     assert_same_state(served.model, averaged)
 
 
-@pytest.mark.skipif(not HAS_WEIGHT_AVERAGING, reason="this Lightning has no WeightAveraging")
+@pytest.mark.skipif(OLD_LIGHTNING, reason="this Lightning has no WeightAveraging")
 def test_a_validation_pass_of_our_own_meets_the_averaged_weights():
     callback = lac(log_validation=True, batch_fn=tuple)  # with it, 16 bits need such a pass
     ours, theirs = validated_with_averaging(callback, precision="bf16-true")

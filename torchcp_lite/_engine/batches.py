@@ -78,9 +78,9 @@ def entries_of(value: Any) -> dict[Any, Any] | None:
     """What a container or a batch object holds, by key, position or attribute; else None."""
     if isinstance(value, Mapping):
         return dict(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return dict(enumerate(value))
-    if isinstance(value, Tensor | np.ndarray | nn.Module | type):
+    if isinstance(value, (Tensor, np.ndarray, nn.Module, type)):
         return None
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
@@ -126,7 +126,7 @@ def map_movable(value: Any, function: Callable[[Any], Any]) -> Any:
     if callable(getattr(value, "to", None)):
         result = function(value)
         return value if result is None else result
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         items = [map_movable(item, function) for item in value]
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, Mapping):
@@ -161,7 +161,7 @@ def outline(value: Any) -> str:
     """The structure of a batch or an output, for an error message."""
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         more = f", ... {len(value)} in all" if len(value) > 6 else ""
         return "(" + ", ".join(map(outline, value[:6])) + more + ")"
     kind = type(value).__name__

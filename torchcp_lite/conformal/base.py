@@ -408,7 +408,7 @@ class Rule(FittedModule, ABC):
     def _region(self, output: Tensor, threshold: Tensor, u: ArrayLike | None) -> Tensor:
         precision = Precision.saved_in(self.fit_metadata)
 
-        def sets(logits: Tensor, draws: ArrayLike | None) -> Tensor:
+        def sets(logits: Tensor, draws: Any) -> Tensor:
             logits, draws = self._score_inputs(logits, draws)
             return self.score.region(logits, threshold, draws)
 

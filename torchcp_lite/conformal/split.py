@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -419,7 +420,7 @@ class SplitConformal(Rule):
         values, group, own_weights = self._read_rows(output, groups, weights, u)
         score, precision = self.score, Precision.saved_in(self.fit_metadata)
 
-        def entry_thresholds(logits: Tensor, draws: ArrayLike | None) -> Tensor:
+        def entry_thresholds(logits: Tensor, draws: Any) -> Tensor:
             return score.entry_thresholds(*self._score_inputs(logits, draws))
 
         entries = self._at_precision(precision, entry_thresholds, values, u, torch.minimum)

@@ -139,7 +139,7 @@ def write_onnx(
         return torch.onnx.export(
             module,
             (tensors,),
-            input_names=_input_names(positional, call[0], call[1], set(outputs)),
+            input_names=names,
             output_names=outputs,
             dynamic_shapes=(tuple(shapes),),
             dynamo=True,
@@ -148,6 +148,7 @@ def write_onnx(
 
     with eval_mode(module), torch.no_grad():
         outputs = list(module.result(tensors))  # it also checks the weights
+        names = _input_names(positional, call[0], call[1], set(outputs))
         lengths = {(1, t.shape[1]) for t in tensors if any_length and t.ndim > 1}
         trials = _other_sizes(module, tensors, batch, lengths)
         try:
@@ -164,6 +165,8 @@ def write_onnx(
                 "branch on a size. To choose the axes yourself, call torch.onnx.export."
             )
             program = export(lengths | right)
+    for value, name in zip(program.model.graph.inputs, names, strict=True):
+        value.name = name  # torch 2.9 renames an input that is an output too
     known = {key: json.dumps(value) for key, value in metadata.items() if value is not None}
     program.model.metadata_props.update(known)
     name = os.path.basename(path)
