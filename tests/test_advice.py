@@ -84,6 +84,23 @@ def test_a_false_alarm_rate_from_normal_samples_alone(batches):
     assert not {"accuracy", "ece", "brier", "log_loss"} & measured.keys()
 
 
+def test_labels_under_an_unknown_key_are_not_taken_for_negatives():
+    scores, wrapped = anomaly_scores(2000, 0), wrap(cp.OperatingPoint(false_positive_rate=0.05))
+    batch = {"input": scores, "is_fraud": scores > 150}
+    with pytest.raises(ValueError, match="batch_fn"):
+        wrapped.fit([batch])
+    wrapped.fit([batch], batch_fn=lambda batch: (batch["input"], batch["is_fraud"]))
+    assert wrapped(scores)["flagged"][scores > 150].all()
+    assert wrapped.fit([{"input": scores, "image_id": torch.arange(2000)}]).fitted
+
+
+@pytest.mark.parametrize("scale", [0.0003, 0.04, 1])
+def test_scores_keep_their_units_beside_labelled_anomalies(scale):
+    scores = scale * anomaly_scores(2000, 0)
+    rule = cp.OperatingPoint(false_positive_rate=0.05).fit(scores, scores > 190 * scale)
+    assert torch.equal(rule(scores), scores >= rule.threshold)
+
+
 def test_a_callback_takes_normal_samples_without_targets():
     class Scorer(L.LightningModule):
         def forward(self, x):

@@ -55,3 +55,18 @@ def test_batches_of_different_horizons(name):
         wrapped(torch.cat([output, output], dim=1))
     with pytest.raises(ValueError, match="The batches do not agree"):
         wrap(make()).fit(ragged)
+
+
+@pytest.mark.parametrize("series", [1, 2])
+def test_different_horizons_of_several_series(series):
+    output, truth = (torch.stack([t, 2 * t][:series], dim=-1) for t in (POINT, TRUTH))
+    ragged = [(output[:150, :4], truth[:150, :4]), (output[150:], truth[150:])]
+    gaps = truth.clone()
+    gaps[:150, 4:] = math.nan
+    wrapped, expected = (
+        wrap(cp.SplitConformal(cp.Residual(), ignore_nan=True)).fit(data)
+        for data in (ragged, [(output, gaps)])
+    )
+    found = wrapped(output[:, :4])["intervals"]
+    torch.testing.assert_close(found, expected(output)["intervals"][:, :4], atol=1e-4, rtol=0)
+    assert wrapped.evaluate(ragged) == pytest.approx(expected.evaluate([(output, gaps)]), 1e-4)

@@ -81,17 +81,21 @@ def test_a_frameworks_mixed_precision_does_not_round_intervals(framework, monkey
     torch.testing.assert_close(cp.ConformalModel(mixed, rule).fit(data)(x), expected)
 
 
-@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("shuffle", [False, True, "by its sampler"])
 @pytest.mark.parametrize("resumed", [False, True])
 def test_a_stateful_loader_is_read_whole_and_keeps_its_place(shuffle, resumed):
     from torchdata.stateful_dataloader import StatefulDataLoader
+    from torchdata.stateful_dataloader.sampler import StatefulDistributedSampler
 
     def prepared():
-        loader = StatefulDataLoader(DATA, 8, shuffle, generator=torch.Generator().manual_seed(0))
+        order = {"shuffle": shuffle, "generator": torch.Generator().manual_seed(0)}
+        if shuffle == "by its sampler":
+            order = {"sampler": StatefulDistributedSampler(DATA, 1, 0)}
+        loader = StatefulDataLoader(DATA, 8, **order)
         if resumed:
             list(itertools.islice(loader, 11))
             loader.load_state_dict(loader.state_dict())
-        else:
+        if not resumed or shuffle == "by its sampler":
             loader.state_dict()
         return loader
 

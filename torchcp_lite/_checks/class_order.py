@@ -36,14 +36,14 @@ def check_class_order(reader: Reader, loader: Loader) -> None:
                 continue
             # A batch_fn, a collate_fn or a target_transform may have mended it.
             if _target_of(reader, loader, index) == label:
-                raise ValueError(_problem(data_set.classes[label], label, names))
+                raise ValueError(_problem(str(data_set.classes[label]), label, names))
             return
 
 
 def _misnumbered(data_set: Any, names: list[str]) -> set[int]:
     """Give the data set's numbers for those of the model's classes that it numbers otherwise."""
     classes = getattr(data_set, "classes", None)
-    if not isinstance(classes, list | tuple) or not holds_text(classes):
+    if not isinstance(classes, list | tuple | np.ndarray) or not holds_text(classes):
         return set()
     known = set(names)
     shared = {number: name for number, name in enumerate(classes) if name in known}

@@ -67,6 +67,8 @@ def _copy_sampler(sampler: Any, copies: dict[int, Any]) -> Any:
             vars(twin)[name] = _copy_sampler(value, copies)
         elif isinstance(value, _CHANGEABLE):
             vars(twin)[name] = copy.deepcopy(value, copies)
+    if "next_yielded" in attributes:  # torchdata's would resume a pass
+        twin.next_yielded = None
     return twin
 
 
@@ -90,10 +92,12 @@ def seeded_loader(loader: Loader, seed: int) -> Iterator[Loader]:
 
 
 def _restorer(item: Any) -> Callable[[], object] | None:
-    """For a random generator or a stream's epoch, give what puts it back into its present state."""
+    """For a random generator or a stream's place, give what puts it back into its present state."""
     if isinstance(item, IterableDataset):
-        epochs = {k: v for k, v in vars(item).items() if "epoch" in k and isinstance(v, int)}
-        return functools.partial(vars(item).update, epochs)
+        counters = {name: value for name, value in vars(item).items() if type(value) is int}
+        if not hasattr(item, "state_dict"):  # it keeps no place, and may count what it has cached
+            counters = {name: value for name, value in counters.items() if "epoch" in name}
+        return functools.partial(vars(item).update, counters)
     if isinstance(item, torch.Generator | np.random.RandomState):
         return functools.partial(item.set_state, item.get_state())  # type: ignore[arg-type]
     if isinstance(item, np.random.Generator):

@@ -214,7 +214,7 @@ class Pipeline(FittedModule):
         rule = self.rule
         rows = self.task.in_layout(rows, own_loss=rule is not None and rule._has_own_loss)
         horizon = self._lacking_horizon(rows.output)
-        if horizon is None or rows.target.ndim != 2:
+        if horizon is None or rows.target.ndim < 2:
             return rows
         target = with_horizon(rows.target.double(), horizon, math.nan)
         return replace(rows, output=with_horizon(rows.output, horizon, 1.0), target=target)

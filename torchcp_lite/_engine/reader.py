@@ -28,7 +28,7 @@ from .pipeline import CallRecord, Pipeline
 from .runtime import Lockstep, Runtime, half_dtypes
 from .texts import TextTally
 from .tokens import DecoderInputs
-from .unpacking import BatchCandidates, NoTargetError, Unpacker, is_numeric
+from .unpacking import BatchCandidates, NoTargetError, Unpacker, is_numeric, may_hide_labels
 from .weights import buffers_kept
 
 #: Runs a network on positional and keyword arguments.
@@ -81,7 +81,12 @@ class Reader:
         except NoTargetError:
             if self.pipeline.needs_targets:
                 raise
-        return self.unpack.readings(raw, labelled=False)
+            # Samples without targets count as negatives, so no entry may be a label in disguise.
+            groups = self.unpack.readings(raw, labelled=False)
+            groups = [[batch for batch in group if not may_hide_labels(batch)] for group in groups]
+            if not any(groups):
+                raise
+        return list(filter(None, groups))
 
     def read(self, raw: Any, candidates: BatchCandidates, index: Tensor) -> tuple[Batch, Rows]:
         """Give the way to unpack ``raw`` that works, and its samples, numbered by ``index``."""

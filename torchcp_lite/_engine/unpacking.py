@@ -51,6 +51,19 @@ def is_id(key: Any, value: Any) -> bool:
     return bool(_ID.fullmatch(str(key))) and getattr(value, "ndim", 1) <= 1
 
 
+def may_hide_labels(batch: Batch) -> bool:
+    """Tell whether numbers other than IDs are left aside, or reach the model in a whole batch."""
+    aside = {re.findall(r"\w+", name)[-1]: value for name, value in batch.unused_fields.items()}
+    if _count_data(aside) > 0:
+        return True
+    is_whole = batch.input_names == ("batch",) and isinstance(batch.args[0], Mapping)
+    return is_whole and _count_data(batch.args[0]) > 1
+
+
+def _count_data(entries: Mapping[Any, Any]) -> int:
+    return sum(is_numeric(value) and not is_id(key, value) for key, value in entries.items())
+
+
 def counts_rows(value: Any) -> bool:
     """Whether it is 16 or more integers, each one above the last."""
     is_vector = isinstance(value, Tensor) and value.ndim == 1 and len(value) >= 16

@@ -25,10 +25,9 @@ def with_horizon(values: Tensor, horizon: int, fill: float) -> Tensor:
 def with_one_horizon(chunks: Sequence[RowStatistics]) -> Sequence[RowStatistics]:
     """Give all chunks the longest horizon, as if their later targets had been NaN."""
     shapes = {tuple(chunk.layout["targets"]) for chunk in chunks}
-    if len(shapes) == 1 or any(len(shape) > 1 for shape in shapes):
+    if len(shapes) == 1 or len({shape[1:] for shape in shapes}) > 1:
         return chunks
-    (longest,) = max(shapes)
-    return [_lengthened(chunk, longest) for chunk in chunks]
+    return [_lengthened(chunk, max(shapes)[0]) for chunk in chunks]
 
 
 def _lengthened(chunk: RowStatistics, horizon: int) -> RowStatistics:
@@ -37,6 +36,8 @@ def _lengthened(chunk: RowStatistics, horizon: int) -> RowStatistics:
         column = columns[name]
         if not chunk.layout["targets"] and name != "widths":  # a single target has no axis
             column = column[:, None]
-        columns[name] = with_horizon(column, horizon, _FILLS[name])
-    layout = {**chunk.layout, "targets": [horizon], VARYING_HORIZON: True}
+        if column.ndim > 1:  # else it has one entry for the whole sample
+            columns[name] = with_horizon(column, horizon, _FILLS[name])
+    targets = [horizon, *chunk.layout["targets"][1:]]
+    layout = {**chunk.layout, "targets": targets, VARYING_HORIZON: True}
     return replace(chunk, columns=columns, layout=layout)

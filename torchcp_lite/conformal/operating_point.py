@@ -11,7 +11,7 @@ from .._core import ties
 from .._core.checks import check_rate
 from .._core.errors import warn
 from .._core.labels import class_labels
-from .._core.logits import check_logits, may_be_probabilities
+from .._core.logits import check_logits
 from .._core.rank import exact
 from .._core.regions import per_row
 from .._core.rows import Rows, RowStatistics
@@ -25,7 +25,8 @@ from .selective import DecisionRule
 _Self = TypeVar("_Self", bound="OperatingPoint")
 
 _LARGEST = 1e9
-_HIGH_LOGIT = 10.0
+#: Fewer logits may all be positive by chance.
+_FEWEST_PLAIN_SCORES = 20
 
 
 class LabelLogits(MultiLabel):
@@ -113,8 +114,7 @@ class OperatingPoint(DecisionRule):
         """The learnt threshold; infinite where nothing could be certified.
 
         For logits it is a probability. It is in the outputs' own units where they cannot be told
-        to be logits: if no calibration sample was positive, or if the outputs are never negative
-        and either fill the range from 0 to 1 or go far beyond it.
+        to be logits: if no calibration sample was positive, or if no output was negative.
         """
         if self._has_plain_scores:
             return self.log_odds.clone()
@@ -243,9 +243,7 @@ class OperatingPoint(DecisionRule):
 
 def _may_be_logits(scores: Tensor) -> bool:
     """Tell whether a classifier that has met both classes may have given these as its logits."""
-    lowest, highest = map(float, scores.aminmax())
-    like_probabilities = may_be_probabilities(lowest, highest) and highest - lowest > 0.5
-    return lowest < 0 or not (like_probabilities or highest > _HIGH_LOGIT)
+    return len(scores) < _FEWEST_PLAIN_SCORES or bool((scores < 0).any())
 
 
 def _finite(logits: Tensor) -> Tensor:
