@@ -87,7 +87,7 @@ class FittedModule(Configured, nn.Module):
     @property
     def fitted(self) -> bool:
         """Whether ``fit`` has run, or a fitted state was loaded."""
-        return bool(self.fit_metadata)
+        return len(self.fit_metadata) > 0
 
     def _require_fit(self) -> None:
         """Refuse use before ``fit``, and after a change to the parts within."""

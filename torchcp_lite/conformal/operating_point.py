@@ -11,7 +11,7 @@ from .._core import ties
 from .._core.checks import check_rate
 from .._core.errors import warn
 from .._core.labels import class_labels
-from .._core.logits import check_logits
+from .._core.logits import check_logits, may_be_probabilities
 from .._core.rank import exact
 from .._core.regions import per_row
 from .._core.rows import Rows, RowStatistics
@@ -25,8 +25,8 @@ from .selective import DecisionRule
 _Self = TypeVar("_Self", bound="OperatingPoint")
 
 _LARGEST = 1e9
-#: Fewer logits may all be positive by chance.
-_FEWEST_PLAIN_SCORES = 20
+_HIGH_LOGIT = 10.0
+_MOST_EXCESS = 0.25  # of the mean probability over the share of positives
 
 
 class LabelLogits(MultiLabel):
@@ -114,7 +114,9 @@ class OperatingPoint(DecisionRule):
         """The learnt threshold; infinite where nothing could be certified.
 
         For logits it is a probability. It is in the outputs' own units where they cannot be told
-        to be logits: if no calibration sample was positive, or if no output was negative.
+        to be logits: if no calibration sample was positive, or if the outputs are never negative
+        and fill the range from 0 to 1, go far beyond it, or would as logits imply far more
+        positives than there are.
         """
         if self._has_plain_scores:
             return self.log_odds.clone()
@@ -162,7 +164,7 @@ class OperatingPoint(DecisionRule):
 
     def _calibrate(self, statistics: RowStatistics) -> None:
         device, statistics = statistics["size"].device, statistics.to("cpu")
-        may_be_logits = statistics["positive"].any() and _may_be_logits(statistics["log_odds"])
+        may_be_logits = _may_be_logits(statistics["log_odds"], statistics["positive"])
         if not (may_be_logits or statistics.layout[CONVERTED]):
             self.fit_metadata["plain_scores"] = True
         pilot = self._pilot(statistics)
@@ -241,9 +243,17 @@ class OperatingPoint(DecisionRule):
         return operating_point_measures()
 
 
-def _may_be_logits(scores: Tensor) -> bool:
-    """Tell whether a classifier that has met both classes may have given these as its logits."""
-    return len(scores) < _FEWEST_PLAIN_SCORES or bool((scores < 0).any())
+def _may_be_logits(scores: Tensor, positive: Tensor) -> bool:
+    """Tell whether a classifier may have given these as its logits for samples so labelled."""
+    if not positive.any():
+        return False
+    lowest, highest = map(float, scores.aminmax())
+    if lowest < 0:
+        return True
+    # Logits that are never negative call every sample positive, as only a weak model's do.
+    excess = float(scores.sigmoid().mean() - positive.double().mean())
+    like_probabilities = may_be_probabilities(lowest, highest) and highest - lowest > 0.5
+    return excess < _MOST_EXCESS and highest <= _HIGH_LOGIT and not like_probabilities
 
 
 def _finite(logits: Tensor) -> Tensor:
