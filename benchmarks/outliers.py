@@ -35,6 +35,8 @@ def scene(objects: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
 
 
 def detections(images: int, most_objects: int) -> Callable[[], object]:
+    import torchvision.ops  # noqa: F401  # its import is no part of the fit
+
     torch.manual_seed(0)
     warnings.simplefilter("ignore", cp.CalibrationWarning)  # some classes are too rare
     scenes = [scene(10) for _ in range(images)]

@@ -74,6 +74,25 @@ def test_one_crowded_image():
     torch.testing.assert_close(rules[0].threshold, rules[1].threshold)
 
 
+def test_a_crowded_image_is_matched_in_slices_as_it_is_whole(monkeypatch):
+    from torchcp_lite._core import boxes
+
+    detections, targets = scenes(40, 0)
+    targets[3]["iscrowd"] = torch.arange(len(targets[3]["labels"])) % 2
+    tables = boxes.detection_table(detections), boxes.object_table(targets)
+    expected = boxes.match(*tables, 0.5)
+    monkeypatch.setattr(boxes, "CHUNK_VALUES", 100)
+    torch.testing.assert_close(boxes.match(*tables, 0.5), expected)
+
+    monkeypatch.undo()
+    corners, labels = torch.rand(3000, 2) * 5000, torch.zeros(3000, dtype=torch.long)
+    crowd = {"boxes": torch.cat([corners, corners + 9], dim=1), "labels": labels}
+    with LargestTensor() as largest:
+        recall = cp.metrics.DetectionRecall()([crowd | {"scores": torch.rand(3000)}], [crowd])
+    assert recall == 1
+    assert largest.values < 3000 * 3000 / 3
+
+
 def test_one_long_group_name():
     from torchcp_lite._core.groups import as_groups
 

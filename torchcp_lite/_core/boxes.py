@@ -149,8 +149,6 @@ def match(detections: Tensor, objects: Tensor, iou: float) -> Matches:
     One that takes none, but lies within a crowd region of its class, is neither right nor wrong.
     A detection's match does not depend on those of lower score, so it holds at every threshold.
     """
-    from torchvision.ops import box_iou
-
     if len(detections) != len(objects):
         raise ValueError(
             f"Got detections for {len(detections)} images and targets for {len(objects)}."
@@ -162,23 +160,38 @@ def match(detections: Tensor, objects: Tensor, iou: float) -> Matches:
     in_crowd = torch.zeros_like(present)
     for part in row_slices(len(objects), 4 * present.shape[1] * counted.shape[1], CHUNK_VALUES):
         ours, theirs = detections[part], objects[part]
-        overlap = box_iou(ours[..., BOX], theirs[..., BOX])
-        overlap *= (ours[..., LABEL, None] == theirs[:, None, :, LABEL]) & present[part, :, None]
-        if is_crowd[part].any():
-            area, other = sides(ours).prod(-1)[..., None], sides(theirs).prod(-1)[:, None]
-            inside = overlap * (area + other) / (1 + overlap) / area
-            in_crowd[part] = ((inside >= iou) & is_crowd[part, None]).any(dim=2)
-        pairs = ((overlap >= iou) & counted[part, None]).nonzero()
-        taken = _greedy(pairs, ours[..., SCORE], overlap)
+        candidates, overlaps = [], []
+        # A crowded image is compared a few detections at a time.
+        for some in row_slices(max(1, ours.shape[1]), 4 * counted[part].numel(), CHUNK_VALUES):
+            overlap = _overlap_within_classes(ours[:, some], theirs)
+            if is_crowd[part].any():
+                area, other = sides(ours[:, some]).prod(-1)[..., None], sides(theirs).prod(-1)
+                inside = overlap * (area + other[:, None]) / (1 + overlap) / area
+                in_crowd[part, some] = ((inside >= iou) & is_crowd[part, None]).any(dim=2)
+            pairs = ((overlap >= iou) & counted[part, None]).nonzero()
+            overlaps.append(overlap[pairs.unbind(dim=1)])
+            pairs[:, 1] += some.start
+            candidates.append(pairs)
+        pairs = torch.cat(candidates)
+        taken = _greedy(pairs, torch.cat(overlaps), ours[..., SCORE], theirs.shape[1])
         image, detection, target = pairs[taken].T
         found_by[part][image, target], right[part][image, detection] = detection, True
     return Matches(counted, found_by, right, present & (right | ~in_crowd))
 
 
-def _greedy(pairs: Tensor, scores: Tensor, overlap: Tensor) -> list[int]:
+def _overlap_within_classes(detections: Tensor, objects: Tensor) -> Tensor:
+    """Give the IoU of each detection with each object of its image, or 0 for another class."""
+    from torchvision.ops import box_iou
+
+    overlap: Tensor = box_iou(detections[..., BOX], objects[..., BOX])
+    same_class = detections[..., LABEL, None] == objects[:, None, :, LABEL]
+    return overlap.mul_(same_class & (detections[..., PRESENT, None] != 0))
+
+
+def _greedy(pairs: Tensor, overlaps: Tensor, scores: Tensor, objects: int) -> list[int]:
     """Pick among ``(image, detection, object)`` so that no detection or object is used twice."""
-    (image, detection, target), (count, width, objects) = pairs.T, overlap.shape
-    keys = -target, -overlap[image, detection, target], detection, -scores[image, detection]
+    (image, detection, target), (count, width) = pairs.T, scores.shape
+    keys = -target, -overlaps, detection, -scores[image, detection]
     order = np.lexsort([key.numpy() for key in keys])  # by the last key first
     ours, theirs = (image * width + detection).tolist(), (image * objects + target).tolist()
     used, found, taken = bytearray(count * width), bytearray(count * objects), []

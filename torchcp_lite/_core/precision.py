@@ -171,10 +171,10 @@ def _significant_bits(output: Tensor) -> int:
         return _BITS.get(torch.get_autocast_dtype("cuda"), FULL_BITS)
     if not (is_readable(output) and output.is_floating_point() and output.numel()):
         return FULL_BITS
+    for corner in (0, -1):  # one number nearly always settles it
+        if not may_have_16_bits(output[(corner,) * output.ndim].item()):
+            return FULL_BITS
     values = output.detach()
-    corners = values[(0,) * values.ndim], values[(-1,) * values.ndim]
-    if not all(may_have_16_bits(corner.item()) for corner in corners):
-        return FULL_BITS
     some = values[:_PROBED_SAMPLES, None] if values.ndim == 1 else values[:_PROBED_SAMPLES]
     some = some[(slice(None), slice(_PROBED_CLASSES), *[slice(2)] * (some.ndim - 2))]
     for bits in _BITS.values():

@@ -191,7 +191,9 @@ class Pipeline(FittedModule):
 
     def model_output(self, output: Any) -> ModelOutput:
         """Read what the model gave, and keep a detector's own dicts beside the tensor."""
-        return ModelOutput(self.read(output), detections=output if holds_boxes(output) else None)
+        if not isinstance(output, Tensor) and holds_boxes(output):
+            return ModelOutput(self.read(output), detections=output)
+        return ModelOutput(self.read(output))
 
     @property
     def layer(self) -> str | None:
