@@ -74,6 +74,10 @@ class Precision(NamedTuple):
             return output
         return _rounded(output, self.bits)
 
+    def is_full_like(self, output: Tensor) -> bool:
+        """Tell whether neither the fit's outputs nor this one were rounded to 16 bits."""
+        return self.bits == FULL_BITS and _significant_bits(output) == FULL_BITS
+
     def is_finer_than(self, output: Tensor) -> bool:
         """Tell whether an output was rounded to fewer bits than those of the fit."""
         return _significant_bits(output) < self.bits

@@ -274,9 +274,10 @@ class Calibration:
 
     def detector_change(self, model: nn.Module, alpha: float | None = None) -> str | None:
         """Say if a detector would now drop detections that the rule keeps at this ``alpha``."""
-        fitted, rule = self.pipeline.fit_metadata.get("detector"), self.pipeline.rule
+        fitted = self.pipeline.fit_metadata.get("detector")
         if not fitted or detector_settings(model) == fitted:
             return None
+        rule = self.pipeline.rule
         assert isinstance(rule, DetectionControl)
         return harmful_change(fitted, model, rule._lowest_kept(alpha))
 

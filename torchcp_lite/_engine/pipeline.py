@@ -209,7 +209,9 @@ class Pipeline(FittedModule):
         if self.rule is not None and not isinstance(output, Tensor):
             output = (self.rule.score if self.head is None else POINT)._from_model(output)
         found = read_output(output)
-        return found if self.rule is None else self.rule._without_unit_axis(found)
+        if not self.task.regression or self.rule is None:
+            return found
+        return self.rule._without_unit_axis(found)
 
     def in_layout(self, rows: Rows) -> Rows:
         """Bring a batch's outputs and targets into the form that the parts take."""
@@ -223,7 +225,9 @@ class Pipeline(FittedModule):
 
     def _lacking_horizon(self, output: Tensor) -> int | None:
         """Give the fit's longest horizon, if a forecast is shorter and may be."""
-        horizon = None if self.rule is None else self.rule._longest_horizon
+        if not self.task.regression or self.rule is None:
+            return None
+        horizon = self.rule._longest_horizon
         if horizon is None or output.ndim < 2 or output.shape[1] >= horizon:
             return None
         return horizon
@@ -277,7 +281,7 @@ class Pipeline(FittedModule):
     ) -> Tensor:
         """Give the rule's result. ``refined`` is what became of ``output`` before the rule."""
         precision = Precision.saved_in(self.fit_metadata)
-        if precision is None:
+        if precision is None or precision.is_full_like(output):
             return rule._in_layout(self.for_rule(output, refined), **options)
 
         def result(given: Tensor, u: Any) -> Tensor:

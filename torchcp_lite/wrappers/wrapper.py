@@ -270,8 +270,9 @@ class Wrapper(FittedModule):
         return calibration
 
     def _network(self, modules: list[nn.Module] | None = None) -> Network:
-        network = Network(self.model, self.output_fn, modules, self.pipeline.call.get("submodule"))
-        return network.with_backbones() if "causal" in self.pipeline.call else network
+        call = self.pipeline.call
+        network = Network(self.model, self.output_fn, modules, call.get("submodule"))
+        return network.with_backbones() if "causal" in call else network
 
     def _input_names(self) -> list[str]:
         """Name the model's positional arguments, as far as Python can tell."""
