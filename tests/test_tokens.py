@@ -598,6 +598,15 @@ def test_left_padding_is_found_however_the_model_is_called(form):
     assert fitted(model, [batch], **options).rule.threshold == expected
 
 
+def test_left_padding_behind_a_tuned_prefix():
+    import peft
+
+    prefix = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    model, rows = peft.get_peft_model(gpt2(), prefix).eval(), sequences("gpt2", 37)
+    expected = float(fitted(model, [collate(rows)]).rule.threshold)
+    assert fitted(model, [left_padded(rows)]).rule.threshold == pytest.approx(expected, abs=1e-5)
+
+
 def test_the_last_token_of_left_padded_prompts():
     def last(model, **inputs):
         return model(**inputs).logits[:, -1]

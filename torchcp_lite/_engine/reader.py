@@ -125,12 +125,12 @@ class Reader:
         return batch, rows
 
     def _text_inputs(self, batch: Batch) -> dict[str, Any]:
-        """Give what a backbone got of this batch. If none was seen to run, go by its own names."""
+        """Give a batch's inputs by name, and where it has other names, what a backbone got."""
         backbones = self.network.backbones
         if backbones is None:
             return {}
         named = dict(zip(self.unpack.inputs.positional, batch.args, strict=False)) | batch.kwargs
-        return self._seen_inputs or named
+        return self._seen_inputs | named
 
     def _without_labels_after_padding(self, rows: Rows, mask: Any) -> Rows:
         """Leave out what a causal model predicts from padding, such as a text's first token."""

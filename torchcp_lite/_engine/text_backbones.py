@@ -100,13 +100,14 @@ class TextBackbones:
         is_causal = any(backbone is module for module in self.causal)
         if not is_causal or given.get("position_ids") is not None:
             return kwargs
-        if not isinstance(mask, Tensor) or tokens is None or mask.shape != tokens.shape[:2]:
+        if not isinstance(mask, Tensor) or mask.ndim != 2 or tokens is None:
             return kwargs
         tables = _position_tables(backbone)
         if any(table.padding_idx is not None for table in tables):  # it skips padding itself
             return kwargs
         if "position_ids" in names[len(args) :]:
-            return {**kwargs, "position_ids": _positions(mask != 0)}
+            # The mask also covers any earlier tokens that are cached, such as a tuned prefix.
+            return {**kwargs, "position_ids": _positions(mask != 0)[:, -tokens.shape[1] :]}
         if tables and not is_tracing() and not mask[:, 0].all():
             raise ValueError(
                 f"The batch is padded on the left, and {type(backbone).__name__} takes no "
