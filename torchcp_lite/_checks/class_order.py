@@ -15,7 +15,7 @@ from .._engine.loaders import Loader, seeded_loader, with_batches
 from .._engine.reader import Reader
 from ..tasks import Classes
 from .indices import by_data_set, sampled_indices
-from .samples import OPT_OUT_HINT
+from .samples import OPT_OUT_HINT, spread_evenly
 
 _TRIED_SAMPLES = 64
 
@@ -28,8 +28,7 @@ def check_class_order(reader: Reader, loader: Loader) -> None:
     data_sets = [drawn.dataset for drawn in by_data_set(loader, np.arange(0)).values()]
     if not any(_misnumbered(data_set, names) for data_set in data_sets):
         return
-    indices = np.unique(sampled_indices(loader))
-    for index in indices[:: 1 + len(indices) // _TRIED_SAMPLES].tolist():
+    for index in spread_evenly(sampled_indices(loader), _TRIED_SAMPLES):
         for data_set, own_indices in by_data_set(loader, np.array([index])).values():
             label = _own_label(data_set, own_indices)
             if label not in _misnumbered(data_set, names):

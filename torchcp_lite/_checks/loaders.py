@@ -22,8 +22,8 @@ def check_loader(loader: Any, name: str, needs_targets: bool = True) -> None:
     is_data = isinstance(loader, Tensor | np.ndarray | Dataset | str)
     if isinstance(loader, tuple | list) and loader:  # (x, y) itself, without the list around it
         is_data = all(isinstance(item, Tensor | np.ndarray) for item in loader)
-        is_pair = is_data and len(loader) == 2 and loader[0].shape[:1] == loader[1].shape[:1]
-        is_data = is_data and (needs_targets or is_pair)  # else they are batches of inputs
+        if is_data and not needs_targets:  # but for a pair, they are batches of inputs alone
+            is_data = len(loader) == 2 and loader[0].shape[:1] == loader[1].shape[:1]
     if (is_data and not isinstance(loader, IterableDataset)) or not isinstance(loader, Iterable):
         raise TypeError(
             f"{name} is a {type(loader).__name__}; expected a DataLoader or another iterable of "

@@ -53,7 +53,7 @@ _MOST_TRAINING_SAMPLES = 20_000  # that are loaded after a trial of a set-up
 _CLEARLY_NEARER = 0.3  # a share of the calibration samples
 
 
-def _spread(indices: Indices, most: int) -> list[int]:
+def spread_evenly(indices: Indices, most: int) -> list[int]:
     """Pick at most so many, evenly and whatever their order."""
     unique = np.unique(indices)
     return list(unique[:: max(1, math.ceil(len(unique) / most))].tolist())
@@ -92,7 +92,7 @@ def _fingerprint(runtime: Runtime, loader: Loader) -> tuple[Fingerprint, bool]:
     """Take a loader's fingerprint, and tell whether a sample differs between two fetches."""
     indices = np.unique(np.concatenate(runtime.all_gather(lambda: sampled_indices(loader))))
     indices = indices[indices < _length(loader)]  # each rank may have a data set of its own
-    some = _spread(indices, _PROBED)
+    some = spread_evenly(indices, _PROBED)
     fetched = _probe(loader, some + some) if some else []
     first, second = fetched[: len(some)], fetched[len(some) :]
     drawn = by_data_set(loader, indices).values() if some else ()
@@ -134,7 +134,7 @@ def read_some(
 ) -> Indices:
     """Join what ``read`` makes of about ``most`` of a loader's samples; nothing on an error."""
     if (size := getattr(loader, "batch_size", None)) and len(indices := sampled_indices(loader)):
-        loader = with_batches(loader, list(BatchSampler(_spread(indices, most), size, False)))
+        loader = with_batches(loader, list(BatchSampler(spread_evenly(indices, most), size, False)))
     found: list[Indices] = []
     with suppress(Exception), seeded_loader(loader, 0) as batches:
         for batch in batches:

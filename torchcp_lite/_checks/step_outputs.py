@@ -25,7 +25,6 @@ from .._engine.network import (
 )
 from .._engine.reader import Reader, row_count
 from .._engine.runtime import Call
-from .._engine.text_backbones import may_be_left_padded
 from .._engine.weights import buffers_kept
 from .inner import run_and_watch
 
@@ -113,7 +112,7 @@ class StepOutputs:
             self.reader.run = self._run
 
     def _run(self, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
-        if network.backbones and network.backbones.causal and may_be_left_padded((args, kwargs)):
+        if network.backbones and network.backbones.may_need_positions((args, kwargs)):
             self._calls = {}  # the step's call gave the tokens other positions
         for module in self._calls if self._compared else ():
             if (caught := self._caught(module, (args, kwargs))) is not None:

@@ -154,29 +154,44 @@ def match(detections: Tensor, objects: Tensor, iou: float) -> Matches:
             f"Got detections for {len(detections)} images and targets for {len(objects)}."
         )
     detections, objects = detections.cpu(), objects.cpu()
-    present, is_crowd = detections[..., PRESENT] != 0, objects[..., CROWD] != 0
-    counted = (objects[..., PRESENT] != 0) & ~is_crowd
+    present, counted = detections[..., PRESENT] != 0, _counted(objects)
     found_by, right = torch.full_like(counted, -1, dtype=torch.long), torch.zeros_like(present)
     in_crowd = torch.zeros_like(present)
     for part in row_slices(len(objects), 4 * present.shape[1] * counted.shape[1], CHUNK_VALUES):
         ours, theirs = detections[part], objects[part]
-        candidates, overlaps = [], []
-        # A crowded image is compared a few detections at a time.
-        for some in row_slices(max(1, ours.shape[1]), 4 * counted[part].numel(), CHUNK_VALUES):
-            overlap = _overlap_within_classes(ours[:, some], theirs)
-            if is_crowd[part].any():
-                area, other = sides(ours[:, some]).prod(-1)[..., None], sides(theirs).prod(-1)
-                inside = overlap * (area + other[:, None]) / (1 + overlap) / area
-                in_crowd[part, some] = ((inside >= iou) & is_crowd[part, None]).any(dim=2)
-            pairs = ((overlap >= iou) & counted[part, None]).nonzero()
-            overlaps.append(overlap[pairs.unbind(dim=1)])
-            pairs[:, 1] += some.start
-            candidates.append(pairs)
-        pairs = torch.cat(candidates)
-        taken = _greedy(pairs, torch.cat(overlaps), ours[..., SCORE], theirs.shape[1])
+        pairs, overlaps, in_crowd[part] = _close_pairs(ours, theirs, iou)
+        taken = _greedy(pairs, overlaps, ours[..., SCORE], theirs.shape[1])
         image, detection, target = pairs[taken].T
         found_by[part][image, target], right[part][image, detection] = detection, True
     return Matches(counted, found_by, right, present & (right | ~in_crowd))
+
+
+def _counted(objects: Tensor) -> Tensor:
+    """Mark the objects that are to be found: neither padding nor a crowd region."""
+    return (objects[..., PRESENT] != 0) & (objects[..., CROWD] == 0)
+
+
+def _close_pairs(detections: Tensor, objects: Tensor, iou: float) -> tuple[Tensor, Tensor, Tensor]:
+    """List each ``(image, detection, object)`` that overlaps enough, and its IoU.
+
+    The third result marks the detections that lie within a crowd region.
+    """
+    counted, is_crowd = _counted(objects), objects[..., CROWD] != 0
+    in_crowd = torch.zeros(detections.shape[:2], dtype=torch.bool, device=detections.device)
+    all_pairs, overlaps = [], []
+    # A crowded image is compared a few detections at a time.
+    for some in row_slices(max(1, detections.shape[1]), 4 * counted.numel(), CHUNK_VALUES):
+        overlap = _overlap_within_classes(detections[:, some], objects)
+        if is_crowd.any():
+            area = sides(detections[:, some]).prod(-1)[..., None]
+            object_area = sides(objects).prod(-1)[:, None]
+            share_inside = overlap * (area + object_area) / (1 + overlap) / area
+            in_crowd[:, some] = ((share_inside >= iou) & is_crowd[:, None]).any(dim=2)
+        pairs = ((overlap >= iou) & counted[:, None]).nonzero()
+        overlaps.append(overlap[pairs.unbind(dim=1)])
+        pairs[:, 1] += some.start
+        all_pairs.append(pairs)
+    return torch.cat(all_pairs), torch.cat(overlaps), in_crowd
 
 
 def _overlap_within_classes(detections: Tensor, objects: Tensor) -> Tensor:

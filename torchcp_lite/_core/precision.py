@@ -157,7 +157,8 @@ def probe_precision(output: Tensor, index: Tensor) -> Tensor | None:
 
 def may_have_16_bits(value: float) -> bool:
     """Tell cheaply whether one number leaves it open that its output was rounded to 16 bits."""
-    return not math.frexp(value)[0] * 2048 % 1 > 0
+    finer_bits = math.frexp(value)[0] * 2048 % 1  # what float16's 11 bits cannot hold
+    return not finer_bits > 0  # so NaN and infinity leave it open
 
 
 def _tie_chance(hashes: Tensor) -> float:

@@ -275,11 +275,14 @@ class Calibration:
     def detector_change(self, model: nn.Module, alpha: float | None = None) -> str | None:
         """Say if a detector would now drop detections that the rule keeps at this ``alpha``."""
         fitted = self.pipeline.fit_metadata.get("detector")
-        if not fitted or detector_settings(model) == fitted:
+        if not fitted:
+            return None
+        present = detector_settings(model)
+        if present == fitted:
             return None
         rule = self.pipeline.rule
         assert isinstance(rule, DetectionControl)
-        return harmful_change(fitted, model, rule._lowest_kept(alpha))
+        return harmful_change(fitted, present, rule._lowest_kept(alpha))
 
     def _change(self, model_difference: Callable[[], str | None]) -> str | None:
         if change := self.changed_parts():

@@ -21,9 +21,11 @@ def detector_settings(model: nn.Module) -> list[Settings]:
     return found
 
 
-def harmful_change(fitted: Sequence[Settings], model: nn.Module, lowest_kept: float) -> str | None:
+def harmful_change(
+    fitted: Sequence[Settings], present: Sequence[Settings], lowest_kept: float
+) -> str | None:
     """Name a changed setting that may drop a detection with a score of ``lowest_kept`` or more."""
-    for before, now in zip(fitted, detector_settings(model), strict=False):
+    for before, now in zip(fitted, present, strict=False):
         for name in before.keys() & now.keys():
             if not _is_harmless(name, before, now[name], lowest_kept):
                 return (

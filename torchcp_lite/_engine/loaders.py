@@ -35,7 +35,10 @@ _CHANGEABLE = (
 
 
 def with_own_workers(loader: Loader) -> Loader:
-    """Copy a DataLoader to start afresh, whatever pass the original is in or would resume."""
+    """Copy a DataLoader to start afresh, whatever pass the original is in or would resume.
+
+    The copy has workers of its own, since starting persistent ones changes a loader's later draws.
+    """
     if isinstance(loader, DataLoader):
         loader = copy.copy(loader)
         drop_iterator(loader)

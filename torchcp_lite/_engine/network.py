@@ -26,7 +26,7 @@ from .._core.regions import per_row
 from .._core.tensors import is_tracing
 from .._core.torch_private import add_input_hook, is_compiled, plain_name, uncompiled
 from .batches import map_movable, outline, refuse_detections
-from .text_backbones import TextBackbones, is_pretrained_model, may_be_left_padded
+from .text_backbones import TextBackbones, is_pretrained_model
 
 OutputFn = Callable[..., Any]
 
@@ -94,18 +94,18 @@ class Network(NamedTuple):
 
     def own_names(self) -> list[str] | None:
         """Give the class names in a Hugging Face config. An ``output_fn`` may have others."""
-        names = getattr(getattr(unwrapped(self.callee()), "config", None), "id2label", None)
-        numbered = isinstance(names, dict) and set(names) == set(range(len(names)))
-        return check_names(names) if numbered and names and self.output_fn is None else None
+        if self.output_fn is not None:
+            return None
+        return _names_in(getattr(unwrapped(self.callee()), "config", None))
 
     def own_config(self) -> dict[str, Any] | None:
         """Give those settings of a Hugging Face classifier that an adapter's folder lacks."""
-        model: Any = next(filter(is_pretrained_model, self.model.modules()), None)
-        names = None if model is None else getattr(model.config, "id2label", None)
-        if not isinstance(names, dict) or set(names) != set(range(len(names))):
+        model = next(filter(is_pretrained_model, self.model.modules()), None)
+        config = getattr(model, "config", None)
+        names = _names_in(config)
+        if names is None:
             return None
-        padding = getattr(model.config, "pad_token_id", None)
-        return {"names": check_names(names), "pad_token_id": padding}
+        return {"names": names, "pad_token_id": getattr(config, "pad_token_id", None)}
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Give what the model gives in eval mode, as it comes."""
@@ -132,7 +132,7 @@ class Network(NamedTuple):
         modules = self.modules or list(self.model.modules())
         # Compiled code would miss the hooks, and is given up only where they are needed.
         compiled = not is_tracing() and any(map(is_compiled, modules))
-        if compiled and not (backbones.causal and may_be_left_padded((args, kwargs))):
+        if compiled and not backbones.may_need_positions((args, kwargs)):
             return self._call_as_given(args, kwargs)
         with backbones.watched(), uncompiled_code(modules):
             return self._call_as_given(args, kwargs)
@@ -198,6 +198,14 @@ class Network(NamedTuple):
         raise ValueError(
             f"The model has no submodule named {layer!r}. Its last ones are {names[-8:]}."
         )
+
+
+def _names_in(config: Any) -> list[str] | None:
+    """Give the class names of a Hugging Face config, if it numbers some from 0."""
+    names = getattr(config, "id2label", None)
+    if not isinstance(names, dict) or not names or set(names) != set(range(len(names))):
+        return None
+    return check_names(names)
 
 
 def uncompiled_code(modules: Iterable[nn.Module]) -> AbstractContextManager[Any]:

@@ -262,7 +262,7 @@ class Pipeline(FittedModule):
         answer, rule = self.task.answers(output, refined), self.rule
         if rule is not None:
             key = rule.answer_key or self.task.region_key
-            answer[key] = self._ruled(rule, output, refined, options)
+            answer[key] = self._rule_result(rule, output, refined, options)
         if (units := self.units(output)) is not None:
             intervals = units.intervals(answer["intervals"])
             answer = {"prediction": units.prediction(), "intervals": intervals}
@@ -276,7 +276,7 @@ class Pipeline(FittedModule):
         is_classifier = isinstance(self.task, Classes)
         return is_classifier and (self.calibrator is not None or not self.from_logits)
 
-    def _ruled(
+    def _rule_result(
         self, rule: Rule, output: Tensor, refined: Tensor, options: dict[str, Any]
     ) -> Tensor:
         """Give the rule's result. ``refined`` is what became of ``output`` before the rule."""
@@ -288,7 +288,6 @@ class Pipeline(FittedModule):
             logits = refined if given is output else self.refined(given, None)
             return rule._in_layout(self.for_rule(given, logits), **{**options, "u": u})
 
-        output = as_tensor(output, "output")
         return rule._at_precision(precision, result, output, options.get("u"))
 
     def units(self, output: Tensor, target: Tensor | None = None) -> Units | None:

@@ -69,7 +69,6 @@ class Reader:
         #: Notes the lengths of texts, if a fit has asked for that.
         self.texts: TextTally | None = None
         self._is_causal = network.backbones is not None and bool(network.backbones.causal)
-        self._seen_inputs: dict[str, Tensor] = {}
         self._half_dtypes = half_dtypes(network.model)
         class_axis = pipeline.class_axis if pipeline.parts() else None
         self._decoder = DecoderInputs(network.model, self.unpack.inputs, class_axis)
@@ -113,12 +112,13 @@ class Reader:
         if self.report is not None:
             report, self.report = self.report, None
             report(batch)
+        inputs = self._text_inputs(batch)  # before the alignment calls the model again
         if self.alignment.is_undecided(made[id(batch)]):
             self.alignment.decide(made[id(batch)], self._as_called(batch), self._call_again)
             if is_large(made[id(batch)]):  # it is no copy, so that call may have overwritten it
                 made.clear()
                 trial(batch)
-        rows, inputs = self.alignment.aligned(made[id(batch)]), self._text_inputs(batch)
+        rows = self.alignment.aligned(made[id(batch)])
         rows = self._without_labels_after_padding(rows, inputs.get("attention_mask"))
         if self.texts is not None and "input_ids" in inputs:
             self.texts.add(inputs, index, self.pipeline.task.labelled(rows.target))
@@ -130,7 +130,7 @@ class Reader:
         if backbones is None:
             return {}
         named = dict(zip(self.unpack.inputs.positional, batch.args, strict=False)) | batch.kwargs
-        return self._seen_inputs | named
+        return backbones.last_inputs | named
 
     def _without_labels_after_padding(self, rows: Rows, mask: Any) -> Rows:
         """Leave out what a causal model predicts from padding, such as a text's first token."""
@@ -152,16 +152,14 @@ class Reader:
         self.lockstep.announce((batch.args, batch.kwargs))
         with buffers_kept(self.network.model), self.runtime.autocast():
             self.network.call(*copied((batch.args, batch.kwargs)))
-        if self.network.backbones is not None:
-            self.network.backbones.take_inputs()
 
     def _rows(self, batch: Batch, index: Tensor) -> Rows:
         pipeline = self.pipeline
         self.lockstep.announce((batch.args, batch.kwargs))
+        if self.network.backbones is not None:  # a step's output may be taken without a call
+            self.network.backbones.last_inputs = {}
         with self._decoder.explained(batch), self.runtime.autocast():
             output, features, layer, _ = self.run(self.network, batch.args, batch.kwargs)
-        if self.network.backbones is not None:
-            self._seen_inputs = self.network.backbones.take_inputs()
         if output.is_meta:
             raise offloaded_error()
         if len(index) == 1 and len(output) != 1:  # squeeze() took the sample axis of a batch of one

@@ -125,9 +125,8 @@ def _grouped(stream: Iterator[Rows], budget: int) -> Iterator[Rows]:
     values, padding = 0, PaddingTally()
     for rows in stream:
         size = len(rows), rows.ragged_width
-        if waiting and (
-            is_large(rows) or not rows.alike(waiting[0]) or not padding.has_room_for(*size)
-        ):
+        is_cheap_to_join = not is_large(rows) and padding.has_room_for(*size)
+        if waiting and not (is_cheap_to_join and rows.alike(waiting[0])):
             yield Rows.join(waiting)
             waiting, values, padding = [], 0, PaddingTally()
         waiting.append(rows)

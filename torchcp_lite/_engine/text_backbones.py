@@ -44,12 +44,6 @@ def _position_tables(backbone: nn.Module) -> list[nn.Embedding]:
     return [m for name, m in named if isinstance(m, nn.Embedding) and "position" in name]
 
 
-def may_be_left_padded(call: Any) -> bool:
-    """Tell whether any input of a call looks like a mask that starts with padding."""
-    tensors = (tensor for _, tensor in named_tensors(call, "") if tensor.ndim == 2)
-    return any(not tensor[:, :1].all() for tensor in tensors)
-
-
 class TextBackbones:
     """The innermost modules of a model that take ``input_ids``."""
 
@@ -63,12 +57,15 @@ class TextBackbones:
             for backbone in self.modules
             if not has_decoder and (generates or _attends_causally(backbone))
         ]
-        self._inputs: dict[str, Tensor] = {}
+        #: The ``input_ids`` and ``attention_mask`` that one of them was last called with.
+        self.last_inputs: dict[str, Tensor] = {}
 
-    def take_inputs(self) -> dict[str, Tensor]:
-        """Give the ``input_ids`` and ``attention_mask`` of the latest call, and forget them."""
-        inputs, self._inputs = self._inputs, {}
-        return inputs
+    def may_need_positions(self, call: Any) -> bool:
+        """Tell whether one is causal, and an input looks like a mask that starts with padding."""
+        if not self.causal:
+            return False
+        tables = (tensor for _, tensor in named_tensors(call, "") if tensor.ndim == 2)
+        return any(not table[:, :1].all() for table in tables)
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -95,7 +92,7 @@ class TextBackbones:
             tokens = given.get("inputs_embeds")
         if not is_tracing():
             own = {name: given.get(name) for name in ("input_ids", "attention_mask")}
-            self._inputs = {k: v for k, v in own.items() if isinstance(v, Tensor)}
+            self.last_inputs = {k: v for k, v in own.items() if isinstance(v, Tensor)}
 
         is_causal = any(backbone is module for module in self.causal)
         if not is_causal or given.get("position_ids") is not None:

@@ -147,7 +147,7 @@ def write_onnx(
         )
 
     with eval_mode(module), torch.no_grad():
-        outputs = list(module.result(tensors))  # it also checks the weights
+        outputs = list(module.result(tensors))
         names = _input_names(positional, call[0], call[1], set(outputs))
         lengths = {(1, t.shape[1]) for t in tensors if any_length and t.ndim > 1}
         trials = _other_sizes(module, tensors, batch, lengths)

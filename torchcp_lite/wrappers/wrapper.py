@@ -199,10 +199,8 @@ class Wrapper(FittedModule):
         runtime.on_each_rank(self._require_fit_parts)
         runtime.on_each_rank(lambda: check_loader(loader, "loader", self.pipeline.needs_targets))
         runtime.on_each_rank(lambda: self._current().check(self.model, look=self.check_weights))
-        reader, loader = (
-            Reader(self.pipeline, self._network(), runtime, batch_fn),
-            plain_loader(loader),
-        )
+        reader = Reader(self.pipeline, self._network(), runtime, batch_fn)
+        loader = plain_loader(loader)
         if check_data:
             runtime.on_each_rank(lambda: check_class_order(reader, loader))
         return evaluate(reader, loader)
