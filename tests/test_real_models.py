@@ -260,6 +260,16 @@ class HandsOn(nn.Module):
         return self.net(*args, **kwargs)
 
 
+def test_a_conversion_that_casts_to_16_bits_gets_no_allowance():
+    class Casting(nn.Linear):
+        def forward(self, x):
+            return super().forward(x.to(self.weight.dtype)).float()
+
+    wrapped = cp.ConformalModel(Casting(4, 3), cp.SplitConformal(cp.LAC())).fit([(X, Y)])
+    with pytest.raises(ValueError, match="outputs differ"):
+        wrapped.convert(lambda model: model.bfloat16(), X[:32])
+
+
 def test_a_forward_that_takes_anything_is_called_as_it_first_was():
     logits, labels = calibrated_logits(200)
     parts = zip(logits.split(100), labels.split(100), strict=True)

@@ -37,6 +37,8 @@ def convert(
     if not check_number(atol, "atol") >= 0:
         raise ValueError(f"atol must be 0 or more, got {atol!r}.")
     before = _outputs(calibration.pipeline, network, call)
+    # Only rounding that the fit has seen is allowed for, and not any that the function adds.
+    epsilon = _coarsest_epsilon([before, *weights_of(network.model).values()])
     with eval_mode(network.model):  # in which alone a BatchNorm can be fused
         model = function(network.model)
     model = network.model if model is None else model
@@ -59,7 +61,6 @@ def convert(
         fit["layer"] = _same_layer(model, fit["layer"])
     converted = Network(model, network.output_fn, submodule=fit.get("submodule"))
     after = _outputs(pipeline, converted, call)
-    epsilon = _coarsest_epsilon([before, *weights_of(model).values()])
     _refuse_other_outputs(before, after, atol, pipeline.task.regression, epsilon)
     return model, calibration.for_equivalent(pipeline, model, identifier.identity())
 
