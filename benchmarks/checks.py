@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset, random_split
 from torchvision import models
 
 import torchcp_lite as cp
-from torchcp_lite._engine.checksums import Checksums
+from torchcp_lite._model.checksums import Checksums
 from torchcp_lite.callbacks import ConformalCallback
 
 from .common import duration, print_table

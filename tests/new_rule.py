@@ -2,9 +2,9 @@
 
 import torch
 
-from .._core.rank import conformal_rank
+from .._math.rank import conformal_rank
+from .._tasks.base import Measure
 from ..scores import LAC
-from ..tasks import Measure
 from .base import Rule
 
 

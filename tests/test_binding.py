@@ -14,7 +14,7 @@ from torch import nn
 from torchmetrics import MeanMetric
 
 import torchcp_lite as cp
-from torchcp_lite._engine import checksums
+from torchcp_lite._model import checksums
 from torchcp_lite.callbacks import ConformalCallback
 
 from .data import assert_coverage, calibrated_logits, covered, loader, multilabel_logits
@@ -298,7 +298,7 @@ def test_a_pickle_names_neither_a_device_nor_a_module_that_may_move(name):
     stored = pickle.dumps(wrapped, protocol=2)
     named = {a.split()[0] for op, a, _ in pickletools.genops(stored) if op.name == "GLOBAL"}
     ours = {module for module in named if module.startswith("torchcp_lite")}
-    assert ours <= {"torchcp_lite._core.released", "torchcp_lite.conformal.losses"}
+    assert ours <= {"torchcp_lite._storage.settings", "torchcp_lite.conformal.risk.losses"}
     torch.testing.assert_close(pickle.loads(stored).to("cpu")(x, **extras), answer)
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 import torchcp_lite as cp
 from torchcp_lite import metrics
-from torchcp_lite._core.randomness import shuffled
+from torchcp_lite._math.draws import shuffled
 from torchcp_lite.report import collect_outputs, compare
 
 from .data import calibrated_logits, dense_logits, loader, multilabel_logits, noisy_line

@@ -75,7 +75,7 @@ def test_one_crowded_image():
 
 
 def test_a_crowded_image_is_matched_in_slices_as_it_is_whole(monkeypatch):
-    from torchcp_lite._core import boxes
+    from torchcp_lite._inputs import boxes
 
     detections, targets = scenes(40, 0)
     targets[3]["iscrowd"] = torch.arange(len(targets[3]["labels"])) % 2
@@ -94,7 +94,7 @@ def test_a_crowded_image_is_matched_in_slices_as_it_is_whole(monkeypatch):
 
 
 def test_one_long_group_name():
-    from torchcp_lite._core.groups import as_groups
+    from torchcp_lite._inputs.groups import as_groups
 
     logits, labels = calibrated_logits(2000)
     groups = ["x" * 5000] * 20 + ["north", "south"] * 990

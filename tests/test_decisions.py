@@ -14,7 +14,7 @@ import torchcp_lite as cp
 from torchcp_lite import metrics as m
 from torchcp_lite import plots
 from torchcp_lite.callbacks import ConformalCallback
-from torchcp_lite.conformal.learn_then_test import last_certified
+from torchcp_lite.conformal.decisions.learn_then_test import last_certified
 
 from .data import SEED, calibrated_logits, dense_logits, disturbed, loader, multilabel_logits
 from .modules import quiet_trainer

@@ -8,7 +8,7 @@ from scipy import stats
 from torch import nn
 
 import torchcp_lite as cp
-from torchcp_lite._core.rows import Rows
+from torchcp_lite._inputs.samples import Rows
 
 from .data import assert_mean_between, calibrated_logits, covered, dense_logits, loader
 

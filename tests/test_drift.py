@@ -14,7 +14,7 @@ from torch import nn
 
 import torchcp_lite as cp
 from torchcp_lite.callbacks import CalibrationCallback
-from torchcp_lite.conformal import martingale
+from torchcp_lite.conformal.drift import martingale
 
 from .data import (
     SEED,

@@ -12,12 +12,12 @@ from torch import nn
 
 import torchcp_lite as cp
 from torchcp_lite import metrics
-from torchcp_lite._core.rows import Rows
-from torchcp_lite._engine.calibration import Calibration
-from torchcp_lite._engine.evaluation import Evaluation
-from torchcp_lite._engine.fitting import FitOptions
-from torchcp_lite._engine.pipeline import Pipeline
-from torchcp_lite._engine.sources import HeldOutputs
+from torchcp_lite._binding.calibration import Calibration
+from torchcp_lite._fit.evaluation import Evaluation
+from torchcp_lite._fit.fitting import FitOptions
+from torchcp_lite._fit.pipeline import Pipeline
+from torchcp_lite._fit.sources import HeldOutputs
+from torchcp_lite._inputs.samples import Rows
 from torchcp_lite.callbacks import ConformalCallback
 
 from .data import assert_coverage, assert_same_state, calibrated_logits, loader

@@ -13,19 +13,21 @@ from torch._subclasses import FakeTensorMode
 from torch.utils.data import DataLoader
 
 import torchcp_lite as cp
-from torchcp_lite._core import torch_private
+from torchcp_lite._torch import private as torch_private
 from torchcp_lite.callbacks import lightning_private
 
 from .modules import Classifier, Data, quiet_trainer
 
 PACKAGE = Path(__file__).parent.parent / "torchcp_lite"
+ENGINE = ["_fit", "_data", "_model", "_running", "_binding"]
 LAYERS = [
-    ["_core"],
-    ["tasks"],
+    ["_errors"],
+    ["_torch", "_math", "_inputs", "_tasks"],
+    ["_storage"],
     ["calibration", "scores", "heads", "metrics"],
     ["conformal"],
     ["resampling"],
-    ["_engine", "_checks"],
+    ENGINE,
     ["wrappers"],
     ["hf"],
     ["plots"],
@@ -49,9 +51,9 @@ def imports(path):
     "name", sorted({p.stem for p in PACKAGE.iterdir() if p.stem[:2] != "__"} - {"py"})
 )
 def test_imports_point_upwards(name):
-    for path in [*PACKAGE.glob(f"{name}.py"), *PACKAGE.glob(f"{name}/*.py")]:
+    for path in [*PACKAGE.glob(f"{name}.py"), *PACKAGE.glob(f"{name}/**/*.py")]:
         for top, inner, *_ in (f"{module}.".split(".") for module in imports(path)):
-            together = inner == name or {inner, name} == {"_engine", "_checks"}
+            together = inner == name or (name[0] == "_" and DEPTH.get(inner) == DEPTH[name])
             assert top != "torchcp_lite" or together or DEPTH[inner] < DEPTH[name], path
             assert "lightning" not in top or name == "callbacks", path
 
@@ -63,7 +65,7 @@ from torchcp_lite import *
 lightning = {"lightning", "pytorch_lightning"}
 print(*sys.modules, *dir(cp))
 name = cp.metrics.Coverage.__name__
-import torchcp_lite._engine.evaluation
+import torchcp_lite._fit.evaluation
 print(name, bool(lightning & {*sys.modules}), hasattr(cp, "metric"))
 print(cp.plots.__name__, cp.report.compare.__name__, cp.callbacks.ConformalCallback.__name__)
 """
@@ -76,7 +78,9 @@ print(cp.plots.__name__, cp.report.compare.__name__, cp.callbacks.ConformalCallb
 
 
 def sources(*but):
-    return [p for p in PACKAGE.rglob("*.py") if not {p.stem, p.parent.name} & set(but)]
+    return [
+        p for p in PACKAGE.rglob("*.py") if not {p.stem, *p.relative_to(PACKAGE).parts} & set(but)
+    ]
 
 
 def test_only_scores_and_rules_ask_for_the_type_of_a_score_or_a_rule():
@@ -88,19 +92,13 @@ def test_only_scores_and_rules_ask_for_the_type_of_a_score_or_a_rule():
                 assert not kinds & {getattr(part, "id", "") for part in ast.walk(node)}, path
 
 
-def test_only_the_calibration_and_the_pipeline_call_the_checks():
-    engine = (PACKAGE / "_engine").glob("*.py")
-    callers = {path.stem for path in engine if any("._checks." in name for name in imports(path))}
-    assert callers == {"calibration", "pipeline"}
-
-
 def test_the_engine_leaves_ignore_index_and_multilabel_to_the_task():
-    folders = ("_engine", "_checks", "wrappers", "callbacks")
+    folders = (*ENGINE, "wrappers", "callbacks")
     readers = {
         path.stem
         for path in sources()
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-        if path.parent.name in folders
+        if path.relative_to(PACKAGE).parts[0] in folders
         and getattr(node, "attr", "") in ("ignore_index", "multilabel")
     }
     # They make the task from the parts, compare the parts' tasks, and read a user's loss.
@@ -108,7 +106,7 @@ def test_the_engine_leaves_ignore_index_and_multilabel_to_the_task():
 
 
 def test_private_names_of_other_packages_are_read_in_their_own_modules():
-    trees = [ast.parse(p.read_text("utf-8")) for p in sources("torch_private", "lightning_private")]
+    trees = [ast.parse(p.read_text("utf-8")) for p in sources("private", "lightning_private")]
     nodes = [node for tree in trees for node in ast.walk(tree)]
     ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
     ours |= {

@@ -139,7 +139,7 @@ def test_the_callback_does_without_matplotlib(tmp_path, monkeypatch):
 def drawn(monkeypatch):
     figures = {}
     monkeypatch.setattr(
-        "torchcp_lite.callbacks.loggers.log_figures", lambda _, new: figures.update(new)
+        "torchcp_lite.callbacks.measuring.loggers.log_figures", lambda _, new: figures.update(new)
     )
 
     def test(rule, calibration, rows):

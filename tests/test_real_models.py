@@ -14,7 +14,7 @@ from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 
 import torchcp_lite as cp
-from torchcp_lite._engine import watch
+from torchcp_lite._model import watch
 from torchcp_lite.callbacks import ConformalCallback
 
 from .data import calibrated_logits

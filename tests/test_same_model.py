@@ -16,7 +16,7 @@ from torch.ao.quantization import FakeQuantize
 from torch.nn.utils import prune
 
 import torchcp_lite as cp
-from torchcp_lite._engine.fingerprint import identify
+from torchcp_lite._model.identity import identify
 from torchcp_lite.callbacks import CalibrationCallback
 
 from . import styles, token_models

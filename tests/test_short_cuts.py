@@ -9,7 +9,8 @@ import pytest
 import torch
 
 import torchcp_lite as cp
-from torchcp_lite._core import kernels, ties
+from torchcp_lite._math import arrays as kernels
+from torchcp_lite._math import ties
 from torchcp_lite.metrics import ExpectedCalibrationError
 from torchcp_lite.scores import cpu_kernels
 from torchcp_lite.scores.kernels import row_size

@@ -12,8 +12,9 @@ from torch import nn
 from torch.nn.functional import cross_entropy, one_hot, pad
 
 import torchcp_lite as cp
-from torchcp_lite._core.rows import Rows
-from torchcp_lite._engine import alignment, reader
+from torchcp_lite._inputs.samples import Rows
+from torchcp_lite._running import reader
+from torchcp_lite._running import token_labels as alignment
 from torchcp_lite.callbacks import CalibrationCallback, ConformalCallback
 
 from .data import assert_mean_between, calibrated_logits
@@ -108,7 +109,7 @@ def test_the_fit_does_not_depend_on_how_batches_are_padded_or_divided(monkeypatc
     found = [threshold(size) for size in (1, 7, 60)]
     monkeypatch.setattr(reader, "LARGE_BATCH", 10)
     monkeypatch.setattr(reader, "CHUNK_VALUES", 100)
-    monkeypatch.setattr("torchcp_lite._engine.sources.CHUNK_VALUES", 100)
+    monkeypatch.setattr("torchcp_lite._fit.sources.CHUNK_VALUES", 100)
     assert found == pytest.approx([threshold(60)] * 3, abs=1e-5)
 
 

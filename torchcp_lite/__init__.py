@@ -7,10 +7,10 @@ transformers, torchmetrics and matplotlib only with them, so that a serving proc
 import importlib
 from typing import TYPE_CHECKING
 
-from ._core.errors import CalibrationWarning, NotFittedError, StaleCalibrationError
-from ._core.logits import to_logits
-from ._core.rank import rows_needed
-from ._core.released import register_former_modules
+from ._errors import CalibrationWarning, NotFittedError, StaleCalibrationError
+from ._inputs.logits import to_logits
+from ._math.rank import rows_needed
+from ._storage.older_formats import register_former_modules
 from .calibration import (
     AutoCalibration,
     Calibrator,

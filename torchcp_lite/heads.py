@@ -9,15 +9,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
-from ._core import released
-from ._core.checks import check_integer, check_not_empty, check_rate, check_rows, refuse_non_finite
-from ._core.kernels import MAX_VALUES, classes_last, map_rows, pinball
-from ._core.labels import real_targets
-from ._core.positions import at_positions, by_position, chosen_positions, is_feature_map
-from ._core.randomness import shuffled
-from ._core.regions import per_row
-from ._core.state import FittedModule
-from ._core.tensors import ArrayLike, as_float, as_tensor, on_device_of, without_autocast
+from ._inputs.arguments import (
+    check_integer,
+    check_not_empty,
+    check_rate,
+    check_rows,
+    refuse_non_finite,
+)
+from ._inputs.targets import real_targets
+from ._math.arrays import MAX_VALUES, classes_last, map_rows, pinball
+from ._math.draws import shuffled
+from ._math.positions import at_positions, by_position, chosen_positions, is_feature_map
+from ._storage import older_formats
+from ._storage.fitted_module import FittedModule
+from ._tasks.regions import per_row
+from ._torch.tensors import ArrayLike, as_float, as_tensor, on_device_of, without_autocast
 
 _USUAL_QUANTILES = (0.05, 0.95)
 _HIDDEN = 128
@@ -173,7 +179,7 @@ class QuantileHead(FittedModule):
         return {"unit": (inputs,), **dict(zip(_LAYERS, layers, strict=True))}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(released.upgraded_head(state, _USUAL_QUANTILES))
+        super().__setstate__(older_formats.upgraded_head(state, _USUAL_QUANTILES))
 
     def _quantiles_for(self, side: str, alpha: float) -> tuple[float, ...]:
         """The levels to learn for a rule: those that were given, or else those that it needs."""

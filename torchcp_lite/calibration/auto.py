@@ -10,11 +10,11 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from .._core.checks import check_integer
-from .._core.errors import CalibrationWarning
-from .._core.labelled import Labelled
-from .._core.logits import to_log_probs
-from .._core.randomness import shuffled
+from .._errors import CalibrationWarning
+from .._inputs.arguments import check_integer
+from .._inputs.logits import to_log_probs
+from .._math.draws import shuffled
+from .._tasks.labelled import Labelled
 from .base import Calibrator, true_log_probs
 from .curve import along_curve, fit_curve
 from .isotonic import IsotonicCalibration

@@ -10,12 +10,11 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._core import candidates
-from .._core.checks import check_instance, check_integer, check_not_empty
-from .._core.errors import NoRowsError, warn
-from .._core.kernels import classes_last, classes_second, map_rows, top_gaps
-from .._core.labelled import IGNORED, Block, Labelled
-from .._core.logits import (
+from .._errors import NoRowsError, warn
+from .._inputs import candidates
+from .._inputs.arguments import check_instance, check_integer, check_not_empty
+from .._inputs.logit_checks import suspect_share
+from .._inputs.logits import (
     check_has_rows,
     check_logits,
     check_same_classes,
@@ -24,10 +23,18 @@ from .._core.logits import (
     probability_rows,
     with_class_axis,
 )
-from .._core.mistaken import suspect_share
-from .._core.state import FittedModule
-from .._core.tensors import ArrayLike, as_tensor, is_readable, on_device_of, widen, without_autocast
-from ..tasks import Classes, Task, classification, fixed_classes_error
+from .._math.arrays import classes_last, classes_second, map_rows, top_gaps
+from .._storage.fitted_module import FittedModule
+from .._tasks.base import Classes, Task, classification, fixed_classes_error
+from .._tasks.labelled import IGNORED, Block, Labelled
+from .._torch.tensors import (
+    ArrayLike,
+    as_tensor,
+    is_readable,
+    on_device_of,
+    widen,
+    without_autocast,
+)
 from . import zeros
 
 _Self = TypeVar("_Self", bound="Calibrator")

@@ -5,7 +5,7 @@ from typing import cast
 
 from torch import Tensor
 
-from .._core.labelled import Labelled
+from .._tasks.labelled import Labelled
 from .base import Calibrator
 
 

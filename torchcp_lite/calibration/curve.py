@@ -11,9 +11,9 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from .._core.kernels import sort_rows
-from .._core.labelled import Labelled
-from .._core.logits import with_class_axis
+from .._inputs.logits import with_class_axis
+from .._math.arrays import sort_rows
+from .._tasks.labelled import Labelled
 from .temperature import fit_inverse_temperature
 from .zeros import ZERO
 

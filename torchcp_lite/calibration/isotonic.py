@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.isotonic import Floats, Tally, pool
-from .._core.kernels import search_sorted
+from .._math.arrays import search_sorted
+from .._math.isotonic import Floats, Tally, pool
 from .one_vs_rest import A_HANDFUL, Columns, StepFit, padded_rows
 
 _SUREST = 15.0  # log-odds whose float32 sigmoid is still short of 1

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.isotonic import Floats, Tally, merge_ties, tally
-from .._core.kernels import log_sigmoid, map_rows, search_sorted
-from .._core.labelled import IGNORED, Labelled
-from .._core.ties import free_logit_size, logit_room
-from .._core.torch_private import buffers
+from .._math.arrays import log_sigmoid, map_rows, search_sorted
+from .._math.isotonic import Floats, Tally, merge_ties, tally
+from .._math.ties import free_logit_size, logit_room
+from .._tasks.labelled import IGNORED, Labelled
+from .._torch.private import buffers
 from .base import Calibrator
 
 _FEWEST_POSITIVES, _CLEAR_BIAS = 10, 4.0  # standard errors

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from .._core.kernels import chunk_values, row_slices
-from .._core.labelled import Labelled
+from .._math.arrays import chunk_values, row_slices
+from .._tasks.labelled import Labelled
 from .one_vs_rest import Columns, OneAgainstRest
 from .zeros import has_zeros, is_zero
 

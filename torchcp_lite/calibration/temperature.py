@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.errors import warn
-from .._core.kernels import LOG2_E
-from .._core.labelled import Labelled
-from .._core.logits import with_class_axis
-from ..tasks import classification
+from .._errors import warn
+from .._inputs.logits import with_class_axis
+from .._math.arrays import LOG2_E
+from .._tasks.base import classification
+from .._tasks.labelled import Labelled
 from .base import Calibrator, class_gaps
 from .zeros import ZERO
 

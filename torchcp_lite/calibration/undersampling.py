@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._core.checks import check_number, in_class_order
-from .._core.labelled import Labelled
+from .._inputs.arguments import check_number, in_class_order
+from .._tasks.labelled import Labelled
 from .base import Calibrator
 
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.isotonic import Floats
-from .._core.kernels import CHUNK_VALUES
-from .._core.labelled import Block, Labelled
-from .._core.logits import with_class_axis
+from .._inputs.logits import with_class_axis
+from .._math.arrays import CHUNK_VALUES
+from .._math.isotonic import Floats
+from .._tasks.labelled import Block, Labelled
 from .base import Calibrator, class_gaps
 from .temperature import fit_inverse_temperature
 

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.isotonic import Floats
-from .._core.kernels import classes_last, search_sorted
-from .._core.labelled import Labelled
-from .._core.tensors import ArrayLike, on_device_of, widen
+from .._math.arrays import classes_last, search_sorted
+from .._math.isotonic import Floats
+from .._tasks.labelled import Labelled
+from .._torch.tensors import ArrayLike, on_device_of, widen
 from .one_vs_rest import A_HANDFUL, Columns, StepFit
 
 _Point = tuple[float, float]

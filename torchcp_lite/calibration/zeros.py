@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from .._core.labelled import Labelled
-from .._core.logits import MASK_GAP, with_class_axis
-from .._core.tensors import is_readable
+from .._inputs.logits import MASK_GAP, with_class_axis
+from .._tasks.labelled import Labelled
+from .._torch.tensors import is_readable
 
 #: A logit this low is a probability of 0; masks such as ``finfo.min`` mean that too.
 ZERO = -1e30

@@ -8,39 +8,35 @@ from typing import Any, Literal
 from lightning.pytorch import Trainer
 from torch import nn
 
-from .._checks.class_order import check_class_order
-from .._checks.loaders import check_loaders, check_row_count
-from .._checks.model import plain_attributes
-from .._core import released
-from .._core.errors import StaleCalibrationError, inform
-from .._core.state import FittedModule
-from .._engine.batches import Batch, BatchFn
-from .._engine.calibration import Calibration
-from .._engine.checkpoints import load_weights, overrides
-from .._engine.fitting import FitOptions
-from .._engine.loaders import Loader
-from .._engine.network import Network, NoForwardError, OutputFn, function_name, has_forward
-from .._engine.pipeline import Pipeline
-from .._engine.reader import Reader
-from .._engine.records import Record, state_key
-from .._engine.tokens import DecoderInputs
-from .._engine.weights import share_buffers
+from .._binding.calibration import Calibration
+from .._binding.loader_checks import check_loaders, check_row_count
+from .._binding.records import Record, state_key
+from .._data.batches import Batch, BatchFn
+from .._data.loaders import Loader
+from .._errors import StaleCalibrationError, inform
+from .._fit.fitting import FitOptions
+from .._fit.pipeline import Pipeline
+from .._model.network import Network, NoForwardError, OutputFn, function_name, has_forward
+from .._model.side_effects import plain_attributes
+from .._model.weights import share_buffers
+from .._running.class_order import check_class_order
+from .._running.decoder_inputs import DecoderInputs
+from .._running.reader import Reader
+from .._storage import older_formats
+from .._storage.checkpoints import load_weights, overrides
+from .._storage.fitted_module import FittedModule
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor
 from ..wrappers import CalibratedModel, ConformalModel
 from ..wrappers.files import INPUT_HOOKS
 from ..wrappers.wrapper import Wrapper
-from .data import (
-    NO_DATA,
-    find_training_rows,
-    one_loader,
-)
-from .fit_end import FitEnd
-from .held_out import DataCallback, RedrawnError
-from .loggers import upload_again
-from .runtime import Handoff, check_strategy
-from .save_log import SaveLog, WeightsOnlySave
-from .steps import PredictStep, predict
+from .checkpoints.fit_end import FitEnd
+from .checkpoints.save_log import SaveLog, WeightsOnlySave
+from .data.finding import NO_DATA, find_training_rows, one_loader
+from .data.held_out import DataCallback, RedrawnError
+from .measuring.loggers import upload_again
+from .steps.stand_ins import PredictStep, predict
+from .trainer_runtime import Handoff, check_strategy
 
 _TRANSIENT = ("_wrapper", "_run", "_due", "_checked", "_overlap", "_trained_module", "_rows")
 
@@ -116,7 +112,7 @@ class PipelineCallback(DataCallback):
         return {name: value for name, value in state.items() if name not in _TRANSIENT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(released.upgraded_callback(state))
+        vars(self).update(older_formats.upgraded_callback(state))
 
     @property
     def state_key(self) -> str:

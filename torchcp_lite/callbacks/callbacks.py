@@ -5,15 +5,15 @@ from typing import Any, cast
 
 from torch import nn
 
-from .._checks.parts import check_calibrator, check_rule
-from .._core.kernels import MAX_VALUES
-from .._engine.fitting import FitOptions
-from .._engine.pipeline import Pipeline
+from .._fit.fitting import FitOptions
+from .._fit.parts import check_calibrator, check_rule
+from .._fit.pipeline import Pipeline
+from .._math.arrays import MAX_VALUES
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor, Rule
 from ..heads import QuantileHead
 from ..wrappers import CalibratedModel, ConformalModel
-from .measuring import MeasuringCallback
+from .measuring.metrics import MeasuringCallback
 
 
 class CalibrationCallback(MeasuringCallback):

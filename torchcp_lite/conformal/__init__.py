@@ -1,17 +1,17 @@
 """Rules pick a score's threshold."""
 
-from .adaptive import AdaptiveConformal
 from .base import Rule
-from .detection import DetectionControl
-from .distribution import ConformalDistribution
-from .drift import DriftMonitor
-from .losses import false_negative_rate, miscoverage_rate
-from .operating_point import OperatingPoint
-from .risk import RiskControl
-from .selective import SelectivePrediction
+from .decisions.operating_point import OperatingPoint
+from .decisions.selective import SelectivePrediction
+from .detection.rule import DetectionControl
+from .drift.monitor import DriftMonitor
+from .risk.losses import false_negative_rate, miscoverage_rate
+from .risk.rule import RiskControl
 from .shift import DensityRatio, estimate_class_weights
-from .split import SplitConformal
-from .tracker import QuantileTracker
+from .split.distribution import ConformalDistribution
+from .split.rule import SplitConformal
+from .streams.adaptive import AdaptiveConformal
+from .streams.tracker import QuantileTracker
 
 __all__ = [
     "AdaptiveConformal",

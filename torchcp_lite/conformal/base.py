@@ -10,29 +10,29 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from .._core import candidates
-from .._core.checks import (
+from .._errors import warn
+from .._inputs import candidates
+from .._inputs.arguments import (
     ADD_A_BATCH_AXIS,
     check_alpha,
     check_instance,
     check_integer,
     check_not_empty,
 )
-from .._core.errors import warn
-from .._core.labels import needs_float64, without_nan
-from .._core.logits import check_same_classes, class_count
-from .._core.mistaken import suspect_share
-from .._core.precision import Precision, Predictor, probe_precision
-from .._core.regions import per_row
-from .._core.rows import Rows, RowStatistics, learning_rows, split_keys
-from .._core.state import FittedModule
-from .._core.tensors import ArrayLike, is_readable
-from .._core.ties import typical_size
-from .._core.torch_private import buffers
+from .._inputs.logit_checks import suspect_share
+from .._inputs.logits import check_same_classes, class_count
+from .._inputs.precision import Precision, Predictor, probe_precision
+from .._inputs.samples import Rows, RowStatistics, learning_rows, split_keys
+from .._inputs.targets import needs_float64, without_nan
+from .._math.ties import typical_size
+from .._storage.fitted_module import FittedModule
+from .._tasks.base import Measure, Task, classification, fixed_classes_error
+from .._tasks.regions import per_row
+from .._torch.private import buffers
+from .._torch.tensors import ArrayLike, is_readable
 from ..scores import RegressionScore, Score, SetScore
 from ..scores.base import read_output
 from ..scores.own import check_own_score
-from ..tasks import Measure, Task, classification, fixed_classes_error
 from .horizons import VARYING_HORIZON, with_one_horizon
 
 _Self = TypeVar("_Self", bound="Rule")

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .._core.rows import RowStatistics
+from .._inputs.samples import RowStatistics
 
 #: In a fit: its batches had different horizons, so a new output may be shorter than the longest.
 VARYING_HORIZON = "varying_horizon"

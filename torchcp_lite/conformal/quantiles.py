@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.errors import warn
-from .._core.groups import MOST_NAMED, name_some
-from .._core.kernels import map_rows, search_sorted, sort_rows
-from .._core.rank import conformal_rank, exact, fewest_rows, level_in_words
-from .._core.state import FittedModule
-from .._core.tensors import is_tracing
-from .._core.torch_private import constant_when_compiled
+from .._errors import warn
+from .._inputs.groups import MOST_NAMED, name_some
+from .._math.arrays import map_rows, search_sorted, sort_rows
+from .._math.rank import conformal_rank, exact, fewest_rows, level_in_words
+from .._storage.fitted_module import FittedModule
+from .._torch.private import constant_when_compiled
+from .._torch.tensors import is_tracing
 
 _SLACK = 1e-10  # lets equal weights land on the unweighted rank, despite rounding
 

@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from .._core.checks import check_instance
+from .._inputs.arguments import check_instance
 from ..wrappers import ConformalModel
 from .loading import refuse_output_fn
 

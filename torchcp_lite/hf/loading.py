@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import transformers
 
-from .._core.errors import StaleCalibrationError
-from .._core.state_format import read_header
-from .._engine.records import has_rule, read_record, saved_settings
+from .._binding.records import has_rule, read_record, saved_settings
+from .._errors import StaleCalibrationError
+from .._storage.state_format import read_header
 from ..calibration import Calibrator
 from ..conformal import Rule
 from ..wrappers import CalibratedModel, ConformalModel

@@ -10,8 +10,8 @@ import transformers
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._core.errors import inform
-from .._engine.texts import TextRecord
+from .._errors import inform
+from .._running.texts import TextRecord
 from ..wrappers.files import WrapperWithFiles
 
 Result = dict[str, Any]

@@ -8,7 +8,7 @@ import transformers
 from torch.nn.functional import pad
 from transformers.pipelines import AggregationStrategy
 
-from .._engine.texts import TextRecord
+from .._running.texts import TextRecord
 from .pipelines import CalibratedPipeline, Result, with_negative_class
 
 _BY_TOKEN = (AggregationStrategy.NONE, AggregationStrategy.SIMPLE)

@@ -10,9 +10,9 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from .._core.checks import check_choice, check_integer, check_not_empty
-from .._core.state import device_only
-from .._core.tensors import ArrayLike, on_device_of
+from .._inputs.arguments import check_choice, check_integer, check_not_empty
+from .._storage.fitted_module import device_only
+from .._torch.tensors import ArrayLike, on_device_of
 
 #: The most bins, classes or groups that a metric keeps sums for.
 MOST_CELLS = 1_000_000

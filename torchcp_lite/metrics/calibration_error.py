@@ -5,10 +5,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from .._core.checks import check_choice, check_integer
-from .._core.labelled import IGNORED
-from .._core.logits import class_count
-from .._core.tensors import ArrayLike, as_tensor
+from .._inputs.arguments import check_choice, check_integer
+from .._inputs.logits import class_count
+from .._tasks.labelled import IGNORED
+from .._torch.tensors import ArrayLike, as_tensor
 from .base import MOST_CELLS, ExactMetric
 from .forecasts import Forecasts, bin_sums, equal_mass_edges, equal_width_edges
 from .plain_batches import plain_bin_sums

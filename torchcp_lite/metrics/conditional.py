@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.checks import check_choice, check_integer, check_positive, refuse_rows
-from .._core.groups import as_groups, distinct_places
-from .._core.logits import class_count
-from .._core.regions import as_intervals, as_sets, hits, per_row
-from .._core.tensors import ArrayLike, as_tensor
+from .._inputs.arguments import check_choice, check_integer, check_positive, refuse_rows
+from .._inputs.groups import as_groups, distinct_places
+from .._inputs.logits import class_count
+from .._tasks.regions import as_intervals, as_sets, hits, per_row
+from .._torch.tensors import ArrayLike, as_tensor
 from .base import MOST_CELLS, ExactMetric, named
 from .regions import outcomes
 

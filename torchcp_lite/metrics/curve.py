@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from .._core.checks import check_choice, check_integer, check_not_empty
-from .._core.tensors import ArrayLike
+from .._inputs.arguments import check_choice, check_integer, check_not_empty
+from .._torch.tensors import ArrayLike
 from .base import MOST_CELLS
 from .drawing import chance_band, plain_legend
 from .forecasts import Forecasts, bin_sums, equal_mass_edges, equal_width_edges

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.labels import class_labels
-from ..tasks import Answer, Measure
+from .._inputs.targets import class_labels
+from .._tasks.base import Answer, Measure
 from .selective import draw_risk_coverage
 
 _BINS, _BINS_IN_A_UNIT = 1024, 64  # of asinh(log-odds), for a curve from sums of a fixed size

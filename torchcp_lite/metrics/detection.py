@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core import boxes
-from .._core.boxes import BOX, LABEL, OUTER, PROB, SCORE, Matches
-from .._core.checks import refuse_nan
-from ..tasks import Measure
+from .._inputs import boxes
+from .._inputs.arguments import refuse_nan
+from .._inputs.boxes import BOX, LABEL, OUTER, PROB, SCORE, Matches
+from .._tasks.base import Measure
 from .base import ExactMetric, share_by_sample, total_and_count
 from .calibration_error import ExpectedCalibrationError
 from .conditional import worst_coverage

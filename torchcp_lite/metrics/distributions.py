@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from .._core.checks import check_not_empty, refuse_nan
-from .._core.kernels import CHUNK_VALUES, middle_levels, pinball, row_slices
-from .._core.labels import real_targets
-from .._core.tensors import ArrayLike, as_tensor, on_device_of
-from ..tasks import Answer, Measure
+from .._inputs.arguments import check_not_empty, refuse_nan
+from .._inputs.targets import real_targets
+from .._math.arrays import CHUNK_VALUES, middle_levels, pinball, row_slices
+from .._tasks.base import Answer, Measure
+from .._torch.tensors import ArrayLike, as_tensor, on_device_of
 from .base import ExactMetric, for_each_target, named, sums_shape, target_sums
 
 _LEVELS = 4096

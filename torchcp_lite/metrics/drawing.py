@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .._core.isotonic import Floats
+from .._math.isotonic import Floats
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.kernels import argmax_rows
-from .._core.labelled import IGNORED, Block, Labelled
-from .._core.logits import check_logits, check_not_probabilities, check_probabilities, to_probs
-from .._core.tensors import ArrayLike
-from ..tasks import classification
+from .._inputs.logits import check_logits, check_not_probabilities, check_probabilities, to_probs
+from .._math.arrays import argmax_rows
+from .._tasks.base import classification
+from .._tasks.labelled import IGNORED, Block, Labelled
+from .._torch.tensors import ArrayLike
 
 
 class Forecasts(NamedTuple):

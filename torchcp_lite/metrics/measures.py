@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.logits import class_count, with_class_axis
-from .._core.regions import per_row, truth_classes
-from .._core.rows import Rows
-from ..tasks import PADDING, Answer, Candidates, Measure, Task, classification
+from .._inputs.logits import class_count, with_class_axis
+from .._inputs.samples import Rows
+from .._tasks.base import PADDING, Answer, Candidates, Measure, Task, classification
+from .._tasks.regions import per_row, truth_classes
 from .base import ExactMetric, share_by_sample, target_sums, total_and_count
 from .calibration_error import ExpectedCalibrationError
 from .conditional import GroupCoverage, distinct_groups, worst_coverage

@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._core.kernels import FEW_COLUMNS
-from .._core.logits import are_probabilities
-from .._core.tensors import ArrayLike, is_readable, viewed
+from .._inputs.logits import are_probabilities
+from .._math.arrays import FEW_COLUMNS
+from .._torch.tensors import ArrayLike, is_readable, viewed
 from .forecasts import equal_width_edges
 
 _FEW_VALUES = 1 << 18  # more are read in chunks

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.logits import with_class_axis
-from .._core.tensors import ArrayLike
+from .._inputs.logits import with_class_axis
+from .._torch.tensors import ArrayLike
 from .base import ExactMetric, total_and_count
 from .forecasts import Forecasts
 

@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.checks import check_choice, check_class_axis, check_rate
-from .._core.labels import class_labels
-from .._core.regions import (
+from .._inputs.arguments import check_choice, check_class_axis, check_rate
+from .._inputs.targets import class_labels
+from .._tasks.base import PADDING
+from .._tasks.regions import (
     as_intervals,
     as_sets,
     counted_positions,
@@ -15,8 +16,7 @@ from .._core.regions import (
     interval_targets,
     per_row,
 )
-from .._core.tensors import ArrayLike, as_tensor
-from ..tasks import PADDING
+from .._torch.tensors import ArrayLike, as_tensor
 from .base import ExactMetric, for_each_target, named, sums_shape, target_sums, total_and_count
 
 

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.checks import check_not_empty
-from .._core.confidence import top_class, top_log_odds
-from .._core.tensors import ArrayLike, on_device_of
+from .._inputs.arguments import check_not_empty
+from .._inputs.confidence import top_class, top_log_odds
+from .._torch.tensors import ArrayLike, on_device_of
 from .base import ExactMetric
 from .drawing import plain_legend
 from .forecasts import Forecasts

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .._core.checks import check_integer, check_not_empty
-from .._core.regions import as_intervals, as_sets, hits
-from .._core.tensors import ArrayLike, as_tensor
+from .._inputs.arguments import check_integer, check_not_empty
+from .._tasks.regions import as_intervals, as_sets, hits
+from .._torch.tensors import ArrayLike, as_tensor
 from ..metrics.drawing import new_axes
 from .images import as_picture
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .._core import boxes
-from .._core.boxes import BOX, LABEL, OUTER, PRESENT, PROB
-from .._core.checks import check_integer, check_not_empty, check_rows
-from .._core.class_names import check_names
+from .._inputs import boxes
+from .._inputs.arguments import check_integer, check_not_empty, check_rows
+from .._inputs.boxes import BOX, LABEL, OUTER, PRESENT, PROB
+from .._inputs.class_names import check_names
 from ..metrics.drawing import PLAIN, new_axes, plain_legend
 from .images import as_picture
 

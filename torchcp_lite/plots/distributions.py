@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch.distributions import Distribution
 
-from .._core.checks import check_instance, check_integer, check_not_empty
-from .._core.labels import real_targets
-from .._core.regions import per_row
-from .._core.tensors import ArrayLike
+from .._inputs.arguments import check_instance, check_integer, check_not_empty
+from .._inputs.targets import real_targets
+from .._tasks.regions import per_row
+from .._torch.tensors import ArrayLike
 from ..metrics.drawing import new_axes, plain_legend
 
 if TYPE_CHECKING:

@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING, Any
 
-from .._core.checks import check_instance
+from .._inputs.arguments import check_instance
 from ..conformal import DriftMonitor
 from ..metrics.drawing import new_axes, plain_legend
 

@@ -4,12 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from .._core.errors import warn
-from .._core.rows import Rows
-from .._engine.evaluation import Evaluation, Summary
-from ..conformal.detection import Detection
+from .._errors import warn
+from .._fit.evaluation import Evaluation, Summary
+from .._inputs.samples import Rows
+from .._tasks.base import Task
+from ..conformal.detection.rule import Detection
 from ..metrics.curve import Curve, draw_curves
-from ..tasks import Task
 from .charts import draw_cells, draw_set_sizes, plot_intervals
 from .dense import plot_image_intervals, plot_mask_sets
 from .detections import draw_detections

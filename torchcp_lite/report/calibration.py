@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from .._core.checks import check_integer, check_not_empty, check_rate
-from .._core.class_names import check_names
-from .._core.isotonic import pool, tally
-from .._core.labelled import Labelled
-from .._core.logits import check_not_probabilities
-from .._core.tensors import ArrayLike, as_tensor
+from .._inputs.arguments import check_integer, check_not_empty, check_rate
+from .._inputs.class_names import check_names
+from .._inputs.logits import check_not_probabilities
+from .._math.isotonic import pool, tally
+from .._tasks.base import classification
+from .._tasks.labelled import Labelled
+from .._torch.tensors import ArrayLike, as_tensor
 from ..metrics import brier_score, log_loss
 from ..metrics.curve import Curve, draw_curves
 from ..metrics.drawing import new_axes
 from ..metrics.forecasts import Forecasts, bin_sums, equal_width_edges
-from ..tasks import classification
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

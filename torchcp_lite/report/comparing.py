@@ -11,33 +11,30 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._checks.indices import repeat_problem
-from .._checks.loaders import check_loader
-from .._checks.outputs import inspect_first
-from .._core.checks import check_instance, check_integer, check_rate
-from .._core.class_names import (
-    check_names,
-    numbers_for_names,
-)
-from .._core.errors import CalibrationWarning, warn
-from .._core.modules import clear_caches, device_of
-from .._core.randomness import shuffled
-from .._core.rows import Rows
-from .._core.tensors import ArrayLike, as_tensor
-from .._engine.batches import BatchFn
-from .._engine.calibration import Calibration
-from .._engine.evaluation import Evaluation, Summary
-from .._engine.fitting import FitOptions
-from .._engine.loaders import Loader
-from .._engine.network import CLASS_DISTRIBUTIONS, ModelOutput, Network, OutputFn, read_output
-from .._engine.pipeline import Pipeline
-from .._engine.process_group import plain_loader
-from .._engine.reader import Reader
-from .._engine.runtime import Runtime
-from .._engine.sources import HeldOutputs, LoaderOutputs
-from .._engine.weights import buffers_kept
+from .._binding.calibration import Calibration
+from .._binding.loader_checks import check_loader
+from .._data.batches import BatchFn
+from .._data.indices import repeat_problem
+from .._data.loaders import Loader
+from .._errors import CalibrationWarning, warn
+from .._fit.evaluation import Evaluation, Summary
+from .._fit.fitting import FitOptions
+from .._fit.output_checks import inspect_first
+from .._fit.pipeline import Pipeline
+from .._fit.sources import HeldOutputs, LoaderOutputs
+from .._inputs.arguments import check_instance, check_integer, check_rate
+from .._inputs.class_names import check_names, numbers_for_names
+from .._inputs.samples import Rows
+from .._math.draws import shuffled
+from .._model.network import CLASS_DISTRIBUTIONS, ModelOutput, Network, OutputFn, read_output
+from .._model.weights import buffers_kept
+from .._running.process_group import plain_loader
+from .._running.reader import Reader
+from .._running.runtime import Runtime
+from .._tasks.base import Classes
+from .._torch.modules import clear_caches, device_of
+from .._torch.tensors import ArrayLike, as_tensor
 from ..scores import ScaledResidual
-from ..tasks import Classes
 from .comparison import Comparison, Result
 from .methods import Method, given_methods, usual_methods
 

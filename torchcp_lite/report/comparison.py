@@ -10,8 +10,8 @@ import textwrap
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from .._engine.evaluation import Evaluation, Summary
-from .._engine.files import write_file
+from .._fit.evaluation import Evaluation, Summary
+from .._storage.files import write_file
 from ..metrics.drawing import PLAIN
 from ..plots.summaries import draw_figures
 from .methods import Method

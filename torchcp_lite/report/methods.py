@@ -7,12 +7,12 @@ from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
-from .._core.rows import Rows
-from .._core.settings import Configured
+from .._inputs.samples import Rows
+from .._storage.settings import Configured
 from ..calibration import Calibrator, IsotonicCalibration, PlattScaling, TemperatureScaling
 from ..conformal import RiskControl, Rule, SplitConformal, false_negative_rate, miscoverage_rate
-from ..conformal.drift_statistics import OutputSpec
-from ..conformal.split import as_rule
+from ..conformal.drift.statistics import OutputSpec
+from ..conformal.split.rule import as_rule
 from ..scores import APS, CQR, LAC, PAS, RAPS, MultiLabel, Residual, ScaledResidual, Score
 
 

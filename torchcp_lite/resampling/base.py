@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from .._core.checks import (
+from .._errors import NotFittedError
+from .._inputs.arguments import (
     check_alpha,
     check_instance,
     check_integer,
@@ -19,11 +20,10 @@ from .._core.checks import (
     check_rate,
     refuse_non_finite,
 )
-from .._core.class_names import from_names, holds_text, text_rows
-from .._core.errors import NotFittedError
-from .._core.modules import eval_mode
-from .._core.tensors import ArrayLike, as_tensor
-from .._core.ties import relative_error, typical_size
+from .._inputs.class_names import from_names, holds_text, text_rows
+from .._math.ties import relative_error, typical_size
+from .._torch.modules import eval_mode
+from .._torch.tensors import ArrayLike, as_tensor
 from ..conformal.quantiles import plain_rank
 from ..scores import RegressionScore, Residual, Score, SetScore
 from ..scores.bands import Band

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .._core.checks import check_instance, check_integer
-from .._core.logits import is_sigmoid, to_log_probs, to_probs
-from .._core.rows import Rows
-from .._core.tensors import ArrayLike, on_device_of
+from .._inputs.arguments import check_instance, check_integer
+from .._inputs.logits import is_sigmoid, to_log_probs, to_probs
+from .._inputs.samples import Rows
+from .._torch.tensors import ArrayLike, on_device_of
 from ..calibration import Calibrator
 from .base import MAX_REFITS, Learner, Refitter, check_unchanged, count_classes
 from .folds import Folds, held_out_rows, other_rows

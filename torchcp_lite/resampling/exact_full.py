@@ -10,8 +10,8 @@ import math
 import torch
 from torch import Tensor
 
-from .._core.kernels import CHUNK_VALUES, kth_smallest, row_slices
-from .._core.tensors import ArrayLike
+from .._math.arrays import CHUNK_VALUES, kth_smallest, row_slices
+from .._torch.tensors import ArrayLike
 from .ridge import RidgeFit
 
 

@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from .._core.checks import check_integer
-from .._core.groups import as_groups
-from .._core.randomness import shuffled
-from .._core.tensors import as_tensor
+from .._inputs.arguments import check_integer
+from .._inputs.groups import as_groups
+from .._math.draws import shuffled
+from .._torch.tensors import as_tensor
 
 #: A count, each row's fold, (train, held-out) index pairs, or a scikit-learn splitter.
 Folds: TypeAlias = Any

@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from .._core.checks import refuse_non_finite
-from .._core.errors import inform, warn
-from .._core.labels import needs_float64
-from .._core.randomness import read_draws, shuffled
-from .._core.rows import Rows
-from .._core.tensors import ArrayLike, as_tensor, on_device_of
-from .._core.ties import with_room
+from .._errors import inform, warn
+from .._inputs.arguments import refuse_non_finite
+from .._inputs.samples import Rows
+from .._inputs.targets import needs_float64
+from .._math.draws import read_draws, shuffled
+from .._math.ties import with_room
+from .._torch.tensors import ArrayLike, as_tensor, on_device_of
 from ..scores import Score
 from ..scores.own import check_own_score
 from .base import MAX_REFITS, Learner, Resampler, count_classes, ridge_room

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from .._core.kernels import CHUNK_VALUES, assemble, kth_smallest, row_slices, sort_rows
+from .._math.arrays import CHUNK_VALUES, assemble, kth_smallest, row_slices, sort_rows
 
 _SAMPLES_AT_ONCE = 256
 

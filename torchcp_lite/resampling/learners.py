@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from .._core.checks import check_integer
-from .._core.class_names import holds_text
-from .._core.logits import to_logits
-from .._core.modules import device_of, eval_mode
-from .._core.randomness import isolated_generators
-from .._core.tensors import as_tensor
+from .._inputs.arguments import check_integer
+from .._inputs.class_names import holds_text
+from .._inputs.logits import to_logits
+from .._math.draws import isolated_generators
+from .._torch.modules import device_of, eval_mode
+from .._torch.tensors import as_tensor
 
 
 class SklearnLearner:

@@ -7,11 +7,11 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from .._core.kernels import CHUNK_VALUES, assemble, kth_smallest, row_slices
-from .._core.labels import needs_float64
-from .._core.logits import check_same_classes, class_count
-from .._core.rows import Rows
-from .._core.tensors import ArrayLike, on_device_of
+from .._inputs.logits import check_same_classes, class_count
+from .._inputs.samples import Rows
+from .._inputs.targets import needs_float64
+from .._math.arrays import CHUNK_VALUES, assemble, kth_smallest, row_slices
+from .._torch.tensors import ArrayLike, on_device_of
 from ..conformal.base import warn_if_impossible
 from ..scores import RegressionScore, Score
 from ..scores.own import check_own_score

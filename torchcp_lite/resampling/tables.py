@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._core.tensors import as_tensor
+from .._torch.tensors import as_tensor
 
 Table: TypeAlias = Any
 

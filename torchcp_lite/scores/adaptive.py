@@ -5,9 +5,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from .._core.checks import check_integer, check_positive
-from .._core.kernels import kth_smallest, search_sorted
-from .._core.rank import conformal_rank
+from .._inputs.arguments import check_integer, check_positive
+from .._math.arrays import kth_smallest, search_sorted
+from .._math.rank import conformal_rank
 from .base import ClassScore
 from .cpu_kernels import CpuAPSKernel
 from .kernels import Kernel, RankCost, SAPSKernel, unless_masked

@@ -8,13 +8,13 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.checks import check_choice, check_number, refuse_non_finite, refuse_rows
-from .._core.errors import warn
-from .._core.labels import real_targets
-from .._core.regions import counted_positions
-from .._core.tensors import ArrayLike, on_device_of
-from .._core.ties import finite_size, relative_error, rounded_outwards
-from ..tasks import Regression, Task
+from .._errors import warn
+from .._inputs.arguments import check_choice, check_number, refuse_non_finite, refuse_rows
+from .._inputs.targets import real_targets
+from .._math.ties import finite_size, relative_error, rounded_outwards
+from .._tasks.base import Regression, Task
+from .._tasks.regions import counted_positions
+from .._torch.tensors import ArrayLike, on_device_of
 from .base import Score, read_output, read_threshold
 
 Side = Literal["both", "upper", "lower"]

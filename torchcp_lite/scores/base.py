@@ -8,10 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.checks import all_finite
-from .._core.kernels import classes_last, classes_second, for_reducing, map_rows
-from .._core.labels import class_labels
-from .._core.logits import (
+from .._inputs.arguments import all_finite
+from .._inputs.logits import (
     MASK_GAP,
     check_has_rows,
     check_logits,
@@ -21,12 +19,14 @@ from .._core.logits import (
     probability_rows,
     with_class_axis,
 )
-from .._core.randomness import coarse_draws, label_uniforms, output_draws, read_draws
-from .._core.rows import Rows
-from .._core.state import FittedModule
-from .._core.tensors import ArrayLike, as_tensor, on_device_of, widen
-from .._core.ties import with_room
-from ..tasks import Task, classification
+from .._inputs.samples import Rows
+from .._inputs.targets import class_labels
+from .._math.arrays import classes_last, classes_second, for_reducing, map_rows
+from .._math.draws import coarse_draws, label_uniforms, output_draws, read_draws
+from .._math.ties import with_room
+from .._storage.fitted_module import FittedModule
+from .._tasks.base import Task, classification
+from .._torch.tensors import ArrayLike, as_tensor, on_device_of, widen
 from .kernels import Kernel, RankedKernel, undefined_rows
 
 

@@ -15,11 +15,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._core import ties
-from .._core.kernels import LOG2_E, for_reducing, not_below, sort_rows, top_two
-from .._core.logits import MASK_GAP
-from .._core.randomness import draw_from_gap
-from .._core.tensors import is_readable, viewed
+from .._inputs.logits import MASK_GAP
+from .._math import ties
+from .._math.arrays import LOG2_E, for_reducing, not_below, sort_rows, top_two
+from .._math.draws import draw_from_gap
+from .._torch.tensors import is_readable, viewed
 from .kernels import (
     FLOAT32_TRUSTED,
     APSKernel,

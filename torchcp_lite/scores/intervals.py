@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from .._core.checks import check_choice
-from .._core.errors import refuse_or_warn, warn
-from .._core.mistaken import is_mistaken
-from .._core.regions import per_row
+from .._errors import refuse_or_warn, warn
+from .._inputs.arguments import check_choice
+from .._inputs.logit_checks import is_mistaken
+from .._tasks.regions import per_row
 from .bands import Band, Bounds, RegressionScore, Side
 
 _SWAPPED = (

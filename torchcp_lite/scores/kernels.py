@@ -13,11 +13,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._core import ties
-from .._core.kernels import LOG2_E, for_reducing, not_below, search_sorted, sort_rows
-from .._core.logits import MASK_GAP
-from .._core.randomness import draw_from_gap
-from .._core.tensors import is_readable, is_tracing
+from .._inputs.logits import MASK_GAP
+from .._math import ties
+from .._math.arrays import LOG2_E, for_reducing, not_below, search_sorted, sort_rows
+from .._math.draws import draw_from_gap
+from .._torch.tensors import is_readable, is_tracing
 
 Formula = Callable[[Tensor, Tensor], Tensor]
 

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from .._core.labels import class_labels
-from .._core.logits import check_logits, class_count
-from .._core.regions import per_row
-from .._core.tensors import ArrayLike, on_device_of
-from .._core.ties import free_logit_size, logit_room, with_room
+from .._inputs.logits import check_logits, class_count
+from .._inputs.targets import class_labels
+from .._math.ties import free_logit_size, logit_room, with_room
+from .._tasks.regions import per_row
+from .._torch.tensors import ArrayLike, on_device_of
 from .base import SetScore, read_output, read_threshold
 
 

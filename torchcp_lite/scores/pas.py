@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._core.checks import check_positive, in_class_order
-from .._core.kernels import classes_last
-from .._core.logits import check_logits, with_class_axis
-from .._core.tensors import sent
+from .._inputs.arguments import check_positive, in_class_order
+from .._inputs.logits import check_logits, with_class_axis
+from .._math.arrays import classes_last
+from .._torch.tensors import sent
 from .base import ClassScore
 from .kernels import Formula, Kernel, LACKernel, log_softmax
 

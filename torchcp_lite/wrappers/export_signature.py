@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from inspect import Parameter, Signature
 from typing import Any, TypeVar
 
-from .._engine.reader import RULE_ARGUMENTS
+from .._running.reader import RULE_ARGUMENTS
 
 _Forward = TypeVar("_Forward", bound=Callable[..., Any])
 

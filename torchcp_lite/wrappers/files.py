@@ -8,15 +8,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._core.checks import check_rate
-from .._core.errors import StaleCalibrationError, inform
-from .._core.groups import as_groups
-from .._core.modules import device_of
-from .._core.tensors import as_tensor
-from .._engine.calibration import CONVERT_HINT
-from .._engine.checkpoints import inner_weights, read_checkpoint, restore_model
-from .._engine.network import OutputFn
-from .._engine.records import (
+from .._binding.calibration import CONVERT_HINT
+from .._binding.records import (
     Record,
     has_rule,
     pick_record,
@@ -24,6 +17,13 @@ from .._engine.records import (
     rebuild_parts,
     write_record,
 )
+from .._errors import StaleCalibrationError, inform
+from .._inputs.arguments import check_rate
+from .._inputs.groups import as_groups
+from .._model.network import OutputFn
+from .._storage.checkpoints import inner_weights, read_checkpoint, restore_model
+from .._torch.modules import device_of
+from .._torch.tensors import as_tensor
 from ..calibration import Calibrator
 from ..conformal import Rule
 from ..heads import QuantileHead

@@ -5,19 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._core import released
-from .._core.checks import check_instance
-from .._core.errors import NotFittedError, StaleCalibrationError
-from .._core.regions import per_row
-from .._core.rows import Rows
-from .._engine.batches import BatchFn, from_arrays
-from .._engine.calibration import Calibration
-from .._engine.fitting import FitOptions
-from .._engine.loaders import Loader
-from .._engine.network import ModelOutput, Network, OutputFn, read_output
-from .._engine.pipeline import Pipeline
-from .._engine.process_group import plain_loader, require_one_model, runtime_for
-from .._engine.sources import Source
+from .._binding.calibration import Calibration
+from .._data.batches import BatchFn, from_arrays
+from .._data.loaders import Loader
+from .._errors import NotFittedError, StaleCalibrationError
+from .._fit.fitting import FitOptions
+from .._fit.pipeline import Pipeline
+from .._fit.sources import Source
+from .._inputs.arguments import check_instance
+from .._inputs.samples import Rows
+from .._model.network import ModelOutput, Network, OutputFn, read_output
+from .._running.process_group import plain_loader, require_one_model, runtime_for
+from .._storage import older_formats
+from .._tasks.regions import per_row
 from ..resampling import JackknifePlus, Resampler, Ridge
 
 
@@ -82,7 +82,7 @@ class LastLayerModel:
         self._calibration = Calibration(Pipeline())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(released.upgraded_last_layer(state))
+        vars(self).update(older_formats.upgraded_last_layer(state))
 
     def fit(
         self,

@@ -6,15 +6,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from .._checks.parts import check_calibrator, check_rule
-from .._core.rows import Rows
-from .._core.tensors import ArrayLike
-from .._engine.calibration import Calibration
-from .._engine.network import ModelOutput, OutputFn
-from .._engine.pipeline import Pipeline
+from .._binding.calibration import Calibration
+from .._fit.parts import check_calibrator, check_rule
+from .._fit.pipeline import Pipeline
+from .._inputs.samples import Rows
+from .._model.network import ModelOutput, OutputFn
+from .._torch.tensors import ArrayLike
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor, Rule
-from ..conformal.predictive import PredictiveDistribution
+from ..conformal.split.predictive import PredictiveDistribution
 from ..heads import QuantileHead
 from .export_signature import exportable
 from .files import WrapperWithFiles

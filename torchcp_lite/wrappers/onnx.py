@@ -13,11 +13,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from .._core.errors import inform
-from .._core.modules import eval_mode
-from .._engine.batches import map_movable, named_tensors
-from .._engine.files import Path, write_file
-from ..conformal.grouping import GroupPlaces
+from .._data.batches import map_movable, named_tensors
+from .._errors import inform
+from .._storage.files import Path, write_file
+from .._torch.modules import eval_mode
+from ..conformal.split.grouping import GroupPlaces
 
 #: An axis of the inputs, by its place and its size in the example. Inputs that share both, such as
 #: tokens and their mask, change together.

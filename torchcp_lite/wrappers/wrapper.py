@@ -8,29 +8,29 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._checks.class_order import check_class_order
-from .._checks.loaders import check_loader
-from .._checks.model import refuse_rounding
-from .._core.checks import check_instance
-from .._core.class_names import to_names
-from .._core.errors import NotFittedError, inform, warn
-from .._core.kernels import MAX_VALUES
-from .._core.modules import device_of, switch_mode, tell_lightning_modules
-from .._core.state import FittedModule
-from .._core.tensors import ArrayLike, as_tensor, is_tracing
-from .._core.torch_private import constant_when_compiled, is_exporting
-from .._engine.batches import Batch, BatchFn, copied, from_arrays, requires_grad
-from .._engine.calibration import Calibration
-from .._engine.conversion import ATOL, convert
-from .._engine.fingerprint import weights_of
-from .._engine.fitting import FitOptions
-from .._engine.loaders import Loader
-from .._engine.network import ModelOutput, Network, OutputFn, function_name
-from .._engine.process_group import plain_loader, require_one_model, runtime_for
-from .._engine.reader import Reader
-from .._engine.runtime import HALF, Call
-from .._engine.tokens import require_decoder_inputs
-from .._engine.unpacking import Inputs
+from .._binding.calibration import Calibration
+from .._binding.conversion import ATOL, convert
+from .._binding.loader_checks import check_loader
+from .._data.batches import Batch, BatchFn, copied, from_arrays, requires_grad
+from .._data.loaders import Loader
+from .._data.readings import Inputs
+from .._errors import NotFittedError, inform, warn
+from .._fit.fitting import FitOptions
+from .._inputs.arguments import check_instance
+from .._inputs.class_names import to_names
+from .._math.arrays import MAX_VALUES
+from .._model.identity import weights_of
+from .._model.network import ModelOutput, Network, OutputFn, function_name
+from .._model.side_effects import refuse_rounding
+from .._running.class_order import check_class_order
+from .._running.decoder_inputs import require_decoder_inputs
+from .._running.process_group import plain_loader, require_one_model, runtime_for
+from .._running.reader import Reader
+from .._running.runtime import HALF, Call
+from .._storage.fitted_module import FittedModule
+from .._torch.modules import device_of, switch_mode, tell_lightning_modules
+from .._torch.private import constant_when_compiled, is_exporting
+from .._torch.tensors import ArrayLike, as_tensor, is_tracing
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor
 
@@ -193,7 +193,7 @@ class Wrapper(FittedModule):
             check_data: False skips the check of the order of the data set's classes.
             sharded: Whether each process reads its own share, as in ``ConformalModel.fit``.
         """
-        from .._engine.evaluation import evaluate  # it loads torchmetrics
+        from .._fit.evaluation import evaluate  # it loads torchmetrics
 
         runtime = runtime_for(self.model, loader, progress=progress, sharded=sharded)
         runtime.on_each_rank(self._require_fit_parts)

@@ -1,1 +1,0 @@
-"""Input checks, fitted state and the exact rank: what every other layer stands on."""

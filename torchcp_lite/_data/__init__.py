@@ -1,0 +1,1 @@
+"""Unpacking a user's batches, going through loaders, and telling which samples they hold."""

@@ -1,0 +1,1 @@
+"""Fitting and measuring a pipeline on outputs. Nothing here knows a model."""

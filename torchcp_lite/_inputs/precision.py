@@ -1,0 +1,244 @@
+"""Keeping the guarantee when a classifier is fitted at one precision and served at another.
+
+Logits of 16 bits lie on a grid, whose step at a logit of 80 is 0.5 in bfloat16. Scores on a grid
+tie and bunch, so a threshold for one precision does not hold at another. There are three cases:
+
+- The new outputs are at least as fine as those of the fit. They are rounded as those were.
+- They are coarser. The top logit is moved within its step by a hash of the logits, which makes the
+  gaps between the logits continuous again.
+- They are coarser, and many samples round to the very same logits, as with two classes or few
+  distinct inputs. No hash can tell those samples apart, so sets are made larger instead.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._torch.tensors import ArrayLike, is_readable, is_tracing, sent, widen
+from .logits import MASK_GAP, is_sigmoid
+
+#: The significant bits of each 16-bit type, with the coarser first.
+_BITS = {torch.bfloat16: 8, torch.float16: 11}
+FULL_BITS = 24
+#: A fit judges its precision by so many samples, and every hash reads so many classes.
+_PROBED_SAMPLES, _PROBED_CLASSES = 1024, 16
+#: Where two samples round to the same logits more often than this, a hash cannot spread them.
+_RARE_TIES = 2e-4
+#: Draws are lowered by this multiple of that chance. It covers their error in simulations.
+_DRAW_ROOM = 8.0
+_PRIMES = [n for n in range(7, 54) if all(n % divisor for divisor in range(2, n))]
+#: The multiples of these irrationals spread evenly, and independently for each class.
+_TURNS = [(math.sqrt(5) - 1) / 2, *(math.sqrt(prime) % 1 for prime in (2, 3, *_PRIMES))]
+
+#: A rule's result for an output and its draws.
+Predictor = Callable[[Tensor, ArrayLike | None], Tensor]
+
+
+class Precision(NamedTuple):
+    """What a fit has seen of the precision of its outputs."""
+
+    #: The significant bits of the outputs.
+    bits: int
+    #: By a 16-bit type's bits, the chance that two samples round to the very same logits in it.
+    tie_chances: Mapping[str, float]
+
+    @classmethod
+    def saved_in(cls, fit_metadata: Mapping[str, Any]) -> "Precision | None":
+        """Read it from a fit. Fits of earlier releases have none, and take outputs as they come."""
+        saved = fit_metadata.get("output_precision")
+        return None if saved is None else cls(saved[0], saved[1])
+
+    @classmethod
+    def from_probes(cls, probes: Tensor) -> "Precision":
+        """Sum up what :func:`probe_precision` gave for the calibration samples."""
+        probes = probes.cpu()
+        tie_chances = {}
+        fitted_bits = FULL_BITS
+        for bits, probe in zip(_BITS.values(), probes.unbind(dim=1), strict=True):
+            on_grid, uses_last_bits, hashes = probe.unbind(dim=1)
+            tie_chances[str(bits)] = _tie_chance(hashes)
+            if on_grid.all() and uses_last_bits.any():
+                fitted_bits = min(fitted_bits, bits)
+        return cls(fitted_bits, tie_chances)
+
+    def as_metadata(self) -> dict[str, Any]:
+        """Give the entry that :meth:`saved_in` reads."""
+        return {"output_precision": [self.bits, dict(self.tie_chances)]}
+
+    def rounded(self, output: Tensor) -> Tensor:
+        """Round an output as those of the fit were, unless it is as coarse already."""
+        if self.bits >= _BITS.get(output.dtype, FULL_BITS) or not output.is_floating_point():
+            return output
+        return _rounded(output, self.bits)
+
+    def is_full_like(self, output: Tensor) -> bool:
+        """Tell whether neither the fit's outputs nor this one were rounded to 16 bits."""
+        return self.bits == FULL_BITS and _significant_bits(output) == FULL_BITS
+
+    def is_finer_than(self, output: Tensor) -> bool:
+        """Tell whether an output was rounded to fewer bits than those of the fit."""
+        return _significant_bits(output) < self.bits
+
+    def rounding_error(self, output: Tensor) -> float:
+        """Give the share of its size by which an output's dtype rounds it more than the fit's."""
+        bits = _BITS.get(output.dtype, FULL_BITS)
+        return 2.0**-bits if bits < self.bits else 0.0
+
+    def predict(
+        self,
+        predictor: Predictor,
+        output: Tensor,
+        u: ArrayLike | None,
+        *,
+        multilabel: bool,
+        own_draws: bool,
+        widest: Callable[[Tensor, Tensor], Tensor] = torch.logical_or,
+    ) -> Tensor:
+        """Give the sets for an output of any precision.
+
+        Args:
+            predictor: Gives the sets for outputs like those of the fit.
+            output: The new logits or probabilities.
+            u: The caller's draws, if any.
+            multilabel: Whether each logit stands alone.
+            own_draws: Whether the score would take its draws from the output.
+            widest: Joins two results of ``predictor``.
+        """
+        bits = _significant_bits(output)
+        if bits >= self.bits:
+            return predictor(self.rounded(output), u)
+        values = widen(output.detach())
+        hashes = _hashes(values, bits)
+        tie_chance = self.tie_chances[str(bits)]
+        if tie_chance < _RARE_TIES:
+            shares = (2 * hashes - 1).to(values.dtype)
+            half_step = _step_of_top(values, values, bits, multilabel) / 2
+            return predictor(values + shares * half_step, u)
+        if own_draws and u is None:
+            u = (hashes.flatten() - _DRAW_ROOM * tie_chance).clamp(min=0)
+        # A gap is off by the rounding of both its logits, of which the lower may be the larger.
+        sizes = _without_masks(values).abs()
+        if not is_sigmoid(values, multilabel):
+            sizes = sizes.amax(dim=1, keepdim=True)
+        step = _step_of_top(values, sizes, bits, multilabel)
+        return widest(predictor(values + step, u), predictor(values - step, u))
+
+
+def probe_precision(output: Tensor, index: Tensor) -> Tensor | None:
+    """Give ``(M, 2, 3)`` numbers for those samples whose ``index`` is among the first, if any.
+
+    For each 16-bit type they say whether the sample lies on its grid, whether it is beyond chance
+    that it does, and a hash of its logits once they are rounded to that grid.
+    """
+    early = (index < _PROBED_SAMPLES).nonzero()[:, 0]
+    if len(early) == 0:
+        return None
+    is_dense = output.ndim > 2
+    while output.ndim > 2:
+        output = output[..., 0]
+    if output.ndim == 1:
+        output = output[:, None]
+    values = output[:, :_PROBED_CLASSES][sent(early, output.device)].double()
+    probes = []
+    for dtype, bits in _BITS.items():
+        steps = _in_steps(values, bits)
+        on_grid = (steps == steps.round()).all(dim=1)
+        # Round numbers, such as 2.5, lie on the grid without ever having had 16 bits.
+        uses_last_bits = (steps % 4 != 0).any(dim=1) | (output.dtype == dtype)
+        hashes = _hashes(_rounded(values, bits), bits)[:, 0]
+        if is_dense:  # the many positions of a sample make up for their ties
+            hashes = torch.full_like(hashes, math.nan)
+        probes.append(torch.stack([on_grid.double(), uses_last_bits.double(), hashes], dim=1))
+    return torch.stack(probes, dim=1)
+
+
+def may_have_16_bits(value: float) -> bool:
+    """Tell cheaply whether one number leaves it open that its output was rounded to 16 bits."""
+    finer_bits = math.frexp(value)[0] * 2048 % 1  # what float16's 11 bits cannot hold
+    return not finer_bits > 0  # so NaN and infinity leave it open
+
+
+def _tie_chance(hashes: Tensor) -> float:
+    """Estimate the chance that two different samples have the same hash."""
+    counts = hashes[~hashes.isnan()].unique(return_counts=True)[1]
+    pairs = len(hashes) * (len(hashes) - 1)
+    return int((counts * (counts - 1)).sum()) / max(1, pairs)
+
+
+def _significant_bits(output: Tensor) -> int:
+    """Tell the precision of an output, also where it was widened to float32 after its rounding."""
+    if output.dtype in _BITS:
+        return _BITS[output.dtype]
+    if output.is_cuda and torch.is_autocast_enabled("cuda"):  # a look at the values would wait
+        return _BITS.get(torch.get_autocast_dtype("cuda"), FULL_BITS)
+    if not (is_readable(output) and output.is_floating_point() and output.numel()):
+        return FULL_BITS
+    for corner in (0, -1):  # one number nearly always settles it
+        if not may_have_16_bits(output[(corner,) * output.ndim].item()):
+            return FULL_BITS
+    values = output.detach()
+    some = values[:_PROBED_SAMPLES, None] if values.ndim == 1 else values[:_PROBED_SAMPLES]
+    some = some[(slice(None), slice(_PROBED_CLASSES), *[slice(2)] * (some.ndim - 2))]
+    for bits in _BITS.values():
+        steps = _in_steps(some.double(), bits)
+        if (steps == steps.round()).all():
+            return bits if (steps % 4 != 0).any() else FULL_BITS
+    return FULL_BITS
+
+
+def _grid_step(values: Tensor, bits: int) -> Tensor:
+    """Give the distance between neighbouring numbers of so many bits, at each value."""
+    sizes = values.abs().clamp(1e-30, 1e30)
+    # The factor keeps a power of two above its own logarithm's rounding.
+    exponents = (sizes * 1.0001).log2().floor()
+    step: Tensor = torch.pow(2.0, exponents + (1 - bits))
+    return step
+
+
+def _without_masks(values: Tensor) -> Tensor:
+    """Put 0 in place of NaN and of masks, such as -1e4 or -inf."""
+    return values.where(values.abs() < MASK_GAP, 0)
+
+
+def _in_steps(values: Tensor, bits: int) -> Tensor:
+    """Count the grid's steps in each value."""
+    ordinary = _without_masks(values)
+    ordinary = ordinary.where(ordinary.abs() > 1e-30, 0)
+    return ordinary / _grid_step(ordinary, bits)
+
+
+def _rounded(values: Tensor, bits: int) -> Tensor:
+    """Round to so many significant bits, and keep float32's range."""
+    values = widen(values)
+    if bits == _BITS[torch.bfloat16] and not is_tracing():  # a compiler would drop the two casts
+        return values.bfloat16().to(values.dtype)
+    step = _grid_step(values, bits)
+    return ((values / step).round() * step).where(values.abs() < 1e30, values)
+
+
+def _hashes(values: Tensor, bits: int) -> Tensor:
+    """Give a number in [0, 1) for each position, with a class axis of size 1.
+
+    Neighbours on the grid get numbers that lie far apart, so that they cover [0, 1) evenly.
+    """
+    first = values[:, None] if values.ndim == 1 else values[:, :_PROBED_CLASSES]
+    first = first.double()
+    steps = _in_steps(first, bits)
+    exponents = _grid_step(first, bits).log2().round().where(steps != 0, 0)
+    places = steps.round() + exponents * 2 ** (bits + 2)
+    turns = torch.tensor(_TURNS, dtype=torch.float64, device="cpu")[: first.shape[1]]
+    turns = sent(turns, first.device)
+    total = (places * turns.reshape(-1, *[1] * (first.ndim - 2))).sum(dim=1, keepdim=True)
+    hashes: Tensor = total - total.floor()
+    return hashes[:, 0] if values.ndim == 1 else hashes
+
+
+def _step_of_top(values: Tensor, sizes: Tensor, bits: int, multilabel: bool) -> Tensor:
+    """Give the grid's step at ``sizes`` for the top logits, and 0 for the other classes."""
+    step = _grid_step(_without_masks(sizes), bits)
+    if is_sigmoid(values, multilabel):
+        return step.where(values != 0, 0)  # a probability of 0 stays so
+    return step.where(values == values.amax(dim=1, keepdim=True), 0)

@@ -1,0 +1,123 @@
+"""The Hugging Face backbones within a model: what they are given, and where their tokens stand.
+
+A causal model numbers its tokens from the first column, padding included. ``generate`` makes up for
+that with ``position_ids``, and a plain call does not. So we add them as ``generate`` does. That
+happens at the backbone, since the code around it may name and pack its inputs in any way.
+"""
+
+import functools
+import inspect
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._data.batches import named_tensors
+from .._torch.private import add_input_hook, constant_when_compiled
+from .._torch.tensors import is_tracing
+
+
+@functools.cache
+def _cached_argument_names(kind: Any) -> tuple[str, ...]:
+    return tuple(inspect.signature(kind.forward).parameters)[1:]
+
+
+@constant_when_compiled
+def _argument_names(kind: Any) -> tuple[str, ...]:
+    return _cached_argument_names(kind)
+
+
+def is_pretrained_model(module: nn.Module) -> bool:
+    """Tell whether a module is a model of transformers, without importing that."""
+    return hasattr(type(module), "base_model_prefix")
+
+
+def _takes_text(module: nn.Module) -> bool:
+    return is_pretrained_model(module) and "input_ids" in _argument_names(type(module))
+
+
+def _position_tables(backbone: nn.Module) -> list[nn.Embedding]:
+    named = backbone.named_modules()
+    return [m for name, m in named if isinstance(m, nn.Embedding) and "position" in name]
+
+
+class TextBackbones:
+    """The innermost modules of a model that take ``input_ids``."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        models: list[Any] = [module for module in modules if _takes_text(module)]
+        self.modules = [m for m in models if sum(_takes_text(inner) for inner in m.modules()) == 1]
+        has_decoder = any(getattr(model.config, "is_encoder_decoder", False) for model in models)
+        generates = any(hasattr(type(model), "generate") for model in models)
+        self.causal = [
+            backbone
+            for backbone in self.modules
+            if not has_decoder and (generates or _attends_causally(backbone))
+        ]
+        #: The ``input_ids`` and ``attention_mask`` that one of them was last called with.
+        self.last_inputs: dict[str, Tensor] = {}
+
+    def may_need_positions(self, call: Any) -> bool:
+        """Tell whether one is causal, and an input looks like a mask that starts with padding."""
+        if not self.causal:
+            return False
+        tables = (tensor for _, tensor in named_tensors(call, "") if tensor.ndim == 2)
+        return any(not table[:, :1].all() for table in tables)
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Within the block and in this thread, note their inputs and give tokens their places."""
+        thread = None if is_tracing() else threading.get_ident()
+
+        def hook(module: nn.Module, args: Any, kwargs: Any = None) -> Any:
+            if kwargs is None or (thread is not None and thread != threading.get_ident()):
+                return None
+            return args, self._with_positions(module, args, kwargs)
+
+        removers = [add_input_hook(module, hook, with_kwargs=True) for module in self.modules]
+        try:
+            yield
+        finally:
+            for remove in removers:
+                remove()
+
+    def _with_positions(self, backbone: nn.Module, args: Any, kwargs: Any) -> Any:
+        names = _argument_names(type(backbone))
+        given = {**dict(zip(names[: len(args)], args, strict=False)), **kwargs}
+        tokens, mask = given.get("input_ids"), given.get("attention_mask")
+        if tokens is None:
+            tokens = given.get("inputs_embeds")
+        if not is_tracing():
+            own = {name: given.get(name) for name in ("input_ids", "attention_mask")}
+            self.last_inputs = {k: v for k, v in own.items() if isinstance(v, Tensor)}
+
+        is_causal = any(backbone is module for module in self.causal)
+        if not is_causal or given.get("position_ids") is not None:
+            return kwargs
+        if not isinstance(mask, Tensor) or mask.ndim != 2 or tokens is None:
+            return kwargs
+        tables = _position_tables(backbone)
+        if any(table.padding_idx is not None for table in tables):  # it skips padding itself
+            return kwargs
+        if "position_ids" in names[len(args) :]:
+            # The mask also covers any earlier tokens that are cached, such as a tuned prefix.
+            return {**kwargs, "position_ids": _positions(mask != 0)[:, -tokens.shape[1] :]}
+        if tables and not is_tracing() and not mask[:, 0].all():
+            raise ValueError(
+                f"The batch is padded on the left, and {type(backbone).__name__} takes no "
+                'position_ids to make up for that. Set the tokenizer\'s padding_side to "right".'
+            )
+        return kwargs
+
+
+def _attends_causally(backbone: nn.Module) -> bool:
+    return any(getattr(module, "is_causal", None) is True for module in backbone.modules())
+
+
+def _positions(is_token: Tensor) -> Tensor:
+    """Number the tokens from 0. Padding keeps its column, so right padding changes nothing."""
+    columns = torch.arange(is_token.shape[1], device=is_token.device)
+    return torch.where(is_token, is_token.long().cumsum(dim=1) - 1, columns)

@@ -1,0 +1,1 @@
+"""Holding a fit, saving it, and loading what any release has saved."""

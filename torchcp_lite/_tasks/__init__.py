@@ -1,0 +1,1 @@
+"""Tasks say what outputs and targets mean, and what counts as covered."""

@@ -1,0 +1,1 @@
+"""What every layer needs of torch itself: tensors, modules, processes and private names."""

@@ -1,0 +1,1 @@
+"""Adding a calibration to each checkpoint of a run, when training ends."""

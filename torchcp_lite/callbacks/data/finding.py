@@ -1,0 +1,125 @@
+"""Finding the calibration set among a Trainer's data."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from lightning.pytorch import Trainer
+from torch import nn
+from torch.utils.data import DataLoader
+
+from ..._binding.loader_checks import check_loader
+from ..._data.loaders import Loader, is_stream, with_own_workers
+from ..._math.draws import isolated_generators
+from ..lightning_private import training_source, validation_source
+
+NO_DATA = (
+    "Pass dataloader= to the callback, or define calibration_dataloader() on the datamodule or "
+    "the module, with labelled samples that the model was not trained on."
+)
+#: The datamodules whose ``setup("fit")`` was called for the calibration set alone, by ``id``.
+SET_UP_HERE: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+
+
+class Found(NamedTuple):
+    """A loader, and whether it is the one that validates the model."""
+
+    loader: Loader
+    is_validation: bool = False
+
+
+def loaders_in(value: Any) -> list[Any]:
+    """List the loaders in what a ``*_dataloader`` hook returned."""
+    value = getattr(value, "flattened", value)  # a CombinedLoader
+    items = list(value.values()) if isinstance(value, Mapping) else value
+    if isinstance(items, Sequence) and any(isinstance(item, DataLoader) for item in items):
+        return list(items)
+    return [value]
+
+
+def one_loader(value: Any, name: str) -> Loader:
+    """Require a single loader in ``value``, which can be gone through more than once."""
+    loader, *others = loaders_in(value)
+    if others:
+        raise ValueError(f"{name} is {len(others) + 1} loaders; expected one. {NO_DATA}")
+    check_loader(loader, name)
+    if (
+        isinstance(loader, Iterator)
+        and iter(loader) is loader
+        and not isinstance(loader, DataLoader)
+    ):
+        raise TypeError(
+            f"{name} is an iterator, which is used up after one pass, and the callback needs "
+            "several. Pass a DataLoader or a list of batches."
+        )
+    found: Loader = loader
+    return found
+
+
+def find_calibration_rows(trainer: Trainer) -> Found | None:
+    """Ask the datamodule or the module for ``calibration_dataloader()``, else for validation."""
+    for owner in (getattr(trainer, "datamodule", None), trainer.lightning_module):
+        hook = getattr(owner, "calibration_dataloader", None)
+        if hook is not None:
+            return Found(_request(trainer, owner, hook, "calibration_dataloader()"))
+    source = validation_source(trainer)
+    if not source.is_defined():
+        return None
+    loader = _request(trainer, source.instance, source.dataloader, "The validation loader")
+    return Found(_bounded(loader, trainer.limit_val_batches), is_validation=True)
+
+
+def find_training_rows(trainer: Trainer) -> Loader:
+    """Ask for the training loader, for ``head_loader="train"``."""
+    source = training_source(trainer)
+    if not source.is_defined():
+        raise ValueError(
+            'head_loader="train", but this call has no training data. Pass a datamodule, or give '
+            "head_loader a loader."
+        )
+    loader = _request(trainer, source.instance, source.dataloader, "The training loader")
+    return _bounded(loader, trainer.limit_train_batches)
+
+
+@dataclass(frozen=True)
+class _FirstBatches:
+    loader: Loader
+    count: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(with_own_workers(self.loader), self.count)
+
+
+def _bounded(loader: Loader, limit: int | float) -> Loader:
+    """A stream may be endless, so it keeps the Trainer's limit. Other loaders are read whole."""
+    return (
+        _FirstBatches(loader, limit)
+        if is_stream(loader) and isinstance(limit, int) and limit
+        else loader
+    )
+
+
+def _request(trainer: Trainer, owner: Any, hook: Callable[[], Any], name: str) -> Loader:
+    def attempt() -> Loader:
+        loader = one_loader(hook(), name)
+        if getattr(loader, "dataset", loader) is None:
+            raise ValueError(f"{name} has a data set of None. Build it in setup().")
+        return loader
+
+    with isolated_generators():
+        try:
+            return attempt()
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            if trainer.state.fn == "fit" or not hasattr(owner, "setup"):
+                raise
+            if isinstance(owner, nn.Module):  # its setup may build layers, and so wipe the weights
+                raise ValueError(
+                    f"{name} failed outside fit ({error!r}). Prepare its data in every stage of "
+                    "the module's setup(), or pass dataloader= to the callback."
+                ) from error
+        # Under test and predict, Lightning has set up the data of that stage only.
+        owner.setup("fit")
+        SET_UP_HERE[id(owner)] = owner
+        return attempt()

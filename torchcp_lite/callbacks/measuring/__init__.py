@@ -1,0 +1,1 @@
+"""Measuring validation and test epochs, and handing the results to the loggers."""

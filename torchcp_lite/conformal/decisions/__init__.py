@@ -1,0 +1,1 @@
+"""The rules that say yes or no to each sample, at a certified rate of errors."""

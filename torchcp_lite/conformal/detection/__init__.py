@@ -1,0 +1,1 @@
+"""Conformal risk control for object detectors."""

@@ -1,0 +1,1 @@
+"""Noticing that new samples are no longer like the calibration samples."""

@@ -1,0 +1,54 @@
+"""Losses for risk control: ``loss(region, target)`` gives one number in [0, 1] for each row."""
+
+from torch import Tensor
+
+from ..._storage.settings import register
+from ..._tasks.regions import as_sets, hits, per_row
+from ..._torch.tensors import ArrayLike
+
+
+def _share_missed(covered: Tensor, counted: Tensor) -> Tensor:
+    return per_row(counted & ~covered).sum(dim=1).double() / per_row(counted).sum(dim=1).clamp(
+        min=1
+    )
+
+
+@register
+def false_negative_rate(
+    region: ArrayLike, target: ArrayLike, ignore_index: int | None = None
+) -> Tensor:
+    """The share of a sample's true labels or mask pixels that its region lacks; 0 if it has none.
+
+    Args:
+        region: Bool sets or masks.
+        target: A 0 or 1 for each of their entries.
+        ignore_index: A target value that marks what to leave out.
+
+    Example:
+        >>> false_negative_rate([[True, False, True]], [[1, 1, 0]]).tolist()
+        [0.5]
+    """
+    return _share_missed(*hits(as_sets(region), target, ignore_index, multilabel=True))
+
+
+@register
+def miscoverage_rate(
+    region: ArrayLike,
+    target: ArrayLike,
+    ignore_index: int | None = None,
+    *,
+    ignore_nan: bool = False,
+) -> Tensor:
+    """The share of a sample's pixels, tokens or targets whose truth is outside the region.
+
+    Args:
+        region: The prediction sets or intervals.
+        target: The truth for each sample.
+        ignore_index: A target value that marks what to leave out.
+        ignore_nan: Leave out the targets that are NaN.
+
+    Example:
+        >>> miscoverage_rate([[True, False], [True, False]], [0, 1]).tolist()
+        [0.0, 1.0]
+    """
+    return _share_missed(*hits(region, target, ignore_index, ignore_nan=ignore_nan))
