@@ -76,13 +76,14 @@ def test_one_crowded_image():
 
 def test_a_crowded_image_is_matched_in_slices_as_it_is_whole(monkeypatch):
     from torchcp_lite._inputs import boxes
+    from torchcp_lite._tasks import matching
 
     detections, targets = scenes(40, 0)
     targets[3]["iscrowd"] = torch.arange(len(targets[3]["labels"])) % 2
     tables = boxes.detection_table(detections), boxes.object_table(targets)
-    expected = boxes.match(*tables, 0.5)
-    monkeypatch.setattr(boxes, "CHUNK_VALUES", 100)
-    torch.testing.assert_close(boxes.match(*tables, 0.5), expected)
+    expected = matching.match(*tables, 0.5)
+    monkeypatch.setattr(matching, "CHUNK_VALUES", 100)
+    torch.testing.assert_close(matching.match(*tables, 0.5), expected)
 
     monkeypatch.undo()
     corners, labels = torch.rand(3000, 2) * 5000, torch.zeros(3000, dtype=torch.long)

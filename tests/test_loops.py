@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
 import torchcp_lite as cp
-from torchcp_lite._running.runtime import Runtime
+from torchcp_lite._data.runtime import Runtime
 
 from .loops_run import DATA, Net, language_model, outcome, regression_data, wrap, wrap_tokens
 from .test_ddp import run_script

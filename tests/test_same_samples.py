@@ -22,7 +22,7 @@ from torch.utils.data import (
 
 import torchcp_lite as cp
 from torchcp_lite._data.digests import excess_shared
-from torchcp_lite._data.loaders import planned_shard
+from torchcp_lite._data.shares import planned_shard
 from torchcp_lite.callbacks import ConformalCallback
 
 from . import token_models

@@ -15,7 +15,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import torchcp_lite as cp
-from torchcp_lite._model.identity import digest
+from torchcp_lite._math.digest import digest
 
 from .data import assert_same_state, loader
 from .modules import Classifier, Data, KeepsAScale, Steps, class_rows, classifier_net, quiet_trainer

@@ -109,7 +109,7 @@ def test_the_fit_does_not_depend_on_how_batches_are_padded_or_divided(monkeypatc
     found = [threshold(size) for size in (1, 7, 60)]
     monkeypatch.setattr(reader, "LARGE_BATCH", 10)
     monkeypatch.setattr(reader, "CHUNK_VALUES", 100)
-    monkeypatch.setattr("torchcp_lite._fit.sources.CHUNK_VALUES", 100)
+    monkeypatch.setattr("torchcp_lite._running.loader_outputs.CHUNK_VALUES", 100)
     assert found == pytest.approx([threshold(60)] * 3, abs=1e-5)
 
 

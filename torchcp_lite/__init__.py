@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from ._errors import CalibrationWarning, NotFittedError, StaleCalibrationError
 from ._inputs.logits import to_logits
-from ._math.rank import rows_needed
 from ._storage.older_formats import register_former_modules
 from .calibration import (
     AutoCalibration,
@@ -38,6 +37,7 @@ from .conformal import (
     false_negative_rate,
     miscoverage_rate,
 )
+from .conformal.sample_size import rows_needed
 from .heads import QuantileHead, pinball_loss
 from .resampling import (
     CrossCalibrated,

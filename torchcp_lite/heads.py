@@ -9,21 +9,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
-from ._inputs.arguments import (
-    check_integer,
-    check_not_empty,
-    check_rate,
-    check_rows,
-    refuse_non_finite,
-)
+from ._inputs.arguments import check_integer, check_rate
 from ._inputs.targets import real_targets
+from ._inputs.values import check_not_empty, check_rows, refuse_non_finite
 from ._math.arrays import MAX_VALUES, classes_last, map_rows, pinball
 from ._math.draws import shuffled
 from ._math.positions import at_positions, by_position, chosen_positions, is_feature_map
 from ._storage import older_formats
 from ._storage.fitted_module import FittedModule
-from ._tasks.regions import per_row
-from ._torch.tensors import ArrayLike, as_float, as_tensor, on_device_of, without_autocast
+from ._torch.tensors import ArrayLike, as_float, as_tensor, on_device_of, per_row, without_autocast
 
 _USUAL_QUANTILES = (0.05, 0.95)
 _HIDDEN = 128

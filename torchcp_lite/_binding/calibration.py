@@ -13,28 +13,31 @@ from torch.nn.parameter import is_lazy
 from .._data.batches import Batch, BatchFn
 from .._data.calibration_set import check_calibration_set
 from .._data.loaders import Loader
+from .._data.runtime import Runtime
 from .._errors import NotFittedError, StaleCalibrationError
 from .._fit.fitting import FitOptions, fit_pipeline
 from .._fit.output_checks import CheckedOutputs, dry_run
+from .._fit.outputs import ModelOutput
 from .._fit.pipeline import Pipeline
-from .._fit.sources import HeldOutputs, LoaderOutputs, Source
-from .._inputs.arguments import check_not_empty
+from .._fit.sources import HeldOutputs, Source
+from .._inputs.values import check_not_empty
 from .._model.detector_settings import detector_settings, harmful_change
 from .._model.identity import Identifier, Identity, compare_identity, depth, identify, unwatched
-from .._model.network import ModelOutput, Network
+from .._model.network import Network
 from .._model.side_effects import left_as_it_was, refuse_offloaded
 from .._model.watch import ModelWatch
 from .._model.weights import buffers_kept, on_host
 from .._running.class_order import check_class_order
 from .._running.delegation import InnerNetwork
+from .._running.loader_outputs import LoaderOutputs
 from .._running.reader import Reader
-from .._running.runtime import Runtime
 from .._running.texts import TextTally
 from .._storage import older_formats
 from .._storage.older_formats import NO_MODEL
 from .._storage.settings import describe, first_difference
 from .._storage.state_format import FORMAT_VERSION
-from .._torch.modules import clear_caches, device_of
+from .._torch.modes import clear_caches
+from .._torch.modules import device_of
 from ..conformal.detection.rule import DetectionControl
 from .loader_checks import check_loaders
 from .records import (

@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._data.batches import copied
+from .._data.batches import Call
 from .._fit.pipeline import Pipeline
 from .._inputs.arguments import check_number
+from .._inputs.containers import copied
 from .._inputs.logits import MASK_GAP
 from .._math.ties import relative_error
-from .._model.identity import Identifier, weights_of
+from .._model.identity import Identifier
 from .._model.network import Network, has_forward
-from .._model.weights import buffers_kept
-from .._running.runtime import HALF, Call
-from .._tasks.regions import per_row
-from .._torch.modules import clear_caches, eval_mode
+from .._model.weights import buffers_kept, weights_of
+from .._torch.modes import clear_caches, eval_mode
 from .._torch.private import plain_name
+from .._torch.tensors import HALF, per_row
 from .calibration import Calibration
 
 ATOL = 1e-4

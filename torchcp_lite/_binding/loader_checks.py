@@ -1,34 +1,10 @@
 """Whether a loader can give a calibration set."""
 
-from collections.abc import Iterable
-from typing import Any
-
-import numpy as np
-from torch import Tensor
-from torch.utils.data import (
-    Dataset,
-    IterableDataset,
-)
-
 from .._data.indices import share_indices
-from .._data.loaders import Loader, is_indexed
+from .._data.loaders import Loader, check_loader, is_indexed
 from .._errors import inform
 from .._fit.fitting import FitOptions, learning_count, learning_share
 from .._fit.pipeline import Pipeline
-
-
-def check_loader(loader: Any, name: str, needs_targets: bool = True) -> None:
-    """Require an iterable of batches, and not the data set or the arrays themselves."""
-    is_data = isinstance(loader, Tensor | np.ndarray | Dataset | str)
-    if isinstance(loader, tuple | list) and loader:  # (x, y) itself, without the list around it
-        is_data = all(isinstance(item, Tensor | np.ndarray) for item in loader)
-        if is_data and not needs_targets:  # but for a pair, they are batches of inputs alone
-            is_data = len(loader) == 2 and loader[0].shape[:1] == loader[1].shape[:1]
-    if (is_data and not isinstance(loader, IterableDataset)) or not isinstance(loader, Iterable):
-        raise TypeError(
-            f"{name} is a {type(loader).__name__}; expected a DataLoader or another iterable of "
-            "batches. Wrap a data set in a DataLoader; for tensors, [(x, y)] is one batch."
-        )
 
 
 def check_loaders(

@@ -25,6 +25,7 @@ from typing import Any, TypedDict, cast
 
 import torch
 
+from .._data.runtime import RunRecord
 from .._errors import CalibrationWarning, NotFittedError
 from .._fit.pipeline import Pipeline
 from .._model.identity import IDENTITY_KEYS, Identity
@@ -39,20 +40,6 @@ _KEY_PREFIX = "torchcp_lite/"
 _FILE_NAME = "calibration.pt"
 # Other endings may be part of a model's name, as in "Qwen2.5-7B" or "whisper-tiny.en".
 _FILE_ENDING = re.compile(r"[^/]\.(pt|gz|[a-z]{3,})$", re.IGNORECASE)
-
-
-class RunRecord(TypedDict, total=False):
-    """What a calibration remembers of the training loop that made it."""
-
-    #: The Trainer's settings of these names.
-    precision: str
-    fast_dev_run: int
-    #: Whether the weights had gone through the module's ``on_load_checkpoint``.
-    load_hook: bool
-    #: Whether batch-transfer hooks changed the model's inputs.
-    input_hooks: bool
-    #: Which entries of a batch were the model's inputs.
-    inputs: list[str]
 
 
 class FitRecord(TypedDict, total=False):

@@ -10,9 +10,8 @@ from torch import Tensor
 
 from .._inputs.boxes import holds_boxes
 from .._inputs.class_names import holds_text
-from .._tasks.regions import per_row
-from .._torch.tensors import as_tensor
-from .batches import is_image_list, named_tensors, named_values
+from .._inputs.containers import is_image_list, named_tensors, named_values
+from .._torch.tensors import as_tensor, per_row
 
 #: ``(N, 4)``: digests of each sample's first and largest tensor, and of two single numbers or 0.
 Digests = np.ndarray[Any, Any]

@@ -17,7 +17,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from .._math.draws import isolated_generators
+from .._torch.generators import isolated_generators
 from .loaders import Loader, is_indexed, with_own_samplers
 
 Indices = np.ndarray[Any, Any]

@@ -1,11 +1,7 @@
 """Which entries of a loader's batch are the model's inputs, and which is the target."""
 
-import inspect
-import math
-import numbers
 import re
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,41 +10,15 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .._inputs.boxes import holds_boxes
-from .._inputs.class_names import holds_text, text_rows
-from .batches import (
-    BATCH_FN_ADVICE,
-    Batch,
-    BatchFn,
-    entries_of,
-    is_image_list,
-    name_of,
-    named_tensors,
-    outline,
-)
+from .._inputs.containers import entries_of, is_image_list, name_of, named_tensors, outline
+from .batches import TARGET_KEYS, Batch, is_id, is_numeric
+from .signature import Inputs
 
-TARGET_KEYS = ("target", "labels", "label", "targets", "y")
 #: Beside an image, and for want of any of those, a mask is the target.
 _IMAGE_KEYS, _MASK_KEYS = {"image", "images", "img", "pixel_values"}, ("mask", "masks")
-_ID = re.compile(r"(\w+_|file)?(ids?|idxs?|index|indices|uid|paths?|names?)", re.IGNORECASE)
 #: The ways to unpack a batch, in groups of equal standing. A later group is a last resort.
 BatchCandidates = list[list[Batch]]
 _RULE_KEYS = ("groups", "weights")
-#: Gives the model's output for a reading, and raises if that or the target is of no use.
-Trial = Callable[[Batch], Tensor]
-
-
-def is_numeric(value: Any) -> bool:
-    """Whether it holds numbers, as a target does and paths do not."""
-    if isinstance(value, list | tuple):
-        return bool(value) and is_numeric(value[0])
-    if isinstance(value, np.ndarray) or hasattr(value, "iloc"):
-        return np.asarray(value).dtype.kind in "biuf"
-    return isinstance(value, Tensor | numbers.Number)
-
-
-def is_id(key: Any, value: Any) -> bool:
-    """Whether an entry only says which rows these are."""
-    return bool(_ID.fullmatch(str(key))) and getattr(value, "ndim", 1) <= 1
 
 
 def may_hide_labels(batch: Batch) -> bool:
@@ -68,48 +38,6 @@ def counts_rows(value: Any) -> bool:
     """Whether it is 16 or more integers, each one above the last."""
     is_vector = isinstance(value, Tensor) and value.ndim == 1 and len(value) >= 16
     return is_vector and value.dtype == torch.long and bool((value.diff() == 1).all())
-
-
-class Inputs:
-    """The inputs that a call takes, as far as its signature tells."""
-
-    def __init__(
-        self, signature: inspect.Signature | None, class_names: list[str] | None = None
-    ) -> None:
-        self.signature, self._class_names = signature, class_names or []
-        all_of = [] if signature is None else list(signature.parameters.values())
-        named = [p for p in all_of if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self.names = [p.name for p in named]
-        self.positional = [p.name for p in named if p.kind is not p.KEYWORD_ONLY]
-        self.required = [p.name for p in named if p.default is p.empty]
-        #: Those that may take a tensor. A flag's default is not None, and labels are for a loss.
-        self.optional = [p.name for p in named if p.default is None and p.name not in TARGET_KEYS]
-        self.any_keyword = signature is None or any(p.kind is p.VAR_KEYWORD for p in all_of)
-        open_ended = signature is None or any(p.kind is p.VAR_POSITIONAL for p in all_of)
-        usable = [name in (*self.required, *self.optional) for name in self.positional]
-        #: The most inputs that a batch can give by position.
-        self.most = math.inf if open_ended else max(1, [*usable, False].index(False))
-
-    def may_be_target(self, value: Any) -> bool:
-        """Whether an entry holds numbers or class names, and not paths or the like."""
-        named = holds_text(value) and any(
-            not isinstance(row, str) or row in self._class_names for row in text_rows(value)
-        )
-        return named or is_numeric(value) or holds_boxes(value)
-
-    def accept(self, args: tuple[Any, ...], kwargs: dict[Any, Any]) -> bool:
-        """Whether such a call fits."""
-        try:
-            if self.signature is not None:
-                self.signature.bind(*args, **kwargs)
-        except TypeError:
-            return False
-        return True
-
-    def unfilled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
-        """The optional inputs that such a call leaves out."""
-        given = {*self.positional[: len(args)], *kwargs}
-        return [name for name in self.optional if name not in given]
 
 
 class UnreadableError(ValueError):
@@ -301,83 +229,3 @@ def _by_name(
     groups = [[reading(list(entries))], [reading(by_name)] if by_name else []]
     prefers_whole = from_batch_fn or not isinstance(given, Mapping)
     return [*groups, *([whole, one_missing] if prefers_whole else [one_missing, whole])]
-
-
-class Unpacker:
-    """Reads batches for a model whose call has ``signature``, all in the way that the first was."""
-
-    def __init__(
-        self,
-        signature: inspect.Signature | None,
-        batch_fn: BatchFn | None,
-        class_names: list[str] | None = None,
-    ) -> None:
-        if batch_fn is not None and not callable(batch_fn):
-            raise TypeError(f"batch_fn must be a function of one batch, got {batch_fn!r}.")
-        self.inputs, self.batch_fn = Inputs(signature, class_names), batch_fn
-        #: The ``input_names`` of the reading in use.
-        self.choice: tuple[str, ...] = ()
-        #: Which of those inputs it passes by keyword, since two readings may differ only in that.
-        self._keywords: set[str] | None = None
-
-    def readings(self, raw: Any, *, labelled: bool) -> BatchCandidates:
-        """The readings still in question: one, once a batch of this form has been read."""
-        given = raw if self.batch_fn is None else self.batch_fn(raw)
-        try:
-            own = self.batch_fn is not None
-            found = readings(
-                given, self.inputs, labelled=labelled, from_batch_fn=own, first=not self.choice
-            )
-        except UnreadableError as reason:
-            raise type(reason)(_cannot_read(raw, str(reason))) from None
-        known = [batch for group in found for batch in group if batch.input_names == self.choice]
-        known = [batch for batch in known if set(batch.kwargs) == self._keywords] or known
-        if not labelled and not known and len(found[0]) > 1:
-            # Without labels the target's place may hold an input, so take as many as at the fit.
-            count = len(self.choice) or 1
-            alike = [batch for batch in found[0] if len(batch.input_names) == count]
-            found[0] = alike or found[0]
-        images_alone = found[-1:] if is_image_list(given) and not labelled else []
-        if self._keywords is not None:
-            known = known[:1]
-        return [*([batch] for batch in known), *images_alone] if known else found
-
-    def choose(self, raw: Any, found: BatchCandidates, trial: Trial, check: Trial) -> Batch:
-        """The one reading that works. ``check`` is a stricter ``trial``, to decide among equals."""
-        failures: list[Exception] = []
-        for group in found:
-            working = []
-            for batch in group:
-                try:
-                    working.append((batch, (trial if len(group) == 1 else check)(batch)))
-                except Exception as error:  # the model's own, which may be of any kind
-                    failures.append(error)
-            if len(working) > 1:
-                both = " and ".join(f"({batch.in_words()})" for batch, _ in working[:2])
-                raise ValueError(_cannot_read(raw, f"the readings {both} both fit"))
-            if working:
-                if working[0][0].input_names != self.choice:
-                    self._refuse_dropped_input(raw, *working[0], trial)
-                self.choice, self._keywords = working[0][0].input_names, set(working[0][0].kwargs)
-                return working[0][0]
-        if len(found[0]) == 1:
-            raise failures[0]
-        reason = f"no reading of it works (the first gave: {failures[0]})"
-        raise ValueError(_cannot_read(raw, reason)) from failures[0]
-
-    def _refuse_dropped_input(self, raw: Any, batch: Batch, output: Tensor, trial: Trial) -> None:
-        """Offer the model what was left aside, for an optional input that it did not get."""
-        free = self.inputs.unfilled(batch.args, batch.kwargs)[:1] if self.batch_fn is None else []
-        for name, value in batch.unused_fields.items() if free else ():
-            key = name.removeprefix("batch").strip("[]'.")
-            if is_numeric(value) and not is_id(key, value):
-                other = output
-                with suppress(Exception):  # then it is no such input
-                    other = trial(batch._replace(kwargs={**batch.kwargs, free[0]: value}))
-                if other.shape != output.shape or not torch.equal(other, output):
-                    reason = f"{name} may be the model's {free[0]}, since it changes the output"
-                    raise ValueError(_cannot_read(raw, reason))
-
-
-def _cannot_read(raw: Any, reason: str) -> str:
-    return f"Cannot read the batch {outline(raw)}: {reason}. {BATCH_FN_ADVICE}"

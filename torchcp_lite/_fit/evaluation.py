@@ -10,13 +10,14 @@ from torch import Tensor
 from .._data.loaders import Loader
 from .._inputs.samples import Rows, RowStatistics, append_chunk
 from .._model.weights import buffers_kept
+from .._running.loader_outputs import LoaderOutputs
 from .._running.reader import SHOWN_IMAGES, Reader
 from .._tasks.base import Task
 from ..metrics.conditional import worst_coverage
 from ..metrics.measures import group_tallies, output_measures
 from .drift import judge, with_drift_statistics
 from .pipeline import Pipeline
-from .sources import LoaderOutputs, Source
+from .sources import Source
 
 _SHOWN_ROWS = 1000  # intervals kept for the figure
 _SHOWN_POSITIONS = 16

@@ -10,18 +10,12 @@ import torch
 from torch import Tensor
 
 from .._errors import warn
-from .._inputs.arguments import (
-    check_integer,
-    check_not_empty,
-    check_rate,
-    refuse_nan,
-    with_one_wait,
-)
+from .._inputs.arguments import check_integer, check_rate
 from .._inputs.precision import Precision, probe_precision
 from .._inputs.samples import Rows, RowStatistics, append_chunk, learning_rows
+from .._inputs.values import check_not_empty, refuse_nan, with_one_wait
 from .._math.arrays import MAX_VALUES
-from .._tasks.regions import per_row
-from .._torch.tensors import is_readable, sent
+from .._torch.tensors import is_readable, per_row, sent
 from ..conformal.base import CONVERTED, IMPOSSIBLE, TRANSFORMED, TUNING_SHARE, warn_if_impossible
 from .drift import fit_monitor, with_drift_statistics
 from .pipeline import Pipeline

@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import torch
 
+from .._data.runtime import Result
 from .._errors import CalibrationWarning, NoRowsError
 from .._inputs.samples import Rows
 from .._math.arrays import CHUNK_VALUES
-from .._running.runtime import Result
 from .fitting import calibration_scores, inspect_units, learn, start_fit
 from .pipeline import POINT, Pipeline
 from .sources import Consumer, Source

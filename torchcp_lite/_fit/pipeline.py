@@ -9,18 +9,19 @@ from typing import Any, TypedDict, cast
 import torch
 from torch import Tensor
 
-from .._data.batches import with_tensors
 from .._errors import NotFittedError, StaleCalibrationError
 from .._inputs.arguments import check_class_axis, check_instance
 from .._inputs.boxes import holds_boxes
 from .._inputs.class_names import check_names
+from .._inputs.containers import with_tensors
 from .._inputs.precision import Precision
 from .._inputs.samples import Rows
-from .._model.network import ModelOutput, Network, read_output
+from .._model.network import Network
 from .._running.texts import TextRecord
 from .._storage import older_formats
 from .._storage.fitted_module import FittedModule
-from .._tasks.base import PADDING, Classes, Task
+from .._tasks.base import PADDING, Task
+from .._tasks.classes import Classes
 from .._torch.tensors import as_tensor, is_tracing, on_device_of
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor, Rule
@@ -28,8 +29,10 @@ from ..conformal.horizons import with_horizon
 from ..conformal.split.predictive import PredictiveDistribution
 from ..heads import QuantileHead
 from ..scores import RegressionScore, Residual
+from .inverse_transform import InverseTransform
+from .outputs import ModelOutput, find_output
 from .parts import check_parts, check_token_parts, check_transformable
-from .units import InverseTransform, Units
+from .units import Units
 
 POINT = Residual()  # reads what a head is given
 
@@ -203,7 +206,7 @@ class Pipeline(FittedModule):
             output = with_tensors(output)
         if self.rule is not None and not isinstance(output, Tensor):
             output = (self.rule.score if self.head is None else POINT)._from_model(output)
-        found = read_output(output)
+        found = find_output(output)
         if not self.task.regression or self.rule is None:
             return found
         return self.rule._without_unit_axis(found)

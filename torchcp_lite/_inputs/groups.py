@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from .._torch.tensors import ArrayLike, as_tensor, refuse_masked
-from .arguments import refuse_nan, refuse_rows
 from .class_names import holds_text
+from .values import refuse_nan, refuse_rows
 
 MOST_NAMED = 20  # in one message
 

@@ -16,9 +16,8 @@ from .._errors import BadRowsError
 from .._math.arrays import CHUNK_VALUES, row_slices
 from .._math.draws import labelled_uniforms, row_uniforms
 from .._torch.tensors import ArrayLike, as_tensor, sent
-from .arguments import check_rows, check_weights
 from .groups import as_groups
-from .logits import check_has_rows
+from .values import check_has_rows, check_rows, check_weights
 
 _Table = TypeVar("_Table", bound="RowTable")
 

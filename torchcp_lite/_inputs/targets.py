@@ -7,14 +7,7 @@ from torch import Tensor
 
 from .._math.arrays import map_rows
 from .._torch.tensors import ArrayLike, as_tensor
-from .arguments import (
-    all_finite,
-    check_rows,
-    is_put_off,
-    refuse_nan,
-    refuse_non_finite,
-    refuse_rows,
-)
+from .values import all_finite, check_rows, is_put_off, refuse_nan, refuse_non_finite, refuse_rows
 
 
 def class_labels(

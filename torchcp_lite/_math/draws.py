@@ -1,19 +1,15 @@
-"""The draws of randomised scores, seeded shuffles, and a guard around the global generators."""
+"""The draws of randomised scores, and seeded shuffles."""
 
 import functools
 import math
-import random
 import zlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._inputs.arguments import one_per_row
-from .._torch.tensors import ArrayLike, is_readable, sent, widen
+from .._torch.tensors import sent, widen
 from .arrays import row_slices, top_two
 from .ties import gap_error
 
@@ -139,37 +135,3 @@ def stage_seed(seed: int, stage: str) -> int:
 def shuffled(count: int, seed: int, stage: str) -> Tensor:
     """A seeded permutation of ``range(count)``."""
     return row_uniforms(seed, stage, torch.arange(count)).argsort()
-
-
-def read_draws(u: ArrayLike, like: Tensor) -> Tensor:
-    """The caller's ``u``, as one draw for each row of ``like``."""
-    if isinstance(u, (int, float)):
-        u = torch.full((like.shape[0],), float(u), dtype=torch.float64, device=like.device)
-    draws = one_per_row(u, "u", like)
-    if is_readable(draws) and not ((draws >= 0) & (draws <= 1)).all():
-        raise ValueError("u has values outside [0, 1]; expected uniform draws, as from torch.rand.")
-    return draws
-
-
-def one_draw(u: ArrayLike | None) -> float | None:
-    """:func:`read_draws` for a single row on the CPU."""
-    return None if u is None else read_draws(u, torch.empty(1, device="cpu")).item()
-
-
-@contextmanager
-def isolated_generators(seed: int | None = None) -> Iterator[None]:
-    """Leave the global generators of torch, NumPy and Python as they were; seed them inside."""
-    on_gpu = torch.cuda.is_initialized()
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[torch.cuda.current_device()] if on_gpu else []):
-        try:
-            if seed is not None:
-                random.seed(seed)
-                np.random.seed(seed % 2**32)
-                torch.default_generator.manual_seed(seed % 2**63)
-                if on_gpu:
-                    torch.cuda.manual_seed(seed % 2**63)
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)

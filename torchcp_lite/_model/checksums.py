@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .._math.arrays import CHUNK_VALUES
+from .._math.digest import inner_tensors
 from .._torch.fsdp import is_shard
 from .._torch.tensors import is_plain_subclass, viewed
-from .identity import inner_tensors
 
 #: The share of the model's own time that is spent on this.
 _TIME_SHARE = 0.02

@@ -1,30 +1,26 @@
 """Knowing a model again: digests of its ``state_dict``, its adapters and its activations."""
 
-import enum
-import hashlib
 import itertools
 import json
 import re
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from .._math.digest import digest, leaves_of, watched_leaves
 from .._storage.fitted_module import FittedModule
 from .._storage.settings import describe
 from .._storage.state_format import HEADER
-from .._torch.fsdp import gathered, is_shard, reshard
+from .._torch.fsdp import reshard
 from .._torch.private import (
     EXTRA_STATE,
-    buffers,
     children,
-    parameters,
     plain_name,
     uncompiled_name,
-    unsaved_buffers,
 )
+from .weights import own_weights, weights_of
 
 #: Digests by name of ``weights``, and where a model has them of ``other_state`` and ``adapters``;
 #: one of the ``contents`` of all three, in order and without names; one of the ``activations``.
@@ -40,43 +36,6 @@ DIFFERENCES = {
 }
 IDENTITY_KEYS = (*DIFFERENCES, "contents", "unwatched")
 _ACTIVATIONS = {*nn.modules.activation.__all__, *nn.modules.pooling.__all__}
-
-_PLAIN = (bool, int, float, str, bytes, torch.dtype, enum.Enum, type(None))
-
-
-def own_weights(module: nn.Module) -> list[tuple[str, Tensor]]:
-    """List a module's parameters and saved buffers, without its children's."""
-    return [
-        (name, tensor)
-        for name, tensor in (*parameters(module).items(), *buffers(module).items())
-        if tensor is not None and name not in unsaved_buffers(module)
-    ]
-
-
-def _is_composed(value: Any) -> bool:
-    """Tell whether a tensor stands for others, as a quantised one does for integers and scales."""
-    return (
-        isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__") and not is_shard(value)
-    )
-
-
-def inner_tensors(tensor: Tensor) -> list[Tensor]:
-    """List the plain tensors that such a tensor is made of; none for any other."""
-    if not _is_composed(tensor):
-        return []
-    return [value for _, value in _leaves("", tensor) if isinstance(value, Tensor)]
-
-
-def weights_of(
-    model: nn.Module, remove_duplicate: bool = True, rename: Callable[[str], str] = plain_name
-) -> dict[str, Tensor]:
-    """Give a model's parameters and saved buffers, by name."""
-    return {
-        rename(f"{path}.{name}"): tensor
-        for path, module in model.named_modules(prefix="model", remove_duplicate=remove_duplicate)
-        for name, tensor in own_weights(module)
-        if not nn.parameter.is_lazy(tensor)
-    }
 
 
 def other_state(model: nn.Module) -> dict[str, Any]:
@@ -123,7 +82,7 @@ class Identifier:
 
     def _extra_values(self) -> dict[str, str]:
         entries = extra_state(with_extra_state(self._model))
-        return {leaf[0]: digest([leaf]) for entry in entries for leaf in _leaves(*entry)}
+        return {leaf[0]: digest([leaf]) for entry in entries for leaf in leaves_of(*entry)}
 
     def identity(self) -> Identity:
         """Give the model's identity, without the values that running it has changed."""
@@ -168,7 +127,7 @@ def identify(model: nn.Module, leave_out: Sequence[str] = ()) -> Identity:
         identity["adapters"] = digest([("", [adapter_state(layer) for layer in layers])])
     tensors = [tensor for module in _in_use(model) for _, tensor in sorted(own_weights(module))]
     contents = [
-        [checksums.get(id(v)) if isinstance(v, Tensor) else v for _, v in _leaves("", tensors)],
+        [checksums.get(id(v)) if isinstance(v, Tensor) else v for _, v in leaves_of("", tensors)],
         _unnamed(others, leave_out, weights_of(model).values()),
         [state for state in map(_unnamed_adapter_state, layers) if state],
     ]
@@ -195,7 +154,7 @@ def _unnamed(
     """List the values in :func:`other_state`. Fabric's wrapper shows the weights there again."""
     plain = (Tensor, nn.Parameter)
     places = {t.data_ptr() for t in known if type(t) in plain and t.layout == torch.strided}
-    values = [value for _, value in _watched_leaves(others.items(), leave_out)]
+    values = [value for _, value in watched_leaves(others.items(), leave_out)]
     return [
         value
         for value in values
@@ -240,59 +199,3 @@ def compare_identity(model: nn.Module, known: Identity) -> tuple[Identity, str |
         weights = weights_of(model, rename=uncompiled_name)
         odd = [] if digest(sorted(weights.items())) == known["weights"] else odd
     return now, DIFFERENCES[odd[0]] if odd else None
-
-
-def digest(
-    entries: Iterable[tuple[str, Any]],
-    leave_out: Sequence[str] = (),
-    checksums: dict[int, str] | None = None,
-) -> str:
-    """Take the SHA-256 of named tensors, plain values and containers of those.
-
-    ``checksums`` gets each tensor's shape and CRC by its ``id``, while its values are at hand.
-    """
-    sha = hashlib.sha256()
-    for name, value in _watched_leaves(entries, leave_out):
-        if isinstance(value, Tensor):
-            values = gathered(value).detach().cpu()
-            values = values.dequantize() if values.is_quantized else values.to_dense()
-            values = values.float() if values.is_floating_point() else values
-            memory = values.reshape(-1).contiguous().numpy().data
-            sha.update(f"{name}{tuple(values.shape)}".encode())
-            sha.update(memory)
-            if checksums is not None:
-                checksums[id(value)] = f"{tuple(values.shape)} {zlib.crc32(memory)}"
-        else:  # any other object's repr may hold its address
-            shown = repr(value) if isinstance(value, _PLAIN) else type(value).__name__
-            sha.update(f"{name}={shown}".encode())
-    return sha.hexdigest()
-
-
-def _watched_leaves(
-    entries: Iterable[tuple[str, Any]], leave_out: Sequence[str]
-) -> Iterator[tuple[str, Any]]:
-    skipped = tuple(f"{name}." for name in leave_out)
-    leaves = (leaf for entry in entries for leaf in _leaves(*entry))
-    return (leaf for leaf in leaves if not f"{leaf[0]}.".startswith(skipped))
-
-
-def _leaves(name: str, value: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
-    """Yield the tensors and plain values within. ``depth`` bounds the way through objects."""
-    if _is_composed(value):
-        attributes, settings = value.__tensor_flatten__()
-        parts = {attribute: getattr(value, attribute) for attribute in attributes}
-        yield from _leaves(name, [parts, settings], depth)
-    elif isinstance(value, (Tensor, *_PLAIN)):
-        yield name, value
-    elif isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _leaves(f"{name}.{key}", item, depth)
-    elif isinstance(value, torch.ScriptObject):  # the packed weights of a quantised RNN
-        yield from _leaves(name, value.__getstate__(), depth)
-    elif hasattr(value, "__array__"):
-        yield from _leaves(name, value.tolist(), depth)
-    elif depth and hasattr(value, "__dict__") and not isinstance(value, type):
-        public = {key: item for key, item in vars(value).items() if not key.startswith("_")}
-        yield from _leaves(name, public, depth - 1)
-    else:
-        yield name, value

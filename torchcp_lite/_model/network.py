@@ -2,21 +2,18 @@
 
 import functools
 import inspect
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.distributions import Bernoulli, Categorical, Distribution, OneHotCategorical
 
-from .._data.batches import map_movable, outline, refuse_detections
+from .._fit.outputs import ModelOutput
 from .._inputs.class_names import check_names
-from .._math.positions import is_feature_map
-from .._tasks.regions import per_row
+from .._inputs.containers import map_movable
+from .._torch.modes import eval_mode
 from .._torch.modules import (
-    eval_mode,
     in_process_group,
     is_lightning_module,
     unwrapped,
@@ -26,6 +23,7 @@ from .._torch.modules import (
 )
 from .._torch.private import add_input_hook, is_compiled, plain_name, uncompiled
 from .._torch.tensors import is_tracing
+from .features import Features
 from .text_backbones import TextBackbones, is_pretrained_model
 
 OutputFn = Callable[..., Any]
@@ -40,17 +38,6 @@ _LAST_LAYERS = (
     nn.ConvTranspose3d,
 )
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
-CLASS_DISTRIBUTIONS = (Bernoulli, Categorical, OneHotCategorical)
-
-
-class ModelOutput(NamedTuple):
-    """A model's output, and if asked for, the input of the layer with this name."""
-
-    output: Tensor
-    features: Tensor | None = None
-    layer: str | None = None
-    #: For a detector, the dicts that ``output`` was made from.
-    detections: Any = None
 
 
 class Network(NamedTuple):
@@ -215,42 +202,6 @@ def uncompiled_code(modules: Iterable[nn.Module]) -> AbstractContextManager[Any]
     return nullcontext()
 
 
-class Features:
-    """The latest input of the hooked layers, in the calling thread only."""
-
-    def __init__(self) -> None:
-        self.thread = None if is_tracing() else threading.get_ident()
-        self.features: Tensor | None = None
-        self.layer: str | None = None
-        self.linear: tuple[Tensor | None, str | None] = None, None
-
-    def hook(self, name: str) -> Callable[[nn.Module, tuple[Any, ...]], None]:
-        def record(module: nn.Module, inputs: tuple[Any, ...]) -> None:
-            mine = self.thread is None or self.thread == threading.get_ident()
-            if mine and inputs and isinstance(inputs[0], Tensor):
-                self.features, self.layer = inputs[0].clone(), name  # the layer may work in place
-                if isinstance(module, nn.Linear):
-                    self.linear = self.features, name
-
-        return record
-
-    def beside(self, output: Tensor, layer: str | None) -> ModelOutput:
-        """Pair the features that were caught with the output that they led to."""
-        features, name = self.features, self.layer
-        of_linear = name == self.linear[1]
-        if layer is None and (features is None or not is_feature_map(features, output)):
-            (features, name), of_linear = self.linear, True
-        if features is None or features.ndim == 0 or features.shape[0] != output.shape[0]:
-            found = "did not run" if features is None else f"got {outline(features)}"
-            raise ValueError(
-                f"Found no features: {'an nn.Linear' if layer is None else repr(layer)} {found}, "
-                f"and the output is {outline(output)}. Pass layer= with the name of a submodule "
-                "whose input has one entry for each sample."
-            )
-        # A linear layer's input may have the shape of a feature map by chance.
-        return ModelOutput(output, per_row(features) if of_linear else features, name)
-
-
 def has_forward(model: nn.Module) -> bool:
     """Tell whether a model defines ``forward``."""
     own = inspect.unwrap(uncompiled(model).forward)
@@ -268,52 +219,6 @@ def predicting_children(model: nn.Module) -> list[str]:
 
 class NoForwardError(ValueError):
     """Only a look at the module's own step can tell which submodule predicts."""
-
-
-def read_output(output: Any) -> Tensor:
-    """Find the one tensor in what a model gave."""
-    if isinstance(output, Tensor) and output.ndim:
-        return output
-    if isinstance(output, Distribution):
-        return _class_logits(output)
-    refuse_detections(output, "The model's output")
-    found = getattr(output, "logits", output)
-    if isinstance(found, Mapping):  # "out" is torchvision's key for segmentation
-        found = found.get("logits", found.get("out"))
-    elif isinstance(found, (list, tuple)):  # (loss, logits) has None or 0 where no labels came
-        others = [x for x in found if not (x is None or isinstance(x, (int, float)))]
-        found = others[0] if len(others) == 1 else found
-    if isinstance(found, Tensor):
-        # A model that ends in squeeze() drops the row axis of a last batch of one row.
-        return found.reshape(1) if found.ndim == 0 else found
-    raise SeveralOutputsError(
-        f"The model gave {outline(output)}; expected a tensor, or something with logits. Pass an "
-        "output_fn that runs the model and returns one tensor (for two quantiles, or a mean and a "
-        "spread, torch.stack them along a last axis). For example:\n\n"
-        "    def output_fn(model, x):\n        return model(x)[0]"
-    )
-
-
-class SeveralOutputsError(TypeError):
-    """The model gave several things, and it is not known which is its prediction."""
-
-
-def _class_logits(output: Distribution) -> Tensor:
-    logits: Tensor
-    if isinstance(output, Bernoulli):
-        logits = output.logits
-    elif isinstance(output, (Categorical, OneHotCategorical)):
-        logits = output.logits.movedim(-1, 1)
-    else:  # the logits of a NegativeBinomial, say, are no prediction
-        raise TypeError(
-            f"The model gave a {type(output).__name__} distribution, which this pipeline cannot "
-            "read. Residual() takes its mean, and ScaledResidual() its mean and spread. For CQR(), "
-            "pass an output_fn that gives two quantiles, or a rough band such as:\n\n"
-            "    def output_fn(model, *inputs, **kwargs):\n"
-            "        law = model(*inputs, **kwargs)\n"
-            "        return torch.stack([law.mean - law.stddev, law.mean + law.stddev], dim=-1)"
-        )
-    return logits
 
 
 def function_name(function: Any) -> str | None:

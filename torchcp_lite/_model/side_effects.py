@@ -6,10 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from .._data.runtime import Runtime
 from .._errors import StaleCalibrationError, offloaded_error
 from .._fit.pipeline import CallRecord
-from .._running.runtime import HALF, Runtime
 from .._torch.private import buffers, version
+from .._torch.tensors import HALF
 from .checksums import Checksums, has_own_memory
 from .weights import buffers_kept, tensors_of
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._data.batches import named_tensors
+from .._inputs.containers import named_tensors
 from .._torch.private import add_input_hook, constant_when_compiled
 from .._torch.tensors import is_tracing
 

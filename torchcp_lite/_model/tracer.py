@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .._data.batches import named_tensors, named_values
+from .._inputs.containers import named_tensors, named_values
 from .._torch.modules import intercepted
 from .._torch.private import mode_suspended
 from .network import uncompiled_code

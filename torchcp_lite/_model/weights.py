@@ -1,7 +1,7 @@
 """A module's tensors: copying them, keeping them as they are, and sending them to other ranks."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,11 +9,39 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from .._running.runtime import Runtime
-from .._storage.checkpoints import load_weights
+from .._data.runtime import Runtime
+from .._math.digest import digest
 from .._torch.fsdp import is_shard, reshard
-from .._torch.private import plain_name
-from .identity import digest, weights_of
+from .._torch.private import buffers, parameters, plain_name, unsaved_buffers
+from .._torch.tensors import HALF
+from .loading import load_weights
+
+
+def own_weights(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """List a module's parameters and saved buffers, without its children's."""
+    return [
+        (name, tensor)
+        for name, tensor in (*parameters(module).items(), *buffers(module).items())
+        if tensor is not None and name not in unsaved_buffers(module)
+    ]
+
+
+def weights_of(
+    model: nn.Module, remove_duplicate: bool = True, rename: Callable[[str], str] = plain_name
+) -> dict[str, Tensor]:
+    """Give a model's parameters and saved buffers, by name."""
+    return {
+        rename(f"{path}.{name}"): tensor
+        for path, module in model.named_modules(prefix="model", remove_duplicate=remove_duplicate)
+        for name, tensor in own_weights(module)
+        if not nn.parameter.is_lazy(tensor)
+    }
+
+
+def half_dtypes(model: nn.Module) -> list[str]:
+    """Name the 16-bit types among the model's parameters, as a :class:`CallRecord` has them."""
+    dtypes = {parameter.dtype for parameter in model.parameters()} & set(HALF)
+    return sorted(f"{dtype} weights".removeprefix("torch.") for dtype in dtypes)
 
 
 def tensors_of(module: nn.Module) -> dict[str, Tensor]:

@@ -13,7 +13,7 @@ from .._data.calibration_set import OPT_OUT_HINT, spread_evenly
 from .._data.indices import by_data_set, sampled_indices
 from .._data.loaders import Loader, seeded_loader, with_batches
 from .._inputs.class_names import holds_text
-from .._tasks.base import Classes
+from .._tasks.classes import Classes
 from .._torch.tensors import as_tensor
 from .reader import Reader
 

@@ -8,11 +8,11 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import nn
 
-from .._data.batches import Batch
-from .._data.readings import Inputs, is_numeric
+from .._data.batches import Batch, is_numeric
+from .._data.signature import Inputs
 from .._errors import ClassAxisError
 from .._inputs.samples import Rows
-from .._tasks.base import PASS_CLASS_AXIS
+from .._tasks.classes import PASS_CLASS_AXIS
 from .._torch.tensors import as_tensor
 
 #: An encoder-decoder's logits belong to the labels only if its call has one of these.

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._model.network import ModelOutput, Network, predicting_children
+from .._data.batches import Call
+from .._fit.outputs import ModelOutput
+from .._model.network import Network, predicting_children
 from .._model.tracer import Operation, Recording, Value
 from .._torch.modules import intercepted
 from .._torch.private import is_compiled
 from .reader import Reader, Run
-from .runtime import Call
 
 _WATCHED_CALLS = 2
 _CASTS = ("to", "float", "type", "contiguous", "detach")

@@ -9,12 +9,12 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from .._data.loaders import Loader, is_indexed, is_stream
+from .._data.runtime import Runtime
 from .._errors import inform
-from .._model.identity import digest, weights_of
-from .._model.weights import share_buffers
+from .._math.digest import digest
+from .._model.weights import share_buffers, weights_of
 from .._torch.fsdp import is_shard, sharded_modules
 from .._torch.modules import device_of, in_process_group
-from .runtime import Runtime
 
 _FRAMEWORKS = ("accelerate", "lightning", "lightning_fabric")
 _UNSUPPORTED = ("FullyShardedDataParallel", "DeepSpeedEngine")

@@ -8,26 +8,23 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._data.batches import (
-    Batch,
-    BatchFn,
-    copied,
-    is_image_list,
-    named_tensors,
-    named_values,
-    refuse_detections,
-)
-from .._data.readings import BatchCandidates, NoTargetError, Unpacker, is_numeric, may_hide_labels
+from .._data.batches import Batch, BatchFn, is_numeric
+from .._data.readings import BatchCandidates, NoTargetError, may_hide_labels
+from .._data.runtime import Runtime
+from .._data.unpacker import Unpacker
 from .._errors import offloaded_error
+from .._fit.outputs import ModelOutput
 from .._fit.pipeline import CallRecord, Pipeline
+from .._inputs.boxes import refuse_detections
 from .._inputs.class_names import holds_text, is_all_blank, text_rows
+from .._inputs.containers import copied, is_image_list, named_tensors, named_values
 from .._inputs.samples import Rows
 from .._math.arrays import CHUNK_VALUES
-from .._model.network import ModelOutput, Network, function_name
-from .._model.weights import buffers_kept
+from .._model.network import Network, function_name
+from .._model.weights import buffers_kept, half_dtypes
 from .._torch.tensors import as_tensor
 from .decoder_inputs import DecoderInputs
-from .runtime import Lockstep, Runtime, half_dtypes
+from .lockstep import Lockstep
 from .texts import TextTally
 from .token_labels import Alignment
 

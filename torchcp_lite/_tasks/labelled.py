@@ -8,9 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._inputs.arguments import check_weights
-from .._inputs.logits import check_has_rows
 from .._inputs.targets import class_labels
+from .._inputs.values import check_has_rows, check_weights
 from .._math.arrays import chunk_values, classes_last, classes_second, map_rows, row_slices
 from .._math.positions import chosen_positions
 from .._torch.tensors import ArrayLike, as_tensor, widen

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .._inputs.arguments import check_rows, refuse_nan, refuse_rows
 from .._inputs.candidates import NOT_A_CANDIDATE, is_missing
 from .._inputs.targets import class_labels, real_targets
+from .._inputs.values import check_rows, refuse_nan, refuse_rows
 from .._torch.tensors import ArrayLike, as_tensor
 
 
@@ -107,8 +107,3 @@ def truth_classes(labels: Tensor, counted: Tensor, multilabel: bool) -> Tensor:
         return labels.reshape(counted.shape).long() * counted
     places = torch.arange(counted.shape[1:2].numel(), device=counted.device)
     return places.reshape(-1, *[1] * (counted.ndim - 2)).expand_as(counted)
-
-
-def per_row(values: Tensor) -> Tensor:
-    """``(N, ...)`` as ``(N, E)``."""
-    return values[:, None] if values.ndim == 1 else values.flatten(1)

@@ -154,3 +154,11 @@ def is_tracing() -> bool:
 def is_readable(values: Tensor) -> bool:
     """Whether ``values`` can be looked at for free: no tracing, and no device to wait for."""
     return not is_tracing() and values.is_cpu
+
+
+def per_row(values: Tensor) -> Tensor:
+    """``(N, ...)`` as ``(N, E)``."""
+    return values[:, None] if values.ndim == 1 else values.flatten(1)
+
+
+HALF = (torch.float16, torch.bfloat16)

@@ -12,20 +12,15 @@ from torch import Tensor, nn
 
 from .._errors import NoRowsError, warn
 from .._inputs import candidates
-from .._inputs.arguments import check_instance, check_integer, check_not_empty
-from .._inputs.logit_checks import suspect_share
-from .._inputs.logits import (
-    check_has_rows,
-    check_logits,
-    check_same_classes,
-    check_still_logits,
-    is_sigmoid,
-    probability_rows,
-    with_class_axis,
-)
+from .._inputs.arguments import check_instance, check_integer
+from .._inputs.logit_checks import check_still_logits, probability_rows, suspect_share
+from .._inputs.logits import check_logits, check_same_classes, is_sigmoid, with_class_axis
+from .._inputs.values import check_has_rows, check_not_empty
 from .._math.arrays import classes_last, classes_second, map_rows, top_gaps
 from .._storage.fitted_module import FittedModule
-from .._tasks.base import Classes, Task, classification, fixed_classes_error
+from .._tasks.base import Task
+from .._tasks.candidates import classification, fixed_classes_error
+from .._tasks.classes import Classes
 from .._tasks.labelled import IGNORED, Block, Labelled
 from .._torch.tensors import (
     ArrayLike,

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._errors import warn
 from .._inputs.logits import with_class_axis
 from .._math.arrays import LOG2_E
-from .._tasks.base import classification
+from .._tasks.candidates import classification
 from .._tasks.labelled import Labelled
 from .base import Calibrator, class_gaps
 from .zeros import ZERO

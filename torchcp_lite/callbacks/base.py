@@ -16,6 +16,7 @@ from .._data.loaders import Loader
 from .._errors import StaleCalibrationError, inform
 from .._fit.fitting import FitOptions
 from .._fit.pipeline import Pipeline
+from .._model.loading import load_weights, overrides
 from .._model.network import Network, NoForwardError, OutputFn, function_name, has_forward
 from .._model.side_effects import plain_attributes
 from .._model.weights import share_buffers
@@ -23,7 +24,6 @@ from .._running.class_order import check_class_order
 from .._running.decoder_inputs import DecoderInputs
 from .._running.reader import Reader
 from .._storage import older_formats
-from .._storage.checkpoints import load_weights, overrides
 from .._storage.fitted_module import FittedModule
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor
@@ -34,9 +34,10 @@ from .checkpoints.fit_end import FitEnd
 from .checkpoints.save_log import SaveLog, WeightsOnlySave
 from .data.finding import NO_DATA, find_training_rows, one_loader
 from .data.held_out import DataCallback, RedrawnError
+from .handoff import Handoff
 from .measuring.loggers import upload_again
 from .steps.stand_ins import PredictStep, predict
-from .trainer_runtime import Handoff, check_strategy
+from .trainer_runtime import check_strategy
 
 _TRANSIENT = ("_wrapper", "_run", "_due", "_checked", "_overlap", "_trained_module", "_rows")
 

@@ -12,24 +12,19 @@ from torch import Tensor
 
 from .._errors import warn
 from .._inputs import candidates
-from .._inputs.arguments import (
-    ADD_A_BATCH_AXIS,
-    check_alpha,
-    check_instance,
-    check_integer,
-    check_not_empty,
-)
+from .._inputs.arguments import check_alpha, check_instance, check_integer
 from .._inputs.logit_checks import suspect_share
 from .._inputs.logits import check_same_classes, class_count
 from .._inputs.precision import Precision, Predictor, probe_precision
 from .._inputs.samples import Rows, RowStatistics, learning_rows, split_keys
 from .._inputs.targets import needs_float64, without_nan
+from .._inputs.values import ADD_A_BATCH_AXIS, check_not_empty
 from .._math.ties import typical_size
 from .._storage.fitted_module import FittedModule
-from .._tasks.base import Measure, Task, classification, fixed_classes_error
-from .._tasks.regions import per_row
+from .._tasks.base import Measure, Task
+from .._tasks.candidates import classification, fixed_classes_error
 from .._torch.private import buffers
-from .._torch.tensors import ArrayLike, is_readable
+from .._torch.tensors import ArrayLike, is_readable, per_row
 from ..scores import RegressionScore, Score, SetScore
 from ..scores.base import read_output
 from ..scores.own import check_own_score

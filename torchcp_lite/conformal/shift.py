@@ -10,19 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, softplus
 
-from .._inputs.arguments import check_not_empty, check_positive, refuse_non_finite
-from .._inputs.logits import (
-    check_logits,
-    check_not_probabilities,
-    check_same_classes,
-    class_count,
-    with_class_axis,
-)
+from .._inputs.arguments import check_positive
+from .._inputs.logit_checks import check_not_probabilities
+from .._inputs.logits import check_logits, check_same_classes, class_count, with_class_axis
 from .._inputs.targets import class_labels
+from .._inputs.values import check_not_empty, refuse_non_finite
 from .._math.isotonic import Floats
 from .._storage.fitted_module import FittedModule
-from .._tasks.regions import per_row
-from .._torch.tensors import ArrayLike, on_device_of
+from .._torch.tensors import ArrayLike, on_device_of, per_row
 from ..scores.base import read_output
 
 

@@ -10,7 +10,8 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from .._inputs.arguments import check_choice, check_integer, check_not_empty
+from .._inputs.arguments import check_choice, check_integer
+from .._inputs.values import check_not_empty
 from .._storage.fitted_module import device_only
 from .._torch.tensors import ArrayLike, on_device_of
 

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._inputs.arguments import check_choice, check_integer, check_positive, refuse_rows
+from .._inputs.arguments import check_choice, check_integer, check_positive
 from .._inputs.groups import as_groups, distinct_places
 from .._inputs.logits import class_count
-from .._tasks.regions import as_intervals, as_sets, hits, per_row
-from .._torch.tensors import ArrayLike, as_tensor
+from .._inputs.values import refuse_rows
+from .._tasks.regions import as_intervals, as_sets, hits
+from .._torch.tensors import ArrayLike, as_tensor, per_row
 from .base import MOST_CELLS, ExactMetric, named
 from .regions import outcomes
 

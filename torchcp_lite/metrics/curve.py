@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from torch import Tensor
 
-from .._inputs.arguments import check_choice, check_integer, check_not_empty
+from .._inputs.arguments import check_choice, check_integer
+from .._inputs.values import check_not_empty
 from .._torch.tensors import ArrayLike
 from .base import MOST_CELLS
 from .drawing import chance_band, plain_legend

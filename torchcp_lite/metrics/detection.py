@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from .._inputs import boxes
-from .._inputs.arguments import refuse_nan
-from .._inputs.boxes import BOX, LABEL, OUTER, PROB, SCORE, Matches
+from .._inputs.boxes import BOX, LABEL, OUTER, PROB, SCORE
+from .._inputs.values import refuse_nan
 from .._tasks.base import Measure
+from .._tasks.matching import Matches, match
 from .base import ExactMetric, share_by_sample, total_and_count
 from .calibration_error import ExpectedCalibrationError
 from .conditional import worst_coverage
@@ -75,7 +76,7 @@ class DetectionCalibrationError(ExactMetric):
 
 def _match(table: Tensor, target: Any, iou: float) -> Matches:
     refuse_nan(table, "A detection")
-    return boxes.match(table, boxes.object_table(target), iou)
+    return match(table, boxes.object_table(target), iou)
 
 
 def _bins(stated: Tensor, matches: Matches, bins: int = 15) -> Tensor:
@@ -89,7 +90,7 @@ def detection_measures(iou: float, with_margin: bool) -> dict[str, Measure]:
     def measure(sums: Callable[[Tensor, Tensor, Matches], Tensor], *value: Any) -> Measure:
         def statistics(answer: Any, objects: Tensor) -> Tensor:
             if "matches" not in answer:  # once for all the measures
-                answer["matches"] = boxes.match(answer["detections"], objects, iou)
+                answer["matches"] = match(answer["detections"], objects, iou)
             return sums(answer["detections"], objects, answer["matches"])
 
         return Measure(statistics, *value)

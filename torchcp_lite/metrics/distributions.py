@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from .._inputs.arguments import check_not_empty, refuse_nan
 from .._inputs.targets import real_targets
+from .._inputs.values import check_not_empty, refuse_nan
 from .._math.arrays import CHUNK_VALUES, middle_levels, pinball, row_slices
 from .._tasks.base import Answer, Measure
 from .._torch.tensors import ArrayLike, as_tensor, on_device_of

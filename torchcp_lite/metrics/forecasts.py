@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._inputs.logits import check_logits, check_not_probabilities, check_probabilities, to_probs
+from .._inputs.logit_checks import check_not_probabilities
+from .._inputs.logits import check_logits, check_probabilities, to_probs
 from .._math.arrays import argmax_rows
-from .._tasks.base import classification
+from .._tasks.candidates import classification
 from .._tasks.labelled import IGNORED, Block, Labelled
 from .._torch.tensors import ArrayLike
 

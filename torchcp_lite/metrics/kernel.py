@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._inputs.arguments import check_not_empty, check_positive
+from .._inputs.arguments import check_positive
+from .._inputs.values import check_not_empty
 from .._torch.tensors import ArrayLike, as_tensor, on_device_of
 from .base import ExactMetric
 from .forecasts import Forecasts

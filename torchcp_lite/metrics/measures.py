@@ -8,8 +8,10 @@ from torch import Tensor
 
 from .._inputs.logits import class_count, with_class_axis
 from .._inputs.samples import Rows
-from .._tasks.base import PADDING, Answer, Candidates, Measure, Task, classification
-from .._tasks.regions import per_row, truth_classes
+from .._tasks.base import PADDING, Answer, Measure, Task
+from .._tasks.candidates import Candidates, classification
+from .._tasks.regions import truth_classes
+from .._torch.tensors import per_row
 from .base import ExactMetric, share_by_sample, target_sums, total_and_count
 from .calibration_error import ExpectedCalibrationError
 from .conditional import GroupCoverage, distinct_groups, worst_coverage

@@ -8,15 +8,8 @@ from torch import Tensor
 from .._inputs.arguments import check_choice, check_class_axis, check_rate
 from .._inputs.targets import class_labels
 from .._tasks.base import PADDING
-from .._tasks.regions import (
-    as_intervals,
-    as_sets,
-    counted_positions,
-    hits,
-    interval_targets,
-    per_row,
-)
-from .._torch.tensors import ArrayLike, as_tensor
+from .._tasks.regions import as_intervals, as_sets, counted_positions, hits, interval_targets
+from .._torch.tensors import ArrayLike, as_tensor, per_row
 from .base import ExactMetric, for_each_target, named, sums_shape, target_sums, total_and_count
 
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._inputs.arguments import check_not_empty
-from .._inputs.confidence import top_class, top_log_odds
+from .._inputs.logits import top_class, top_log_odds
+from .._inputs.values import check_not_empty
 from .._torch.tensors import ArrayLike, on_device_of
 from .base import ExactMetric
 from .drawing import plain_legend

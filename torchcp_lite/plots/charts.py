@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 from torch import Tensor
 
-from .._inputs.arguments import check_choice, check_integer, check_not_empty, check_rate
+from .._inputs.arguments import check_choice, check_integer, check_rate
 from .._inputs.groups import as_groups
 from .._inputs.logits import class_count
 from .._inputs.samples import Rows
-from .._tasks.regions import as_intervals, as_sets, interval_targets, per_row
-from .._torch.tensors import ArrayLike, as_tensor
+from .._inputs.values import check_not_empty
+from .._tasks.regions import as_intervals, as_sets, interval_targets
+from .._torch.tensors import ArrayLike, as_tensor, per_row
 from ..conformal import Rule
 from ..metrics import (
     ClassCoverage,

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from .._inputs.arguments import check_integer, check_not_empty
+from .._inputs.arguments import check_integer
+from .._inputs.values import check_not_empty
 from .._tasks.regions import as_intervals, as_sets, hits
 from .._torch.tensors import ArrayLike, as_tensor
 from ..metrics.drawing import new_axes

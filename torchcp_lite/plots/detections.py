@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from .._inputs import boxes
-from .._inputs.arguments import check_integer, check_not_empty, check_rows
+from .._inputs.arguments import check_integer
 from .._inputs.boxes import BOX, LABEL, OUTER, PRESENT, PROB
 from .._inputs.class_names import check_names
+from .._inputs.values import check_not_empty, check_rows
+from .._tasks.matching import match
 from ..metrics.drawing import PLAIN, new_axes, plain_legend
 from .images import as_picture
 
@@ -73,7 +75,7 @@ def draw_detections(
     kept = table[..., PRESENT] != 0
     layers = {"kept": (table[..., BOX], kept)}
     if objects is not None:
-        matches = boxes.match(table, objects, iou)
+        matches = match(table, objects, iou)
         wrong = matches.judged & ~matches.right
         layers = {
             "kept": (table[..., BOX], kept & ~wrong),

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 import torch
 from torch.distributions import Distribution
 
-from .._inputs.arguments import check_instance, check_integer, check_not_empty
+from .._inputs.arguments import check_instance, check_integer
 from .._inputs.targets import real_targets
-from .._tasks.regions import per_row
-from .._torch.tensors import ArrayLike
+from .._inputs.values import check_not_empty
+from .._torch.tensors import ArrayLike, per_row
 from ..metrics.drawing import new_axes, plain_legend
 
 if TYPE_CHECKING:

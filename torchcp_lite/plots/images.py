@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._inputs.arguments import check_integer, check_not_empty, check_rows
+from .._inputs.arguments import check_integer
 from .._inputs.class_names import check_names, from_names, holds_text, to_names
 from .._inputs.targets import class_labels
+from .._inputs.values import check_not_empty, check_rows
 from .._tasks.regions import as_sets
 from .._torch.tensors import ArrayLike, as_tensor
 from ..metrics.drawing import PLAIN, new_axes

@@ -8,7 +8,7 @@ from .._errors import warn
 from .._fit.evaluation import Evaluation, Summary
 from .._inputs.samples import Rows
 from .._tasks.base import Task
-from ..conformal.detection.rule import Detection
+from .._tasks.detection import Detection
 from ..metrics.curve import Curve, draw_curves
 from .charts import draw_cells, draw_set_sizes, plot_intervals
 from .dense import plot_image_intervals, plot_mask_sets

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from torch import Tensor
 
-from .._inputs.arguments import check_integer, check_not_empty, check_rate
+from .._inputs.arguments import check_integer, check_rate
 from .._inputs.class_names import check_names
-from .._inputs.logits import check_not_probabilities
+from .._inputs.logit_checks import check_not_probabilities
+from .._inputs.values import check_not_empty
 from .._math.isotonic import pool, tally
-from .._tasks.base import classification
+from .._tasks.candidates import classification
 from .._tasks.labelled import Labelled
 from .._torch.tensors import ArrayLike, as_tensor
 from ..metrics import brier_score, log_loss

@@ -12,29 +12,32 @@ import torch
 from torch import Tensor, nn
 
 from .._binding.calibration import Calibration
-from .._binding.loader_checks import check_loader
 from .._data.batches import BatchFn
 from .._data.indices import repeat_problem
-from .._data.loaders import Loader
+from .._data.loaders import Loader, check_loader
+from .._data.runtime import Runtime
 from .._errors import CalibrationWarning, warn
 from .._fit.evaluation import Evaluation, Summary
 from .._fit.fitting import FitOptions
 from .._fit.output_checks import inspect_first
+from .._fit.outputs import CLASS_DISTRIBUTIONS, ModelOutput
 from .._fit.pipeline import Pipeline
-from .._fit.sources import HeldOutputs, LoaderOutputs
+from .._fit.sources import HeldOutputs
 from .._inputs.arguments import check_instance, check_integer, check_rate
 from .._inputs.class_names import check_names, numbers_for_names
 from .._inputs.samples import Rows
 from .._math.draws import shuffled
-from .._model.network import CLASS_DISTRIBUTIONS, ModelOutput, Network, OutputFn, read_output
+from .._model.network import Network, OutputFn
 from .._model.weights import buffers_kept
+from .._running.loader_outputs import LoaderOutputs
 from .._running.process_group import plain_loader
 from .._running.reader import Reader
-from .._running.runtime import Runtime
-from .._tasks.base import Classes
-from .._torch.modules import clear_caches, device_of
+from .._tasks.classes import Classes
+from .._torch.modes import clear_caches
+from .._torch.modules import device_of
 from .._torch.tensors import ArrayLike, as_tensor
 from ..scores import ScaledResidual
+from ..scores.base import read_output
 from .comparison import Comparison, Result
 from .methods import Method, given_methods, usual_methods
 

@@ -12,17 +12,11 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from .._errors import NotFittedError
-from .._inputs.arguments import (
-    check_alpha,
-    check_instance,
-    check_integer,
-    check_not_empty,
-    check_rate,
-    refuse_non_finite,
-)
+from .._inputs.arguments import check_alpha, check_instance, check_integer, check_rate
 from .._inputs.class_names import from_names, holds_text, text_rows
+from .._inputs.values import check_not_empty, refuse_non_finite
 from .._math.ties import relative_error, typical_size
-from .._torch.modules import eval_mode
+from .._torch.modes import eval_mode
 from .._torch.tensors import ArrayLike, as_tensor
 from ..conformal.quantiles import plain_rank
 from ..scores import RegressionScore, Residual, Score, SetScore

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from .._errors import inform, warn
-from .._inputs.arguments import refuse_non_finite
 from .._inputs.samples import Rows
 from .._inputs.targets import needs_float64
-from .._math.draws import read_draws, shuffled
+from .._inputs.values import read_draws, refuse_non_finite
+from .._math.draws import shuffled
 from .._math.ties import with_room
 from .._torch.tensors import ArrayLike, as_tensor, on_device_of
 from ..scores import Score

@@ -12,8 +12,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from .._inputs.arguments import check_integer
 from .._inputs.class_names import holds_text
 from .._inputs.logits import to_logits
-from .._math.draws import isolated_generators
-from .._torch.modules import device_of, eval_mode
+from .._torch.generators import isolated_generators
+from .._torch.modes import eval_mode
+from .._torch.modules import device_of
 from .._torch.tensors import as_tensor
 
 

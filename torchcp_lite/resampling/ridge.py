@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._inputs.arguments import check_not_empty, check_positive, check_rows, refuse_non_finite
+from .._inputs.arguments import check_positive
 from .._inputs.targets import needs_float64
-from .._tasks.regions import per_row
-from .._torch.tensors import ArrayLike, as_tensor, on_device_of
+from .._inputs.values import check_not_empty, check_rows, refuse_non_finite
+from .._torch.tensors import ArrayLike, as_tensor, on_device_of, per_row
 
 
 class Ridge:

@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from .._errors import warn
-from .._inputs.arguments import check_choice, check_number, refuse_non_finite, refuse_rows
+from .._inputs.arguments import check_choice, check_number
 from .._inputs.targets import real_targets
+from .._inputs.values import refuse_non_finite, refuse_rows
 from .._math.ties import finite_size, relative_error, rounded_outwards
-from .._tasks.base import Regression, Task
+from .._tasks.base import Task
 from .._tasks.regions import counted_positions
+from .._tasks.regression import Regression
 from .._torch.tensors import ArrayLike, on_device_of
 from .base import Score, read_output, read_threshold
 

@@ -8,24 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._inputs.arguments import all_finite
-from .._inputs.logits import (
-    MASK_GAP,
-    check_has_rows,
-    check_logits,
-    check_not_probabilities,
-    check_still_logits,
-    is_sigmoid,
-    probability_rows,
-    with_class_axis,
-)
+from .._inputs.logit_checks import check_not_probabilities, check_still_logits, probability_rows
+from .._inputs.logits import MASK_GAP, check_logits, is_sigmoid, with_class_axis
 from .._inputs.samples import Rows
 from .._inputs.targets import class_labels
+from .._inputs.values import all_finite, check_has_rows, read_draws
 from .._math.arrays import classes_last, classes_second, for_reducing, map_rows
-from .._math.draws import coarse_draws, label_uniforms, output_draws, read_draws
+from .._math.draws import coarse_draws, label_uniforms, output_draws
 from .._math.ties import with_room
 from .._storage.fitted_module import FittedModule
-from .._tasks.base import Task, classification
+from .._tasks.base import Task
+from .._tasks.candidates import classification
 from .._torch.tensors import ArrayLike, as_tensor, on_device_of, widen
 from .kernels import Kernel, RankedKernel, undefined_rows
 

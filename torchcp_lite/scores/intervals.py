@@ -9,7 +9,7 @@ from torch.distributions import Distribution
 from .._errors import refuse_or_warn, warn
 from .._inputs.arguments import check_choice
 from .._inputs.logit_checks import is_mistaken
-from .._tasks.regions import per_row
+from .._torch.tensors import per_row
 from .bands import Band, Bounds, RegressionScore, Side
 
 _SWAPPED = (

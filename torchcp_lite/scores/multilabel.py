@@ -8,8 +8,7 @@ from torch import Tensor
 from .._inputs.logits import check_logits, class_count
 from .._inputs.targets import class_labels
 from .._math.ties import free_logit_size, logit_room, with_room
-from .._tasks.regions import per_row
-from .._torch.tensors import ArrayLike, on_device_of
+from .._torch.tensors import ArrayLike, on_device_of, per_row
 from .base import SetScore, read_output, read_threshold
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._math.draws import isolated_generators
+from .._torch.generators import isolated_generators
 from .bands import RegressionScore
 from .base import ClassScore, Score, SetScore
 

@@ -20,8 +20,9 @@ from .._binding.records import (
 from .._errors import StaleCalibrationError, inform
 from .._inputs.arguments import check_rate
 from .._inputs.groups import as_groups
+from .._model.loading import inner_weights, restore_model
 from .._model.network import OutputFn
-from .._storage.checkpoints import inner_weights, read_checkpoint, restore_model
+from .._storage.checkpoints import read_checkpoint
 from .._torch.modules import device_of
 from .._torch.tensors import as_tensor
 from ..calibration import Calibrator

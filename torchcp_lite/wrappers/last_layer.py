@@ -6,18 +6,20 @@ import torch
 from torch import Tensor, nn
 
 from .._binding.calibration import Calibration
-from .._data.batches import BatchFn, from_arrays
+from .._data.batches import BatchFn
 from .._data.loaders import Loader
 from .._errors import NotFittedError, StaleCalibrationError
 from .._fit.fitting import FitOptions
+from .._fit.outputs import ModelOutput, find_output
 from .._fit.pipeline import Pipeline
 from .._fit.sources import Source
 from .._inputs.arguments import check_instance
+from .._inputs.containers import from_arrays
 from .._inputs.samples import Rows
-from .._model.network import ModelOutput, Network, OutputFn, read_output
+from .._model.network import Network, OutputFn
 from .._running.process_group import plain_loader, require_one_model, runtime_for
 from .._storage import older_formats
-from .._tasks.regions import per_row
+from .._torch.tensors import per_row
 from ..resampling import JackknifePlus, Resampler, Ridge
 
 
@@ -25,7 +27,7 @@ def _features(
     layer: str | None, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> ModelOutput:
     call = network.call_without_autocast
-    ran = network.run_with_features(lambda: read_output(call(args, kwargs)), layer)
+    ran = network.run_with_features(lambda: find_output(call(args, kwargs)), layer)
     assert ran.features is not None
     return ModelOutput(per_row(ran.features))
 

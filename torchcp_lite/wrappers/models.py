@@ -7,10 +7,11 @@ import torch
 from torch import Tensor, nn
 
 from .._binding.calibration import Calibration
+from .._fit.outputs import ModelOutput
 from .._fit.parts import check_calibrator, check_rule
 from .._fit.pipeline import Pipeline
 from .._inputs.samples import Rows
-from .._model.network import ModelOutput, OutputFn
+from .._model.network import OutputFn
 from .._torch.tensors import ArrayLike
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor, Rule

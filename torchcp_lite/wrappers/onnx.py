@@ -13,10 +13,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from .._data.batches import map_movable, named_tensors
 from .._errors import inform
+from .._inputs.containers import map_movable, named_tensors
 from .._storage.files import Path, write_file
-from .._torch.modules import eval_mode
+from .._torch.modes import eval_mode
 from ..conformal.split.grouping import GroupPlaces
 
 #: An axis of the inputs, by its place and its size in the example. Inputs that share both, such as

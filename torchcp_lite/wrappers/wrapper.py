@@ -10,27 +10,28 @@ from torch import Tensor, nn
 
 from .._binding.calibration import Calibration
 from .._binding.conversion import ATOL, convert
-from .._binding.loader_checks import check_loader
-from .._data.batches import Batch, BatchFn, copied, from_arrays, requires_grad
-from .._data.loaders import Loader
-from .._data.readings import Inputs
+from .._data.batches import Batch, BatchFn, Call
+from .._data.loaders import Loader, check_loader
+from .._data.signature import Inputs
 from .._errors import NotFittedError, inform, warn
 from .._fit.fitting import FitOptions
+from .._fit.outputs import ModelOutput
 from .._inputs.arguments import check_instance
 from .._inputs.class_names import to_names
+from .._inputs.containers import copied, from_arrays, requires_grad
 from .._math.arrays import MAX_VALUES
-from .._model.identity import weights_of
-from .._model.network import ModelOutput, Network, OutputFn, function_name
+from .._model.network import Network, OutputFn, function_name
 from .._model.side_effects import refuse_rounding
+from .._model.weights import weights_of
 from .._running.class_order import check_class_order
 from .._running.decoder_inputs import require_decoder_inputs
 from .._running.process_group import plain_loader, require_one_model, runtime_for
 from .._running.reader import Reader
-from .._running.runtime import HALF, Call
 from .._storage.fitted_module import FittedModule
-from .._torch.modules import device_of, switch_mode, tell_lightning_modules
+from .._torch.modes import switch_mode
+from .._torch.modules import device_of, tell_lightning_modules
 from .._torch.private import constant_when_compiled, is_exporting
-from .._torch.tensors import ArrayLike, as_tensor, is_tracing
+from .._torch.tensors import HALF, ArrayLike, as_tensor, is_tracing
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor
 

@@ -14,7 +14,8 @@ from ..._binding.records import Record, failure_record, identity_in, settings_di
 from ..._errors import warn
 from ..._model.identity import compare_identity
 from ..._model.weights import share_buffers
-from ..trainer_runtime import Handoff, TrainerRuntime
+from ..handoff import Handoff
+from ..trainer_runtime import TrainerRuntime
 from .file import CheckpointFile
 from .save_log import SaveLog
 from .swapping import WeightSwap

@@ -7,12 +7,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..._data.runtime import Runtime
+from ..._model.loading import edited_by_hook, load_weights, names_in, overrides
 from ..._model.weights import buffers_of, on_host, overwrite, share_weights, tensors_of
-from ..._running.runtime import Runtime
-from ..._storage.checkpoints import edited_by_hook, load_weights, names_in, overrides
 from ..._torch import private
 from ..._torch.fsdp import is_shard, reshard
-from ..._torch.modules import clear_caches
+from ..._torch.modes import clear_caches
 
 
 def _sample(tensor: Any) -> list[Any]:

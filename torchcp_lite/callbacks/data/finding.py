@@ -10,9 +10,8 @@ from lightning.pytorch import Trainer
 from torch import nn
 from torch.utils.data import DataLoader
 
-from ..._binding.loader_checks import check_loader
-from ..._data.loaders import Loader, is_stream, with_own_workers
-from ..._math.draws import isolated_generators
+from ..._data.loaders import Loader, check_loader, is_stream, with_own_workers
+from ..._torch.generators import isolated_generators
 from ..lightning_private import training_source, validation_source
 
 NO_DATA = (

@@ -16,23 +16,18 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils.data import Dataset, Subset
 
-from ..._data.calibration_set import (
-    OPT_OUT_HINT,
-    Fingerprint,
-    TrainingOverlap,
-    check_calibration_set,
-    is_split_anew,
-    overlap_error,
-)
+from ..._data.calibration_set import OPT_OUT_HINT, Fingerprint, check_calibration_set
 from ..._data.indices import share_indices
 from ..._data.loaders import Loader, reachable
 from ..._errors import warn
-from ..._math.draws import isolated_generators, stage_seed
-from ..._storage.checkpoints import overrides
+from ..._math.draws import stage_seed
+from ..._model.loading import overrides
+from ..._torch.generators import isolated_generators
 from ..both_packages import Callback
 from ..lightning_private import validation_source
 from ..trainer_runtime import TrainerRuntime
 from .finding import NO_DATA, SET_UP_HERE, Found, find_calibration_rows, loaders_in, one_loader
+from .overlap import TrainingOverlap, is_split_anew, overlap_error
 
 #: Under this key a checkpoint has the fingerprint of each callback's calibration set.
 SAMPLES_KEY = "torchcp_lite/samples"

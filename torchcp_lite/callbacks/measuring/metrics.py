@@ -12,17 +12,18 @@ from typing import Any
 from lightning.fabric.utilities.data import sized_len
 from lightning.pytorch import LightningModule, Trainer
 
-from ..._data.batches import copied
 from ..._data.indices import share_indices
 from ..._data.loaders import is_indexed
-from ..._data.readings import NoTargetError, Unpacker
+from ..._data.readings import NoTargetError
+from ..._data.unpacker import Unpacker
 from ..._errors import BadRowsError, warn
 from ..._fit.evaluation import Evaluation, Summary
-from ..._fit.sources import LoaderOutputs
+from ..._inputs.containers import copied
 from ..._inputs.samples import Rows
 from ..._model.network import NoForwardError, has_forward, predicting_children
 from ..._model.tracer import Recording
 from ..._model.weights import buffers_kept
+from ..._running.loader_outputs import LoaderOutputs
 from ..._running.reader import in_pieces
 from ..base import PipelineCallback
 from ..data.finding import loaders_in, one_loader

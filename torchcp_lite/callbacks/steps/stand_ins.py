@@ -8,8 +8,9 @@ from typing import Any
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from ..._data.batches import Batch, named_tensors
-from ..._data.readings import Unpacker
+from ..._data.batches import Batch
+from ..._data.unpacker import Unpacker
+from ..._inputs.containers import named_tensors
 from ..._running.decoder_inputs import DecoderInputs
 from ..._torch.modules import restore
 from ...wrappers.wrapper import Wrapper

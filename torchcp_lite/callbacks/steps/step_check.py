@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._data.batches import BATCH_FN_ADVICE, Batch, named_tensors
-from ..._data.readings import TARGET_KEYS
+from ..._data.batches import BATCH_FN_ADVICE, TARGET_KEYS, Batch
 from ..._fit.pipeline import Pipeline
+from ..._inputs.containers import named_tensors
 from ..._inputs.samples import Rows
 from ..._math.arrays import classes_last
 from ..._model.tracer import Operation, Recording, Value, history

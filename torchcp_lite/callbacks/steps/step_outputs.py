@@ -11,20 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._data.batches import Batch, copied, named_tensors, named_values
+from ..._data.batches import Batch, Call
+from ..._fit.outputs import ModelOutput, SeveralOutputsError
+from ..._inputs.containers import copied, named_tensors, named_values
 from ..._inputs.samples import Rows
-from ..._math.draws import isolated_generators
-from ..._model.network import (
-    Features,
-    ModelOutput,
-    Network,
-    SeveralOutputsError,
-    predicting_children,
-)
+from ..._model.features import Features
+from ..._model.network import Network, predicting_children
 from ..._model.weights import buffers_kept
 from ..._running.delegation import run_and_watch
 from ..._running.reader import Reader, row_count
-from ..._running.runtime import Call
+from ..._torch.generators import isolated_generators
 from ..._torch.modules import intercepted
 from ..._torch.private import compiles_its_call, has_output_hooks, is_compiled
 

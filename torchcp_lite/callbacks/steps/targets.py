@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ..._data.batches import named_tensors
 from ..._inputs.candidates import is_missing
+from ..._inputs.containers import named_tensors
 from ..._inputs.samples import Rows
 from ..._model.tracer import Operation, Recording, Value
 from ..._running.token_labels import ignored_label_problem

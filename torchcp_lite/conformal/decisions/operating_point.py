@@ -15,8 +15,7 @@ from ..._inputs.targets import class_labels
 from ..._math import ties
 from ..._math.rank import exact
 from ..._tasks.base import Measure
-from ..._tasks.regions import per_row
-from ..._torch.tensors import ArrayLike, as_tensor, on_device_of
+from ..._torch.tensors import ArrayLike, as_tensor, on_device_of, per_row
 from ...scores import MultiLabel
 from ..base import CONVERTED, IMPOSSIBLE
 from .learn_then_test import Array, Certificate, certify_selection, certify_tail

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from ..._errors import warn
 from ..._inputs.arguments import check_rate
-from ..._inputs.confidence import MOST_LOG_ODDS, top_class, top_log_odds
-from ..._inputs.logits import check_logits, with_class_axis
+from ..._inputs.logits import MOST_LOG_ODDS, check_logits, top_class, top_log_odds, with_class_axis
 from ..._inputs.precision import Precision
 from ..._inputs.samples import Rows, RowStatistics, split_keys
 from ..._inputs.targets import class_labels

@@ -1,8 +1,7 @@
 """Object detection: box matching in front of conformal risk control."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -10,13 +9,16 @@ from torch import Tensor
 
 from ..._errors import warn
 from ..._inputs import boxes
-from ..._inputs.arguments import check_alpha, check_not_empty, check_rate, refuse_nan
+from ..._inputs.arguments import check_alpha, check_rate
 from ..._inputs.boxes import BOX, LABEL, OUTER, PRESENT, PROB, SCORE
 from ..._inputs.groups import MOST_NAMED, name_some
 from ..._inputs.samples import PaddingTally, Rows, RowStatistics
+from ..._inputs.values import check_not_empty, refuse_nan
 from ..._math.rank import fewest_rows, level_in_words
 from ..._math.ties import relative_error
 from ..._tasks.base import Measure, Task
+from ..._tasks.detection import Detection
+from ..._tasks.matching import match
 from ..._torch.tensors import ArrayLike, as_float, as_tensor, on_device_of
 from ...scores import Score
 from ..base import Rule
@@ -36,45 +38,6 @@ _LOWER_THE_THRESHOLD = (
 )
 
 
-@dataclass(frozen=True)
-class Detection(Task):
-    """Any number of labelled boxes in each image, held in the tables of ``_core.boxes``."""
-
-    iou: float = 0.5
-    region_key = "detections"
-    output_metrics = region_metrics = ()
-    follows_steps = False
-
-    def check_options(self, calibrator: Any, **options: bool) -> None:
-        if given := [name for name, is_set in options.items() if is_set]:
-            raise ValueError(f"{given[0]} does not go with DetectionControl. Leave it out.")
-
-    def from_names(self, target: Any, names: list[str] | None, output: Tensor) -> Tensor:
-        return boxes.object_table(target, names)
-
-    def in_layout(self, rows: Rows, *, own_loss: bool = False) -> Rows:
-        return replace(rows, ragged={"output": 0, "target": 0})
-
-    def for_calibrator(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        matches = boxes.match(logits, target, self.iou)
-        return _log_odds(logits)[matches.judged], matches.right[matches.judged]
-
-    def calibrated(self, calibrator: Callable[[Tensor], Tensor], logits: Tensor) -> Tensor:
-        table, present = logits.clone(), logits[..., PRESENT] != 0
-        table[..., PROB][present] = calibrator(_log_odds(logits)[present]).sigmoid()
-        return table
-
-    def answers(self, output: Tensor, refined: Tensor) -> dict[str, Tensor]:
-        return {}
-
-    def has_pictures(self, region: Tensor) -> bool:
-        return True
-
-
-def _log_odds(table: Tensor) -> Tensor:
-    return table[..., SCORE].logit(eps=torch.finfo(torch.float32).eps)
-
-
 class FinderScore(Score):
     """An object's score is minus that of the detection which finds it; infinite if none does."""
 
@@ -89,7 +52,7 @@ class FinderScore(Score):
         return boxes.detection_table(output)
 
     def forward(self, output: Tensor, target: Tensor, u: ArrayLike | None = None) -> Tensor:
-        return _object_scores(boxes.match(output, target, self.iou).of_finder(output))
+        return _object_scores(match(output, target, self.iou).of_finder(output))
 
     def region(self, output: Tensor, threshold: Tensor, u: ArrayLike | None = None) -> Tensor:
         """Mark the detections that are kept. ``threshold`` is one number, or one for each class."""
@@ -257,7 +220,7 @@ class DetectionControl(Rule):
         self._refuse_options(groups=rows.groups, weights=rows.weights)
         refuse_nan(rows.output, "A detection")
         detections, objects = rows.output.double(), rows.target
-        matches = boxes.match(detections, objects, self.iou)
+        matches = match(detections, objects, self.iou)
         finders, true = matches.of_finder(detections), objects[..., BOX]
         beyond = torch.cat(
             [finders[..., :2] - true[..., :2], true[..., 2:] - finders[..., 2:4]], -1

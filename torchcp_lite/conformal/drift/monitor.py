@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from ..._errors import warn
-from ..._inputs.arguments import all_finite, check_integer, check_not_empty, check_rate
+from ..._inputs.arguments import check_integer, check_rate
 from ..._inputs.class_names import from_names, holds_names, require_names
-from ..._inputs.logits import check_has_rows
 from ..._inputs.samples import Rows
+from ..._inputs.values import all_finite, check_has_rows, check_not_empty
 from ..._math import ties
 from ..._math.draws import keyed_uniforms, row_uniforms, stage_start
 from ..._storage.fitted_module import FittedModule
-from ..._tasks.base import classification
+from ..._tasks.candidates import classification
 from ..._torch.tensors import ArrayLike, as_float
 from . import martingale
 from .martingale import BETS, CELLS, POINTS

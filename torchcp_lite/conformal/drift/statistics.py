@@ -5,13 +5,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._inputs.arguments import refuse_nan
-from ..._inputs.confidence import top_log_odds
-from ..._inputs.logits import check_logits, is_sigmoid
+from ..._inputs.logits import check_logits, is_sigmoid, top_log_odds
 from ..._inputs.targets import class_labels, real_targets
+from ..._inputs.values import refuse_nan
 from ..._math.arrays import classes_last
 from ..._tasks.base import Task
-from ..._tasks.regions import counted_positions, per_row
+from ..._tasks.regions import counted_positions
+from ..._torch.tensors import per_row
 
 _MOST_COLUMNS = 8
 _MOST_LOGIT = 100.0

@@ -14,9 +14,8 @@ from ..._errors import warn
 from ..._inputs.groups import MOST_NAMED, name_some
 from ..._math.arrays import sort_rows
 from ..._math.rank import fewest_rows, level_in_words
-from ..._tasks.regions import per_row
 from ..._torch.private import constant_when_compiled
-from ..._torch.tensors import is_tracing
+from ..._torch.tensors import is_tracing, per_row
 from ..quantiles import running_sums
 from .budget import loss_budget
 from .loss_curves import STEPS

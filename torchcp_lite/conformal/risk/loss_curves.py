@@ -12,13 +12,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..._inputs.arguments import refuse_rows
 from ..._inputs.logits import check_logits
 from ..._inputs.targets import class_labels, without_nan
+from ..._inputs.values import refuse_rows
 from ..._math.arrays import sort_rows
 from ..._tasks.base import Task
-from ..._tasks.regions import counted_positions, per_row
-from ..._torch.tensors import as_tensor, is_readable
+from ..._tasks.regions import counted_positions
+from ..._torch.tensors import as_tensor, is_readable, per_row
 from ...scores import RegressionScore, Score, SetScore
 
 Loss = Callable[[Tensor, Tensor], Tensor]

@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from ..._storage.settings import register
-from ..._tasks.regions import as_sets, hits, per_row
-from ..._torch.tensors import ArrayLike
+from ..._tasks.regions import as_sets, hits
+from ..._torch.tensors import ArrayLike, per_row
 
 
 def _share_missed(covered: Tensor, counted: Tensor) -> Tensor:

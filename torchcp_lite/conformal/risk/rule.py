@@ -17,7 +17,8 @@ from ..._inputs.logits import class_count
 from ..._inputs.samples import Rows, RowStatistics
 from ..._math.arrays import classes_last, piece_values, row_slices
 from ..._math.rank import fewest_rows
-from ..._tasks.base import Answer, Candidates, Measure
+from ..._tasks.base import Answer, Measure
+from ..._tasks.candidates import Candidates
 from ..._tasks.regions import truth_classes
 from ..._torch.tensors import ArrayLike, on_device_of
 from ...scores import ClassScore, Score, SetScore

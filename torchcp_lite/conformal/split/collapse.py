@@ -6,8 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ..._errors import warn
-from ..._tasks.regions import per_row
-from ..._torch.tensors import is_tracing
+from ..._torch.tensors import is_tracing, per_row
 from ...scores import RegressionScore, Score
 
 _SHARE, _FEWEST_ROWS = 0.05, 5

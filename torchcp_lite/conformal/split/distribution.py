@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._inputs.samples import Rows, RowStatistics
-from ..._math.draws import read_draws
+from ..._inputs.values import read_draws
 from ..._math.ties import relative_error
 from ..._tasks.base import Measure
 from ..._torch.tensors import ArrayLike, on_device_of

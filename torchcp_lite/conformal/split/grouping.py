@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..._errors import warn
-from ..._inputs.arguments import one_per_row
 from ..._inputs.groups import as_groups, distinct_places, name_some
+from ..._inputs.values import one_per_row
 from ..._math.arrays import search_sorted
 from ..._storage.fitted_module import FittedModule
 from ..._torch.tensors import ArrayLike, is_readable

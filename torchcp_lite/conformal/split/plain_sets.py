@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._inputs.logits import may_be_probabilities
 from ..._inputs.precision import FULL_BITS, Precision, may_have_16_bits
-from ..._math.draws import one_draw
+from ..._inputs.values import one_draw
 from ..._torch.tensors import ArrayLike, viewed
 from ...scores import ClassScore
 from ...scores.kernels import Kernel

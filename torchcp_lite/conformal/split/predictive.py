@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from ..._inputs.arguments import refuse_rows
+from ..._inputs.values import refuse_rows
 from ..._math.arrays import CHUNK_VALUES, middle_levels, row_slices
 from ..._math.ties import finite_size, rounded_outwards
 from ..._torch.tensors import ArrayLike, as_tensor, is_readable, on_device_of

@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from ..._errors import NoRowsError, warn
-from ..._inputs.arguments import check_positive, check_rate, in_class_order, one_per_row
+from ..._inputs.arguments import check_positive, check_rate, in_class_order
 from ..._inputs.candidates import miss_rate
 from ..._inputs.logits import with_class_axis
 from ..._inputs.precision import Precision
 from ..._inputs.samples import Rows, RowStatistics
+from ..._inputs.values import one_per_row
 from ..._math.ties import gap_error, logit_size
 from ..._storage.settings import is_built_in
 from ..._storage.state_format import damaged, read_header
-from ..._tasks.regions import per_row
 from ..._torch.private import buffers, version
-from ..._torch.tensors import ArrayLike, is_readable, on_device_of
+from ..._torch.tensors import ArrayLike, is_readable, on_device_of, per_row
 from ...scores import ClassScore, Score, SetScore
 from ..base import FOR_U, FORMAT_1, Rule
 from ..quantiles import ScoreCells

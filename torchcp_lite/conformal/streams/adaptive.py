@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._inputs.arguments import check_positive
 from ..._math.arrays import sort_rows
 from ..._math.rank import conformal_rank
-from ..._tasks.regions import per_row
+from ..._torch.tensors import per_row
 from ...scores import Score
 from ..quantiles import plain_rank
 from .base import StreamRule

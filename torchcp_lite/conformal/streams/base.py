@@ -12,8 +12,8 @@ from torch import Tensor
 from ..._inputs.arguments import check_integer
 from ..._inputs.samples import Rows, RowStatistics
 from ..._math.rank import fewest_rows
-from ..._tasks.regions import as_intervals, as_sets, interval_targets, per_row
-from ..._torch.tensors import ArrayLike, on_device_of
+from ..._tasks.regions import as_intervals, as_sets, interval_targets
+from ..._torch.tensors import ArrayLike, on_device_of, per_row
 from ...scores import RegressionScore, Score, SetScore
 from ..base import FOR_U, TRANSFORMED, Rule
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._inputs.arguments import check_positive
 from ..._math.rank import conformal_rank, exact
-from ..._tasks.regions import per_row
+from ..._torch.tensors import per_row
 from ...scores import Score
 from ..base import IMPOSSIBLE
 from ..quantiles import plain_rank

@@ -3,35 +3,34 @@
 import math
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar, cast
+from typing import Any, TypedDict, TypeVar, cast
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._binding.records import RunRecord
-from .._data.batches import moved
-from .._data.loaders import (
-    Loader,
-    Shard,
-    batch_indices,
-    first_item,
-    is_indexed,
-    is_stream,
-    planned_shard,
-    seeded_loader,
-)
-from .._model.identity import digest
-from .._model.network import Network
-from .._torch.fsdp import reshard
+from .._inputs.containers import moved
+from .._math.digest import digest
+from .loaders import Loader, batch_indices, first_item, is_indexed, is_stream, seeded_loader
+from .shares import Shard, planned_shard
 
 Result = TypeVar("Result")
-#: The positional and the keyword arguments of one call of a model.
-Call = tuple[tuple[Any, ...], dict[str, Any]]
 
-HALF = (torch.float16, torch.bfloat16)
+
+class RunRecord(TypedDict, total=False):
+    """What a calibration remembers of the training loop that made it."""
+
+    #: The Trainer's settings of these names.
+    precision: str
+    fast_dev_run: int
+    #: Whether the weights had gone through the module's ``on_load_checkpoint``.
+    load_hook: bool
+    #: Whether batch-transfer hooks changed the model's inputs.
+    input_hooks: bool
+    #: Which entries of a batch were the model's inputs.
+    inputs: list[str]
 
 
 @dataclass
@@ -160,43 +159,3 @@ class Runtime:
             return bool(self.sharded)
         # Of one data set that all ranks hold, no sample may count twice.
         return len(set(self.all_gather(lambda: digest([("", first_item(loader))])))) > 1
-
-
-class Lockstep:
-    """Keeps the ranks calling a divided model together: one without work repeats another's call."""
-
-    def __init__(self, runtime: Runtime, network: Network) -> None:
-        self._runtime, self._network = runtime, network
-
-    def announce(self, call: Call | None) -> bool:
-        """Announce a call, or with None join in another rank's. Tell whether any rank had one."""
-        runtime = self._runtime
-        if not runtime.is_fsdp:
-            return False
-        busy = runtime.all_gather(lambda: call is not None)
-        if any(busy) and not all(busy):
-            leader = busy.index(True)
-            own = moved(call, torch.device("cpu")) if runtime.rank == leader else None
-            shared = runtime.broadcast(own, leader)
-            if call is None:
-                # If it fails, it does so on the leader too, which reports it.
-                with suppress(Exception), torch.no_grad(), runtime.autocast():
-                    self._network.call(*moved(shared, runtime.device))
-        return any(busy)
-
-    @contextmanager
-    def together(self) -> Iterator[None]:
-        """Let no rank leave the block before all have made their last call."""
-        try:
-            yield
-        finally:
-            while self.announce(None):
-                pass
-            if self._runtime.is_fsdp:
-                reshard(self._network.model)
-
-
-def half_dtypes(model: nn.Module) -> list[str]:
-    """Name the 16-bit types among the model's parameters, as a :class:`CallRecord` has them."""
-    dtypes = {parameter.dtype for parameter in model.parameters()} & set(HALF)
-    return sorted(f"{dtype} weights".removeprefix("torch.") for dtype in dtypes)

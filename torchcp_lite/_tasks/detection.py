@@ -1,0 +1,53 @@
+"""The task of object detectors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._inputs import boxes
+from .._inputs.boxes import PRESENT, PROB, SCORE
+from .._inputs.samples import Rows
+from .base import Task
+from .matching import match
+
+
+@dataclass(frozen=True)
+class Detection(Task):
+    """Any number of labelled boxes in each image, held in the tables of ``_inputs.boxes``."""
+
+    iou: float = 0.5
+    region_key = "detections"
+    output_metrics = region_metrics = ()
+    follows_steps = False
+
+    def check_options(self, calibrator: Any, **options: bool) -> None:
+        if given := [name for name, is_set in options.items() if is_set]:
+            raise ValueError(f"{given[0]} does not go with DetectionControl. Leave it out.")
+
+    def from_names(self, target: Any, names: list[str] | None, output: Tensor) -> Tensor:
+        return boxes.object_table(target, names)
+
+    def in_layout(self, rows: Rows, *, own_loss: bool = False) -> Rows:
+        return replace(rows, ragged={"output": 0, "target": 0})
+
+    def for_calibrator(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        matches = match(logits, target, self.iou)
+        return _log_odds(logits)[matches.judged], matches.right[matches.judged]
+
+    def calibrated(self, calibrator: Callable[[Tensor], Tensor], logits: Tensor) -> Tensor:
+        table, present = logits.clone(), logits[..., PRESENT] != 0
+        table[..., PROB][present] = calibrator(_log_odds(logits)[present]).sigmoid()
+        return table
+
+    def answers(self, output: Tensor, refined: Tensor) -> dict[str, Tensor]:
+        return {}
+
+    def has_pictures(self, region: Tensor) -> bool:
+        return True
+
+
+def _log_odds(table: Tensor) -> Tensor:
+    return table[..., SCORE].logit(eps=torch.finfo(torch.float32).eps)
