@@ -8,7 +8,7 @@ from scipy import stats
 from torch import nn
 
 import torchcp_lite as cp
-from torchcp_lite._inputs.samples import Rows
+from torchcp_lite._inputs.samples import Samples
 
 from .data import assert_mean_between, calibrated_logits, covered, dense_logits, loader
 
@@ -71,14 +71,14 @@ def test_a_rows_draw_is_uniform_over_data_sets(kind, stage):
     logits, labels = dense_logits(2000) if kind == "dense" else confident(2000, 10, 0)
     if kind == "zeros":
         logits = logits.masked_fill(logits < logits.amax(1, keepdim=True) - 3, -math.inf)
-    first_rows = Rows(torch.zeros(2000, dtype=torch.long), logits, labels)
+    first_rows = Samples(torch.zeros(2000, dtype=torch.long), logits, labels)
     assert stats.kstest(first_rows.uniforms(0, stage), "uniform").pvalue > 1e-4
 
 
 def test_rounding_seldom_changes_a_draw():
     logits, labels = calibrated_logits(100_000)
     rounded = logits + 1e-6 * torch.randn_like(logits)
-    first, second = (Rows.read(z, labels).uniforms(0, "calibrate") for z in (logits, rounded))
+    first, second = (Samples.read(z, labels).uniforms(0, "calibrate") for z in (logits, rounded))
     # A gap moves by 1.2e-6 on average, and there are 16 steps in a unit.
     assert (first != second).sum() <= stats.poisson.ppf(1 - 1e-5, 100_000 * 16 * 1.2e-6)
 

@@ -17,7 +17,7 @@ from torchcp_lite._fit.evaluation import Evaluation
 from torchcp_lite._fit.fitting import FitOptions
 from torchcp_lite._fit.pipeline import Pipeline
 from torchcp_lite._fit.sources import HeldOutputs
-from torchcp_lite._inputs.samples import Rows
+from torchcp_lite._inputs.samples import Samples
 from torchcp_lite.callbacks import ConformalCallback
 
 from .data import assert_coverage, assert_same_state, calibrated_logits, loader
@@ -35,14 +35,14 @@ def test_held_outputs_give_what_a_model_with_a_loader_gives(max_values):
         return {"rule": cp.SplitConformal(cp.LAC()), "calibrator": cp.TemperatureScaling()}
 
     pipeline = Pipeline(**parts(), head=None, from_logits=True, uses_output_fn=False)
-    held = HeldOutputs(Rows.read(logits, labels))
+    held = HeldOutputs(Samples.read(logits, labels))
     Calibration(pipeline).fit_outputs(held, FitOptions(None, max_values))
     wrapped = cp.ConformalModel(nn.Identity(), **parts())
     wrapped.fit(loader(logits, labels), max_values=max_values)
     assert_same_state(pipeline.rule, wrapped.rule, rtol=1e-6, atol=0)
 
     evaluation, answer = Evaluation(pipeline), wrapped(new)
-    values = evaluation.values(evaluation.over(HeldOutputs(Rows.read(new, truth))))
+    values = evaluation.values(evaluation.over(HeldOutputs(Samples.read(new, truth))))
     assert values["coverage"] == pytest.approx(float(metrics.coverage(answer["sets"], truth)))
     assert values["brier"] == pytest.approx(float(metrics.brier_score(answer["probs"], truth)))
 

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import torchcp_lite as cp
-from torchcp_lite._math import arrays as kernels
-from torchcp_lite._math import ties
+from torchcp_lite._math import arrays, ties
 from torchcp_lite.metrics import ExpectedCalibrationError
 from torchcp_lite.scores import cpu_kernels
 from torchcp_lite.scores.kernels import row_size
@@ -233,16 +232,16 @@ def test_a_subclass_of_the_rule_takes_the_long_way():
 def test_the_room_of_one_row_is_that_of_a_batch(threshold):
     for top, bottom in [(0.01, 0.0), (3.0, -4.0), (-50.0, -math.inf), (1e6, 0.0)]:
         size = ties.logit_size(*torch.tensor([top, bottom], dtype=torch.float64))
-        expected = ties.highest_with_room(threshold, ties.score_tolerance(size, False))
+        expected = ties.highest_with_tolerance(threshold, ties.score_tolerance(size, False))
         assert ties.highest_in_row(threshold, top, bottom) == pytest.approx(float(expected), 1e-12)
 
 
 def test_many_floats_are_put_in_order_by_their_bits(monkeypatch):
-    monkeypatch.setattr(kernels, "_HAS_RADIX_SORT", True)
+    monkeypatch.setattr(arrays, "_HAS_RADIX_SORT", True)
     values = torch.randn(300_000).mul(10).round().numpy() * 1e-3
     values[:5] = [math.inf, -math.inf, -0.0, 1e-42, -3e38]
     for flat in (values, np.repeat(values, 2)[::2], values.astype(np.float64)):
-        assert np.array_equal(flat[kernels.argsort_floats(flat)], np.sort(flat))
+        assert np.array_equal(flat[arrays.argsort_floats(flat)], np.sort(flat))
 
 
 def test_ece_leaves_the_callers_tensors_resizable():

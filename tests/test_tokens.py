@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, one_hot, pad
 
 import torchcp_lite as cp
-from torchcp_lite._inputs.samples import Rows
+from torchcp_lite._inputs.samples import Samples
 from torchcp_lite._running import reader
 from torchcp_lite._running import token_labels as alignment
 from torchcp_lite.callbacks import CalibrationCallback, ConformalCallback
@@ -521,7 +521,7 @@ def test_a_short_sequence_keeps_a_step_for_each_token_and_none_for_padding():
     logits, labels = torch.randn(30, 5, 400), torch.randint(5, (30, 400))
     labels[:, 8:] = -100
     rule = cp.RiskControl(cp.LAC(), cp.miscoverage_rate, ignore_index=-100)
-    assert rule._calibration_scores(Rows.read(logits, labels))["knots"].shape == (30, 8)
+    assert rule._calibration_scores(Samples.read(logits, labels))["knots"].shape == (30, 8)
 
 
 def left_padded(rows, masks_labels=True):

@@ -21,11 +21,11 @@ class StaleCalibrationError(RuntimeError):
     """The model, the rule or the calibrator has changed since the calibration was made."""
 
 
-class NoRowsError(ValueError):
+class NoSamplesError(ValueError):
     """There was nothing to learn from."""
 
 
-class BadRowsError(ValueError):
+class BadSamplesError(ValueError):
     """Some rows hold unusable values. Its args: the problem, their count, the first, the remedy."""
 
     def __str__(self) -> str:

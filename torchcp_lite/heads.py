@@ -11,13 +11,20 @@ from torch.nn.functional import silu, softplus
 
 from ._inputs.arguments import check_integer, check_rate
 from ._inputs.targets import real_targets
-from ._inputs.values import check_not_empty, check_rows, refuse_non_finite
+from ._inputs.values import check_not_empty, check_same_length, refuse_non_finite
 from ._math.arrays import MAX_VALUES, classes_last, map_rows, pinball
 from ._math.draws import shuffled
 from ._math.positions import at_positions, by_position, chosen_positions, is_feature_map
 from ._storage import older_formats
 from ._storage.fitted_module import FittedModule
-from ._torch.tensors import ArrayLike, as_float, as_tensor, on_device_of, per_row, without_autocast
+from ._torch.tensors import (
+    ArrayLike,
+    as_float,
+    as_tensor,
+    on_device_of,
+    per_sample,
+    without_autocast,
+)
 
 _USUAL_QUANTILES = (0.05, 0.95)
 _HIDDEN = 128
@@ -49,7 +56,7 @@ def pinball_loss(output: ArrayLike, target: ArrayLike, quantiles: Sequence[float
     """
     levels = _check_quantiles(quantiles)
     predicted, truth = as_float(output, "output"), as_float(target, "target")
-    check_rows(predicted, truth)
+    check_same_length(predicted, truth)
     shape = predicted.shape[:-1]
     fits = [n for n in truth.shape[1:] if n != 1] == [n for n in shape[1:] if n != 1]
     if predicted.ndim < 2 or predicted.shape[-1] != len(levels) or not fits:
@@ -145,7 +152,7 @@ class QuantileHead(FittedModule):
             found = found.reshape(point.shape[0], -1, *found.shape[1:]).transpose(1, 2)
             return found.reshape(*point.shape, len(self.quantiles))
 
-        check_rows(features, prediction, "features")
+        check_same_length(features, prediction, "features")
         if features.ndim < 3 or prediction.ndim - features.ndim not in (-1, 0):
             raise ValueError(
                 f"Got features of shape {tuple(features.shape)} for a prediction of shape "
@@ -213,12 +220,12 @@ class QuantileHead(FittedModule):
         truth = real_targets(target, tuple(output.shape), output, ignore_nan)
         refuse_non_finite(output, "The output")
         seen = as_tensor(features, "features").detach().to(output.device)
-        check_rows(seen, output, "features")
+        check_same_length(seen, output, "features")
         refuse_non_finite(seen, "features")
         if dense := is_feature_map(seen, output):
             seen, output, truth = _some_pixels(seen, output, truth)
         x, point = _inputs(seen, output)
-        residuals = per_row(truth).double() - point.double()
+        residuals = per_sample(truth).double() - point.double()
         if (unknown := residuals.isnan().all(dim=1)).any():
             x, residuals = x[~unknown], residuals[~unknown]
         check_not_empty(len(x))
@@ -260,8 +267,11 @@ def _some_pixels(features: Tensor, prediction: Tensor, truth: Tensor) -> list[Te
 
 def _inputs(features: Tensor, prediction: Tensor) -> tuple[Tensor, Tensor]:
     """What the fitted head sees, and the ``(N, D)`` prediction."""
-    point, x = per_row(as_float(prediction, "prediction")), per_row(as_float(features, "features"))
-    check_rows(x, point, "features")
+    point, x = (
+        per_sample(as_float(prediction, "prediction")),
+        per_sample(as_float(features, "features")),
+    )
+    check_same_length(x, point, "features")
     return torch.cat([x, point.to(x.dtype)], dim=1), point
 
 

@@ -207,7 +207,7 @@ class Calibration:
         pipeline = self.pipeline
         self.clear()
         self.watch, self.record = ModelWatch(identity, model), record
-        self._fit_id = pipeline.fit_id
+        self._fit_id = pipeline._fit_id
         if pipeline._changed_part() is not None:
             return
         pipeline._take_snapshot()
@@ -219,19 +219,19 @@ class Calibration:
             "fit": uuid.uuid4().hex,
         }
         for part in pipeline.parts():
-            if part.learns and part.fitted:
-                part.fitted_for = mark
+            if part._learns and part.fitted:
+                part._fitted_for = mark
 
     def inherit(self) -> None:
         """Without a fit of its own, take over the one that its parts were given elsewhere."""
         pipeline = self.pipeline
-        learning = [part for part in pipeline.parts() if part.learns]
-        marks = [part.fitted_for for part in learning]
+        learning = [part for part in pipeline.parts() if part._learns]
+        marks = [part._fitted_for for part in learning]
         first = next(filter(None, marks), None)
         if first is None or not all(part.fitted for part in learning):
             return
         # A threshold holds only behind the very parts that it was fitted behind.
-        if pipeline.rule is not None and pipeline.rule.fitted_for is first and "fit" in first:
+        if pipeline.rule is not None and pipeline.rule._fitted_for is first and "fit" in first:
             difference = first_difference(first["pipeline"], describe(pipeline))
             difference = difference or pipeline.other_names(first["metadata"])
             if difference or any((mark or {}).get("fit") != first["fit"] for mark in marks):
@@ -245,7 +245,7 @@ class Calibration:
 
     def changed_parts(self) -> str | None:
         """Say why the parts are no longer those of the fit, if they are not."""
-        if self.pipeline.fit_id != self._fit_id:
+        if self.pipeline._fit_id != self._fit_id:
             return "The rule or the calibrator was fitted again elsewhere"
         return self.pipeline._changed_part()
 
@@ -267,7 +267,7 @@ class Calibration:
         Without a ``look`` at the model's weights, what was found when they were loaded stands.
         """
         if self.watch and (change := self._change(lambda: self.difference(model, look=look))):
-            remedy = _ADAPTS if self.pipeline.adapts else _CAST
+            remedy = _ADAPTS if self.pipeline._adapts else _CAST
             raise StaleCalibrationError(
                 f"{change}, so the calibration does not hold. Call fit again. "
                 f"{_SHARED if self.changed_parts() else remedy}"
@@ -296,7 +296,7 @@ class Calibration:
     def difference(self, model: nn.Module, *, look: bool) -> str | None:
         """Say what of the model has changed, as far as a quick ``look`` shows."""
         assert self.watch is not None
-        follows_its_model = self.pipeline.adapts and not look
+        follows_its_model = self.pipeline._adapts and not look
         return None if follows_its_model else self.watch.verdict(model, look=look)
 
     def follow_conversion(self, model: nn.Module, *, rounded: bool) -> None:
@@ -341,7 +341,7 @@ class Calibration:
 
     def _follows_its_model(self, check_weights: bool) -> bool:
         """Tell whether the parts are for any weights, as an unchecked rule that adapts is."""
-        return self.watch is None or (self.pipeline.adapts and not check_weights)
+        return self.watch is None or (self.pipeline._adapts and not check_weights)
 
     def to_file_record(self, model: nn.Module, *, check_weights: bool) -> Record:
         """Give what a calibration file holds, for ``model`` as it is now."""

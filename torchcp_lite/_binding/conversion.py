@@ -18,7 +18,7 @@ from .._model.network import Network, has_forward
 from .._model.weights import buffers_kept, weights_of
 from .._torch.modes import clear_caches, eval_mode
 from .._torch.private import plain_name
-from .._torch.tensors import HALF, per_row
+from .._torch.tensors import HALF, per_sample
 from .calibration import Calibration
 
 ATOL = 1e-4
@@ -78,7 +78,7 @@ def _outputs(pipeline: Pipeline, network: Network, call: Call) -> Tensor:
         output, features, *_ = pipeline.run(network, *copied(call))
         if pipeline.head is not None:
             output = torch.cat(
-                [per_row(output), per_row(pipeline.refined(output, features))], dim=1
+                [per_sample(output), per_sample(pipeline.refined(output, features))], dim=1
             )
     return output.to("cpu", copy=True)
 

@@ -12,7 +12,7 @@ def check_loaders(
 ) -> None:
     """Refuse loaders that cannot serve, and report options that would have no effect."""
     check_loader(loader, "The calibration loader", pipeline.needs_targets)
-    splits = pipeline.needs_unseen_rows and learning_share(
+    splits = pipeline.needs_unseen_samples and learning_share(
         pipeline, head_loader is not None, options
     )
     if options.learn_share is not None and not splits:

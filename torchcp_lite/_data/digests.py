@@ -11,7 +11,7 @@ from torch import Tensor
 from .._inputs.boxes import holds_boxes
 from .._inputs.class_names import holds_text
 from .._inputs.containers import is_image_list, named_tensors, named_values
-from .._torch.tensors import as_tensor, per_row
+from .._torch.tensors import as_tensor, per_sample
 
 #: ``(N, 4)``: digests of each sample's first and largest tensor, and of two single numbers or 0.
 Digests = np.ndarray[Any, Any]
@@ -70,12 +70,12 @@ def batch_digests(batch: Any) -> Digests:
 
 def some_values(batch: Any) -> np.ndarray[Any, Any]:
     """Give up to 64 values of each sample's first tensor."""
-    values = per_row(likely_inputs(batch)[0])
+    values = per_sample(likely_inputs(batch)[0])
     return values[:, :: 1 + values.shape[1] // 64].float().cpu().numpy()
 
 
 def _tensor_digests(tensor: Tensor) -> np.ndarray[Any, Any]:
-    values = per_row(tensor)
+    values = per_sample(tensor)
     if values.dtype == torch.int64 and tensor.ndim == 2:  # tokens, padded to any length
         values = values[:, :_MOST_VALUES]
     elif values.shape[1] > _MOST_VALUES:  # an odd step, which does not keep to one column of pixels

@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from .._inputs.boxes import holds_boxes
-from .._inputs.class_names import holds_text, text_rows
+from .._inputs.class_names import holds_text, text_per_sample
 from .batches import TARGET_KEYS, is_numeric
 
 
@@ -32,7 +32,7 @@ class Inputs:
     def may_be_target(self, value: Any) -> bool:
         """Whether an entry holds numbers or class names, and not paths or the like."""
         named = holds_text(value) and any(
-            not isinstance(row, str) or row in self._class_names for row in text_rows(value)
+            not isinstance(row, str) or row in self._class_names for row in text_per_sample(value)
         )
         return named or is_numeric(value) or holds_boxes(value)
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._data.loaders import Loader
-from .._inputs.samples import Rows, RowStatistics, append_chunk
+from .._inputs.samples import Samples, SampleStatistics, append_chunk
 from .._model.weights import buffers_kept
 from .._running.loader_outputs import LoaderOutputs
 from .._running.reader import SHOWN_IMAGES, Reader
@@ -29,11 +29,11 @@ class Summary:
 
     sums: dict[str, Tensor] = field(default_factory=dict)
     groups: dict[int | str, Tensor] = field(default_factory=dict)
-    shown: list[Rows] = field(default_factory=list)
+    shown: list[Samples] = field(default_factory=list)
     #: Of images, the first samples whole, with their regions as the output.
-    images: list[Rows] = field(default_factory=list)
+    images: list[Samples] = field(default_factory=list)
     #: For a drift monitor, a few numbers of every row.
-    watched: list[RowStatistics] = field(default_factory=list)
+    watched: list[SampleStatistics] = field(default_factory=list)
 
     def add(self, other: "Summary") -> "Summary":
         """Count the rows of ``other`` too."""
@@ -73,7 +73,7 @@ class Evaluation:
         parts = source.read("Measuring", self.summarise)
         return functools.reduce(Summary.add, parts, Summary())
 
-    def summarise(self, stream: Iterable[Rows]) -> Summary:
+    def summarise(self, stream: Iterable[Samples]) -> Summary:
         """The summary of some rows."""
         summary = Summary()
         for rows in stream:
@@ -81,7 +81,7 @@ class Evaluation:
                 summary.add(self._measure(rows))
         return summary
 
-    def _measure(self, rows: Rows) -> Summary:
+    def _measure(self, rows: Samples) -> Summary:
         pipeline, task = self.pipeline, self.pipeline.task
         options = pipeline.rule_options(rows.groups, rows.weights)
         u = None if pipeline.rule is None else pipeline.rule._test_draws(rows)
@@ -121,7 +121,7 @@ class Evaluation:
             values = {k: v for k, v in values.items() if k not in self.pipeline.task.region_metrics}
         logged = {name: float(value) for name, value in values.items()}
         if self._monitor is not None and summary.watched:
-            logged |= judge(self._monitor, RowStatistics.join(summary.watched))
+            logged |= judge(self._monitor, SampleStatistics.join(summary.watched))
         return logged
 
 
@@ -137,7 +137,7 @@ def evaluate(reader: Reader, loader: Loader) -> dict[str, float]:
     return evaluation.values(summary)
 
 
-def _some_positions(rows: Rows, task: Task) -> Rows:
+def _some_positions(rows: Samples, task: Task) -> Samples:
     """Keep equally many of each image's intervals, whatever its size."""
     few = task.some_positions(rows, min(_SHOWN_POSITIONS, rows.target[0].numel()))
     places = torch.arange(_SHOWN_POSITIONS) % few.target.shape[2]

@@ -12,10 +12,10 @@ from torch import Tensor
 from .._errors import warn
 from .._inputs.arguments import check_integer, check_rate
 from .._inputs.precision import Precision, probe_precision
-from .._inputs.samples import Rows, RowStatistics, append_chunk, learning_rows
+from .._inputs.samples import Samples, SampleStatistics, append_chunk, n_learning_samples
 from .._inputs.values import check_not_empty, refuse_nan, with_one_wait
 from .._math.arrays import MAX_VALUES
-from .._torch.tensors import is_readable, per_row, sent
+from .._torch.tensors import is_readable, per_sample, sent
 from ..conformal.base import CONVERTED, IMPOSSIBLE, TRANSFORMED, TUNING_SHARE, warn_if_impossible
 from .drift import fit_monitor, with_drift_statistics
 from .pipeline import Pipeline
@@ -54,7 +54,7 @@ def learning_count(pipeline: Pipeline, total: int, share: float, options: FitOpt
     """Turn that share into a count. Of few samples, a calibrator's share would be too few."""
     learns = pipeline.calibrator is not None and pipeline.calibrator.learns
     fewest = min(_FEWEST_ROWS, total // 2) if learns and options.learn_share is None else 0
-    return max(fewest, learning_rows(total, share))
+    return max(fewest, n_learning_samples(total, share))
 
 
 def fit_pipeline(
@@ -79,7 +79,7 @@ class _Fit:
         if head_source is not None:
             head_data = self._reservoir(head_source, "Reading the head's samples")
             gather(lambda: fit_head(pipeline, head_data.up_to()))
-        if not pipeline.needs_unseen_rows:  # a calibrator alone learns from all the samples
+        if not pipeline.needs_unseen_samples:  # a calibrator alone learns from all the samples
             reservoir = self._reservoir(self.source)
             gather(lambda: learn(pipeline, reservoir.up_to(), head=False))
             return
@@ -94,13 +94,13 @@ class _Fit:
         if units := next(filter(None, gather(lambda: self._units)), None):
             pipeline.fit_metadata = {**pipeline.fit_metadata, "units": units}
 
-    def _joined(self, scores: list[RowStatistics]) -> RowStatistics:
+    def _joined(self, scores: list[SampleStatistics]) -> SampleStatistics:
         rule = self.pipeline.rule
-        joined = RowStatistics.join(scores).in_order() if rule is None else rule._joined(scores)
+        joined = SampleStatistics.join(scores).in_order() if rule is None else rule._joined(scores)
         return replace(joined, learnt_from=self._learnt)
 
-    def _score(self, stream: Iterable[Rows]) -> list[RowStatistics]:
-        chunks: list[RowStatistics] = []
+    def _score(self, stream: Iterable[Samples]) -> list[SampleStatistics]:
+        chunks: list[SampleStatistics] = []
         for rows in filter(len, stream):
             self._units = self._units or inspect_units(self.pipeline, rows)
             device = rows.output.device
@@ -112,7 +112,7 @@ class _Fit:
             del rows  # it may be a view of a whole batch
         return [chunk.to("cpu") for chunk in chunks]
 
-    def _without_nan(self, rows: Rows) -> Rows:
+    def _without_nan(self, rows: Samples) -> Samples:
         """Refuse NaN here, since the sample may be dropped before a part sees it."""
 
         def check() -> None:
@@ -139,7 +139,7 @@ class _Fit:
         self.gather(lambda: learn(self.pipeline, reservoir.up_to(key), head=head))
         return key
 
-    def _learn_then_score(self, share: float, head: bool) -> list[RowStatistics]:
+    def _learn_then_score(self, share: float, head: bool) -> list[SampleStatistics]:
         """Learn from a share of the samples, and score the others, in a second pass if need be."""
         reservoir = self._reservoir(self.source)
         if not reservoir.complete:
@@ -167,7 +167,7 @@ class _Replay:
         self.marks = torch.cat([_marks(chunk) for chunk in reservoir.chunks])[order]
         self.tally = [0, 0]  # rows met, and rows that learnt and were recognised
 
-    def others(self, stream: Iterator[Rows]) -> Iterator[Rows]:
+    def others(self, stream: Iterator[Samples]) -> Iterator[Samples]:
         differs = torch.zeros((), dtype=torch.bool)
         for rows in stream:
             learnt = self.reservoir.keys(rows) <= self.key
@@ -184,9 +184,9 @@ class _Replay:
             self.tally = [0, 0]
 
 
-def _marks(rows: Rows) -> Tensor:
+def _marks(rows: Samples) -> Tensor:
     """A few numbers of each row to know it by."""
-    output, target = per_row(rows.output), per_row(rows.target)
+    output, target = per_sample(rows.output), per_sample(rows.target)
     if rows.ragged:  # the width depends on the other samples
         some = [output[:, 0], output.amax(dim=1)]
     else:
@@ -217,14 +217,14 @@ def start_fit(pipeline: Pipeline) -> None:
         pipeline.calibrator._set_task(pipeline.task)
 
 
-def inspect_units(pipeline: Pipeline, rows: Rows) -> dict[str, Any] | None:
+def inspect_units(pipeline: Pipeline, rows: Samples) -> dict[str, Any] | None:
     """Learn from some samples which way an ``inverse_transform`` runs, and where it ends."""
     units = pipeline.units(rows.output, rows.target)
     with rows.numbered():
         return None if units is None else units.inspect(rows.target)
 
 
-def fit_head(pipeline: Pipeline, rows: Rows) -> None:
+def fit_head(pipeline: Pipeline, rows: Samples) -> None:
     """Fit the quantile head, and remember which layer feeds it."""
     assert pipeline.head is not None
     assert pipeline.rule is not None
@@ -247,7 +247,7 @@ def fit_head(pipeline: Pipeline, rows: Rows) -> None:
     }
 
 
-def learn(pipeline: Pipeline, rows: Rows, *, head: bool) -> None:
+def learn(pipeline: Pipeline, rows: Samples, *, head: bool) -> None:
     """Fit the head, the calibrator and a tuned score, on samples that set no threshold."""
     if head:
         fit_head(pipeline, rows)
@@ -260,7 +260,7 @@ def learn(pipeline: Pipeline, rows: Rows, *, head: bool) -> None:
         pipeline.rule.tune(_for_rule(pipeline, rows, pipeline.refined(rows.output, rows.features)))
 
 
-def calibration_scores(pipeline: Pipeline, rows: Rows) -> RowStatistics:
+def calibration_scores(pipeline: Pipeline, rows: Samples) -> SampleStatistics:
     """Reduce some samples to the few numbers that the rule and the drift monitor keep."""
     with rows.numbered():
         pipeline.task.refuse_nan_targets(rows.target)
@@ -284,7 +284,7 @@ def calibration_scores(pipeline: Pipeline, rows: Rows) -> RowStatistics:
     return kept
 
 
-def _for_rule(pipeline: Pipeline, rows: Rows, refined: Tensor) -> Rows:
+def _for_rule(pipeline: Pipeline, rows: Samples, refined: Tensor) -> Samples:
     layout = rows.layout | ({} if pipeline.inverse_transform is None else {TRANSFORMED: True})
     if pipeline.converts_logits:
         layout[CONVERTED] = True
@@ -292,7 +292,7 @@ def _for_rule(pipeline: Pipeline, rows: Rows, refined: Tensor) -> Rows:
     return replace(rows, output=output, features=None, layout=layout)
 
 
-def set_thresholds(pipeline: Pipeline, statistics: RowStatistics) -> None:
+def set_thresholds(pipeline: Pipeline, statistics: SampleStatistics) -> None:
     """Fit the rule and the drift monitor, from the :func:`calibration_scores` of all samples."""
     if pipeline.drift is not None:
         statistics = fit_monitor(pipeline.drift, statistics, pipeline.class_names)

@@ -8,8 +8,8 @@ from dataclasses import replace
 import torch
 
 from .._data.runtime import Result
-from .._errors import CalibrationWarning, NoRowsError
-from .._inputs.samples import Rows
+from .._errors import CalibrationWarning, NoSamplesError
+from .._inputs.samples import Samples
 from .._math.arrays import CHUNK_VALUES
 from .fitting import calibration_scores, inspect_units, learn, start_fit
 from .pipeline import POINT, Pipeline
@@ -29,14 +29,14 @@ class CheckedOutputs(Source):
     def read(self, stage: str, consume: Consumer[Result]) -> list[Result]:
         return self._source.read(stage, lambda stream: consume(map(self._checked, stream)))
 
-    def _checked(self, rows: Rows) -> Rows:
+    def _checked(self, rows: Samples) -> Samples:
         if self._first:
             self._first = False
             inspect_first(self._pipeline, rows, trained=self._trained)
         return rows
 
 
-def inspect_first(pipeline: Pipeline, rows: Rows, *, trained: bool = True) -> None:
+def inspect_first(pipeline: Pipeline, rows: Samples, *, trained: bool = True) -> None:
     """Object to the first samples of a fit, if they are not of the kind that the parts expect."""
     pipeline.task.check_names(pipeline.class_names, rows.output)
     any_scale = not trained or pipeline.takes_any_scale
@@ -56,7 +56,7 @@ def inspect_first(pipeline: Pipeline, rows: Rows, *, trained: bool = True) -> No
         score._warn_of_other_units(rows.output, rows.target)
 
 
-def dry_run(pipeline: Pipeline, stream: Iterator[Rows]) -> int:
+def dry_run(pipeline: Pipeline, stream: Iterator[Samples]) -> int:
     """Raise what a fit would raise about shapes and targets, for a model that is still untrained.
 
     It tries the first samples of ``stream`` on a copy of the parts, and counts them.
@@ -65,13 +65,13 @@ def dry_run(pipeline: Pipeline, stream: Iterator[Rows]) -> int:
         return 0
     inspect_first(pipeline, first, trained=False)
     inspect_units(pipeline, first)
-    count = min(len(first), 16, max(2, CHUNK_VALUES // first.values_per_row))
+    count = min(len(first), 16, max(2, CHUNK_VALUES // first.values_per_sample))
     rows = first.take(torch.arange(count)).to("cpu")
     # Any score takes this value, and no number of classes makes it sum to 1.
     rows = replace(rows, output=torch.full_like(rows.output, 0.4, dtype=torch.float32))
     trial, task = pipeline.copy(), pipeline.task
     start_fit(trial)
-    with warnings.catch_warnings(), suppress(NoRowsError):
+    with warnings.catch_warnings(), suppress(NoSamplesError):
         warnings.simplefilter("ignore", CalibrationWarning)
         few = task.some_positions(rows, 1) if task.extent(rows) else rows
         learn(trial, few, head=pipeline.head is not None)

@@ -15,7 +15,7 @@ from .._inputs.boxes import holds_boxes
 from .._inputs.class_names import check_names
 from .._inputs.containers import with_tensors
 from .._inputs.precision import Precision
-from .._inputs.samples import Rows
+from .._inputs.samples import Samples
 from .._model.network import Network
 from .._running.texts import TextRecord
 from .._storage import older_formats
@@ -65,7 +65,7 @@ class Pipeline(FittedModule):
     Those three are its parts. Without any, it hands outputs and targets on as they come.
     """
 
-    _unpickled = (*FittedModule._unpickled, "task", "adapts")
+    _unpickled = (*FittedModule._unpickled, "task", "_adapts")
     #: Those that were given, or else those of a loaded state. They are saved with the fit.
     class_names: list[str] | None = None
     #: The model's. The parts always get the classes on the second axis.
@@ -128,7 +128,7 @@ class Pipeline(FittedModule):
         self.task: Task = replace(
             task if rule is None else rule.task, ignore_index=mark, class_axis=self.class_axis
         )
-        self.adapts = rule is not None and rule.adapts
+        self._adapts = rule is not None and rule._adapts
 
     def _loaded(self, *, unpickled: bool) -> None:
         if not hasattr(self, "drift"):  # an older pickle
@@ -211,7 +211,7 @@ class Pipeline(FittedModule):
             return found
         return self.rule._without_unit_axis(found)
 
-    def in_layout(self, rows: Rows) -> Rows:
+    def in_layout(self, rows: Samples) -> Samples:
         """Bring a batch's outputs and targets into the form that the parts take."""
         rule = self.rule
         rows = self.task.in_layout(rows, own_loss=rule is not None and rule._has_own_loss)
@@ -257,7 +257,7 @@ class Pipeline(FittedModule):
             whole = self.forward(with_horizon(output, horizon, 1.0), features, **options)
             return {key: value[:, : output.shape[1]] for key, value in whole.items()}
         refined = self.refined(as_tensor(output, "output"), features)
-        answer, rule = self.task.answers(output, refined), self.rule
+        answer, rule = self.task.result_entries(output, refined), self.rule
         if rule is not None:
             key = rule.answer_key or self.task.region_key
             answer[key] = self._rule_result(rule, output, refined, options)
@@ -301,7 +301,7 @@ class Pipeline(FittedModule):
         fit = fit or {"column": target is not None and target.shape[1:] == (1,)}
         return Units(self.inverse_transform, output, reader, score, self.task, fit)
 
-    def in_user_units(self, rows: Rows) -> Rows:
+    def in_user_units(self, rows: Samples) -> Samples:
         """Map a regressor's predictions and targets through the ``inverse_transform``."""
         units = self.units(rows.output, rows.target)
         if units is None:
@@ -346,7 +346,7 @@ class Pipeline(FittedModule):
         return first is not None and first._takes_any_scale
 
     @property
-    def needs_unseen_rows(self) -> bool:
+    def needs_unseen_samples(self) -> bool:
         """Whether it has a part that must not see the rows which the others learnt from."""
         return self.rule is not None or self.drift is not None
 

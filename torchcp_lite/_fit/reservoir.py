@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from .._inputs.samples import Rows, append_chunk, split_keys
+from .._inputs.samples import Samples, append_chunk, split_keys
 from .._math.arrays import CHUNK_VALUES, piece_values
 from .._tasks.base import Task
 
@@ -22,7 +22,7 @@ class Reservoir:
 
     def __init__(self, seed: int, max_values: int, task: Task) -> None:
         self.seed, self.max_values, self.task = seed, max_values, task
-        self.chunks: list[Rows] = []
+        self.chunks: list[Samples] = []
         self.seen = 0
         self.thinned = False
         self._cutoff = math.inf  # rows with this key or a higher one are out
@@ -36,18 +36,18 @@ class Reservoir:
         """Whether it holds the whole stream."""
         return len(self) == self.seen and not self.thinned
 
-    def keys(self, rows: Rows) -> Tensor:
+    def keys(self, rows: Samples) -> Tensor:
         """The place of each row in the seeded shuffle."""
         return split_keys(self.seed, rows.index)
 
-    def reduced(self, rows: Rows) -> Rows:
+    def reduced(self, rows: Samples) -> Samples:
         """``rows`` as the sample would keep them."""
         if not len(rows) or (size := self.task.extent(rows)) is None:
             return rows
         most = max(1, self.max_values // (_FEWEST_IMAGES * size[1]))
         return rows if size[0] <= most else _some_positions(rows, self.task, most)
 
-    def extend(self, stream: Iterable[Rows]) -> "Reservoir":
+    def extend(self, stream: Iterable[Samples]) -> "Reservoir":
         """Offer every row of ``stream``."""
         for rows in stream:
             self.seen += len(rows)
@@ -56,7 +56,7 @@ class Reservoir:
             self.thinned |= kept is not taken
             if len(kept):
                 append_chunk(self.chunks, kept.map(torch.clone) if kept is rows else kept)
-                self._values += len(kept) * kept.values_per_row
+                self._values += len(kept) * kept.values_per_sample
             if self._values > 1.1 * self.max_values:
                 self._shrink()
         return self
@@ -81,7 +81,7 @@ class Reservoir:
 
     def _shrink(self) -> None:
         keys = [self.keys(chunk) for chunk in self.chunks]
-        sizes = torch.cat([torch.full((len(c),), c.values_per_row) for c in self.chunks])
+        sizes = torch.cat([torch.full((len(c),), c.values_per_sample) for c in self.chunks])
         ordered, order = torch.cat(keys).sort()
         fitting = max(2, int((sizes[order].cumsum(dim=0) <= self.max_values).sum()))
         if fitting < len(ordered):
@@ -91,7 +91,7 @@ class Reservoir:
             chunk, stays = waiting.pop(0), key < self._cutoff
             if stays.any():
                 append_chunk(self.chunks, chunk if stays.all() else chunk.take(stays))
-        self._values = sum(len(chunk) * chunk.values_per_row for chunk in self.chunks)
+        self._values = sum(len(chunk) * chunk.values_per_sample for chunk in self.chunks)
 
     def highest_key(self, count: int) -> float:
         """The key of the last of the first ``count`` rows in the shuffle."""
@@ -99,7 +99,7 @@ class Reservoir:
             torch.cat([self.keys(chunk) for chunk in self.chunks]).sort().values[count - 1]
         )
 
-    def up_to(self, key: float = math.inf) -> Rows:
+    def up_to(self, key: float = math.inf) -> Samples:
         """The rows with keys up to ``key``, joined in stream order."""
         masks = [self.keys(chunk) <= key for chunk in self.chunks]
         parts = [
@@ -113,10 +113,10 @@ class Reservoir:
             room = 2 * self.max_values // (sum(map(len, parts)) * sizes[0][1])
             count = max(1, min(room, min(lengths) if task.padding is None else max(lengths)))
             parts = [_some_positions(part, task, count) for part in parts]
-        return Rows.join(parts).in_order()
+        return Samples.join(parts).in_order()
 
 
-def _without_widest(parts: list[Rows]) -> list[Rows]:
+def _without_widest(parts: list[Samples]) -> list[Samples]:
     """Leave out the few samples whose width would fill the joined table with padding."""
     by_width = sorted(parts, key=lambda part: part.ragged_width)
     count = sum(map(len, parts))
@@ -128,8 +128,8 @@ def _without_widest(parts: list[Rows]) -> list[Rows]:
     return by_width
 
 
-def _some_positions(rows: Rows, task: Task, count: int) -> Rows:
-    return Rows.join(
+def _some_positions(rows: Samples, task: Task, count: int) -> Samples:
+    return Samples.join(
         [
             task.some_positions(chunk, count)
             for chunk in rows.chunks(piece_values(rows.output.device))

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 import torch
 
 from .._data.runtime import Result, Runtime
-from .._inputs.samples import Rows
+from .._inputs.samples import Samples
 from .._inputs.values import check_not_empty
 
-Consumer = Callable[[Iterator[Rows]], Result]
+Consumer = Callable[[Iterator[Samples]], Result]
 
 
 class Source(ABC):
@@ -24,7 +24,7 @@ class Source(ABC):
         ``stage`` names the pass, for the progress bar and for its seed.
         """
 
-    def collected(self, stage: str) -> list[Rows]:
+    def collected(self, stage: str) -> list[Samples]:
         """Read all the samples into memory, on the CPU. The chunks may differ in shape."""
         shares = self.read(stage, lambda stream: [rows.map(_copy_on_cpu) for rows in stream])
         check_not_empty(len(chunks := [chunk for share in shares for chunk in share]))
@@ -34,7 +34,7 @@ class Source(ABC):
 class HeldOutputs(Source):
     """Outputs that are in memory already, in one table for each size of image."""
 
-    def __init__(self, *tables: Rows) -> None:
+    def __init__(self, *tables: Samples) -> None:
         self.tables, self.runtime = tables, Runtime()
 
     def read(self, stage: str, consume: Consumer[Result]) -> list[Result]:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 from .._errors import refuse_or_warn
-from .._inputs.values import refuse_rows
+from .._inputs.values import refuse_samples
 from .._math.arrays import CHUNK_VALUES
-from .._math.draws import row_uniforms
+from .._math.draws import sample_uniforms
 from .._math.ties import rounded_outwards
 from .._tasks.base import Task
-from .._torch.tensors import per_row, widen
+from .._torch.tensors import per_sample, widen
 from ..scores import RegressionScore
 from .inverse_transform import InverseTransform
 
@@ -138,7 +138,7 @@ class Units(NamedTuple):
         """Refuse a map that is not monotone wherever an interval may end; what to save of it."""
         values, counted = self._shaped(target)
         remedy = "Targets are expected in the model's units, and the map must be defined on them."
-        refuse_rows(
+        refuse_samples(
             ~self.mapped(values).isfinite() & counted, "inverse_transform is not finite", remedy
         )
         lower, upper, _ = self.reader.band(self.output.detach())
@@ -152,7 +152,7 @@ class Units(NamedTuple):
         shares = torch.linspace(0, 1, count, dtype=low.dtype, device=low.device)
         grid = low + (high - low) * shares.reshape(-1, *[1] * (values.ndim - 1))
         grid = grid.expand(count, *values.shape[1:])
-        found = per_row(self.mapped(grid))
+        found = per_sample(self.mapped(grid))
         self._refuse_mixing(grid, found)
         steps, noise = found.diff(dim=0), 1e-7 * found[1:].abs().nan_to_num(0, 0, 0)
         rises, falls = bool((steps > noise).any()), bool((steps < -noise).any())
@@ -178,7 +178,7 @@ class Units(NamedTuple):
 
     def _refuse_mixing(self, grid: Tensor, found: Tensor) -> None:
         """Move a pseudo-random half of the values, and see that the others map as before."""
-        kept = row_uniforms(0, "units", torch.arange(grid.numel())).to(grid.device) < 0.5
+        kept = sample_uniforms(0, "units", torch.arange(grid.numel())).to(grid.device) < 0.5
         moved = self.mapped(grid.where(kept.reshape(grid.shape), grid[len(grid) // 3]))
         before, after = found.flatten()[kept], moved.flatten()[kept]
         if not torch.isclose(before, after, rtol=1e-6, atol=1e-9, equal_nan=True).all():

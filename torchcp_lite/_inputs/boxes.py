@@ -9,9 +9,9 @@ from torch import Tensor
 from .._torch.tensors import as_tensor
 from .arguments import check_number
 from .class_names import from_names, holds_text, require_names
-from .values import refuse_rows
+from .values import refuse_samples
 
-#: The columns of a table ``(images, boxes, columns)``. Rows of zeros fill up each image's boxes.
+#: The columns of a table ``(images, boxes, columns)``. Samples of zeros fill up each image's boxes.
 BOX, LABEL, PRESENT = slice(0, 4), 4, 5
 #: Objects have one more. Detections have a score and a probability, and once they are selected,
 #: an outer box; then only those that are kept are present.
@@ -87,7 +87,7 @@ def _table(images: Any, keys: Sequence[str], names: list[str] | None = None) -> 
     rows = [*(_columns(image, keys, names) for image in images), empty]  # never a width of 0
     table = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)[:-1]
     labels = table[..., LABEL]
-    refuse_rows(
+    refuse_samples(
         ~((labels >= 0) & (labels < _MOST_LABELS) & (labels == labels.round())),
         f"A label is no whole number from 0 to {_MOST_LABELS - 1:,}",
         "Give each box its class index, and drop any padding.",
@@ -100,7 +100,7 @@ def detection_table(images: Any, probs: str = "scores") -> Tensor:
     check_images(images, "detections", list(dict.fromkeys(["boxes", "labels", "scores", probs])))
     own = [{**image, "probs": image[probs]} for image in images]
     table = _table(own, ("scores", "probs"))
-    refuse_rows(
+    refuse_samples(
         (table[..., SCORE:] < 0) | (table[..., SCORE:] > 1),
         "A detection's score is not between 0 and 1",
         "If the scores are logits, apply a sigmoid.",
@@ -123,7 +123,7 @@ def sides(table: Tensor) -> Tensor:
 
 def refuse_inverted(bad: Tensor, problem: str) -> None:
     """Raise for the images that ``bad`` marks, whose boxes seem to be in another format."""
-    refuse_rows(bad, problem, _TO_CORNERS)
+    refuse_samples(bad, problem, _TO_CORNERS)
 
 
 def refuse_detections(value: Any, name: str) -> None:

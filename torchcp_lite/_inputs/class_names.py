@@ -63,7 +63,7 @@ def holds_names(target: Any, names: list[str] | None) -> bool:
     return holds_text(target) or (bool(names) and is_all_blank(target))
 
 
-def text_rows(target: Any) -> list[Any]:
+def text_per_sample(target: Any) -> list[Any]:
     """The rows of a target that :func:`holds_text`."""
     if isinstance(target, str):
         return [target]
@@ -74,7 +74,7 @@ def require_names(names: list[str] | None, target: Any) -> list[str]:
     """The names, without which a target that :func:`holds_text` cannot be read."""
     if names is None:
         raise TypeError(
-            f"target holds text such as {text_rows(target)[0]!r}; expected numbers. Pass "
+            f"target holds text such as {text_per_sample(target)[0]!r}; expected numbers. Pass "
             "class_names= with the names in the order of the model's output columns."
         )
     return names
@@ -117,7 +117,7 @@ def from_names(target: Any, names: list[str], multilabel: bool) -> Tensor:
         several = isinstance(row, Iterable) and not isinstance(row, str)
         return [place_of(name) for name in (row if several else [row])]
 
-    rows = [places_in(row) for row in text_rows(target)]
+    rows = [places_in(row) for row in text_per_sample(target)]
     if multilabel:
         present = torch.zeros(len(rows), len(names), dtype=torch.bool)
         for number, row in enumerate(rows):
@@ -166,5 +166,7 @@ def numbers_for_names(target: Any, names: list[str] | None) -> Any:
     """Turn class names into numbers where no task is known: lists of names are multi-label."""
     if not holds_names(target, names):
         return target
-    lists = any(isinstance(row, Iterable) and not isinstance(row, str) for row in text_rows(target))
+    lists = any(
+        isinstance(row, Iterable) and not isinstance(row, str) for row in text_per_sample(target)
+    )
     return from_names(target, require_names(names, target), multilabel=lists)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._torch.tensors import ArrayLike, as_tensor, refuse_masked
 from .class_names import holds_text
-from .values import refuse_nan, refuse_rows
+from .values import refuse_nan, refuse_samples
 
 MOST_NAMED = 20  # in one message
 
@@ -30,7 +30,7 @@ def as_groups(groups: ArrayLike, rows: int) -> np.ndarray[Any, Any]:
         if numbers.is_floating_point() and numbers.ndim:
             refuse_nan(numbers, "groups")
             remedy = "Expected integers or names; cut a continuous value into bins first."
-            refuse_rows(numbers != numbers.round(), "groups is fractional", remedy)
+            refuse_samples(numbers != numbers.round(), "groups is fractional", remedy)
         array = numbers.long().numpy()
     if array.shape not in ((rows,), (rows, 1)):
         raise ValueError(

@@ -110,7 +110,7 @@ def _report_softmax(*, sure: bool) -> None:
     refuse_or_warn(_LIKE_PROBABILITIES + proof * sure, sure=sure)
 
 
-def probability_rows(logits: Tensor, multilabel: bool) -> Tensor:
+def look_like_probabilities(logits: Tensor, multilabel: bool) -> Tensor:
     """``(N,)``: which rows could be probabilities."""
     if not is_readable(logits):
         return _all_probabilities(logits, multilabel)
@@ -149,7 +149,7 @@ def check_still_logits(logits: Tensor, multilabel: bool, usual_share: float | No
         return _sum_exactly(values)
 
     if not is_mistaken(
-        logits, usual_share, lambda z: probability_rows(z, multilabel), beyond_chance
+        logits, usual_share, lambda z: look_like_probabilities(z, multilabel), beyond_chance
     ):
         return
     if not is_sigmoid(logits, multilabel):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._math.arrays import log_sigmoid, map_rows
 from .._torch.tensors import ArrayLike, as_float, on_device_of
-from .values import ADD_A_BATCH_AXIS, all_finite, check_has_rows, refuse_nan, refuse_rows
+from .values import ADD_A_BATCH_AXIS, all_finite, check_sample_axis, refuse_nan, refuse_samples
 
 #: A logit further below the largest is a mask, such as -inf or -1e4: its class is impossible.
 MASK_GAP = 5000.0
@@ -34,7 +34,7 @@ def to_logits(probs: ArrayLike, *, multilabel: bool = False) -> Tensor:
         [0.0, -inf]
     """
     values = as_float(probs, "probs")
-    check_has_rows(values, "probs")
+    check_sample_axis(values, "probs")
     check_probabilities(values, multilabel, "If these are logits already, use them as they are.")
     return on_device_of(probs, unchecked_logits(values, multilabel))
 
@@ -88,9 +88,9 @@ def check_probabilities(probs: Tensor, multilabel: bool, remedy: str) -> None:
     if not (float(probs.amin()) >= -RANGE_SLACK and float(probs.amax()) <= 1 + RANGE_SLACK):
         refuse_nan(probs, "The probability")
         outside = (probs < -RANGE_SLACK) | (probs > 1 + RANGE_SLACK)
-        refuse_rows(outside, "Expected probabilities, but got values outside [0, 1]", remedy)
+        refuse_samples(outside, "Expected probabilities, but got values outside [0, 1]", remedy)
     if not is_sigmoid(probs, multilabel):
-        refuse_rows(
+        refuse_samples(
             bad_sums(probs),
             "The class probabilities do not sum to 1",
             f"For independent labels, pass multilabel=True. {remedy}",
@@ -125,7 +125,7 @@ def check_logits(logits: Tensor, multilabel: bool = False) -> None:
         return
     refuse_nan(logits, "The output")
     if not is_sigmoid(logits, multilabel):
-        refuse_rows(
+        refuse_samples(
             logits.amax(dim=1).isinf(),
             "The logits hold +inf, or nothing but -inf,",
             "Their softmax is undefined. If to_logits made them of sigmoids that were rounded to 0 "

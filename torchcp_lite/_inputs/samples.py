@@ -1,9 +1,9 @@
-"""Rows on their way through a fit, each with its place in the whole stream."""
+"""Samples on their way through a fit, each with its place in the whole stream."""
 
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, TypeVar
 
@@ -12,20 +12,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._errors import BadRowsError
+from .._errors import BadSamplesError
 from .._math.arrays import CHUNK_VALUES, row_slices
-from .._math.draws import labelled_uniforms, row_uniforms
+from .._math.draws import labelled_uniforms, sample_uniforms
 from .._torch.tensors import ArrayLike, as_tensor, sent
 from .groups import as_groups
-from .values import check_has_rows, check_rows, check_weights
+from .values import check_same_length, check_sample_axis, check_weights
 
-_Table = TypeVar("_Table", bound="RowTable")
+_Table = TypeVar("_Table", bound="SampleTable")
 
 _TENSORS = ("output", "target", "weights", "features", "images")
 _FREE_PADDING = 1 << 14  # so few values cost less than one more table does
 
 
-class RowTable(ABC):
+class SampleTable(ABC):
     """Columns of equal length. ``index`` stays on the CPU; ``layout`` holds for all the rows."""
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
@@ -45,7 +45,7 @@ class RowTable(ABC):
 
     @property
     @abstractmethod
-    def values_per_row(self) -> int:
+    def values_per_sample(self) -> int:
         """How many numbers a row holds, for limits on memory."""
 
     @classmethod
@@ -83,7 +83,7 @@ class RowTable(ABC):
         tensors = self._tensors()
         return sum(tensors[name].shape[1:].numel() for name in self.ragged)
 
-    def alike(self, other: "RowTable") -> bool:
+    def alike(self, other: "SampleTable") -> bool:
         """Whether the two can be joined."""
         return self._outline() == other._outline()
 
@@ -113,7 +113,7 @@ class RowTable(ABC):
 
     def chunks(self: _Table, budget: int = CHUNK_VALUES) -> Iterator[_Table]:
         """Yield views of consecutive rows, with about ``budget`` numbers in each."""
-        return map(self.take, row_slices(len(self), self.values_per_row, budget))
+        return map(self.take, row_slices(len(self), self.values_per_sample, budget))
 
     def in_order(self: _Table) -> _Table:
         """As one process would have met them."""
@@ -133,7 +133,7 @@ class PaddingTally:
         self._widest = max(self._widest, width)
         self._own_values += count * width
 
-    def has_room_for(self, count: int, width: int) -> bool:
+    def can_add(self, count: int, width: int) -> bool:
         """Tell whether the joined samples would still be no more than about half padding."""
         padded = (self._count + count) * max(self._widest, width)
         return padded <= 2 * (self._own_values + count * width) + _FREE_PADDING
@@ -147,7 +147,7 @@ def _cat(columns: list[Tensor], fill: float | None) -> Tensor:
 
 
 @dataclass(frozen=True)
-class RowStatistics(RowTable):
+class SampleStatistics(SampleTable):
     """The few numbers that a rule keeps of each row in place of its output, by name."""
 
     index: Tensor
@@ -160,12 +160,12 @@ class RowStatistics(RowTable):
     #: What ``probe_precision`` gave for the first samples of the calibration set, in any order.
     probes: Tensor | None = None
     #: After :meth:`join_unpadded`, the entries of the ragged columns, each with its sample's index.
-    entries: "RowStatistics | None" = None
+    entries: "SampleStatistics | None" = None
 
     @classmethod
     def join_unpadded(
-        cls, parts: Sequence["RowStatistics"], in_use: Sequence[str]
-    ) -> "RowStatistics":
+        cls, parts: Sequence["SampleStatistics"], in_use: Sequence[str]
+    ) -> "SampleStatistics":
         """Join tables in order, and list their ragged columns as flat ``entries``.
 
         So one wide sample widens no other. An entry is padding if it is 0 in all of ``in_use``.
@@ -181,12 +181,12 @@ class RowStatistics(RowTable):
         return replace(cls.join(narrow).in_order(), entries=cls.join(flat).in_order())
 
     @classmethod
-    def join(cls, parts: Sequence["RowStatistics"]) -> "RowStatistics":
+    def join(cls, parts: Sequence["SampleStatistics"]) -> "SampleStatistics":
         probes = [part.probes for part in parts if part.probes is not None]
         joined = super().join(parts)
         return replace(joined, probes=torch.cat(probes)) if probes else joined
 
-    def to(self, device: torch.device | str) -> "RowStatistics":
+    def to(self, device: torch.device | str) -> "SampleStatistics":
         probes = None if self.probes is None else self.probes.to(device)
         return replace(super().to(device), probes=probes)
 
@@ -196,16 +196,16 @@ class RowStatistics(RowTable):
     def _tensors(self) -> dict[str, Tensor]:
         return self.columns
 
-    def _with_tensors(self, tensors: dict[str, Any]) -> "RowStatistics":
+    def _with_tensors(self, tensors: dict[str, Any]) -> "SampleStatistics":
         return replace(self, columns=tensors)
 
     @property
-    def values_per_row(self) -> int:
+    def values_per_sample(self) -> int:
         return sum(column.shape[1:].numel() for column in self.columns.values())
 
 
 @dataclass(frozen=True)
-class Rows(RowTable):
+class Samples(SampleTable):
     """A model's outputs, and what came with them."""
 
     index: Tensor
@@ -226,12 +226,12 @@ class Rows(RowTable):
         target: ArrayLike,
         groups: ArrayLike | None = None,
         weights: ArrayLike | None = None,
-    ) -> "Rows":
-        """Rows numbered from 0, with their lengths and weights checked."""
+    ) -> "Samples":
+        """Samples numbered from 0, with their lengths and weights checked."""
         values = as_tensor(output, "output").detach()
-        check_has_rows(values, "output")
+        check_sample_axis(values, "output")
         truth = as_tensor(target, "target").detach().to(values.device)
-        check_rows(values, truth)
+        check_same_length(values, truth)
         return cls(
             torch.arange(len(values)),
             values,
@@ -243,11 +243,11 @@ class Rows(RowTable):
     def _tensors(self) -> dict[str, Tensor]:
         return {name: getattr(self, name) for name in _TENSORS if getattr(self, name) is not None}
 
-    def _with_tensors(self, tensors: dict[str, Any]) -> "Rows":
+    def _with_tensors(self, tensors: dict[str, Any]) -> "Samples":
         return replace(self, **tensors)
 
     @property
-    def values_per_row(self) -> int:
+    def values_per_sample(self) -> int:
         features = 0 if self.features is None else self.features.shape[1:].numel()
         return self.output.shape[1:].numel() + features
 
@@ -256,15 +256,20 @@ class Rows(RowTable):
         draws = labelled_uniforms(seed, stage, self.index, self.output, self.target, padding)
         return draws.to(self.output.device)
 
-    @contextmanager
-    def numbered(self) -> Iterator[None]:
-        """Make errors about these rows give their number in the whole stream."""
-        try:
-            yield
-        except BadRowsError as error:
-            problem, count, first, remedy = error.args
-            error.args = (problem, count, int(self.index[first]), remedy)
-            raise
+    def numbered(self) -> AbstractContextManager[None]:
+        """Make errors about these samples give their number in the whole stream."""
+        return numbered_as(self.index)
+
+
+@contextmanager
+def numbered_as(index: Tensor) -> Iterator[None]:
+    """Make errors about the samples of a batch give the numbers in ``index``."""
+    try:
+        yield
+    except BadSamplesError as error:
+        problem, count, first, remedy = error.args
+        error.args = (problem, count, int(index[first]), remedy)
+        raise
 
 
 def append_chunk(chunks: list[_Table], rows: _Table) -> None:
@@ -275,22 +280,22 @@ def append_chunk(chunks: list[_Table], rows: _Table) -> None:
     chunks.append(rows)
     while len(chunks) > 1 and len(chunks[-2]) <= 2 * len(chunks[-1]):
         last_two = chunks[-2:]
-        values = sum(len(chunk) * chunk.values_per_row for chunk in last_two)
+        values = sum(len(chunk) * chunk.values_per_sample for chunk in last_two)
         if values > CHUNK_VALUES or not rows.alike(last_two[0]):
             return
         (earlier, later), padding = last_two, PaddingTally()
         padding.add(len(earlier), earlier.ragged_width)
-        if not padding.has_room_for(len(later), later.ragged_width):
+        if not padding.can_add(len(later), later.ragged_width):
             return
         chunks[-2:] = [rows.join(last_two)]
 
 
 def split_keys(seed: int, index: Tensor) -> Tensor:
     """A seeded shuffle of the stream: rows with the lowest keys go to whatever learns."""
-    return row_uniforms(seed, "split", index)
+    return sample_uniforms(seed, "split", index)
 
 
-def learning_rows(total: int, share: float) -> int:
+def n_learning_samples(total: int, share: float) -> int:
     """How many of ``total`` rows learn, leaving one at least on each side."""
     if total < 2:
         raise ValueError(

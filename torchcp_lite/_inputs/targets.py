@@ -7,7 +7,14 @@ from torch import Tensor
 
 from .._math.arrays import map_rows
 from .._torch.tensors import ArrayLike, as_tensor
-from .values import all_finite, check_rows, is_put_off, refuse_nan, refuse_non_finite, refuse_rows
+from .values import (
+    all_finite,
+    check_same_length,
+    defer_check,
+    refuse_nan,
+    refuse_non_finite,
+    refuse_samples,
+)
 
 
 def class_labels(
@@ -15,7 +22,7 @@ def class_labels(
 ) -> Tensor:
     """Checked labels in their own dtype: ``(N, ...)``, or shaped as ``output`` if multi-label."""
     labels = as_tensor(target, "target").detach().to(output.device)
-    check_rows(output, labels)
+    check_same_length(output, labels)
     shape = tuple(output.shape) if multilabel else (output.shape[0], *output.shape[2:])
     if _without_unit_axis(tuple(labels.shape)) != _without_unit_axis(shape):
         raise ValueError(
@@ -25,7 +32,7 @@ def class_labels(
     labels = labels.reshape(shape)
     binary = multilabel or output.ndim == 1
     classes = 2 if binary else max(2, output.shape[1])
-    if is_put_off(labels, lambda: _no_class(labels, classes, ignore_index).any()):
+    if defer_check(labels, lambda: _no_class(labels, classes, ignore_index).any()):
         # An index out of range would end the process on a GPU.
         return labels.masked_fill(_no_class(labels, classes, ignore_index), 0)
     _check_label_values(labels, classes, ignore_index)
@@ -79,7 +86,7 @@ def _check_label_values(labels: Tensor, classes: int, ignore_index: int | None) 
         return
     if labels.is_floating_point():
         refuse_nan(labels, "target")
-        refuse_rows(
+        refuse_samples(
             labels != labels.round(),
             "target is fractional",
             "Expected class indices, after the output. For shares of votes or ties such as 0.5, "
@@ -93,7 +100,7 @@ def _check_label_values(labels: Tensor, classes: int, ignore_index: int | None) 
     def outside(part: Tensor) -> Tensor:
         return _no_class(part, classes, ignore_index).reshape(len(part), -1).any(dim=1)
 
-    refuse_rows(
+    refuse_samples(
         map_rows(outside, labels),
         f"target ranges from {low:g} to {high:g}, outside the classes 0 to {classes - 1},",
         _range_remedy(low, high, classes, labels.ndim),
@@ -129,7 +136,7 @@ def refuse_nan_targets(target: Tensor) -> None:
         remedy = (
             "Drop those samples; for gaps or holes, pass ignore_nan=True to the rule or metric."
         )
-        refuse_rows(target.isnan(), "target is NaN", remedy)
+        refuse_samples(target.isnan(), "target is NaN", remedy)
 
 
 def real_targets(
@@ -137,7 +144,7 @@ def real_targets(
 ) -> Tensor:
     """Finite regression targets in their own dtype, shaped ``shape`` and never broadcast."""
     values = as_tensor(target, "target").detach().to(output.device)
-    check_rows(output, values)
+    check_same_length(output, values)
     forms = [_without_unit_axis(shape), (*shape, 1)]
     if _without_unit_axis(tuple(values.shape)) not in forms:
         hint = "Pass one target for each predicted value."

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from .._errors import BadRowsError, NoRowsError
+from .._errors import BadSamplesError, NoSamplesError
 from .._torch.tensors import ArrayLike, as_tensor, is_readable, is_tracing
 
 ADD_A_BATCH_AXIS = "If this is a single sample, add a batch axis, as x[None] does."
@@ -16,7 +16,7 @@ _Result = TypeVar("_Result")
 _DOUBTS: ContextVar[list[Tensor] | None] = ContextVar("doubts", default=None)
 
 
-def check_rows(output: Tensor, target: Tensor, name: str = "output") -> None:
+def check_same_length(output: Tensor, target: Tensor, name: str = "output") -> None:
     """Both have a row axis, of one length."""
     for label, tensor in ((name, output), ("target", target)):
         if tensor.ndim == 0:
@@ -34,7 +34,7 @@ def check_rows(output: Tensor, target: Tensor, name: str = "output") -> None:
 def check_not_empty(rows: int) -> None:
     """There is something to learn from."""
     if rows == 0:
-        raise NoRowsError(
+        raise NoSamplesError(
             "Got no samples; expected at least one labelled sample. Is the data empty?"
         )
 
@@ -57,7 +57,7 @@ def with_one_wait(work: Callable[[], _Result], device: torch.device) -> _Result:
     return work() if doubts and torch.stack(doubts).any() else result
 
 
-def is_put_off(values: Tensor, doubt: Callable[[], Tensor]) -> bool:
+def defer_check(values: Tensor, doubt: Callable[[], Tensor]) -> bool:
     """Within :func:`with_one_wait`, note the ``doubt`` about values on a device for later."""
     if values.is_cpu or is_tracing() or (doubts := _DOUBTS.get()) is None:
         return False
@@ -65,11 +65,11 @@ def is_put_off(values: Tensor, doubt: Callable[[], Tensor]) -> bool:
     return True
 
 
-def refuse_rows(bad: Tensor, problem: str, remedy: str) -> None:
+def refuse_samples(bad: Tensor, problem: str, remedy: str) -> None:
     """Raise if any entry of ``bad`` is set, with the count of such rows and the first."""
-    if not is_put_off(bad, bad.any) and bad.any():
+    if not defer_check(bad, bad.any) and bad.any():
         found = bad.reshape(bad.shape[0], -1).any(dim=1).nonzero()[:, 0]
-        raise BadRowsError(problem, len(found), int(found[0]), remedy)
+        raise BadSamplesError(problem, len(found), int(found[0]), remedy)
 
 
 def all_finite(values: Tensor) -> bool:
@@ -77,23 +77,25 @@ def all_finite(values: Tensor) -> bool:
     if not values.is_floating_point():
         return True
     total = values.detach().sum()
-    return is_put_off(total, lambda: ~total.isfinite()) or math.isfinite(total)
+    return defer_check(total, lambda: ~total.isfinite()) or math.isfinite(total)
 
 
 def refuse_nan(values: Tensor, name: str) -> None:
     """No NaN."""
-    if not is_put_off(values, lambda: values.sum().isnan()) and not all_finite(values):
-        refuse_rows(values.isnan(), f"{name} is NaN", "Drop those samples, or mend what made them.")
+    if not defer_check(values, lambda: values.sum().isnan()) and not all_finite(values):
+        refuse_samples(
+            values.isnan(), f"{name} is NaN", "Drop those samples, or mend what made them."
+        )
 
 
 def refuse_non_finite(values: Tensor, name: str) -> None:
     """No NaN and no infinity."""
     if not all_finite(values):
         refuse_nan(values, name)
-        refuse_rows(values.isinf(), f"{name} is infinite", "Expected finite numbers.")
+        refuse_samples(values.isinf(), f"{name} is infinite", "Expected finite numbers.")
 
 
-def one_per_row(value: ArrayLike, name: str, like: Tensor) -> Tensor:
+def one_per_sample(value: ArrayLike, name: str, like: Tensor) -> Tensor:
     """``value`` as an ``(N,)`` tensor on the device of ``like``."""
     column = as_tensor(value, name)
     if column.ndim == 2 and column.shape[1] == 1:
@@ -107,13 +109,13 @@ def one_per_row(value: ArrayLike, name: str, like: Tensor) -> Tensor:
 
 def check_weights(weights: ArrayLike, like: Tensor) -> Tensor:
     """One finite, non-negative float64 weight for each row of ``like``."""
-    column = one_per_row(weights, "weights", like).detach().to(torch.float64)
+    column = one_per_sample(weights, "weights", like).detach().to(torch.float64)
     refuse_non_finite(column, "weights")
-    refuse_rows(column < 0, "weights is negative", "Expected weights of zero or more.")
+    refuse_samples(column < 0, "weights is negative", "Expected weights of zero or more.")
     return column
 
 
-def check_has_rows(values: Tensor, name: str) -> None:
+def check_sample_axis(values: Tensor, name: str) -> None:
     """There is a row axis, and something in each row."""
     if values.ndim == 0 or 0 in values.shape[1:]:
         raise ValueError(
@@ -126,7 +128,7 @@ def read_draws(u: ArrayLike, like: Tensor) -> Tensor:
     """The caller's ``u``, as one draw for each row of ``like``."""
     if isinstance(u, (int, float)):
         u = torch.full((like.shape[0],), float(u), dtype=torch.float64, device=like.device)
-    draws = one_per_row(u, "u", like)
+    draws = one_per_sample(u, "u", like)
     if is_readable(draws) and not ((draws >= 0) & (draws <= 1)).all():
         raise ValueError("u has values outside [0, 1]; expected uniform draws, as from torch.rand.")
     return draws

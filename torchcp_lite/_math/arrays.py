@@ -33,9 +33,9 @@ def piece_values(device: torch.device) -> int:
     return 8 * (CHUNK_VALUES if device.type == "cpu" else _DEVICE_CHUNK)
 
 
-def row_slices(rows: int, values_per_row: int, budget: int) -> Iterator[slice]:
+def row_slices(rows: int, values_per_sample: int, budget: int) -> Iterator[slice]:
     """Consecutive slices of about ``budget`` values each, and of one row at least."""
-    step = max(1, budget // max(1, values_per_row))
+    step = max(1, budget // max(1, values_per_sample))
     return (slice(start, start + step) for start in range(0, rows, step))
 
 

@@ -54,7 +54,7 @@ def coarse_draws(output: Tensor) -> Tensor:
     return turns - turns.floor()
 
 
-def row_uniforms(seed: int, stage: str, rows: Tensor) -> Tensor:
+def sample_uniforms(seed: int, stage: str, rows: Tensor) -> Tensor:
     """A float64 uniform in [0, 1) for each row index, whatever batch or process holds the row."""
     return torch.from_numpy(keyed_uniforms(stage_start(seed, stage), rows.cpu().numpy()))
 
@@ -86,7 +86,7 @@ def labelled_uniforms(
     target: Tensor,
     padding: float | None = None,
 ) -> Tensor:
-    """:func:`row_uniforms`, shifted by each row's label and a coarse trace of its output.
+    """:func:`sample_uniforms`, shifted by each row's label and a coarse trace of its output.
 
     Under one seed, draws by row number alone are the same in every data set, and so give every
     user the same bias. The shift leaves each draw uniform. The trace is the gap between two
@@ -117,21 +117,21 @@ def _shifted_uniforms(
     squeezed = torch.from_numpy(np.arcsinh(gap.detach().numpy() / _GAP_STEPS))
     # The offset keeps round gaps, such as 0, off the edge of a step.
     step = (_GAP_STEPS**2 * squeezed + 0.3).floor()
-    shifted = row_uniforms(seed, stage, rows) + _GAP_TURN * step + _LABEL_TURN * labels
+    shifted = sample_uniforms(seed, stage, rows) + _GAP_TURN * step + _LABEL_TURN * labels
     return shifted - shifted.floor()
 
 
 def label_uniforms(seed: int, stage: str, rows: Tensor, labels: Tensor) -> Tensor:
-    """:func:`row_uniforms`, shifted by the labels. The caller adds a shift by the output."""
-    shifted = sent(row_uniforms(seed, stage, rows), labels.device)
+    """:func:`sample_uniforms`, shifted by the labels. The caller adds a shift by the output."""
+    shifted = sent(sample_uniforms(seed, stage, rows), labels.device)
     return shifted.add_(labels.flatten(), alpha=_LABEL_TURN).frac_()
 
 
 def stage_seed(seed: int, stage: str) -> int:
     """A seed for the global generators that is unlike any that a user would type."""
-    return int(row_uniforms(seed, stage, torch.zeros(1, dtype=torch.long)) * 2**53)
+    return int(sample_uniforms(seed, stage, torch.zeros(1, dtype=torch.long)) * 2**53)
 
 
 def shuffled(count: int, seed: int, stage: str) -> Tensor:
     """A seeded permutation of ``range(count)``."""
-    return row_uniforms(seed, stage, torch.arange(count)).argsort()
+    return sample_uniforms(seed, stage, torch.arange(count)).argsort()

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from .._torch.tensors import sent
-from .draws import row_uniforms
+from .draws import sample_uniforms
 
 _MOST_STRETCH = 1.5  # strides round the sides of a map differently
 
@@ -39,7 +39,7 @@ def by_position(features: Tensor, prediction: Tensor) -> tuple[Tensor, Tensor]:
 def chosen_positions(index: Tensor, counted: Tensor, most: int) -> Tensor:
     """``(N, most)`` pseudo-random positions of the rows with these numbers, counted ones first."""
     places = torch.arange(counted.shape[1])
-    keys = sent(row_uniforms(0, "positions", index[:, None] << 32 | places), counted.device)
+    keys = sent(sample_uniforms(0, "positions", index[:, None] << 32 | places), counted.device)
     return (keys + ~counted).topk(most, dim=1, largest=False).indices
 
 

@@ -26,7 +26,7 @@ def conformal_rank(n: int, alpha: float | Fraction, delta: float | None = None) 
     )
 
 
-def fewest_rows(alpha: float | Fraction, delta: float | None = None) -> int:
+def fewest_samples(alpha: float | Fraction, delta: float | None = None) -> int:
     """The smallest ``n`` for which :func:`conformal_rank` is at most ``n``."""
     if delta is None:
         return math.ceil(1 / exact(alpha)) - 1

@@ -50,7 +50,7 @@ def gap_error(size: _Size) -> _Size:
     return _GAP_ERROR * size
 
 
-def logit_room(size: _Size) -> _Size:
+def logit_tolerance(size: _Size) -> _Size:
     """:func:`gap_error`, and as much as logits near 30 need, for all but tiny logits.
 
     A softmax or a calibrator takes the offset from logits, and leaves its rounding in them.
@@ -60,7 +60,7 @@ def logit_room(size: _Size) -> _Size:
 
 def score_tolerance(size: _Size, randomized: bool) -> _Size:
     """The relative room for probabilities. Randomised scores seldom tie, and get little."""
-    return _at_most(SCORE_TOLERANCE + logit_room(size), 1e-3 if randomized else _MOST_ROOM)
+    return _at_most(SCORE_TOLERANCE + logit_tolerance(size), 1e-3 if randomized else _MOST_ROOM)
 
 
 def finite_size(values: Tensor) -> Tensor:
@@ -73,20 +73,20 @@ def rounded_outwards(ends: Tensor, outwards: Tensor | int, dtype: torch.dtype) -
     return ends + outwards * torch.finfo(dtype).eps * finite_size(ends)
 
 
-def with_room(scores: Tensor, tolerance: Tensor | float = SCORE_TOLERANCE) -> Tensor:
+def with_tolerance(scores: Tensor, tolerance: Tensor | float = SCORE_TOLERANCE) -> Tensor:
     """Scores lowered by a share ``tolerance``; above 1, where they are log-odds, by that amount."""
     size = finite_size(scores)
     return scores - torch.minimum(tolerance * size, tolerance + SCORE_TOLERANCE * size)
 
 
-def highest_with_room(threshold: _Size, tolerance: _Size) -> _Size:
-    """The highest positive score that :func:`with_room` takes to ``threshold`` or below."""
+def highest_with_tolerance(threshold: _Size, tolerance: _Size) -> _Size:
+    """The highest positive score that :func:`with_tolerance` takes to ``threshold`` or below."""
     absolute = (threshold + tolerance) / (1 - SCORE_TOLERANCE)
     return _at_most(threshold / (1 - tolerance), absolute)
 
 
 def highest_in_row(threshold: float, top: float, bottom: float) -> float:
-    """:func:`highest_with_room` for one row of logits and a score without draws, in one call."""
+    """:func:`highest_with_tolerance` for one row of logits and a score without draws."""
     size = abs(top) + (top - bottom if top - bottom < _DEEPEST else _DEEPEST)
     tolerance = (
         SCORE_TOLERANCE + _GAP_ERROR * size + _OFFSET_ROOM * (size if size < _TINY else _TINY)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .._fit.outputs import ModelOutput
 from .._inputs.containers import outline
 from .._math.positions import is_feature_map
-from .._torch.tensors import is_tracing, per_row
+from .._torch.tensors import is_tracing, per_sample
 
 
 class Features:
@@ -45,4 +45,4 @@ class Features:
                 "whose input has one entry for each sample."
             )
         # A linear layer's input may have the shape of a feature map by chance.
-        return ModelOutput(output, per_row(features) if of_linear else features, name)
+        return ModelOutput(output, per_sample(features) if of_linear else features, name)

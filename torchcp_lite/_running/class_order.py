@@ -23,7 +23,7 @@ _TRIED_SAMPLES = 64
 def check_class_order(reader: Reader, loader: Loader) -> None:
     """Refuse targets that are a data set's own numbers, where those mean other classes."""
     names, task = reader.names, reader.pipeline.task
-    if not names or not isinstance(task, Classes) or task.whole_rows or task.padded:
+    if not names or not isinstance(task, Classes) or task.whole_samples or task.padded:
         return
     data_sets = [drawn.dataset for drawn in by_data_set(loader, np.arange(0)).values()]
     if not any(_misnumbered(data_set, names) for data_set in data_sets):

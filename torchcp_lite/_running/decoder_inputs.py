@@ -11,7 +11,7 @@ from torch import nn
 from .._data.batches import Batch, is_numeric
 from .._data.signature import Inputs
 from .._errors import ClassAxisError
-from .._inputs.samples import Rows
+from .._inputs.samples import Samples
 from .._tasks.classes import PASS_CLASS_AXIS
 from .._torch.tensors import as_tensor
 
@@ -76,7 +76,7 @@ class DecoderInputs:
                 raise ClassAxisError(f"{error}\n\n{_NEEDS_LABELS}") from error
             raise
 
-    def refuse_unaligned(self, batch: Batch, rows: Rows) -> None:
+    def refuse_unaligned(self, batch: Batch, rows: Samples) -> None:
         """After a call that makes do with the encoder's input instead, as BART's does."""
         output, target = rows.output, rows.target
         if self._class_axis != 1 or output.ndim != 3 or target.shape[1:] == output.shape[2:]:

@@ -11,7 +11,7 @@ from .._data.readings import NoTargetError
 from .._data.runtime import Result
 from .._data.shares import Shard
 from .._fit.sources import Consumer, Source
-from .._inputs.samples import PaddingTally, Rows
+from .._inputs.samples import PaddingTally, Samples
 from .._math.arrays import CHUNK_VALUES
 from .._math.draws import stage_seed
 from .._torch.modes import eval_mode
@@ -58,7 +58,7 @@ class LoaderOutputs(Source):
 
         return self.runtime.all_gather(work)
 
-    def _rows(self, shard: Shard, stage: str) -> Generator[Rows, None, None]:
+    def _rows(self, shard: Shard, stage: str) -> Generator[Samples, None, None]:
         total, seen, hidden = None, 0, not self.runtime.progress
         with suppress(TypeError):  # a loader of an iterable data set may have no length
             total = len(shard.batches) if isinstance(shard.batches, Sized) else None
@@ -84,22 +84,22 @@ class LoaderOutputs(Source):
                     break
 
 
-def _grouped(stream: Iterator[Rows], budget: int) -> Iterator[Rows]:
+def _grouped(stream: Iterator[Samples], budget: int) -> Iterator[Samples]:
     """Join small batches, to spread the cost of each step over more samples."""
-    waiting: list[Rows] = []
+    waiting: list[Samples] = []
     values, padding = 0, PaddingTally()
     for rows in stream:
         size = len(rows), rows.ragged_width
-        is_cheap_to_join = not is_large(rows) and padding.has_room_for(*size)
+        is_cheap_to_join = not is_large(rows) and padding.can_add(*size)
         if waiting and not (is_cheap_to_join and rows.alike(waiting[0])):
-            yield Rows.join(waiting)
+            yield Samples.join(waiting)
             waiting, values, padding = [], 0, PaddingTally()
         waiting.append(rows)
-        values += len(rows) * rows.values_per_row
+        values += len(rows) * rows.values_per_sample
         padding.add(*size)
         if values >= CHUNK_VALUES or is_large(rows):
-            yield from in_pieces(Rows.join(waiting), budget)
+            yield from in_pieces(Samples.join(waiting), budget)
             waiting, values, padding = [], 0, PaddingTally()
         del rows  # before the model makes the next
     if waiting:
-        yield Rows.join(waiting)
+        yield Samples.join(waiting)

@@ -16,9 +16,9 @@ from .._errors import offloaded_error
 from .._fit.outputs import ModelOutput
 from .._fit.pipeline import CallRecord, Pipeline
 from .._inputs.boxes import refuse_detections
-from .._inputs.class_names import holds_text, is_all_blank, text_rows
+from .._inputs.class_names import holds_text, is_all_blank, text_per_sample
 from .._inputs.containers import copied, is_image_list, named_tensors, named_values
-from .._inputs.samples import Rows
+from .._inputs.samples import Samples, numbered_as
 from .._math.arrays import CHUNK_VALUES
 from .._model.network import Network, function_name
 from .._model.weights import buffers_kept, half_dtypes
@@ -84,9 +84,9 @@ class Reader:
                 raise
         return list(filter(None, groups))
 
-    def read(self, raw: Any, candidates: BatchCandidates, index: Tensor) -> tuple[Batch, Rows]:
+    def read(self, raw: Any, candidates: BatchCandidates, index: Tensor) -> tuple[Batch, Samples]:
         """Give the way to unpack ``raw`` that works, and its samples, numbered by ``index``."""
-        made: dict[int, Rows] = {}
+        made: dict[int, Samples] = {}
 
         def trial(batch: Batch) -> Tensor:
             made[id(batch)] = self._rows(self._as_called(batch), index)
@@ -129,7 +129,7 @@ class Reader:
         named = dict(zip(self.unpack.inputs.positional, batch.args, strict=False)) | batch.kwargs
         return backbones.last_inputs | named
 
-    def _without_labels_after_padding(self, rows: Rows, mask: Any) -> Rows:
+    def _without_labels_after_padding(self, rows: Samples, mask: Any) -> Samples:
         """Leave out what a causal model predicts from padding, such as a text's first token."""
         mark, target = self.pipeline.task.padding, rows.target
         if not (self._is_causal and isinstance(mask, Tensor)) or mark is None:
@@ -150,7 +150,7 @@ class Reader:
         with buffers_kept(self.network.model), self.runtime.autocast():
             self.network.call(*copied((batch.args, batch.kwargs)))
 
-    def _rows(self, batch: Batch, index: Tensor) -> Rows:
+    def _rows(self, batch: Batch, index: Tensor) -> Samples:
         pipeline = self.pipeline
         self.lockstep.announce((batch.args, batch.kwargs))
         if self.network.backbones is not None:  # a step's output may be taken without a call
@@ -163,14 +163,14 @@ class Reader:
             output = output[None]
         if self.names and not pipeline.class_names and not pipeline.task.fits(self.names, output):
             self.names = None
-        with Rows(index, index, index).numbered():
+        with numbered_as(index):
             if batch.target is None:  # all are negatives
                 target = torch.zeros_like(output, dtype=torch.bool)
             else:
                 target = pipeline.task.from_names(batch.target, self.names, output)
             refuse_detections(target, "The target")
             target = torch.atleast_1d(as_tensor(target, "target"))
-            rows = Rows.read(output, target, batch.groups, batch.weights)
+            rows = Samples.read(output, target, batch.groups, batch.weights)
         self._decoder.refuse_unaligned(batch, rows)
         rows = pipeline.in_layout(rows)
         self.call = self._call_record(batch, rows.output)
@@ -214,14 +214,14 @@ def _is_one_sample(batch: Batch) -> bool:
     return single or (lists and not any(named_tensors(inputs, "")))
 
 
-def is_large(rows: Rows) -> bool:
+def is_large(rows: Samples) -> bool:
     """Tell whether a batch's output is the model's own tensor, and no copy."""
     return rows.output.numel() > LARGE_BATCH
 
 
-def in_pieces(rows: Rows, budget: int = CHUNK_VALUES) -> Iterator[Rows]:
+def in_pieces(rows: Samples, budget: int = CHUNK_VALUES) -> Iterator[Samples]:
     """Yield a batch's samples: on the CPU a few at a time, so that their copies stay small."""
-    tail = max(1, CHUNK_VALUES // rows.values_per_row)
+    tail = max(1, CHUNK_VALUES // rows.values_per_sample)
     if not (rows.output.is_cpu and is_large(rows)):
         yield rows
         return
@@ -257,7 +257,7 @@ def row_count(candidates: BatchCandidates) -> int:
         inputs = (value for _, value in named_values((batch.args, batch.kwargs), ""))
         return next((len(value) for value in inputs if getattr(value, "ndim", 0)), 1)
     if holds_text(given) or is_all_blank(given):
-        return len(text_rows(given))
+        return len(text_per_sample(given))
     if isinstance(given, list | tuple) and isinstance(given[0], Mapping):  # an image's objects
         return len(given)
     target = as_tensor(given, "target")

@@ -19,7 +19,7 @@ from .._data.batches import Batch
 from .._errors import ClassAxisError, warn
 from .._fit.pipeline import Pipeline
 from .._inputs.containers import named_tensors
-from .._inputs.samples import Rows
+from .._inputs.samples import Samples
 from .._math.arrays import CHUNK_VALUES
 from .._tasks.base import PADDING
 from .._tasks.classes import Classes, classes_last_error
@@ -48,31 +48,31 @@ class Alignment:
         #: Whether to refuse labels that may be for either position. An untrained model's all may.
         self.raises_if_ambiguous = False
 
-    def _has_tokens(self, rows: Rows) -> bool:
+    def _has_tokens(self, rows: Samples) -> bool:
         output, task = rows.output, self.pipeline.task
         if output.ndim != 3 or not isinstance(task, Classes) or task.is_sigmoid(output):
             return False
         return rows.target.shape == output[:, 0].shape
 
-    def is_undecided(self, rows: Rows) -> bool:
+    def is_undecided(self, rows: Samples) -> bool:
         """Tell whether these are tokens, and :meth:`decide` has yet to be given some that tell."""
         if self._shift is not None or not self._has_tokens(rows):
             return False
         return not any(map(is_lazy, self.model.parameters()))  # a call would initialise them
 
-    def decide(self, rows: Rows, batch: Batch, call: Callable[[Batch], object]) -> None:
+    def decide(self, rows: Samples, batch: Batch, call: Callable[[Batch], object]) -> None:
         """Decide on the ``rows`` of ``batch``. ``call`` runs the model once more."""
         self._shift = self._needs_shift(*self._few(rows, batch), call)
 
-    def aligned(self, rows: Rows) -> Rows:
+    def aligned(self, rows: Samples) -> Samples:
         """Move each label to the position whose logits predict it."""
         if not (self._shift and self._has_tokens(rows)):
             return rows
         return replace(rows, target=_shifted(rows.target, self.pipeline.task.padding))
 
-    def _few(self, rows: Rows, batch: Batch) -> tuple[Rows, Batch]:
+    def _few(self, rows: Samples, batch: Batch) -> tuple[Samples, Batch]:
         inputs = (*batch.args, *batch.kwargs.values())
-        count = max(1, CHUNK_VALUES // rows.values_per_row)
+        count = max(1, CHUNK_VALUES // rows.values_per_sample)
         if count >= len(rows) or not all(
             isinstance(value, Tensor) and value.shape[:1] == (len(rows),) for value in inputs
         ):
@@ -87,7 +87,7 @@ class Alignment:
         return (target >= 0) & (target.long() != (PADDING if mark is None else mark))
 
     def _needs_shift(
-        self, rows: Rows, batch: Batch, call: Callable[[Batch], object]
+        self, rows: Samples, batch: Batch, call: Callable[[Batch], object]
     ) -> bool | None:
         """Tell whether the labels are for the position before; None if this batch cannot."""
         logits, target = self.pipeline.logits(rows.output), rows.target.long()

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +32,13 @@ _FIT_IDS = itertools.count()
 _OWN_HOOK = -1  # torch counts its own keys up from 0
 
 
+class FitMetadata(TypedDict, total=False):
+    """The plain values of a fit. Each class declares its own keys in a subclass of this."""
+
+    #: Why the fit had stopped holding by the time it was saved.
+    stale: str
+
+
 def device_only(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """The device move within one of ``nn.Module``'s conversions, without its change of dtype."""
 
@@ -49,16 +56,17 @@ class FittedModule(Configured, nn.Module):
     """
 
     #: Whether its state goes on changing in use, so that its promise holds for any model.
-    adapts = False
+    _adapts = False
     #: What the ``Calibration`` that last held it knew of its model and of the other parts.
-    fitted_for: dict[str, Any] | None = None
-    fit_id = -1
+    _fitted_for: dict[str, Any] | None = None
+    _fit_id = -1
     _snapshot: Snapshot | None = None
     _device: torch.device | None = None
     _derived: dict[str, Any]
     #: Attributes that hold within one process only, and so are not pickled.
     _unpickled: tuple[str, ...] = (
-        "fit_id",
+        "_fit_id",
+        "_fitted_for",
         "_snapshot",
         "_device",
         "_derived",
@@ -68,7 +76,7 @@ class FittedModule(Configured, nn.Module):
 
     def __init__(self) -> None:
         nn.Module.__init__(self)
-        self.fit_metadata: dict[str, Any] = {}
+        self.fit_metadata: Any = {}
         load_hooks(self)[_OWN_HOOK] = _after_load
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -77,11 +85,11 @@ class FittedModule(Configured, nn.Module):
             self._count_fit()
 
     def _count_fit(self) -> None:
-        vars(self).update(fit_id=next(_FIT_IDS), fitted_for=None)
+        vars(self).update(_fit_id=next(_FIT_IDS), _fitted_for=None)
 
     @property
-    def learns(self) -> bool:
-        """Whether it needs rows to learn from."""
+    def _learns(self) -> bool:
+        """Whether it needs samples to learn from."""
         return True
 
     @property
@@ -135,7 +143,7 @@ class FittedModule(Configured, nn.Module):
     def _forget(self) -> None:
         """Drop the fit of this part, and of those within it that learn."""
         for part in self._parts():
-            if part is self or part.learns:
+            if part is self or part._learns:
                 part.fit_metadata, part._snapshot = {}, None
                 buffers(part).clear()
 
@@ -197,7 +205,7 @@ class FittedModule(Configured, nn.Module):
         return self.fit_metadata if change is None else {**self.fit_metadata, "stale": change}
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        now = self._shallow_copy() if self.adapts else self
+        now = self._shallow_copy() if self._adapts else self
         nn.Module._save_to_state_dict(now, destination, prefix, keep_vars)
         saved = {k: destination[prefix + k] for k in buffers(now) if prefix + k in destination}
         destination[prefix + HEADER] = write_header(describe(now), now._saved_metadata(), saved)
@@ -276,17 +284,18 @@ class FittedModule(Configured, nn.Module):
         return new_object, (type(self).__name__,), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
-        now = self._shallow_copy() if self.adapts else self
+        now = self._shallow_copy() if self._adapts else self
         state = nn.Module.__getstate__(now)
         header = with_checksum({"facts": dict(now._saved_metadata())}, buffers(now))
         hooks = load_hooks(self)
         plain = type(hooks)((key, hook) for key, hook in hooks.items() if key != _OWN_HOOK)
         kept = {k: plain if v is hooks else v for k, v in state.items() if k not in self._unpickled}
-        return {**kept, "_fit": header}
+        return {**kept, "_fit": header, "fitted_for": self._fitted_for}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state) if "_fit" in state else older_formats.upgraded_attributes(state)
-        header, fitted_for = state.pop("_fit"), state.get("fitted_for")
+        header = state.pop("_fit")
+        fitted_for = state.pop("fitted_for", None)
         check_format(header["format"])
         verify_checksum(header, state["_buffers"], f"the pickled {type(self).__name__}")
         super().__setstate__(state)  # type: ignore[no-untyped-call]
@@ -294,7 +303,7 @@ class FittedModule(Configured, nn.Module):
         self.fit_metadata = self._current_metadata(header)
         if self.fit_metadata:
             self._derive()
-        self.fitted_for = fitted_for
+        self._fitted_for = fitted_for
         self._loaded(unpickled=True)
 
 

@@ -33,6 +33,8 @@ _MOVED_MODULES = {
 }
 #: The classes and functions that are gone or have another name, with what stands in for each.
 _REPLACED = {
+    "_core.errors:BadRowsError": "_errors:BadSamplesError",
+    "_core.errors:NoRowsError": "_errors:NoSamplesError",
     "_core.weights:WeightWatch": "_storage.older_formats:_weight_watch",
     "callbacks.keeper:Keeper": "_storage.older_formats:_Former",
     "callbacks.observing:_Run": "_storage.older_formats:_Former",

@@ -23,7 +23,9 @@ class Snapshot:
         self._children = [
             (m, t, list(t.values())) for m, t in zip(modules, tables, strict=True) if t
         ]
-        self._fits = [(part, part.fit_id) for part in parts[1:] if part.learns and not part.adapts]
+        self._fits = [
+            (part, part._fit_id) for part in parts[1:] if part._learns and not part._adapts
+        ]
         self._settings = [
             (part, name, copy.copy(value) if isinstance(value, _MUTABLE) else value)
             for part in parts
@@ -42,8 +44,8 @@ class Snapshot:
 
     def change(self) -> str | None:
         """What is no longer as it was, in words."""
-        for part, fit_id in self._fits:
-            if part.fit_id != fit_id:
+        for part, _fit_id in self._fits:
+            if part._fit_id != _fit_id:
                 return f"{type(part).__name__} was fitted again elsewhere"
         if torch.compiler.is_dynamo_compiling():  # it guards on the fits, but cannot trace the rest
             return None

@@ -15,13 +15,13 @@ from .._inputs.logits import (
     is_sigmoid,
     unchecked_logits,
 )
-from .._inputs.samples import Rows
+from .._inputs.samples import Samples
 from .._inputs.values import refuse_nan
 from .._math.positions import at_positions, chosen_positions
-from .._torch.tensors import ArrayLike, per_row, widen
+from .._torch.tensors import ArrayLike, per_sample, widen
 from .regions import counted_positions, hits
 
-Answer = Mapping[str, Tensor]
+WrapperResult = Mapping[str, Tensor]
 
 #: The label that torch's cross-entropy leaves out, and that Hugging Face's collators pad with.
 PADDING = -100
@@ -36,7 +36,7 @@ class Measure(NamedTuple):
     """A metric of a pipeline's answers, as sums that batches and processes can add up."""
 
     #: One batch's sums, from the answer and the target.
-    statistics: Callable[[Answer, Tensor], Tensor]
+    statistics: Callable[[WrapperResult, Tensor], Tensor]
     #: What to log, from the sums: by default total ÷ count. None logs nothing.
     value: Callable[[Tensor], Tensor] | None = _mean
     #: Draws a figure from the sums on matplotlib axes.
@@ -72,7 +72,7 @@ class Task:
     region_metrics: ClassVar[tuple[str, ...]]
 
     @property
-    def whole_rows(self) -> bool:
+    def whole_samples(self) -> bool:
         """Whether a sample is covered only if all its truths are."""
         return self.multilabel
 
@@ -89,7 +89,7 @@ class Task:
         moves = self.class_axis == -1 and values.ndim > 2
         return values.movedim(1, values.ndim - 1) if moves else values
 
-    def in_layout(self, rows: Rows, *, own_loss: bool = False) -> Rows:
+    def in_layout(self, rows: Samples, *, own_loss: bool = False) -> Samples:
         """Bring a batch's outputs and targets into the engine's layout.
 
         For a loss of the user's own, targets keep the form in which they came.
@@ -137,7 +137,7 @@ class Task:
         """Tell whether these regions are best shown over their images."""
         return False
 
-    def answers(self, output: Tensor, refined: Tensor) -> dict[str, Tensor]:
+    def result_entries(self, output: Tensor, refined: Tensor) -> dict[str, Tensor]:
         """Give what a wrapper returns beside regions. ``refined`` is what the rule saw."""
         return {"prediction": output}
 
@@ -161,22 +161,22 @@ class Task:
         """Give a mask of the targets that are neither NaN nor marked to be left out."""
         return counted_positions(target, self.ignore_index, False)
 
-    def empty_rows(self, target: Tensor) -> Tensor:
+    def empty_samples(self, target: Tensor) -> Tensor:
         """Mark the samples without a truth, which no region can miss."""
-        return ~per_row(counted_positions(target, self.ignore_index, self.multilabel)).any(dim=1)
+        return ~per_sample(counted_positions(target, self.ignore_index, self.multilabel)).any(dim=1)
 
-    def extent(self, rows: Rows) -> tuple[int, int] | None:
+    def extent(self, rows: Samples) -> tuple[int, int] | None:
         """For pixels or tokens, count a sample's positions and the numbers that each holds."""
         return None
 
-    def by_position(self, rows: Rows) -> Rows:
+    def by_position(self, rows: Samples) -> Samples:
         """View samples that have an :meth:`extent` as ``(N, channels, positions)``."""
         output = rows.output.flatten(2)
         return replace(
             rows, output=output, target=rows.target.reshape(len(rows), -1, output.shape[2])
         )
 
-    def some_positions(self, rows: Rows, count: int) -> Rows:
+    def some_positions(self, rows: Samples, count: int) -> Samples:
         """Keep ``count`` pseudo-random positions of each such sample, the labelled ones first.
 
         Samples with fewer positions are filled up with :attr:`padding`.

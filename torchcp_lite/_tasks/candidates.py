@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .._inputs import candidates
 from .._inputs.logits import to_probs
-from .._inputs.samples import Rows
-from .._torch.tensors import ArrayLike, as_tensor, per_row, widen
+from .._inputs.samples import Samples
+from .._torch.tensors import ArrayLike, as_tensor, per_sample, widen
 from .base import PADDING
 from .classes import Classes, Labels
 from .labelled import Labelled
@@ -36,7 +36,7 @@ class Candidates(Classes):
     def fits(self, names: list[str], output: Tensor) -> bool:
         return False
 
-    def in_layout(self, rows: Rows, *, own_loss: bool = False) -> Rows:
+    def in_layout(self, rows: Samples, *, own_loss: bool = False) -> Samples:
         rows = super().in_layout(rows, own_loss=own_loss)
         each = (self.multilabel or own_loss) and rows.target.shape == rows.output.shape
         beside = {"target": 0} if each else {}
@@ -72,11 +72,11 @@ class Candidates(Classes):
     def check_scale(self, output: Tensor, *, from_logits: bool, any_scale: bool) -> None:
         if not from_logits:  # batches were filled up with -inf, and a sample may have no candidate
             output = output.masked_fill(output == -math.inf, 0)
-            output = output[per_row(output).any(dim=1)]
+            output = output[per_sample(output).any(dim=1)]
         if output.shape[1:2] != (1,):
             super().check_scale(output, from_logits=from_logits, any_scale=any_scale)
 
-    def answers(self, output: Tensor, refined: Tensor) -> dict[str, Tensor]:
+    def result_entries(self, output: Tensor, refined: Tensor) -> dict[str, Tensor]:
         logits = candidates.as_classes(refined, self.multilabel)
         probs = candidates.of_candidates(to_probs(logits, self.multilabel), logits)
         return {"logits": logits[:, :-1], "probs": probs}

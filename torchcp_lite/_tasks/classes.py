@@ -9,7 +9,7 @@ from .._errors import ClassAxisError
 from .._inputs.class_names import count_problem, from_names, holds_names, require_names
 from .._inputs.logit_checks import check_not_probabilities
 from .._inputs.logits import check_probabilities, class_count, to_probs
-from .._inputs.samples import Rows
+from .._inputs.samples import Samples
 from .._torch.tensors import ArrayLike, widen
 from .base import PADDING, SMALLEST_IMAGE, Task
 from .labelled import Labelled
@@ -29,7 +29,7 @@ class Classes(Task):
         """Check outputs and targets of any shape, and view them as samples, classes, positions."""
         return Labelled.read(output, target, weights, self.multilabel, self.ignore_index)
 
-    def in_layout(self, rows: Rows, *, own_loss: bool = False) -> Rows:
+    def in_layout(self, rows: Samples, *, own_loss: bool = False) -> Samples:
         output, target = rows.output, rows.target
         if self.class_axis == -1 and output.ndim > 2:
             output, target = output.movedim(-1, 1), self._token_labels(output, target)
@@ -88,7 +88,7 @@ class Classes(Task):
             remedy = "If the model gives logits, leave from_logits=True."
             check_probabilities(output, self.multilabel, remedy)
 
-    def answers(self, output: Tensor, refined: Tensor) -> dict[str, Tensor]:
+    def result_entries(self, output: Tensor, refined: Tensor) -> dict[str, Tensor]:
         logits = widen(refined)
         return {"logits": logits, "probs": to_probs(logits, self.multilabel)}
 
@@ -96,7 +96,7 @@ class Classes(Task):
         is_mask = region.ndim == 4 or (region.ndim == 3 and self.multilabel)
         return is_mask and self.class_axis == 1 and min(region.shape[-2:]) >= SMALLEST_IMAGE
 
-    def extent(self, rows: Rows) -> tuple[int, int] | None:
+    def extent(self, rows: Samples) -> tuple[int, int] | None:
         area = rows.output.shape[2:]
         # A target of another shape is reported by whatever reads it.
         dense = rows.output.ndim > 2 and rows.target.shape[-len(area) :] == area

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._inputs import boxes
 from .._inputs.boxes import PRESENT, PROB, SCORE
-from .._inputs.samples import Rows
+from .._inputs.samples import Samples
 from .base import Task
 from .matching import match
 
@@ -30,7 +30,7 @@ class Detection(Task):
     def from_names(self, target: Any, names: list[str] | None, output: Tensor) -> Tensor:
         return boxes.object_table(target, names)
 
-    def in_layout(self, rows: Rows, *, own_loss: bool = False) -> Rows:
+    def in_layout(self, rows: Samples, *, own_loss: bool = False) -> Samples:
         return replace(rows, ragged={"output": 0, "target": 0})
 
     def for_calibrator(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -42,7 +42,7 @@ class Detection(Task):
         table[..., PROB][present] = calibrator(_log_odds(logits)[present]).sigmoid()
         return table
 
-    def answers(self, output: Tensor, refined: Tensor) -> dict[str, Tensor]:
+    def result_entries(self, output: Tensor, refined: Tensor) -> dict[str, Tensor]:
         return {}
 
     def has_pictures(self, region: Tensor) -> bool:

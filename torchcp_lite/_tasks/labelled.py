@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._inputs.targets import class_labels
-from .._inputs.values import check_has_rows, check_weights
+from .._inputs.values import check_sample_axis, check_weights
 from .._math.arrays import chunk_values, classes_last, classes_second, map_rows, row_slices
 from .._math.positions import chosen_positions
 from .._torch.tensors import ArrayLike, as_tensor, widen
@@ -57,7 +57,7 @@ class Labelled:
     ) -> "Labelled":
         """Check shapes, labels and weights. The caller checks the values."""
         values = as_tensor(output, "output").detach()
-        check_has_rows(values, "output")
+        check_sample_axis(values, "output")
         labels = class_labels(target, values, multilabel=multilabel, ignore_index=ignore_index)
         shape = (len(values), math.prod(values.shape[1:2]), math.prod(values.shape[2:]))
         return cls(

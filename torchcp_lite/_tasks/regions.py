@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._inputs.candidates import NOT_A_CANDIDATE, is_missing
 from .._inputs.targets import class_labels, real_targets
-from .._inputs.values import check_rows, refuse_nan, refuse_rows
+from .._inputs.values import check_same_length, refuse_nan, refuse_samples
 from .._torch.tensors import ArrayLike, as_tensor
 
 
@@ -32,7 +32,7 @@ def as_intervals(region: ArrayLike) -> Tensor:
         )
     refuse_nan(intervals, "The interval")
     crossed = intervals[..., 0] > intervals[..., 1]
-    refuse_rows(crossed, "The lower end is above the upper", "Expected (lower, upper).")
+    refuse_samples(crossed, "The lower end is above the upper", "Expected (lower, upper).")
     return intervals.double()
 
 
@@ -59,7 +59,7 @@ def hits(
     label of -1 is a truth that is not among a sample's candidates, and so is missed.
     """
     region, truth = as_tensor(region, "region"), as_tensor(target, "target")
-    check_rows(region, truth, "region")
+    check_same_length(region, truth, "region")
     if region.dtype != torch.bool:
         intervals = as_intervals(region)
         values = interval_targets(intervals, truth, ignore_nan)

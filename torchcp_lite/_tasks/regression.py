@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .._inputs.samples import Rows
+from .._inputs.samples import Samples
 from .._inputs.targets import real_targets, refuse_nan_targets
 from .._math.positions import by_position, is_feature_map
 from .base import SMALLEST_IMAGE, Task
@@ -22,10 +22,10 @@ class Regression(Task):
     region_metrics = ("coverage", "interval_width", "interval_score")
 
     @property
-    def whole_rows(self) -> bool:
+    def whole_samples(self) -> bool:
         return self.joint
 
-    def in_layout(self, rows: Rows, *, own_loss: bool = False) -> Rows:
+    def in_layout(self, rows: Samples, *, own_loss: bool = False) -> Samples:
         """Drop an axis of size 1 that the output has after the target's, as in ``(N, H, 1)``."""
         output, axes = rows.output, rows.target.ndim
         if axes > 1 and output.shape[: axes + 1] == (*rows.target.shape, 1):
@@ -54,7 +54,7 @@ class Regression(Task):
         if not self.ignore_nan:
             refuse_nan_targets(target)
 
-    def extent(self, rows: Rows) -> tuple[int, int] | None:
+    def extent(self, rows: Samples) -> tuple[int, int] | None:
         output, target, features = rows.output, rows.target, rows.features
         each, rest = divmod(output.shape[1:].numel(), target.shape[1:].numel())
         if self.joint or target.ndim < 3 or rest or each not in (1, 2):
@@ -66,7 +66,7 @@ class Regression(Task):
         positions = output.shape[2 - features.ndim :].numel()
         return positions, features.shape[1] + output.shape[1:].numel() // positions
 
-    def by_position(self, rows: Rows) -> Rows:
+    def by_position(self, rows: Samples) -> Samples:
         if rows.features is None:  # a pair of outputs stays on the last axis
             target = rows.target.reshape(len(rows), 1, -1)
             output = rows.output.reshape(*target.shape, -1).squeeze(-1)

@@ -156,7 +156,7 @@ def is_readable(values: Tensor) -> bool:
     return not is_tracing() and values.is_cpu
 
 
-def per_row(values: Tensor) -> Tensor:
+def per_sample(values: Tensor) -> Tensor:
     """``(N, ...)`` as ``(N, E)``."""
     return values[:, None] if values.ndim == 1 else values.flatten(1)
 

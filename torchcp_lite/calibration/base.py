@@ -10,12 +10,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._errors import NoRowsError, warn
+from .._errors import NoSamplesError, warn
 from .._inputs import candidates
 from .._inputs.arguments import check_instance, check_integer
-from .._inputs.logit_checks import check_still_logits, probability_rows, suspect_share
+from .._inputs.logit_checks import check_still_logits, look_like_probabilities, suspect_share
 from .._inputs.logits import check_logits, check_same_classes, is_sigmoid, with_class_axis
-from .._inputs.values import check_has_rows, check_not_empty
+from .._inputs.values import check_not_empty, check_sample_axis
 from .._math.arrays import classes_last, classes_second, map_rows, top_gaps
 from .._storage.fitted_module import FittedModule
 from .._tasks.base import Task
@@ -92,6 +92,15 @@ class Calibrator(FittedModule, ABC):
         Args:
             logits: The logits to calibrate.
         """
+
+    @property
+    def learns(self) -> bool:
+        """Whether it needs samples to learn from."""
+        return True
+
+    @property
+    def _learns(self) -> bool:
+        return self.learns
 
     @property
     def task(self) -> Classes:
@@ -177,12 +186,12 @@ class Calibrator(FittedModule, ABC):
             mean = data.weights[data.weights > 0].mean()
             data = replace(data, weights=data.weights / mean.clamp(max=1))
         if not data.has_positions():
-            raise NoRowsError(
+            raise NoSamplesError(
                 "Got no samples to learn from: every target is ignore_index or has a weight of 0."
             )
         with self._transaction():
             self._fit_checked(zeros.with_masks_as_zeros(data))
-            suspects = probability_rows(values.detach(), self.multilabel)
+            suspects = look_like_probabilities(values.detach(), self.multilabel)
             self.fit_metadata["suspect_share"] = suspect_share(suspects)
             if self.learns and (label := self._only_label(data)) is not None:
                 warn(
@@ -297,7 +306,7 @@ class Calibrator(FittedModule, ABC):
         if self.learns:
             self._require_fit()
         values = as_tensor(logits, "logits")
-        check_has_rows(values, "logits")
+        check_sample_axis(values, "logits")
         if "classes" in self.fit_metadata:
             check_same_classes(values, self.fit_metadata["classes"])
         unknown = _SUSPECT_LOGITS if is_sigmoid(values, self.multilabel) else _SUSPECT_ROWS

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._math.arrays import log_sigmoid, map_rows, search_sorted
 from .._math.isotonic import Floats, Tally, merge_ties, tally
-from .._math.ties import free_logit_size, logit_room
+from .._math.ties import free_logit_size, logit_tolerance
 from .._tasks.labelled import IGNORED, Labelled
 from .._torch.private import buffers
 from .base import Calibrator
@@ -175,7 +175,10 @@ class StepFit(OneAgainstRest):
 
     def _tallies(self, parts: list[Columns]) -> Iterator[Tally]:
         """Each column's tally. Its tied scores are stored once all have been taken."""
-        rooms, tied = torch.cat([logit_room(free_logit_size(part.odds.T)) for part in parts]), []
+        rooms, tied = (
+            torch.cat([logit_tolerance(free_logit_size(part.odds.T)) for part in parts]),
+            [],
+        )
         tallies = (column for part in parts for column in part.tallies())
         for column, room in zip(tallies, rooms[:, 0].tolist(), strict=True):
             merged, scores = merge_ties(column, room)

@@ -162,7 +162,7 @@ class PipelineCallback(DataCallback):
         nested = {
             part for part in pipeline.modules() if isinstance(part, Calibrator | DriftMonitor)
         }
-        return {part for part in nested | set(pipeline.parts()) if part.learns}
+        return {part for part in nested | set(pipeline.parts()) if part._learns}
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         self._calibration.clear()
@@ -295,7 +295,7 @@ class PipelineCallback(DataCallback):
         ):
             wrapper = None
         # A predict_step may ask for each batch, so a quick look will do for a known wrapper.
-        look = self._check_weights or not pipeline.adapts
+        look = self._check_weights or not pipeline._adapts
         current = wrapper and not (
             calibration.changed_parts() or wrapper._calibration.difference(model, look=look)
         )
@@ -306,7 +306,7 @@ class PipelineCallback(DataCallback):
             )
         if wrapper is None:
             # Updates of a rule that adapts must reach the callback, and its checkpoints.
-            own = calibration.copy(pipeline.rule if pipeline.adapts else None, model=model)
+            own = calibration.copy(pipeline.rule if pipeline._adapts else None, model=model)
             kind = CalibratedModel if pipeline.rule is None else ConformalModel
             wrapper = self._wrapper = kind._around(model, own, self.output_fn, self._check_weights)
         return wrapper

@@ -16,7 +16,7 @@ from .._inputs.arguments import check_alpha, check_instance, check_integer
 from .._inputs.logit_checks import suspect_share
 from .._inputs.logits import check_same_classes, class_count
 from .._inputs.precision import Precision, Predictor, probe_precision
-from .._inputs.samples import Rows, RowStatistics, learning_rows, split_keys
+from .._inputs.samples import Samples, SampleStatistics, n_learning_samples, split_keys
 from .._inputs.targets import needs_float64, without_nan
 from .._inputs.values import ADD_A_BATCH_AXIS, check_not_empty
 from .._math.ties import typical_size
@@ -24,7 +24,7 @@ from .._storage.fitted_module import FittedModule
 from .._tasks.base import Measure, Task
 from .._tasks.candidates import classification, fixed_classes_error
 from .._torch.private import buffers
-from .._torch.tensors import ArrayLike, is_readable, per_row
+from .._torch.tensors import ArrayLike, is_readable, per_sample
 from ..scores import RegressionScore, Score, SetScore
 from ..scores.base import read_output
 from ..scores.own import check_own_score
@@ -97,7 +97,7 @@ class Rule(FittedModule, ABC):
         if self.task.padded and (given := [name for name, on in class_options.items() if on]):
             raise fixed_classes_error(given[0])
 
-    def _as_classes(self, rows: Rows) -> Rows:
+    def _as_classes(self, rows: Samples) -> Samples:
         """Turn padded candidates into the classes that a score takes."""
         if not self.padded:
             return rows
@@ -130,7 +130,7 @@ class Rule(FittedModule, ABC):
     def _set_ignore_nan_by_target(self, ignore_nan: bool) -> None:
         """``ignore_nan``, for a rule with a threshold for each target."""
         self._set_ignore_nan(ignore_nan)
-        if ignore_nan and self.task.whole_rows:
+        if ignore_nan and self.task.whole_samples:
             raise ValueError(
                 "joint=True covers all of a sample's targets at once, which samples with gaps "
                 "cannot calibrate. Leave it or ignore_nan out."
@@ -162,7 +162,7 @@ class Rule(FittedModule, ABC):
 
         return region_measures(self.task, self.alpha)
 
-    def _threshold_rows(self, cells: str) -> int | list[int] | None:
+    def _threshold_counts(self, cells: str) -> int | list[int] | None:
         """How many rows set the threshold of each "class" or "group", where chance is known."""
         return None
 
@@ -170,11 +170,11 @@ class Rule(FittedModule, ABC):
         """Raise if it cannot be fitted on so few rows, whatever they hold."""
 
     @abstractmethod
-    def _summarise(self, rows: Rows) -> dict[str, Tensor]:
+    def _summarise(self, rows: Samples) -> dict[str, Tensor]:
         """The few numbers of each row that the threshold needs, in place of its output."""
 
     @abstractmethod
-    def _calibrate(self, statistics: RowStatistics) -> None:
+    def _calibrate(self, statistics: SampleStatistics) -> None:
         """Set the threshold."""
 
     @abstractmethod
@@ -220,7 +220,7 @@ class Rule(FittedModule, ABC):
             weights: For covariate shift, each sample's density under the new data over that under
                 the calibration data, up to a constant.
         """
-        rows = Rows.read(output, target, groups, weights)
+        rows = Samples.read(output, target, groups, weights)
         check_not_empty(len(rows))
         if self.task.regression:
             rows = self.task.in_layout(rows)
@@ -230,21 +230,21 @@ class Rule(FittedModule, ABC):
         with self._transaction():
             if self.score.learns:
                 order = split_keys(self.seed, rows.index).argsort()
-                count = learning_rows(len(rows), TUNING_SHARE)
+                count = n_learning_samples(len(rows), TUNING_SHARE)
                 self.tune(rows.take(order[:count]))
                 rows = rows.take(order[count:].sort().values)
             self.calibrate(self._joined([self._calibration_scores(rows)]))
         return self
 
-    def tune(self, rows: Rows) -> None:
+    def tune(self, rows: Samples) -> None:
         """Let the score learn from rows that will not set the threshold."""
         with rows.numbered():
             rows = self._as_classes(rows)
             self.score.tune(rows.output, rows.target, self.alpha, rows.uniforms(self.seed, "tune"))
 
-    def _calibration_scores(self, rows: Rows) -> RowStatistics:
+    def _calibration_scores(self, rows: Samples) -> SampleStatistics:
         """Check some rows and reduce them to what :meth:`calibrate` needs."""
-        suspects = self.score._suspect_rows(rows.output)
+        suspects = self.score._suspect_samples(rows.output)
         probes = probe_precision(rows.output, rows.index)
         with rows.numbered():
             rows = self._as_classes(rows)
@@ -255,9 +255,9 @@ class Rule(FittedModule, ABC):
         if isinstance(self.score, RegressionScore):
             sizes = self.score.band(rows.output).size()
             # Targets have units of their own, but the pixels of an image share one.
-            columns["sizes"] = sizes if sizes.ndim <= 2 else per_row(sizes).amax(dim=1)
+            columns["sizes"] = sizes if sizes.ndim <= 2 else per_sample(sizes).amax(dim=1)
         if self.task.multilabel or self.ignore_index is not None or self.ignore_nan:
-            columns["empty"] = self.task.empty_rows(rows.target)
+            columns["empty"] = self.task.empty_samples(rows.target)
         one_class_each = not (self.task.regression or self.task.multilabel or self.padded)
         if one_class_each and rows.target.numel() == len(rows) and rows.output.ndim <= 2:
             columns["class"] = rows.target.flatten().int()
@@ -265,21 +265,23 @@ class Rule(FittedModule, ABC):
             columns["suspect"] = suspects
         ragged = {name: 0.0 for name in self._ragged if name in columns}
         layout = self._layout(rows) | ({TRANSFORMED: True} if TRANSFORMED in rows.layout else {})
-        return RowStatistics(rows.index, columns, rows.groups, layout, ragged=ragged, probes=probes)
+        return SampleStatistics(
+            rows.index, columns, rows.groups, layout, ragged=ragged, probes=probes
+        )
 
-    def _joined(self, chunks: Sequence[RowStatistics]) -> RowStatistics:
+    def _joined(self, chunks: Sequence[SampleStatistics]) -> SampleStatistics:
         """Join what :meth:`_calibration_scores` gave, for :meth:`calibrate`."""
         if self.ignore_nan:
             chunks = with_one_horizon(chunks)
         if self._in_use:
-            return RowStatistics.join_unpadded(chunks, self._in_use)
-        return RowStatistics.join(chunks).in_order()
+            return SampleStatistics.join_unpadded(chunks, self._in_use)
+        return SampleStatistics.join(chunks).in_order()
 
-    def _check_bounds(self, rows: Rows) -> None:
+    def _check_bounds(self, rows: Samples) -> None:
         if isinstance(self.score, RegressionScore) and TRANSFORMED not in rows.layout:
             self.score._check_bounds(rows.target, self.ignore_index)
 
-    def _scores(self, rows: Rows, *, both_draws: bool = False) -> Tensor:
+    def _scores(self, rows: Samples, *, both_draws: bool = False) -> Tensor:
         """The targets' scores; NaN for a missing target, and for a row without a true label.
 
         ``both_draws`` adds a last axis: for the outputs' own draws, and for independent ones.
@@ -293,12 +295,12 @@ class Rule(FittedModule, ABC):
             shape = (*scores.shape[:-2], 1) if self.score.tails == 2 else scores.shape[:-1]
             scores = scores.masked_fill(rows.target.isnan().reshape(*shape, 1), math.nan)
         elif self.task.multilabel:
-            scores = scores.masked_fill(self.task.empty_rows(target)[:, None], math.nan)
+            scores = scores.masked_fill(self.task.empty_samples(target)[:, None], math.nan)
         elif self.padded:
             scores = scores.masked_fill(target[:, None] == output.shape[1] - 1, math.inf)
         return scores if both_draws else scores[..., 0]
 
-    def _test_draws(self, rows: Rows) -> Tensor | None:
+    def _test_draws(self, rows: Samples) -> Tensor | None:
         """The ``u`` for measuring it: none, as in serving, unless it would draw at random."""
         draws = FORMAT_1 in self.fit_metadata and self.score.randomized
         return rows.uniforms(self.seed, "test", self.ignore_index) if draws else None
@@ -310,7 +312,7 @@ class Rule(FittedModule, ABC):
     def _score_inputs(self, output: Tensor, u: ArrayLike | None) -> tuple[Tensor, ArrayLike | None]:
         return self.score._inputs(output, u, format_1=FORMAT_1 in self.fit_metadata)
 
-    def calibrate(self, statistics: RowStatistics) -> None:
+    def calibrate(self, statistics: SampleStatistics) -> None:
         """Set the threshold from the statistics of all samples, in stream order."""
         with self._transaction():
             buffers(self).clear()
@@ -326,7 +328,7 @@ class Rule(FittedModule, ABC):
             self._calibrate(statistics)
             self._take_snapshot()
 
-    def _layout(self, rows: Rows) -> dict[str, Any]:
+    def _layout(self, rows: Samples) -> dict[str, Any]:
         if isinstance(self.score, RegressionScore):
             targets = list(self.score.band(rows.output[:0]).lower.shape[1:])
             return {

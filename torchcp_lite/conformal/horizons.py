@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .._inputs.samples import RowStatistics
+from .._inputs.samples import SampleStatistics
 
 #: In a fit: its batches had different horizons, so a new output may be shorter than the longest.
 VARYING_HORIZON = "varying_horizon"
@@ -22,7 +22,7 @@ def with_horizon(values: Tensor, horizon: int, fill: float) -> Tensor:
     return torch.cat([values, filler], dim=1)
 
 
-def with_one_horizon(chunks: Sequence[RowStatistics]) -> Sequence[RowStatistics]:
+def with_one_horizon(chunks: Sequence[SampleStatistics]) -> Sequence[SampleStatistics]:
     """Give all chunks the longest horizon, as if their later targets had been NaN."""
     shapes = {tuple(chunk.layout["targets"]) for chunk in chunks}
     if len(shapes) == 1 or len({shape[1:] for shape in shapes}) > 1:
@@ -30,7 +30,7 @@ def with_one_horizon(chunks: Sequence[RowStatistics]) -> Sequence[RowStatistics]
     return [_lengthened(chunk, max(shapes)[0]) for chunk in chunks]
 
 
-def _lengthened(chunk: RowStatistics, horizon: int) -> RowStatistics:
+def _lengthened(chunk: SampleStatistics, horizon: int) -> SampleStatistics:
     columns = dict(chunk.columns)
     for name in _FILLS.keys() & columns.keys():
         column = columns[name]

@@ -9,7 +9,7 @@ from torch import Tensor
 from .._errors import warn
 from .._inputs.groups import MOST_NAMED, name_some
 from .._math.arrays import map_rows, search_sorted, sort_rows
-from .._math.rank import conformal_rank, exact, fewest_rows, level_in_words
+from .._math.rank import conformal_rank, exact, fewest_samples, level_in_words
 from .._storage.fitted_module import FittedModule
 from .._torch.private import constant_when_compiled
 from .._torch.tensors import is_tracing
@@ -191,7 +191,7 @@ def _ranks(sizes: list[int], alpha: float, delta: float | None, tails: int) -> l
 
 
 def _fewest(alpha: float, delta: float | None, tails: int) -> int:
-    return fewest_rows(exact(alpha) / tails, None if delta is None else delta / tails)
+    return fewest_samples(exact(alpha) / tails, None if delta is None else delta / tails)
 
 
 def _warn_scant(

@@ -3,7 +3,7 @@
 import bisect
 
 from .._inputs.arguments import check_rate
-from .._math.rank import conformal_rank, fewest_rows
+from .._math.rank import conformal_rank, fewest_samples
 
 _MOST_ROWS = 10**12
 
@@ -30,7 +30,7 @@ def rows_needed(
     alpha = check_rate(alpha, "alpha")
     delta = None if delta is None else check_rate(delta, "delta")
     if tolerance is None:
-        return fewest_rows(alpha, delta)
+        return fewest_samples(alpha, delta)
     from scipy.special import betainc
 
     margin = check_rate(tolerance, "tolerance")
@@ -41,7 +41,7 @@ def rows_needed(
         inside = betainc(k, n + 1 - k, high) - betainc(k, n + 1 - k, low)
         return bool(inside >= 1 - (0.1 if delta is None else delta))
 
-    least = most = fewest_rows(alpha)
+    least = most = fewest_samples(alpha)
     while most <= _MOST_ROWS and not enough(most):
         most *= 2
     if most > _MOST_ROWS:

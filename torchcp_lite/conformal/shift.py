@@ -17,7 +17,7 @@ from .._inputs.targets import class_labels
 from .._inputs.values import check_not_empty, refuse_non_finite
 from .._math.isotonic import Floats
 from .._storage.fitted_module import FittedModule
-from .._torch.tensors import ArrayLike, on_device_of, per_row
+from .._torch.tensors import ArrayLike, on_device_of, per_sample
 from ..scores.base import read_output
 
 
@@ -59,7 +59,9 @@ class DensityRatio(FittedModule):
         """
         from scipy.optimize import minimize
 
-        old, new = (per_row(read_output(f)).double() for f in (calibration_features, new_features))
+        old, new = (
+            per_sample(read_output(f)).double() for f in (calibration_features, new_features)
+        )
         for name, features in (("calibration_features", old), ("new_features", new)):
             check_not_empty(len(features))
             refuse_non_finite(features, name)
@@ -97,7 +99,7 @@ class DensityRatio(FittedModule):
             features: ``(N, F)`` features, as in ``fit``.
         """
         self._require_fit()
-        x = per_row(read_output(features)).double()
+        x = per_sample(read_output(features)).double()
         _check_width(x, self.fit_metadata["features"])
         log_ratio = (x - self.centre.to(x)) @ self.coefficients.to(x) + self.intercept.to(x)
         return on_device_of(features, log_ratio.clamp(-60, 60).exp())

@@ -12,9 +12,9 @@ from torch import Tensor
 from .._inputs.arguments import check_choice, check_integer, check_positive
 from .._inputs.groups import as_groups, distinct_places
 from .._inputs.logits import class_count
-from .._inputs.values import refuse_rows
+from .._inputs.values import refuse_samples
 from .._tasks.regions import as_intervals, as_sets, hits
-from .._torch.tensors import ArrayLike, as_tensor, per_row
+from .._torch.tensors import ArrayLike, as_tensor, per_sample
 from .base import MOST_CELLS, ExactMetric, named
 from .regions import outcomes
 
@@ -94,7 +94,7 @@ class ClassCoverage(ConditionalCoverage):
             )
         labels = as_tensor(target, "target").to(sets.device).long().reshape(covered.shape)
         remedy = "Count classes from 0. To leave those samples out, pass ignore_index=-1."
-        refuse_rows(counted & (labels < 0), "target is -1, which is no class,", remedy)
+        refuse_samples(counted & (labels < 0), "target is -1, which is no class,", remedy)
         return self._tally(labels, covered, counted)
 
 
@@ -146,12 +146,14 @@ class GroupCoverage(ConditionalCoverage):
         masks = outcomes(
             preds, target, self.joint, self.multilabel, self.ignore_index, self.ignore_nan
         )
-        covered, counted = map(per_row, masks)
+        covered, counted = map(per_sample, masks)
         present, inverse = distinct_places(as_groups(groups, len(covered)))
         place_of = self._places
         places = torch.tensor([place_of.get(str(name), -1) for name in present], dtype=torch.long)
         cell = places[torch.from_numpy(inverse)].to(covered.device)
-        refuse_rows(cell < 0, "The group is unknown", "List every group when building the metric.")
+        refuse_samples(
+            cell < 0, "The group is unknown", "List every group when building the metric."
+        )
         return self._tally(cell[:, None].expand_as(covered), covered, counted)
 
 

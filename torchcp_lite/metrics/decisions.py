@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._inputs.targets import class_labels
-from .._tasks.base import Answer, Measure
+from .._tasks.base import Measure, WrapperResult
 from .selective import draw_risk_coverage
 
 _BINS, _BINS_IN_A_UNIT = 1024, 64  # of asinh(log-odds), for a curve from sums of a fixed size
@@ -18,20 +18,20 @@ def _share(events: Tensor, among: Tensor) -> Tensor:
 
 
 def selective_measures(
-    alpha: float, judged: Callable[[Answer, Tensor], tuple[Tensor, Tensor]]
+    alpha: float, judged: Callable[[WrapperResult, Tensor], tuple[Tensor, Tensor]]
 ) -> dict[str, Measure]:
     """Give the share that is accepted, its error, and the risk-coverage curve.
 
     ``judged`` gives each sample's confidence in log-odds, and whether its top class is wrong.
     """
 
-    def share(answer: Answer, target: Tensor) -> Tensor:
+    def share(answer: WrapperResult, target: Tensor) -> Tensor:
         return _share(answer["accepted"], torch.ones_like(answer["accepted"]))
 
-    def error(answer: Answer, target: Tensor) -> Tensor:
+    def error(answer: WrapperResult, target: Tensor) -> Tensor:
         return _share(judged(answer, target)[1], answer["accepted"].cpu())
 
-    def curve(answer: Answer, target: Tensor) -> Tensor:
+    def curve(answer: WrapperResult, target: Tensor) -> Tensor:
         (log_odds, errors), accepted = judged(answer, target), answer["accepted"].cpu()
         cell = (_BINS // 2 - _BINS_IN_A_UNIT * log_odds.asinh()).long().clamp(0, _BINS - 1)
         masks = (torch.ones_like(errors), errors, accepted, errors & accepted)
@@ -62,7 +62,7 @@ def operating_point_measures() -> dict[str, Measure]:
     }
 
     def measure(masks: Any) -> Measure:
-        def sums(answer: Answer, target: Tensor) -> Tensor:
+        def sums(answer: WrapperResult, target: Tensor) -> Tensor:
             positive = class_labels(target, answer["flagged"], multilabel=True) != 0
             return _share(*masks(answer["flagged"], positive))
 

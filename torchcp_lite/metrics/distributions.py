@@ -10,7 +10,7 @@ from torch.distributions import Distribution
 from .._inputs.targets import real_targets
 from .._inputs.values import check_not_empty, refuse_nan
 from .._math.arrays import CHUNK_VALUES, middle_levels, pinball, row_slices
-from .._tasks.base import Answer, Measure
+from .._tasks.base import Measure, WrapperResult
 from .._torch.tensors import ArrayLike, as_tensor, on_device_of
 from .base import ExactMetric, for_each_target, named, sums_shape, target_sums
 
@@ -104,7 +104,7 @@ def distribution_measures(ignore_nan: bool) -> dict[str, Measure]:
     """CRPS, and the histogram of the CDF at the truths, which is flat if they are calibrated."""
     metric = CRPS(ignore_nan=ignore_nan)
 
-    def histogram(answer: Answer, target: Tensor) -> Tensor:
+    def histogram(answer: WrapperResult, target: Tensor) -> Tensor:
         distribution: Any = answer["distribution"]
         shares = distribution.cdf(target.reshape(distribution.batch_shape)).cpu()
         cells: Tensor = (shares[~shares.isnan()] * _PIT_BINS).long().clamp(max=_PIT_BINS - 1)

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from .._inputs.logits import class_count, with_class_axis
-from .._inputs.samples import Rows
-from .._tasks.base import PADDING, Answer, Measure, Task
+from .._inputs.samples import Samples
+from .._tasks.base import PADDING, Measure, Task, WrapperResult
 from .._tasks.candidates import Candidates, classification
 from .._tasks.regions import truth_classes
-from .._torch.tensors import per_row
+from .._torch.tensors import per_sample
 from .base import ExactMetric, share_by_sample, target_sums, total_and_count
 from .calibration_error import ExpectedCalibrationError
 from .conditional import GroupCoverage, distinct_groups, worst_coverage
@@ -41,7 +41,7 @@ def output_measures(task: Task) -> dict[str, Measure]:
     }
     measures = {name: of_metric(kind(**options), key) for name, (kind, key) in kinds.items()}
 
-    def accuracy(answer: Answer, target: Tensor) -> Tensor:
+    def accuracy(answer: WrapperResult, target: Tensor) -> Tensor:
         data = classification(task.multilabel, task.ignore_index).read(answer["logits"], target)
         sums = data.values.new_zeros(2, dtype=torch.float64)
         for logits, labels, _ in data.pooled().blocks():
@@ -57,7 +57,7 @@ def _converted(
 ) -> Measure:
     """Apply a measure to what ``convert`` makes of the answer's entry ``key`` and the target."""
 
-    def statistics(answer: Answer, target: Tensor) -> Tensor:
+    def statistics(answer: WrapperResult, target: Tensor) -> Tensor:
         values, labels = convert(answer[key], target)
         return measure.statistics({key: values}, labels)
 
@@ -71,7 +71,7 @@ def _candidate_output_measures(task: Candidates) -> dict[str, Measure]:
         data = task.read(logits, target)
         return data.values, data.labels
 
-    def accuracy(answer: Answer, target: Tensor) -> Tensor:
+    def accuracy(answer: WrapperResult, target: Tensor) -> Tensor:
         logits = answer["logits"]
         top = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, logits.argmax(1, True), True)
         right, counted = task.hits(top & (logits > -torch.inf), target)
@@ -94,7 +94,7 @@ def region_measures(task: Task, alpha: float) -> dict[str, Measure]:
     marks = task.marks
     layout: dict[str, Any] = {"multilabel": task.multilabel, "class_axis": 1}
     metrics = {
-        "coverage": Coverage(joint=task.whole_rows, **layout, **marks),
+        "coverage": Coverage(joint=task.whole_samples, **layout, **marks),
         "set_size": SetSize(**layout, ignore_index=task.ignore_index),
         "empty_rate": EmptyRate(**layout, ignore_index=task.ignore_index),
         "interval_width": IntervalWidth(side=task.side if task.open_ended else "both", **marks),
@@ -102,10 +102,10 @@ def region_measures(task: Task, alpha: float) -> dict[str, Measure]:
     }
     measures = {name: of_metric(metrics[name], task.region_key) for name in task.region_metrics}
 
-    def sizes(answer: Answer, target: Tensor) -> Tensor:
+    def sizes(answer: WrapperResult, target: Tensor) -> Tensor:
         return set_sizes(answer["sets"], target, task.multilabel, **marks).bincount()
 
-    def by_target(answer: Answer, target: Tensor) -> Tensor:
+    def by_target(answer: WrapperResult, target: Tensor) -> Tensor:
         covered, counted = task.hits(answer["intervals"], target)
         several = covered.ndim == 2 and covered.shape[1] > 1
         return target_sums(covered, counted, covered.shape[1]) if several else torch.zeros(2, 0)
@@ -131,10 +131,10 @@ class _Cells(NamedTuple):
     def of(cls, task: Task, sets: Tensor, target: Tensor) -> "_Cells":
         covered, counted = task.hits(sets, target)
         classes = class_count(sets)
-        label = per_row(truth_classes(target, counted, task.multilabel))
+        label = per_sample(truth_classes(target, counted, task.multilabel))
         cell = label + classes * torch.arange(len(label), device=label.device)[:, None]
         tallies = [
-            cell[per_row(m)].bincount(minlength=len(label) * classes) for m in (covered, counted)
+            cell[per_sample(m)].bincount(minlength=len(label) * classes) for m in (covered, counted)
         ]
         present = tallies[1].nonzero()[:, 0]
         return cls(classes, present % classes, *(tally[present].double() for tally in tallies))
@@ -146,7 +146,7 @@ class _Cells(NamedTuple):
 
 
 def _class_measures(task: Task, unknown: tuple[int, ...] = ()) -> dict[str, Measure]:
-    def coverage(answer: Answer, target: Tensor) -> Tensor:
+    def coverage(answer: WrapperResult, target: Tensor) -> Tensor:
         if answer["sets"].ndim in unknown:
             return torch.zeros(3, 0)
         cells = _Cells.of(task, answer["sets"], target)
@@ -159,7 +159,7 @@ def _class_measures(task: Task, unknown: tuple[int, ...] = ()) -> dict[str, Meas
 def by_class_measures(task: Task) -> dict[str, Measure]:
     """Also the largest of the classes' missed shares, each over the rows that contain it."""
 
-    def shares(answer: Answer, target: Tensor) -> Tensor:
+    def shares(answer: WrapperResult, target: Tensor) -> Tensor:
         cells = _Cells.of(task, answer["sets"], target)
         return cells.totals(cells.covered / cells.counted, torch.ones_like(cells.counted))
 
@@ -170,10 +170,10 @@ def by_class_measures(task: Task) -> dict[str, Measure]:
 def found_measures(task: Task) -> dict[str, Measure]:
     """Give the share of a sample's labels or object pixels that is found, and of a mask flagged."""
 
-    def recall(answer: Answer, target: Tensor) -> Tensor:
-        return share_by_sample(*map(per_row, task.hits(answer["sets"], target)))
+    def recall(answer: WrapperResult, target: Tensor) -> Tensor:
+        return share_by_sample(*map(per_sample, task.hits(answer["sets"], target)))
 
-    def flagged(answer: Answer, target: Tensor) -> Tensor:
+    def flagged(answer: WrapperResult, target: Tensor) -> Tensor:
         sets = answer["sets"]
         if sets.ndim < 3 or task.class_axis == -1:
             return torch.zeros(0)
@@ -182,10 +182,12 @@ def found_measures(task: Task) -> dict[str, Measure]:
     return {"recall": Measure(recall), "flagged_share": Measure(flagged)}
 
 
-def group_tallies(task: Task, rows: Rows) -> dict[int | str, Tensor]:
+def group_tallies(task: Task, rows: Samples) -> dict[int | str, Tensor]:
     """Count each group's covered truths and all its truths. The rows' output is their regions."""
     names = distinct_groups(rows.groups)
-    metric = GroupCoverage(names, joint=task.whole_rows, multilabel=task.multilabel, **task.marks)
+    metric = GroupCoverage(
+        names, joint=task.whole_samples, multilabel=task.multilabel, **task.marks
+    )
     data = rows.output, rows.target
     data = task.sets_as_classes(*data) if isinstance(task, Candidates) else data
     tallies = metric.statistics(*data, rows.groups).T.cpu()

@@ -9,7 +9,7 @@ from .._inputs.arguments import check_choice, check_class_axis, check_rate
 from .._inputs.targets import class_labels
 from .._tasks.base import PADDING
 from .._tasks.regions import as_intervals, as_sets, counted_positions, hits, interval_targets
-from .._torch.tensors import ArrayLike, as_tensor, per_row
+from .._torch.tensors import ArrayLike, as_tensor, per_sample
 from .base import ExactMetric, for_each_target, named, sums_shape, target_sums, total_and_count
 
 
@@ -87,8 +87,8 @@ def outcomes(
     covered, counted = hits(region, target, ignore_index, multilabel, ignore_nan)
     if not (joint or multilabel):
         return covered, counted
-    whole = ~per_row(counted & ~covered).any(dim=1)
-    has_a_truth = per_row(counted).any(dim=1)
+    whole = ~per_sample(counted & ~covered).any(dim=1)
+    has_a_truth = per_sample(counted).any(dim=1)
     return whole & has_a_truth, has_a_truth
 
 
@@ -141,10 +141,10 @@ def set_sizes(
     sets = as_sets(region)
     multilabel = multilabel or sets.ndim == 1
     if ignore_index is None:
-        return (per_row(sets) if multilabel else sets).sum(dim=1).flatten()
+        return (per_sample(sets) if multilabel else sets).sum(dim=1).flatten()
     labels = class_labels(_needed(target), sets, multilabel=multilabel, ignore_index=ignore_index)
     counted = labels.long() != ignore_index
-    return per_row(sets & counted).sum(dim=1) if multilabel else sets.sum(dim=1)[counted]
+    return per_sample(sets & counted).sum(dim=1) if multilabel else sets.sum(dim=1)[counted]
 
 
 class SetSize(ExactMetric):

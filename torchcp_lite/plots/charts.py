@@ -10,10 +10,10 @@ from torch import Tensor
 from .._inputs.arguments import check_choice, check_integer, check_rate
 from .._inputs.groups import as_groups
 from .._inputs.logits import class_count
-from .._inputs.samples import Rows
+from .._inputs.samples import Samples
 from .._inputs.values import check_not_empty
 from .._tasks.regions import as_intervals, as_sets, interval_targets
-from .._torch.tensors import ArrayLike, as_tensor, per_row
+from .._torch.tensors import ArrayLike, as_tensor, per_sample
 from ..conformal import Rule
 from ..metrics import (
     ClassCoverage,
@@ -139,7 +139,7 @@ def plot_coverage(
         ax: The matplotlib axes to draw on. By default it makes a new figure.
     """
     levels = np.sort([check_rate(alpha, "alpha") for alpha in alphas])
-    rows, task = Rows.read(output, target), rule.task
+    rows, task = Samples.read(output, target), rule.task
     u = rule._test_draws(rows)
     rates = []
     for alpha in levels.tolist():
@@ -147,11 +147,11 @@ def plot_coverage(
             warnings.filterwarnings("ignore", ".* bands to a point")
             region = rule(output, groups=groups, weights=weights, alpha=alpha, u=u)
         covered, counted = outcomes(
-            region, target, task.whole_rows, task.multilabel, task.ignore_index, task.ignore_nan
+            region, target, task.whole_samples, task.multilabel, task.ignore_index, task.ignore_nan
         )
         rates.append(float(covered.sum() / counted.sum()))
     ax = new_axes(ax)
-    judged = ~task.empty_rows(rows.target)
+    judged = ~task.empty_samples(rows.target)
     band = chance_band(int(judged.sum()), 1 - levels, rule.fit_metadata["rows"])
     entries = [
         (ax.plot(levels, rates, "o-")[0], "observed"),
@@ -308,7 +308,7 @@ def plot_intervals(
     check_not_empty(len(ends))
 
     def picked(values: Tensor) -> Any:
-        return (values.flatten() if ends.ndim > 3 else per_row(values)[:, column]).numpy()
+        return (values.flatten() if ends.ndim > 3 else per_sample(values)[:, column]).numpy()
 
     truth = picked(interval_targets(ends, target, ignore_nan))
     kept = (truth != ignore_index) & ~np.isnan(truth)

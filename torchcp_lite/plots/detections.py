@@ -11,7 +11,7 @@ from .._inputs import boxes
 from .._inputs.arguments import check_integer
 from .._inputs.boxes import BOX, LABEL, OUTER, PRESENT, PROB
 from .._inputs.class_names import check_names
-from .._inputs.values import check_not_empty, check_rows
+from .._inputs.values import check_not_empty, check_same_length
 from .._tasks.matching import match
 from ..metrics.drawing import PLAIN, new_axes, plain_legend
 from .images import as_picture
@@ -51,7 +51,7 @@ def plot_detections(
     """
     boxes.check_images(detections, "detections")
     check_not_empty(len(detections))
-    check_rows(torch.empty(len(images)), torch.empty(len(detections)), "images")
+    check_same_length(torch.empty(len(images)), torch.empty(len(detections)), "images")
     count = min(len(detections), check_integer(max_images, "max_images", 1, _MOST_IMAGES))
     shown, names = detections[:count], check_names(class_names)
     table = boxes.detection_table(shown, "probs" if "probs" in shown[0] else "scores")

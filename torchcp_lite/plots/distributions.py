@@ -8,7 +8,7 @@ from torch.distributions import Distribution
 from .._inputs.arguments import check_instance, check_integer
 from .._inputs.targets import real_targets
 from .._inputs.values import check_not_empty
-from .._torch.tensors import ArrayLike, per_row
+from .._torch.tensors import ArrayLike, per_sample
 from ..metrics.drawing import new_axes, plain_legend
 
 if TYPE_CHECKING:
@@ -37,14 +37,14 @@ def plot_distribution(
     check_not_empty(shape[0])
     count = min(shape[0], check_integer(max_rows, "max_rows", 1, 10))
     quantiles = [distribution.icdf(level).detach().reshape(shape) for level in levels]
-    curves = torch.stack([per_row(values)[:count, column].cpu() for values in quantiles], dim=1)
+    curves = torch.stack([per_sample(values)[:count, column].cpu() for values in quantiles], dim=1)
     ax = new_axes(ax)
     for row, curve in enumerate(curves):
         ax.plot(curve.numpy(), levels.numpy(), color=f"C{row}", label=f"sample {row}")
     if target is not None:
         truth = real_targets(target, shape, quantiles[0], ignore_nan=True)
         heights = distribution.cdf(truth.nan_to_num(0)).detach()
-        dots = (per_row(values)[:count, column].cpu().numpy() for values in (truth, heights))
+        dots = (per_sample(values)[:count, column].cpu().numpy() for values in (truth, heights))
         ax.scatter(*dots, color=[f"C{row}" for row in range(count)], edgecolors="0.15", zorder=3)
     ax.set(xlabel="t", ylabel="P(target ≤ t)", ylim=(-0.02, 1.02))
     plain_legend(ax, list(zip(*ax.get_legend_handles_labels(), strict=True)))

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._inputs.arguments import check_integer
 from .._inputs.class_names import check_names, from_names, holds_text, to_names
 from .._inputs.targets import class_labels
-from .._inputs.values import check_not_empty, check_rows
+from .._inputs.values import check_not_empty, check_same_length
 from .._tasks.regions import as_sets
 from .._torch.tensors import ArrayLike, as_tensor
 from ..metrics.drawing import PLAIN, new_axes
@@ -50,7 +50,7 @@ def plot_image_sets(
             "segmentation, use plot_mask_sets."
         )
     check_not_empty(len(members))
-    check_rows(torch.empty(len(images)), members, "images")
+    check_same_length(torch.empty(len(images)), members, "images")
     names = check_names(range(members.shape[1]) if class_names is None else class_names) or []
     target = from_names(target, names, multilabel=False) if holds_text(target) else target
     labels = None if target is None else class_labels(target, members).long()
@@ -76,7 +76,7 @@ def plot_image_sets(
 
 
 def _across_sizes(sizes: Tensor, most: int) -> list[int]:
-    """Rows of each size in turn, so that the rare large sets are shown too."""
+    """Samples of each size in turn, so that the rare large sets are shown too."""
     order = sizes.argsort(stable=True)
     turn = torch.arange(len(order)) - torch.searchsorted(sizes[order], sizes[order])
     if (firsts := order[turn == 0]).numel() > most:

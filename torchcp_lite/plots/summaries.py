@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from .._errors import warn
 from .._fit.evaluation import Evaluation, Summary
-from .._inputs.samples import Rows
+from .._inputs.samples import Samples
 from .._tasks.base import Task
 from .._tasks.detection import Detection
 from ..metrics.curve import Curve, draw_curves
@@ -54,11 +54,11 @@ def draw_figures(
             warn(f"Got {len(class_names)} class_names for {len(names)} classes; drawing numbers.")
         elif class_names is not None:
             names = list(class_names)
-        noise = rule._threshold_rows("class"), classes[2]
+        noise = rule._threshold_counts("class"), classes[2]
         draw_cells(axes("class_coverage"), classes[:2], names, rule.alpha, "class", *noise)
     if rule is not None and summary.groups:
         names, tally = summary.group_table()
-        rows = rule._threshold_rows("group")
+        rows = rule._threshold_counts("group")
         if isinstance(rows, list):
             fitted = dict(zip(map(str, getattr(rule, "groups", ())), rows, strict=False))
             rows = [fitted.get(name, 0) for name in names]
@@ -67,7 +67,7 @@ def draw_figures(
         if measure.draw is not None:
             measure.draw(axes(name), sums[name])
     if summary.shown:
-        shown = Rows.join(summary.shown).in_order()
+        shown = Samples.join(summary.shown).in_order()
         ax, logged = axes("intervals"), evaluation.values(summary)
         plot_intervals(shown.output, shown.target, **pipeline.task.marks, ax=ax)
         # Of all the rows and targets, though only some are drawn.
@@ -83,11 +83,11 @@ def draw_figures(
 
 
 def _draw_images(
-    axes: Callable[[str], "Axes"], first: list[Rows], task: Task, names: Sequence[str] | None
+    axes: Callable[[str], "Axes"], first: list[Samples], task: Task, names: Sequence[str] | None
 ) -> None:
     inputs = [None if row.images is None else row.images[0] for row in first]
     if isinstance(task, Detection):
-        rows = Rows.join([replace(row, images=None) for row in first])
+        rows = Samples.join([replace(row, images=None) for row in first])
         draw_detections(axes("detections"), inputs, rows.output, rows.target, task.iou, names)
         return
     images = None if any(image is None for image in inputs) else inputs

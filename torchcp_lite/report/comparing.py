@@ -25,7 +25,7 @@ from .._fit.pipeline import Pipeline
 from .._fit.sources import HeldOutputs
 from .._inputs.arguments import check_instance, check_integer, check_rate
 from .._inputs.class_names import check_names, numbers_for_names
-from .._inputs.samples import Rows
+from .._inputs.samples import Samples
 from .._math.draws import shuffled
 from .._model.network import Network, OutputFn
 from .._model.weights import buffers_kept
@@ -89,7 +89,7 @@ def collect_outputs(
         return [one for c in chunks for one in c.output], [one for c in chunks for one in c.target]
     if chunks[0].output.ndim == 2 and chunks[0].target.ndim == 1:
         chunks = [replace(chunk, ragged={"output": -math.inf}) for chunk in chunks]
-    rows = Rows.join(chunks)
+    rows = Samples.join(chunks)
     return rows.output, rows.target
 
 
@@ -147,12 +147,12 @@ def compare(
     return Comparison(results, count, repeats, names)
 
 
-def _by_size(output: ArrayLike, target: ArrayLike, groups: ArrayLike | None) -> list[Rows]:
+def _by_size(output: ArrayLike, target: ArrayLike, groups: ArrayLike | None) -> list[Samples]:
     """Give the samples as one table, or as one for each size where they are such images."""
     shapes = [np.shape(one) for one in output] if isinstance(output, list | tuple) else []
     if len(set(shapes)) < 2 or min(map(len, shapes)) < 2:
-        return [Rows.read(as_tensor(output, "output").cpu(), target, groups)]
-    numbered = Rows.read(torch.arange(len(output)), torch.arange(len(target)), groups)
+        return [Samples.read(as_tensor(output, "output").cpu(), target, groups)]
+    numbered = Samples.read(torch.arange(len(output)), torch.arange(len(target)), groups)
     places: dict[tuple[int, ...], list[int]] = {}
     for place, shape in enumerate(shapes):
         places.setdefault(tuple(shape), []).append(place)
@@ -170,7 +170,7 @@ def _by_size(output: ArrayLike, target: ArrayLike, groups: ArrayLike | None) -> 
     ]
 
 
-def _half(tables: list[Rows], chosen: Tensor) -> list[Rows]:
+def _half(tables: list[Samples], chosen: Tensor) -> list[Samples]:
     """Take the samples with these numbers, and number them anew in that order."""
     places = torch.full((sum(map(len, tables)),), -1).index_put(
         (chosen,), torch.arange(len(chosen))
@@ -186,14 +186,14 @@ def _pipeline(method: Method) -> Pipeline:
     return Pipeline(rule, calibrator, None, method.from_logits, False)
 
 
-def _fitted(method: Method, tables: list[Rows]) -> Pipeline:
+def _fitted(method: Method, tables: list[Samples]) -> Pipeline:
     calibration = Calibration(_pipeline(method))
     own = [rows if method.grouped else replace(rows, groups=None) for rows in tables]
     calibration.fit_outputs(HeldOutputs(*own), FitOptions())
     return calibration.pipeline
 
 
-def _result(method: Method, tables: list[Rows], orders: list[Tensor]) -> Result:
+def _result(method: Method, tables: list[Samples], orders: list[Tensor]) -> Result:
     found, total, first, tables = [], Summary(), None, [*map(_pipeline(method).in_layout, tables)]
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", CalibrationWarning)

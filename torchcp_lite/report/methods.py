@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
-from .._inputs.samples import Rows
+from .._inputs.samples import Samples
 from .._storage.settings import Configured
 from ..calibration import Calibrator, IsotonicCalibration, PlattScaling, TemperatureScaling
 from ..conformal import RiskControl, Rule, SplitConformal, false_negative_rate, miscoverage_rate
@@ -47,7 +47,7 @@ def _code(value: Any) -> str:
     return f"{type(value).__name__}({', '.join(arguments)})"
 
 
-def usual_methods(rows: Rows, alpha: float) -> dict[str, Method]:
+def usual_methods(rows: Samples, alpha: float) -> dict[str, Method]:
     """Those that suit these outputs and targets, the simplest first."""
     output, target = rows.output, rows.target
     kind = OutputSpec.guess(output, target)
@@ -105,7 +105,7 @@ def _refuse_other_labels(target: Tensor) -> None:
         )
 
 
-def _regression_scores(rows: Rows) -> dict[str, Score]:
+def _regression_scores(rows: Samples) -> dict[str, Score]:
     output, target = rows.output, rows.target
     if output.numel() != 2 * target.numel() or output.shape[-1] != 2:
         return {"Residual": Residual()}

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from .._errors import NotFittedError
 from .._inputs.arguments import check_alpha, check_instance, check_integer, check_rate
-from .._inputs.class_names import from_names, holds_text, text_rows
+from .._inputs.class_names import from_names, holds_text, text_per_sample
 from .._inputs.values import check_not_empty, refuse_non_finite
 from .._math.ties import relative_error, typical_size
 from .._torch.modes import eval_mode
@@ -100,7 +100,7 @@ class Refitter(ABC):
 
     def _numbered(self, labels: ArrayLike) -> tuple[np.ndarray[Any, Any], Tensor]:
         """Give the distinct strings among ``labels`` in order, and each label's place there."""
-        rows = text_rows(labels)
+        rows = text_per_sample(labels)
         if not (isinstance(self.learner, SklearnLearner) and self._one_class):
             raise TypeError(
                 f"y holds text such as {rows[0]!r}, which needs a SklearnLearner and a score for "

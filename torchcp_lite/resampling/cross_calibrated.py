@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._inputs.arguments import check_instance, check_integer
 from .._inputs.logits import is_sigmoid, to_log_probs, to_probs
-from .._inputs.samples import Rows
+from .._inputs.samples import Samples
 from .._torch.tensors import ArrayLike, on_device_of
 from ..calibration import Calibrator
 from .base import MAX_REFITS, Learner, Refitter, check_unchanged, count_classes
@@ -62,7 +62,7 @@ class CrossCalibrated(Refitter):
         for held in self._with_progress(folds, "fit"):
             train = other_rows(held, len(target))
             predictor = self._train(take(x, train), take(y, train), classes)
-            rows = Rows(held, predictor(take(x, held)), target[held])
+            rows = Samples(held, predictor(take(x, held)), target[held])
             outputs.append(rows.output)
             with rows.numbered():
                 members.append(

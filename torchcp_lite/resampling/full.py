@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 
 from .._errors import inform, warn
-from .._inputs.samples import Rows
+from .._inputs.samples import Samples
 from .._inputs.targets import needs_float64
 from .._inputs.values import read_draws, refuse_non_finite
 from .._math.draws import shuffled
-from .._math.ties import with_room
+from .._math.ties import with_tolerance
 from .._torch.tensors import ArrayLike, as_tensor, on_device_of
 from ..scores import Score
 from ..scores.own import check_own_score
@@ -175,14 +175,16 @@ class FullConformal(Resampler):
                 return torch.zeros(len(self._grid), dtype=torch.long)  # rule nothing out
             u = self.score._inputs(output, None)[1]
             if draw is not None:
-                u = Rows(order, output, target.to(output.device)).uniforms(self.seed, "calibrate")
+                u = Samples(order, output, target.to(output.device)).uniforms(
+                    self.seed, "calibrate"
+                )
                 u[place] = draw
             scores = self.score(output, target, u)
             if self._one_class:
                 own = self._entries(output[place, None], draw)[0, int(label)]
             else:
                 band = self._band(output[place, None])
-                own = with_room(scores[place]) - (self._room.at(band.size()) / band.scale)[0]
+                own = with_tolerance(scores[place]) - (self._room.at(band.size()) / band.scale)[0]
             lower = (scores < own).index_fill(0, torch.tensor([place], device=scores.device), False)
             counts.append(int(lower.sum(dim=0).max()))
         return torch.tensor(counts)

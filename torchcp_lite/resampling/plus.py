@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._inputs.logits import check_same_classes, class_count
-from .._inputs.samples import Rows
+from .._inputs.samples import Samples
 from .._inputs.targets import needs_float64
 from .._math.arrays import CHUNK_VALUES, assemble, kth_smallest, row_slices
 from .._torch.tensors import ArrayLike, on_device_of
@@ -135,7 +135,7 @@ class CVPlus(Resampler):
         if (
             task := self.score._prediction_task()
         ).multilabel:  # a row without a label is not missed
-            counted = ~task.empty_rows(target).cpu()
+            counted = ~task.empty_samples(target).cpu()
             scores, folds = scores[counted[torch.cat(folds)]], [f[counted[f]] for f in folds]
         rank = self._rank(len(scores), None)
         if not self._regression and rank <= len(scores):
@@ -156,17 +156,17 @@ class CVPlus(Resampler):
             output = predictors[-1](take(x, held))
             if not self._regression and output.ndim > 2:
                 raise ValueError(f"Got a dense output, {tuple(output.shape)}; use RiskControl.")
-            pieces.append(Rows(held, output, target[held].to(output.device)))
+            pieces.append(Samples(held, output, target[held].to(output.device)))
             with pieces[-1].numbered():  # fold by fold, so that a misfit shows at once
                 scores.append(self._held_out_scores(pieces[-1]))
         check_unchanged(predictors[0], take(x, folds[0]), pieces[0].output)
-        everything = Rows.join(pieces)
+        everything = Samples.join(pieces)
         self.score._inspect(everything.output, everything.target)
         self.score._inspect_outputs(everything.output, everything.target)
         check_own_score(self.score, everything.output, everything.target)
         return _Refits(predictors), torch.cat(scores), everything.output
 
-    def _held_out_scores(self, rows: Rows) -> Tensor:
+    def _held_out_scores(self, rows: Samples) -> Tensor:
         """Along a last axis, the scores for a call without ``u`` and, if they differ, with it."""
         if not self.score.randomized:
             return cast("Tensor", self.score(rows.output, rows.target)[..., None])

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .._inputs.arguments import check_positive
 from .._inputs.targets import needs_float64
-from .._inputs.values import check_not_empty, check_rows, refuse_non_finite
-from .._torch.tensors import ArrayLike, as_tensor, on_device_of, per_row
+from .._inputs.values import check_not_empty, check_same_length, refuse_non_finite
+from .._torch.tensors import ArrayLike, as_tensor, on_device_of, per_sample
 
 
 class Ridge:
@@ -53,9 +53,9 @@ class RidgeFit:
 
     def __init__(self, x: ArrayLike, y: ArrayLike, penalty: float, intercept: bool) -> None:
         given, target = as_tensor(x, "x").detach(), as_tensor(y, "y").detach()
-        check_rows(given, target, "x")
+        check_same_length(given, target, "x")
         check_not_empty(len(given))
-        features, target = per_row(given).double(), target.to(given.device)
+        features, target = per_sample(given).double(), target.to(given.device)
         refuse_non_finite(features, "x")
         refuse_non_finite(target, "y")
         self.n, self.penalty, self.intercept = len(features), penalty, intercept
@@ -70,7 +70,7 @@ class RidgeFit:
         #: The share of each basis vector that stays in the residuals, free of cancellation.
         self.kept = torch.cat([values.new_zeros(int(intercept)), penalty / self.variances])
         self.basis = self._with_constant(left)
-        values = per_row(target).double()
+        values = per_sample(target).double()
         self.offset = values.mean(dim=0) * intercept
         self.loadings = self.basis.T @ (values - self.offset)
         self.residuals = self.basis @ (self.kept[:, None] * self.loadings)
@@ -84,7 +84,7 @@ class RidgeFit:
 
     def centred(self, x: ArrayLike) -> Tensor:
         """New rows' float64 features, less the training mean."""
-        features = per_row(as_tensor(x, "x").detach()).to(self.centre)
+        features = per_sample(as_tensor(x, "x").detach()).to(self.centre)
         if features.shape[1] != len(self.centre):
             raise ValueError(
                 f"x has {features.shape[1]} features for each sample, but fit saw "

@@ -1,4 +1,4 @@
-"""Rows of whatever a learner takes: tensors, arrays, data frames or lists of anything."""
+"""Samples of whatever a learner takes: tensors, arrays, data frames or lists of anything."""
 
 from typing import Any, TypeAlias
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._errors import warn
 from .._inputs.arguments import check_choice, check_number
 from .._inputs.targets import real_targets
-from .._inputs.values import refuse_non_finite, refuse_rows
+from .._inputs.values import refuse_non_finite, refuse_samples
 from .._math.ties import finite_size, relative_error, rounded_outwards
 from .._tasks.base import Task
 from .._tasks.regions import counted_positions
@@ -121,7 +121,7 @@ class RegressionScore(Score):
         lower, upper, scale = self.band(values)
         truth = real_targets(target, tuple(lower.shape), values).double()
         refuse_non_finite(values, "The output")
-        refuse_rows(
+        refuse_samples(
             ~((scale > 0) & scale.isfinite()),
             "The spread is not a positive number",
             'If the model gives its logarithm, pass spread="log_std" or "log_variance".',
@@ -199,7 +199,7 @@ class RegressionScore(Score):
     def _refuse_outside(self, outside: Tensor) -> None:
         """Raise if any do."""
         remedy = "Clipped intervals could never hold it. Widen the bounds, or mend those samples."
-        refuse_rows(outside, f"target is outside bounds={self.bounds}", remedy)
+        refuse_samples(outside, f"target is outside bounds={self.bounds}", remedy)
 
     def _check_bounds(self, target: Tensor, ignore_index: int | None = None) -> None:
         """Refuse targets past ``bounds``."""

@@ -8,14 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._inputs.logit_checks import check_not_probabilities, check_still_logits, probability_rows
+from .._inputs.logit_checks import (
+    check_not_probabilities,
+    check_still_logits,
+    look_like_probabilities,
+)
 from .._inputs.logits import MASK_GAP, check_logits, is_sigmoid, with_class_axis
-from .._inputs.samples import Rows
+from .._inputs.samples import Samples
 from .._inputs.targets import class_labels
-from .._inputs.values import all_finite, check_has_rows, read_draws
+from .._inputs.values import all_finite, check_sample_axis, read_draws
 from .._math.arrays import classes_last, classes_second, for_reducing, map_rows
 from .._math.draws import coarse_draws, label_uniforms, output_draws
-from .._math.ties import with_room
+from .._math.ties import with_tolerance
 from .._storage.fitted_module import FittedModule
 from .._tasks.base import Task
 from .._tasks.candidates import classification
@@ -86,6 +90,10 @@ class Score(FittedModule, ABC):
         """Whether :meth:`tune` must see some rows, which then cannot set the threshold."""
         return False
 
+    @property
+    def _learns(self) -> bool:
+        return self.learns
+
     def tune(self, output: Tensor, target: Tensor, alpha: float, u: Tensor) -> None:
         """Learn the score's own parameters."""
 
@@ -102,7 +110,7 @@ class Score(FittedModule, ABC):
     def _warn_of_other_units(self, output: Tensor, target: Tensor) -> None:
         """Warn where a trained model's outputs are so far off that their units seem to differ."""
 
-    def _suspect_rows(self, output: Tensor) -> Tensor | None:
+    def _suspect_samples(self, output: Tensor) -> Tensor | None:
         """``(N,)``: the rows that look like another kind of output, if that can be told."""
         return None
 
@@ -133,7 +141,7 @@ class Score(FittedModule, ABC):
         """Whether, called without ``u``, it is known to take the draws from the output."""
         return False
 
-    def _with_both_draws(self, rows: Rows, seed: int) -> Tensor:
+    def _with_both_draws(self, rows: Samples, seed: int) -> Tensor:
         """Along a last axis, the scores with the outputs' own draws and with independent ones.
 
         A caller's ``u`` is like the second, and where outputs repeat, unlike the first.
@@ -157,13 +165,13 @@ class SetScore(Score):
 
     def _label_scores(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
         """For each label its score: a threshold that puts it in the region, with room to spare."""
-        return -with_room(-self.entry_thresholds(output, u), 2e-5)
+        return -with_tolerance(-self.entry_thresholds(output, u), 2e-5)
 
     def _inspect_outputs(self, output: Tensor, target: Tensor) -> None:
         check_not_probabilities(output, self.multilabel, any_scale=self.multilabel)
 
-    def _suspect_rows(self, output: Tensor) -> Tensor:
-        return probability_rows(output, self.multilabel)
+    def _suspect_samples(self, output: Tensor) -> Tensor:
+        return look_like_probabilities(output, self.multilabel)
 
     def _inspect_new(self, output: Tensor, usual_share: float | None) -> None:
         check_still_logits(output, self.multilabel, usual_share)
@@ -172,7 +180,7 @@ class SetScore(Score):
 def read_output(output: ArrayLike) -> Tensor:
     """The output as a tensor outside autograd, in its own dtype."""
     values = as_tensor(output, "output")
-    check_has_rows(values, "output")
+    check_sample_axis(values, "output")
     return values.detach() if values.requires_grad else values
 
 
@@ -232,7 +240,7 @@ class ClassScore(SetScore):
     def _makes_its_draws(self) -> bool:
         return self._defined_by(ClassScore, "forward") and self._defined_by(ClassScore, "region")
 
-    def _with_both_draws(self, rows: Rows, seed: int) -> Tensor:
+    def _with_both_draws(self, rows: Samples, seed: int) -> Tensor:
         if not self._makes_its_draws:
             return super()._with_both_draws(rows, seed)
         labels, kernel = class_labels(rows.target, rows.output).long(), self._kernel()
@@ -306,7 +314,7 @@ class ClassScore(SetScore):
         return classes_second(result, logits)
 
 
-def _for_each_position(per_row: Tensor, logits: Tensor) -> Tensor:
+def _for_each_position(per_sample: Tensor, logits: Tensor) -> Tensor:
     if logits.ndim <= 2:
-        return per_row
-    return per_row[:, None].expand(-1, math.prod(logits.shape[2:]), -1).flatten(0, 1)
+        return per_sample
+    return per_sample[:, None].expand(-1, math.prod(logits.shape[2:]), -1).flatten(0, 1)

@@ -119,7 +119,7 @@ def _moderate_lac_sets(logits: Tensor, threshold: Any) -> tuple[Tensor, Any] | N
     odds = torch.mul(laid_out, LOG2_E, out=_scratch(laid_out)).exp2_()
     top_score = np.log(odds.sum(dim=1).numpy() / np.exp2(top * LOG2_E))
     tolerance = ties.score_tolerance(ties.logit_size(top, bottom), False)
-    deepest_gap = ties.highest_with_room(threshold, tolerance) - top_score
+    deepest_gap = ties.highest_with_tolerance(threshold, tolerance) - top_score
     # Rounding the cut-off loses no class, since the logits are numbers of that precision.
     cutoff = (top - deepest_gap).astype(top.dtype, copy=False)
     unsure = None

@@ -9,7 +9,7 @@ from torch.distributions import Distribution
 from .._errors import refuse_or_warn, warn
 from .._inputs.arguments import check_choice
 from .._inputs.logit_checks import is_mistaken
-from .._torch.tensors import per_row
+from .._torch.tensors import per_sample
 from .bands import Band, Bounds, RegressionScore, Side
 
 _SWAPPED = (
@@ -169,12 +169,12 @@ class CQR(RegressionScore):
             is_band = (crossed > 0.9) & (between > 0.3) & ((lower - upper).mean(dim=0) > error / 4)
             refuse_or_warn(_SWAPPED, sure=len(output) >= _FEWEST_ROWS and bool(is_band.any()))
 
-    def _suspect_rows(self, output: Tensor) -> Tensor:
+    def _suspect_samples(self, output: Tensor) -> Tensor:
         lower, upper, _ = self.band(output)
-        return per_row(lower > upper).any(dim=1)
+        return per_sample(lower > upper).any(dim=1)
 
     def _inspect_new(self, output: Tensor, usual_share: float | None) -> None:
-        if is_mistaken(output, usual_share, self._suspect_rows):
+        if is_mistaken(output, usual_share, self._suspect_samples):
             warn(_SWAPPED)
 
 

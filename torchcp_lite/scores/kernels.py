@@ -76,17 +76,17 @@ class Kernel:
         tolerance = ties.score_tolerance(size, self.randomized)
         # The score's unit is unknown, so see what logits that are off by their room do to it.
         turns = torch.arange(logits.shape[1], device=logits.device) * 2.4
-        nudge = (turns.cos() * ties.logit_room(size)).to(logits.dtype)
+        nudge = (turns.cos() * ties.logit_tolerance(size)).to(logits.dtype)
         lowest = scores
         for nudged in (logits + nudge, logits - nudge):
             other = self.formula(nudged, u).double()
             lowest = torch.where(other < lowest, other, lowest)
-        entries = ties.with_room(lowest, tolerance)
+        entries = ties.with_tolerance(lowest, tolerance)
         if not self.include_last:
             return entries
         ordered = scores.sort(dim=1).values
         lower = search_sorted(ordered, scores)
-        before = -ties.with_room(-ordered.gather(1, (lower - 1).clamp(min=0)), tolerance)
+        before = -ties.with_tolerance(-ordered.gather(1, (lower - 1).clamp(min=0)), tolerance)
         return unless_masked(torch.minimum(entries, before), logits).masked_fill(
             lower == 0, -math.inf
         )
@@ -149,13 +149,15 @@ class LACKernel(Kernel):
         return _top_score(laid_out, top) - (logits.gather(1, labels) - top)
 
     def entries(self, logits: Tensor, u: Tensor) -> Tensor:
-        return ties.with_room(-log_softmax(logits), ties.score_tolerance(row_size(logits), False))
+        return ties.with_tolerance(
+            -log_softmax(logits), ties.score_tolerance(row_size(logits), False)
+        )
 
     def region(self, logits: Tensor, u: Tensor, threshold: Tensor) -> Tensor:
         logits = for_reducing(logits)
         top = logits.amax(dim=1, keepdim=True)
         size = ties.logit_size(top, logits.amin(dim=1, keepdim=True)).double()
-        highest = ties.highest_with_room(threshold, ties.score_tolerance(size, False))
+        highest = ties.highest_with_tolerance(threshold, ties.score_tolerance(size, False))
         lowest = _top_score(logits, top) - highest
         # A tiny positive bound must not round to 0, which would let the top class in.
         lowest = lowest.masked_fill(lowest > 0, 1).to(logits.dtype)
@@ -293,4 +295,4 @@ class SAPSKernel(RankedKernel):
         return unless_masked(scores, logits.gather(1, labels), logits.amax(dim=1, keepdim=True))
 
     def _sorted_entries(self, ascending: Tensor, u: Tensor, tolerance: Tensor) -> Tensor:
-        return ties.with_room(self.by_rank(ascending, _sorted_ranks(ascending), u), tolerance)
+        return ties.with_tolerance(self.by_rank(ascending, _sorted_ranks(ascending), u), tolerance)

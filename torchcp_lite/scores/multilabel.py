@@ -7,8 +7,8 @@ from torch import Tensor
 
 from .._inputs.logits import check_logits, class_count
 from .._inputs.targets import class_labels
-from .._math.ties import free_logit_size, logit_room, with_room
-from .._torch.tensors import ArrayLike, on_device_of, per_row
+from .._math.ties import free_logit_size, logit_tolerance, with_tolerance
+from .._torch.tensors import ArrayLike, on_device_of, per_sample
 from .base import SetScore, read_output, read_threshold
 
 
@@ -42,14 +42,14 @@ class MultiLabel(SetScore):
         labels = class_labels(target, logits, multilabel=True)
         check_logits(logits, multilabel=True)
         scores = (-logits.double()).masked_fill(labels != 1, -math.inf)
-        return on_device_of(output, per_row(scores).amax(dim=1))
+        return on_device_of(output, per_sample(scores).amax(dim=1))
 
     def entry_thresholds(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
         scores = -read_output(output).double()
-        entries = with_room(scores) - _along_rows(
-            logit_room(free_logit_size(per_row(scores))), scores
+        entries = with_tolerance(scores) - _along_rows(
+            logit_tolerance(free_logit_size(per_sample(scores))), scores
         )
-        undefined = _along_rows(per_row(scores).isnan().any(dim=1), scores)
+        undefined = _along_rows(per_sample(scores).isnan().any(dim=1), scores)
         return on_device_of(output, entries.masked_fill(undefined, -math.inf))
 
     def _label_scores(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:

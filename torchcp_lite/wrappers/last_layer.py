@@ -15,11 +15,11 @@ from .._fit.pipeline import Pipeline
 from .._fit.sources import Source
 from .._inputs.arguments import check_instance
 from .._inputs.containers import from_arrays
-from .._inputs.samples import Rows
+from .._inputs.samples import Samples
 from .._model.network import Network, OutputFn
 from .._running.process_group import plain_loader, require_one_model, runtime_for
 from .._storage import older_formats
-from .._torch.tensors import per_row
+from .._torch.tensors import per_sample
 from ..resampling import JackknifePlus, Resampler, Ridge
 
 
@@ -29,7 +29,7 @@ def _features(
     call = network.call_without_autocast
     ran = network.run_with_features(lambda: find_output(call(args, kwargs)), layer)
     assert ran.features is not None
-    return ModelOutput(per_row(ran.features))
+    return ModelOutput(per_sample(ran.features))
 
 
 class _LastLayerCalibration(Calibration):
@@ -44,7 +44,7 @@ class _LastLayerCalibration(Calibration):
 
     def _fit_parts(self, source: Source, head_source: Source | None, options: FitOptions) -> None:
         rows = (
-            Rows.join(source.collected("Reading features"))
+            Samples.join(source.collected("Reading features"))
             .in_order()
             .to(source.runtime.device or "cpu")
         )

@@ -10,7 +10,7 @@ from .._binding.calibration import Calibration
 from .._fit.outputs import ModelOutput
 from .._fit.parts import check_calibrator, check_rule
 from .._fit.pipeline import Pipeline
-from .._inputs.samples import Rows
+from .._inputs.samples import Samples
 from .._model.network import OutputFn
 from .._torch.tensors import ArrayLike
 from ..calibration import Calibrator
@@ -267,7 +267,7 @@ class ConformalModel(WrapperWithFiles):
             model_kwargs: The model's keyword arguments.
         """
         rule = self.rule
-        if not rule.adapts:
+        if not rule._adapts:
             raise TypeError(
                 "update needs an AdaptiveConformal rule or a QuantileTracker, but this is "
                 f"{type(rule).__name__}. Call fit to calibrate afresh."
@@ -280,8 +280,8 @@ class ConformalModel(WrapperWithFiles):
             if (units := self.pipeline.units(ran.output)) is None:
                 cast("Any", rule).update(refined, target, region=region)
             else:
-                rows = Rows.read(refined, target)
+                rows = Samples.read(refined, target)
                 units.check_model_units(rows.target)
                 units.check_bounds(rows.target)
-                cast("Any", rule)._update_rows(rows, region, units.targets(rows.target))
+                cast("Any", rule)._update_samples(rows, region, units.targets(rows.target))
         return self

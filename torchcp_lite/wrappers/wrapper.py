@@ -251,7 +251,7 @@ class Wrapper(FittedModule):
         return wrapper
 
     def _require_fit_parts(self) -> None:
-        unfitted = any(part.learns and not part.fitted for part in self.pipeline.parts())
+        unfitted = any(part._learns and not part.fitted for part in self.pipeline.parts())
         if self._current().watch is None and unfitted:
             raise NotFittedError(f"This {type(self).__name__} is not fitted. Call fit first.")
 
@@ -379,7 +379,7 @@ class Wrapper(FittedModule):
         if device_of(self.model) == torch.device("meta"):
             self._calibration.clear()
             for part in self.pipeline.parts():
-                part.fitted_for = None
+                part._fitted_for = None
         elif current:
             rounding = (_dtypes(self.model) - dtypes) & set(HALF)
             self._calibration.follow_conversion(self.model, rounded=bool(rounding))

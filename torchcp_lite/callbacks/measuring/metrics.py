@@ -16,10 +16,10 @@ from ..._data.indices import share_indices
 from ..._data.loaders import is_indexed
 from ..._data.readings import NoTargetError
 from ..._data.unpacker import Unpacker
-from ..._errors import BadRowsError, warn
+from ..._errors import BadSamplesError, warn
 from ..._fit.evaluation import Evaluation, Summary
 from ..._inputs.containers import copied
-from ..._inputs.samples import Rows
+from ..._inputs.samples import Samples
 from ..._model.network import NoForwardError, has_forward, predicting_children
 from ..._model.tracer import Recording
 from ..._model.weights import buffers_kept
@@ -52,7 +52,7 @@ class _Run:
     #: The batch of the step in progress, as it was before it, and the recording if one is made.
     raw: Any = None
     recording: Recording | None = None
-    checked_rows: Rows | None = None
+    checked_rows: Samples | None = None
     #: Whether this epoch's rows come from its steps, and by loader their count and their sums.
     collecting: bool = False
     counts: Counter[int] = field(default_factory=Counter)
@@ -94,7 +94,7 @@ class MeasuringCallback(PipelineCallback):
             self._run.awaits_step = True
         except (RuntimeError, TypeError, ValueError) as error:
             # Any other subclass, such as that for a lack of memory, names its cause already.
-            general = type(error) in (RuntimeError, TypeError, ValueError, BadRowsError)
+            general = type(error) in (RuntimeError, TypeError, ValueError, BadSamplesError)
             if self.output_fn is not None or not general:
                 raise
             kind = TypeError if isinstance(error, TypeError) else ValueError
@@ -290,7 +290,7 @@ class MeasuringCallback(PipelineCallback):
             self._run.outputs = StepOutputs(self._reader(trainer), in_training=in_training)
         return self._run.outputs
 
-    def _rows_of_step(self, trainer: Trainer, loader: int) -> Rows | None:
+    def _rows_of_step(self, trainer: Trainer, loader: int) -> Samples | None:
         run = self._run
         raw, rows, run.raw, run.checked_rows = run.raw, run.checked_rows, None, None
         if not run.collecting:

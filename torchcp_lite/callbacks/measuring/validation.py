@@ -13,7 +13,7 @@ from ..._fit.fitting import FitOptions
 from ..._fit.pipeline import Pipeline
 from ..._fit.reservoir import Reservoir
 from ..._fit.sources import HeldOutputs
-from ..._inputs.samples import Rows
+from ..._inputs.samples import Samples
 from ...metrics.measures import output_measures
 
 _OF_OUTPUTS, _OF_REGIONS = ("ece", "brier", "log_loss"), ("set_size", "interval_width")
@@ -27,7 +27,7 @@ class ValidationTally:
         self.sample = Reservoir(pipeline.seed, options.max_values, pipeline.task)
         self.diverged = False
 
-    def extend(self, stream: Iterable[Rows]) -> "ValidationTally":
+    def extend(self, stream: Iterable[Samples]) -> "ValidationTally":
         """Count some rows."""
         pipeline, measures = self.pipeline, output_measures(self.pipeline.task)
         for rows in stream:
@@ -65,7 +65,7 @@ class ValidationTally:
             values |= self._region_sizes(sample.up_to()) if len(sample) else {}
         return {f"val_{name}": values[name] for name in names}
 
-    def _region_sizes(self, rows: Rows) -> dict[str, float]:
+    def _region_sizes(self, rows: Samples) -> dict[str, float]:
         """Fit a copy of the pipeline on these rows, and measure its regions on them."""
         trial = Calibration(self.pipeline.copy())
         try:

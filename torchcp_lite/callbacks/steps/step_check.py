@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._data.batches import BATCH_FN_ADVICE, TARGET_KEYS, Batch
 from ..._fit.pipeline import Pipeline
 from ..._inputs.containers import named_tensors
-from ..._inputs.samples import Rows
+from ..._inputs.samples import Samples
 from ..._math.arrays import classes_last
 from ..._model.tracer import Operation, Recording, Value, history
 from ..._running.delegation import sole_network
@@ -86,7 +86,7 @@ class StepCheck:
         # Against a converted target, the output is in other units just if it is what is compared.
         return same if self.converted is None else not same or self._in_a_likelihood
 
-    def other_targets(self, rows: Rows) -> str | None:
+    def other_targets(self, rows: Samples) -> str | None:
         """Say if the step measures other targets than the calibration would."""
         if not (self.followed and self._with_target):
             return None
@@ -135,7 +135,7 @@ class Difference(NamedTuple):
 
 
 def step_difference(
-    step: str, recording: Recording, raw: Any, batch: Batch, rows: Rows, outputs: StepOutputs
+    step: str, recording: Recording, raw: Any, batch: Batch, rows: Samples, outputs: StepOutputs
 ) -> Difference | None:
     """Compare a recorded step with the ``rows`` that we made of its batch."""
     check, network = StepCheck(recording, raw, batch, outputs.pipeline), outputs.network

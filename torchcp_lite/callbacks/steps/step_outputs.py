@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..._data.batches import Batch, Call
 from ..._fit.outputs import ModelOutput, SeveralOutputsError
 from ..._inputs.containers import copied, named_tensors, named_values
-from ..._inputs.samples import Rows
+from ..._inputs.samples import Samples
 from ..._model.features import Features
 from ..._model.network import Network, predicting_children
 from ..._model.weights import buffers_kept
@@ -83,7 +83,7 @@ class StepOutputs:
         self._features = Features()
         return [caught, self.network.features(self.pipeline.layer, self._features)]
 
-    def rows(self, raw: Any, first: int, seed: int | None = None) -> tuple[Batch, Rows]:
+    def rows(self, raw: Any, first: int, seed: int | None = None) -> tuple[Batch, Samples]:
         """Read a copy of the batch from before the step, and number its samples from ``first``."""
         candidates = self.reader.readings(raw)
         index = torch.arange(first, first + row_count(candidates))

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ..._inputs.candidates import is_missing
 from ..._inputs.containers import named_tensors
-from ..._inputs.samples import Rows
+from ..._inputs.samples import Samples
 from ..._model.tracer import Operation, Recording, Value
 from ..._running.token_labels import ignored_label_problem
 from ..._tasks.base import PADDING, Task
@@ -70,7 +70,7 @@ def _kept(recording: Recording, operation: Operation, truths: list[Value]) -> Te
 
 
 def target_problem(
-    recording: Recording, compared: list[Comparison], target: Tensor, rows: Rows, task: Task
+    recording: Recording, compared: list[Comparison], target: Tensor, rows: Samples, task: Task
 ) -> str | None:
     """Say how the targets that a step measures differ from the labelled ones among ``rows``."""
     places = {k: v.to(target.device) for k, v in _places(recording, compared[0].path).items()}

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._math.rank import fewest_rows
+from ..._math.rank import fewest_samples
 
 Array = np.ndarray[Any, Any]
 
@@ -66,7 +66,7 @@ def certify_selection(
 
     # Starts are spread between too few rows to pass and too many to be right.
     reach = np.r_[np.searchsorted(-laid_out, -values, side="right") / size, 1] * len(tested)
-    fewest = fewest_rows(alpha, delta / _STARTS)
+    fewest = fewest_samples(alpha, delta / _STARTS)
     right = (np.count_nonzero(~wrong[pilot]) + 1) / size * len(tested)
     wanted = np.geomspace(1.25 * fewest, max(1.25 * fewest, 0.6 * right), _STARTS)
     starts = np.searchsorted(reach, wanted).clip(max=len(candidates) - 1)
@@ -105,5 +105,5 @@ def certify_tail(scores: Array, alpha: float, delta: float) -> Certificate:
     if last >= 0:
         return Certificate(float(ordered[last]))
     return Certificate(
-        None, f"That takes {fewest_rows(alpha, delta)} such samples, and there are {rows}"
+        None, f"That takes {fewest_samples(alpha, delta)} such samples, and there are {rows}"
     )

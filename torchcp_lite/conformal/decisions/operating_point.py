@@ -10,12 +10,12 @@ from torch import Tensor
 from ..._errors import warn
 from ..._inputs.arguments import check_rate
 from ..._inputs.logits import check_logits, may_be_probabilities
-from ..._inputs.samples import Rows, RowStatistics
+from ..._inputs.samples import Samples, SampleStatistics
 from ..._inputs.targets import class_labels
 from ..._math import ties
 from ..._math.rank import exact
 from ..._tasks.base import Measure
-from ..._torch.tensors import ArrayLike, as_tensor, on_device_of, per_row
+from ..._torch.tensors import ArrayLike, as_tensor, on_device_of, per_sample
 from ...scores import MultiLabel
 from ..base import CONVERTED, IMPOSSIBLE
 from .learn_then_test import Array, Certificate, certify_selection, certify_tail
@@ -147,21 +147,21 @@ class OperatingPoint(DecisionRule):
             target = torch.zeros_like(as_tensor(output, "output"), dtype=torch.bool)
         return super().fit(output, target, groups=groups, weights=weights)
 
-    def _layout(self, rows: Rows) -> dict[str, Any]:
+    def _layout(self, rows: Samples) -> dict[str, Any]:
         return super()._layout(rows) | {CONVERTED: CONVERTED in rows.layout}
 
-    def _summarise(self, rows: Rows) -> dict[str, Tensor]:
+    def _summarise(self, rows: Samples) -> dict[str, Tensor]:
         self._refuse_options(groups=rows.groups, weights=rows.weights)
         self._refuse_dense(rows.output)
         labels = class_labels(rows.target, rows.output, multilabel=True)
         check_logits(rows.output, multilabel=True)
         return {
             "log_odds": _finite(rows.output),
-            "positive": per_row(labels) != 0,
-            "size": ties.free_logit_size(per_row(rows.output))[:, 0],
+            "positive": per_sample(labels) != 0,
+            "size": ties.free_logit_size(per_sample(rows.output))[:, 0],
         }
 
-    def _calibrate(self, statistics: RowStatistics) -> None:
+    def _calibrate(self, statistics: SampleStatistics) -> None:
         device, statistics = statistics["size"].device, statistics.to("cpu")
         may_be_logits = _may_be_logits(statistics["log_odds"], statistics["positive"])
         if not (may_be_logits or statistics.layout[CONVERTED]):
@@ -231,7 +231,7 @@ class OperatingPoint(DecisionRule):
             u: It has no effect.
         """
         values = self._read_new(output, groups=groups, weights=weights, alpha=alpha)
-        scores, undefined = _finite(values), per_row(values).isnan()
+        scores, undefined = _finite(values), per_sample(values).isnan()
         flagged = scores >= self.log_odds.to(values.device)
         flagged = flagged | undefined if self.recall else flagged & ~undefined
         return on_device_of(output, flagged.reshape(values.shape))
@@ -257,4 +257,4 @@ def _may_be_logits(scores: Tensor, positive: Tensor) -> bool:
 
 def _finite(logits: Tensor) -> Tensor:
     """So that an infinite threshold flags nothing, or everything."""
-    return per_row(logits).double().clamp(-_LARGEST, _LARGEST)
+    return per_sample(logits).double().clamp(-_LARGEST, _LARGEST)

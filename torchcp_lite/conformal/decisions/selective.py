@@ -10,10 +10,10 @@ from ..._errors import warn
 from ..._inputs.arguments import check_rate
 from ..._inputs.logits import MOST_LOG_ODDS, check_logits, top_class, top_log_odds, with_class_axis
 from ..._inputs.precision import Precision
-from ..._inputs.samples import Rows, RowStatistics, split_keys
+from ..._inputs.samples import Samples, SampleStatistics, split_keys
 from ..._inputs.targets import class_labels
 from ..._math import ties
-from ..._tasks.base import Answer, Measure
+from ..._tasks.base import Measure, WrapperResult
 from ..._torch.tensors import ArrayLike, on_device_of
 from ...scores import LAC, Score
 from ..base import Rule
@@ -35,7 +35,7 @@ class DecisionRule(Rule):
         self._require_fit()
         return torch.where(self.log_odds == math.inf, self.log_odds, self.log_odds.sigmoid())
 
-    def _pilot(self, statistics: RowStatistics) -> Tensor:
+    def _pilot(self, statistics: SampleStatistics) -> Tensor:
         """A seeded choice of rows by their number alone."""
         order = split_keys(self.seed, statistics.index).argsort()
         pilot = torch.zeros(len(order), dtype=torch.bool)
@@ -43,7 +43,7 @@ class DecisionRule(Rule):
 
     def _room(self, sizes: Tensor) -> float:
         """How far another batch size may move the log-odds of rows like these."""
-        return float(ties.logit_room(ties.typical_size(sizes))) if len(sizes) else 0.0
+        return float(ties.logit_tolerance(ties.typical_size(sizes))) if len(sizes) else 0.0
 
     def _refuse_dense(self, output: Tensor) -> None:
         if output.ndim > 2:
@@ -111,7 +111,7 @@ class SelectivePrediction(DecisionRule):
             wrong = wrong | (labels == logits.shape[1] - 1)
         return self._confidence(logits), wrong
 
-    def _summarise(self, rows: Rows) -> dict[str, Tensor]:
+    def _summarise(self, rows: Samples) -> dict[str, Tensor]:
         self._refuse_options(groups=rows.groups, weights=rows.weights)
         self._refuse_dense(rows.output)
         labels = class_labels(rows.target, rows.output)
@@ -124,7 +124,7 @@ class SelectivePrediction(DecisionRule):
             "size": ties.logit_size(logits.amax(dim=1).double(), logits.amin(dim=1).double()),
         }
 
-    def _calibrate(self, statistics: RowStatistics) -> None:
+    def _calibrate(self, statistics: SampleStatistics) -> None:
         device, statistics = statistics["wrong"].device, statistics.to("cpu")
         pilot = self._pilot(statistics)
         columns = (statistics["log_odds"].numpy(), statistics["wrong"].numpy(), pilot.numpy())
@@ -167,8 +167,8 @@ class SelectivePrediction(DecisionRule):
     def measures(self) -> dict[str, Measure]:
         from ...metrics.decisions import selective_measures
 
-        def judged(answer: Answer, target: Tensor) -> tuple[Tensor, Tensor]:
-            rows = self._as_classes(Rows.read(answer["logits"].cpu(), target))
+        def judged(answer: WrapperResult, target: Tensor) -> tuple[Tensor, Tensor]:
+            rows = self._as_classes(Samples.read(answer["logits"].cpu(), target))
             return self._judged(rows.output, class_labels(rows.target, rows.output))
 
         return selective_measures(self.alpha, judged)

@@ -12,9 +12,9 @@ from ..._inputs import boxes
 from ..._inputs.arguments import check_alpha, check_rate
 from ..._inputs.boxes import BOX, LABEL, OUTER, PRESENT, PROB, SCORE
 from ..._inputs.groups import MOST_NAMED, name_some
-from ..._inputs.samples import PaddingTally, Rows, RowStatistics
+from ..._inputs.samples import PaddingTally, Samples, SampleStatistics, numbered_as
 from ..._inputs.values import check_not_empty, refuse_nan
-from ..._math.rank import fewest_rows, level_in_words
+from ..._math.rank import fewest_samples, level_in_words
 from ..._math.ties import relative_error
 from ..._tasks.base import Measure, Task
 from ..._tasks.detection import Detection
@@ -77,7 +77,7 @@ def _similar_images(detections: Sequence[Any], targets: Sequence[Any]) -> Iterat
     start, padding = 0, PaddingTally()
     for place, images in enumerate(zip(detections, targets, strict=True)):
         width = sum(len(image.get("boxes", ())) for image in images)
-        if place - start == _IMAGES_AT_ONCE or not padding.has_room_for(1, width):
+        if place - start == _IMAGES_AT_ONCE or not padding.can_add(1, width):
             yield slice(start, place)
             start, padding = place, PaddingTally()
         padding.add(1, width)
@@ -196,9 +196,9 @@ class DetectionControl(Rule):
         parts = []
         for part in _similar_images(detections, targets):
             index = torch.arange(part.start, part.stop)
-            with Rows(index, index, index).numbered():
+            with numbered_as(index):
                 tables = boxes.detection_table(detections[part]), boxes.object_table(targets[part])
-            parts.append(self._calibration_scores(Rows(index, *tables)))
+            parts.append(self._calibration_scores(Samples(index, *tables)))
         self.calibrate(self._joined(parts))
         return self
 
@@ -207,7 +207,7 @@ class DetectionControl(Rule):
 
         return detection_measures(self.iou, self.box_alpha is not None)
 
-    def _layout(self, rows: Rows) -> dict[str, Any]:
+    def _layout(self, rows: Samples) -> dict[str, Any]:
         return {}
 
     def _check_reachable(self, rows: int) -> None:
@@ -216,7 +216,7 @@ class DetectionControl(Rule):
         if self.box_alpha is not None:
             loss_budget(rows, 0.0, self.box_alpha, None)
 
-    def _summarise(self, rows: Rows) -> dict[str, Tensor]:
+    def _summarise(self, rows: Samples) -> dict[str, Tensor]:
         self._refuse_options(groups=rows.groups, weights=rows.weights)
         refuse_nan(rows.output, "A detection")
         detections, objects = rows.output.double(), rows.target
@@ -235,7 +235,7 @@ class DetectionControl(Rule):
             "inverted": (boxes.sides(detections) < 0).any(dim=2).sum(dim=1),
         }
 
-    def _calibrate(self, statistics: RowStatistics) -> None:
+    def _calibrate(self, statistics: SampleStatistics) -> None:
         entries, inverted = statistics.entries, statistics["inverted"]
         assert entries is not None
         if 10 * inverted.sum() > statistics["detected"].sum():  # a detector may give a few
@@ -256,7 +256,7 @@ class DetectionControl(Rule):
             self.store(margins=self._margin(objects, self.box_alpha))
 
     def _require_images(self, count: int, what: str, alpha: float, delta: float | None) -> None:
-        if count < (needed := fewest_rows(alpha, delta)):
+        if count < (needed := fewest_samples(alpha, delta)):
             raise ValueError(
                 f"Only {count} calibration images have {what}, and {level_in_words(alpha, delta)} "
                 f"needs {needed}. Give more such images, or allow more misses."

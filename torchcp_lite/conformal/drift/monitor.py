@@ -11,10 +11,10 @@ from torch import Tensor
 from ..._errors import warn
 from ..._inputs.arguments import check_integer, check_rate
 from ..._inputs.class_names import from_names, holds_names, require_names
-from ..._inputs.samples import Rows
-from ..._inputs.values import all_finite, check_has_rows, check_not_empty
+from ..._inputs.samples import Samples
+from ..._inputs.values import all_finite, check_not_empty, check_sample_axis
 from ..._math import ties
-from ..._math.draws import keyed_uniforms, row_uniforms, stage_start
+from ..._math.draws import keyed_uniforms, sample_uniforms, stage_start
 from ..._storage.fitted_module import FittedModule
 from ..._tasks.candidates import classification
 from ..._torch.tensors import ArrayLike, as_float
@@ -50,7 +50,7 @@ class DriftMonitor(FittedModule):
         (False, True)
     """
 
-    adapts = True
+    _adapts = True
     #: For each statistic, the edges of its cells and the calibration rows in each. Then for both
     #: streams, the same with their own rows, and the log of each bet's capital.
     edges: Tensor
@@ -124,7 +124,7 @@ class DriftMonitor(FittedModule):
                 f"DriftMonitor got {rows} samples, and will miss most changes. Give it a few "
                 "hundred."
             )
-        order = row_uniforms(self.seed, "drift", torch.arange(rows)).argsort().numpy()
+        order = sample_uniforms(self.seed, "drift", torch.arange(rows)).argsort().numpy()
         pilot, rest = np.split(order, [min(max(1, int(_PILOT_SHARE * rows)), _MOST_PILOT_ROWS)])
         edges = [martingale.cell_edges(c[pilot], _room(c[pilot], spec)) for c in columns]
         cells = [np.searchsorted(e, column[rest]) for e, column in zip(edges, columns, strict=True)]
@@ -282,8 +282,8 @@ def _read(output: ArrayLike, target: ArrayLike | None) -> tuple[Tensor, Tensor |
     if isinstance(output, Mapping):
         output = output.get("logits", output.get("prediction"))
     values = as_float(output, "output").detach()
-    check_has_rows(values, "output")
-    return values, None if target is None else Rows.read(values, target).target
+    check_sample_axis(values, "output")
+    return values, None if target is None else Samples.read(values, target).target
 
 
 def _first_alarm(names: list[str], reached: Any, path: Any) -> tuple[int, str]:

@@ -11,7 +11,7 @@ from ..._inputs.values import refuse_nan
 from ..._math.arrays import classes_last
 from ..._tasks.base import Task
 from ..._tasks.regions import counted_positions
-from ..._torch.tensors import per_row
+from ..._torch.tensors import per_sample
 
 _MOST_COLUMNS = 8
 _MOST_LOGIT = 100.0
@@ -64,15 +64,15 @@ class OutputSpec(NamedTuple):
 
     def undefined(self, output: Tensor) -> Tensor:
         """Mark the samples whose output holds NaN, or logits that have no softmax."""
-        undefined = per_row(output).isnan().any(dim=1)
+        undefined = per_sample(output).isnan().any(dim=1)
         if self.regression or is_sigmoid(output, self.multilabel):
             return undefined
-        return undefined | per_row(output.amax(dim=1)).isinf().any(dim=1)
+        return undefined | per_sample(output.amax(dim=1)).isinf().any(dim=1)
 
     def of_outputs(self, output: Tensor) -> dict[str, Tensor]:
         """``(N,)`` float64 values by name. An image gives the mean of its positions."""
         refuse_nan(output, "The output")
-        columns = per_row(output)
+        columns = per_sample(output)
         if self.regression or columns.shape[1] == 1:
             columns = columns.double().clamp(-1e30, 1e30)
             if columns.shape[1] == 1:
@@ -102,10 +102,10 @@ class OutputSpec(NamedTuple):
 
     def of_targets(self, output: Tensor, target: Tensor) -> dict[str, Tensor]:
         """How the truth stands to the output."""
-        kept = per_row(counted_positions(target, self.ignore_index, False))
+        kept = per_sample(counted_positions(target, self.ignore_index, False))
         if self.regression is None:
             truth, point = (
-                per_row(t).double()
+                per_sample(t).double()
                 for t in (real_targets(target, tuple(output.shape), output), output)
             )
             is_label, point = (truth == 0) | (truth == 1), point.clamp(-1e30, 1e30)
@@ -119,7 +119,7 @@ class OutputSpec(NamedTuple):
                 "the error (truth − output)",
                 real_targets(target, tuple(point.shape), output, self.ignore_nan),
             )
-            values = per_row(truth.double() - point.double().clamp(-1e30, 1e30))
+            values = per_sample(truth.double() - point.double().clamp(-1e30, 1e30))
         else:
             name, values = "the true label's log-odds", self._true_log_odds(output, target)
         return {name: values.masked_fill(~kept, 0).sum(dim=1) / kept.sum(dim=1).clamp(min=1)}
@@ -129,9 +129,9 @@ class OutputSpec(NamedTuple):
             target, output, multilabel=self.multilabel, ignore_index=self.ignore_index
         )
         if is_sigmoid(output, self.multilabel):
-            log_odds = per_row(output).where(per_row(labels) == 1, -per_row(output))
+            log_odds = per_sample(output).where(per_sample(labels) == 1, -per_sample(output))
         else:
             index = labels.long().clamp(0, output.shape[1] - 1)[:, None]
             others = output.scatter(1, index, -torch.inf).logsumexp(dim=1)
-            log_odds = per_row(output.gather(1, index)[:, 0] - others)
+            log_odds = per_sample(output.gather(1, index)[:, 0] - others)
         return log_odds.clamp(-_MOST_LOGIT, _MOST_LOGIT).double()

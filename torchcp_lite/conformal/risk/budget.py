@@ -2,14 +2,14 @@
 
 import math
 
-from ..._math.rank import exact, fewest_rows
+from ..._math.rank import exact, fewest_samples
 from ..._torch.private import constant_when_compiled
 
 
 @constant_when_compiled
 def loss_budget(n: int, least_loss: float, alpha: float, delta: float | None) -> float:
     """The largest total loss over ``n`` rows that still gives the guarantee."""
-    needed = fewest_rows(alpha, delta)
+    needed = fewest_samples(alpha, delta)
     if n < needed:
         raise ValueError(
             f"A risk of alpha={alpha} cannot be reached with {n} samples: {needed} samples are "

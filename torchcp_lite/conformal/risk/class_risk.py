@@ -13,9 +13,9 @@ from torch import Tensor
 from ..._errors import warn
 from ..._inputs.groups import MOST_NAMED, name_some
 from ..._math.arrays import sort_rows
-from ..._math.rank import fewest_rows, level_in_words
+from ..._math.rank import fewest_samples, level_in_words
 from ..._torch.private import constant_when_compiled
-from ..._torch.tensors import is_tracing, per_row
+from ..._torch.tensors import is_tracing, per_sample
 from ..quantiles import running_sums
 from .budget import loss_budget
 from .loss_curves import STEPS
@@ -27,7 +27,7 @@ COLUMNS = ("step_classes", "step_knots", "step_falls")
 def class_steps(scores: Tensor, classes: Tensor, counted: Tensor) -> dict[str, Tensor]:
     """At which scores each class's missed share falls, and by how much. All are ``(N, ...)``."""
     device = scores.device
-    scores, classes, counted = (per_row(t).cpu() for t in (scores, classes, counted))
+    scores, classes, counted = (per_sample(t).cpu() for t in (scores, classes, counted))
     samples = torch.arange(len(classes)).repeat_interleave(counted.sum(dim=1))
     owners, *steps = flat_class_steps(samples, classes[counted], scores[counted])
     columns = _by_row(owners, len(classes), *steps)
@@ -90,7 +90,7 @@ def class_curves(
 @constant_when_compiled
 def budgets(sizes: Sequence[int], alpha: float, delta: float | None) -> list[float]:
     """The total loss that so many rows allow; negative, so never met, where they are too few."""
-    needed = fewest_rows(alpha, delta)
+    needed = fewest_samples(alpha, delta)
     return [loss_budget(n, 0.0, alpha, delta) if n >= needed else -1.0 for n in sizes]
 
 
@@ -108,7 +108,7 @@ def warn_of_rare_classes(
     """Warn once of all the classes that are in too few rows, and say whether there are any."""
     if is_tracing():
         return False
-    needed = fewest_rows(alpha, delta)
+    needed = fewest_samples(alpha, delta)
     if rare := [label for label, count in enumerate(rows) if count < needed]:
         named = [f"class {label} is in {rows[label]}" for label in rare[:MOST_NAMED]]
         level = level_in_words(alpha, delta)

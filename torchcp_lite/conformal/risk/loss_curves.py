@@ -14,11 +14,11 @@ from torch import Tensor
 
 from ..._inputs.logits import check_logits
 from ..._inputs.targets import class_labels, without_nan
-from ..._inputs.values import refuse_rows
+from ..._inputs.values import refuse_samples
 from ..._math.arrays import sort_rows
 from ..._tasks.base import Task
 from ..._tasks.regions import counted_positions
-from ..._torch.tensors import as_tensor, is_readable, per_row
+from ..._torch.tensors import as_tensor, is_readable, per_sample
 from ...scores import RegressionScore, Score, SetScore
 
 Loss = Callable[[Tensor, Tensor], Tensor]
@@ -64,8 +64,8 @@ def share_missed_curves(
 ) -> Staircases:
     """For the built-in losses, which fall by one share at each truth's own score."""
     scores, _, counted = truth_scores(score, output, target, u, task)
-    ordered = sort_rows(per_row(scores.masked_fill(~counted, math.inf)))
-    truths = per_row(counted).sum(dim=1, keepdim=True)
+    ordered = sort_rows(per_sample(scores.masked_fill(~counted, math.inf)))
+    truths = per_sample(counted).sum(dim=1, keepdim=True)
     # Padding needs no knots, but to see it on a device would cost a wait.
     count = min(STEPS, max(1, int(truths.max())) if is_readable(truths) else ordered.shape[1])
     covered = (torch.arange(count + 1, device=truths.device) * truths + count - 1) // count
@@ -101,7 +101,7 @@ def any_loss_curves(
         place = (places.gather(1, steepest) + places.gather(1, steepest + 1)) // 2
         places, order = torch.cat([places, place], dim=1).sort(dim=1)
         losses = torch.cat([losses, loss_at(place)], dim=1).gather(1, order)
-    refuse_rows(
+    refuse_samples(
         losses.diff(dim=1) > _ROUNDING,
         "The loss is not monotone: it rises as the region grows",
         "Risk control needs a loss that a larger region never makes worse, such as a miss rate.",
@@ -118,13 +118,13 @@ def _candidates(
         check_logits(output, score.multilabel)
         # Without the room for ties, which new rows' regions then have to spare.
         labels = score._label_scores(output, u)
-        candidates = _from_minus_infinity(sort_rows(per_row(labels)))
+        candidates = _from_minus_infinity(sort_rows(per_sample(labels)))
         return candidates, lambda at: labels <= at.reshape(-1, *[1] * (labels.ndim - 1))
     assert isinstance(score, RegressionScore)
-    scores = per_row(score(output, target))
+    scores = per_sample(score(output, target))
     # An interval also grows between its targets' scores, where a loss may go on falling.
     top = scores.amax(dim=1, keepdim=True)
-    lower, upper, scale = (per_row(side) for side in score.band(output))
+    lower, upper, scale = (per_sample(side) for side in score.band(output))
     bottom = torch.minimum(((lower - upper) / scale / 2).amin(dim=1, keepdim=True), top)
     shares = torch.linspace(0, 1, 4 * STEPS, dtype=top.dtype, device=top.device)
     beyond = 2 ** torch.arange(1, 33, dtype=top.dtype, device=top.device) / 2 + 0.25
@@ -150,7 +150,7 @@ def _checked_loss(loss: Loss, region: Tensor, target: Tensor) -> Tensor:
             f"The loss gave shape {tuple(values.shape)}; expected ({len(region)},), one value for "
             "each sample. Reduce over every axis but the first."
         )
-    refuse_rows(
+    refuse_samples(
         ~((values >= -_ROUNDING) & (values <= 1 + _ROUNDING)),
         "The loss is not bounded: it is NaN or outside [0, 1]",
         "Divide it by its largest possible value, and define it for empty and infinite regions.",

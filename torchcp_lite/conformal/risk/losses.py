@@ -4,13 +4,13 @@ from torch import Tensor
 
 from ..._storage.settings import register
 from ..._tasks.regions import as_sets, hits
-from ..._torch.tensors import ArrayLike, per_row
+from ..._torch.tensors import ArrayLike, per_sample
 
 
 def _share_missed(covered: Tensor, counted: Tensor) -> Tensor:
-    return per_row(counted & ~covered).sum(dim=1).double() / per_row(counted).sum(dim=1).clamp(
-        min=1
-    )
+    return per_sample(counted & ~covered).sum(dim=1).double() / per_sample(counted).sum(
+        dim=1
+    ).clamp(min=1)
 
 
 @register

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._errors import NoRowsError, warn
+from ..._errors import NoSamplesError, warn
 from ..._inputs.arguments import check_integer, check_rate
 from ..._inputs.candidates import miss_rate
 from ..._inputs.logits import class_count
-from ..._inputs.samples import Rows, RowStatistics
+from ..._inputs.samples import Samples, SampleStatistics
 from ..._math.arrays import classes_last, piece_values, row_slices
-from ..._math.rank import fewest_rows
-from ..._tasks.base import Answer, Measure
+from ..._math.rank import fewest_samples
+from ..._tasks.base import Measure, WrapperResult
 from ..._tasks.candidates import Candidates
 from ..._tasks.regions import truth_classes
 from ..._torch.tensors import ArrayLike, on_device_of
@@ -178,9 +178,9 @@ class RiskControl(Rule):
         return self.loss not in _BUILT_IN
 
     def measures(self) -> dict[str, Measure]:
-        def risk(answer: Answer, target: Tensor) -> Tensor:
+        def risk(answer: WrapperResult, target: Tensor) -> Tensor:
             losses = self.losses(answer[self.task.region_key], target).double()
-            losses = losses[~self.task.empty_rows(target)] if self.skip_empty else losses
+            losses = losses[~self.task.empty_samples(target)] if self.skip_empty else losses
             return torch.stack([losses, torch.ones_like(losses)]).sum(dim=1)
 
         from ...metrics.measures import by_class_measures, found_measures
@@ -189,11 +189,11 @@ class RiskControl(Rule):
         own |= found_measures(self.task) if self.task.multilabel else {}
         return {**super().measures(), "risk": Measure(risk), **own}
 
-    def _threshold_rows(self, cells: str) -> int | list[int] | None:
+    def _threshold_counts(self, cells: str) -> int | list[int] | None:
         known = self.by_class and cells == "class" and self.delta is None
         return list(self._derived["class_rows"]) if known else None
 
-    def tune(self, rows: Rows) -> None:
+    def tune(self, rows: Samples) -> None:
         if not isinstance(self.score, SetScore):
             marked = self.ignore_nan or self.ignore_index is not None
             if marked and not self.task.labelled(rows.target).all():
@@ -204,14 +204,14 @@ class RiskControl(Rule):
         elif self.ignore_index is not None:
             kept = rows.target.flatten() != self.ignore_index
             output = classes_last(rows.output)[kept]
-            rows = Rows(torch.arange(len(output)), output, rows.target.flatten()[kept])
+            rows = Samples(torch.arange(len(output)), output, rows.target.flatten()[kept])
         super().tune(rows)
 
     def _check_reachable(self, rows: int) -> None:
         if not self.by_class:  # there, too few rows only cost a warning
             loss_budget(rows, 0.0, self.alpha, self.delta)
 
-    def _layout(self, rows: Rows) -> dict[str, Any]:
+    def _layout(self, rows: Samples) -> dict[str, Any]:
         return {"classes": class_count(rows.output)} if self.by_class else super()._layout(rows)
 
     def _fixed_sizes(self, targets: Sequence[int | None]) -> list[int | None]:
@@ -220,13 +220,13 @@ class RiskControl(Rule):
         channels = len(targets) - 2 if len(targets) < 4 else 1
         return [*targets[:channels], *[None] * (len(targets) - channels)]
 
-    def _summarise(self, rows: Rows) -> dict[str, Tensor]:
+    def _summarise(self, rows: Samples) -> dict[str, Tensor]:
         self._refuse_options(groups=rows.groups, weights=rows.weights)
         pieces = []
         local = replace(rows, features=None)
         # Unless each position is reduced to one score at once, every value is copied in float64.
         reduced = isinstance(self.score, ClassScore) and not self._has_own_loss
-        cost = local.values_per_row * (max(1, 8 // class_count(rows.output)) if reduced else 8)
+        cost = local.values_per_sample * (max(1, 8 // class_count(rows.output)) if reduced else 8)
         for part in row_slices(len(rows), max(8192, cost), piece_values(rows.output.device)):
             places = torch.arange(len(rows))[part]
             piece = local.take(part)
@@ -238,10 +238,10 @@ class RiskControl(Rule):
                     )
                     columns |= {name + FOR_U: column for name, column in others.items()}
             ragged = {name: 0.0 for name in self._ragged if name in columns}
-            pieces.append(RowStatistics(piece.index, columns, ragged=ragged))
-        return RowStatistics.join(pieces).columns
+            pieces.append(SampleStatistics(piece.index, columns, ragged=ragged))
+        return SampleStatistics.join(pieces).columns
 
-    def _steps(self, rows: Rows, u: Tensor | None) -> dict[str, Tensor]:
+    def _steps(self, rows: Samples, u: Tensor | None) -> dict[str, Tensor]:
         data = rows.output, rows.target, u
         if self._has_own_loss or not self.score._covers_by_own_score:
             knots, losses = any_loss_curves(
@@ -268,7 +268,7 @@ class RiskControl(Rule):
             steps["least_loss"] = losses[:, -1]
         return steps
 
-    def _check_loss_ignores(self, rows: Rows) -> None:
+    def _check_loss_ignores(self, rows: Samples) -> None:
         """Refuse a loss of the user's own that changes with the region at ignored targets."""
         if self.ignore_index is None or self.loss in _BUILT_IN:
             return
@@ -285,7 +285,7 @@ class RiskControl(Rule):
                 "them out within it, or use miscoverage_rate or false_negative_rate."
             )
 
-    def _calibrate(self, statistics: RowStatistics) -> None:
+    def _calibrate(self, statistics: SampleStatistics) -> None:
         self._choose_skip_empty()
         if not self.by_class:
             statistics = self._rows_that_count(statistics)
@@ -304,7 +304,7 @@ class RiskControl(Rule):
         if not class_risk.warn_of_rare_classes(rows, alpha, self.delta, learnt_from):
             self._warn_if_impossible(thresholds, alpha)
 
-    def _calibrate_classes(self, statistics: RowStatistics, table: str) -> None:
+    def _calibrate_classes(self, statistics: SampleStatistics, table: str) -> None:
         classes = max(self.fit_metadata["classes"], 1 if self.task.multilabel else 2)
         assert statistics.entries is not None
         owner, knots, falls = (statistics.entries[name + table] for name in class_risk.COLUMNS)
@@ -321,14 +321,14 @@ class RiskControl(Rule):
             self._store_derived(step_sizes=places.repeat_interleave(steps), sizes=sizes.tolist())
             self._derived["class_rows"] = self.class_rows.tolist()
 
-    def _rows_that_count(self, statistics: RowStatistics) -> RowStatistics:
+    def _rows_that_count(self, statistics: SampleStatistics) -> SampleStatistics:
         if "empty" not in statistics.columns:
             return statistics
         if self.skip_empty:
             counted = statistics.where(~statistics["empty"].cpu())
-            needed = fewest_rows(self.alpha, self.delta)
+            needed = fewest_samples(self.alpha, self.delta)
             if len(counted) < needed <= len(statistics):
-                raise NoRowsError(
+                raise NoSamplesError(
                     f"Only {len(counted)} of the {len(statistics)} calibration samples have a "
                     f"truth (a positive label, or a target that is not ignored); {needed} are "
                     "needed. Give more such samples, or pass skip_empty=False to average over all "
@@ -349,7 +349,7 @@ class RiskControl(Rule):
             )
         return statistics
 
-    def _calibrate_all(self, statistics: RowStatistics, table: str) -> None:
+    def _calibrate_all(self, statistics: SampleStatistics, table: str) -> None:
         assert statistics.entries is not None
         knots, changes = statistics.entries["knots" + table], statistics.entries["falls" + table]
         steps = changes.nonzero()[:, 0]

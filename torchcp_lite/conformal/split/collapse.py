@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from ..._errors import warn
-from ..._torch.tensors import is_tracing, per_row
+from ..._torch.tensors import is_tracing, per_sample
 from ...scores import RegressionScore, Score
 
 _SHARE, _FEWEST_ROWS = 0.05, 5
@@ -18,7 +18,7 @@ def band_widths(score: Score, output: Tensor) -> Tensor | None:
     if not (isinstance(score, RegressionScore) and score._reads_quantiles):
         return None
     lower, upper, scale = score.band(output)
-    return per_row((upper - lower) / scale) if score.side == "both" and not score.joint else None
+    return per_sample((upper - lower) / scale) if score.side == "both" and not score.joint else None
 
 
 def collapsing_alpha(widths: Tensor, thresholds: Callable[[float], Tensor], alpha: float) -> float:

@@ -6,7 +6,7 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ..._inputs.samples import Rows, RowStatistics
+from ..._inputs.samples import Samples, SampleStatistics
 from ..._inputs.values import read_draws
 from ..._math.ties import relative_error
 from ..._tasks.base import Measure
@@ -103,12 +103,12 @@ class ConformalDistribution(Rule):
         pair = torch.stack([(lower + upper) / 2, scale], dim=-1)
         return pair if exact else pair.float()
 
-    def _summarise(self, rows: Rows) -> dict[str, Tensor]:
+    def _summarise(self, rows: Samples) -> dict[str, Tensor]:
         pairs = self._location_and_scale(rows.output, torch.tensor(_TINY, dtype=torch.float64))
         local = replace(rows, output=pairs, index=torch.arange(len(rows)))
         return {**self.split._calibration_scores(local).columns, "scales": pairs[..., 1].double()}
 
-    def _calibrate(self, statistics: RowStatistics) -> None:
+    def _calibrate(self, statistics: SampleStatistics) -> None:
         if self.score._reads_quantiles:
             # A miss of a band without a width would be a huge residual for all other rows. As a
             # power of two the floor seldom depends on any one row, which keeps them exchangeable.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._errors import warn
 from ..._inputs.groups import as_groups, distinct_places, name_some
-from ..._inputs.values import one_per_row
+from ..._inputs.values import one_per_sample
 from ..._math.arrays import search_sorted
 from ..._storage.fitted_module import FittedModule
 from ..._torch.tensors import ArrayLike, is_readable
@@ -56,10 +56,10 @@ class GroupIndex(FittedModule):
         """``(N,)`` places, on the device of ``like``."""
         known = len(self.fit_metadata["names"])
         if isinstance(groups, GroupPlaces):
-            places = one_per_row(groups.places, "groups", like).long()
+            places = one_per_sample(groups.places, "groups", like).long()
             return places.where((places >= 0) & (places < known), known)
         if isinstance(groups, Tensor) and self.fit_metadata["numbered"]:
-            given, ids = one_per_row(groups, "groups", like), self.ids.to(like.device)
+            given, ids = one_per_sample(groups, "groups", like), self.ids.to(like.device)
             places = search_sorted(ids, given.long()).clamp(max=known - 1)
             places = places.masked_fill(ids[places] != given, known)
             if is_readable(places):

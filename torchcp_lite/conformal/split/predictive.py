@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, constraints
 
-from ..._inputs.values import refuse_rows
+from ..._inputs.values import refuse_samples
 from ..._math.arrays import CHUNK_VALUES, middle_levels, row_slices
 from ..._math.ties import finite_size, rounded_outwards
 from ..._torch.tensors import ArrayLike, as_tensor, is_readable, on_device_of
@@ -149,7 +149,7 @@ class PredictiveDistribution(Distribution):
         """
         levels = self._read(value, "value")
         if is_readable(levels):
-            refuse_rows(
+            refuse_samples(
                 ~((levels >= 0) & (levels <= 1)), "The level is outside [0, 1]", "Pass 0.9 for 90%."
             )
         # As typed: float32's 0.8 is a little more, and would take the next rank.

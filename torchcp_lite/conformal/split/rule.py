@@ -7,18 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._errors import NoRowsError, warn
+from ..._errors import NoSamplesError, warn
 from ..._inputs.arguments import check_positive, check_rate, in_class_order
 from ..._inputs.candidates import miss_rate
 from ..._inputs.logits import with_class_axis
 from ..._inputs.precision import Precision
-from ..._inputs.samples import Rows, RowStatistics
-from ..._inputs.values import one_per_row
+from ..._inputs.samples import Samples, SampleStatistics
+from ..._inputs.values import one_per_sample
 from ..._math.ties import gap_error, logit_size
 from ..._storage.settings import is_built_in
 from ..._storage.state_format import damaged, read_header
 from ..._torch.private import buffers, version
-from ..._torch.tensors import ArrayLike, is_readable, on_device_of, per_row
+from ..._torch.tensors import ArrayLike, is_readable, on_device_of, per_sample
 from ...scores import ClassScore, Score, SetScore
 from ..base import FOR_U, FORMAT_1, Rule
 from ..quantiles import ScoreCells
@@ -124,7 +124,7 @@ class SplitConformal(Rule):
         """The groups, and one for unseen groups. As many again follow for calls with ``u``."""
         return max(1, len(self.group_index.fit_metadata.get("names", ()))) + 1
 
-    def _summarise(self, rows: Rows) -> dict[str, Tensor]:
+    def _summarise(self, rows: Samples) -> dict[str, Tensor]:
         self._refuse_dense(rows.output)
         self._check_delta(rows.weights is not None)
         scores = self._scores(rows, both_draws=self.score.randomized)
@@ -143,8 +143,8 @@ class SplitConformal(Rule):
             columns["labels"] = rows.target.flatten().long()
         return columns if rows.weights is None else {**columns, "weights": rows.weights}
 
-    def _calibrate(self, statistics: RowStatistics) -> None:
-        scores, own_weights = per_row(statistics["scores"]), statistics.columns.get("weights")
+    def _calibrate(self, statistics: SampleStatistics) -> None:
+        scores, own_weights = per_sample(statistics["scores"]), statistics.columns.get("weights")
         shape = list(statistics["scores"].shape[1:])
         if "labels" in statistics.columns:
             shape = [max(2, self.fit_metadata["classes"])]
@@ -172,7 +172,7 @@ class SplitConformal(Rule):
             spread = None if spread is None else spread[known]
             if len(cells) == 0:
                 problem = "every one is NaN" if self.ignore_nan else "none has a label of 1"
-                raise NoRowsError(f"Got no samples with a target: {problem}.")
+                raise NoSamplesError(f"Got no samples with a target: {problem}.")
             if self.task.multilabel:
                 self.fit_metadata["rows"] = len(cells)
         self.cells.fill(tables, cells, self._places * width, spread)
@@ -203,7 +203,7 @@ class SplitConformal(Rule):
             rates.append(miss_rate(missed[own], weights[own], where))
         self.fit_metadata["missed"] = rates
 
-    def _threshold_rows(self, cells: str) -> int | list[int] | None:
+    def _threshold_counts(self, cells: str) -> int | list[int] | None:
         if (
             self.delta is not None
             or "keys" in dict(self.cells.named_buffers())
@@ -249,7 +249,7 @@ class SplitConformal(Rule):
             learnt_from,
         )
 
-    def _calibration_weights(self, statistics: RowStatistics) -> Tensor | None:
+    def _calibration_weights(self, statistics: SampleStatistics) -> Tensor | None:
         weights = statistics.columns.get("weights")
         if self.class_weights is not None:
             self.store(label_weights=statistics["scores"].new_tensor(self.class_weights))
@@ -311,7 +311,11 @@ class SplitConformal(Rule):
         if u is not None and "two_tables" in self.fit_metadata:
             first = values.new_zeros(1, dtype=torch.long) if group is None else group
             group = first + self._places
-        return values, group, None if weights is None else one_per_row(weights, "weights", values)
+        return (
+            values,
+            group,
+            None if weights is None else one_per_sample(weights, "weights", values),
+        )
 
     def _cells_of_rows(
         self, output: Tensor, groups: ArrayLike | None, weights: ArrayLike | None
@@ -366,7 +370,7 @@ class SplitConformal(Rule):
         """The sets by the short way, where the fit and the output allow it."""
         self._require_fit()
         (prepared_for, plain), table = self._plain, buffers(self)["thresholds"]
-        now = (self.fit_id, table.is_inference() or version(table))
+        now = (self._fit_id, table.is_inference() or version(table))
         if prepared_for != now:
             plain = self._prepare_plain_sets()
             self._plain = (now, plain)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..._inputs.arguments import check_positive
 from ..._math.arrays import sort_rows
 from ..._math.rank import conformal_rank
-from ..._torch.tensors import per_row
+from ..._torch.tensors import per_sample
 from ...scores import Score
 from ..quantiles import plain_rank
 from .base import StreamRule
@@ -94,7 +94,7 @@ class AdaptiveConformal(StreamRule):
 
     def _ordered(self) -> tuple[Tensor, Tensor]:
         """For each threshold its recent scores in order, filled up with inf, and their count."""
-        columns = per_row(self.recent).T
+        columns = per_sample(self.recent).T
         gaps = columns.isnan()
         return sort_rows(columns.masked_fill(gaps, math.inf)), (~gaps).sum(dim=1)
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from ..._inputs.arguments import check_integer
-from ..._inputs.samples import Rows, RowStatistics
-from ..._math.rank import fewest_rows
+from ..._inputs.samples import Samples, SampleStatistics
+from ..._math.rank import fewest_samples
 from ..._tasks.regions import as_intervals, as_sets, interval_targets
-from ..._torch.tensors import ArrayLike, on_device_of, per_row
+from ..._torch.tensors import ArrayLike, on_device_of, per_sample
 from ...scores import RegressionScore, Score, SetScore
 from ..base import FOR_U, TRANSFORMED, Rule
 
@@ -23,7 +23,7 @@ _Self = TypeVar("_Self", bound="StreamRule")
 class StreamRule(Rule):
     """A threshold for each target and tail, which moves as labels arrive."""
 
-    adapts = True
+    _adapts = True
     #: The latest scores of each; where there were too few, NaN comes first.
     recent: Tensor
     thresholds: Tensor
@@ -36,7 +36,7 @@ class StreamRule(Rule):
         self._set_ignore_nan_by_target(ignore_nan)
 
     def _least_window(self) -> int:
-        return fewest_rows(self.alpha / self.score.tails)
+        return fewest_samples(self.alpha / self.score.tails)
 
     @abstractmethod
     def _start(self, scores: Tensor) -> None:
@@ -59,7 +59,7 @@ class StreamRule(Rule):
         """The thresholds that regions are made with."""
         return self.thresholds
 
-    def _summarise(self, rows: Rows) -> dict[str, Tensor]:
+    def _summarise(self, rows: Samples) -> dict[str, Tensor]:
         self._refuse_dense(rows.output)
         self._refuse_options(groups=rows.groups, weights=rows.weights)
         if not self.score.randomized:
@@ -67,7 +67,7 @@ class StreamRule(Rule):
         own, independent = self._scores(rows, both_draws=True).unbind(dim=-1)
         return {"scores": own, "scores" + FOR_U: independent}
 
-    def _calibrate(self, statistics: RowStatistics) -> None:
+    def _calibrate(self, statistics: SampleStatistics) -> None:
         self._note_impossible(statistics["scores"])
         starts = []
         for name in ["scores" + FOR_U] * self.score.randomized + ["scores"]:
@@ -96,10 +96,10 @@ class StreamRule(Rule):
             target: Their truths.
             region: The regions that were issued for them at the time.
         """
-        rows = Rows.read(output, target)
-        return self._update_rows(rows, region, rows.target)
+        rows = Samples.read(output, target)
+        return self._update_samples(rows, region, rows.target)
 
-    def _update_rows(self: _Self, rows: Rows, region: ArrayLike, truth: Tensor) -> _Self:
+    def _update_samples(self: _Self, rows: Samples, region: ArrayLike, truth: Tensor) -> _Self:
         """:meth:`update`, where ``truth`` is the target in the units of ``region``."""
         self._read(rows.output)
         rows = replace(rows, output=self._without_unit_axis(rows.output))
@@ -107,7 +107,7 @@ class StreamRule(Rule):
             return self
         return self._change_at_once(lambda draft: draft._update(rows, region, truth))
 
-    def _update(self, rows: Rows, region: ArrayLike, truth: Tensor) -> None:
+    def _update(self, rows: Samples, region: ArrayLike, truth: Tensor) -> None:
         seen = self.fit_metadata["seen"]
         scores = self._summarise(replace(rows, index=rows.index + seen))["scores"]
         if TRANSFORMED not in self.fit_metadata:
@@ -137,7 +137,7 @@ class StreamRule(Rule):
         score = self.score
         if isinstance(score, SetScore):
             covered, counted = self.task.hits(region, target)
-            return per_row(counted & ~covered).any(dim=1)
+            return per_sample(counted & ~covered).any(dim=1)
         assert isinstance(score, RegressionScore)
         truth = interval_targets(region, target, self.ignore_nan)
         sides = torch.stack([truth < region[..., 0], truth > region[..., 1]], dim=-1)

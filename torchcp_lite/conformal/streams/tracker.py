@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._inputs.arguments import check_positive
 from ..._math.rank import conformal_rank, exact
-from ..._torch.tensors import per_row
+from ..._torch.tensors import per_sample
 from ...scores import Score
 from ..base import IMPOSSIBLE
 from ..quantiles import plain_rank
@@ -77,7 +77,7 @@ class QuantileTracker(StreamRule):
     def _start(self, scores: Tensor) -> None:
         """At the conformal quantile of all the scores, or else at the largest finite one."""
         thresholds, quantiles = [], []
-        for column in per_row(scores).T:
+        for column in per_sample(scores).T:
             known = column[~column.isnan()].sort().values.tolist()
             rank = conformal_rank(len(known), exact(self.alpha) / self.score.tails)
             if not known:
@@ -120,12 +120,12 @@ class QuantileTracker(StreamRule):
     def _learn(self, scores: Tensor, misses: Tensor, can_miss: Tensor) -> None:
         seen = torch.cat([self.recent, scores])
         news = zip(
-            *(per_row(table).T.tolist() for table in (scores, misses, can_miss)), strict=True
+            *(per_sample(table).T.tolist() for table in (scores, misses, can_miss)), strict=True
         )
         thresholds = [
             self._tracked(threshold, column, zip(*new, strict=True))
             for threshold, column, new in zip(
-                self.thresholds.flatten().tolist(), per_row(seen).T.cpu(), news, strict=True
+                self.thresholds.flatten().tolist(), per_sample(seen).T.cpu(), news, strict=True
             )
         ]
         self._keep(seen)
