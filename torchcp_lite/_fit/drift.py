@@ -2,7 +2,6 @@
 
 import copy
 import math
-import zlib
 from dataclasses import replace
 
 from torch import Tensor
@@ -41,10 +40,7 @@ def fit_monitor(
     """Fit it, and give back the rule's part of ``statistics``."""
     layout = dict(statistics.layout)
     monitor._fit_statistics(layout.pop(_PREFIX), _own(statistics), labelled=True)
-    # The mark tells this fit from another pipeline's, and is the same in every process and run.
-    mark = zlib.crc32(monitor.calibration_counts.cpu().numpy().tobytes())
-    mark = zlib.crc32(monitor.edges.cpu().numpy().tobytes(), mark)
-    monitor.fit_metadata = {**monitor.fit_metadata, "class_names": class_names, "mark": mark}
+    monitor._join_pipeline(class_names)
     return replace(statistics, layout=layout)
 
 

@@ -16,7 +16,7 @@ from .._inputs.samples import Samples, SampleStatistics, append_chunk, n_learnin
 from .._inputs.values import check_not_empty, refuse_nan, with_one_wait
 from .._math.arrays import MAX_VALUES
 from .._torch.tensors import is_readable, per_sample, sent
-from ..conformal.base import CONVERTED, IMPOSSIBLE, TRANSFORMED, TUNING_SHARE, warn_if_impossible
+from ..conformal.base import CONVERTED, TRANSFORMED, TUNING_SHARE
 from .drift import fit_monitor, with_drift_statistics
 from .pipeline import Pipeline
 from .reservoir import Reservoir
@@ -298,7 +298,7 @@ def set_thresholds(pipeline: Pipeline, statistics: SampleStatistics) -> None:
         statistics = fit_monitor(pipeline.drift, statistics, pipeline.class_names)
         pipeline.fit_metadata = {
             **pipeline.fit_metadata,
-            "drift": pipeline.drift.fit_metadata["mark"],
+            "drift": pipeline.drift._mark,
         }
     if pipeline.converts_logits and statistics.probes is not None:
         precision = Precision.from_probes(statistics.probes)
@@ -306,7 +306,5 @@ def set_thresholds(pipeline: Pipeline, statistics: SampleStatistics) -> None:
         statistics = replace(statistics, probes=None)
     if pipeline.rule is not None:
         pipeline.rule.calibrate(statistics)
-    if (rule := pipeline.rule) is not None and rule.answer_key is None:
-        lifted = {} if pipeline.calibrator is None else pipeline.calibrator.fit_metadata
-        if lifted.get("labels_at_zero", 0) > rule.alpha:  # the rule has seen only the floor
-            warn_if_impossible(torch.tensor(IMPOSSIBLE, device="cpu"), rule.alpha)
+    if pipeline.rule is not None and pipeline.calibrator is not None:
+        pipeline.rule._warn_of_labels_at_zero(pipeline.calibrator._labels_at_zero)

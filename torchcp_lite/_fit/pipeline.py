@@ -326,7 +326,7 @@ class Pipeline(FittedModule):
     def own_monitor(self) -> DriftMonitor | None:
         """Give the drift monitor, unless another pipeline has fitted that object since."""
         own = self.fit_metadata.get("drift")
-        if own is not None and self.drift and self.drift.fit_metadata.get("mark", own) != own:
+        if own is not None and self.drift and self.drift._mark not in (None, own):
             raise StaleCalibrationError(
                 "This DriftMonitor was fitted again elsewhere, and would compare these outputs "
                 "with another model's. Give each wrapper or callback its own, and fit again."

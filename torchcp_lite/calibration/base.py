@@ -103,6 +103,11 @@ class Calibrator(FittedModule, ABC):
         return self.learns
 
     @property
+    def _labels_at_zero(self) -> float:
+        """The share of its samples whose label the model gave a probability of 0."""
+        return float(self.fit_metadata.get("labels_at_zero", 0))
+
+    @property
     def task(self) -> Classes:
         """The kind of outputs and targets that it takes."""
         return classification(self.multilabel, self.ignore_index, self.padded)

@@ -162,6 +162,11 @@ class Rule(FittedModule, ABC):
 
         return region_measures(self.task, self.alpha)
 
+    @property
+    def _n_samples(self) -> int:
+        """How many calibration samples the threshold was set from."""
+        return int(self.fit_metadata["rows"])
+
     def _threshold_counts(self, cells: str) -> int | list[int] | None:
         """How many rows set the threshold of each "class" or "group", where chance is known."""
         return None
@@ -202,6 +207,16 @@ class Rule(FittedModule, ABC):
         """Give its answer for an output in the engine's layout; for most rules, that of a call."""
         answer: Tensor = self(output, **options)
         return answer
+
+    def _for_caller(self, result: dict[str, Tensor], given: Any, *, calibrated: bool) -> Any:
+        """Give a wrapper's result the form that its caller expects. Most rules keep the dict.
+
+        ``given`` is a detector's own output, and ``calibrated`` says that a calibrator came first.
+        """
+        return result
+
+    def _check_exportable(self) -> None:
+        """Raise if a wrapper with this rule cannot be exported to ONNX."""
 
     def fit(
         self: _Self,
@@ -426,6 +441,11 @@ class Rule(FittedModule, ABC):
         """Warn where such labels are too many for any threshold short of the full set."""
         if "impossible" in self.fit_metadata and is_readable(thresholds):
             warn_if_impossible(thresholds, alpha, self.padded)
+
+    def _warn_of_labels_at_zero(self, share: float) -> None:
+        """Warn if a calibrator has hidden that this share of the labels had a probability of 0."""
+        if self.answer_key is None and share > self.alpha:
+            warn_if_impossible(torch.tensor(IMPOSSIBLE, device="cpu"), self.alpha)
 
     def _refuse_dense(self, output: Tensor) -> None:
         if isinstance(self.score, SetScore) and output.ndim > 2:

@@ -152,7 +152,7 @@ def plot_coverage(
         rates.append(float(covered.sum() / counted.sum()))
     ax = new_axes(ax)
     judged = ~task.empty_samples(rows.target)
-    band = chance_band(int(judged.sum()), 1 - levels, rule.fit_metadata["rows"])
+    band = chance_band(int(judged.sum()), 1 - levels, rule._n_samples)
     entries = [
         (ax.plot(levels, rates, "o-")[0], "observed"),
         (ax.plot(levels, 1 - levels, "--", color="0.4", linewidth=1)[0], "1 − alpha"),

@@ -198,11 +198,8 @@ class WrapperWithFiles(Wrapper):
                 such as ``alpha``, are fixed. Named groups become an input of indices into the list
                 that the metadata has as ``groups``; any other index is an unseen group.
         """
-        if self.pipeline.task.region_key == "detections":
-            raise TypeError(
-                "DetectionControl cannot be exported to ONNX. Export the detector alone, and keep "
-                "the scores from rule.threshold on, or give its output to postprocess."
-            )
+        if self.pipeline.rule is not None:
+            self.pipeline.rule._check_exportable()
         self._current().check_before_writing(self.model, check_weights=self.check_weights)
         example_inputs, named = self._model_call(example_inputs, {})
         rule, alpha, keywords = self.pipeline.rule, None, named | keywords

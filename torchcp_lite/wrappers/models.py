@@ -246,12 +246,10 @@ class ConformalModel(WrapperWithFiles):
 
     def _result(self, ran: ModelOutput, options: dict[str, Any]) -> Any:
         pipeline = self.pipeline
-        if pipeline.task.region_key == "detections":
-            table, rule = pipeline.forward(ran.output, None, **options)["detections"], self.rule
-            calibrated = pipeline.calibrator is not None
-            return cast("Any", rule)._result(table, ran.detections or [], calibrated=calibrated)
         if pipeline.class_axis == 1:
-            return pipeline.forward(ran.output, ran.features, **options)
+            result = pipeline.forward(ran.output, ran.features, **options)
+            calibrated = pipeline.calibrator is not None
+            return self.rule._for_caller(result, ran.detections, calibrated=calibrated)
         answer = pipeline.forward(pipeline.task.from_model_layout(ran.output), None, **options)
         return {key: pipeline.task.to_model_layout(value) for key, value in answer.items()}
 

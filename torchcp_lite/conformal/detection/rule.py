@@ -375,6 +375,15 @@ class DetectionControl(Rule):
         table[..., PRESENT] = self.score.region(output, thresholds)
         return table
 
+    def _for_caller(self, result: dict[str, Tensor], given: Any, *, calibrated: bool) -> Any:
+        return self._result(result["detections"], given or [], calibrated=calibrated)
+
+    def _check_exportable(self) -> None:
+        raise TypeError(
+            "DetectionControl cannot be exported to ONNX. Export the detector alone, and keep "
+            "the scores from rule.threshold on, or give its output to postprocess."
+        )
+
     def _result(self, table: Tensor, detections: Any, *, calibrated: bool) -> list[dict[str, Any]]:
         """Pick the kept detections from the detector's own dicts, with masks and the like."""
         results = []

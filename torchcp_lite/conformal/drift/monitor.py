@@ -1,6 +1,7 @@
 """Noticing that new rows are no longer like the calibration rows."""
 
 import math
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -112,6 +113,18 @@ class DriftMonitor(FittedModule):
         values, truth = _read(output, target)
         spec = OutputSpec.guess(values, truth)
         return self._fit_statistics(spec, statistics_of(spec, values, truth), truth is not None)
+
+    def _join_pipeline(self, class_names: list[str] | None) -> None:
+        """After a pipeline has fitted it, keep that pipeline's class names and mark the fit."""
+        mark = zlib.crc32(self.calibration_counts.cpu().numpy().tobytes())
+        mark = zlib.crc32(self.edges.cpu().numpy().tobytes(), mark)
+        self.fit_metadata = {**self.fit_metadata, "class_names": class_names, "mark": mark}
+
+    @property
+    def _mark(self) -> int | None:
+        """What tells one pipeline's fit from another's. It is the same in every process and run."""
+        mark: int | None = self.fit_metadata.get("mark")
+        return mark
 
     def _fit_statistics(
         self, spec: OutputSpec, statistics: Mapping[str, Tensor], labelled: bool
