@@ -20,7 +20,7 @@ from .._inputs.samples import Samples, SampleStatistics, n_learning_samples, spl
 from .._inputs.targets import needs_float64, without_nan
 from .._inputs.values import ADD_A_BATCH_AXIS, check_not_empty
 from .._math.ties import typical_size
-from .._storage.fitted_module import FittedModule
+from .._storage.fitted_module import FitMetadata, FittedModule
 from .._tasks.base import Measure, Task
 from .._tasks.candidates import classification, fixed_classes_error
 from .._torch.private import buffers
@@ -45,6 +45,13 @@ IMPOSSIBLE = 1e8
 #: In a layout: the outputs were probabilities or went through a calibrator, and so are log-odds.
 CONVERTED = "converted"
 _FEWEST_OF_ONE_CLASS = 20  # fewer samples may share their label by chance
+
+
+class RuleMetadata(FitMetadata, total=False):
+    """The plain values of every rule's fit."""
+
+    #: How many calibration samples the threshold was set from.
+    rows: int
 
 
 class Rule(FittedModule, ABC):
