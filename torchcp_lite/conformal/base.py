@@ -52,6 +52,26 @@ class RuleMetadata(FitMetadata, total=False):
 
     #: How many calibration samples the threshold was set from.
     rows: int
+    #: For a classifier, the size of the class axis. None where new outputs may have another.
+    classes: int | None
+    #: For regression, the shape of one sample's targets, with None for an axis of any size.
+    targets: list[int | None]
+    #: For regression, whether the targets need float64, and so the intervals too.
+    float64: bool
+    #: Present if the batches had different horizons, so that new outputs may be shorter.
+    varying_horizon: bool
+    #: Present if the score's bounds are in other units, so that the pipeline applies them.
+    transformed: bool
+    #: The share of the calibration outputs that looked like probabilities instead of logits.
+    suspect_share: float
+    #: The ``Precision`` of the calibration outputs, which that class writes and reads.
+    output_precision: list[Any]
+    #: Present if the model gave some calibration label a probability of 0.
+    impossible: bool
+    #: With ``padded``, how often the truth is no candidate, as ``candidates.miss_rate`` gives it.
+    missed: list[list[float | str]]
+    #: Present if the fit was made by a release that wrote format 1.
+    format_1: bool
 
 
 class Rule(FittedModule, ABC):
@@ -168,6 +188,21 @@ class Rule(FittedModule, ABC):
         from ..metrics.measures import region_measures  # serving does without torchmetrics
 
         return region_measures(self.task, self.alpha)
+
+    @property
+    def _saw_impossible_labels(self) -> bool:
+        """Whether the model gave some calibration label a probability of 0."""
+        return "impossible" in self.fit_metadata
+
+    @property
+    def _is_transformed(self) -> bool:
+        """Whether the score's bounds are in other units, so that the pipeline applies them."""
+        return "transformed" in self.fit_metadata
+
+    @property
+    def _fitted_precision(self) -> Precision | None:
+        """The precision of the calibration outputs, or None for the fit of an earlier release."""
+        return Precision.saved_in(self.fit_metadata)
 
     @property
     def _n_samples(self) -> int:
