@@ -155,3 +155,7 @@ def for_each_target(count: Callable[[], int], options: dict[str, Any]) -> dict[s
     if check_choice(options.pop("reduction", "mean"), "reduction", ("mean", "none")) == "none":
         options["num_outputs"] = count()
     return options
+
+
+def share_among(events: Tensor, among: Tensor) -> Tensor:
+    return torch.stack([(events & among).sum(), among.sum()]).double()

@@ -1,17 +1,21 @@
 """Expected calibration error."""
 
+import functools
+import math
 from typing import Any, Literal
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .._inputs.arguments import check_choice, check_integer
-from .._inputs.logits import class_count
+from .._inputs.logits import are_probabilities, class_count
+from .._math.arrays import FEW_COLUMNS
 from .._tasks.labelled import IGNORED
-from .._torch.tensors import ArrayLike, as_tensor
+from .._torch.tensors import ArrayLike, as_tensor, is_readable, viewed
 from .base import MOST_CELLS, ExactMetric
 from .forecasts import Forecasts, bin_sums, equal_mass_edges, equal_width_edges
-from .plain_batches import plain_bin_sums
 
 _PLAIN = Forecasts()
 
@@ -127,3 +131,43 @@ def expected_calibration_error(
     if options.get("classwise"):
         options.setdefault("num_classes", class_count(as_tensor(preds, "preds")))
     return ExpectedCalibrationError(n_bins, **options)._once(preds, target)
+
+
+_FEW_VALUES = 1 << 18  # more are read in chunks
+
+
+def plain_bin_sums(probs: ArrayLike, labels: ArrayLike, bins: int) -> Tensor | None:
+    """``bin_sums`` of the top label in bins of equal width, or None for any unusual batch.
+
+    The usual one is valid ``(N, K)`` probabilities and class indices, as tensors on the CPU.
+    """
+    if not (type(probs) is type(labels) is Tensor and is_readable(probs) and labels.is_cpu):
+        return None
+    if probs.dtype not in (torch.float32, torch.float64) or labels.dtype != torch.int64:
+        return None
+    values, truth = viewed(probs), viewed(labels)
+    if values.ndim != 2 or truth.shape != values.shape[:1] or not 0 < values.size <= _FEW_VALUES:
+        return None
+    classes = values.shape[1]
+    if classes == 1 or truth.item(truth.argmin()) < 0 or truth.item(truth.argmax()) >= classes:
+        return None
+    laid_out = np.asfortranarray(values) if classes <= FEW_COLUMNS else values
+    if not are_probabilities(laid_out):
+        return None
+    top = laid_out.max(axis=1)
+    if classes > FEW_COLUMNS or np.count_nonzero(laid_out == top[:, None]) > len(top):
+        correct = values.argmax(axis=1) == truth  # of tied classes, the first is the answer
+    else:
+        correct = values.take(truth + np.arange(0, values.size, classes)) == top
+    stated = np.minimum(top, 1, dtype=np.float64)
+    cell = (stated * bins).astype(np.intp)
+    cell -= stated <= _lower_edges(bins, values.dtype).take(cell)
+    sums = [np.bincount(cell, terms, bins) for terms in (None, stated, correct)]
+    return torch.from_numpy(np.array(sums, dtype=np.float64)[:, None])
+
+
+@functools.lru_cache(8)
+def _lower_edges(bins: int, precision: np.dtype[Any]) -> NDArray[np.float64]:
+    """Of each bin, and of one past the last, rounded as the data is."""
+    inner = equal_width_edges(bins).cpu().numpy().astype(precision)
+    return np.concatenate([[-math.inf], inner, [math.inf]])

@@ -8,11 +8,12 @@ from torch import Tensor
 
 from .._inputs.logits import class_count, with_class_axis
 from .._inputs.samples import Samples
+from .._inputs.targets import class_labels
 from .._tasks.base import PADDING, Measure, Task, WrapperResult
 from .._tasks.candidates import Candidates, classification
 from .._tasks.regions import truth_classes
 from .._torch.tensors import per_sample
-from .base import ExactMetric, share_by_sample, target_sums, total_and_count
+from .base import ExactMetric, share_among, share_by_sample, target_sums, total_and_count
 from .calibration_error import ExpectedCalibrationError
 from .conditional import GroupCoverage, distinct_groups, worst_coverage
 from .proper import BrierScore, LogLoss
@@ -192,3 +193,22 @@ def group_tallies(task: Task, rows: Samples) -> dict[int | str, Tensor]:
     data = task.sets_as_classes(*data) if isinstance(task, Candidates) else data
     tallies = metric.statistics(*data, rows.groups).T.cpu()
     return dict(zip(names, tallies, strict=True))
+
+
+def operating_point_measures() -> dict[str, Measure]:
+    """The share that is flagged and the three rates, with the labels pooled."""
+    parts = {
+        "flagged_share": lambda flagged, positive: (flagged, torch.ones_like(flagged)),
+        "precision": lambda flagged, positive: (positive, flagged),
+        "recall": lambda flagged, positive: (flagged, positive),
+        "false_positive_rate": lambda flagged, positive: (flagged, ~positive),
+    }
+
+    def measure(masks: Any) -> Measure:
+        def sums(answer: WrapperResult, target: Tensor) -> Tensor:
+            positive = class_labels(target, answer["flagged"], multilabel=True) != 0
+            return share_among(*masks(answer["flagged"], positive))
+
+        return Measure(sums)
+
+    return {name: measure(masks) for name, masks in parts.items()}

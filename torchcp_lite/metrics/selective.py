@@ -1,5 +1,6 @@
 """The risk-coverage curve of a classifier that may abstain, and the area under it."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -7,8 +8,9 @@ from torch import Tensor
 
 from .._inputs.logits import top_class, top_log_odds
 from .._inputs.values import check_not_empty
+from .._tasks.base import Measure, WrapperResult
 from .._torch.tensors import ArrayLike, on_device_of
-from .base import ExactMetric
+from .base import ExactMetric, share_among
 from .drawing import plain_legend
 from .forecasts import Forecasts
 
@@ -144,3 +146,41 @@ def draw_risk_coverage(
     ax.set(xlim=(0, 1), ylim=(0, 1.15 * max(top, alpha or 0) or 0.01))
     ax.set(xlabel="share of samples accepted (coverage)", ylabel="error among them (risk)")
     return ax
+
+
+_BINS, _BINS_IN_A_UNIT = 1024, 64  # of asinh(log-odds), for a curve from sums of a fixed size
+
+
+def selective_measures(
+    alpha: float, judged: Callable[[WrapperResult, Tensor], tuple[Tensor, Tensor]]
+) -> dict[str, Measure]:
+    """Give the share that is accepted, its error, and the risk-coverage curve.
+
+    ``judged`` gives each sample's confidence in log-odds, and whether its top class is wrong.
+    """
+
+    def share(answer: WrapperResult, target: Tensor) -> Tensor:
+        return share_among(answer["accepted"], torch.ones_like(answer["accepted"]))
+
+    def error(answer: WrapperResult, target: Tensor) -> Tensor:
+        return share_among(judged(answer, target)[1], answer["accepted"].cpu())
+
+    def curve(answer: WrapperResult, target: Tensor) -> Tensor:
+        (log_odds, errors), accepted = judged(answer, target), answer["accepted"].cpu()
+        cell = (_BINS // 2 - _BINS_IN_A_UNIT * log_odds.asinh()).long().clamp(0, _BINS - 1)
+        masks = (torch.ones_like(errors), errors, accepted, errors & accepted)
+        return torch.stack([cell[mask].bincount(minlength=_BINS) for mask in masks]).double()
+
+    def draw(ax: Any, sums: Tensor) -> None:
+        rows, errors, accepted, accepted_errors = sums[:, sums[0] > 0].cumsum(dim=1)
+        point = (
+            float(accepted[-1] / rows[-1]),
+            float(accepted_errors[-1] / accepted[-1].clamp(min=1)),
+        )
+        draw_risk_coverage(ax, {"model": (rows / rows[-1], errors / rows)}, alpha, point)
+
+    return {
+        "accepted_share": Measure(share),
+        "accepted_error": Measure(error),
+        "risk_coverage": Measure(curve, None, draw),
+    }

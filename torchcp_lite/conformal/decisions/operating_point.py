@@ -237,7 +237,7 @@ class OperatingPoint(DecisionRule):
         return on_device_of(output, flagged.reshape(values.shape))
 
     def measures(self) -> dict[str, Measure]:
-        from ...metrics.decisions import operating_point_measures
+        from ...metrics.measures import operating_point_measures
 
         return operating_point_measures()
 

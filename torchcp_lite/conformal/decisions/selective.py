@@ -165,7 +165,7 @@ class SelectivePrediction(DecisionRule):
         return on_device_of(output, self._confidence(values) >= least)
 
     def measures(self) -> dict[str, Measure]:
-        from ...metrics.decisions import selective_measures
+        from ...metrics.selective import selective_measures
 
         def judged(answer: WrapperResult, target: Tensor) -> tuple[Tensor, Tensor]:
             rows = self._as_classes(Samples.read(answer["logits"].cpu(), target))
