@@ -5,15 +5,18 @@ import pytest
 import torch
 from hypothesis import settings
 
-from .data import SEED
+from tests.support.data import SEED
+from tests.support.old_module_names import register_old_module_names
 
-# The one imports as a module of the package, and the others change torch.
-collect_ignore = ["new_rule.py", "device_suite.py", "simulated_device.py"]
+# The device suite changes torch, so project/test_devices.py runs it in a process of its own.
+collect_ignore = ["support", "device_suite.py"]
 os.environ.setdefault("MPLBACKEND", "Agg")
 os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true", WANDB_MODE="offline", WANDB_ERROR_REPORTING="false"
 )
 torch.set_num_threads(1)
+pytest.register_assert_rewrite("tests.support.assertions", "tests.support.processes.launch")
+register_old_module_names()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

@@ -17,24 +17,22 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torchcp_lite as cp
+from tests.support.calibrator_cases import CALIBRATORS
+from tests.support.callbacks import PARTS, aps, cqr
+from tests.support.data import calibrated_logits, class_rows, line_rows
+from tests.support.detections import Replay, batches, numbered_images, scenes
+from tests.support.metric_cases import METRICS
+from tests.support.modules import Classifier, Data, Regressor, quiet_trainer
+from tests.support.score_cases import CASES, RULES, each_rule
+from tests.support.served import WRAPPERS, fitted, request
 from torchcp_lite import metrics as m
 from torchcp_lite import plots
 from torchcp_lite.callbacks import CalibrationCallback
 from torchcp_lite.report import calibration_report
 
-from .data import calibrated_logits
-from .detections import Replay, batches, numbered_images, scenes
-from .modules import Classifier, Data, Regressor, class_rows, line_rows, quiet_trainer
-from .served import WRAPPERS, fitted, request
-from .test_calibrator_suite import CALIBRATORS
-from .test_callbacks import aps, cqr
-from .test_checkpoints import PARTS
-from .test_metrics import METRICS
-from .test_score_suite import CASES, RULES, each_rule
-
 KIND = os.environ.get("TEST_DEVICE", "simulated")
 if KIND == "simulated":
-    from . import simulated_device
+    from tests.support import simulated_device
 DEVICE = torch.device(KIND, 0)
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchcp_lite.CalibrationWarning")

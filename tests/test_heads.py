@@ -9,8 +9,8 @@ from sklearn.metrics import mean_pinball_loss
 from torch import nn
 
 import torchcp_lite as cp
-
-from .data import SIGMAS, assert_coverage, covered, loader, noisy_line
+from tests.support.assertions import SIGMAS, assert_coverage, covered
+from tests.support.data import loader, noisy_line
 
 
 class Point(nn.Module):
@@ -136,3 +136,22 @@ def test_threads_do_not_take_each_others_features():
 def test_missing_features_are_reported(net, options, message):
     with pytest.raises(ValueError, match=message):
         with_head(net, **options).fit(loader(*noisy_line(50)[::3]))
+
+
+@pytest.mark.parametrize("alpha", [0.2, 0.5])
+def test_a_heads_quantiles_follow_alpha(alpha):
+    (x, _, _, y), (new, _, std, truth) = noisy_line(6000), noisy_line(20_000, 1)
+    net = nn.Linear(3, 1)
+    net.load_state_dict({"weight": torch.tensor([[0.0, 2, -1]]), "bias": torch.zeros(1)})
+    wrapped = cp.ConformalModel(net, cp.SplitConformal(cp.CQR(), alpha), head=cp.QuantileHead())
+    hits = covered(wrapped.fit([(x, y)], progress=False)(new)["intervals"], truth)
+    assert wrapped.head.quantiles == (alpha / 2, 1 - alpha / 2)
+    # The quietest fifth has 600 of the rows that the head learns from: 4 standard errors are 0.08.
+    assert abs(hits[std.argsort()[:4000]].double().mean() - (1 - alpha)) < 0.09
+
+
+def test_quantiles_that_were_given_stay():
+    x, _, _, y = noisy_line(100)
+    head = cp.QuantileHead(quantiles=(0.05, 0.95))
+    cp.ConformalModel(nn.Linear(3, 1), cp.SplitConformal(cp.CQR(), 0.2), head=head).fit([(x, y)])
+    assert head.quantiles == cp.QuantileHead(3).quantiles == (0.05, 0.95)

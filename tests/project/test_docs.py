@@ -1,0 +1,103 @@
+"""The docs' Python blocks run, and the reference is whole and in the manual's words."""
+
+import ast
+import inspect
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import torchcp_lite as cp
+from tests.support.paths import ROOT
+
+MODULES = [cp, cp.callbacks, cp.hf, cp.metrics, cp.plots, cp.report, cp.scores]
+PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+SHOWN = runpy.run_path(str(ROOT / "docs" / "conf.py"))["shown"]
+DOCUMENTED = PUBLIC | {
+    f"{name}.{member}": getattr(item, member)
+    for name, item in PUBLIC.items()
+    for member in (dir(item) if inspect.isclass(item) else ())
+    if SHOWN(item, member)
+}
+
+
+def arguments(item):
+    is_error = inspect.isclass(item) and issubclass(item, Exception)
+    if is_error or isinstance(item, property):
+        return []
+    return [name for name in inspect.signature(item).parameters if name != "self"]
+
+
+def messages():
+    """Give each text in the source but docstrings, with an ellipsis for what is filled in."""
+    for path in (ROOT / "torchcp_lite").rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text(encoding="utf-8"))))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        for node in nodes:
+            if isinstance(node, ast.JoinedStr):
+                yield "".join(v.value if isinstance(v, ast.Constant) else "…" for v in node.values)
+            elif isinstance(getattr(node, "value", None), str) and node not in docstrings:
+                yield node.value
+
+
+def dropped_words(text):
+    prose = re.sub(r"```.*?```|`+[^`]*`+|>>> .*?\n| rows:", "", text, flags=re.S)
+    return re.findall(
+        r"\b(?:rows?|room|answers?|parts?|working unit|whatever learns)\b", prose, re.I
+    )
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"^   (\w+)$", (ROOT / "docs" / "api.md").read_text(encoding="utf-8"), re.M)
+    assert sorted(listed) == sorted(PUBLIC)
+
+
+def test_every_public_argument_is_described():
+    missing = [
+        (name, argument)
+        for name, item in DOCUMENTED.items()
+        for argument in arguments(item)
+        if not re.search(rf"^ +{argument}: \S", inspect.getdoc(item), re.M)
+    ]
+    assert missing == []
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        lambda: (page.read_text(encoding="utf-8") for page in PAGES),
+        lambda: map(inspect.getdoc, DOCUMENTED.values()),
+        lambda: (text for text in messages() if " " in text),
+    ],
+    ids=["pages", "docstrings", "messages"],
+)
+def test_the_words_are_those_of_the_glossary(texts):
+    assert [(found, text[:80]) for text in texts() if (found := dropped_words(text))] == []
+
+
+def test_troubleshooting_quotes_messages_that_exist():
+    page = (ROOT / "docs" / "troubleshooting.md").read_text(encoding="utf-8")
+    quoted, source = re.findall(r"\*\*“(.*?)”\*\*", " ".join(page.split())), "\n".join(messages())
+    assert len(quoted) > 50
+    pieces = [piece.strip() for quote in quoted for piece in quote.split("…")]
+    assert [piece for piece in pieces if piece not in source] == []
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda p: p.name
+)
+def test_the_python_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text = page.read_text(encoding="utf-8")
+    blocks = re.findall(r"^```python\n(.*?)^```", text, re.S | re.M)
+    Path("page.py").write_text("\n".join(blocks), encoding="utf-8")
+    runpy.run_path("page.py", run_name="__main__")
+    assert blocks or page.stem in ("api", "benchmarks", "development", "troubleshooting")
+    for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        target = page.parent / (name or page.name)
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
