@@ -15,9 +15,10 @@ from .._inputs.arguments import check_integer
 from .._inputs.logits import to_log_probs
 from .._math.draws import shuffled
 from .._tasks.labelled import Labelled
-from .base import Calibrator, true_log_probs
+from .base import Calibrator
 from .curve import along_curve, fit_curve
 from .isotonic import IsotonicCalibration
+from .log_loss import true_log_probs
 from .platt import PlattScaling
 from .temperature import TemperatureScaling
 from .vector import VectorScaling

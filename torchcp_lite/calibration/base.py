@@ -3,7 +3,7 @@
 import copy
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -16,12 +16,12 @@ from .._inputs.arguments import check_instance, check_integer
 from .._inputs.logit_checks import check_still_logits, look_like_probabilities, suspect_share
 from .._inputs.logits import check_logits, check_same_classes, is_sigmoid, with_class_axis
 from .._inputs.values import check_not_empty, check_sample_axis
-from .._math.arrays import classes_last, classes_second, map_rows, top_gaps
+from .._math.arrays import classes_last, classes_second, map_rows
 from .._storage.fitted_module import FittedModule
 from .._tasks.base import Task
 from .._tasks.candidates import classification, fixed_classes_error
 from .._tasks.classes import Classes
-from .._tasks.labelled import IGNORED, Block, Labelled
+from .._tasks.labelled import Labelled
 from .._torch.tensors import (
     ArrayLike,
     as_tensor,
@@ -31,6 +31,7 @@ from .._torch.tensors import (
     without_autocast,
 )
 from . import zeros
+from .log_loss import count_mistakes, total_log_loss, true_log_probs
 
 _Self = TypeVar("_Self", bound="Calibrator")
 
@@ -228,11 +229,11 @@ class Calibrator(FittedModule, ABC):
         if self._only_label(data) is not None:
             return self._keep_unchanged(data)
         most = self._smoothing_mistakes * max(2, data.classes)
-        if (mistakes := _count_mistakes(data, most)) > most:
+        if (mistakes := count_mistakes(data, most)) > most:
             return self.learn(data)
-        if (own_loss := _total_log_loss(data, None)) >= _SURPRISING_LOSS or mistakes:
+        if (own_loss := total_log_loss(data, None)) >= _SURPRISING_LOSS or mistakes:
             self.learn(data)
-            if _total_log_loss(data, self.transform) < own_loss * (
+            if total_log_loss(data, self.transform) < own_loss * (
                 _CLEARLY_WORSE if mistakes else 1
             ):
                 return None
@@ -318,39 +319,3 @@ class Calibrator(FittedModule, ABC):
         usual = self.fit_metadata.get("suspect_share", None if self.fit_metadata else unknown)
         check_still_logits(values, self.multilabel, usual)
         return candidates.masked(values, self.multilabel) if self.padded else values
-
-
-def _count_mistakes(data: Labelled, most: int) -> int:
-    """How many labels are not the top class; the count stops once it is past ``most``."""
-    count = 0
-    for block in data.pooled().blocks():
-        count += int((class_gaps(block).values.gather(1, block.labels[:, None]) < 0).sum())
-        if count > most:
-            break
-    return count
-
-
-def true_log_probs(
-    data: Labelled, calibrate: Callable[[Tensor], Tensor] | None
-) -> tuple[Tensor, Tensor]:
-    """The float64 log-probability of each counted truth after ``calibrate``, and its weight."""
-    found, masses = [data.values.new_zeros(0, dtype=torch.float64)], []
-    for logits, labels, weights in data.blocks():
-        logits = logits if calibrate is None else calibrate(logits)
-        logits = with_class_axis(logits.reshape(labels.numel(), -1))
-        counted, each = labels.flatten() != IGNORED, labels.numel() // len(labels)
-        true = logits.log_softmax(dim=1).gather(1, labels.reshape(-1, 1).clamp(min=0))
-        found.append(true[counted, 0].double())
-        ones = torch.ones_like(found[-1])
-        masses.append(ones if weights is None else weights.repeat_interleave(each)[counted])
-    return torch.cat(found), torch.cat([found[0], *masses])
-
-
-def _total_log_loss(data: Labelled, calibrate: Callable[[Tensor], Tensor] | None) -> float:
-    log_probs, weights = true_log_probs(data, calibrate)
-    return -float(weights @ log_probs)
-
-
-def class_gaps(block: Block) -> Block:
-    """Each logit less its row's largest, with two columns for a single logit."""
-    return block._replace(values=top_gaps(with_class_axis(block.values)))

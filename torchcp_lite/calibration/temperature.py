@@ -11,7 +11,8 @@ from .._inputs.logits import with_class_axis
 from .._math.arrays import LOG2_E
 from .._tasks.candidates import classification
 from .._tasks.labelled import Labelled
-from .base import Calibrator, class_gaps
+from .base import Calibrator
+from .log_loss import class_gaps
 from .zeros import ZERO
 
 _WARM_UP_VALUES = 1 << 20

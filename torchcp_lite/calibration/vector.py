@@ -10,7 +10,8 @@ from .._inputs.logits import with_class_axis
 from .._math.arrays import CHUNK_VALUES
 from .._math.isotonic import Floats
 from .._tasks.labelled import Block, Labelled
-from .base import Calibrator, class_gaps
+from .base import Calibrator
+from .log_loss import class_gaps
 from .temperature import fit_inverse_temperature
 
 _ZERO = -1e20  # log-probabilities below this stay impossible
