@@ -4,8 +4,7 @@ import copy
 import math
 import warnings
 from collections.abc import Sequence
-from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -15,8 +14,8 @@ from .._inputs.arguments import check_integer
 from .._inputs.logits import to_log_probs
 from .._math.draws import shuffled
 from .._tasks.labelled import Labelled
-from .base import Calibrator
-from .curve import along_curve, fit_curve
+from .base import Calibrator, CalibratorMetadata
+from .curve import AfterCurve, along_curve, fit_curve
 from .isotonic import IsotonicCalibration
 from .log_loss import true_log_probs
 from .platt import PlattScaling
@@ -25,17 +24,41 @@ from .vector import VectorScaling
 from .zeros import ZERO, is_zero
 
 _DEFAULTS = (TemperatureScaling, PlattScaling, VectorScaling, IsotonicCalibration)
-#: The places of Platt and vector scaling among them.
-_PLATT, _VECTOR = 1, 2
-#: What a blend may hold beside the candidates, which are numbered from 0.
-_UNCHANGED, _CURVE = -1, -2
+# What may enter a blend is known by an index: a candidate by its place in the list, and the model's
+# own output and the bare curve by negative numbers. Saved fits hold these indices.
+_PLATT = 1
+_VECTOR = 2
+_UNCHANGED = -1
+_CURVE = -2
+
 _MOST_POSITIONS = 200_000  # of dense outputs; more would cost time and change nothing
 _MOST_COMPARED = 1 << 24  # logits in the cross-validation; what it chooses learns from all
 _MANY_CLASSES = 2000  # past this, maps of one class against the rest only repeat the curve
 _MOST_FOLDS = 1000  # each fits every candidate again
-_SMALLEST_SHARE = 0.03
-_FEW_ROWS = 500
+_FEW_SAMPLES = 500  # with fewer, a real gain often stays within its standard error
 _CLASSES_DIFFER = 0.01  # what vector scaling must take off the curve's log loss
+
+# The search for a blend's shares. Late in it, those below the smallest share are dropped.
+_BLEND_ITERATIONS = 150
+_DROP_AT_ITERATION = 110
+_SMALLEST_SHARE = 0.03
+
+# Beyond these sizes, values are squeezed.
+_LOG_PROB_LIMIT = 30.0
+_LOG_ODDS_LIMIT = 12.0
+
+
+class AutoMetadata(CalibratorMetadata, total=False):
+    """What :class:`AutoCalibration` chose, and why."""
+
+    #: ``[index, share]`` for each entry of the blend.
+    blend: list[list[Any]]
+    #: ``[index, cross-validated log loss]`` for everything that was tried.
+    losses: list[list[Any]]
+    #: Whether vector scaling takes the model's own output, and not that of the curve.
+    plain_vector: bool
+    #: Only in format 1: the size of the logit that replaces a zero before all else.
+    floor: float | None
 
 
 class AutoCalibration(Calibrator):
@@ -58,6 +81,8 @@ class AutoCalibration(Calibrator):
         ignore_index: A target value to leave out of the fit.
     """
 
+    fit_metadata: AutoMetadata
+    #: The result of ``fit_curve``. It is stored only if the blend needs it.
     curve: Tensor
 
     _unchanged_from = 0
@@ -73,7 +98,7 @@ class AutoCalibration(Calibrator):
     ) -> None:
         super().__init__(multilabel=multilabel, ignore_index=ignore_index)
         if candidates is None:
-            candidates = [make() for make in _DEFAULTS]
+            candidates = [kind() for kind in _DEFAULTS]
         self.candidates = self._members(candidates, "candidates")
         self.folds = check_integer(folds, "folds", 2, _MOST_FOLDS)
         self.seed = check_integer(seed, "seed")
@@ -95,157 +120,261 @@ class AutoCalibration(Calibrator):
         return {self._name(index): loss for index, loss in self.fit_metadata["losses"]}
 
     def extra_repr(self) -> str:
-        shares = self.choice.items() if self.fitted else ()
-        return "chose: " + (" + ".join(f"{s:.0%} {name}" for name, s in shares) or "nothing yet")
+        if not self.fitted:
+            return "chose: nothing yet"
+        return "chose: " + " + ".join(f"{share:.0%} {name}" for name, share in self.choice.items())
 
     def _candidate(self, index: int) -> Calibrator:
         return cast("Calibrator", self.candidates[index])
 
     def _name(self, index: int) -> str:
+        if index == _UNCHANGED:
+            return "unchanged"
+        if index == _CURVE:
+            return "curve"
         names = [type(candidate).__name__ for candidate in self.candidates]
-        if index < 0:
-            return "unchanged" if index == _UNCHANGED else "curve"
-        return names[index] + (f"[{index}]" if names.count(names[index]) > 1 else "")
-
-    def _follows_curve(self, index: int) -> bool:
-        """Tell whether an entry of the blend takes the curve's output, where there is a curve."""
-        plain_vector = self.fit_metadata.get("plain_vector", False)
-        return index in (_CURVE, _PLATT) or (index == _VECTOR and not plain_vector)
-
-    def _set_plain_vector(self, plain: bool) -> None:
-        self.fit_metadata = {"plain_vector": plain}
-        vars(self.candidates[_VECTOR])["_within_auto"] = not plain
+        if names.count(names[index]) > 1:
+            return f"{names[index]}[{index}]"
+        return names[index]
 
     def learn(self, data: Labelled) -> None:
         data = data.thinned(max(1, _MOST_POSITIONS // len(data)))
-        curved = tuple(map(type, self.candidates)) == _DEFAULTS
-        left_out: tuple[type, ...] = (VectorScaling,) if self.multilabel else ()
-        if curved and not self.multilabel and data.classes > _MANY_CLASSES:
-            left_out = (PlattScaling, IsotonicCalibration)
-        tried = [_UNCHANGED, *[_CURVE] * curved] + [
-            index
-            for index, candidate in enumerate(self.candidates)
-            if not isinstance(candidate, left_out)
-        ]
-        if curved:
-            self._set_plain_vector(False)
+        tried = self._indices_to_try(data.classes)
         with warnings.catch_warnings():  # the comparison is the verdict on a candidate
             warnings.simplefilter("ignore", CalibrationWarning)
-            compared = data.sample(max(_FEW_ROWS // 2, _MOST_COMPARED // data.classes))
-            compared = compared if compared.has_positions() else data
-            log_probs, weights = self._held_out(compared, tried)
-            if curved and _VECTOR in tried:
-                self._try_plain_vector(compared, log_probs, weights, tried)
-            shares = _blend(log_probs, weights, self._plain_column(tried))
-            if 0 < shares[0] < 1 and (true_log_probs(data, None)[0] <= ZERO).any():
-                shares[0] = 0  # it would only take from what the others give to zeros
-                shares /= shares.sum()
-            blend = [[i, s] for i, s in zip(tried, shares.tolist(), strict=False) if s > 0]
-            bent = data
-            if curved and any(self._follows_curve(index) for index, _ in blend):
-                self.store(curve=fit_curve(data))
-                bent = data.mapped(lambda logits: along_curve(logits, self.curve, self.multilabel))
-            for index in (index for index, _ in blend if index >= 0):
-                self._candidate(index)._fit_checked(bent if self._follows_curve(index) else data)
-        losses = (-weights @ log_probs).tolist()
-        self.fit_metadata = {
-            **self.fit_metadata,
-            "blend": blend,
-            "losses": [*map(list, zip(tried, losses, strict=False))],
-        }
+            log_probs, weights, plain_vector = self._compare(_samples_to_compare(data), tried)
+            blend = self._choose_blend(data, tried, log_probs, weights)
+            self._fit_blend(data, blend, plain_vector, has_curve=_CURVE in tried)
+        mean_losses = (-weights @ log_probs).tolist()
+        losses = [[index, loss] for index, loss in zip(tried, mean_losses, strict=True)]
+        if _CURVE in tried:
+            self.fit_metadata = {"plain_vector": plain_vector}
+        self.fit_metadata = {**self.fit_metadata, "blend": blend, "losses": losses}
 
-    def _try_plain_vector(
-        self, data: Labelled, log_probs: Tensor, weights: Tensor, tried: list[int]
-    ) -> None:
-        """Put vector scaling without the curve in its column of ``log_probs``, if that is better.
+    def _indices_to_try(self, n_classes: int) -> list[int]:
+        """List what may enter the blend, with the unchanged output first."""
+        has_defaults = tuple(map(type, self.candidates)) == _DEFAULTS
+        left_out: tuple[type, ...] = ()
+        if self.multilabel:
+            left_out = (VectorScaling,)
+        elif has_defaults and n_classes > _MANY_CLASSES:
+            left_out = (PlattScaling, IsotonicCalibration)
+        tried = [_UNCHANGED]
+        if has_defaults:
+            tried.append(_CURVE)
+        for index, candidate in enumerate(self.candidates):
+            if not isinstance(candidate, left_out):
+                tried.append(index)
+        return tried
 
-        The curve bends to make up for the classes' biases, and no later step can undo that.
+    def _compare(self, data: Labelled, tried: list[int]) -> tuple[Tensor, Tensor, bool]:
+        """Do :meth:`_cross_validate`, and also tell whether vector scaling is best without a curve.
+
+        Where classes have biases of their own, the curve bends to make up for them, and no later
+        step can undo that. The column of vector scaling holds the better of its two forms.
         """
-        bent = log_probs[:, tried.index(_VECTOR)]
-        if weights @ (bent - log_probs[:, tried.index(_CURVE)]) > _CLASSES_DIFFER:
-            self._set_plain_vector(True)
-            plain = self._held_out(data, [_VECTOR])[0][:, 0]
-            if weights @ plain > weights @ bent:
-                bent.copy_(plain)
-            else:
-                self._set_plain_vector(False)
+        log_probs, weights = self._cross_validate(data, tried, plain_vector=False)
+        if _CURVE not in tried or _VECTOR not in tried:
+            return log_probs, weights, False
+        with_curve = log_probs[:, tried.index(_VECTOR)]
+        curve_alone = log_probs[:, tried.index(_CURVE)]
+        classes_differ = weights @ (with_curve - curve_alone) > _CLASSES_DIFFER
+        if not classes_differ:
+            return log_probs, weights, False
+        plain_log_probs, _ = self._cross_validate(data, [_VECTOR], plain_vector=True)
+        without_curve = plain_log_probs[:, 0]
+        plain_vector = bool(weights @ without_curve > weights @ with_curve)
+        if plain_vector:
+            log_probs[:, tried.index(_VECTOR)] = without_curve
+        return log_probs, weights, plain_vector
 
-    def _plain_column(self, tried: list[int]) -> int:
+    def _cross_validate(
+        self, data: Labelled, tried: list[int], *, plain_vector: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Give the out-of-fold log-probabilities of the M true labels, and their weights.
+
+        The log-probabilities are ``(M, len(tried))``. The weights are ``(M,)``, and sum to 1.
+        """
+        n_folds = min(self.folds, len(data))
+        fold_of_sample = (shuffled(len(data), self.seed, "folds") % n_folds).to(data.values.device)
+        all_log_probs = []
+        all_weights = []
+        for fold in range(n_folds):
+            training = data.rows(fold_of_sample != fold)
+            held_out = data.rows(fold_of_sample == fold)
+            log_probs, weights = self._try_on_fold(training, held_out, tried, plain_vector)
+            all_log_probs.append(log_probs)
+            all_weights.append(weights)
+        weights = torch.cat(all_weights)
+        return torch.cat(all_log_probs), weights / weights.sum()
+
+    def _try_on_fold(
+        self, training: Labelled, held_out: Labelled, tried: list[int], plain_vector: bool
+    ) -> tuple[Tensor, Tensor]:
+        """Give one fold's part of :meth:`_cross_validate`, with the weights as they are."""
+        can_train = training.has_positions()
+        plain_split = curved_split = (training, held_out)
+        if can_train and _CURVE in tried:
+            curve = fit_curve(training)
+            curved_split = (
+                AfterCurve.of(training, curve, self.multilabel),
+                AfterCurve.of(held_out, curve, self.multilabel),
+            )
+        columns = []
+        for index in tried:
+            if _follows_curve(index, plain_vector):
+                trial_training, trial_held_out = curved_split
+            else:
+                trial_training, trial_held_out = plain_split
+            trial = None
+            if can_train and _is_candidate(index):
+                trial = copy.deepcopy(self._candidate(index))
+                trial._fit_checked(trial_training)
+            log_probs, weights = true_log_probs(trial_held_out, trial)
+            columns.append(_squeezed(log_probs, _LOG_PROB_LIMIT))
+        return torch.stack(columns, dim=1), weights
+
+    def _choose_blend(
+        self, data: Labelled, tried: list[int], log_probs: Tensor, weights: Tensor
+    ) -> list[list[Any]]:
+        """Give ``[index, share]`` for each entry of the blend."""
+        shares = _blend_shares(log_probs, weights, self._favoured_column(tried))
+        is_partly_unchanged = 0 < shares[0] < 1
+        if is_partly_unchanged and _has_label_at_zero(data):
+            shares[0] = 0  # the unchanged output would only take from what the others give to zeros
+            shares /= shares.sum()
+        pairs = zip(tried, shares.tolist(), strict=True)
+        return [[index, share] for index, share in pairs if share > 0]
+
+    def _favoured_column(self, tried: list[int]) -> int:
         """Find the temperature among what was tried, or else the unchanged output."""
-        kinds = [type(self.candidates[index]) if index >= 0 else None for index in tried]
-        return kinds.index(TemperatureScaling) if TemperatureScaling in kinds else 0
+        for column, index in enumerate(tried):
+            if _is_candidate(index) and type(self.candidates[index]) is TemperatureScaling:
+                return column
+        return 0
+
+    def _fit_blend(
+        self, data: Labelled, blend: list[list[Any]], plain_vector: bool, *, has_curve: bool
+    ) -> None:
+        """Fit what the blend holds, now on all the samples."""
+        indices = [index for index, _ in blend]
+        curved = data
+        if has_curve and any(_follows_curve(index, plain_vector) for index in indices):
+            self.store(curve=fit_curve(data))
+            curved = AfterCurve.of(data, self.curve, self.multilabel)
+        for index in filter(_is_candidate, indices):
+            if _follows_curve(index, plain_vector):
+                self._candidate(index)._fit_checked(curved)
+            else:
+                self._candidate(index)._fit_checked(data)
 
     def _keep_unchanged(self, data: Labelled) -> None:
         log_probs, weights = true_log_probs(data, None)
-        loss = -float(weights @ _softened(log_probs, 30.0) / weights.sum())
-        self.fit_metadata = {"blend": [[-1, 1.0]], "losses": [[-1, loss]]}
-
-    def _held_out(self, data: Labelled, tried: list[int]) -> tuple[Tensor, Tensor]:
-        """The out-of-fold log-probability of each truth under each candidate, and its weight."""
-        folds = min(self.folds, len(data))
-        fold_of = (shuffled(len(data), self.seed, "folds") % folds).to(data.values.device)
-        pieces, masses = [], []
-        for fold in range(folds):
-            plain = bent = data.rows(fold_of != fold), data.rows(fold_of == fold)
-            trainable = plain[0].has_positions()
-            if trainable and _CURVE in tried:
-                curve = partial(along_curve, curve=fit_curve(plain[0]), multilabel=self.multilabel)
-                bent = plain[0].mapped(curve), plain[1].mapped(curve)
-            columns = []
-            for index in tried:
-                train, held = bent if self._follows_curve(index) else plain
-                trial = copy.deepcopy(self._candidate(index)) if index >= 0 and trainable else None
-                if trial is not None:
-                    trial._fit_checked(train)
-                true, mass = true_log_probs(held, trial)
-                columns.append(_softened(true, 30.0))
-            pieces.append(torch.stack(columns, dim=1))
-            masses.append(mass)
-        weights = torch.cat(masses)
-        return torch.cat(pieces), weights / weights.sum()
+        loss = -float(weights @ _squeezed(log_probs, _LOG_PROB_LIMIT) / weights.sum())
+        self.fit_metadata = {"blend": [[_UNCHANGED, 1.0]], "losses": [[_UNCHANGED, loss]]}
 
     def transform(self, logits: Tensor) -> Tensor:
         sigmoid = self.multilabel or logits.shape[1] == 1
-        if (floor := self.fit_metadata.get("floor")) is not None:  # format 1 lifted zeros first
-            logits = logits if sigmoid else logits.log_softmax(dim=1)
-            logits = torch.where(is_zero(logits, sigmoid), -floor * logits.sign(), logits)
-        curved = hasattr(self, "curve")
-        bent, terms = along_curve(logits, self.curve, self.multilabel) if curved else logits, []
+        format_1_floor = self.fit_metadata.get("floor")
+        if format_1_floor is not None:
+            logits = _with_zeros_replaced(logits, sigmoid, format_1_floor)
+        mixed = self._blended_log_probs(logits, sigmoid)
+        limit = _LOG_PROB_LIMIT
+        if sigmoid:
+            mixed = mixed[1] - mixed[0]  # the log-odds
+            limit = _LOG_ODDS_LIMIT
+        # A zero that the blend has left is for the floor to raise.
+        return mixed.where(is_zero(mixed, sigmoid), _squeezed(mixed, limit))
+
+    def _blended_log_probs(self, logits: Tensor, sigmoid: bool) -> Tensor:
+        """Give the blend's log-probabilities: ``(M, K)``, or for a sigmoid ``(2, M, K)``."""
+        curved = logits
+        if hasattr(self, "curve"):
+            curved = along_curve(logits, self.curve, self.multilabel)
+        plain_vector = self.fit_metadata.get("plain_vector", False)
+        terms = []
         for index, share in self.fit_metadata["blend"]:
-            own = bent if self._follows_curve(index) else logits
-            own = own if index < 0 else self._candidate(index)(own)
-            own = to_log_probs(own, sigmoid)
-            terms.append(own.clamp(min=-1e30) + math.log(share))
-        mixed = terms[0] if len(terms) == 1 else torch.stack(terms).logsumexp(dim=0)
-        mixed = mixed[1] - mixed[0] if sigmoid else mixed
-        # A zero that the blend has left is for the floor to lift.
-        return mixed.where(is_zero(mixed, sigmoid), _softened(mixed, 12.0 if sigmoid else 30.0))
+            term = logits
+            if _follows_curve(index, plain_vector):
+                term = curved
+            if _is_candidate(index):
+                term = self._candidate(index)(term)
+            term = to_log_probs(term, sigmoid)
+            terms.append(term.clamp(min=ZERO) + math.log(share))
+        if len(terms) == 1:
+            return terms[0]
+        return torch.stack(terms).logsumexp(dim=0)
 
 
-def _softened(logits: Tensor, limit: float) -> Tensor:
-    """Unchanged within ±limit and squeezed beyond it: the order stays, and float32 holds it."""
+def _is_candidate(index: int) -> bool:
+    return index >= 0
+
+
+def _follows_curve(index: int, plain_vector: bool) -> bool:
+    """Tell whether an entry of the blend takes the curve's output, where there is a curve."""
+    if index == _VECTOR:
+        return not plain_vector
+    return index in (_CURVE, _PLATT)
+
+
+def _samples_to_compare(data: Labelled) -> Labelled:
+    """Choose as many samples as the cross-validation can afford."""
+    chosen = data.sample(max(_FEW_SAMPLES // 2, _MOST_COMPARED // data.classes))
+    if chosen.has_positions():
+        return chosen
+    return data
+
+
+def _has_label_at_zero(data: Labelled) -> bool:
+    log_probs, _ = true_log_probs(data, None)
+    return bool((log_probs <= ZERO).any())
+
+
+def _blend_shares(log_probs: Tensor, weights: Tensor, favoured: int) -> Tensor:
+    """Give the likeliest shares of a mixture of the columns, of which 0 is the unchanged output.
+
+    The unchanged output gets it all, unless some column beats it by more than a standard error.
+    With few samples, it is enough that the column ``favoured`` is not clearly worse. The likeliest
+    shares are noisy, so a prior leans towards that column, and towards those near the best.
+    """
+    n_samples = len(weights)
+    gains = log_probs - log_probs[:, :1]
+    mean_gain = weights @ gains
+    standard_error = (weights**2 @ (gains - mean_gain) ** 2).sqrt()
+    all_on = torch.eye(len(mean_gain)).to(mean_gain)  # all_on[c] gives every share to column c
+
+    any_clearly_better = (mean_gain > standard_error + 1e-9).any()
+    favoured_may_be_better = mean_gain[favoured] > -2 * standard_error[favoured]
+    worth_blending = any_clearly_better or (n_samples < _FEW_SAMPLES and favoured_may_be_better)
+    if not worth_blending:
+        return all_on[0]
+
+    preference = 1 + all_on[0] + 5 * all_on[favoured]
+    nearness_to_best = (0.2 * n_samples * mean_gain).softmax(dim=0)
+    prior = preference * nearness_to_best
+    prior *= 0.4 / math.sqrt(n_samples) / prior.sum()  # it weighs as much as 0.4 √n samples
+
+    probs = log_probs.exp()
+    shares = all_on.mean(dim=0)
+    for iteration in range(_BLEND_ITERATIONS):  # expectation-maximisation
+        responsibilities = shares * ((weights / (probs @ shares)) @ probs)
+        shares = responsibilities + prior * (shares > 0)
+        shares /= shares.sum()
+        if iteration == _DROP_AT_ITERATION:
+            least_kept = shares.max().clamp(max=_SMALLEST_SHARE)  # the largest always stays
+            shares = shares * (shares >= least_kept)
+    return shares
+
+
+def _squeezed(logits: Tensor, limit: float) -> Tensor:
+    """Squeeze the values beyond ±limit, so that they keep their order and float32 holds it."""
     inside = logits.clamp(-limit, limit)
     beyond = (logits - inside).clamp(-1e9, 1e9)
     return inside + 0.2 * beyond.sign() * beyond.abs().log1p()
 
 
-def _blend(log_probs: Tensor, weights: Tensor, plain: int) -> Tensor:
-    """Give the likeliest shares of a mixture of the columns, of which 0 is the unchanged output.
-
-    Those shares are noisy, so a prior favours the column ``plain``, and those near the best.
-    """
-    gains = log_probs - log_probs[:, :1]
-    mean = weights @ gains
-    error = (weights**2 @ (gains - mean) ** 2).sqrt()
-    few, columns = len(weights) < _FEW_ROWS, torch.eye(len(mean)).to(mean)
-    if not ((mean > error + 1e-9).any() or (few and mean[plain] > -2 * error[plain])):
-        return columns[0]
-    prior = (1 + columns[0] + 5 * columns[plain]) * (0.2 * len(weights) * mean).softmax(dim=0)
-    prior *= 0.4 / math.sqrt(len(weights)) / prior.sum()  # it weighs as much as 0.4 √n samples
-    probs, shares = log_probs.exp(), columns.mean(dim=0)
-    for iteration in range(150):  # expectation-maximisation
-        shares = shares * ((weights / (probs @ shares)) @ probs) + prior * (shares > 0)
-        shares /= shares.sum()
-        if iteration == 110:
-            shares = shares * (shares >= shares.max().clamp(max=_SMALLEST_SHARE))
-    return shares
+def _with_zeros_replaced(logits: Tensor, sigmoid: bool, floor: float) -> Tensor:
+    """Put finite logits of size ``floor`` in place of zeros, as a fit of format 1 expects."""
+    if not sigmoid:
+        logits = logits.log_softmax(dim=1)
+    return torch.where(is_zero(logits, sigmoid), -floor * logits.sign(), logits)

@@ -1,4 +1,4 @@
-"""What every calibrator shares: reading its data, and the shape of its answer."""
+"""What every calibrator shares: the checks of its data, the steps of a fit, and the call."""
 
 import copy
 import math
@@ -17,7 +17,7 @@ from .._inputs.logit_checks import check_still_logits, look_like_probabilities, 
 from .._inputs.logits import check_logits, check_same_classes, is_sigmoid, with_class_axis
 from .._inputs.values import check_not_empty, check_sample_axis
 from .._math.arrays import classes_last, classes_second, map_rows
-from .._storage.fitted_module import FittedModule
+from .._storage.fitted_module import FitMetadata, FittedModule
 from .._tasks.base import Task
 from .._tasks.candidates import classification, fixed_classes_error
 from .._tasks.classes import Classes
@@ -35,13 +35,38 @@ from .log_loss import count_mistakes, total_log_loss, true_log_probs
 
 _Self = TypeVar("_Self", bound="Calibrator")
 
-# Without a fit: how many single logits, and how many rows of them, may look like probabilities.
-_SUSPECT_LOGITS, _SUSPECT_ROWS = 0.75, 0.05
+# Where no fit has measured it, the share of outputs that may look like probabilities by chance.
+_USUAL_SUSPECT_SHARE_SIGMOID = 0.75
+_USUAL_SUSPECT_SHARE_SOFTMAX = 0.05
 _FLOOR_WITHOUT_FIT = 1e-12
 _FLOOR_POSITIONS = 200_000  # more would cost time and change nothing
+_TRIAL_POSITIONS = 500  # enough to show whether a calibrator leaves zeros as they are
 # A calibrated model is right on all samples with probability exp(-their total log loss).
 _SURPRISING_LOSS = 5.0
 _CLEARLY_WORSE = 1.05  # times the model's own log loss, on the very samples of the fit
+#: The settings that say what the outputs mean. A fit that was made without one does not hold.
+_OUTPUT_SETTINGS = ("padded", "multilabel")
+
+
+class CalibratorMetadata(FitMetadata, total=False):
+    """The plain values that every calibrator's fit may have."""
+
+    #: The size of the class axis: 1 for a single logit.
+    classes: int
+    #: True in place of ``classes``, where the fit was on padded candidates.
+    padded: bool
+    #: The share of the calibration samples whose logits looked like probabilities.
+    suspect_share: float
+    #: Present if the samples had nothing to teach, so that ``transform`` is skipped.
+    unchanged: bool
+    #: The probability to which zeros are raised.
+    zero_floor: float
+    #: Present if the floor is applied to all samples, and not only to those with a zero.
+    floor_everywhere: bool
+    #: Where the model gave zeros, whether none of them was on a true label.
+    zeros_never_true: bool
+    #: Where the model gave zeros, the share of the true labels that had one.
+    labels_at_zero: float
 
 
 class Calibrator(FittedModule, ABC):
@@ -59,23 +84,28 @@ class Calibrator(FittedModule, ABC):
         ignore_index: A target value that marks positions to leave out of the fit.
     """
 
-    #: The share of the calibration rows that it takes, where a rule needs the others.
+    fit_metadata: CalibratorMetadata
+
+    #: The share of the calibration samples that it takes, where a rule needs the others.
     learn_share = 0.5
-    #: From how many samples on it leaves the model unchanged, where they have nothing to teach.
+    #: Whether each sample has candidates of its own, in place of fixed classes.
+    padded = False
+    #: With fewer labels than this it always learns. With more, it leaves the model unchanged if
+    #: they have nothing to teach.
     _unchanged_from: float = math.inf
     #: Up to how many mistakes for each class its smoothing may outweigh what the samples show.
     _smoothing_mistakes = 0
     #: Whether it can learn from any increasing score, such as a similarity between 0 and 1.
     _takes_any_scale = False
-    #: Whether it treats all columns alike, as padded candidates need, and whether it has those.
-    _takes_candidates = padded = False
+    #: Whether it treats all columns alike, as padded candidates need.
+    _takes_candidates = False
 
     def __init__(self, *, multilabel: bool = False, ignore_index: int | None = None) -> None:
         super().__init__()
         self.multilabel = bool(multilabel)
-        self.ignore_index = (
-            None if ignore_index is None else check_integer(ignore_index, "ignore_index")
-        )
+        if ignore_index is not None:
+            ignore_index = check_integer(ignore_index, "ignore_index")
+        self.ignore_index = ignore_index
 
     @abstractmethod
     def learn(self, data: Labelled) -> None:
@@ -104,6 +134,11 @@ class Calibrator(FittedModule, ABC):
         return self.learns
 
     @property
+    def _n_classes(self) -> int:
+        """The size of the class axis in the fit: 1 for a single logit."""
+        return self.fit_metadata["classes"]
+
+    @property
     def _labels_at_zero(self) -> float:
         """The share of its samples whose label the model gave a probability of 0."""
         return float(self.fit_metadata.get("labels_at_zero", 0))
@@ -112,64 +147,6 @@ class Calibrator(FittedModule, ABC):
     def task(self) -> Classes:
         """The kind of outputs and targets that it takes."""
         return classification(self.multilabel, self.ignore_index, self.padded)
-
-    def _set_task(self, task: Task) -> None:
-        """Take on, here and in the calibrators within, what the caller knows about the targets."""
-        if task.padded and not self._takes_candidates:
-            raise fixed_classes_error(type(self).__name__)
-        for part in self._unlike(task):
-            if task.padded and not part.padded:
-                part._forget()
-                part.padded = True
-            if task.multilabel and not part.multilabel:
-                part._forget()
-                part.multilabel = True
-            if part.ignore_index is None and not part.fitted:
-                part.ignore_index = task.ignore_index
-
-    def _unlike(self, task: Task) -> list["Calibrator"]:
-        """List the calibrators within that :meth:`_set_task` would change."""
-        marked = task.ignore_index is not None
-        return [
-            part
-            for part in self.modules()
-            if isinstance(part, Calibrator)
-            and (
-                (task.multilabel and not part.multilabel)
-                or (task.padded and not part.padded)
-                or (marked and part.ignore_index is None and not part.fitted)
-            )
-        ]
-
-    def _for_task(self: _Self, task: Task) -> _Self:
-        """Give this calibrator the task, or a copy of it if it may be in use as it is."""
-        in_use = any(part.fitted or not part.learns for part in self._unlike(task))
-        own = copy.deepcopy(self) if in_use else self
-        own._set_task(task)
-        return own
-
-    def _members(self, calibrators: Sequence["Calibrator"], name: str) -> nn.ModuleList:
-        """The calibrators to hold within this one, all agreed on what the targets are."""
-        if isinstance(calibrators, Calibrator) or len(calibrators) == 0:
-            raise TypeError(f"{name} must be a non-empty list of calibrators, got {calibrators!r}.")
-        for calibrator in calibrators:
-            check_instance(calibrator, f"Each of {name}", Calibrator, "PlattScaling()")
-            if calibrator.padded:
-                raise fixed_classes_error(type(self).__name__)
-        if len(set(calibrators)) < len(calibrators):
-            raise ValueError(f"{name} holds one object twice; give each place its own.")
-        marks = {part.ignore_index for part in (self, *calibrators)} - {None}
-        if len(marks) > 1:
-            raise ValueError(
-                f"{type(self).__name__} and its calibrators have different values of ignore_index, "
-                f"{marks}, but read the same targets. Give it once."
-            )
-        multilabel = any(part.multilabel for part in (self, *calibrators))
-        self._set_task(task := classification(multilabel, next(iter(marks), None)))
-        # One that needs no fit may be shared, and fitting this one would tie it to a class count.
-        return nn.ModuleList(
-            (c if c.learns else copy.deepcopy(c))._for_task(task) for c in calibrators
-        )
 
     def fit(
         self: _Self, logits: ArrayLike, target: ArrayLike, *, weights: ArrayLike | None = None
@@ -187,10 +164,7 @@ class Calibrator(FittedModule, ABC):
         check_not_empty(len(data))
         check_logits(data.values, self.multilabel)
         self.task.check_scale(values.detach(), from_logits=True, any_scale=self._takes_any_scale)
-        if data.weights is not None and data.weights.any():
-            # Smoothing counts rows, so weights that sum to 1 must not pass for one row.
-            mean = data.weights[data.weights > 0].mean()
-            data = replace(data, weights=data.weights / mean.clamp(max=1))
+        data = _with_weights_as_counts(data)
         if not data.has_positions():
             raise NoSamplesError(
                 "Got no samples to learn from: every target is ignore_index or has a weight of 0."
@@ -199,16 +173,12 @@ class Calibrator(FittedModule, ABC):
             self._fit_checked(zeros.with_masks_as_zeros(data))
             suspects = look_like_probabilities(values.detach(), self.multilabel)
             self.fit_metadata["suspect_share"] = suspect_share(suspects)
-            if self.learns and (label := self._only_label(data)) is not None:
-                warn(
-                    f"Every calibration sample has the label {label}, so {type(self).__name__} has "
-                    "nothing to learn from. Use samples of every class; shuffle data that is "
-                    "sorted by class."
-                )
+            if self.learns:
+                self._warn_if_one_label(data)
         return self
 
     def _fit_checked(self, data: Labelled) -> None:
-        """:meth:`fit` for a calibrator within another, which has checked the data already."""
+        """Fit to data that :meth:`fit`, or a calibrator that holds this one, has checked."""
         with (
             self._transaction(),
             torch.no_grad(),
@@ -216,83 +186,101 @@ class Calibrator(FittedModule, ABC):
         ):
             self._forget()
             self._learn_or_keep(data)
-            # Candidates come in any number, and what is none must keep a probability of 0.
-            own = {"padded": True} if self.padded else {"classes": data.classes}
-            self.fit_metadata = {**self.fit_metadata, **own}
-            self.fit_metadata |= {} if self.padded else self._learn_floor(data)
+            if self.padded:
+                # Candidates come in any number, and padding must keep its probability of 0.
+                self.fit_metadata = {**self.fit_metadata, "padded": True}
+            else:
+                self.fit_metadata = {**self.fit_metadata, "classes": data.classes}
+                self.fit_metadata |= self._learn_floor(data)
             self._take_snapshot()
 
     def _learn_or_keep(self, data: Labelled) -> None:
-        """Learn, unless the samples are of one class, or show no fault in a model that is right."""
+        """Learn from the samples, or leave the model unchanged if they have nothing to teach."""
         if data.labels.numel() < self._unchanged_from:
-            return self.learn(data)
-        if self._only_label(data) is not None:
-            return self._keep_unchanged(data)
-        most = self._smoothing_mistakes * max(2, data.classes)
-        if (mistakes := count_mistakes(data, most)) > most:
-            return self.learn(data)
-        if (own_loss := total_log_loss(data, None)) >= _SURPRISING_LOSS or mistakes:
             self.learn(data)
-            if total_log_loss(data, self.transform) < own_loss * (
-                _CLEARLY_WORSE if mistakes else 1
-            ):
-                return None
-        return self._keep_unchanged(data)
+            return
+        if self._only_label(data) is not None:
+            self._keep_unchanged(data)
+            return
+        few_mistakes = self._smoothing_mistakes * max(2, data.classes)
+        n_mistakes = count_mistakes(data, few_mistakes)
+        if n_mistakes > few_mistakes:
+            self.learn(data)
+            return
 
-    def _only_label(self, data: Labelled) -> int | None:
-        """Give the label of all samples, if they share one. The right candidate is often first."""
-        if self.padded and not self.multilabel:
-            return None
-        seen: set[int] = set()
-        for block in data.pooled().blocks():
-            seen |= set(map(int, block.labels.aminmax()))
-            if len(seen) > 1:
-                return None
-        return seen.pop()
+        # The model is right on nearly all samples, so a fit may well do harm. It is tried only if
+        # the samples show some fault, and kept only if its log loss stands up to the model's.
+        model_loss = total_log_loss(data, None)
+        if n_mistakes > 0:
+            loss_to_beat = model_loss * _CLEARLY_WORSE
+        elif model_loss >= _SURPRISING_LOSS:
+            loss_to_beat = model_loss
+        else:
+            self._keep_unchanged(data)
+            return
+        self.learn(data)
+        fit_is_good = total_log_loss(data, self.transform) < loss_to_beat
+        if not fit_is_good:
+            self._keep_unchanged(data)
 
     def _keep_unchanged(self, data: Labelled) -> None:
         """Make the fit that changes no probability."""
         self.learn(data)
         self.fit_metadata = {**self.fit_metadata, "unchanged": True}
 
-    def _learn_floor(self, data: Labelled) -> dict[str, float]:
-        classes = 2 if data.sigmoid else data.classes
-        unseen = {"zero_floor": 0.5 / (classes * data.labels.numel())}
+    def _only_label(self, data: Labelled) -> int | None:
+        """Give the label of all samples if they share one, and otherwise None."""
+        if self.padded and not self.multilabel:
+            return None  # such a label is only a column, and the right candidate is often the first
+        seen: set[int] = set()
+        for block in data.pooled().blocks():
+            lowest, highest = block.labels.aminmax()
+            seen.update((int(lowest), int(highest)))
+            if len(seen) > 1:
+                return None
+        return seen.pop()
+
+    def _warn_if_one_label(self, data: Labelled) -> None:
+        label = self._only_label(data)
+        if label is not None:
+            warn(
+                f"Every calibration sample has the label {label}, so {type(self).__name__} has "
+                "nothing to learn from. Use samples of every class; shuffle data that is "
+                "sorted by class."
+            )
+
+    def _learn_floor(self, data: Labelled) -> CalibratorMetadata:
+        """Find the floor for probabilities of 0, and note how often the model's zeros came true."""
+        n_classes = 2 if data.sigmoid else data.classes
+        # Where the samples cannot tell, a zero is worth half a sample, shared among the classes.
+        default_floor = 0.5 / (n_classes * data.labels.numel())
         if not zeros.has_zeros(data.values, data.sigmoid):
-            return unseen
+            return {"zero_floor": default_floor}
+
         data = data.sample(_FLOOR_POSITIONS)
-        share = float((true_log_probs(data, None)[0] <= zeros.ZERO).double().mean())
-        found = {"zeros_never_true": share == 0, "labels_at_zero": share}
-        few = data.sample(500)  # they show whether this calibrator leaves zeros as they are
-        tried = few if zeros.has_zeros(few.flat().values, data.sigmoid) else data
-        if not any(zeros.has_zeros(self._unlifted(b.values), data.sigmoid) for b in tried.blocks()):
-            return unseen | found
+        log_probs, _ = true_log_probs(data, None)
+        share = float((log_probs <= zeros.ZERO).double().mean())
+        of_zeros: CalibratorMetadata = {"zeros_never_true": share == 0, "labels_at_zero": share}
+        if not self._leaves_zeros(data):
+            return {"zero_floor": default_floor, **of_zeros}
+
         few = data.sample(max(1, _FLOOR_POSITIONS // data.classes))
-        some = self._unlifted(widen(classes_last(few.values)))
-        some = with_class_axis(some.reshape(-1, 1)) if data.sigmoid else some
-        floor = zeros.best_floor(*true_log_probs(data, self._unlifted), some)
-        return {"zero_floor": floor, "floor_everywhere": True, **found}
+        typical_logits = self._before_floor(widen(classes_last(few.values)))
+        if data.sigmoid:
+            typical_logits = with_class_axis(typical_logits.reshape(-1, 1))
+        log_probs, weights = true_log_probs(data, self._before_floor)
+        floor = zeros.best_floor(log_probs, weights, typical_logits)
+        return {"zero_floor": floor, "floor_everywhere": True, **of_zeros}
 
-    def _unlifted(self, logits: Tensor) -> Tensor:
-        """Calibrated ``(M, K)`` logits, in which a zero may still be zero."""
-        return logits if "unchanged" in self.fit_metadata else self.transform(logits)
-
-    def _calibrated(self, logits: Tensor) -> Tensor:
-        fit, logits = self.fit_metadata, self._unlifted(widen(logits))
-        if fit and "zero_floor" not in fit:  # padded, or of format 1, whose rule saw the zeros
-            return logits
-        floor, sigmoid = (
-            fit.get("zero_floor", _FLOOR_WITHOUT_FIT),
-            is_sigmoid(logits, self.multilabel),
+    def _leaves_zeros(self, data: Labelled) -> bool:
+        """Tell whether any probability is still 0 once the data is calibrated."""
+        few = data.sample(_TRIAL_POSITIONS)
+        if zeros.has_zeros(few.flat().values, data.sigmoid):
+            data = few
+        return any(
+            zeros.has_zeros(self._before_floor(block.values), data.sigmoid)
+            for block in data.blocks()
         )
-        return zeros.lifted(logits, sigmoid, floor, everywhere="floor_everywhere" in fit)
-
-    def _with_masks(self, logits: Tensor, calibrated: Tensor) -> Tensor:
-        """For a rule: zeros that never came true in the fit stay zero, and so stay out of sets."""
-        if not self.fit_metadata.get("zeros_never_true", not self.fit_metadata):
-            return calibrated
-        logits = logits.to(calibrated)
-        return logits.where(zeros.is_zero(logits, is_sigmoid(logits, self.multilabel)), calibrated)
 
     def forward(self, logits: ArrayLike) -> Tensor:
         """Calibrated logits in the shape of ``logits``, in float32 or float64.
@@ -301,21 +289,157 @@ class Calibrator(FittedModule, ABC):
             logits: Logits of shape ``(N, K)``, or ``(N,)`` for one logit.
         """
         values = self._read(logits)
+        # A server's usual call is one sample that needs no converting, reshaping or chunks.
         if values is logits and values.ndim == 2 and is_readable(values) and len(values) == 1:
-            return self._calibrated(values)  # a server's usual call
-        columns = values[:, None] if values.ndim == 1 else values
-        result = map_rows(self._calibrated, classes_last(columns))
-        result = classes_second(result, columns)
-        return on_device_of(logits, result[:, 0] if values.ndim == 1 else result)
+            return self._calibrated(values)
+        lacks_class_axis = values.ndim == 1
+        if lacks_class_axis:
+            values = values[:, None]
+        result = map_rows(self._calibrated, classes_last(values))
+        result = classes_second(result, values)
+        if lacks_class_axis:
+            result = result[:, 0]
+        return on_device_of(logits, result)
 
     def _read(self, logits: ArrayLike) -> Tensor:
+        """Check new logits against the fit, and give them as a tensor."""
         if self.learns:
             self._require_fit()
         values = as_tensor(logits, "logits")
         check_sample_axis(values, "logits")
         if "classes" in self.fit_metadata:
             check_same_classes(values, self.fit_metadata["classes"])
-        unknown = _SUSPECT_LOGITS if is_sigmoid(values, self.multilabel) else _SUSPECT_ROWS
-        usual = self.fit_metadata.get("suspect_share", None if self.fit_metadata else unknown)
-        check_still_logits(values, self.multilabel, usual)
-        return candidates.masked(values, self.multilabel) if self.padded else values
+        check_still_logits(values, self.multilabel, self._usual_suspect_share(values))
+        if self.padded:  # the setting and not the task, since compiled code cannot build a task
+            return candidates.masked(values, self.multilabel)
+        return values
+
+    def _usual_suspect_share(self, logits: Tensor) -> float | None:
+        """Give the share of true logits that look like probabilities, or None if it is unknown."""
+        if len(self.fit_metadata) > 0:
+            return self.fit_metadata.get("suspect_share")
+        if is_sigmoid(logits, self.multilabel):
+            return _USUAL_SUSPECT_SHARE_SIGMOID
+        return _USUAL_SUSPECT_SHARE_SOFTMAX
+
+    def _calibrated(self, logits: Tensor) -> Tensor:
+        """Calibrate ``(M, K)`` logits, and raise their zeros to the floor."""
+        logits = self._before_floor(widen(logits))
+        if "zero_floor" in self.fit_metadata:
+            floor = self.fit_metadata["zero_floor"]
+        elif self.fitted:
+            # Padded candidates keep their zeros. So does a fit of format 1, whose rule saw them.
+            return logits
+        else:
+            floor = _FLOOR_WITHOUT_FIT
+        sigmoid = is_sigmoid(logits, self.multilabel)
+        everywhere = "floor_everywhere" in self.fit_metadata
+        return zeros.raise_to_floor(logits, sigmoid, floor, everywhere=everywhere)
+
+    def _before_floor(self, logits: Tensor) -> Tensor:
+        """Calibrate ``(M, K)`` logits without the floor, so that a zero may still be zero."""
+        if "unchanged" in self.fit_metadata:
+            return logits
+        return self.transform(logits)
+
+    def _with_masks(self, logits: Tensor, calibrated: Tensor) -> Tensor:
+        """Put the model's zeros back into the calibrated logits, if they are taken for masks.
+
+        A rule gets these logits, so that masked classes stay out of its sets. Zeros are taken for
+        masks if none came true in the fit, or if there is no fit to tell.
+        """
+        zeros_are_masks = self.fit_metadata.get("zeros_never_true", not self.fitted)
+        if not zeros_are_masks:
+            return calibrated
+        logits = logits.to(calibrated)
+        masked = zeros.is_zero(logits, is_sigmoid(logits, self.multilabel))
+        return logits.where(masked, calibrated)
+
+    def _for_task(self: _Self, task: Task) -> _Self:
+        """Give this calibrator set to the task, or a copy so set if it may be in use as it is."""
+        may_be_in_use = any(part.fitted or not part.learns for part in self._parts_unlike(task))
+        calibrator = self
+        if may_be_in_use:
+            calibrator = copy.deepcopy(self)
+        calibrator._set_task(task)
+        return calibrator
+
+    def _set_task(self, task: Task) -> None:
+        """Take on, here and in the calibrators within, what the caller knows about the targets."""
+        self._check_takes(task)
+        for part in self._parts_unlike(task):
+            for name in part._missing_settings(task):
+                part._forget()
+                setattr(part, name, True)
+            if part._ignore_index_is_open():
+                part.ignore_index = task.ignore_index
+
+    def _check_takes(self, task: Task) -> None:
+        """Raise for padded candidates, unless this calibrator treats all columns alike."""
+        if task.padded and not self._takes_candidates:
+            raise fixed_classes_error(type(self).__name__)
+
+    def _parts_unlike(self, task: Task) -> list["Calibrator"]:
+        """List the calibrators, of this one and those within, that :meth:`_set_task` changes."""
+        unlike = []
+        for part in self.modules():
+            if not isinstance(part, Calibrator):
+                continue
+            gains_ignore_index = task.ignore_index is not None and part._ignore_index_is_open()
+            if gains_ignore_index or part._missing_settings(task):
+                unlike.append(part)
+        return unlike
+
+    def _missing_settings(self, task: Task) -> list[str]:
+        """Name the settings that are on in the task, and off here."""
+        return [
+            name for name in _OUTPUT_SETTINGS if getattr(task, name) and not getattr(self, name)
+        ]
+
+    def _ignore_index_is_open(self) -> bool:
+        return self.ignore_index is None and not self.fitted
+
+    def _members(self, calibrators: Sequence["Calibrator"], name: str) -> nn.ModuleList:
+        """Check the calibrators to hold within this one, and give them all the same task.
+
+        ``name`` is the argument that they came in, for messages.
+        """
+        if isinstance(calibrators, Calibrator) or len(calibrators) == 0:
+            raise TypeError(f"{name} must be a non-empty list of calibrators, got {calibrators!r}.")
+        for calibrator in calibrators:
+            check_instance(calibrator, f"Each of {name}", Calibrator, "PlattScaling()")
+            self._check_takes(calibrator.task)
+        if len(set(calibrators)) < len(calibrators):
+            raise ValueError(f"{name} holds one object twice; give each place its own.")
+        task = self._common_task(calibrators)
+        self._set_task(task)
+        members = nn.ModuleList()
+        for calibrator in calibrators:
+            if not calibrator.learns:
+                # It may be shared, and fitting this one would tie it to a number of classes.
+                calibrator = copy.deepcopy(calibrator)
+            members.append(calibrator._for_task(task))
+        return members
+
+    def _common_task(self, calibrators: Sequence["Calibrator"]) -> Classes:
+        """Give the task that follows from the settings of this calibrator and the others."""
+        parts = (self, *calibrators)
+        ignore_indices = {part.ignore_index for part in parts} - {None}
+        if len(ignore_indices) > 1:
+            raise ValueError(
+                f"{type(self).__name__} and its calibrators have different values of ignore_index, "
+                f"{ignore_indices}, but read the same targets. Give it once."
+            )
+        multilabel = any(part.multilabel for part in parts)
+        return classification(multilabel, next(iter(ignore_indices), None))
+
+
+def _with_weights_as_counts(data: Labelled) -> Labelled:
+    """Scale small weights up to a mean of 1.
+
+    Smoothing counts samples, so weights that sum to 1 must not pass for a single sample.
+    """
+    if data.weights is None or not data.weights.any():
+        return data
+    mean_weight = data.weights[data.weights > 0].mean()
+    return replace(data, weights=data.weights / mean_weight.clamp(max=1))

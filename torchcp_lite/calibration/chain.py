@@ -33,6 +33,7 @@ class Chain(Calibrator):
         self.calibrators = self._members(calibrators, "calibrators")
 
     def _links(self) -> Iterator[Calibrator]:
+        """Iterate over the links of the chain, which are its calibrators from first to last."""
         return cast("Iterator[Calibrator]", iter(self.calibrators))
 
     @property
@@ -53,11 +54,11 @@ class Chain(Calibrator):
         *earlier, last = self._links()
         for link in earlier:
             link._fit_checked(data)
-            # Zeros are lifted at the end, or the next link would take the floor for a forecast.
-            data = data.mapped(link._unlifted)
+            # The floor comes only at the end, or the next link would take it for a forecast.
+            data = data.mapped(link._before_floor)
         last._fit_checked(data)
 
     def transform(self, logits: Tensor) -> Tensor:
         for link in self._links():
-            logits = link._unlifted(logits)
+            logits = link._before_floor(logits)
         return logits

@@ -1,8 +1,12 @@
 """One rising curve on the log-probabilities of all classes: the first step of AutoCalibration.
 
-It is a temperature that may differ between likely and unlikely classes, a level for classes of
-probability 0, and a floor. Classes keep their order. A fitted curve is one vector: the inverse
-temperature, the lowest log-probability beside zeros, the log of the floor, and the weights.
+After a temperature, the curve is made of straight pieces that meet at fixed knots, so that likely
+and unlikely classes may each get a temperature of their own. It also has a level for classes of
+probability 0, and a floor under all. Classes keep their order.
+
+A fitted curve is one vector: the inverse temperature, the lowest log-probability beside zeros, the
+log of the floor, and then the coefficients. Those are the slope of each piece, and last how far
+zeros lie below the lowest class.
 """
 
 import math
@@ -19,102 +23,186 @@ from .zeros import ZERO
 
 #: The log-probabilities, after a temperature, at which the curve may bend.
 _KNOTS = (-8.0, -5.0, -3.0, -1.5, -0.5)
-_BEND_PENALTY, _SLOPE_PENALTY, _ZERO_PENALTY = 10.0, 1e-3, 0.1
-_LEAST_SLOPE, _SLOPE_BELOW_FLOOR = 0.05, 0.02
-_MOST_POSITIONS = 20_000  # seven weights need no more
+# The penalties on a change of slope at a knot, on a slope other than 1, and on the level of zeros.
+_BEND_PENALTY = 10.0
+_SLOPE_PENALTY = 1e-3
+_ZERO_PENALTY = 0.1
+_LEAST_SLOPE = 0.05
+_SLOPE_BELOW_FLOOR = 0.02
+# Log-probabilities are cut off at the lowest one seen, but no lower than these.
+_LOWEST_WITH_ZEROS = -30.0
+_LOWEST_WITHOUT_ZEROS = -1e4
+_MOST_POSITIONS = 20_000  # seven coefficients need no more
 _MOST_RANKS = 48  # of more classes, the less likely ones are grouped by rank
+_MOST_NEWTON_STEPS = 30
+_STEP_SIZES = (1, 0.5, 0.2, 0.05, 0.01)
+_LEAST_GAIN = 0.1  # in total log loss; a step that promises less ends the search
 
 
 def fit_curve(data: Labelled) -> Tensor:
     """Fit the curve by a penalised logistic regression on the pieces between its knots."""
     data = data.pooled()
-    floor = 1 / (10 * data.labels.numel() * max(2, data.classes))
-    if (some := data.sample(_MOST_POSITIONS)).has_positions():
-        data = some
+    n_classes = max(2, data.classes)
+    floor = 1 / (10 * data.labels.numel() * n_classes)
+    fewer = data.sample(_MOST_POSITIONS)
+    if fewer.has_positions():
+        data = fewer
     inverse = fit_inverse_temperature(data)
-    first, last, counts = _rank_groups(max(2, data.classes), data.values.device)
-    columns, masses = [], []
-    for logits, labels, weights in data.blocks():
-        x = _log_probs(with_class_axis(logits), inverse)
-        ordered = x if len(counts) == x.shape[1] else sort_rows(x)[:, (first + last) // 2]
-        columns.append(torch.cat([x.gather(1, labels[:, None]), ordered], dim=1))
-        masses.append(torch.ones_like(x[:, 0]).double() if weights is None else weights)
-    x = torch.cat(columns).T.contiguous()  # sums over a short last axis are slow
-    zero = x <= ZERO
-    lowest = max(-30.0, float(x.masked_fill(zero, 0).min())) if zero.any() else -1e4
-    features = torch.stack(_features(x.double(), lowest))
-    found = _newton(
-        features[:, 0], features[:, 1:].contiguous(), counts.log()[:, None], torch.cat(masses)
+    middles, group_sizes = _rank_groups(n_classes, data.values.device)
+    log_probs, weights = _label_and_group_log_probs(data, inverse, middles)
+    lowest = _lowest_log_prob(log_probs)
+    features = torch.stack(_features(log_probs.double(), lowest))
+    coefficients = _newton(
+        label_features=features[:, 0],
+        group_features=features[:, 1:].contiguous(),
+        log_group_sizes=group_sizes.log()[:, None],
+        weights=weights,
     )
-    return torch.cat([found.new_tensor([inverse, lowest, math.log(floor)]), found])
+    return torch.cat([coefficients.new_tensor([inverse, lowest, math.log(floor)]), coefficients])
 
 
 def along_curve(logits: Tensor, curve: Tensor, multilabel: bool) -> Tensor:
-    """Apply a fitted curve to ``(M, K)`` logits."""
+    """Apply a fitted curve to ``(M, K)`` logits, and give logits of the same shape."""
     sigmoid = multilabel or logits.shape[1] == 1
-    inverse, lowest, floor, *weights = curve.to(logits).unbind()
-    x = _log_probs(with_class_axis(logits.reshape(-1, 1)) if sigmoid else logits, inverse)
-    first, *others = (weight * f for weight, f in zip(weights, _features(x, lowest), strict=True))
-    above = sum(others, first).log_softmax(dim=1) - floor
-    # This is log(p + floor), which goes on falling a little so that float32 keeps the order.
-    below = (-above).clamp(min=0)
-    bent = above.clamp(min=0) + (-above.abs().clamp(max=50)).exp().log1p()
-    bent = bent - _SLOPE_BELOW_FLOOR * below.log1p()
-    return (bent[:, 1] - bent[:, 0]).reshape(logits.shape) if sigmoid else bent + floor
+    inverse, lowest, log_floor, *coefficients = curve.to(logits).unbind()
+    class_logits = logits
+    if sigmoid:
+        class_logits = with_class_axis(logits.reshape(-1, 1))
+    log_probs = _tempered_log_probs(class_logits, inverse)
+    first_term, *other_terms = (
+        coefficient * feature
+        for coefficient, feature in zip(coefficients, _features(log_probs, lowest), strict=True)
+    )
+    above_floor = sum(other_terms, first_term).log_softmax(dim=1) - log_floor
+    below_floor = (-above_floor).clamp(min=0)
+    # This is log(1 + p / floor). It goes on falling a little, so that float32 keeps the order.
+    curved = above_floor.clamp(min=0) + (-above_floor.abs().clamp(max=50)).exp().log1p()
+    curved = curved - _SLOPE_BELOW_FLOOR * below_floor.log1p()
+    if sigmoid:
+        return (curved[:, 1] - curved[:, 0]).reshape(logits.shape)
+    return curved + log_floor
 
 
-def _log_probs(logits: Tensor, inverse: Tensor | float) -> Tensor:
+class AfterCurve(Labelled):
+    """Samples whose logits came out of the curve, and so have a temperature already.
+
+    Vector scaling tells them from a model's own logits by this type.
+    """
+
+    @classmethod
+    def of(cls, data: Labelled, curve: Tensor, multilabel: bool) -> "AfterCurve":
+        """Apply a fitted curve to every position of ``data``."""
+        curved = data.mapped(lambda logits: along_curve(logits, curve, multilabel))
+        return cls(**vars(curved))
+
+
+def _rank_groups(n_classes: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Group classes that are sorted in ascending order: singly at the top, coarsely further down.
+
+    It gives the index of the middle class of each group, which stands for all of it, and the
+    float64 size of each group.
+    """
+    edges = torch.arange(n_classes + 1)
+    if n_classes > _MOST_RANKS:
+        ranks = torch.logspace(0, math.log10(n_classes), _MOST_RANKS).round().long()
+        ranks = torch.cat([ranks.new_zeros(1), ranks]).clamp(max=n_classes)
+        edges = (n_classes - ranks).unique()
+    edges = edges.to(device)
+    first = edges[:-1]
+    last = edges[1:] - 1
+    return (first + last) // 2, edges.diff().double()
+
+
+def _label_and_group_log_probs(
+    data: Labelled, inverse: float, middles: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Give the log-probabilities of the label and then of G groups, and the samples' weights.
+
+    The log-probabilities are ``(1 + G, M)``, because sums over a short last axis are slow.
+    """
+    all_log_probs = []
+    all_weights = []
+    for logits, labels, weights in data.blocks():
+        log_probs = _tempered_log_probs(with_class_axis(logits), inverse)
+        of_groups = log_probs
+        if len(middles) != log_probs.shape[1]:
+            of_groups = sort_rows(log_probs)[:, middles]
+        all_log_probs.append(torch.cat([log_probs.gather(1, labels[:, None]), of_groups], dim=1))
+        if weights is None:
+            weights = torch.ones_like(log_probs[:, 0]).double()
+        all_weights.append(weights)
+    return torch.cat(all_log_probs).T.contiguous(), torch.cat(all_weights)
+
+
+def _tempered_log_probs(logits: Tensor, inverse: Tensor | float) -> Tensor:
     return (logits * inverse).log_softmax(dim=1).masked_fill(logits <= ZERO, -math.inf)
 
 
-def _rank_groups(classes: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    """Group the places of sorted classes, finely at the top: give the ends and sizes of groups."""
-    edges = torch.arange(classes + 1)
-    if classes > _MOST_RANKS:
-        growing = torch.logspace(0, math.log10(classes), _MOST_RANKS).round().long()
-        edges = (classes - torch.cat([edges[:1], growing]).clamp(max=classes)).unique()
-    edges = edges.to(device)
-    return edges[:-1], edges[1:] - 1, edges.diff().double()
+def _lowest_log_prob(log_probs: Tensor) -> float:
+    is_zero = log_probs <= ZERO
+    if not is_zero.any():
+        return _LOWEST_WITHOUT_ZEROS
+    return max(_LOWEST_WITH_ZEROS, float(log_probs.masked_fill(is_zero, 0).min()))
 
 
-def _features(x: Tensor, lowest: Tensor | float) -> list[Tensor]:
-    """Give how far each piece of the curve lies above a log-probability, and whether that is 0."""
-    level, ends = x.clamp(min=lowest), (-math.inf, *_KNOTS, 0.0)
-    pieces = [level.clamp(low, high) - high for low, high in pairwise(ends)]
-    return [*pieces, -(x <= ZERO).to(x.dtype)]
+def _features(log_probs: Tensor, lowest: Tensor | float) -> list[Tensor]:
+    """Give what each coefficient multiplies, in the shape of ``log_probs``.
+
+    The way from 0 down to a log-probability is split at the knots, into one negative length for
+    each piece. The last feature is -1 for a probability of 0, and otherwise 0.
+    """
+    clamped = log_probs.clamp(min=lowest)
+    edges = (-math.inf, *_KNOTS, 0.0)
+    pieces = [clamped.clamp(low, high) - high for low, high in pairwise(edges)]
+    return [*pieces, -(log_probs <= ZERO).to(log_probs.dtype)]
 
 
-def _newton(truth: Tensor, features: Tensor, log_counts: Tensor, masses: Tensor) -> Tensor:
-    """Find the slope of each piece, and how far zeros lie below the lowest class."""
-    identity = torch.eye(len(features), dtype=features.dtype, device=features.device)
-    start = 1 - identity[-1]
+def _newton(
+    label_features: Tensor, group_features: Tensor, log_group_sizes: Tensor, weights: Tensor
+) -> Tensor:
+    """Find the F coefficients of least penalised log loss, by Newton steps within lower bounds.
+
+    For M samples and G groups of classes, the arguments are ``(F, M)``, ``(F, G, M)``, ``(G, 1)``
+    and ``(M,)``.
+    """
+    identity = torch.eye(
+        len(group_features), dtype=group_features.dtype, device=group_features.device
+    )
+    start = 1 - identity[-1]  # the bare temperature: slopes of 1, and zeros at the lowest level
     bends = identity.diff(dim=0)[:-1]
     penalty = _BEND_PENALTY * bends.T @ bends + _SLOPE_PENALTY * identity
     penalty[-1, -1] = _ZERO_PENALTY
-    least, observed = start * _LEAST_SLOPE, truth @ masses
+    lower_bounds = start * _LEAST_SLOPE
+    observed = label_features @ weights
 
-    def measure(weights: Tensor) -> tuple[Tensor, Tensor]:
-        logits = torch.tensordot(weights, features, 1) + log_counts
-        loss = masses @ logits.logsumexp(dim=0) - weights @ observed
-        return loss + (weights - start) @ penalty @ (weights - start) / 2, logits
+    def loss_and_logits(coefficients: Tensor) -> tuple[Tensor, Tensor]:
+        logits = torch.tensordot(coefficients, group_features, 1) + log_group_sizes
+        log_loss = weights @ logits.logsumexp(dim=0) - coefficients @ observed
+        change = coefficients - start
+        return log_loss + change @ penalty @ change / 2, logits
 
-    weights = start
-    loss, logits = measure(weights)
-    for _ in range(30):
+    coefficients = start
+    loss, logits = loss_and_logits(coefficients)
+    for _ in range(_MOST_NEWTON_STEPS):
         probs = logits.softmax(dim=0)
-        mean = (features * probs).sum(dim=1)
-        gradient = mean @ masses - observed + penalty @ (weights - start)
-        spread = ((features - mean[:, None]) * (probs * masses).sqrt()).flatten(1)
-        free = ((weights > least) | (gradient < 0)).double()
-        hessian = (spread @ spread.T + penalty) * free * free[:, None] + (1 - free).diag()
+        expected = (group_features * probs).sum(dim=1)
+        gradient = expected @ weights - observed + penalty @ (coefficients - start)
+        deviations = ((group_features - expected[:, None]) * (probs * weights).sqrt()).flatten(1)
+        # A coefficient that presses against its bound stays out of the step.
+        free = ((coefficients > lower_bounds) | (gradient < 0)).double()
+        hessian = (deviations @ deviations.T + penalty) * free * free[:, None] + (1 - free).diag()
         step = torch.linalg.solve(hessian, gradient * free)
-        if not step @ gradient > 0.1:
+        is_promising = step @ gradient > _LEAST_GAIN
+        if not is_promising:
             break
-        for size in (1, 0.5, 0.2, 0.05, 0.01):
-            trial = (weights - size * step).maximum(least)
-            if (tried := measure(trial))[0] < loss:
+        for size in _STEP_SIZES:
+            trial = (coefficients - size * step).maximum(lower_bounds)
+            trial_loss, trial_logits = loss_and_logits(trial)
+            if trial_loss < loss:
                 break
-        else:
+        else:  # no size of step lowers the loss
             break
-        weights, (loss, logits) = trial, tried
-    return weights
+        coefficients = trial
+        loss = trial_loss
+        logits = trial_logits
+    return coefficients

@@ -10,7 +10,8 @@ from .._math.arrays import search_sorted
 from .._math.isotonic import Floats, Tally, pool
 from .one_vs_rest import A_HANDFUL, Columns, StepFit, padded_rows
 
-_SUREST = 15.0  # log-odds whose float32 sigmoid is still short of 1
+_MOST_LOG_ODDS = 15.0  # their float32 sigmoid is still short of 1
+_LEAST_RATE = 1e-15  # the plain steps give this in place of 0
 _OUTER_SLOPE = 0.05  # keeps the ranking beyond the fitted range
 
 
@@ -31,7 +32,9 @@ class IsotonicCalibration(StepFit):
         ignore_index: A target value to leave out of the fit.
     """
 
+    #: ``(C, W)``: for each of C columns, the log-odds at the corners of its map.
     knots: Tensor
+    #: ``(C, W)``: the map's values there: log-odds if ``strict``, and otherwise probabilities.
     levels: Tensor
 
     def __init__(
@@ -41,63 +44,88 @@ class IsotonicCalibration(StepFit):
         self.strict = bool(strict)
 
     @property
-    def _plenty(self) -> int:  # type: ignore[override]
-        return 150 if self.strict else 50
+    def _positives_for_own_map(self) -> int:  # type: ignore[override]
+        if self.strict:
+            return 150
+        return 50
 
     @property
     def _unchanged_from(self) -> float:  # type: ignore[override]
-        return 0 if self.strict else A_HANDFUL
+        if self.strict:
+            return 0
+        return A_HANDFUL
 
-    def _learn_columns(self, parts: list[Columns]) -> None:
-        fits = [(_centred if self.strict else _steps)(column) for column in self._tallies(parts)]
-        knots, levels = (
-            padded_rows(list(side), parts[0].odds.device) for side in zip(*fits, strict=True)
-        )
-        self.store(knots=knots, levels=levels)
+    def _learn_columns(self, groups: list[Columns]) -> None:
+        all_knots = []
+        all_levels = []
+        for tally in self._tallies(groups):
+            if self.strict:
+                knots, levels = _step_centres(tally)
+            else:
+                knots, levels = _step_ends(tally)
+            all_knots.append(knots)
+            all_levels.append(levels)
+        device = groups[0].odds.device
+        self.store(knots=padded_rows(all_knots, device), levels=padded_rows(all_levels, device))
 
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
-        shape = (self._column_count(self.fit_metadata["classes"]), self.knots.shape[-1])
+        shape = (self._column_count(self._n_classes), self.knots.shape[-1])
         return {"knots": shape, "levels": shape}
 
     def _map_columns(self, odds: Tensor) -> Tensor:
-        knots, levels = self.knots.to(odds.device), self.levels.to(odds.device)
-        x = self._snapped(odds).T
-        inside = torch.minimum(torch.maximum(x, knots[:, :1]), knots[:, -1:])
-        after = search_sorted(knots, inside).clamp(1, knots.shape[1] - 1)
-        left, right = knots.gather(1, after - 1), knots.gather(1, after)
-        low, high = levels.gather(1, after - 1), levels.gather(1, after)
-        share = (inside - left) / (right - left).masked_fill(right == left, 1)
-        level = low + share * (high - low)
+        knots = self.knots.to(odds.device)
+        by_column = self._snapped_to_ties(odds).T
+        inside = torch.minimum(torch.maximum(by_column, knots[:, :1]), knots[:, -1:])
+        level = _interpolate(inside, knots, self.levels.to(odds.device))
         if self.strict:
-            beyond = (x - inside).clamp(-1e6, 1e6)
+            beyond = (by_column - inside).clamp(-1e6, 1e6)
             return (level + _OUTER_SLOPE * beyond.sign() * beyond.abs().log1p()).T
-        if not self.multilabel and level.shape[0] > 1:  # all zero: uniform, once renormalised
+
+        shares_softmax = not self.multilabel and level.shape[0] > 1
+        if shares_softmax:  # if all classes get 0, they are to be equally likely
             level = level.masked_fill(level.sum(dim=0, keepdim=True) == 0, 0.5)
-        found = (level.log() - (-level).log1p()).T
+        log_odds = (level.log() - (-level).log1p()).T
         if odds.dtype == torch.float64:
-            return found
-        return found.where(found.isinf(), found.clamp(max=_SUREST))
+            return log_odds
+        return log_odds.where(log_odds.isinf(), log_odds.clamp(max=_MOST_LOG_ODDS))
 
 
-def _steps(column: Tally) -> tuple[Floats, Floats]:
-    """Both ends of every step, and its probability."""
-    starts, _, rates = pool(column.weights, column.positives)
-    ends = np.r_[starts[1:], len(column.scores)] - 1
-    return column.scores[np.column_stack([starts, ends]).ravel()], rates.clip(
-        1e-15, 1 - 1e-15
-    ).repeat(2)
+def _step_ends(tally: Tally) -> tuple[Floats, Floats]:
+    """Give the scores at both ends of every step of the isotonic fit, and the probability there."""
+    starts, _, rates = pool(tally.weights, tally.positives)
+    ends = np.r_[starts[1:], len(tally.scores)] - 1
+    knots = tally.scores[np.column_stack([starts, ends]).ravel()]
+    return knots, rates.clip(_LEAST_RATE, 1 - _LEAST_RATE).repeat(2)
 
 
-def _centred(column: Tally) -> tuple[Floats, Floats]:
-    """The centre of every step, and its log-odds."""
-    starts, weights, rates = pool(column.weights, column.positives)
-    # Medians, since one far-out logit would drag a mean to the edge of its step.
-    running = np.cumsum(column.weights)
-    before = np.r_[0, np.cumsum(weights)[:-1]]
+def _step_centres(tally: Tally) -> tuple[Floats, Floats]:
+    """Give the score at the centre of every step of the isotonic fit, and the log-odds there."""
+    starts, weights, rates = pool(tally.weights, tally.positives)
+    # A step at 0 or 1 gets half a sample of the other kind, which may merge it with its neighbour.
     doubt = 0.5 * ((rates == 0) | (rates == 1))
-    merged, _, rates = pool(weights + doubt, weights * rates + doubt * (rates == 0))
-    middle = before[merged] + np.add.reduceat(weights, merged) / 2
-    first, last = starts[merged], np.r_[starts[merged][1:], len(running)] - 1
-    centres = column.scores[np.searchsorted(running, middle).clip(first, last)]
+    positives = weights * rates + doubt * (rates == 0)
+    merged_starts, _, rates = pool(weights + doubt, positives)
+
+    # A centre is the median, since one far-out logit would drag a mean to the edge of its step.
+    weight_before_step = np.r_[0, np.cumsum(weights)[:-1]]
+    weight_to_centre = (
+        weight_before_step[merged_starts] + np.add.reduceat(weights, merged_starts) / 2
+    )
+    first = starts[merged_starts]
+    last = np.r_[first[1:], len(tally.scores)] - 1
+    medians = np.searchsorted(np.cumsum(tally.weights), weight_to_centre).clip(first, last)
+
     rates = rates.clip(1e-300, 1 - 1e-16)
-    return centres, np.clip(np.log(rates) - np.log1p(-rates), -_SUREST, _SUREST)
+    log_odds = np.log(rates) - np.log1p(-rates)
+    return tally.scores[medians], np.clip(log_odds, -_MOST_LOG_ODDS, _MOST_LOG_ODDS)
+
+
+def _interpolate(values: Tensor, knots: Tensor, levels: Tensor) -> Tensor:
+    """Map ``(C, M)`` values along the straight lines between ``(C, W)`` knots that enclose them."""
+    after = search_sorted(knots, values).clamp(1, knots.shape[1] - 1)
+    left = knots.gather(1, after - 1)
+    right = knots.gather(1, after)
+    low = levels.gather(1, after - 1)
+    high = levels.gather(1, after)
+    share = (values - left) / (right - left).masked_fill(right == left, 1)
+    return low + share * (high - low)

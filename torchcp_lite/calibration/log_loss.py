@@ -10,37 +10,49 @@ from .._math.arrays import top_gaps
 from .._tasks.labelled import IGNORED, Block, Labelled
 
 
-def true_log_probs(
-    data: Labelled, calibrate: Callable[[Tensor], Tensor] | None
-) -> tuple[Tensor, Tensor]:
-    """The float64 log-probability of each counted truth after ``calibrate``, and its weight."""
-    found, masses = [data.values.new_zeros(0, dtype=torch.float64)], []
-    for logits, labels, weights in data.blocks():
-        logits = logits if calibrate is None else calibrate(logits)
-        logits = with_class_axis(logits.reshape(labels.numel(), -1))
-        counted, each = labels.flatten() != IGNORED, labels.numel() // len(labels)
-        true = logits.log_softmax(dim=1).gather(1, labels.reshape(-1, 1).clamp(min=0))
-        found.append(true[counted, 0].double())
-        ones = torch.ones_like(found[-1])
-        masses.append(ones if weights is None else weights.repeat_interleave(each)[counted])
-    return torch.cat(found), torch.cat([found[0], *masses])
-
-
 def total_log_loss(data: Labelled, calibrate: Callable[[Tensor], Tensor] | None) -> float:
+    """Sum the weighted log loss after ``calibrate``, or for None that of the model itself."""
     log_probs, weights = true_log_probs(data, calibrate)
     return -float(weights @ log_probs)
 
 
+def true_log_probs(
+    data: Labelled, calibrate: Callable[[Tensor], Tensor] | None
+) -> tuple[Tensor, Tensor]:
+    """Give the log-probability of each counted label after ``calibrate``, and its weight.
+
+    Both are flat float64 tensors. Of multi-label data, each label of a sample has an entry.
+    """
+    empty = data.values.new_zeros(0, dtype=torch.float64)  # there may be no block at all
+    all_log_probs = [empty]
+    all_weights = [empty]
+    for logits, labels, weights in data.blocks():
+        if calibrate is not None:
+            logits = calibrate(logits)
+        logits = with_class_axis(logits.reshape(labels.numel(), -1))
+        counted = labels.flatten() != IGNORED
+        log_probs = logits.log_softmax(dim=1).gather(1, labels.reshape(-1, 1).clamp(min=0))
+        log_probs = log_probs[counted, 0].double()
+        all_log_probs.append(log_probs)
+        if weights is None:
+            all_weights.append(torch.ones_like(log_probs))
+        else:
+            labels_per_position = labels.numel() // len(labels)
+            all_weights.append(weights.repeat_interleave(labels_per_position)[counted])
+    return torch.cat(all_log_probs), torch.cat(all_weights)
+
+
 def count_mistakes(data: Labelled, most: int) -> int:
-    """How many labels are not the top class; the count stops once it is past ``most``."""
-    count = 0
+    """Count the labels that are not the top class, and stop once the count is past ``most``."""
+    n_mistakes = 0
     for block in data.pooled().blocks():
-        count += int((class_gaps(block).values.gather(1, block.labels[:, None]) < 0).sum())
-        if count > most:
+        label_gaps = class_gaps(block).gather(1, block.labels[:, None])
+        n_mistakes += int((label_gaps < 0).sum())
+        if n_mistakes > most:
             break
-    return count
+    return n_mistakes
 
 
-def class_gaps(block: Block) -> Block:
-    """Each logit less its row's largest, with two columns for a single logit."""
-    return block._replace(values=top_gaps(with_class_axis(block.values)))
+def class_gaps(block: Block) -> Tensor:
+    """Give each logit less the top one of its sample: ``(M, K)``, or ``(M, 2)`` for one logit."""
+    return top_gaps(with_class_axis(block.values))

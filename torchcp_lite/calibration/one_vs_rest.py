@@ -16,149 +16,118 @@ from .._tasks.labelled import IGNORED, Labelled
 from .._torch.private import buffers
 from .base import Calibrator
 
-_FEWEST_POSITIVES, _CLEAR_BIAS = 10, 4.0  # standard errors
-_POOLED_VALUES, _POOLED_POSITIVES = 1 << 22, 2000  # enough for a shared map
-#: Fewer samples than this get the textbook's answer, even where they have nothing to teach.
+#: Fewer samples than this get the textbook's fit, even where they have nothing to teach.
 A_HANDFUL = 30
+# A column that is off by this many standard errors gets its own map from this many positives on.
+_CLEAR_BIAS = 4.0
+_FEWEST_POSITIVES = 10
+# A shared map needs no more values, or no more positives, than these.
+_POOLED_VALUES = 1 << 22
+_POOLED_POSITIVES = 2000
 _VERY_LOW = -1e30  # stands in for -inf where runtimes would make NaN of it
 
 
 class Columns(NamedTuple):
-    """``(M, C)`` log-odds and bool outcomes; weights are ``(M, C)`` or ``(M, 1)``."""
+    """C binary problems side by side, each with M samples."""
 
+    #: ``(M, C)`` log-odds.
     odds: Tensor
+    #: ``(M, C)`` bools, true for a positive.
     outcomes: Tensor
+    #: ``(M, C)``, or ``(M, 1)`` if all columns share them.
     weights: Tensor | None
 
-    def rows(self, index: slice) -> "Columns":
-        """Some of the rows."""
-        weights = None if self.weights is None else self.weights[index]
+    def select_samples(self, index: slice) -> "Columns":
+        """Keep some of the samples."""
+        weights = self.weights
+        if weights is not None:
+            weights = weights[index]
         return Columns(self.odds[index], self.outcomes[index], weights)
 
-    def columns(self, index: Tensor) -> "Columns":
-        """Some of the columns."""
-        weights = None if self.weights is None else self.weights.expand_as(self.odds)[:, index]
+    def select_columns(self, index: Tensor) -> "Columns":
+        """Keep some of the columns."""
+        weights = self.weights
+        if weights is not None:
+            weights = weights.expand_as(self.odds)[:, index]
         return Columns(self.odds[:, index], self.outcomes[:, index], weights)
 
     def pooled(self) -> "Columns":
-        """All columns as one."""
-        weights = None if self.weights is None else self.weights.expand_as(self.odds).reshape(-1, 1)
+        """Join all columns into one."""
+        weights = self.weights
+        if weights is not None:
+            weights = weights.expand_as(self.odds).reshape(-1, 1)
         return Columns(self.odds.reshape(-1, 1), self.outcomes.reshape(-1, 1), weights)
 
-    def total(self, values: Tensor) -> Tensor:
-        """The weighted sum of each column of ``values``."""
-        return (values if self.weights is None else values * self.weights).sum(dim=0).double()
+    def counting_only(self, mask: Tensor) -> "Columns":
+        """Give a weight of zero to everything outside the ``(M, C)`` mask."""
+        if self.weights is None:
+            return self._replace(weights=mask)
+        return self._replace(weights=self.weights * mask)
 
-    def only(self, mask: Tensor) -> "Columns":
-        """With a weight of zero outside ``mask``."""
-        return self._replace(weights=mask if self.weights is None else self.weights * mask)
+    def total(self, values: Tensor) -> Tensor:
+        """Give the weighted sum of each column of ``(M, C)`` values, in float64."""
+        if self.weights is not None:
+            values = values * self.weights
+        return values.sum(dim=0).double()
 
     def tallies(self) -> Iterator[Tally]:
-        """Each column sorted and merged, with infinite log-odds put just past the finite ones."""
-        odds, outcomes = self.odds.T.cpu().numpy(), self.outcomes.T.cpu().numpy()
-        weights = None if self.weights is None else self.weights.expand_as(self.odds).T.cpu()
-        for column, (scores, hits) in enumerate(zip(odds, outcomes, strict=True)):
-            mass = None if weights is None else weights[column].double().numpy()
-            if mass is not None:
-                scores, hits, mass = scores[mass > 0], hits[mass > 0], mass[mass > 0]
-            yield tally(_within_finite_range(scores), hits, mass)
-
-
-def _within_finite_range(scores: Floats) -> Floats:
-    finite = np.isfinite(scores)
-    if finite.all():
-        return np.ascontiguousarray(scores)
-    inner = scores[finite].astype(np.float64)
-    return np.clip(scores.astype(np.float64), inner.min(initial=0) - 1, inner.max(initial=0) + 1)
-
-
-def padded_rows(rows: list[Floats], device: torch.device) -> Tensor:
-    """Arrays of different lengths as one tensor, each continued with its last value."""
-    width = max(2, *map(len, rows))
-    table = np.stack([np.pad(row, (0, width - len(row)), mode="edge") for row in rows])
-    return torch.from_numpy(table).to(device)
-
-
-def odds_against_rest(logits: Tensor) -> Tensor:
-    """z_k − logsumexp(the others), accurate also for a class that takes nearly all the mass."""
-    top, where = logits.max(dim=1, keepdim=True)
-    is_top = torch.arange(logits.shape[1], device=logits.device) == where
-    gaps = logits - top
-    others = gaps.masked_fill(is_top, -math.inf)
-    second = others.amax(dim=1, keepdim=True).clamp(min=_VERY_LOW)
-    rest = (others - second).exp().sum(dim=1, keepdim=True).log() + second
-    without_own = (rest.exp() - others.exp()).clamp(min=0).log1p()
-    return torch.where(is_top, -rest, gaps - without_own)
+        """Sort each column and merge its equal log-odds. Infinite ones go just past the others."""
+        all_odds = self.odds.T.cpu().numpy()
+        all_outcomes = self.outcomes.T.cpu().numpy()
+        all_weights = None
+        if self.weights is not None:
+            all_weights = self.weights.expand_as(self.odds).T.cpu()
+        for column, (odds, outcomes) in enumerate(zip(all_odds, all_outcomes, strict=True)):
+            if all_weights is None:
+                yield tally(_within_finite_range(odds), outcomes)
+            else:
+                weights = all_weights[column].double().numpy()
+                counted = weights > 0
+                yield tally(
+                    _within_finite_range(odds[counted]), outcomes[counted], weights[counted]
+                )
 
 
 class OneAgainstRest(Calibrator):
     """A binary map for each label, or for each class against the rest and then renormalised.
 
-    Those with few positives share one map, since maps of their own would mostly learn noise.
+    Each binary problem is a *column* of log-odds; two classes need only one. Columns with few
+    positives share one map, since maps of their own would mostly learn noise.
     """
 
     _unchanged_from: float = 0
     _smoothing_mistakes = 3
     _takes_any_scale = True
-    #: How many positives, and negatives, earn a class a map of its own.
-    _plenty = 50
+    #: How many positives, and as many negatives, earn a column a map of its own.
+    _positives_for_own_map = 50
 
     @abstractmethod
-    def _learn_columns(self, parts: list[Columns]) -> None:
-        """Fit one map for each column of each part, and store them along a first axis."""
+    def _learn_columns(self, groups: list[Columns]) -> None:
+        """Fit one map for each column of each group, and store them in order along a first axis."""
 
     @abstractmethod
     def _map_columns(self, odds: Tensor) -> Tensor:
-        """``(M, C)`` log-odds to calibrated log-odds."""
-
-    def _column_count(self, classes: int) -> int:
-        return 1 if classes == 2 and not self.multilabel else classes
-
-    def _odds(self, logits: Tensor) -> Tensor:
-        if self.multilabel or logits.shape[1] == 1:
-            return logits
-        if logits.shape[1] == 2:
-            return logits[:, 1:] - logits[:, :1]
-        return map_rows(odds_against_rest, logits)
+        """Calibrate ``(M, C)`` log-odds, each column by its own map."""
 
     def learn(self, data: Labelled) -> None:
-        logits, labels, weights = data.flat()
-        odds = self._odds(logits)
-        if self.multilabel or odds.shape[1] == 1:
-            outcomes = labels.reshape(odds.shape) == 1
-        else:
-            outcomes = labels[:, None] == torch.arange(odds.shape[1], device=odds.device)
-        columns = Columns(odds, outcomes, None if weights is None else weights[:, None])
-        if self.multilabel and data.ignore_index is not None:
-            columns = columns.only(labels != IGNORED)
-        if odds.shape[1] == 1 or (own := self._has_own_map(columns)).all():
-            return self._learn_columns([columns])
-        self._learn_columns([self._pool(columns, ~own), *[columns.columns(own)] * bool(own.any())])
-        places = own.cumsum(dim=0) * own
-        return self.store(**{name: maps[places] for name, maps in buffers(self).items()})
-
-    def _has_own_map(self, columns: Columns) -> Tensor:
-        """Which columns have plenty of samples, or some and a bias that is beyond doubt."""
-        positives, negatives = columns.total(columns.outcomes), columns.total(~columns.outcomes)
-        fewer = positives.minimum(negatives)
-        if (fewer >= self._plenty).all() or (fewer < _FEWEST_POSITIVES).all():
-            return fewer >= self._plenty
-        expected = columns.total(columns.odds.sigmoid())
-        biased = (positives - expected).abs() > _CLEAR_BIAS * positives.maximum(expected).sqrt()
-        return fewer >= torch.where(biased, _FEWEST_POSITIVES, self._plenty)
-
-    def _pool(self, columns: Columns, sharing: Tensor) -> Columns:
-        """What the shared map learns from: those who share it, or everyone if they are too few."""
-        positives = columns.total(columns.outcomes)
-        index = (sharing | (positives[sharing].sum() < self._plenty)).nonzero()[:, 0]
-        step = min(
-            len(columns.odds) * len(index) // _POOLED_VALUES,
-            int(positives[index].sum()) // _POOLED_POSITIVES,
-        )
-        return columns.columns(index[:: max(1, step)]).pooled()
+        columns = self._as_columns(data)
+        if columns.odds.shape[1] == 1:
+            self._learn_columns([columns])
+            return
+        has_own_map = self._has_own_map(columns)
+        if has_own_map.all():
+            self._learn_columns([columns])
+            return
+        groups = [self._for_shared_map(columns, ~has_own_map)]
+        if has_own_map.any():
+            groups.append(columns.select_columns(has_own_map))
+        self._learn_columns(groups)
+        # The shared map is number 0, and the others follow. Each column gets a copy of its map.
+        map_of_column = has_own_map.cumsum(dim=0) * has_own_map
+        self.store(**{name: maps[map_of_column] for name, maps in buffers(self).items()})
 
     def transform(self, logits: Tensor) -> Tensor:
-        odds = self._odds(logits)
+        odds = self._log_odds(logits)
         odds = self._map_columns(odds).to(logits.dtype).masked_fill(odds.isnan(), math.nan)
         if self.multilabel or logits.shape[1] == 1:
             return odds
@@ -166,32 +135,128 @@ class OneAgainstRest(Calibrator):
             return log_sigmoid(torch.cat([-odds, odds], dim=1))
         return log_sigmoid(odds).log_softmax(dim=1)
 
+    def _column_count(self, n_classes: int) -> int:
+        if n_classes == 2 and not self.multilabel:
+            return 1
+        return n_classes
+
+    def _log_odds(self, logits: Tensor) -> Tensor:
+        """Turn ``(M, K)`` logits into the ``(M, C)`` log-odds of the binary problems."""
+        if self.multilabel or logits.shape[1] == 1:
+            return logits
+        if logits.shape[1] == 2:
+            return logits[:, 1:] - logits[:, :1]
+        return map_rows(_odds_against_rest, logits)
+
+    def _as_columns(self, data: Labelled) -> Columns:
+        logits, labels, weights = data.flat()
+        odds = self._log_odds(logits)
+        if self.multilabel or odds.shape[1] == 1:
+            outcomes = labels.reshape(odds.shape) == 1
+        else:
+            outcomes = labels[:, None] == torch.arange(odds.shape[1], device=odds.device)
+        if weights is not None:
+            weights = weights[:, None]
+        columns = Columns(odds, outcomes, weights)
+        if self.multilabel and data.ignore_index is not None:
+            return columns.counting_only(labels != IGNORED)
+        return columns
+
+    def _has_own_map(self, columns: Columns) -> Tensor:
+        """Mark the columns that have plenty of samples, or some and a bias that is beyond doubt."""
+        positives = columns.total(columns.outcomes)
+        negatives = columns.total(~columns.outcomes)
+        of_rarer_kind = positives.minimum(negatives)
+        has_plenty = of_rarer_kind >= self._positives_for_own_map
+        if has_plenty.all() or (of_rarer_kind < _FEWEST_POSITIVES).all():
+            return has_plenty
+        expected = columns.total(columns.odds.sigmoid())
+        standard_error = positives.maximum(expected).sqrt()
+        is_biased = (positives - expected).abs() > _CLEAR_BIAS * standard_error
+        needed = torch.where(is_biased, _FEWEST_POSITIVES, self._positives_for_own_map)
+        return of_rarer_kind >= needed
+
+    def _for_shared_map(self, columns: Columns, is_sharing: Tensor) -> Columns:
+        """Pool the columns that share a map, or all columns if those have too few positives."""
+        positives = columns.total(columns.outcomes)
+        too_few = positives[is_sharing].sum() < self._positives_for_own_map
+        index = (is_sharing | too_few).nonzero()[:, 0]
+        # Columns are skipped only as far as both enough values and enough positives are left.
+        stride = min(
+            len(columns.odds) * len(index) // _POOLED_VALUES,
+            int(positives[index].sum()) // _POOLED_POSITIVES,
+        )
+        return columns.select_columns(index[:: max(1, stride)]).pooled()
+
 
 class StepFit(OneAgainstRest):
-    """A map that can jump between close scores, so a tied score must be known when rounded."""
+    """A map made of steps, which can jump between two close scores.
 
+    Where many samples tie on one score, a step may end right there, and another batch size could
+    round that score across the edge. So the fit keeps the tied scores, and a prediction puts
+    whatever lies within rounding of one back on it.
+    """
+
+    #: ``(C, W)``: each column's tied scores, followed by inf. Stored only if there are any.
     tied_scores: Tensor
+    #: ``(C, 1)``: the tolerance within which a new score counts as a tied one.
     tie_room: Tensor
 
-    def _tallies(self, parts: list[Columns]) -> Iterator[Tally]:
-        """Each column's tally. Its tied scores are stored once all have been taken."""
-        rooms, tied = (
-            torch.cat([logit_tolerance(free_logit_size(part.odds.T)) for part in parts]),
-            [],
-        )
-        tallies = (column for part in parts for column in part.tallies())
-        for column, room in zip(tallies, rooms[:, 0].tolist(), strict=True):
-            merged, scores = merge_ties(column, room)
-            tied.append(np.r_[scores, math.inf])
+    def _tallies(self, groups: list[Columns]) -> Iterator[Tally]:
+        """Yield each column's tally with its ties merged, and after the last store those ties."""
+        tolerances = torch.cat([logit_tolerance(free_logit_size(group.odds.T)) for group in groups])
+        tallies = (column for group in groups for column in group.tallies())
+        all_tied = []
+        for column, tolerance in zip(tallies, tolerances[:, 0].tolist(), strict=True):
+            merged, tied = merge_ties(column, tolerance)
+            all_tied.append(np.r_[tied, math.inf])
             yield merged
-        if any(len(scores) > 1 for scores in tied):
-            self.store(tied_scores=padded_rows(tied, rooms.device), tie_room=2 * rooms)
+        if any(len(tied) > 1 for tied in all_tied):
+            tied_scores = padded_rows(all_tied, tolerances.device)
+            self.store(tied_scores=tied_scores, tie_room=2 * tolerances)
 
-    def _snapped(self, odds: Tensor) -> Tensor:
-        """``(M, C)`` log-odds in float64, with those that round a tied score put back on it."""
-        x = odds.double()
+    def _snapped_to_ties(self, odds: Tensor) -> Tensor:
+        """Give ``(M, C)`` log-odds in float64, with those near a tied score put back on it."""
+        odds = odds.double()
         if not hasattr(self, "tied_scores"):
-            return x
-        tied, room = self.tied_scores.to(x.device), self.tie_room.to(x.device)
-        nearest = tied.gather(1, search_sorted(tied, x.T - room).clamp(max=tied.shape[1] - 1))
-        return torch.where((nearest - x.T).abs() <= room, nearest, x.T).T
+            return odds
+        tied = self.tied_scores.to(odds.device)
+        tolerance = self.tie_room.to(odds.device)
+        by_column = odds.T
+        nearest = tied.gather(
+            1, search_sorted(tied, by_column - tolerance).clamp(max=tied.shape[1] - 1)
+        )
+        return torch.where((nearest - by_column).abs() <= tolerance, nearest, by_column).T
+
+
+def padded_rows(rows: list[Floats], device: torch.device) -> Tensor:
+    """Stack arrays of different lengths into a matrix, each continued with its last value."""
+    width = max(2, *map(len, rows))
+    table = np.stack([np.pad(row, (0, width - len(row)), mode="edge") for row in rows])
+    return torch.from_numpy(table).to(device)
+
+
+def _odds_against_rest(logits: Tensor) -> Tensor:
+    """Give each of ``(M, K)`` logits less the logsumexp of the others.
+
+    The top class is kept out of the sum, so that the result is accurate even where that class takes
+    nearly all the probability. All sums are in units of the top class's odds.
+    """
+    top, top_class = logits.max(dim=1, keepdim=True)
+    is_top = torch.arange(logits.shape[1], device=logits.device) == top_class
+    gaps = logits - top
+    below_top = gaps.masked_fill(is_top, -math.inf)
+    second = below_top.amax(dim=1, keepdim=True).clamp(min=_VERY_LOW)
+    log_sum_below_top = (below_top - second).exp().sum(dim=1, keepdim=True).log() + second
+    # For any other class, the rest is the top class's 1 and that sum without the class itself.
+    log_rest = (log_sum_below_top.exp() - below_top.exp()).clamp(min=0).log1p()
+    return torch.where(is_top, -log_sum_below_top, gaps - log_rest)
+
+
+def _within_finite_range(scores: Floats) -> Floats:
+    """Move infinite scores to just past the finite ones."""
+    is_finite = np.isfinite(scores)
+    if is_finite.all():
+        return np.ascontiguousarray(scores)
+    finite = scores[is_finite].astype(np.float64)
+    return np.clip(scores.astype(np.float64), finite.min(initial=0) - 1, finite.max(initial=0) + 1)

@@ -11,7 +11,16 @@ from .._tasks.labelled import Labelled
 from .one_vs_rest import Columns, OneAgainstRest
 from .zeros import has_zeros, is_zero
 
-_WARM_UP_ROWS = 20_000
+_WARM_UP_SAMPLES = 20_000
+# The search ends once a step promises less than such a share of the loss. A warm start is so near
+# the optimum that the last step alone is precise.
+_WARM_UP_TOLERANCE = 1e-4
+_TOLERANCE_AFTER_WARM_UP = 1e-6
+_TOLERANCE = 1e-10
+_MOST_NEWTON_STEPS = 200
+_RIDGE = 1e-12  # keeps the Hessian invertible
+_SUFFICIENT_GAIN = 1e-4  # the share of its promised gain that a step must bring
+_LEAST_STEP_SIZE = 1e-15
 
 
 class PlattScaling(OneAgainstRest):
@@ -32,23 +41,26 @@ class PlattScaling(OneAgainstRest):
         [0.75]
     """
 
+    #: ``(C,)`` each: one line for each column.
     slope: Tensor
     intercept: Tensor
 
-    def _learn_columns(self, parts: list[Columns]) -> None:
-        slopes, intercepts = zip(
-            *(_Logistic(_without_zeros(p)).solve() for p in parts), strict=True
-        )
+    def _learn_columns(self, groups: list[Columns]) -> None:
+        slopes = []
+        intercepts = []
+        for columns in groups:
+            slope, intercept = _LogisticRegressions(_without_zeros(columns)).solve()
+            slopes.append(slope)
+            intercepts.append(intercept)
         self.store(slope=torch.cat(slopes), intercept=torch.cat(intercepts))
 
     def _keep_unchanged(self, data: Labelled) -> None:
         ones = data.values.new_ones(self._column_count(data.classes), dtype=torch.float64)
-        self.store(slope=ones, intercept=0 * ones)
+        self.store(slope=ones, intercept=torch.zeros_like(ones))
 
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
-        return dict.fromkeys(
-            ("slope", "intercept"), (self._column_count(self.fit_metadata["classes"]),)
-        )
+        shape = (self._column_count(self._n_classes),)
+        return {"slope": shape, "intercept": shape}
 
     def _map_columns(self, odds: Tensor) -> Tensor:
         certain = is_zero(odds, sigmoid=True)
@@ -57,84 +69,112 @@ class PlattScaling(OneAgainstRest):
 
 
 def _without_zeros(columns: Columns) -> Columns:
-    """No line moves infinite log-odds, so they are left out of the fit."""
+    """Leave infinite log-odds out of the fit, since no line moves them."""
     if not has_zeros(columns.odds, sigmoid=True):
         return columns
     finite = ~is_zero(columns.odds, sigmoid=True)
-    return columns._replace(odds=torch.where(finite, columns.odds, 0)).only(finite)
+    return columns._replace(odds=torch.where(finite, columns.odds, 0)).counting_only(finite)
 
 
-class _Logistic:
-    """One two-parameter logistic regression for each column, all solved together."""
+class _LogisticRegressions:
+    """One two-parameter logistic regression for each of C columns, all solved together.
+
+    A ``line`` is ``(2, C)``: the slopes and the intercepts, for standardised log-odds. That
+    makes the steps the same at any scale of logits.
+    """
 
     def __init__(self, columns: Columns) -> None:
         self.columns = columns
-        moments = sum(
-            torch.stack([_total(v, w) for v in (torch.ones_like(x), y.double(), x, x * x)])
-            for x, y, w in self._chunks(columns)
-        )
-        assert isinstance(moments, Tensor)
-        count, positives, first, second = moments
-        self.count = count.clamp(min=1e-12)
-        self.high, self.low = (positives + 1) / (positives + 2), 1 / (count - positives + 2)
-        self.prior = ((positives + 1) / (count - positives + 1)).log()
-        # Standard units make the steps the same at any scale of logits.
-        self.centre = first / self.count
-        variance = second / self.count - self.centre**2
-        varies = variance > 1e-10 * self.centre**2  # else it is one value, and its rounding
-        self.unit = torch.where(varies, variance.rsqrt(), 0)
-
-    @staticmethod
-    def _chunks(columns: Columns) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
-        rows, width = columns.odds.shape
-        for part in row_slices(rows, width, chunk_values(columns.odds.device) // 4):
-            odds, outcomes, weights = columns.rows(part)
-            yield odds.double(), outcomes, weights
-
-    def _measure(self, columns: Columns, line: Tensor) -> Tensor:
-        """Loss, gradient (2) and Hessian (3) of each column."""
-        sums = line.new_zeros(6, line.shape[1])
-        for odds, outcomes, weights in self._chunks(columns):
-            x = (odds - self.centre).mul_(self.unit)
-            goal = torch.where(outcomes, self.high, self.low)
-            z = torch.addcmul(line[1], x, line[0])
-            p = z.sigmoid()
-            error, spread = p - goal, p.mul_(1 - p)
-            loss = softplus(z, threshold=35).sub_(goal.mul_(z))
-            terms = (loss, error * x, error, spread * x * x, spread * x, spread)
-            sums += torch.stack([_total(term, weights) for term in terms])
-        return sums
-
-    def _newton(self, columns: Columns, line: Tensor, tolerance: float) -> Tensor:
-        sums = self._measure(columns, line)
-        damping = torch.ones_like(line[0])
-        for _ in range(200):
-            loss, g_slope, g_shift, h_slope, h_both, h_shift = sums.unbind()
-            h_slope, h_shift = h_slope * (1 + 1e-12) + 1e-12, h_shift * (1 + 1e-12) + 1e-12
-            step = torch.stack(
-                [h_both * g_shift - h_shift * g_slope, h_both * g_slope - h_slope * g_shift]
-            ) / (h_slope * h_shift - h_both.square())
-            gain = -(step[0] * g_slope + step[1] * g_shift)
-            done = gain <= tolerance * (loss + 1e-3)
-            if (done | (damping < 1e-15)).all():
-                return line + step * done
-            trial = line + damping * step
-            trial_sums = self._measure(columns, trial)
-            better = trial_sums[0] <= loss - 1e-4 * damping * gain
-            line, sums = torch.where(better, trial, line), torch.where(better, trial_sums, sums)
-            damping = torch.where(better, (damping * 4).clamp(max=1), damping / 4)
-        return line
+        count, positives, total, total_of_squares = _moments(columns)
+        negatives = count - positives
+        # Platt's smoothed labels: what the fit aims at for a positive, and for a negative.
+        self.positive_goal = (positives + 1) / (positives + 2)
+        self.negative_goal = 1 / (negatives + 2)
+        self.prior_log_odds = ((positives + 1) / (negatives + 1)).log()
+        count = count.clamp(min=1e-12)
+        self.mean = total / count
+        variance = total_of_squares / count - self.mean**2
+        varies = variance > 1e-10 * self.mean**2  # else it is one value, and its rounding
+        self.inverse_std = torch.where(varies, variance.rsqrt(), 0)
 
     def solve(self) -> tuple[Tensor, Tensor]:
-        """Slopes and intercepts, in the units of the log-odds."""
-        line = torch.stack([torch.zeros_like(self.prior), self.prior])
-        stride = len(self.columns.odds) // _WARM_UP_ROWS
+        """Give the slopes and the intercepts, in the units of the log-odds."""
+        line = torch.stack([torch.zeros_like(self.prior_log_odds), self.prior_log_odds])
+        tolerance = _TOLERANCE
+        stride = len(self.columns.odds) // _WARM_UP_SAMPLES
         if stride > 2:
-            line = self._newton(self.columns.rows(slice(None, None, stride)), line, 1e-4)
-        line = self._newton(self.columns, line, 1e-6 if stride > 2 else 1e-10)
-        slope = line[0] * self.unit
-        return slope, line[1] - slope * self.centre
+            fewer = self.columns.select_samples(slice(None, None, stride))
+            line = self._newton(fewer, line, _WARM_UP_TOLERANCE)
+            tolerance = _TOLERANCE_AFTER_WARM_UP
+        slope, intercept = self._newton(self.columns, line, tolerance)
+        slope = slope * self.inverse_std
+        return slope, intercept - slope * self.mean
+
+    def _newton(self, columns: Columns, line: Tensor, tolerance: float) -> Tensor:
+        """Improve ``line`` by Newton steps, whose size each column adapts for itself."""
+        sums = self._loss_and_derivatives(columns, line)
+        step_size = torch.ones_like(line[0])
+        for _ in range(_MOST_NEWTON_STEPS):
+            loss, *derivatives = sums.unbind()
+            step, gain = _newton_step(*derivatives)
+            converged = gain <= tolerance * (loss + 1e-3)
+            if (converged | (step_size < _LEAST_STEP_SIZE)).all():
+                return line + step * converged
+            trial = line + step_size * step
+            trial_sums = self._loss_and_derivatives(columns, trial)
+            trial_loss = trial_sums[0]
+            better = trial_loss <= loss - _SUFFICIENT_GAIN * step_size * gain
+            line = torch.where(better, trial, line)
+            sums = torch.where(better, trial_sums, sums)
+            step_size = torch.where(better, (step_size * 4).clamp(max=1), step_size / 4)
+        return line
+
+    def _loss_and_derivatives(self, columns: Columns, line: Tensor) -> Tensor:
+        """Give ``(6, C)`` sums: the loss, and then the arguments of :func:`_newton_step`."""
+        slope, intercept = line
+        sums = line.new_zeros(6, line.shape[1])
+        for chunk in _float64_chunks(columns):
+            x = (chunk.odds - self.mean).mul_(self.inverse_std)
+            goal = torch.where(chunk.outcomes, self.positive_goal, self.negative_goal)
+            logits = torch.addcmul(intercept, x, slope)
+            probs = logits.sigmoid()
+            error = probs - goal
+            variance = probs.mul_(1 - probs)
+            loss = softplus(logits, threshold=35).sub_(goal.mul_(logits))
+            terms = (loss, error * x, error, variance * x * x, variance * x, variance)
+            sums += torch.stack([chunk.total(term) for term in terms])
+        return sums
 
 
-def _total(values: Tensor, weights: Tensor | None) -> Tensor:
-    return (values if weights is None else values * weights).sum(dim=0)
+def _moments(columns: Columns) -> Tensor:
+    """Give ``(4, C)`` weighted sums: of 1, the outcomes, the log-odds and their squares."""
+    sums = columns.odds.new_zeros(4, columns.odds.shape[1], dtype=torch.float64)
+    for chunk in _float64_chunks(columns):
+        odds = chunk.odds
+        terms = (torch.ones_like(odds), chunk.outcomes.double(), odds, odds * odds)
+        sums += torch.stack([chunk.total(term) for term in terms])
+    return sums
+
+
+def _newton_step(
+    g_slope: Tensor, g_intercept: Tensor, h_slope: Tensor, h_both: Tensor, h_intercept: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Give the ``(2, C)`` step for a gradient g and a Hessian h, and the gain that it promises."""
+    h_slope = h_slope * (1 + _RIDGE) + _RIDGE
+    h_intercept = h_intercept * (1 + _RIDGE) + _RIDGE
+    determinant = h_slope * h_intercept - h_both.square()
+    numerators = [
+        h_both * g_intercept - h_intercept * g_slope,
+        h_both * g_slope - h_slope * g_intercept,
+    ]
+    step = torch.stack(numerators) / determinant
+    slope_step, intercept_step = step
+    return step, -(slope_step * g_slope + intercept_step * g_intercept)
+
+
+def _float64_chunks(columns: Columns) -> Iterator[Columns]:
+    """Yield the samples in chunks that stay in the cache, with their log-odds in float64."""
+    n_samples, n_columns = columns.odds.shape
+    for samples in row_slices(n_samples, n_columns, chunk_values(columns.odds.device) // 4):
+        chunk = columns.select_samples(samples)
+        yield chunk._replace(odds=chunk.odds.double())

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from .._errors import warn
-from .._inputs.logits import with_class_axis
 from .._math.arrays import LOG2_E
 from .._tasks.candidates import classification
 from .._tasks.labelled import Labelled
@@ -16,8 +15,17 @@ from .log_loss import class_gaps
 from .zeros import ZERO
 
 _WARM_UP_VALUES = 1 << 20
-_FLOOR = -100.0  # exp2 of less adds nothing, and soon turns subnormal and slow
-_FLATTEST, _SHARPEST = 1e-4, 1e9  # bounds on (typical gap between logits) / T
+# The search ends with a step of less than such a share of 1 / T. After a warm-up on some of the
+# samples, one pass over them all is mostly enough.
+_TOLERANCE = 1e-3
+_WARM_UP_TOLERANCE = 0.1
+_TOLERANCE_AFTER_WARM_UP = 0.04
+# The bounds on (typical gap between logits) / T.
+_FLATTEST = 1e-4
+_SHARPEST = 1e9
+_LOWEST_EXPONENT = -100.0  # exp2 of less adds nothing, and soon turns subnormal and slow
+_MEDIAN_VALUES = 10_000  # enough for a typical gap
+_TINY = 1e-300  # keeps a divisor above 0
 
 
 class TemperatureScaling(Calibrator):
@@ -47,13 +55,15 @@ class TemperatureScaling(Calibrator):
     _unchanged_from = 0
     _takes_candidates = True
 
+    #: 1 / T, without axes.
     inverse: Tensor
 
     def __init__(
         self, *, multilabel: bool = False, ignore_index: int | None = None, padded: bool = False
     ) -> None:
         super().__init__(multilabel=multilabel, ignore_index=ignore_index)
-        self.padded = classification(multilabel, ignore_index, padded).padded
+        task = classification(multilabel, ignore_index, padded)  # it checks that they go together
+        self.padded = task.padded
 
     @property
     def temperature(self) -> Tensor:
@@ -72,98 +82,131 @@ class TemperatureScaling(Calibrator):
         return logits * self.inverse.to(logits.device)  # without axes, it takes their dtype
 
 
-class _Slope(NamedTuple):
-    """Sums over rows at one β = 1 / T: the first four derivatives of L(β(1 + s)) at s = 0."""
-
-    gradient: float
-    curvature: float
-    third: float
-    fourth: float
-    true_gap: float  # zero if every row's label is its top class, or has probability 0
-
-
-def _measure(data: Labelled, inverse: float) -> _Slope:
-    """The derivatives are the cumulants of the scaled logits under their own softmax."""
-    sums = torch.zeros(5, dtype=torch.float64, device=data.values.device)
-    for block in data.blocks():
-        gaps = class_gaps(block).values
-        true = gaps.gather(1, block.labels[:, None])[:, 0]
-        possible = true > ZERO
-        true = torch.where(possible, true, 0) * (inverse * LOG2_E)
-        scaled = gaps.mul_(inverse * LOG2_E).clamp_(min=_FLOOR)
-        odds = scaled.exp2()
-        total = odds.sum(dim=1)
-        m1, m2, m3, m4 = (odds.mul_(scaled).sum(dim=1).div_(total) for _ in range(4))
-        square = m1 * m1
-        variance = m2 - square
-        third = m3 - m1 * (3 * variance + square)
-        fourth = m4 - 4 * m1 * third - 3 * variance**2 - square * (6 * variance + square)
-        terms = torch.stack([m1 - true, variance, third, fourth, true]).mul_(possible)
-        sums += block.total(terms.T)
-    powers = (1, 2, 3, 4, 1)
-    return _Slope(*(value / LOG2_E**n for value, n in zip(sums.tolist(), powers, strict=True)))
-
-
-def _polished(slope: _Slope, doubt: float, step: float) -> float:
-    """A short Newton step, corrected by the higher derivatives: its error is of order step⁴."""
-    for _ in range(8):
-        bend = step**2 * (slope.third / 2 + step * slope.fourth / 6)
-        step = -(slope.gradient + doubt + bend) / (slope.curvature + doubt + 1e-300)
-        if abs(step) > 1:
-            return math.inf
-    return step
-
-
-def _typical_gap(data: Labelled) -> float:
-    """The median distance below the top logit, or 0 if no temperature changes anything."""
-    for block in data.blocks():
-        gaps = class_gaps(block).values
-        gaps = gaps[(gaps < 0) & (gaps > ZERO)]
-        if len(gaps):
-            return -float(gaps[:: 1 + len(gaps) // 10_000].median())
-    return 0.0
-
-
-def _newton(data: Labelled, gap: float, inverse: float, tolerance: float) -> tuple[float, _Slope]:
-    """The root of the gradient in β, by Newton steps that fall back on bisection."""
-    low, high = _FLATTEST / gap, _SHARPEST / gap
-    reach = 4.0
-    while True:
-        slope = _measure(data, inverse)
-        # Without one mistake the optimum is T = 0; count one typical row as wrong instead.
-        doubt = inverse * gap if slope.true_gap == 0 else 0.0
-        gradient = slope.gradient + doubt
-        low, high = (low, inverse) if gradient > 0 else (inverse, high)
-        step = -gradient / (slope.curvature + doubt + 1e-300)
-        if abs(step) < tolerance:
-            polished = _polished(slope, doubt, step)
-            if abs(polished - step) <= 0.1 * abs(step):  # else the loss bends too sharply here
-                return inverse * (1 + polished), slope
-        if high < low * (1 + 1e-6):
-            return inverse, slope
-        if not 1 / reach < 1 + step < reach:  # far away, where the parabola is a poor guide
-            step, reach = (reach if step > 0 else 1 / reach) - 1, reach * 2
-        proposal = inverse * (1 + step)
-        inverse = proposal if low < proposal < high else math.sqrt(low * high)
-
-
 def fit_inverse_temperature(data: Labelled) -> float:
-    """The 1 / T of least log loss, for softmax logits or a single logit."""
-    gap = _typical_gap(data)
-    if gap == 0:
+    """Find the 1 / T of least log loss, for softmax logits or a single logit."""
+    typical_gap = _typical_gap(data)
+    if typical_gap == 0:
         return 1.0
-    inverse, tolerance = 2 / gap, 1e-3
-    width = with_class_axis(data.values[:0]).shape[1]
+    inverse = 2 / typical_gap
+    tolerance = _TOLERANCE
     if data.values.numel() > 4 * _WARM_UP_VALUES:
-        # From a sample's optimum, one full pass is mostly enough.
-        sample = data.sample(max(1000, _WARM_UP_VALUES // max(width, 32)))
-        inverse, tolerance = _newton(sample, gap, inverse, 0.1)[0], 0.04
-    inverse, slope = _newton(data, gap, inverse, tolerance)
-    if slope.true_gap == 0:  # without a mistake there is no cause to be less sure
+        fewer = data.sample(max(1000, _WARM_UP_VALUES // max(data.classes, 32)))
+        inverse, _ = _newton(fewer, typical_gap, inverse, _WARM_UP_TOLERANCE)
+        tolerance = _TOLERANCE_AFTER_WARM_UP
+    inverse, derivatives = _newton(data, typical_gap, inverse, tolerance)
+    if not derivatives.has_mistakes:  # then there is no cause to be less sure
         return max(inverse, 1.0)
-    if inverse * gap < 2 * _FLATTEST:
+    if inverse * typical_gap < 2 * _FLATTEST:
         warn(
             "The model is no better or worse than chance on these samples, so the temperature is "
             "very large. Check that the labels match the order of the output's columns."
         )
     return inverse
+
+
+def _typical_gap(data: Labelled) -> float:
+    """Give the median distance below the top logit, or 0 if no temperature changes anything."""
+    for block in data.blocks():
+        gaps = class_gaps(block)
+        gaps = gaps[(gaps < 0) & (gaps > ZERO)]
+        if len(gaps) > 0:
+            stride = 1 + len(gaps) // _MEDIAN_VALUES
+            return -float(gaps[::stride].median())
+    return 0.0
+
+
+class _Derivatives(NamedTuple):
+    """The first four derivatives of the total log loss L at one β = 1 / T.
+
+    They are those of L(β · (1 + s)) at s = 0, so that a step s is a share of β.
+    """
+
+    gradient: float
+    curvature: float
+    third: float
+    fourth: float
+    #: Whether any label is neither its sample's top class, nor of probability 0.
+    has_mistakes: bool
+
+
+def _newton(
+    data: Labelled, typical_gap: float, inverse: float, tolerance: float
+) -> tuple[float, _Derivatives]:
+    """Find the 1 / T at which the gradient is 0, from a start at ``inverse``.
+
+    The root stays between ``low`` and ``high``, and a Newton step that would leave them gives way
+    to bisection. The derivatives that it also gives are those before the last step.
+    """
+    low = _FLATTEST / typical_gap
+    high = _SHARPEST / typical_gap
+    largest_factor = 4.0
+    while True:
+        derivatives = _derivatives(data, inverse)
+        # Without one mistake the optimum is T = 0; count one typical sample as wrong instead.
+        doubt = 0.0
+        if not derivatives.has_mistakes:
+            doubt = inverse * typical_gap
+        gradient = derivatives.gradient + doubt
+        if gradient > 0:
+            high = inverse
+        else:
+            low = inverse
+
+        step = -gradient / (derivatives.curvature + doubt + _TINY)
+        if abs(step) < tolerance:
+            corrected = _corrected_step(derivatives, doubt, step)
+            if abs(corrected - step) <= 0.1 * abs(step):  # else the loss bends too sharply here
+                return inverse * (1 + corrected), derivatives
+        if high < low * (1 + 1e-6):
+            return inverse, derivatives
+
+        # Far from the root the parabola is a poor guide, so a step has a limit, which grows.
+        if not 1 / largest_factor < 1 + step < largest_factor:
+            factor = largest_factor if step > 0 else 1 / largest_factor
+            step = factor - 1
+            largest_factor *= 2
+        inverse *= 1 + step
+        if not low < inverse < high:
+            inverse = math.sqrt(low * high)
+
+
+def _derivatives(data: Labelled, inverse: float) -> _Derivatives:
+    """Sum the derivatives, which are the cumulants of the scaled logits under their own softmax."""
+    sums = torch.zeros(5, dtype=torch.float64, device=data.values.device)
+    for block in data.blocks():
+        gaps = class_gaps(block)
+        label_gap = gaps.gather(1, block.labels[:, None])[:, 0]
+        possible = label_gap > ZERO  # no temperature helps a label of probability 0
+        # The logits are scaled to base 2 here, since exp2 is faster than exp.
+        label_gap = torch.where(possible, label_gap, 0) * (inverse * LOG2_E)
+        scaled = gaps.mul_(inverse * LOG2_E).clamp_(min=_LOWEST_EXPONENT)
+        odds = scaled.exp2()
+        total = odds.sum(dim=1)
+        # The first four moments: each turn multiplies the odds by the logits once more, in place.
+        mean, moment_2, moment_3, moment_4 = (
+            odds.mul_(scaled).sum(dim=1).div_(total) for _ in range(4)
+        )
+        square = mean * mean
+        variance = moment_2 - square
+        third = moment_3 - mean * (3 * variance + square)
+        fourth = moment_4 - 4 * mean * third - 3 * variance**2 - square * (6 * variance + square)
+        terms = torch.stack([mean - label_gap, variance, third, fourth, label_gap]).mul_(possible)
+        sums += block.total(terms.T)
+    gradient_sum, variance_sum, third_sum, fourth_sum, label_gap_sum = sums.tolist()
+    return _Derivatives(
+        gradient=gradient_sum / LOG2_E,
+        curvature=variance_sum / LOG2_E**2,
+        third=third_sum / LOG2_E**3,
+        fourth=fourth_sum / LOG2_E**4,
+        has_mistakes=label_gap_sum != 0,
+    )
+
+
+def _corrected_step(derivatives: _Derivatives, doubt: float, step: float) -> float:
+    """Correct a short Newton step by the higher derivatives, to an error of order step⁴."""
+    for _ in range(8):
+        bend = step**2 * (derivatives.third / 2 + step * derivatives.fourth / 6)
+        step = -(derivatives.gradient + doubt + bend) / (derivatives.curvature + doubt + _TINY)
+        if abs(step) > 1:
+            return math.inf
+    return step

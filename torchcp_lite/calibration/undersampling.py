@@ -38,40 +38,50 @@ class UndersamplingCorrection(Calibrator):
         ignore_index: int | None = None,
     ) -> None:
         super().__init__(multilabel=multilabel, ignore_index=ignore_index)
-        single = isinstance(keep_rate, numbers.Real) or getattr(keep_rate, "ndim", 1) == 0
-        given = [keep_rate] if single else in_class_order(keep_rate, "keep_rate")
-        rates = [check_number(rate, "keep_rate") for rate in given]
+        is_one_number = isinstance(keep_rate, numbers.Real) or getattr(keep_rate, "ndim", 1) == 0
+        if is_one_number:
+            rates = [check_number(keep_rate, "keep_rate")]
+        else:
+            rates = [
+                check_number(rate, "keep_rate") for rate in in_class_order(keep_rate, "keep_rate")
+            ]
         if not rates or not all(0 < rate <= 1 for rate in rates):
             raise ValueError(
                 f"keep_rate must be a share above 0 and at most 1, got {keep_rate!r}. If training "
                 "kept a tenth of class 0 and all of class 1, pass [0.1, 1.0]."
             )
-        self.keep_rate = rates[0] if single else rates
+        self.keep_rate = rates[0] if is_one_number else rates
 
     @property
     def learns(self) -> bool:
         return False
 
     def learn(self, data: Labelled) -> None:
-        self._factors(data.classes)
-
-    def _factors(self, columns: int) -> list[float]:
-        """What each column's odds are multiplied by."""
-        rates = self.keep_rate
-        if self.multilabel:
-            rates = rates if isinstance(rates, list) else [rates] * columns
-        elif not isinstance(rates, list):
-            rates = [rates, 1.0]
-        expected = columns if self.multilabel else max(2, columns)
-        if len(rates) != expected:
-            raise ValueError(
-                f"keep_rate is {self.keep_rate}, but the output has {expected} classes or labels. "
-                "Pass a list with one share for each."
-            )
-        if self.multilabel:
-            return rates
-        return [rates[0] / rates[1]] if columns == 1 else [1 / rate for rate in rates]
+        self._factors(data.classes)  # only to refuse another number of classes
 
     def transform(self, logits: Tensor) -> Tensor:
         factors = torch.tensor(self._factors(logits.shape[1]), dtype=logits.dtype)
         return logits + factors.log().to(logits.device, non_blocking=True)
+
+    def _factors(self, n_columns: int) -> list[float]:
+        """Give the factor by which the odds in each column of the logits are multiplied."""
+        if isinstance(self.keep_rate, list):
+            rates = self.keep_rate
+        elif self.multilabel:
+            rates = [self.keep_rate] * n_columns
+        else:
+            rates = [self.keep_rate, 1.0]
+        n_classes = n_columns
+        if not self.multilabel:
+            n_classes = max(2, n_columns)
+        if len(rates) != n_classes:
+            raise ValueError(
+                f"keep_rate is {self.keep_rate}, but the output has {n_classes} classes or labels. "
+                "Pass a list with one share for each."
+            )
+        if self.multilabel:
+            return rates
+        if n_columns == 1:
+            negative_rate, positive_rate = rates
+            return [negative_rate / positive_rate]
+        return [1 / rate for rate in rates]

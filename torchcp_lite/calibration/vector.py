@@ -11,12 +11,19 @@ from .._math.arrays import CHUNK_VALUES
 from .._math.isotonic import Floats
 from .._tasks.labelled import Block, Labelled
 from .base import Calibrator
+from .curve import AfterCurve
 from .log_loss import class_gaps
 from .temperature import fit_inverse_temperature
 
-_ZERO = -1e20  # log-probabilities below this stay impossible
-_MOST_MIXED = 128  # classes; past this a matrix costs much, and its prior leaves it near zero
+_IMPOSSIBLE = -1e20  # log-probabilities below this stay impossible
+_NEGLIGIBLE = -70  # log-probabilities below this add nothing to a gradient
+_MOST_MIXED_CLASSES = 128  # past this a matrix costs much, and its prior leaves it near zero
 _MIXING_VARIANCE = 0.5  # of all its entries together, as in structured matrix scaling
+# The bounds on the variance of the prior for slopes and intercepts.
+_LEAST_VARIANCE = 1e-12
+_MOST_VARIANCE = 25.0
+_LEAST_TILT = -0.99  # keeps each slope positive
+_TINY = 1e-300  # keeps a divisor above 0
 
 
 class VectorScaling(Calibrator):
@@ -33,15 +40,32 @@ class VectorScaling(Calibrator):
         ignore_index: A target value that marks what to leave out.
     """
 
+    #: 1 / T, without axes.
     inverse: Tensor
+    #: ``(K,)`` each; a single logit counts as two classes.
     slope: Tensor
     intercept: Tensor
-    #: Within ``AutoCalibration``, what each class takes from the others' log-probabilities.
+    #: ``(K, K)``: what each class takes from the others' log-probabilities. It is learnt only after
+    #: the curve of ``AutoCalibration``.
     mixing: Tensor
 
     _unchanged_from = 0
-    #: Whether it follows that calibrator's curve, which has a temperature already.
-    _within_auto = False
+
+    def learn(self, data: Labelled) -> None:
+        self._refuse_multilabel()
+        if isinstance(data, AfterCurve):
+            inverse = 1.0  # the curve has a temperature already
+            mixes = 2 < data.classes <= _MOST_MIXED_CLASSES
+        else:
+            inverse = fit_inverse_temperature(data)
+            mixes = False
+        solution = _Problem(data, inverse).solve(mixes)
+        self.store(inverse=solution["slope"].new_tensor(inverse), **solution)
+
+    def _keep_unchanged(self, data: Labelled) -> None:
+        self._refuse_multilabel()
+        ones = data.values.new_ones(max(2, data.classes), dtype=torch.float64)
+        self.store(inverse=ones.new_ones(()), slope=ones, intercept=torch.zeros_like(ones))
 
     def _refuse_multilabel(self) -> None:
         if self.multilabel:
@@ -50,124 +74,175 @@ class VectorScaling(Calibrator):
                 "PlattScaling(multilabel=True) fits a slope and an intercept for each label."
             )
 
-    def _keep_unchanged(self, data: Labelled) -> None:
-        self._refuse_multilabel()
-        ones = data.values.new_ones(max(2, data.classes), dtype=torch.float64)
-        self.store(inverse=ones[0], slope=ones, intercept=0 * ones)
-
-    def learn(self, data: Labelled) -> None:
-        self._refuse_multilabel()
-        inverse = 1.0 if self._within_auto else fit_inverse_temperature(data)
-        mixes = self._within_auto and 2 < data.classes <= _MOST_MIXED
-        found = _Problem(data, inverse).solve(mixes)
-        self.store(inverse=found["slope"].new_tensor(inverse), **found)
-
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
-        return dict.fromkeys(("slope", "intercept"), (max(2, self.fit_metadata["classes"]),))
+        shape = (max(2, self._n_classes),)
+        return {"slope": shape, "intercept": shape}
 
     def transform(self, logits: Tensor) -> Tensor:
         log_probs = (with_class_axis(logits) * self.inverse.to(logits)).log_softmax(dim=1)
         scaled = log_probs * self.slope.to(logits) + self.intercept.to(logits)
-        if hasattr(self, "mixing"):  # a matrix product would run in TF32 on some GPUs
+        if hasattr(self, "mixing"):  # in float64, since some GPUs would multiply float32 in TF32
             scaled = scaled + (log_probs.double() @ self.mixing.to(logits.device)).to(logits.dtype)
-        return scaled[:, 1:] - scaled[:, :1] if logits.shape[1] == 1 else scaled
+        if logits.shape[1] == 1:
+            return scaled[:, 1:] - scaled[:, :1]
+        return scaled
 
 
 class _Problem:
-    """Penalised log loss in (tilt, shift): z_k = x_k + tilt_k (x_k − centre_k) + shift_k."""
+    """The penalised log loss of vector scaling, and the search for its minimum.
+
+    With x for the log-probabilities after the temperature, the new logit of class k is
+    x_k + tilt_k · (x_k − centre_k) + shift_k. The unknowns are one matrix, ``change``, with a
+    column for each class. Its first row holds the tilts and its second the shifts. If classes mix,
+    K more rows hold the mixing matrix, for inputs that are turned to their principal axes.
+
+    The *information* about an unknown is the second derivative of the log loss in it, at 0.
+    """
+
+    #: Where classes mix, the ``(K,)`` mean of x and its ``(K, K)`` principal axes.
+    mean: Tensor
+    axes: Tensor
 
     def __init__(self, data: Labelled, inverse: float) -> None:
-        self.data, self.inverse = data, inverse
-        self._held = list(self._read()) if data.values.numel() <= 4 * CHUNK_VALUES else None
-        classes = max(2, data.classes)
-        moments = torch.zeros(3, classes, dtype=torch.float64, device=data.values.device)
+        self.data = data
+        self.inverse = inverse
+        self._cached_blocks = None
+        if data.values.numel() <= 4 * CHUNK_VALUES:
+            self._cached_blocks = list(self._read_blocks())
+
+        n_classes = max(2, data.classes)
+        moments = torch.zeros(3, n_classes, dtype=torch.float64, device=data.values.device)
         for block in self._blocks():
             x = block.values.clamp(min=-1e3)
-            spread = x.exp() * (1 - x.exp())
-            moments += torch.stack([block.total(spread * x**power) for power in range(3)])
+            variance = x.exp() * (1 - x.exp())
+            moments += torch.stack([block.total(variance * x**power) for power in range(3)])
+        self.shift_information, first_moment, second_moment = moments
         # This centre makes a class's tilt and shift independent.
-        self.centre = moments[1] / moments[0].clamp(min=1e-300)
-        tilt_information = (moments[2] - self.centre * moments[1]).clamp(min=0)
-        self.information = torch.stack([tilt_information, moments[0]])
-
-    def _blocks(self) -> Iterable[Block]:
-        return self._read() if self._held is None else self._held
-
-    def _read(self) -> Iterator[Block]:
-        for block in self.data.blocks():
-            log_probs = (class_gaps(block).values * self.inverse).log_softmax(dim=1)
-            block = block._replace(values=log_probs.clamp_(min=10 * _ZERO))
-            possible = log_probs.gather(1, block.labels[:, None])[:, 0] > _ZERO
-            yield block if possible.all() else block.keep(possible)
-
-    def _line(self, change: Tensor) -> tuple[Tensor, Tensor]:
-        return 1 + change[0], change[1] - change[0] * self.centre
-
-    def _loss(self, change: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the log loss and its gradient. Rows of ``change`` past the second are a matrix."""
-        slope, intercept = self._line(change)
-        loss, gradient = change.new_zeros(()), torch.zeros_like(change)
-        mixing = self.axes @ change[2:] if len(change) > 2 else None
-        for block in self._blocks():
-            x, labels = block.values, block.labels[:, None]
-            logits = torch.addcmul(intercept.to(x), x, slope.to(x))
-            if mixing is not None:
-                logits += (centred := x - self.mean.to(x)) @ mixing.to(x)
-            true = (log_probs := logits.log_softmax(dim=1)).gather(1, labels)
-            loss -= block.total(true[:, 0])
-            error = log_probs.masked_fill(log_probs < -70, -torch.inf).exp_()
-            error.scatter_(1, labels, true.expm1())
-            gradient[:2] += torch.stack([block.total(error * x), block.total(error)])
-            if mixing is not None:
-                error *= 1 if block.weights is None else block.weights[:, None].to(x)
-                gradient[2:] += self.axes.T @ (centred.T @ error).double()
-        gradient[0] -= self.centre * gradient[1]
-        return loss, gradient
-
-    def _mixing_information(self) -> Tensor:
-        """Turn the matrix's inputs to their principal axes, and give the information about each."""
-        count, first, second = 0, 0 * self.centre, 0 * self.centre.diag()
-        for x in (block.values.double() for block in self._blocks()):
-            count, first, second = count + len(x), first + x.sum(dim=0), second + x.T @ x
-        self.mean = first / count
-        spread, self.axes = torch.linalg.eigh(second / count - self.mean.outer(self.mean))
-        return torch.outer(spread.clamp(min=0), self.information[1])
+        self.centre = first_moment / self.shift_information.clamp(min=_TINY)
+        self.tilt_information = (second_moment - self.centre * first_moment).clamp(min=0)
 
     def solve(self, mixes: bool) -> dict[str, Tensor]:
         """Find the slopes, the intercepts and, if it ``mixes`` classes, the matrix."""
-        from scipy.optimize import Bounds, minimize
-
-        information, classes = self.information, len(self.centre)
-        start, gradient = self._loss(torch.zeros_like(information))
-        # Under a prior of variance v, E[gradient²] = information + v · information².
-        excess = (gradient**2 - information).sum(dim=1, keepdim=True).clamp(min=0)
-        variance = excess / (information**2).sum(dim=1, keepdim=True).clamp(min=1e-300)
-        variance = variance.clamp(1e-12, 25.0)
+        information = torch.stack([self.tilt_information, self.shift_information])
+        start_loss, gradient = self._loss_and_gradient(torch.zeros_like(information))
+        prior_variance = _prior_variance(gradient, information)
         if mixes:
-            each = variance.new_full((classes, 1), _MIXING_VARIANCE / (classes**2 - classes))
-            variance = torch.cat([variance, each])
-            information = torch.cat([information, self._mixing_information()])
-        unit = (information + 1 / variance).rsqrt()  # the posterior's width, as a preconditioner
+            n_classes = len(self.centre)
+            of_each_entry = _MIXING_VARIANCE / (n_classes**2 - n_classes)
+            of_matrix = prior_variance.new_full((n_classes, 1), of_each_entry)
+            prior_variance = torch.cat([prior_variance, of_matrix])
+            information = torch.cat([information, self._prepare_mixing()])
 
-        def objective(flat: Floats) -> tuple[float, Floats]:
-            change = unit * torch.from_numpy(flat).to(unit).view_as(unit)
-            loss, gradient = self._loss(change)
-            loss = loss - start + (change**2 / variance).sum() / 2
-            return float(loss), (unit * (gradient + change / variance)).flatten().cpu().numpy()
-
-        lowest = torch.stack([-0.99 / unit[0], torch.full_like(unit[1], -torch.inf)])
-        positive_slopes = Bounds(lowest.flatten().cpu().numpy(), np.inf)
-        result = minimize(
-            objective,
-            np.zeros(unit.numel()),
-            jac=True,
-            method="L-BFGS-B",
-            bounds=None if mixes else positive_slopes,
-            options={"gtol": 0.1 if mixes else 1e-2, "ftol": 1e-7, "maxiter": 12 if mixes else 100},
-        )
-        change = unit * torch.from_numpy(result.x).to(unit).view_as(unit)
-        slope, intercept = self._line(change)
+        change = self._minimise(start_loss, information, prior_variance, mixes)
+        slope, intercept = self._slope_and_intercept(change)
         if not mixes:
             return {"slope": slope, "intercept": intercept}
         mixing = self.axes @ change[2:]
         return {"slope": slope, "intercept": intercept - self.mean @ mixing, "mixing": mixing}
+
+    def _minimise(
+        self, start_loss: Tensor, information: Tensor, prior_variance: Tensor, mixes: bool
+    ) -> Tensor:
+        """Find the ``change`` of least penalised loss, by L-BFGS."""
+        from scipy.optimize import Bounds, minimize
+
+        # SciPy sees each unknown in units of its posterior's width, which preconditions the search.
+        unit = (information + 1 / prior_variance).rsqrt()
+
+        def as_change(flat: Floats) -> Tensor:
+            return unit * torch.from_numpy(flat).to(unit).view_as(unit)
+
+        def objective(flat: Floats) -> tuple[float, Floats]:
+            change = as_change(flat)
+            loss, gradient = self._loss_and_gradient(change)
+            loss = loss - start_loss + (change**2 / prior_variance).sum() / 2
+            gradient = unit * (gradient + change / prior_variance)
+            return float(loss), gradient.flatten().cpu().numpy()
+
+        if mixes:
+            bounds = None
+            options = {"gtol": 0.1, "ftol": 1e-7, "maxiter": 12}
+        else:
+            tilt_unit, shift_unit = unit
+            lowest = torch.cat([_LEAST_TILT / tilt_unit, torch.full_like(shift_unit, -torch.inf)])
+            bounds = Bounds(lowest.cpu().numpy(), np.inf)
+            options = {"gtol": 1e-2, "ftol": 1e-7, "maxiter": 100}
+        start = np.zeros(unit.numel())
+        result = minimize(
+            objective, start, jac=True, method="L-BFGS-B", bounds=bounds, options=options
+        )
+        return as_change(result.x)
+
+    def _loss_and_gradient(self, change: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the total log loss without the penalty, and its gradient in ``change``."""
+        slope, intercept = self._slope_and_intercept(change)
+        mixing = None
+        if len(change) > 2:
+            mixing = self.axes @ change[2:]
+        loss = change.new_zeros(())
+        gradient = torch.zeros_like(change)
+        for block in self._blocks():
+            x = block.values
+            labels = block.labels[:, None]
+            logits = torch.addcmul(intercept.to(x), x, slope.to(x))
+            if mixing is not None:
+                centred = x - self.mean.to(x)
+                logits += centred @ mixing.to(x)
+            log_probs = logits.log_softmax(dim=1)
+            of_label = log_probs.gather(1, labels)
+            loss -= block.total(of_label[:, 0])
+
+            # The derivative in each logit is its probability, less 1 for the label.
+            error = log_probs.masked_fill(log_probs < _NEGLIGIBLE, -torch.inf).exp_()
+            error.scatter_(1, labels, of_label.expm1())
+            gradient[:2] += torch.stack([block.total(error * x), block.total(error)])
+            if mixing is not None:
+                if block.weights is not None:
+                    error *= block.weights[:, None].to(x)
+                gradient[2:] += self.axes.T @ (centred.T @ error).double()
+        gradient[0] -= self.centre * gradient[1]  # a tilt acts on x − centre
+        return loss, gradient
+
+    def _slope_and_intercept(self, change: Tensor) -> tuple[Tensor, Tensor]:
+        tilt, shift = change[:2]
+        return 1 + tilt, shift - tilt * self.centre
+
+    def _prepare_mixing(self) -> Tensor:
+        """Set ``mean`` and ``axes``, and give the ``(K, K)`` information about the matrix."""
+        count = 0
+        total = torch.zeros_like(self.centre)
+        total_of_products = torch.zeros_like(self.centre.diag())
+        for block in self._blocks():
+            x = block.values.double()
+            count += len(x)
+            total = total + x.sum(dim=0)
+            total_of_products = total_of_products + x.T @ x
+        self.mean = total / count
+        covariance = total_of_products / count - self.mean.outer(self.mean)
+        variances, self.axes = torch.linalg.eigh(covariance)
+        return torch.outer(variances.clamp(min=0), self.shift_information)
+
+    def _blocks(self) -> Iterable[Block]:
+        if self._cached_blocks is None:
+            return self._read_blocks()
+        return self._cached_blocks
+
+    def _read_blocks(self) -> Iterator[Block]:
+        """Yield the log-probabilities after the temperature, of samples whose label is possible."""
+        for block in self.data.blocks():
+            log_probs = (class_gaps(block) * self.inverse).log_softmax(dim=1)
+            block = block._replace(values=log_probs.clamp_(min=10 * _IMPOSSIBLE))
+            possible = log_probs.gather(1, block.labels[:, None])[:, 0] > _IMPOSSIBLE
+            if not possible.all():
+                block = block.keep(possible)
+            yield block
+
+
+def _prior_variance(gradient: Tensor, information: Tensor) -> Tensor:
+    """Estimate the ``(2, 1)`` variances of tilts and shifts from their ``(2, K)`` gradient at 0.
+
+    Under a prior of variance v, E[gradient²] = information + v · information².
+    """
+    excess = (gradient**2 - information).sum(dim=1, keepdim=True).clamp(min=0)
+    variance = excess / (information**2).sum(dim=1, keepdim=True).clamp(min=_TINY)
+    return variance.clamp(_LEAST_VARIANCE, _MOST_VARIANCE)

@@ -11,9 +11,17 @@ from .._math.arrays import classes_last, search_sorted
 from .._math.isotonic import Floats
 from .._tasks.labelled import Labelled
 from .._torch.tensors import ArrayLike, on_device_of, widen
+from .base import CalibratorMetadata
 from .one_vs_rest import A_HANDFUL, Columns, StepFit
 
 _Point = tuple[float, float]
+
+
+class VennAbersMetadata(CalibratorMetadata, total=False):
+    """What :class:`VennAbers` keeps beside its tables."""
+
+    #: Whether any calibration sample had log-odds of -inf, and whether any had +inf.
+    infinite: list[bool]
 
 
 class VennAbers(StepFit):
@@ -35,46 +43,59 @@ class VennAbers(StepFit):
         tensor([[0.6700, 1.0000]], dtype=torch.float64)
     """
 
+    fit_metadata: VennAbersMetadata
+    #: The n distinct log-odds of the calibration samples, in ascending order.
     scores: Tensor
+    #: p₀ and p₁ for each of the n + 1 gaps among the scores that a new sample can fall in.
     lower: Tensor
     upper: Tensor
+
     _unchanged_from = A_HANDFUL
 
     def learn(self, data: Labelled) -> None:
-        if data.classes > (1 if self.multilabel else 2):
+        if self._column_count(data.classes) > 1:
             raise ValueError(
                 f"VennAbers is for binary models, but the output has {data.classes} columns. "
                 "Use IsotonicCalibration or AutoCalibration."
             )
         super().learn(data)
 
-    def _learn_columns(self, parts: list[Columns]) -> None:
-        (columns,), ((scores, weights, positives),) = parts, self._tallies(parts)
-        upper = _fits_with_a_positive(weights, positives)
-        lower = 1 - _fits_with_a_positive(weights[::-1], (weights - positives)[::-1])[::-1]
-        tables = {"scores": scores, "lower": lower, "upper": upper}
-        self.store(**{k: torch.from_numpy(v).to(columns.odds.device) for k, v in tables.items()})
-        self.fit_metadata = {
-            "infinite": [bool((columns.odds == end).any()) for end in (-math.inf, math.inf)]
-        }
+    def _learn_columns(self, groups: list[Columns]) -> None:
+        (columns,) = groups
+        (tally,) = self._tallies(groups)
+        upper = _fits_with_a_positive(tally.weights, tally.positives)
+        # To add a negative is to add a positive with the labels swapped and the order reversed.
+        negatives = tally.weights - tally.positives
+        lower = 1 - _fits_with_a_positive(tally.weights[::-1], negatives[::-1])[::-1]
+        device = columns.odds.device
+        self.store(
+            scores=torch.from_numpy(tally.scores).to(device),
+            lower=torch.from_numpy(lower).to(device),
+            upper=torch.from_numpy(upper).to(device),
+        )
+        infinite = [bool((columns.odds == end).any()) for end in (-math.inf, math.inf)]
+        self.fit_metadata = {"infinite": infinite}
 
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
-        return dict.fromkeys(("lower", "upper"), (len(self.scores) + 1,))
+        shape = (len(self.scores) + 1,)
+        return {"lower": shape, "upper": shape}
 
-    def _bounds(self, odds: Tensor) -> tuple[Tensor, Tensor]:
-        scores, x = self.scores.to(odds.device), self._snapped(odds)
+    def _look_up(self, odds: Tensor) -> tuple[Tensor, Tensor]:
+        """Give p₀ and p₁ for ``(M, 1)`` log-odds, each in that shape."""
+        scores = self.scores.to(odds.device)
+        odds = self._snapped_to_ties(odds)
         # Infinite log-odds were tabulated as the end scores, and must tie with them.
-        if self.fit_metadata["infinite"][0]:
-            x = torch.maximum(x, scores[:1])
-        if self.fit_metadata["infinite"][1]:
-            x = torch.minimum(x, scores[-1:])
-        return (
-            self.lower.to(odds.device)[search_sorted(scores, x, right=True)],
-            self.upper.to(odds.device)[search_sorted(scores, x)],
-        )
+        had_minus_infinity, had_plus_infinity = self.fit_metadata["infinite"]
+        if had_minus_infinity:
+            odds = torch.maximum(odds, scores[:1])
+        if had_plus_infinity:
+            odds = torch.minimum(odds, scores[-1:])
+        lower = self.lower.to(odds.device)[search_sorted(scores, odds, right=True)]
+        upper = self.upper.to(odds.device)[search_sorted(scores, odds)]
+        return lower, upper
 
     def _map_columns(self, odds: Tensor) -> Tensor:
-        lower, upper = self._bounds(odds)
+        lower, upper = self._look_up(odds)
         return upper.log() - (-lower).log1p()
 
     def bounds(self, logits: ArrayLike) -> Tensor:
@@ -84,41 +105,49 @@ class VennAbers(StepFit):
             logits: Logits of shape ``(N, K)``, or ``(N,)`` for one logit.
         """
         values = widen(self._read(logits))
-        odds = self._odds(classes_last(values[:, None] if values.ndim == 1 else values))
-        bounds = torch.cat(self._bounds(odds), dim=1).masked_fill(odds.isnan(), math.nan)
+        if values.ndim == 1:
+            values = values[:, None]
+        odds = self._log_odds(classes_last(values))
+        bounds = torch.cat(self._look_up(odds), dim=1).masked_fill(odds.isnan(), math.nan)
         bounds = bounds.reshape(values.shape[0], *values.shape[2:], 2)
         return on_device_of(logits, bounds.to(values.dtype))
 
 
-def _turn(a: _Point, b: _Point, c: _Point) -> float:
-    """Positive if c lies above the line from a through b."""
-    return (b[0] - a[0]) * (c[1] - a[1]) - (b[1] - a[1]) * (c[0] - a[0])
-
-
 def _fits_with_a_positive(weights: Floats, positives: Floats) -> Floats:
-    """The isotonic fit at a new positive row, for each of the n + 1 gaps that it can fall in.
+    """Give the isotonic fit at a new positive sample, for each of the n + 1 gaps it can fall in.
 
-    The fit is a slope of the lower convex hull of the cumulative sums. Moving the new row one gap
-    to the right shifts one point by (−1, −1), so one sweep keeps the hull up to date.
+    The fit is a slope of the lower convex hull of the cumulative sums. Moving the new sample one
+    gap to the right shifts one point by (−1, −1), so one sweep keeps the hull up to date.
     """
-    points = [
-        (0.0, 0.0),
-        *zip(np.cumsum(weights).tolist(), np.cumsum(positives).tolist(), strict=True),
-    ]
+    sums = zip(np.cumsum(weights).tolist(), np.cumsum(positives).tolist(), strict=True)
+    points = [(0.0, 0.0), *sums]
     hull: list[_Point] = []  # its leftmost corner comes last
 
-    def push(point: _Point) -> None:
+    def add_on_the_left(point: _Point) -> None:
         while len(hull) > 1 and _turn(point, hull[-1], hull[-2]) <= 0:
             hull.pop()
         hull.append(point)
 
     for point in [*reversed(points), (-1.0, -1.0)]:
-        push(point)
+        add_on_the_left(point)
     fits = []
     for x, y in points:
         shifted = (x - 1, y - 1)
-        if _turn(hull[-1], hull[-2], shifted) < 0 and shifted[0] < hull[-2][0]:
+        # The hull's first edge is the one that spans the new sample.
+        right_x, _ = hull[-2]
+        is_below_first_edge = _turn(hull[-1], hull[-2], shifted) < 0 and x - 1 < right_x
+        if is_below_first_edge:
             hull.pop()
-            push(shifted)
-        fits.append((hull[-2][1] - hull[-1][1]) / (hull[-2][0] - hull[-1][0]))
+            add_on_the_left(shifted)
+        left_x, left_y = hull[-1]
+        right_x, right_y = hull[-2]
+        fits.append((right_y - left_y) / (right_x - left_x))
     return np.array([min(max(fit, 0.0), 1.0) for fit in fits])
+
+
+def _turn(a: _Point, b: _Point, c: _Point) -> float:
+    """Give a positive number if c lies above the line from a through b, and below it a negative."""
+    a_x, a_y = a
+    b_x, b_y = b
+    c_x, c_y = c
+    return (b_x - a_x) * (c_y - a_y) - (b_y - a_y) * (c_x - a_x)
