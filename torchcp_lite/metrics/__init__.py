@@ -1,7 +1,7 @@
 """Metrics, each a ``torchmetrics.Metric`` with a functional twin.
 
 All update with ``(preds, target)``. Their state is float64 sums, so a result does not depend
-on how the rows were batched or divided among processes.
+on how the samples were batched or divided among processes.
 """
 
 from .calibration_error import ExpectedCalibrationError, expected_calibration_error

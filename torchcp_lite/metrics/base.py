@@ -1,4 +1,7 @@
-"""The two kinds of metric state: sums of a fixed size, and one entry for each row."""
+"""The base class of all metrics, and helpers that build their statistics.
+
+A metric's state is either sums of a fixed size, or a list with a few numbers for each sample.
+"""
 
 import zlib
 from abc import abstractmethod
@@ -20,12 +23,15 @@ MOST_CELLS = 1_000_000
 
 
 def _gather_float64(state: Tensor, group: Any = None) -> list[Tensor]:
-    # For a process without rows, torchmetrics makes up an empty tensor in float32.
+    # For a process without samples, torchmetrics makes up an empty tensor in float32.
+    # Pickled metrics refer to this function by its module and name.
     return gather_all_tensors(state.double(), group)
 
 
 class ExactMetric(Metric):
     """A metric that is a function of float64 statistics, which no cast of the module rounds.
+
+    A subclass defines :meth:`statistics`, and also :meth:`value` unless the metric is a mean.
 
     Args:
         settings: Whatever changes the statistics. They go into the state's name, because a
@@ -36,33 +42,36 @@ class ExactMetric(Metric):
     is_differentiable = False
     full_state_update = False
     _needs_target = True
-    _result_device: torch.device | None = None  # for MPS, the state itself stays on the CPU
+    #: Where the metric was last moved. MPS has no float64, so for it the state stays on the CPU.
+    _result_device: torch.device | None = None
 
     def __init__(self, settings: Sequence[Any], shape: Sequence[int] | None, **kwargs: Any) -> None:
         super().__init__(**{"dist_sync_fn": _gather_float64, **kwargs})
-        self._name = f"{type(self).__name__}_{zlib.crc32(repr(tuple(settings)).encode()):08x}"
+        checksum = zlib.crc32(repr(tuple(settings)).encode())
+        self._name = f"{type(self).__name__}_{checksum:08x}"  # of the one state
         if shape is None:
             self.add_state(self._name, [], dist_reduce_fx="cat")
         else:
-            self.add_state(
-                self._name, torch.zeros(*shape, dtype=torch.float64), dist_reduce_fx="sum"
-            )
+            zeros = torch.zeros(*shape, dtype=torch.float64)
+            self.add_state(self._name, zeros, dist_reduce_fx="sum")
 
     @abstractmethod
     def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
-        """One batch's share of the state."""
+        """Compute what one batch adds to the state."""
 
     def value(self, statistics: Tensor) -> Tensor:
-        """The metric, from the state. By default that is (total, count)."""
+        """Compute the metric from its statistics, which by default are a total and a count."""
         return statistics[0] / statistics[1]
 
     @property
     def state(self) -> Tensor:
-        """The statistics of this process's rows so far."""
+        """The statistics of this process's samples so far."""
         state: Tensor | list[Tensor] = getattr(self, self._name)
-        if isinstance(state, list):
-            return torch.cat(state) if state else torch.zeros(0, dtype=torch.float64)
-        return state
+        if not isinstance(state, list):
+            return state
+        if not state:
+            return torch.zeros(0, dtype=torch.float64)
+        return torch.cat(state)
 
     def _add(self, statistics: Tensor) -> None:
         state = getattr(self, self._name)
@@ -78,10 +87,10 @@ class ExactMetric(Metric):
             preds: The predictions, in the form that the class describes.
             target: The truth for each sample.
         """
-        self._require(target)
+        self._require_target(target)
         self._add(self.statistics(preds, target))
 
-    def _require(self, target: ArrayLike) -> None:
+    def _require_target(self, target: ArrayLike) -> None:
         if target is None and self._needs_target:
             name = type(self).__name__
             raise TypeError(f"{name} got no target; call it as update(preds, target).")
@@ -90,8 +99,8 @@ class ExactMetric(Metric):
         """The metric over all the samples so far; NaN if none counted."""
         return self.value(self.state).float().to(self._result_device)
 
-    def _once(self, preds: ArrayLike, target: ArrayLike, **others: Any) -> Tensor:
-        """The metric of these rows alone, without touching the state."""
+    def _evaluate_once(self, preds: ArrayLike, target: ArrayLike, **others: Any) -> Tensor:
+        """Compute the metric of these samples alone, without touching the state."""
         statistics = self.statistics(preds, target, **others)
         check_not_empty(len(preds))
         return on_device_of(preds, self.value(statistics).float())
@@ -106,56 +115,73 @@ class ExactMetric(Metric):
         return self._plot(val, ax)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> Any:
+        """Follow ``.to()`` and the like to another device, but never to another dtype."""
         self._result_device = fn(torch.empty(0, device=self._result_device)).device
         return super()._apply(device_only(fn), exclude_state)
 
 
-def named(**options: Any) -> list[str]:
-    """Those that are set, as settings. The others leave a state's name, and so its saves, alone."""
+def option_settings(**options: Any) -> list[str]:
+    """List the options that are set, as ``"name=value"``, for a metric's ``settings``.
+
+    One that is None or False is left out, so that it does not change the name of the state, and a
+    state that was saved without that option still loads.
+    """
     return [f"{name}={value}" for name, value in options.items() if value]
 
 
 def total_and_count(values: Tensor) -> Tensor:
-    """The statistics of a mean."""
+    """Give the float64 sum of the values and their number, which are the statistics of a mean."""
     total = values.sum(dtype=torch.float64)
     return torch.stack([total, torch.full_like(total, values.numel())])
 
 
+def share_among(events: Tensor, among: Tensor) -> Tensor:
+    """Give the total and the count for the share of ``among`` that is also in ``events``.
+
+    Both are bool masks.
+    """
+    return torch.stack([(events & among).sum(), among.sum()]).double()
+
+
 def share_by_sample(hits: Tensor, counted: Tensor) -> Tensor:
-    """The statistics of the mean share of hits, over the samples in which anything is counted."""
+    """Give the total and the count for the mean of each sample's share of hits.
+
+    Both masks are ``(N, M)``. Samples in which nothing is counted are left out.
+    """
     counts = counted.sum(dim=1)
-    return total_and_count((hits.sum(dim=1).double() / counts)[counts > 0])
+    shares = hits.sum(dim=1).double() / counts
+    return total_and_count(shares[counts > 0])
 
 
 def sums_shape(num_outputs: int | None) -> tuple[int, ...]:
-    """That of a total and a count, over all targets or for each."""
-    return (
-        (2,)
-        if num_outputs is None
-        else (2, check_integer(num_outputs, "num_outputs", 1, MOST_CELLS))
-    )
+    """Give the shape of a total and a count: over all targets, or for each of ``num_outputs``."""
+    if num_outputs is None:
+        return (2,)
+    return (2, check_integer(num_outputs, "num_outputs", 1, MOST_CELLS))
 
 
 def target_sums(values: Tensor, counted: Tensor, num_outputs: int | None) -> Tensor:
-    """The statistics of a mean of the counted ``(N, ...)`` values, in that shape."""
-    both = torch.stack([values.double().where(counted, 0), counted.double()])
+    """Give the total and the count of the ``(N, ...)`` values that count, in :func:`sums_shape`."""
+    terms = torch.stack([values.double().where(counted, 0), counted.double()])
     if num_outputs is None:
-        return both.flatten(1).sum(dim=1)
-    if values.shape[1:].numel() != num_outputs:
+        return terms.flatten(1).sum(dim=1)
+    n_targets = values.shape[1:].numel()
+    if n_targets != num_outputs:
         raise ValueError(
-            f"Got {values.shape[1:].numel()} targets for each sample, but "
-            f"num_outputs={num_outputs}. Pass their number."
+            f"Got {n_targets} targets for each sample, but num_outputs={num_outputs}. "
+            "Pass their number."
         )
-    return both.sum(dim=1).reshape(2, num_outputs)
+    return terms.sum(dim=1).reshape(2, num_outputs)
 
 
-def for_each_target(count: Callable[[], int], options: dict[str, Any]) -> dict[str, Any]:
-    """A function's options, where ``reduction="none"`` stands for ``num_outputs=count()``."""
+def resolve_reduction(count_targets: Callable[[], int], options: dict[str, Any]) -> dict[str, Any]:
+    """Turn the options of a functional metric into those of its class.
+
+    ``reduction="none"`` becomes ``num_outputs=count_targets()``. The targets are counted only then,
+    since counting fails for predictions that cannot have several.
+    """
     options = dict(options)
-    if check_choice(options.pop("reduction", "mean"), "reduction", ("mean", "none")) == "none":
-        options["num_outputs"] = count()
+    reduction = check_choice(options.pop("reduction", "mean"), "reduction", ("mean", "none"))
+    if reduction == "none":
+        options["num_outputs"] = count_targets()
     return options
-
-
-def share_among(events: Tensor, among: Tensor) -> Tensor:
-    return torch.stack([(events & among).sum(), among.sum()]).double()

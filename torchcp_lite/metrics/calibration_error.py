@@ -17,7 +17,11 @@ from .._torch.tensors import ArrayLike, as_tensor, is_readable, viewed
 from .base import MOST_CELLS, ExactMetric
 from .forecasts import Forecasts, bin_sums, equal_mass_edges, equal_width_edges
 
-_PLAIN = Forecasts()
+_DEFAULT_FORECASTS = Forecasts()
+#: The most bins of all classes together.
+_MOST_CLASSWISE_BINS = 10 * MOST_CELLS
+#: The largest batch that is summed in NumPy. Larger ones are read in chunks.
+_MOST_NUMPY_VALUES = 1 << 18
 
 
 class ExpectedCalibrationError(ExactMetric):
@@ -47,7 +51,8 @@ class ExpectedCalibrationError(ExactMetric):
     """
 
     higher_is_better = False
-    plot_lower_bound, plot_upper_bound = 0.0, 1.0
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
     num_classes: int | None = None
 
     def __init__(
@@ -63,51 +68,60 @@ class ExpectedCalibrationError(ExactMetric):
         ignore_index: int | None = None,
         **kwargs: Any,
     ) -> None:
-        if classwise and num_classes is None:
-            raise ValueError("classwise=True needs num_classes, the size of the class axis.")
-        columns = check_integer(num_classes, "num_classes", 1, MOST_CELLS) if classwise else 1
-        n_bins = check_integer(n_bins, "n_bins", 1, min(MOST_CELLS, 10 * MOST_CELLS // columns))
-        by_mass = check_choice(binning, "binning", ("width", "mass")) == "mass"
+        n_columns = 1
+        if classwise:
+            if num_classes is None:
+                raise ValueError("classwise=True needs num_classes, the size of the class axis.")
+            n_columns = check_integer(num_classes, "num_classes", 1, MOST_CELLS)
+        most_bins = min(MOST_CELLS, _MOST_CLASSWISE_BINS // n_columns)
+        n_bins = check_integer(n_bins, "n_bins", 1, most_bins)
+        shape = None  # bins of equal mass are known only at the end, so every sample is kept
+        if check_choice(binning, "binning", ("width", "mass")) == "width":
+            shape = (3, n_columns, n_bins)
         forecasts = Forecasts(from_logits, multilabel, ignore_index)
-        shape = None if by_mass else (3, columns, n_bins)
-        super().__init__((shape, classwise, columns, *forecasts), shape, **kwargs)
-        self.n_bins, self.binning, self.classwise = n_bins, binning, classwise
+        super().__init__((shape, classwise, n_columns, *forecasts), shape, **kwargs)
+        self.n_bins = n_bins
+        self.binning = binning
+        self.classwise = classwise
         self.num_classes = num_classes
         self.norm = check_choice(norm, "norm", ("l1", "l2", "max"))
-        self.forecasts, self._columns, self._edges = forecasts, columns, equal_width_edges(n_bins)
+        self.forecasts = forecasts
+        self._columns = n_columns  # how many classes have bins of their own
+        self._edges = equal_width_edges(n_bins)
 
     def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
-        if self.binning == "width" and not self.classwise and self.forecasts == _PLAIN:
-            found = plain_bin_sums(preds, target, self.n_bins)
-            if found is not None and self.num_classes in (None, preds.shape[1]):
-                return found
+        if self.binning == "width" and not self.classwise and self.forecasts == _DEFAULT_FORECASTS:
+            sums = _numpy_bin_sums(preds, target, self.n_bins)
+            if sums is not None and self.num_classes in (None, preds.shape[1]):
+                return sums
         data = self.forecasts.read(preds, target)
-        allowed = (data.classes,) if self.classwise else (data.classes, max(2, data.classes))
-        if self.num_classes is not None and self.num_classes not in allowed:
-            raise ValueError(
-                f"The prediction has {data.classes} on the class axis, but num_classes is "
-                f"{self.num_classes}. Make them agree."
-            )
+        if self.num_classes is not None:
+            self._check_num_classes(data.classes)
         pairs = self.forecasts.pairs(data, self.classwise)
         if self.binning == "mass":
-            rows = [torch.stack([p.double(), y.double()], dim=-1).flatten() for p, y in pairs]
-            return torch.cat([data.values.new_zeros(0, dtype=torch.float64), *rows])
+            # The state is flat: a stated probability, its outcome, the next probability, and so on.
+            chunks = [data.values.new_zeros(0, dtype=torch.float64)]
+            for stated, outcomes in pairs:
+                chunks.append(torch.stack([stated.double(), outcomes.double()], dim=-1).flatten())
+            return torch.cat(chunks)
         sums = data.values.new_zeros(3, self._columns, self.n_bins, dtype=torch.float64)
         for stated, outcomes in pairs:
             sums += bin_sums(stated, outcomes, self._edges)
         return sums
 
-    def _bins(self, statistics: Tensor) -> Tensor:
-        """``(3, C, B)``: each bin's count, and its sums of stated probabilities and outcomes."""
-        if self.binning == "width":
-            return statistics
-        stated, outcomes = statistics.reshape(-1, self._columns, 2).unbind(dim=-1)
-        columns = zip(stated.T, outcomes.T, strict=True)
-        edges = [equal_mass_edges(p[y != IGNORED], self.n_bins) for p, y in columns]
-        return bin_sums(stated, outcomes, torch.stack(edges))
+    def _check_num_classes(self, axis_size: int) -> None:
+        # One probability, of the positive class, also stands for two classes.
+        is_binary = axis_size < 2 and self.num_classes == 2 and not self.classwise
+        if self.num_classes != axis_size and not is_binary:
+            raise ValueError(
+                f"The prediction has {axis_size} on the class axis, but num_classes is "
+                f"{self.num_classes}. Make them agree."
+            )
 
     def value(self, statistics: Tensor) -> Tensor:
-        counts, stated, outcomes = self._bins(statistics).unbind()
+        if self.binning != "width":
+            statistics = self._equal_mass_sums(statistics)
+        counts, stated, outcomes = statistics.unbind()
         gaps = (stated - outcomes).abs() / counts.clamp(min=1)
         shares = counts / counts.sum(dim=1, keepdim=True)
         if self.norm == "max":
@@ -115,6 +129,14 @@ class ExpectedCalibrationError(ExactMetric):
         power = 1 if self.norm == "l1" else 2
         error: Tensor = (shares * gaps**power).sum(dim=1).nanmean() ** (1 / power)
         return error
+
+    def _equal_mass_sums(self, statistics: Tensor) -> Tensor:
+        """Give the ``bin_sums`` of the samples that were kept, with edges for each column."""
+        stated, outcomes = statistics.reshape(-1, self._columns, 2).unbind(dim=-1)
+        edges = []
+        for class_probs, class_outcomes in zip(stated.T, outcomes.T, strict=True):
+            edges.append(equal_mass_edges(class_probs[class_outcomes != IGNORED], self.n_bins))
+        return bin_sums(stated, outcomes, torch.stack(edges))
 
 
 def expected_calibration_error(
@@ -130,44 +152,55 @@ def expected_calibration_error(
     """
     if options.get("classwise"):
         options.setdefault("num_classes", class_count(as_tensor(preds, "preds")))
-    return ExpectedCalibrationError(n_bins, **options)._once(preds, target)
+    return ExpectedCalibrationError(n_bins, **options)._evaluate_once(preds, target)
 
 
-_FEW_VALUES = 1 << 18  # more are read in chunks
+def _numpy_bin_sums(preds: ArrayLike, target: ArrayLike, n_bins: int) -> Tensor | None:
+    """Give the top label's ``bin_sums`` in bins of equal width, or None for an unusual batch.
 
-
-def plain_bin_sums(probs: ArrayLike, labels: ArrayLike, bins: int) -> Tensor | None:
-    """``bin_sums`` of the top label in bins of equal width, or None for any unusual batch.
-
-    The usual one is valid ``(N, K)`` probabilities and class indices, as tensors on the CPU.
+    This is a fast path: on a training loop's small batches, torch's calls cost more than the work.
+    A usual batch is valid ``(N, K)`` probabilities and class indices, as tensors on the CPU. Any
+    other is left to the general path, which also raises the errors.
     """
-    if not (type(probs) is type(labels) is Tensor and is_readable(probs) and labels.is_cpu):
+    are_plain_tensors = type(preds) is Tensor and type(target) is Tensor
+    if not (are_plain_tensors and is_readable(preds) and target.is_cpu):
         return None
-    if probs.dtype not in (torch.float32, torch.float64) or labels.dtype != torch.int64:
+    if preds.dtype not in (torch.float32, torch.float64) or target.dtype != torch.int64:
         return None
-    values, truth = viewed(probs), viewed(labels)
-    if values.ndim != 2 or truth.shape != values.shape[:1] or not 0 < values.size <= _FEW_VALUES:
+    probs = viewed(preds)
+    labels = viewed(target)
+    if probs.ndim != 2 or labels.shape != probs.shape[:1]:
         return None
-    classes = values.shape[1]
-    if classes == 1 or truth.item(truth.argmin()) < 0 or truth.item(truth.argmax()) >= classes:
+    n_classes = probs.shape[1]
+    if n_classes == 1 or not 0 < probs.size <= _MOST_NUMPY_VALUES:
         return None
-    laid_out = np.asfortranarray(values) if classes <= FEW_COLUMNS else values
+    # On small arrays, argmin and argmax are faster than min and max.
+    if labels.item(labels.argmin()) < 0 or labels.item(labels.argmax()) >= n_classes:
+        return None
+    laid_out = probs
+    if n_classes <= FEW_COLUMNS:  # NumPy reduces short rows faster if each column is contiguous
+        laid_out = np.asfortranarray(probs)
     if not are_probabilities(laid_out):
         return None
+
     top = laid_out.max(axis=1)
-    if classes > FEW_COLUMNS or np.count_nonzero(laid_out == top[:, None]) > len(top):
-        correct = values.argmax(axis=1) == truth  # of tied classes, the first is the answer
-    else:
-        correct = values.take(truth + np.arange(0, values.size, classes)) == top
+    if n_classes > FEW_COLUMNS or np.count_nonzero(laid_out == top[:, None]) > len(top):
+        correct = probs.argmax(axis=1) == labels  # of tied classes, the first is the top label
+    else:  # no ties, so a sample is correct if its label has the top probability
+        correct = probs.take(labels + np.arange(0, probs.size, n_classes)) == top
     stated = np.minimum(top, 1, dtype=np.float64)
-    cell = (stated * bins).astype(np.intp)
-    cell -= stated <= _lower_edges(bins, values.dtype).take(cell)
-    sums = [np.bincount(cell, terms, bins) for terms in (None, stated, correct)]
+    cell = (stated * n_bins).astype(np.intp)
+    cell -= stated <= _lower_edges(n_bins, probs.dtype).take(cell)  # an edge ends the bin below it
+    sums = [
+        np.bincount(cell, minlength=n_bins),
+        np.bincount(cell, weights=stated, minlength=n_bins),
+        np.bincount(cell, weights=correct, minlength=n_bins),
+    ]
     return torch.from_numpy(np.array(sums, dtype=np.float64)[:, None])
 
 
 @functools.lru_cache(8)
-def _lower_edges(bins: int, precision: np.dtype[Any]) -> NDArray[np.float64]:
-    """Of each bin, and of one past the last, rounded as the data is."""
-    inner = equal_width_edges(bins).cpu().numpy().astype(precision)
+def _lower_edges(n_bins: int, precision: np.dtype[Any]) -> NDArray[np.float64]:
+    """Give the lower edge of each bin, and of one past the last, rounded as the data is."""
+    inner = equal_width_edges(n_bins).cpu().numpy().astype(precision)
     return np.concatenate([[-math.inf], inner, [math.inf]])

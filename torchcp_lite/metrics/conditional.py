@@ -15,25 +15,30 @@ from .._inputs.logits import class_count
 from .._inputs.values import refuse_samples
 from .._tasks.regions import as_intervals, as_sets, hits
 from .._torch.tensors import ArrayLike, as_tensor, per_sample
-from .base import MOST_CELLS, ExactMetric, named
-from .regions import outcomes
+from .base import MOST_CELLS, ExactMetric, option_settings
+from .regions import coverage_masks
 
 Reduction = Literal["worst", "none"]
 
 
 class ConditionalCoverage(ExactMetric):
-    """Coverage in cells. The state is ``(2, cells)``: how many were covered, out of how many.
+    """Coverage within each of several cells, which are classes, groups or ranges of sizes.
+
+    The state is a *tally* of shape ``(2, cells)``: how many truths were covered, out of how many.
 
     Args:
+        names: A name for each cell.
+        settings: Whatever else changes the statistics, as for ``ExactMetric``.
         reduction: ``"worst"`` gives the lowest coverage; ``"none"`` each cell's, NaN if empty.
-        min_rows: Cells with fewer rows count as empty. The worst of many small cells is low by
-            chance alone.
+        min_rows: Cells with fewer samples count as empty. The worst of many small cells is low
+            by chance alone.
         ignore_index: A target value to leave out.
         ignore_nan: For intervals, leave out the targets that are NaN.
     """
 
     higher_is_better = True
-    plot_lower_bound, plot_upper_bound = 0.0, 1.0
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
     ignore_nan = False
 
     def __init__(
@@ -47,25 +52,40 @@ class ConditionalCoverage(ExactMetric):
         ignore_nan: bool = False,
         **kwargs: Any,
     ) -> None:
-        marks = (ignore_index, *named(ignore_nan=ignore_nan))
-        super().__init__((*names, *settings, *marks), (2, len(names)), **kwargs)
-        self.names, self.ignore_index, self.ignore_nan = list(names), ignore_index, ignore_nan
+        all_settings = (*names, *settings, ignore_index, *option_settings(ignore_nan=ignore_nan))
+        super().__init__(all_settings, (2, len(names)), **kwargs)
+        self.names = list(names)
+        self.ignore_index = ignore_index
+        self.ignore_nan = ignore_nan
         self.reduction = check_choice(reduction, "reduction", ("worst", "none"))
         self.min_rows = check_integer(min_rows, "min_rows", 1)
 
     def _tally(self, cell: Tensor, covered: Tensor, counted: Tensor) -> Tensor:
-        cells = len(self.names)
-        return torch.stack([cell[m].bincount(minlength=cells) for m in (covered, counted)]).double()
+        """Count the two masks in each cell. ``cell`` has their shape, and holds cells' indices."""
+        n_cells = len(self.names)
+        n_covered = cell[covered].bincount(minlength=n_cells)
+        n_counted = cell[counted].bincount(minlength=n_cells)
+        return torch.stack([n_covered, n_counted]).double()
 
     def value(self, statistics: Tensor) -> Tensor:
-        tally = statistics * (statistics[1] >= self.min_rows)
-        return tally[0] / tally[1] if self.reduction == "none" else worst_coverage(tally)
+        is_large_enough = statistics[1] >= self.min_rows
+        tally = statistics * is_large_enough
+        if self.reduction == "none":
+            return _cell_coverages(tally)
+        return worst_coverage(tally)
 
 
 def worst_coverage(tally: Tensor) -> Tensor:
-    """The lowest rate in ``(2, cells)`` counts of the covered and of all; NaN if all are empty."""
-    rates = tally[0] / tally[1]
+    """Give the lowest coverage among the cells that are not empty, or NaN if all are.
+
+    The first row of ``tally`` counts each cell's covered truths, and the second all its truths.
+    """
+    rates = _cell_coverages(tally)
     return rates.nan_to_num(nan=1.0).min().masked_fill(rates.isnan().all(), torch.nan)
+
+
+def _cell_coverages(tally: Tensor) -> Tensor:
+    return tally[0] / tally[1]
 
 
 class ClassCoverage(ConditionalCoverage):
@@ -81,12 +101,14 @@ class ClassCoverage(ConditionalCoverage):
     plot_legend_name = "Class"
 
     def __init__(self, num_classes: int, **options: Any) -> None:
-        count = check_integer(num_classes, "num_classes", 2, MOST_CELLS)
-        super().__init__([str(k) for k in range(count)], **options)
+        n_classes = check_integer(num_classes, "num_classes", 2, MOST_CELLS)
+        super().__init__([str(label) for label in range(n_classes)], **options)
 
     def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
         sets = as_sets(preds)
-        covered, counted = hits(sets, target, self.ignore_index, False, self.ignore_nan)
+        covered, counted = hits(
+            sets, target, self.ignore_index, multilabel=False, ignore_nan=self.ignore_nan
+        )
         if sets.shape[1] != len(self.names):
             raise ValueError(
                 f"The sets have {sets.shape[1]} classes, but num_classes is {len(self.names)}. "
@@ -119,15 +141,17 @@ class GroupCoverage(ConditionalCoverage):
         **options: Any,
     ) -> None:
         if isinstance(groups, Sized):
-            known = as_groups(groups, len(groups))
+            names = as_groups(groups, len(groups))
         else:
-            known = np.arange(check_integer(groups, "groups", 1, MOST_CELLS))
-        super().__init__([str(name) for name in known], (joint, multilabel), **options)
-        self.joint, self.multilabel = joint, multilabel
+            names = np.arange(check_integer(groups, "groups", 1, MOST_CELLS))
+        super().__init__([str(name) for name in names], (joint, multilabel), **options)
+        self.joint = joint
+        self.multilabel = multilabel
 
     @functools.cached_property
     def _places(self) -> dict[str, int]:
-        return {name: place for place, name in enumerate(self.names)}
+        """The index of each group's cell, by the group's name."""
+        return {name: cell for cell, name in enumerate(self.names)}
 
     def update(self, preds: ArrayLike, target: ArrayLike = None, groups: ArrayLike = None) -> None:
         """Count one batch.
@@ -137,24 +161,28 @@ class GroupCoverage(ConditionalCoverage):
             target: The truth for each sample.
             groups: Each sample's group.
         """
-        self._require(target)
+        self._require_target(target)
         self._add(self.statistics(preds, target, groups))
 
     def statistics(self, preds: ArrayLike, target: ArrayLike, groups: ArrayLike = None) -> Tensor:
         if groups is None:
             raise TypeError("GroupCoverage needs each sample's group: update(..., groups=groups).")
-        masks = outcomes(
+        covered, counted = coverage_masks(
             preds, target, self.joint, self.multilabel, self.ignore_index, self.ignore_nan
         )
-        covered, counted = map(per_sample, masks)
-        present, inverse = distinct_places(as_groups(groups, len(covered)))
-        place_of = self._places
-        places = torch.tensor([place_of.get(str(name), -1) for name in present], dtype=torch.long)
-        cell = places[torch.from_numpy(inverse)].to(covered.device)
+        covered = per_sample(covered)
+        counted = per_sample(counted)
+        cell = self._cells_of(groups, len(covered)).to(covered.device)
         refuse_samples(
             cell < 0, "The group is unknown", "List every group when building the metric."
         )
         return self._tally(cell[:, None].expand_as(covered), covered, counted)
+
+    def _cells_of(self, groups: ArrayLike, n_samples: int) -> Tensor:
+        """Give the index of each sample's cell, or -1 if its group is unknown."""
+        present, index_in_present = distinct_places(as_groups(groups, n_samples))
+        cells = [self._places.get(str(name), -1) for name in present]
+        return torch.tensor(cells, dtype=torch.long)[torch.from_numpy(index_in_present)]
 
 
 class SizeCoverage(ConditionalCoverage):
@@ -179,12 +207,16 @@ class SizeCoverage(ConditionalCoverage):
 
     def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
         region = as_tensor(preds, "preds")
-        covered, counted = hits(region, target, self.ignore_index, False, self.ignore_nan)
-        sizes = (
-            region.sum(dim=1) if region.dtype == torch.bool else as_intervals(region).diff()[..., 0]
+        covered, counted = hits(
+            region, target, self.ignore_index, multilabel=False, ignore_nan=self.ignore_nan
         )
+        if region.dtype == torch.bool:
+            sizes = region.sum(dim=1)
+        else:
+            sizes = as_intervals(region).diff()[..., 0]
         edges = torch.tensor(self.edges, dtype=torch.float64, device=region.device)
-        return self._tally(torch.bucketize(sizes.double().contiguous(), edges), covered, counted)
+        cell = torch.bucketize(sizes.double().contiguous(), edges)
+        return self._tally(cell, covered, counted)
 
 
 def class_coverage(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
@@ -195,12 +227,7 @@ def class_coverage(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tenso
         target: The truth for each sample.
         options: The arguments of :class:`ClassCoverage`.
     """
-    return ClassCoverage(class_count(as_sets(preds)), **options)._once(preds, target)
-
-
-def distinct_groups(groups: ArrayLike) -> list[Any]:
-    """The groups that occur, sorted."""
-    return distinct_places(as_groups(groups, len(groups)))[0]
+    return ClassCoverage(class_count(as_sets(preds)), **options)._evaluate_once(preds, target)
 
 
 def group_coverage(
@@ -214,7 +241,8 @@ def group_coverage(
         groups: Each sample's group.
         options: The arguments of :class:`GroupCoverage`.
     """
-    return GroupCoverage(distinct_groups(groups), **options)._once(preds, target, groups=groups)
+    metric = GroupCoverage(distinct_groups(groups), **options)
+    return metric._evaluate_once(preds, target, groups=groups)
 
 
 def size_coverage(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
@@ -225,4 +253,10 @@ def size_coverage(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor
         target: The truth for each sample.
         options: The arguments of :class:`SizeCoverage`.
     """
-    return SizeCoverage(**options)._once(preds, target)
+    return SizeCoverage(**options)._evaluate_once(preds, target)
+
+
+def distinct_groups(groups: ArrayLike) -> list[Any]:
+    """List the groups that occur, in sorted order."""
+    names, _ = distinct_places(as_groups(groups, len(groups)))
+    return names

@@ -9,13 +9,18 @@ from .._inputs.arguments import check_choice, check_integer
 from .._inputs.values import check_not_empty
 from .._torch.tensors import ArrayLike
 from .base import MOST_CELLS
-from .drawing import chance_band, plain_legend
+from .drawing import LegendEntry, chance_band, plain_legend
 from .forecasts import Forecasts, bin_sums, equal_mass_edges, equal_width_edges
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_FEW_ROWS = 10
+#: A bin with fewer samples lands anywhere, and would draw the eye from those that count.
+_FEW_SAMPLES = 10
+#: The width of all the curves' bars at one bin together, as a probability.
+_BARS_WIDTH = 0.04
+#: The axes are this many times as high as the tallest bar.
+_BARS_HEADROOM = 4.5
 
 
 class Curve(NamedTuple):
@@ -33,7 +38,7 @@ class Curve(NamedTuple):
 
     @classmethod
     def from_sums(cls, sums: Tensor) -> "Curve":
-        """From ``(3, B)`` counts, sums of stated probabilities and sums of outcomes."""
+        """Build it from ``(3, B)`` counts, sums of stated probabilities and sums of outcomes."""
         counts, stated, outcomes = sums[:, sums[0] > 0]
         return cls(outcomes / counts, stated / counts, counts.long())
 
@@ -73,49 +78,67 @@ def calibration_curve(
         edges = equal_mass_edges(stated, n_bins)
     else:
         edges = equal_width_edges(n_bins)
-    return Curve.from_sums(bin_sums(stated[:, None], outcomes[:, None], edges)[:, 0])
+    sums = bin_sums(stated[:, None], outcomes[:, None], edges)
+    return Curve.from_sums(sums[:, 0])
 
 
 def draw_curves(ax: "Axes", curves: Mapping[str, Curve]) -> None:
-    """A reliability diagram, with the share of rows in each bin along the bottom."""
-    shares = ax.twinx()
-    ax.set_zorder(shares.get_zorder() + 1)
+    """Draw a reliability diagram, with the share of samples in each bin along the bottom."""
+    histogram_ax = ax.twinx()
+    ax.set_zorder(histogram_ax.get_zorder() + 1)  # the curves lie over the bars
     ax.patch.set_visible(False)
-    entries: list[tuple[Any, str]] = [
-        (ax.plot([0, 1], [0, 1], "--", color="0.4", linewidth=1)[0], "perfect calibration")
-    ]
-    tallest, width, sparse = 0.0, 0.04 / len(curves), False
-    for place, (name, curve) in enumerate(curves.items()):
-        observed, predicted, counts = (column.cpu().numpy() for column in curve)
-        colour = f"C{place}"
-        # A bin of a few rows lands anywhere, and would draw the eye from those that count.
-        full = counts >= min(_FEW_ROWS, counts.max())
-        line = ax.plot(predicted[full], observed[full], "o-", color=colour, markersize=4)[0]
-        entries.append(
-            (line, f"{name} (ECE {abs(observed - predicted) @ counts / counts.sum():.3f})")
-        )
-        limits = chance_band(counts[full], predicted[full])
-        ax.fill_between(predicted[full], *limits, color=colour, alpha=0.13, linewidth=0)
-        ax.scatter(
-            predicted[~full], observed[~full], 9, colour, marker="x", linewidths=0.7, alpha=0.45
-        )
-        sparse |= not full.all()
-        offset = (place - (len(curves) - 1) / 2) * width
-        shares.bar(predicted + offset, counts / counts.sum(), width, color=colour, alpha=0.55)
-        tallest = max(tallest, counts.max() / counts.sum())
-    shares.set_ylim(0, 4.5 * tallest)
-    shares.set_yticks([0, tallest], ["0%", f"{tallest:.0%}"])
-    shares.set_ylabel("share of samples", loc="bottom")
+    (diagonal,) = ax.plot([0, 1], [0, 1], "--", color="0.4", linewidth=1)
+    legend: list[LegendEntry] = [(diagonal, "perfect calibration")]
+    for index, (name, curve) in enumerate(curves.items()):
+        legend.append(_draw_curve(ax, name, curve, colour=f"C{index}"))
+    _draw_histograms(histogram_ax, list(curves.values()))
     ax.set(
         xlim=(-0.03, 1.03),
         ylim=(-0.03, 1.03),
         xlabel="predicted probability",
         ylabel="observed rate",
     )
+
+    # These artists are empty, and serve only the legend.
     band = ax.fill_between([], [], color="0.5", alpha=0.25, linewidth=0)
-    entries.append((band, "95% range if calibrated, in each colour"))
-    if sparse:
-        entries.append(
-            (ax.scatter([], [], 9, "0.4", marker="x"), f"a bin of under {_FEW_ROWS} samples")
-        )
-    plain_legend(ax, entries)
+    legend.append((band, "95% range if calibrated, in each colour"))
+    if not all(_is_well_filled(curve).all() for curve in curves.values()):
+        cross = ax.scatter([], [], s=9, c="0.4", marker="x")
+        legend.append((cross, f"a bin of under {_FEW_SAMPLES} samples"))
+    plain_legend(ax, legend)
+
+
+def _draw_curve(ax: "Axes", name: str, curve: Curve, colour: str) -> LegendEntry:
+    """Draw a line with its chance band through the well-filled bins, and a cross for each other."""
+    observed, predicted, counts = (column.cpu().numpy() for column in curve)
+    filled = _is_well_filled(curve)
+    (line,) = ax.plot(predicted[filled], observed[filled], "o-", color=colour, markersize=4)
+    low, high = chance_band(counts[filled], predicted[filled])
+    ax.fill_between(predicted[filled], low, high, color=colour, alpha=0.13, linewidth=0)
+    ax.scatter(
+        predicted[~filled], observed[~filled], s=9, c=colour, marker="x", linewidths=0.7, alpha=0.45
+    )
+    ece = abs(observed - predicted) @ counts / counts.sum()
+    return line, f"{name} (ECE {ece:.3f})"
+
+
+def _is_well_filled(curve: Curve) -> Any:
+    """Mark the bins that have enough samples, or the fullest ones if none has."""
+    counts = curve.counts.cpu().numpy()
+    return counts >= min(_FEW_SAMPLES, counts.max())
+
+
+def _draw_histograms(ax: "Axes", curves: list[Curve]) -> None:
+    """Draw a bar for each bin's share of samples, with those of several curves side by side."""
+    width = _BARS_WIDTH / len(curves)
+    tallest = 0.0
+    for index, curve in enumerate(curves):
+        counts = curve.counts.cpu().numpy()
+        shares = counts / counts.sum()
+        offset = (index - (len(curves) - 1) / 2) * width
+        centres = curve.predicted.cpu().numpy() + offset
+        ax.bar(centres, shares, width, color=f"C{index}", alpha=0.55)
+        tallest = max(tallest, shares.max())
+    ax.set_ylim(0, _BARS_HEADROOM * tallest)
+    ax.set_yticks([0, tallest], ["0%", f"{tallest:.0%}"])
+    ax.set_ylabel("share of samples", loc="bottom")

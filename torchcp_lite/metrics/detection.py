@@ -1,15 +1,14 @@
 """Metrics of object detection, on the inputs of torchmetrics' ``MeanAveragePrecision``."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._inputs import boxes
-from .._inputs.boxes import BOX, LABEL, OUTER, PROB, SCORE
+from .._inputs.boxes import BOX, LABEL, OUTER, PRESENT, PROB, SCORE
 from .._inputs.values import refuse_nan
-from .._tasks.base import Measure
+from .._tasks.base import Measure, WrapperResult
 from .._tasks.matching import Matches, match
 from .base import ExactMetric, share_by_sample, total_and_count
 from .calibration_error import ExpectedCalibrationError
@@ -34,15 +33,17 @@ class DetectionRecall(ExactMetric):
     """
 
     higher_is_better = True
-    plot_lower_bound, plot_upper_bound = 0.0, 1.0
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
 
     def __init__(self, iou: float = 0.5, **kwargs: Any) -> None:
-        super().__init__((iou := boxes.check_iou(iou),), (2,), **kwargs)
+        iou = boxes.check_iou(iou)
+        super().__init__((iou,), (2,), **kwargs)
         self.iou = iou
 
     def statistics(self, preds: Any, target: Any) -> Tensor:
-        matches = _match(boxes.detection_table(preds), target, self.iou)
-        return share_by_sample(matches.found_by >= 0, matches.counted)
+        detections = boxes.detection_table(preds)
+        return _recall_sums(_match_targets(detections, target, self.iou))
 
 
 class DetectionCalibrationError(ExactMetric):
@@ -58,64 +59,113 @@ class DetectionCalibrationError(ExactMetric):
     """
 
     higher_is_better = False
-    plot_lower_bound, plot_upper_bound = 0.0, 1.0
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
 
     def __init__(self, n_bins: int = 15, *, iou: float = 0.5, **kwargs: Any) -> None:
-        binary = ExpectedCalibrationError(n_bins)
-        super().__init__((n_bins, iou := boxes.check_iou(iou)), (3, 1, n_bins), **kwargs)
-        self.n_bins, self.iou, self._value = n_bins, iou, binary.value
+        binary_ece = ExpectedCalibrationError(n_bins)  # which also checks n_bins
+        iou = boxes.check_iou(iou)
+        super().__init__((n_bins, iou), (3, 1, n_bins), **kwargs)
+        self.n_bins = n_bins
+        self.iou = iou
+        self._value = binary_ece.value
 
     def statistics(self, preds: Any, target: Any) -> Tensor:
-        calibrated = boxes.holds_boxes(preds) and "probs" in preds[0]
-        table = boxes.detection_table(preds, "probs" if calibrated else "scores")
-        return _bins(table[..., PROB], _match(table, target, self.iou), self.n_bins)
+        has_probs = boxes.holds_boxes(preds) and "probs" in preds[0]
+        detections = boxes.detection_table(preds, "probs" if has_probs else "scores")
+        matches = _match_targets(detections, target, self.iou)
+        return _calibration_sums(detections[..., PROB], matches, self.n_bins)
 
     def value(self, statistics: Tensor) -> Tensor:
         return self._value(statistics)
 
 
-def _match(table: Tensor, target: Any, iou: float) -> Matches:
-    refuse_nan(table, "A detection")
-    return match(table, boxes.object_table(target), iou)
+def _match_targets(detections: Tensor, target: Any, iou: float) -> Matches:
+    refuse_nan(detections, "A detection")
+    return match(detections, boxes.object_table(target), iou)
 
 
-def _bins(stated: Tensor, matches: Matches, bins: int = 15) -> Tensor:
-    stated, right = (values[matches.judged][:, None] for values in (stated, matches.right.long()))
-    return bin_sums(stated, right, equal_width_edges(bins))
+def _recall_sums(matches: Matches) -> Tensor:
+    return share_by_sample(matches.found_by >= 0, matches.counted)
+
+
+def _calibration_sums(stated: Tensor, matches: Matches, n_bins: int = 15) -> Tensor:
+    """Give the ``bin_sums`` of the detections that are judged, from ``(N, detections)`` values."""
+    stated = stated[matches.judged][:, None]
+    outcomes = matches.right.long()[matches.judged][:, None]
+    return bin_sums(stated, outcomes, equal_width_edges(n_bins))
 
 
 def detection_measures(iou: float, with_margin: bool) -> dict[str, Measure]:
-    """Give what a test logs of the detections that are kept."""
+    """Give what a test logs of the detections that are kept.
 
-    def measure(sums: Callable[[Tensor, Tensor, Matches], Tensor], *value: Any) -> Measure:
-        def statistics(answer: Any, objects: Tensor) -> Tensor:
-            if "matches" not in answer:  # once for all the measures
-                answer["matches"] = match(answer["detections"], objects, iou)
-            return sums(answer["detections"], objects, answer["matches"])
+    The result's ``"detections"`` and the target are tables, as ``_inputs.boxes`` lays them out.
+    ``with_margin`` says that the rule also gives outer boxes.
+    """
+    ece_of_sums = ExpectedCalibrationError().value
 
-        return Measure(statistics, *value)
+    def matched(result: Any, objects: Tensor) -> Matches:
+        if "matches" not in result:  # match once, and keep it for the other measures
+            result["matches"] = match(result["detections"], objects, iou)
+        matches: Matches = result["matches"]
+        return matches
 
-    def by_class(kept: Tensor, objects: Tensor, matches: Matches) -> Tensor:
-        image = torch.arange(len(objects))[:, None].expand(matches.counted.shape)
-        cells = torch.stack([image, objects[..., LABEL].long()])[:, matches.counted]
-        cells, which, counts = cells.unique(dim=1, return_inverse=True, return_counts=True)
-        shares = which.bincount((matches.found_by >= 0)[matches.counted].double()) / counts
-        return torch.stack([cells[1].bincount(shares), cells[1].bincount()], dim=1).double()
+    def recall(result: WrapperResult, objects: Tensor) -> Tensor:
+        return _recall_sums(matched(result, objects))
 
-    def contained(kept: Tensor, objects: Tensor, matches: Matches) -> Tensor:
-        outer, true = matches.of_finder(kept)[..., OUTER], objects[..., BOX]
-        found = matches.found_by >= 0
-        inside = (outer[..., :2] <= true[..., :2]) & (true[..., 2:] <= outer[..., 2:])
-        return share_by_sample(inside.all(dim=2) & found, found)
+    def class_recall(result: WrapperResult, objects: Tensor) -> Tensor:
+        return _class_recall_sums(objects, matched(result, objects))
 
-    ece = ExpectedCalibrationError().value
-    return {
-        "recall": measure(lambda _, __, m: share_by_sample(m.found_by >= 0, m.counted)),
-        "worst_class_recall": measure(by_class, lambda sums: worst_coverage(sums.T)),
-        "precision": measure(lambda _, __, m: total_and_count(m.right[m.judged])),
-        "detections": measure(
-            lambda kept, *_: total_and_count(kept[..., boxes.PRESENT].sum(dim=1))
-        ),
-        "ece": measure(lambda kept, _, m: _bins(kept[..., PROB], m), ece),
-        "ece_uncalibrated": measure(lambda kept, _, m: _bins(kept[..., SCORE], m), ece),
-    } | ({"box_coverage": measure(contained)} if with_margin else {})
+    def precision(result: WrapperResult, objects: Tensor) -> Tensor:
+        matches = matched(result, objects)
+        return total_and_count(matches.right[matches.judged])
+
+    def n_detections(result: WrapperResult, objects: Tensor) -> Tensor:
+        return total_and_count(result["detections"][..., PRESENT].sum(dim=1))
+
+    def ece(result: WrapperResult, objects: Tensor) -> Tensor:
+        return _calibration_sums(result["detections"][..., PROB], matched(result, objects))
+
+    def ece_uncalibrated(result: WrapperResult, objects: Tensor) -> Tensor:
+        return _calibration_sums(result["detections"][..., SCORE], matched(result, objects))
+
+    def box_coverage(result: WrapperResult, objects: Tensor) -> Tensor:
+        return _box_coverage_sums(result["detections"], objects, matched(result, objects))
+
+    measures = {
+        "recall": Measure(recall),
+        "worst_class_recall": Measure(class_recall, lambda sums: worst_coverage(sums.T)),
+        "precision": Measure(precision),
+        "detections": Measure(n_detections),
+        "ece": Measure(ece, ece_of_sums),
+        "ece_uncalibrated": Measure(ece_uncalibrated, ece_of_sums),
+    }
+    if with_margin:
+        measures["box_coverage"] = Measure(box_coverage)
+    return measures
+
+
+def _class_recall_sums(objects: Tensor, matches: Matches) -> Tensor:
+    """Sum each class's recall over the images that contain it, and count those images.
+
+    The result is ``(classes, 2)``, with the classes first because batches differ in their number.
+    """
+    image = torch.arange(len(objects))[:, None].expand(matches.counted.shape)
+    image_and_label = torch.stack([image, objects[..., LABEL].long()])[:, matches.counted]
+    # A cell is one class in one image.
+    (_, cell_label), object_cell, n_objects = image_and_label.unique(
+        dim=1, return_inverse=True, return_counts=True
+    )
+    is_found = (matches.found_by >= 0)[matches.counted]
+    recalls = object_cell.bincount(weights=is_found.double()) / n_objects
+    totals = cell_label.bincount(weights=recalls)
+    return torch.stack([totals, cell_label.bincount()], dim=1).double()
+
+
+def _box_coverage_sums(detections: Tensor, objects: Tensor, matches: Matches) -> Tensor:
+    """Sum each image's share of found objects that lie within their detection's outer box."""
+    outer = matches.of_finder(detections)[..., OUTER]
+    true = objects[..., BOX]
+    is_found = matches.found_by >= 0
+    is_inside = (outer[..., :2] <= true[..., :2]) & (true[..., 2:] <= outer[..., 2:])
+    return share_by_sample(is_inside.all(dim=2) & is_found, is_found)

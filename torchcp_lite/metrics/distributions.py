@@ -12,9 +12,11 @@ from .._inputs.values import check_not_empty, refuse_nan
 from .._math.arrays import CHUNK_VALUES, middle_levels, pinball, row_slices
 from .._tasks.base import Measure, WrapperResult
 from .._torch.tensors import ArrayLike, as_tensor, on_device_of
-from .base import ExactMetric, for_each_target, named, sums_shape, target_sums
+from .base import ExactMetric, option_settings, resolve_reduction, sums_shape, target_sums
 
-_LEVELS = 4096
+#: How many quantiles stand in for a ``torch.distributions`` object.
+_N_LEVELS = 4096
+#: The bins of the histogram of the CDF at the truths (the probability integral transform).
 _PIT_BINS = 20
 
 
@@ -43,47 +45,61 @@ class CRPS(ExactMetric):
     def __init__(
         self, *, ignore_nan: bool = False, num_outputs: int | None = None, **kwargs: Any
     ) -> None:
-        settings = named(ignore_nan=ignore_nan, num_outputs=num_outputs)
+        settings = option_settings(ignore_nan=ignore_nan, num_outputs=num_outputs)
         super().__init__(settings, sums_shape(num_outputs), **kwargs)
-        self.ignore_nan, self.num_outputs = ignore_nan, num_outputs
+        self.ignore_nan = ignore_nan
+        self.num_outputs = num_outputs
 
     def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
-        # It is twice the mean pinball loss over all levels.
-        total, count, truth = None, 0, None
+        # The CRPS is twice the mean pinball loss over all levels, which come in chunks.
+        truth = None
+        total = None
+        n_levels = 0
         for levels, quantiles in _even_quantiles(preds, as_tensor(target, "target").device):
-            if truth is None:
+            if truth is None:  # the first chunk tells which shape the target must have
                 shape = tuple(quantiles.shape[1:])
                 truth = real_targets(target, shape, quantiles[0], self.ignore_nan).double()
             losses = pinball(truth - quantiles, levels).sum(dim=0)
-            total, count = losses if total is None else total + losses, count + len(levels)
+            total = losses if total is None else total + losses
+            n_levels += len(levels)
         assert total is not None
         assert truth is not None
-        return target_sums(2 * total / count, ~truth.isnan(), self.num_outputs)
+        return target_sums(2 * total / n_levels, ~truth.isnan(), self.num_outputs)
 
 
 def _even_quantiles(preds: Any, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
-    if hasattr(preds, "even_quantiles"):
+    """Yield chunks of L evenly spaced levels, with the ``(L, N, ...)`` quantiles at them."""
+    if hasattr(preds, "even_quantiles"):  # a conformal distribution
         yield from preds.even_quantiles()
     elif isinstance(preds, Distribution):
-        levels = middle_levels(_LEVELS, len(preds.batch_shape), device)
-        for part in row_slices(_LEVELS, preds.batch_shape.numel(), CHUNK_VALUES):
-            try:
-                yield levels[part], preds.icdf(levels[part]).detach()
-            except NotImplementedError:
-                raise TypeError(
-                    f"{type(preds).__name__} has no icdf. Pass samples instead: "
-                    "distribution.sample((1000,)).movedim(0, -1)."
-                ) from None
+        yield from _quantiles_by_icdf(preds, device)
     else:
-        samples = as_tensor(preds, "preds").detach()
-        if samples.ndim < 2 or samples.shape[-1] == 0:
-            raise ValueError(
-                f"preds has shape {tuple(samples.shape)}; expected a distribution, or samples "
-                "of shape (N, S) or (N, D, S)."
-            )
-        refuse_nan(samples, "A sample")
-        levels = middle_levels(samples.shape[-1], samples.ndim - 1, samples.device)
-        yield levels, samples.sort(dim=-1).values.movedim(-1, 0)
+        yield _quantiles_of_draws(as_tensor(preds, "preds").detach())
+
+
+def _quantiles_by_icdf(
+    distribution: Distribution, device: torch.device
+) -> Iterator[tuple[Tensor, Tensor]]:
+    levels = middle_levels(_N_LEVELS, len(distribution.batch_shape), device)
+    for chunk in row_slices(_N_LEVELS, distribution.batch_shape.numel(), CHUNK_VALUES):
+        try:
+            yield levels[chunk], distribution.icdf(levels[chunk]).detach()
+        except NotImplementedError:
+            raise TypeError(
+                f"{type(distribution).__name__} has no icdf. Pass samples instead: "
+                "distribution.sample((1000,)).movedim(0, -1)."
+            ) from None
+
+
+def _quantiles_of_draws(draws: Tensor) -> tuple[Tensor, Tensor]:
+    if draws.ndim < 2 or draws.shape[-1] == 0:
+        raise ValueError(
+            f"preds has shape {tuple(draws.shape)}; expected a distribution, or samples "
+            "of shape (N, S) or (N, D, S)."
+        )
+    refuse_nan(draws, "A sample")
+    levels = middle_levels(draws.shape[-1], draws.ndim - 1, draws.device)
+    return levels, draws.sort(dim=-1).values.movedim(-1, 0)
 
 
 def crps(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
@@ -94,28 +110,37 @@ def crps(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
         target: The truth for each sample.
         options: The arguments of :class:`CRPS`.
     """
-    metric = CRPS(**for_each_target(as_tensor(target, "target").shape[1:].numel, options))
+    n_targets = as_tensor(target, "target").shape[1:].numel()
+    metric = CRPS(**resolve_reduction(lambda: n_targets, options))
+    # A distribution has no length or device, so take those of the target.
     statistics = metric.statistics(preds, target)
     check_not_empty(len(target))
     return on_device_of(target, metric.value(statistics).float())
 
 
 def distribution_measures(ignore_nan: bool) -> dict[str, Measure]:
-    """CRPS, and the histogram of the CDF at the truths, which is flat if they are calibrated."""
+    """Give the CRPS, and a histogram of the CDF at the truths, which is flat if calibrated."""
     metric = CRPS(ignore_nan=ignore_nan)
 
-    def histogram(answer: WrapperResult, target: Tensor) -> Tensor:
-        distribution: Any = answer["distribution"]
-        shares = distribution.cdf(target.reshape(distribution.batch_shape)).cpu()
-        cells: Tensor = (shares[~shares.isnan()] * _PIT_BINS).long().clamp(max=_PIT_BINS - 1)
-        return cells.bincount(minlength=_PIT_BINS).double()
-
-    def draw(ax: Any, counts: Tensor) -> None:
-        ax.stairs((counts / counts.mean()).numpy(), torch.linspace(0, 1, _PIT_BINS + 1), fill=True)
-        ax.axhline(1, color="0.15", linestyle="--")
-        ax.set(xlabel="CDF at the truth", ylabel="density", title="Flat if calibrated", xlim=(0, 1))
+    def crps_sums(result: WrapperResult, target: Tensor) -> Tensor:
+        return metric.statistics(result["distribution"], target)
 
     return {
-        "crps": Measure(lambda answer, target: metric.statistics(answer["distribution"], target)),
-        "pit_histogram": Measure(histogram, None, draw),
+        "crps": Measure(crps_sums),
+        "pit_histogram": Measure(_pit_counts, value=None, draw=_draw_pit_histogram),
     }
+
+
+def _pit_counts(result: WrapperResult, target: Tensor) -> Tensor:
+    distribution: Any = result["distribution"]
+    levels = distribution.cdf(target.reshape(distribution.batch_shape)).cpu()
+    levels = levels[~levels.isnan()]
+    bins: Tensor = (levels * _PIT_BINS).long().clamp(max=_PIT_BINS - 1)
+    return bins.bincount(minlength=_PIT_BINS).double()
+
+
+def _draw_pit_histogram(ax: Any, counts: Tensor) -> None:
+    density = counts / counts.mean()
+    ax.stairs(density.numpy(), torch.linspace(0, 1, _PIT_BINS + 1), fill=True)
+    ax.axhline(1, color="0.15", linestyle="--")
+    ax.set(xlabel="CDF at the truth", ylabel="density", title="Flat if calibrated", xlim=(0, 1))

@@ -1,7 +1,7 @@
 """Small things that every figure needs. matplotlib is imported only when one is drawn."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
@@ -12,24 +12,31 @@ if TYPE_CHECKING:
 
 #: Text properties under which ``$`` and ``_`` in users' names are drawn as they are.
 PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+#: The style of a horizontal line that marks a target or a limit.
+LIMIT_LINE: dict[str, Any] = {"linestyle": "--", "color": "0.4", "linewidth": 1}
+#: A matplotlib artist, and its label.
+LegendEntry: TypeAlias = tuple[Any, str]
 
 
 def new_axes(ax: "Axes | None", size: tuple[float, float] = (5.5, 4.2)) -> "Axes":
-    """``ax``, or else the axes of a new pyplot figure."""
+    """Give ``ax``, or if it is None, the axes of a new pyplot figure of this size in inches."""
     if ax is not None:
         return ax
     try:
         from matplotlib import pyplot
     except ImportError as error:
         raise ImportError("Plots need matplotlib: pip install matplotlib") from error
-    return pyplot.subplots(figsize=size, layout="constrained")[1]
+    _, ax = pyplot.subplots(figsize=size, layout="constrained")
+    return ax
 
 
-def plain_legend(ax: "Axes", entries: Sequence[tuple[Any, str]]) -> None:
+def plain_legend(ax: "Axes", entries: Sequence[LegendEntry]) -> None:
     """Add a legend whose labels are plain text, under the axes, where it hides no data."""
     from matplotlib.transforms import offset_copy
 
-    below = offset_copy(ax.transAxes, ax.get_figure(), y=-36 if ax.axison else 0, units="points")  # type: ignore[arg-type]
+    gap = 36 if ax.axison else 0  # in points, for the ticks and the label of the x axis
+    below = offset_copy(ax.transAxes, ax.get_figure(), y=-gap, units="points")  # type: ignore[arg-type]
+    # The labels are set afterwards, since matplotlib may drop those that begin with "_".
     legend = ax.legend(
         [artist for artist, _ in entries],
         ["."] * len(entries),
@@ -44,18 +51,21 @@ def plain_legend(ax: "Axes", entries: Sequence[tuple[Any, str]]) -> None:
         text.set(text=str(label), **PLAIN)
 
 
-def chance_band(counts: Any, rates: Any, calibration_rows: Any = None) -> tuple[Floats, Floats]:
-    """The central 95% of the observed rate in ``counts`` rows, if the true rate is ``rates``.
+def chance_band(counts: Any, rates: Any, n_calibration: Any = None) -> tuple[Floats, Floats]:
+    """Give the ends of the central 95% of the rate that is observed among ``counts`` samples.
 
-    A threshold from a finite calibration set makes the true rate itself Beta-distributed.
+    The true rate is ``rates``. If it is the coverage of a threshold from ``n_calibration`` samples,
+    it is itself Beta-distributed, which widens the band. Each argument is a number or an array.
     """
     from scipy.stats import betabinom, binom
 
     rates = np.clip(rates, 1e-12, 1 - 1e-12)
-    if calibration_rows is None:
-        law: Any = binom(counts, rates)
+    if n_calibration is None:
+        distribution: Any = binom(counts, rates)
     else:
-        slots = np.asarray(calibration_rows) + 1
-        rank = np.ceil(slots * rates - 1e-9)  # at the last slot the threshold is infinite
-        law = betabinom(counts, rank, np.maximum(slots - rank, 1e-9))
-    return law.ppf(0.025) / counts, law.ppf(0.975) / counts
+        n_ranks = np.asarray(n_calibration) + 1
+        rank = np.ceil(n_ranks * rates - 1e-9)  # rounding must not push a whole number up
+        # At the last rank the threshold is infinite, but the Beta's parameter must stay positive.
+        ranks_above = np.maximum(n_ranks - rank, 1e-9)
+        distribution = betabinom(counts, rank, ranks_above)
+    return distribution.ppf(0.025) / counts, distribution.ppf(0.975) / counts

@@ -13,35 +13,47 @@ from .._tasks.candidates import classification
 from .._tasks.labelled import IGNORED, Block, Labelled
 from .._torch.tensors import ArrayLike
 
+#: With fewer samples, logits may look like probabilities by chance.
+_MIN_SAMPLES_TO_SUSPECT = 8
+
 
 class Forecasts(NamedTuple):
-    """How predictions are to be read."""
+    """The options that say how to read a classifier's predictions, and the reading itself.
+
+    Calibration is judged on pairs: the probability that the model *stated* for an event, such as
+    "the top label is right", and the *outcome*, which is 1 if the event came true and else 0.
+    """
 
     from_logits: bool = False
     multilabel: bool = False
     ignore_index: int | None = None
 
     def read(self, preds: ArrayLike, target: ArrayLike) -> Labelled:
-        """Checked predictions and labels."""
+        """Check the predictions and their labels, and give them together."""
         data = classification(self.multilabel, self.ignore_index).read(preds, target)
         if self.from_logits:
             check_logits(data.values, self.multilabel)
-            if len(data) >= 8 and not data.sigmoid:  # single logits may well lie in [0, 1]
+            # The logits of a sigmoid may well all lie in [0, 1].
+            if len(data) >= _MIN_SAMPLES_TO_SUSPECT and not data.sigmoid:
                 check_not_probabilities(data.values)
         else:
             check_probabilities(data.values, self.multilabel, "For logits, pass from_logits=True.")
         return data
 
     def probs(self, values: Tensor) -> Tensor:
-        """A block's values as probabilities."""
-        return to_probs(values, self.multilabel) if self.from_logits else values
+        """Give a block's ``(M, K)`` values as probabilities."""
+        if self.from_logits:
+            return to_probs(values, self.multilabel)
+        return values
 
     def pair(self, block: Block, classwise: bool) -> tuple[Tensor, Tensor]:
-        """``(M, C)`` stated probabilities and 0/1 outcomes, which may be IGNORED.
+        """Give a block's stated probabilities and their outcomes, each ``(M, C)``.
 
-        C is 1 unless ``classwise``: the positive class, or else the top label.
+        With ``classwise`` there is a column for each class. Otherwise the one column is about the
+        positive class or the top label. For multi-label data, an outcome may be ``IGNORED``.
         """
-        probs, labels = self.probs(block.values), block.labels
+        probs = self.probs(block.values)
+        labels = block.labels
         if self.multilabel or probs.shape[1] == 1:
             return probs.clamp(0, 1), labels.reshape(probs.shape)
         if classwise:
@@ -51,47 +63,53 @@ class Forecasts(NamedTuple):
         return probs.gather(1, top).clamp(0, 1), (labels[:, None] == top).long()
 
     def pairs(self, data: Labelled, classwise: bool = False) -> Iterator[tuple[Tensor, Tensor]]:
-        """:meth:`pair` for every block; multi-label outputs are pooled unless ``classwise``."""
-        return (
-            self.pair(block, classwise) for block in (data if classwise else data.pooled()).blocks()
-        )
+        """Give :meth:`pair` of each block. Multi-label outputs are pooled unless ``classwise``."""
+        if not classwise:
+            data = data.pooled()
+        return (self.pair(block, classwise) for block in data.blocks())
 
     def all_pairs(self, data: Labelled) -> tuple[Tensor, Tensor]:
-        """``(M,)`` stated probabilities and outcomes of the positive class or the top label."""
-        pairs = list(self.pairs(data)) or [self.pair(data.pooled().flat(), False)]
-        stated, outcomes = (torch.cat(column)[:, 0] for column in zip(*pairs, strict=True))
-        return stated, outcomes
+        """Give ``(M,)`` stated probabilities and outcomes, of the positive class or top label."""
+        pairs = list(self.pairs(data))
+        if not pairs:  # nothing counts; an empty pair still has the right dtypes and device
+            pairs = [self.pair(data.pooled().flat(), classwise=False)]
+        stated, outcomes = zip(*pairs, strict=True)
+        return torch.cat(stated)[:, 0], torch.cat(outcomes)[:, 0]
 
 
 def bin_sums(stated: Tensor, outcomes: Tensor, edges: Tensor) -> Tensor:
-    """``(3, C, B)``: the count, stated probability and outcomes summed in bins (lower, upper].
+    """Sum ``(M, C)`` stated probabilities and their outcomes in B bins (lower, upper].
 
-    ``edges`` is the B − 1 inner edges, or ``(C, B − 1)`` for each column.
+    ``edges`` holds the B − 1 inner edges, or is ``(C, B − 1)`` if each column has its own. The
+    result is ``(3, C, B)``: the counts, the sums of stated probabilities, and those of outcomes.
     """
-    columns, bins = stated.shape[1], edges.shape[-1] + 1
+    n_columns = stated.shape[1]
+    n_bins = edges.shape[-1] + 1
+    n_cells = n_columns * n_bins
     # Edges take the data's precision, so that float32's 0.1 is on the edge 0.1, not above it.
     edges = edges.to(stated).contiguous()
     if edges.ndim == 1:
         cell = torch.bucketize(stated.contiguous(), edges)
     else:
         cell = torch.searchsorted(edges, stated.T.contiguous()).T
-    if columns > 1:
-        cell = cell + bins * torch.arange(columns, device=stated.device)
-    cell = cell.masked_fill_(outcomes == IGNORED, columns * bins).flatten()
+    if n_columns > 1:
+        cell = cell + n_bins * torch.arange(n_columns, device=stated.device)
+    # What is ignored goes to one extra cell, which is dropped at the end.
+    cell = cell.masked_fill_(outcomes == IGNORED, n_cells).flatten()
     terms = torch.stack([torch.ones_like(stated), stated, outcomes]).flatten(1).double()
-    sums = terms.new_zeros(3, columns * bins + 1).scatter_add_(1, cell.expand(3, -1), terms)
-    return sums[:, :-1].reshape(3, columns, bins)
+    sums = terms.new_zeros(3, n_cells + 1).scatter_add_(1, cell.expand(3, -1), terms)
+    return sums[:, :-1].reshape(3, n_columns, n_bins)
 
 
-def equal_width_edges(bins: int) -> Tensor:
-    """The inner edges k / bins."""
-    return torch.arange(1, bins, dtype=torch.float64) / bins
+def equal_width_edges(n_bins: int) -> Tensor:
+    """Give the inner edges that divide [0, 1] into equal bins."""
+    return torch.arange(1, n_bins, dtype=torch.float64) / n_bins
 
 
-def equal_mass_edges(stated: Tensor, bins: int) -> Tensor:
-    """Inner edges at the quantiles of ``(M,)`` values. Equal values share a bin."""
+def equal_mass_edges(stated: Tensor, n_bins: int) -> Tensor:
+    """Give inner edges at the quantiles of ``(M,)`` values. Equal values share a bin."""
     if len(stated) == 0:
-        return equal_width_edges(bins).to(stated)
-    # The value at or just below each quantile parts the rows as the quantile itself does.
-    places = torch.arange(1, bins, device=stated.device) * (len(stated) - 1) // bins
-    return stated.sort().values[places]
+        return equal_width_edges(n_bins).to(stated)
+    # The value at or just below each quantile divides the samples as the quantile itself does.
+    ranks = torch.arange(1, n_bins, device=stated.device) * (len(stated) - 1) // n_bins
+    return stated.sort().values[ranks]

@@ -12,27 +12,8 @@ from .._torch.tensors import ArrayLike, as_tensor, on_device_of
 from .base import ExactMetric
 from .forecasts import Forecasts
 
-
-def _pairs(forecasts: Forecasts, preds: ArrayLike, target: ArrayLike) -> tuple[Tensor, Tensor]:
-    values = as_tensor(preds, "preds")
-    data = forecasts.read(values, target)
-    return forecasts.all_pairs(replace(data, values=values.reshape(data.values.shape)))  # with grad
-
-
-def _kernel_error(stated: Tensor, outcomes: Tensor, bandwidth: float) -> Tensor:
-    """On sorted values exp(−|a − b| / h) factors, so the double sum is a running sum."""
-    stated, order = stated.double().sort()
-    errors = (outcomes[order] - stated) / len(stated)
-    position = (stated - 0.5) / bandwidth
-    earlier = (errors * position.exp()).cumsum(dim=0)[:-1]
-    square = errors.square().sum() + 2 * (errors[1:] * (-position[1:]).exp() * earlier).sum()
-    return square.clamp(min=1e-30).sqrt()  # the floor keeps the gradient finite
-
-
-def _check_bandwidth(bandwidth: float) -> float:
-    if check_positive(bandwidth, "bandwidth") < 0.001:
-        raise ValueError(f"bandwidth must be at least 0.001, got {bandwidth!r}; 0.4 is usual.")
-    return float(bandwidth)
+#: Below this, the exponentials in :func:`_kernel_error` come close to overflowing float64.
+_MIN_BANDWIDTH = 0.001
 
 
 class MMCE(ExactMetric):
@@ -53,7 +34,8 @@ class MMCE(ExactMetric):
     """
 
     higher_is_better = False
-    plot_lower_bound, plot_upper_bound = 0.0, 1.0
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
 
     def __init__(
         self,
@@ -66,16 +48,19 @@ class MMCE(ExactMetric):
     ) -> None:
         forecasts = Forecasts(from_logits, multilabel, ignore_index)
         super().__init__(forecasts, None, **kwargs)
-        self.forecasts, self.bandwidth = forecasts, _check_bandwidth(bandwidth)
+        self.forecasts = forecasts
+        self.bandwidth = _check_bandwidth(bandwidth)
 
     def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
-        stated, outcomes = _pairs(self.forecasts, preds, target)
+        stated, outcomes = _differentiable_pairs(self.forecasts, preds, target)
         return torch.stack([stated.double(), outcomes.double()], dim=1).flatten()
 
     def value(self, statistics: Tensor) -> Tensor:
         if len(statistics) == 0:
             return statistics.new_full((), torch.nan)
-        return _kernel_error(statistics[0::2], statistics[1::2], self.bandwidth)
+        stated = statistics[0::2]
+        outcomes = statistics[1::2]
+        return _kernel_error(stated, outcomes, self.bandwidth)
 
 
 def mmce(
@@ -102,7 +87,43 @@ def mmce(
         >>> loss = torch.nn.functional.cross_entropy(logits, labels)
         >>> (loss + 2 * mmce(logits, labels, from_logits=True)).backward()
     """
-    stated, outcomes = _pairs(Forecasts(from_logits, multilabel, ignore_index), preds, target)
+    forecasts = Forecasts(from_logits, multilabel, ignore_index)
+    stated, outcomes = _differentiable_pairs(forecasts, preds, target)
     check_not_empty(len(preds))
     error = _kernel_error(stated, outcomes, _check_bandwidth(bandwidth))
     return on_device_of(preds, error.to(stated.dtype))
+
+
+def _check_bandwidth(bandwidth: float) -> float:
+    if check_positive(bandwidth, "bandwidth") < _MIN_BANDWIDTH:
+        raise ValueError(
+            f"bandwidth must be at least {_MIN_BANDWIDTH}, got {bandwidth!r}; 0.4 is usual."
+        )
+    return float(bandwidth)
+
+
+def _differentiable_pairs(
+    forecasts: Forecasts, preds: ArrayLike, target: ArrayLike
+) -> tuple[Tensor, Tensor]:
+    """Give the ``(M,)`` stated probabilities, which keep their gradient, and their outcomes."""
+    values = as_tensor(preds, "preds")
+    data = forecasts.read(values, target)
+    # Reading detaches the values, so put the originals back.
+    data = replace(data, values=values.reshape(data.values.shape))
+    return forecasts.all_pairs(data)
+
+
+def _kernel_error(stated: Tensor, outcomes: Tensor, bandwidth: float) -> Tensor:
+    """Compute the MMCE of ``(M,)`` stated probabilities and outcomes, without an M × M kernel.
+
+    For a ≤ b, the kernel exp(−|a − b| / h) is exp(a / h) · exp(−b / h). So once the probabilities
+    are sorted, each sample's sum over all the earlier ones comes from a single running sum.
+    """
+    stated, order = stated.double().sort()
+    errors = (outcomes[order] - stated) / len(stated)
+    exponent = (stated - 0.5) / bandwidth  # centred, to keep the exponentials in range
+    earlier = (errors * exponent.exp()).cumsum(dim=0)[:-1]
+    diagonal = errors.square().sum()
+    below_diagonal = (errors[1:] * (-exponent[1:]).exp() * earlier).sum()
+    square = diagonal + 2 * below_diagonal
+    return square.clamp(min=1e-30).sqrt()  # the floor keeps the gradient finite

@@ -1,4 +1,8 @@
-"""The metrics that tasks name, as measures of a pipeline's answers."""
+"""What a test or a validation logs of a wrapper's results, for each kind of task and rule.
+
+Each function gives ``Measure`` objects by name. A measure turns one batch's result and target into
+sums, which batches and processes add up, and later turns those sums into a value to log.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,195 +24,268 @@ from .proper import BrierScore, LogLoss
 from .regions import Coverage, EmptyRate, IntervalScore, IntervalWidth, SetSize, set_sizes
 
 
-def of_metric(metric: ExactMetric, key: str) -> Measure:
-    """``metric`` of the answer's entry ``key``."""
-    return Measure(lambda answer, target: metric.statistics(answer[key], target), metric.value)
-
-
 def output_measures(task: Task) -> dict[str, Measure]:
-    """How good the probabilities are, before and after the calibrator."""
-    if isinstance(task, Candidates):
-        return _candidate_output_measures(task)
-    kinds: dict[str, tuple[Callable[..., ExactMetric], str]] = {
-        "ece": (ExpectedCalibrationError, "logits"),
-        "ece_uncalibrated": (ExpectedCalibrationError, "uncalibrated"),
-        "brier": (BrierScore, "logits"),
-        "log_loss": (LogLoss, "logits"),
-    }
-    options = {
+    """Give the measures of how good the probabilities are, before and after the calibrator."""
+    adapter = _adapter_for(task)
+    task = adapter.logits_task
+    options: dict[str, Any] = {
         "from_logits": True,
         "multilabel": task.multilabel,
         "ignore_index": task.ignore_index,
     }
-    measures = {name: of_metric(kind(**options), key) for name, (kind, key) in kinds.items()}
-
-    def accuracy(answer: WrapperResult, target: Tensor) -> Tensor:
-        data = classification(task.multilabel, task.ignore_index).read(answer["logits"], target)
-        sums = data.values.new_zeros(2, dtype=torch.float64)
-        for logits, labels, _ in data.pooled().blocks():
-            sums += total_and_count(with_class_axis(logits).argmax(dim=1) == labels)
-        return sums
-
-    measures["accuracy"] = Measure(accuracy)
+    convert = adapter.convert_logits
+    measures = {
+        "ece": _as_measure(ExpectedCalibrationError(**options), "logits", convert),
+        "ece_uncalibrated": _as_measure(
+            ExpectedCalibrationError(**options), "uncalibrated", convert
+        ),
+        "brier": _as_measure(BrierScore(**options), "logits", convert),
+        "log_loss": _as_measure(LogLoss(**options), "logits", convert),
+        "accuracy": Measure(adapter.accuracy_sums),
+    }
     return {name: measures[name] for name in task.output_metrics}
 
 
-def _converted(
-    measure: Measure, key: str, convert: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-) -> Measure:
-    """Apply a measure to what ``convert`` makes of the answer's entry ``key`` and the target."""
-
-    def statistics(answer: WrapperResult, target: Tensor) -> Tensor:
-        values, labels = convert(answer[key], target)
-        return measure.statistics({key: values}, labels)
-
-    return measure._replace(statistics=statistics)
-
-
-def _candidate_output_measures(task: Candidates) -> dict[str, Measure]:
-    """Judge probabilities among the candidates; for accuracy, a truth outside them is an error."""
-
-    def among(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        data = task.read(logits, target)
-        return data.values, data.labels
-
-    def accuracy(answer: WrapperResult, target: Tensor) -> Tensor:
-        logits = answer["logits"]
-        top = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, logits.argmax(1, True), True)
-        right, counted = task.hits(top & (logits > -torch.inf), target)
-        return total_and_count(right[counted])
-
-    mark = PADDING if task.ignore_index is None else task.ignore_index
-    measures = {
-        name: _converted(measure, "uncalibrated" if name == "ece_uncalibrated" else "logits", among)
-        for name, measure in output_measures(classification(task.multilabel, mark)).items()
-    }
-    return measures if task.multilabel else measures | {"accuracy": Measure(accuracy)}
-
-
 def region_measures(task: Task, alpha: float) -> dict[str, Measure]:
-    """Coverage and size, and the sums behind the figures of sets."""
-    if isinstance(task, Candidates):
-        plain = region_measures(classification(task.multilabel, task.ignore_index), alpha)
-        del plain["worst_class_coverage"]
-        return {name: _converted(m, "sets", task.sets_as_classes) for name, m in plain.items()}
+    """Give the measures of coverage and size, and the sums behind the figures of sets."""
+    adapter = _adapter_for(task)
+    task = adapter.regions_task
     marks = task.marks
     layout: dict[str, Any] = {"multilabel": task.multilabel, "class_axis": 1}
+    width_side = task.side if task.open_ended else "both"
     metrics = {
         "coverage": Coverage(joint=task.whole_samples, **layout, **marks),
         "set_size": SetSize(**layout, ignore_index=task.ignore_index),
         "empty_rate": EmptyRate(**layout, ignore_index=task.ignore_index),
-        "interval_width": IntervalWidth(side=task.side if task.open_ended else "both", **marks),
+        "interval_width": IntervalWidth(side=width_side, **marks),
         "interval_score": IntervalScore(alpha, side=task.side, **marks),
     }
-    measures = {name: of_metric(metrics[name], task.region_key) for name in task.region_metrics}
+    measures = {
+        name: _as_measure(metrics[name], task.region_key, adapter.convert_regions)
+        for name in task.region_metrics
+    }
 
-    def sizes(answer: WrapperResult, target: Tensor) -> Tensor:
-        return set_sizes(answer["sets"], target, task.multilabel, **marks).bincount()
+    def target_tally(result: WrapperResult, target: Tensor) -> Tensor:
+        covered, counted = task.hits(result["intervals"], target)
+        has_several_targets = covered.ndim == 2 and covered.shape[1] > 1
+        if not has_several_targets:
+            return torch.zeros(2, 0)  # empty sums are not logged
+        return target_sums(covered, counted, num_outputs=covered.shape[1])
 
-    def by_target(answer: WrapperResult, target: Tensor) -> Tensor:
-        covered, counted = task.hits(answer["intervals"], target)
-        several = covered.ndim == 2 and covered.shape[1] > 1
-        return target_sums(covered, counted, covered.shape[1]) if several else torch.zeros(2, 0)
+    def size_counts(result: WrapperResult, target: Tensor) -> Tensor:
+        sets, labels = adapter.convert_regions(result["sets"], target)
+        return set_sizes(sets, labels, task.multilabel, **marks).bincount()
+
+    def class_tally(result: WrapperResult, target: Tensor) -> Tensor:
+        # Multi-label sets of three axes may be masks without a label axis, of any height.
+        if task.multilabel and result["sets"].ndim == 3:
+            return torch.zeros(3, 0)
+        return _ClassCounts.of(task, result["sets"], target).tally()
 
     if task.regression:
-        measures["worst_target_coverage"] = Measure(by_target, worst_coverage)
-    else:
-        measures["set_sizes"] = Measure(sizes, None)
-        # Multi-label sets of three axes may be masks without a label axis, of any height.
-        measures |= _class_measures(task, unknown=(3,) if task.multilabel else ())
+        measures["worst_target_coverage"] = Measure(target_tally, worst_coverage)
+        return measures
+    measures["set_sizes"] = Measure(size_counts, value=None)
+    if adapter.has_fixed_classes:
+        measures["worst_class_coverage"] = Measure(class_tally, worst_coverage)
     return measures
 
 
-class _Cells(NamedTuple):
-    """For each class in each row: the class, its covered truths, and all its truths."""
+def by_class_measures(task: Task) -> dict[str, Measure]:
+    """Give the coverage and the risk of the worst class, for a rule with a threshold for each.
 
-    classes: int
+    A class's risk is the mean share of its truths that is missed, over the samples that contain it.
+    """
+
+    def class_tally(result: WrapperResult, target: Tensor) -> Tensor:
+        return _ClassCounts.of(task, result["sets"], target).tally()
+
+    def covered_shares(result: WrapperResult, target: Tensor) -> Tensor:
+        counts = _ClassCounts.of(task, result["sets"], target)
+        shares = counts.covered / counts.counted
+        return counts.sum_by_class(shares, torch.ones_like(counts.counted))
+
+    return {
+        "worst_class_coverage": Measure(class_tally, worst_coverage),
+        "worst_class_risk": Measure(covered_shares, lambda sums: 1 - worst_coverage(sums)),
+    }
+
+
+def found_measures(task: Task) -> dict[str, Measure]:
+    """Give the recall of a sample's labels or object pixels, and the share of a mask it flags."""
+
+    def recall(result: WrapperResult, target: Tensor) -> Tensor:
+        covered, counted = task.hits(result["sets"], target)
+        return share_by_sample(per_sample(covered), per_sample(counted))
+
+    def flagged_share(result: WrapperResult, target: Tensor) -> Tensor:
+        sets = result["sets"]
+        is_mask = sets.ndim >= 3 and task.class_axis != -1
+        if not is_mask:
+            return torch.zeros(0)  # empty sums are not logged
+        return total_and_count(sets[task.labelled(target).reshape(sets.shape)])
+
+    return {"recall": Measure(recall), "flagged_share": Measure(flagged_share)}
+
+
+def operating_point_measures() -> dict[str, Measure]:
+    """Give the share that is flagged and the three rates, with the labels pooled."""
+
+    def is_positive(result: WrapperResult, target: Tensor) -> Tensor:
+        return class_labels(target, result["flagged"], multilabel=True) != 0
+
+    def flagged_share(result: WrapperResult, target: Tensor) -> Tensor:
+        everything = torch.ones_like(is_positive(result, target))
+        return share_among(result["flagged"], among=everything)
+
+    def precision(result: WrapperResult, target: Tensor) -> Tensor:
+        return share_among(is_positive(result, target), among=result["flagged"])
+
+    def recall(result: WrapperResult, target: Tensor) -> Tensor:
+        return share_among(result["flagged"], among=is_positive(result, target))
+
+    def false_positive_rate(result: WrapperResult, target: Tensor) -> Tensor:
+        return share_among(result["flagged"], among=~is_positive(result, target))
+
+    return {
+        "flagged_share": Measure(flagged_share),
+        "precision": Measure(precision),
+        "recall": Measure(recall),
+        "false_positive_rate": Measure(false_positive_rate),
+    }
+
+
+def group_tallies(task: Task, samples: Samples) -> dict[int | str, Tensor]:
+    """Count each group's covered truths and all its truths. ``samples.output`` holds regions."""
+    names = distinct_groups(samples.groups)
+    metric = GroupCoverage(
+        names, joint=task.whole_samples, multilabel=task.multilabel, **task.marks
+    )
+    region, target = _adapter_for(task).convert_regions(samples.output, samples.target)
+    tally = metric.statistics(region, target, samples.groups)
+    return dict(zip(names, tally.T.cpu(), strict=True))
+
+
+def _as_measure(
+    metric: ExactMetric, key: str, convert: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+) -> Measure:
+    """Apply a metric to what ``convert`` makes of the result's entry ``key`` and the target."""
+
+    def statistics(result: WrapperResult, target: Tensor) -> Tensor:
+        preds, target = convert(result[key], target)
+        return metric.statistics(preds, target)
+
+    return Measure(statistics, metric.value)
+
+
+def _adapter_for(task: Task) -> "_Adapter":
+    if isinstance(task, Candidates):
+        return _CandidatesAdapter(task)
+    return _Adapter(task)
+
+
+class _Adapter:
+    """Hands a task's results to the metrics, which know nothing of padded candidates.
+
+    This base class serves all other tasks, and hands everything on as it is.
+    """
+
+    #: Whether a column is the same class in every sample.
+    has_fixed_classes = True
+
+    def __init__(self, task: Task) -> None:
+        #: The tasks that describe what :meth:`convert_logits` and :meth:`convert_regions` give.
+        self.logits_task = task
+        self.regions_task = task
+
+    def convert_logits(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return logits, target
+
+    def convert_regions(self, region: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return region, target
+
+    def accuracy_sums(self, result: WrapperResult, target: Tensor) -> Tensor:
+        """Count the positions whose top class is right, and all positions."""
+        task = classification(self.logits_task.multilabel, self.logits_task.ignore_index)
+        data = task.read(*self.convert_logits(result["logits"], target))
+        sums = data.values.new_zeros(2, dtype=torch.float64)
+        for block in data.pooled().blocks():
+            top = with_class_axis(block.values).argmax(dim=1)
+            sums += total_and_count(top == block.labels)
+        return sums
+
+
+class _CandidatesAdapter(_Adapter):
+    """Presents padded candidates as ordinary classes, with a last one for "none of them".
+
+    Probabilities are judged among the candidates, so a truth outside them is left out there. For
+    accuracy and coverage, it is a miss.
+    """
+
+    has_fixed_classes = False
+
+    def __init__(self, task: Candidates) -> None:
+        self.task = task
+        # The label with which the task's ``read`` marks what it leaves out.
+        left_out = PADDING if task.ignore_index is None else task.ignore_index
+        self.logits_task = classification(task.multilabel, left_out)
+        self.regions_task = classification(task.multilabel, task.ignore_index)
+
+    def convert_logits(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        data = self.task.read(logits, target)
+        return data.values, data.labels
+
+    def convert_regions(self, region: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        return self.task.sets_as_classes(region, target)
+
+    def accuracy_sums(self, result: WrapperResult, target: Tensor) -> Tensor:
+        if self.task.multilabel:
+            return super().accuracy_sums(result, target)
+        # Accuracy is the coverage of the set that holds only the top candidate, if there is any.
+        logits = result["logits"]
+        top = logits.argmax(dim=1, keepdim=True)
+        is_top = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, top, True)
+        is_right, counted = self.task.hits(is_top & (logits > -torch.inf), target)
+        return total_and_count(is_right[counted])
+
+
+class _ClassCounts(NamedTuple):
+    """How many truths each sample has of each class, such as pixels, and how many are covered.
+
+    The tensors are flat, with an entry for each pair of a sample and a class that occurs in it.
+    """
+
+    n_classes: int
     label: Tensor
     covered: Tensor
     counted: Tensor
 
     @classmethod
-    def of(cls, task: Task, sets: Tensor, target: Tensor) -> "_Cells":
+    def of(cls, task: Task, sets: Tensor, target: Tensor) -> "_ClassCounts":
         covered, counted = task.hits(sets, target)
-        classes = class_count(sets)
-        label = per_sample(truth_classes(target, counted, task.multilabel))
-        cell = label + classes * torch.arange(len(label), device=label.device)[:, None]
-        tallies = [
-            cell[per_sample(m)].bincount(minlength=len(label) * classes) for m in (covered, counted)
-        ]
-        present = tallies[1].nonzero()[:, 0]
-        return cls(classes, present % classes, *(tally[present].double() for tally in tallies))
+        n_classes = class_count(sets)
+        labels = per_sample(truth_classes(target, counted, task.multilabel))
+        # Number the pairs of a sample and a class, to count them all at once.
+        pair = labels + n_classes * torch.arange(len(labels), device=labels.device)[:, None]
+        n_pairs = len(labels) * n_classes
+        n_covered = pair[per_sample(covered)].bincount(minlength=n_pairs)
+        n_counted = pair[per_sample(counted)].bincount(minlength=n_pairs)
+        present = n_counted.nonzero()[:, 0]
+        return cls(
+            n_classes,
+            label=present % n_classes,
+            covered=n_covered[present].double(),
+            counted=n_counted[present].double(),
+        )
 
-    def totals(self, *values: Tensor) -> Tensor:
-        """``(len(values), classes)`` sums over the rows."""
+    def sum_by_class(self, *values: Tensor) -> Tensor:
+        """Sum values with an entry for each pair over the samples: ``(len(values), classes)``."""
         stacked = torch.stack(values)
-        return stacked.new_zeros(len(values), self.classes).index_add_(1, self.label, stacked)
+        return stacked.new_zeros(len(values), self.n_classes).index_add_(1, self.label, stacked)
 
+    def tally(self) -> Tensor:
+        """Give ``(3, classes)`` sums: the covered truths, all truths, and the squared counts.
 
-def _class_measures(task: Task, unknown: tuple[int, ...] = ()) -> dict[str, Measure]:
-    def coverage(answer: WrapperResult, target: Tensor) -> Tensor:
-        if answer["sets"].ndim in unknown:
-            return torch.zeros(3, 0)
-        cells = _Cells.of(task, answer["sets"], target)
-        return cells.totals(cells.covered, cells.counted, cells.counted.square())
-
-    # The third row, of squared counts, tells the figure how much chance explains.
-    return {"worst_class_coverage": Measure(coverage, worst_coverage)}
-
-
-def by_class_measures(task: Task) -> dict[str, Measure]:
-    """Also the largest of the classes' missed shares, each over the rows that contain it."""
-
-    def shares(answer: WrapperResult, target: Tensor) -> Tensor:
-        cells = _Cells.of(task, answer["sets"], target)
-        return cells.totals(cells.covered / cells.counted, torch.ones_like(cells.counted))
-
-    risk = Measure(shares, lambda sums: 1 - worst_coverage(sums))
-    return {**_class_measures(task), "worst_class_risk": risk}
-
-
-def found_measures(task: Task) -> dict[str, Measure]:
-    """Give the share of a sample's labels or object pixels that is found, and of a mask flagged."""
-
-    def recall(answer: WrapperResult, target: Tensor) -> Tensor:
-        return share_by_sample(*map(per_sample, task.hits(answer["sets"], target)))
-
-    def flagged(answer: WrapperResult, target: Tensor) -> Tensor:
-        sets = answer["sets"]
-        if sets.ndim < 3 or task.class_axis == -1:
-            return torch.zeros(0)
-        return total_and_count(sets[task.labelled(target).reshape(sets.shape)])
-
-    return {"recall": Measure(recall), "flagged_share": Measure(flagged)}
-
-
-def group_tallies(task: Task, rows: Samples) -> dict[int | str, Tensor]:
-    """Count each group's covered truths and all its truths. The rows' output is their regions."""
-    names = distinct_groups(rows.groups)
-    metric = GroupCoverage(
-        names, joint=task.whole_samples, multilabel=task.multilabel, **task.marks
-    )
-    data = rows.output, rows.target
-    data = task.sets_as_classes(*data) if isinstance(task, Candidates) else data
-    tallies = metric.statistics(*data, rows.groups).T.cpu()
-    return dict(zip(names, tallies, strict=True))
-
-
-def operating_point_measures() -> dict[str, Measure]:
-    """The share that is flagged and the three rates, with the labels pooled."""
-    parts = {
-        "flagged_share": lambda flagged, positive: (flagged, torch.ones_like(flagged)),
-        "precision": lambda flagged, positive: (positive, flagged),
-        "recall": lambda flagged, positive: (flagged, positive),
-        "false_positive_rate": lambda flagged, positive: (flagged, ~positive),
-    }
-
-    def measure(masks: Any) -> Measure:
-        def sums(answer: WrapperResult, target: Tensor) -> Tensor:
-            positive = class_labels(target, answer["flagged"], multilabel=True) != 0
-            return share_among(*masks(answer["flagged"], positive))
-
-        return Measure(sums)
-
-    return {name: measure(masks) for name, masks in parts.items()}
+        The squares tell the figure how much chance explains, where samples have many truths.
+        """
+        return self.sum_by_class(self.covered, self.counted, self.counted.square())

@@ -13,6 +13,8 @@ from .forecasts import Forecasts
 
 
 class _MeanLoss(ExactMetric):
+    """The mean of a loss over all the samples, pixels or labels that count."""
+
     higher_is_better = False
     plot_lower_bound = 0.0
 
@@ -30,13 +32,14 @@ class _MeanLoss(ExactMetric):
 
     @abstractmethod
     def _losses(self, values: Tensor, labels: Tensor) -> Tensor:
-        """The loss of each position, from float64 ``(M, K)`` values and ``(M, 1)`` labels."""
+        """Give each position's loss, from float64 ``(M, K)`` values and ``(M, 1)`` labels."""
 
     def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
         data = self.forecasts.read(preds, target).pooled()
         sums = data.values.new_zeros(2, dtype=torch.float64)
         for block in data.blocks():
-            sums += total_and_count(self._losses(block.values.double(), block.labels[:, None]))
+            losses = self._losses(block.values.double(), block.labels[:, None])
+            sums += total_and_count(losses)
         return sums
 
 
@@ -58,7 +61,9 @@ class BrierScore(_MeanLoss):
         probs = self.forecasts.probs(values).clamp(0, 1)
         if probs.shape[1] == 1:
             return (probs - labels).square()
-        return probs.scatter_(1, labels, probs.gather(1, labels) - 1).square_().sum(dim=1)
+        # Subtract the one-hot labels in place; the clamp above made a copy.
+        errors = probs.scatter_(1, labels, probs.gather(1, labels) - 1)
+        return errors.square_().sum(dim=1)
 
 
 class LogLoss(_MeanLoss):
@@ -89,7 +94,7 @@ def brier_score(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
         target: The truth for each sample.
         options: The arguments of :class:`BrierScore`.
     """
-    return BrierScore(**options)._once(preds, target)
+    return BrierScore(**options)._evaluate_once(preds, target)
 
 
 def log_loss(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
@@ -100,4 +105,4 @@ def log_loss(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
         target: The truth for each sample.
         options: The arguments of :class:`LogLoss`.
     """
-    return LogLoss(**options)._once(preds, target)
+    return LogLoss(**options)._evaluate_once(preds, target)

@@ -10,7 +10,14 @@ from .._inputs.targets import class_labels
 from .._tasks.base import PADDING
 from .._tasks.regions import as_intervals, as_sets, counted_positions, hits, interval_targets
 from .._torch.tensors import ArrayLike, as_tensor, per_sample
-from .base import ExactMetric, for_each_target, named, sums_shape, target_sums, total_and_count
+from .base import (
+    ExactMetric,
+    option_settings,
+    resolve_reduction,
+    sums_shape,
+    target_sums,
+    total_and_count,
+)
 
 
 class Coverage(ExactMetric):
@@ -35,7 +42,9 @@ class Coverage(ExactMetric):
         tensor(0.6667)
     """
 
-    plot_lower_bound, plot_upper_bound = 0.0, 1.0
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
+    # Defaults for pickles that lack these attributes.
     ignore_nan = False
     num_outputs: int | None = None
     class_axis: int | None = None
@@ -55,96 +64,29 @@ class Coverage(ExactMetric):
             raise ValueError(
                 "num_outputs counts each target apart; leave joint and multilabel out."
             )
-        later = named(ignore_nan=ignore_nan, num_outputs=num_outputs, class_axis=class_axis)
-        super().__init__(
-            (joint, multilabel, ignore_index, *later), sums_shape(num_outputs), **kwargs
+        optional = option_settings(
+            ignore_nan=ignore_nan, num_outputs=num_outputs, class_axis=class_axis
         )
-        self.ignore_nan, self.num_outputs, self.class_axis = ignore_nan, num_outputs, class_axis
-        self.joint, self.multilabel, self.ignore_index = joint, multilabel, ignore_index
+        settings = (joint, multilabel, ignore_index, *optional)
+        super().__init__(settings, sums_shape(num_outputs), **kwargs)
+        self.ignore_nan = ignore_nan
+        self.num_outputs = num_outputs
+        self.class_axis = class_axis
+        self.joint = joint
+        self.multilabel = multilabel
+        self.ignore_index = ignore_index
 
     def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
         region, target, ignore_index = with_classes_second(
             preds, target, self.class_axis, self.multilabel, self.ignore_index
         )
-        covered, counted = outcomes(
+        covered, counted = coverage_masks(
             region, target, self.joint, self.multilabel, ignore_index, self.ignore_nan
         )
         if self.num_outputs is not None:
-            as_intervals(preds)
+            as_intervals(preds)  # raises for sets, which have no separate targets
             return target_sums(covered, counted, self.num_outputs)
         return torch.stack([covered.sum(), counted.sum()]).double()
-
-
-def outcomes(
-    region: ArrayLike,
-    target: ArrayLike,
-    joint: bool,
-    multilabel: bool,
-    ignore_index: int | None,
-    ignore_nan: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """Masks of what is covered and of what counts: truths, or whole rows."""
-    covered, counted = hits(region, target, ignore_index, multilabel, ignore_nan)
-    if not (joint or multilabel):
-        return covered, counted
-    whole = ~per_sample(counted & ~covered).any(dim=1)
-    has_a_truth = per_sample(counted).any(dim=1)
-    return whole & has_a_truth, has_a_truth
-
-
-def with_classes_second(
-    region: ArrayLike,
-    target: ArrayLike | None,
-    class_axis: int | None,
-    multilabel: bool,
-    ignore_index: int | None,
-) -> tuple[Tensor, ArrayLike | None, int | None]:
-    """Move the classes of tokens' sets to the second axis, and give the label to leave out."""
-    sets = as_tensor(region, "region")
-    if class_axis is not None:
-        check_class_axis(class_axis)
-    if sets.dtype != torch.bool or sets.ndim < 3:
-        return sets, target, ignore_index
-    if class_axis is None and sets.ndim == 3 and not multilabel:
-        class_axis = _class_axis_of(sets, target)
-    if class_axis != -1:
-        return sets, target, ignore_index
-    if target is not None:
-        ignore_index = PADDING if ignore_index is None else ignore_index
-        target = as_tensor(target, "target")
-        if multilabel:
-            target = target.movedim(-1, 1)
-    return sets.movedim(-1, 1), target, ignore_index
-
-
-def _class_axis_of(sets: Tensor, target: ArrayLike | None) -> int:
-    """Tell ``(N, K, L)`` sets from ``(N, L, K)`` ones by the shape of their target."""
-    if target is None or sets.shape[1] == sets.shape[2]:
-        raise ValueError(
-            f"The sets have shape {tuple(sets.shape)}, which leaves open where their classes are. "
-            "Pass class_axis=-1 for the (N, L, K) sets of tokens, with the labels to leave their "
-            "padding out, or class_axis=1 for (N, K, L). For binary masks, pass multilabel=True."
-        )
-    return -1 if as_tensor(target, "target").shape == sets.shape[:2] else 1
-
-
-def _needed(target: ArrayLike | None) -> ArrayLike:
-    if target is None:
-        raise TypeError("ignore_index or ignore_nan needs the target, to know what to leave out.")
-    return target
-
-
-def set_sizes(
-    region: ArrayLike, target: ArrayLike | None, multilabel: bool, ignore_index: int | None
-) -> Tensor:
-    """The size of each set that counts, flat. A multi-label row is one set."""
-    sets = as_sets(region)
-    multilabel = multilabel or sets.ndim == 1
-    if ignore_index is None:
-        return (per_sample(sets) if multilabel else sets).sum(dim=1).flatten()
-    labels = class_labels(_needed(target), sets, multilabel=multilabel, ignore_index=ignore_index)
-    counted = labels.long() != ignore_index
-    return per_sample(sets & counted).sum(dim=1) if multilabel else sets.sum(dim=1)[counted]
 
 
 class SetSize(ExactMetric):
@@ -170,8 +112,11 @@ class SetSize(ExactMetric):
         class_axis: int | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__((multilabel, ignore_index, *named(class_axis=class_axis)), (2,), **kwargs)
-        self.multilabel, self.ignore_index, self.class_axis = multilabel, ignore_index, class_axis
+        settings = (multilabel, ignore_index, *option_settings(class_axis=class_axis))
+        super().__init__(settings, (2,), **kwargs)
+        self.multilabel = multilabel
+        self.ignore_index = ignore_index
+        self.class_axis = class_axis
 
     def _sizes(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
         sets, target, ignore_index = with_classes_second(
@@ -198,10 +143,11 @@ class EmptyRate(SetSize):
 
 
 class _OfIntervals(ExactMetric):
-    """The mean of a value of each interval whose target is not ignored."""
+    """A mean over intervals, which leaves out those whose target is to be ignored."""
 
     higher_is_better = False
     plot_lower_bound = 0.0
+    # Defaults for pickles that lack these attributes.
     ignore_index: int | None = None
     ignore_nan = False
     num_outputs: int | None = None
@@ -217,24 +163,31 @@ class _OfIntervals(ExactMetric):
         **kwargs: Any,
     ) -> None:
         check_choice(side, "side", ("both", "upper", "lower"))
-        marks = () if ignore_index is None else (ignore_index,)
-        later = named(ignore_nan=ignore_nan, side=side != "both" and side, num_outputs=num_outputs)
-        super().__init__((*settings, *marks, *later), sums_shape(num_outputs), **kwargs)
-        self.ignore_index, self.ignore_nan = ignore_index, ignore_nan
-        self.side, self.num_outputs = side, num_outputs
+        if ignore_index is not None:
+            settings = (*settings, ignore_index)
+        one_side = None if side == "both" else side
+        optional = option_settings(ignore_nan=ignore_nan, side=one_side, num_outputs=num_outputs)
+        super().__init__((*settings, *optional), sums_shape(num_outputs), **kwargs)
+        self.ignore_index = ignore_index
+        self.ignore_nan = ignore_nan
+        self.side = side
+        self.num_outputs = num_outputs
 
     def _margins(self, intervals: Tensor, target: ArrayLike) -> Tensor:
-        """How far the one bound lies beyond the truth."""
+        """Measure how far the bound on ``side`` lies beyond the truth; a miss is negative."""
         if target is None:
             raise TypeError(f"side={self.side!r} needs the target, to measure the bound from.")
         truth = interval_targets(intervals, target, self.ignore_nan)
-        return intervals[..., 1] - truth if self.side == "upper" else truth - intervals[..., 0]
+        if self.side == "upper":
+            return intervals[..., 1] - truth
+        return truth - intervals[..., 0]
 
     def _sums(self, values: Tensor, intervals: Tensor, target: ArrayLike) -> Tensor:
+        """Give the total and the count of the intervals' values, without the ignored ones."""
         counted = torch.ones_like(values, dtype=torch.bool)
         if self.ignore_nan or self.ignore_index is not None:
-            truth = interval_targets(intervals, _needed(target), self.ignore_nan)
-            counted = counted_positions(truth, self.ignore_index, False)
+            truth = interval_targets(intervals, _needed_target(target), self.ignore_nan)
+            counted = counted_positions(truth, self.ignore_index, multilabel=False)
         return target_sums(values, counted, self.num_outputs)
 
 
@@ -267,9 +220,11 @@ class IntervalWidth(_OfIntervals):
 
     def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
         intervals = as_intervals(preds)
-        if self.side != "both":
-            return self._sums(self._margins(intervals, target), intervals, target)
-        return self._sums(intervals.diff(dim=-1)[..., 0], intervals, target)
+        if self.side == "both":
+            widths = intervals.diff(dim=-1)[..., 0]
+        else:
+            widths = self._margins(intervals, target)
+        return self._sums(widths, intervals, target)
 
 
 class IntervalScore(_OfIntervals):
@@ -310,17 +265,16 @@ class IntervalScore(_OfIntervals):
 
     def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
         intervals = as_intervals(preds)
-        if self.side != "both":
+        if self.side == "both":
+            truth = interval_targets(intervals, target, self.ignore_nan)
+            lower, upper = intervals.unbind(dim=-1)
+            outside = torch.maximum(lower - truth, truth - upper).clamp(min=0)
+            scores = upper - lower + 2 / self.alpha * outside
+        else:
             margins = self._margins(intervals, target)
-            return self._sums(margins.maximum(margins * (1 - 1 / self.alpha)), intervals, target)
-        truth = interval_targets(intervals, target, self.ignore_nan)
-        lower, upper = intervals.unbind(dim=-1)
-        outside = torch.maximum(lower - truth, truth - upper).clamp(min=0)
-        return self._sums(upper - lower + 2 / self.alpha * outside, intervals, target)
-
-
-def _per_target(intervals: ArrayLike, options: dict[str, Any]) -> dict[str, Any]:
-    return for_each_target(lambda: as_intervals(intervals).shape[1:-1].numel(), options)
+            # For a miss the margin is negative, and the second term adds the penalty to it.
+            scores = margins.maximum(margins * (1 - 1 / self.alpha))
+        return self._sums(scores, intervals, target)
 
 
 def coverage(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
@@ -332,7 +286,7 @@ def coverage(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
         options: The arguments of :class:`Coverage`, or ``reduction="none"`` for each target's
             value.
     """
-    return Coverage(**_per_target(preds, options))._once(preds, target)
+    return Coverage(**_class_options(preds, options))._evaluate_once(preds, target)
 
 
 def set_size(preds: ArrayLike, target: ArrayLike | None = None, **options: Any) -> Tensor:
@@ -343,7 +297,7 @@ def set_size(preds: ArrayLike, target: ArrayLike | None = None, **options: Any) 
         target: The truths; needed only with ``ignore_index``.
         options: The arguments of :class:`SetSize`.
     """
-    return SetSize(**options)._once(preds, target)
+    return SetSize(**options)._evaluate_once(preds, target)
 
 
 def empty_rate(preds: ArrayLike, target: ArrayLike | None = None, **options: Any) -> Tensor:
@@ -354,7 +308,7 @@ def empty_rate(preds: ArrayLike, target: ArrayLike | None = None, **options: Any
         target: The truths; needed only with ``ignore_index``.
         options: The arguments of :class:`EmptyRate`.
     """
-    return EmptyRate(**options)._once(preds, target)
+    return EmptyRate(**options)._evaluate_once(preds, target)
 
 
 def interval_width(preds: ArrayLike, target: ArrayLike | None = None, **options: Any) -> Tensor:
@@ -365,7 +319,7 @@ def interval_width(preds: ArrayLike, target: ArrayLike | None = None, **options:
         target: The truths; needed only to leave some out, or with ``side``.
         options: The arguments of :class:`IntervalWidth`.
     """
-    return IntervalWidth(**_per_target(preds, options))._once(preds, target)
+    return IntervalWidth(**_class_options(preds, options))._evaluate_once(preds, target)
 
 
 def interval_score(preds: ArrayLike, target: ArrayLike, alpha: float, **options: Any) -> Tensor:
@@ -377,4 +331,95 @@ def interval_score(preds: ArrayLike, target: ArrayLike, alpha: float, **options:
         alpha: The miss rate that the intervals were made for.
         options: The arguments of :class:`IntervalScore`.
     """
-    return IntervalScore(alpha, **_per_target(preds, options))._once(preds, target)
+    return IntervalScore(alpha, **_class_options(preds, options))._evaluate_once(preds, target)
+
+
+def _class_options(intervals: ArrayLike, options: dict[str, Any]) -> dict[str, Any]:
+    """Turn a function's ``reduction="none"`` into the ``num_outputs`` of these intervals."""
+    return resolve_reduction(lambda: as_intervals(intervals).shape[1:-1].numel(), options)
+
+
+def with_classes_second(
+    region: ArrayLike,
+    target: ArrayLike | None,
+    class_axis: int | None,
+    multilabel: bool,
+    ignore_index: int | None,
+) -> tuple[Tensor, ArrayLike | None, int | None]:
+    """Give the region, the target and ``ignore_index``, with the classes on the second axis.
+
+    Only the ``(N, L, K)`` sets of tokens change. Their padding is ignored by default.
+    """
+    sets = as_tensor(region, "region")
+    if class_axis is not None:
+        check_class_axis(class_axis)
+    if sets.dtype != torch.bool or sets.ndim < 3:
+        return sets, target, ignore_index
+    if class_axis is None and sets.ndim == 3 and not multilabel:
+        class_axis = _infer_class_axis(sets, target)
+    if class_axis != -1:
+        return sets, target, ignore_index
+    if target is not None:
+        if ignore_index is None:
+            ignore_index = PADDING
+        target = as_tensor(target, "target")
+        if multilabel:
+            target = target.movedim(-1, 1)
+    return sets.movedim(-1, 1), target, ignore_index
+
+
+def _infer_class_axis(sets: Tensor, target: ArrayLike | None) -> int:
+    """Tell ``(N, K, L)`` sets from ``(N, L, K)`` ones by the shape of their target."""
+    if target is None or sets.shape[1] == sets.shape[2]:
+        raise ValueError(
+            f"The sets have shape {tuple(sets.shape)}, which leaves open where their classes are. "
+            "Pass class_axis=-1 for the (N, L, K) sets of tokens, with the labels to leave their "
+            "padding out, or class_axis=1 for (N, K, L). For binary masks, pass multilabel=True."
+        )
+    if as_tensor(target, "target").shape == sets.shape[:2]:
+        return -1
+    return 1
+
+
+def coverage_masks(
+    region: ArrayLike,
+    target: ArrayLike,
+    joint: bool,
+    multilabel: bool,
+    ignore_index: int | None,
+    ignore_nan: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Give a mask of what is covered, and one of what counts.
+
+    They have an entry for each truth, or with ``joint`` or ``multilabel``, for each sample.
+    """
+    covered, counted = hits(region, target, ignore_index, multilabel, ignore_nan)
+    if not (joint or multilabel):
+        return covered, counted
+    has_a_miss = per_sample(counted & ~covered).any(dim=1)
+    has_a_truth = per_sample(counted).any(dim=1)
+    return ~has_a_miss & has_a_truth, has_a_truth
+
+
+def set_sizes(
+    region: ArrayLike, target: ArrayLike | None, multilabel: bool, ignore_index: int | None
+) -> Tensor:
+    """Give the sizes of the sets that count, flat. All of a multi-label sample is one set."""
+    sets = as_sets(region)
+    multilabel = multilabel or sets.ndim == 1
+    if ignore_index is None:
+        if multilabel:
+            sets = per_sample(sets)
+        return sets.sum(dim=1).flatten()
+    target = _needed_target(target)
+    labels = class_labels(target, sets, multilabel=multilabel, ignore_index=ignore_index)
+    counted = labels.long() != ignore_index
+    if multilabel:
+        return per_sample(sets & counted).sum(dim=1)
+    return sets.sum(dim=1)[counted]
+
+
+def _needed_target(target: ArrayLike | None) -> ArrayLike:
+    if target is None:
+        raise TypeError("ignore_index or ignore_nan needs the target, to know what to leave out.")
+    return target

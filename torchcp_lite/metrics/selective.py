@@ -11,11 +11,19 @@ from .._inputs.values import check_not_empty
 from .._tasks.base import Measure, WrapperResult
 from .._torch.tensors import ArrayLike, on_device_of
 from .base import ExactMetric, share_among
-from .drawing import plain_legend
+from .drawing import LIMIT_LINE, LegendEntry, plain_legend
 from .forecasts import Forecasts
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+
+#: A test's curve must come from sums of a fixed size, so it counts the samples in bins of
+#: asinh(log-odds): this many bins around 0, with this many to a unit.
+_N_BINS = 1024
+_BINS_PER_UNIT = 64
+#: Below this coverage the risk swings between 0 and 1, and must not set a figure's scale.
+_STEADY_COVERAGE = 0.02
 
 
 class RiskCoverage(NamedTuple):
@@ -32,29 +40,6 @@ class RiskCoverage(NamedTuple):
     thresholds: Tensor
 
 
-def _doubts(forecasts: Forecasts, preds: ArrayLike, target: ArrayLike) -> Tensor:
-    """``(M, 2)``: the log-odds of the top class, and 1 where it is wrong."""
-    data = forecasts.read(preds, target).pooled()
-    pairs = [data.values.new_zeros(0, 2, dtype=torch.float64)]
-    for values, labels, _ in data.blocks():
-        if forecasts.from_logits:
-            log_odds, top = top_log_odds(values), top_class(values)
-        else:
-            probs = values.double().clamp(0, 1)
-            surest, top = (torch.cat([1 - probs, probs], 1) if data.sigmoid else probs).max(dim=1)
-            log_odds = surest.logit()
-        pairs.append(torch.stack([log_odds, (top != labels).double()], dim=1))
-    return torch.cat(pairs)
-
-
-def _steps(pairs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each distinct log-odds from the highest down, with the rows and the errors down to it."""
-    log_odds, order = pairs[:, 0].sort(descending=True)
-    distinct, sizes = log_odds.unique_consecutive(return_counts=True)
-    rows = sizes.cumsum(dim=0)
-    return distinct, rows, pairs[order, 1].cumsum(dim=0)[rows - 1]
-
-
 class AURC(ExactMetric):
     """Area under the risk-coverage curve (AURC): the mean error of the k surest samples, over k.
 
@@ -69,7 +54,8 @@ class AURC(ExactMetric):
     """
 
     higher_is_better = False
-    plot_lower_bound, plot_upper_bound = 0.0, 1.0
+    plot_lower_bound = 0.0
+    plot_upper_bound = 1.0
 
     def __init__(
         self,
@@ -84,15 +70,18 @@ class AURC(ExactMetric):
         self.forecasts = forecasts
 
     def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
-        return _doubts(self.forecasts, preds, target).flatten()
+        return _log_odds_and_errors(self.forecasts, preds, target).flatten()
 
     def value(self, statistics: Tensor) -> Tensor:
         if len(statistics) == 0:
             return statistics.new_full((), torch.nan)
-        _, rows, errors = _steps(statistics.reshape(-1, 2))
-        sizes = rows.diff(prepend=rows.new_zeros(1))
-        each = (errors.diff(prepend=errors.new_zeros(1)) / sizes).repeat_interleave(sizes)
-        return (each.cumsum(dim=0) / torch.arange(1, len(each) + 1, device=each.device)).mean()
+        _, n_accepted, n_errors = _counts_by_threshold(statistics.reshape(-1, 2))
+        # Samples of equal confidence share their errors evenly, as on average in a random order.
+        tie_sizes = n_accepted.diff(prepend=n_accepted.new_zeros(1))
+        tie_errors = n_errors.diff(prepend=n_errors.new_zeros(1))
+        errors = (tie_errors / tie_sizes).repeat_interleave(tie_sizes)
+        risks = errors.cumsum(dim=0) / torch.arange(1, len(errors) + 1, device=errors.device)
+        return risks.mean()
 
 
 def aurc(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
@@ -107,7 +96,7 @@ def aurc(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
         >>> aurc([0.9, 0.2, 0.6, 0.55], [1, 0, 0, 1])  # (0 + 0 + 1/3 + 1/4) / 4
         tensor(0.1458)
     """
-    return AURC(**options)._once(preds, target)
+    return AURC(**options)._evaluate_once(preds, target)
 
 
 def risk_coverage_curve(preds: ArrayLike, target: ArrayLike, **options: Any) -> RiskCoverage:
@@ -118,37 +107,45 @@ def risk_coverage_curve(preds: ArrayLike, target: ArrayLike, **options: Any) -> 
         target: The truth for each sample.
         options: The arguments of :class:`AURC`.
     """
-    pairs = _doubts(Forecasts(**options), preds, target)
+    pairs = _log_odds_and_errors(Forecasts(**options), preds, target)
     check_not_empty(len(pairs))
-    log_odds, rows, errors = _steps(pairs)
-    columns = (rows.double() / len(pairs), errors / rows, log_odds.sigmoid())
-    return RiskCoverage(*(on_device_of(preds, column) for column in columns))
+    log_odds, n_accepted, n_errors = _counts_by_threshold(pairs)
+    return RiskCoverage(
+        coverage=on_device_of(preds, n_accepted.double() / len(pairs)),
+        risk=on_device_of(preds, n_errors / n_accepted),
+        thresholds=on_device_of(preds, log_odds.sigmoid()),
+    )
 
 
-def draw_risk_coverage(
-    ax: "Axes",
-    curves: dict[str, tuple[Tensor, Tensor]],
-    alpha: float | None,
-    point: tuple[float, float] | None = None,
-) -> "Axes":
-    """Each named (coverage, risk), the limit ``alpha``, and the ``point`` that a rule reached."""
-    entries: list[tuple[Any, str]] = [
-        (ax.plot(coverage.cpu(), risk.cpu())[0], name) for name, (coverage, risk) in curves.items()
-    ]
-    # The first few rows swing between 0 and 1, and must not set the scale.
-    top = max(float(risk[coverage >= 0.02].max()) for coverage, risk in curves.values())
-    if alpha is not None:
-        line = ax.axhline(alpha, linestyle="--", color="0.4", linewidth=1)
-        entries.append((line, f"at most {alpha:g}"))
-    if point is not None:
-        entries.append((ax.scatter(*point, color="C3", zorder=3), f"accepts {point[0]:.1%}"))
-    plain_legend(ax, entries)
-    ax.set(xlim=(0, 1), ylim=(0, 1.15 * max(top, alpha or 0) or 0.01))
-    ax.set(xlabel="share of samples accepted (coverage)", ylabel="error among them (risk)")
-    return ax
+def _log_odds_and_errors(forecasts: Forecasts, preds: ArrayLike, target: ArrayLike) -> Tensor:
+    """Give ``(M, 2)`` pairs: the log-odds of the top class, and 1 if it is wrong or else 0."""
+    data = forecasts.read(preds, target).pooled()
+    pairs = [data.values.new_zeros(0, 2, dtype=torch.float64)]
+    for block in data.blocks():
+        if forecasts.from_logits:
+            log_odds = top_log_odds(block.values)
+            top = top_class(block.values)
+        else:
+            probs = block.values.double().clamp(0, 1)
+            if data.sigmoid:
+                probs = torch.cat([1 - probs, probs], dim=1)
+            top_prob, top = probs.max(dim=1)
+            log_odds = top_prob.logit()
+        is_wrong = top != block.labels
+        pairs.append(torch.stack([log_odds, is_wrong.double()], dim=1))
+    return torch.cat(pairs)
 
 
-_BINS, _BINS_IN_A_UNIT = 1024, 64  # of asinh(log-odds), for a curve from sums of a fixed size
+def _counts_by_threshold(pairs: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Try each distinct log-odds of :func:`_log_odds_and_errors` as a threshold, highest first.
+
+    Give those thresholds, how many samples each accepts, and how many errors are among them.
+    """
+    log_odds, order = pairs[:, 0].sort(descending=True)
+    thresholds, tie_sizes = log_odds.unique_consecutive(return_counts=True)
+    n_accepted = tie_sizes.cumsum(dim=0)
+    errors_so_far = pairs[order, 1].cumsum(dim=0)
+    return thresholds, n_accepted, errors_so_far[n_accepted - 1]
 
 
 def selective_measures(
@@ -159,28 +156,62 @@ def selective_measures(
     ``judged`` gives each sample's confidence in log-odds, and whether its top class is wrong.
     """
 
-    def share(answer: WrapperResult, target: Tensor) -> Tensor:
-        return share_among(answer["accepted"], torch.ones_like(answer["accepted"]))
+    def accepted_share(result: WrapperResult, target: Tensor) -> Tensor:
+        accepted = result["accepted"]
+        return share_among(accepted, among=torch.ones_like(accepted))
 
-    def error(answer: WrapperResult, target: Tensor) -> Tensor:
-        return share_among(judged(answer, target)[1], answer["accepted"].cpu())
+    def accepted_error(result: WrapperResult, target: Tensor) -> Tensor:
+        _, is_wrong = judged(result, target)
+        return share_among(is_wrong, among=result["accepted"].cpu())
 
-    def curve(answer: WrapperResult, target: Tensor) -> Tensor:
-        (log_odds, errors), accepted = judged(answer, target), answer["accepted"].cpu()
-        cell = (_BINS // 2 - _BINS_IN_A_UNIT * log_odds.asinh()).long().clamp(0, _BINS - 1)
-        masks = (torch.ones_like(errors), errors, accepted, errors & accepted)
-        return torch.stack([cell[mask].bincount(minlength=_BINS) for mask in masks]).double()
+    def bin_counts(result: WrapperResult, target: Tensor) -> Tensor:
+        """Count in each bin, surest first: samples, errors, accepted samples, accepted errors."""
+        log_odds, is_wrong = judged(result, target)
+        accepted = result["accepted"].cpu()
+        bins = (_N_BINS // 2 - _BINS_PER_UNIT * log_odds.asinh()).long().clamp(0, _N_BINS - 1)
+        masks = (torch.ones_like(is_wrong), is_wrong, accepted, is_wrong & accepted)
+        return torch.stack([bins[mask].bincount(minlength=_N_BINS) for mask in masks]).double()
 
-    def draw(ax: Any, sums: Tensor) -> None:
-        rows, errors, accepted, accepted_errors = sums[:, sums[0] > 0].cumsum(dim=1)
-        point = (
-            float(accepted[-1] / rows[-1]),
-            float(accepted_errors[-1] / accepted[-1].clamp(min=1)),
-        )
-        draw_risk_coverage(ax, {"model": (rows / rows[-1], errors / rows)}, alpha, point)
+    def draw(ax: Any, counts: Tensor) -> None:
+        has_samples = counts[0] > 0
+        n_samples, n_errors, n_accepted, n_accepted_errors = counts[:, has_samples].cumsum(dim=1)
+        curve = (n_samples / n_samples[-1], n_errors / n_samples)
+        rule_coverage = float(n_accepted[-1] / n_samples[-1])
+        rule_risk = float(n_accepted_errors[-1] / n_accepted[-1].clamp(min=1))
+        draw_risk_coverage(ax, {"model": curve}, alpha, point=(rule_coverage, rule_risk))
 
     return {
-        "accepted_share": Measure(share),
-        "accepted_error": Measure(error),
-        "risk_coverage": Measure(curve, None, draw),
+        "accepted_share": Measure(accepted_share),
+        "accepted_error": Measure(accepted_error),
+        "risk_coverage": Measure(bin_counts, value=None, draw=draw),
     }
+
+
+def draw_risk_coverage(
+    ax: "Axes",
+    curves: dict[str, tuple[Tensor, Tensor]],
+    alpha: float | None,
+    point: tuple[float, float] | None = None,
+) -> "Axes":
+    """Draw each named (coverage, risk), the limit ``alpha``, and the ``point`` a rule reached."""
+    legend: list[LegendEntry] = []
+    for name, (coverage, risk) in curves.items():
+        (line,) = ax.plot(coverage.cpu(), risk.cpu())
+        legend.append((line, name))
+    highest = max(
+        float(risk[coverage >= _STEADY_COVERAGE].max()) for coverage, risk in curves.values()
+    )
+    if alpha is not None:
+        legend.append((ax.axhline(alpha, **LIMIT_LINE), f"at most {alpha:g}"))
+        highest = max(highest, alpha)
+    if point is not None:
+        rule_coverage, rule_risk = point
+        dot = ax.scatter(rule_coverage, rule_risk, color="C3", zorder=3)
+        legend.append((dot, f"accepts {rule_coverage:.1%}"))
+    plain_legend(ax, legend)
+    top = 1.15 * highest
+    if top == 0:  # a model without errors
+        top = 0.01
+    ax.set(xlim=(0, 1), ylim=(0, top))
+    ax.set(xlabel="share of samples accepted (coverage)", ylabel="error among them (risk)")
+    return ax

@@ -26,7 +26,7 @@ from ..metrics import (
 from ..metrics.conditional import ConditionalCoverage, distinct_groups
 from ..metrics.curve import draw_curves
 from ..metrics.drawing import PLAIN, chance_band, new_axes, plain_legend
-from ..metrics.regions import outcomes, set_sizes, with_classes_second
+from ..metrics.regions import coverage_masks, set_sizes, with_classes_second
 from ..metrics.selective import draw_risk_coverage
 
 if TYPE_CHECKING:
@@ -146,7 +146,7 @@ def plot_coverage(
         with warnings.catch_warnings():  # the average is all that is drawn
             warnings.filterwarnings("ignore", ".* bands to a point")
             region = rule(output, groups=groups, weights=weights, alpha=alpha, u=u)
-        covered, counted = outcomes(
+        covered, counted = coverage_masks(
             region, target, task.whole_samples, task.multilabel, task.ignore_index, task.ignore_nan
         )
         rates.append(float(covered.sum() / counted.sum()))
