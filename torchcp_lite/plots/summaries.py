@@ -10,9 +10,10 @@ from .._inputs.samples import Samples
 from .._tasks.base import Task
 from .._tasks.detection import Detection
 from ..metrics.curve import Curve, draw_curves
-from .charts import draw_cells, draw_set_sizes, plot_intervals
+from .coverage import draw_cells
 from .dense import plot_image_intervals, plot_mask_sets
 from .detections import draw_detections
+from .regions import draw_set_sizes, plot_intervals
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
