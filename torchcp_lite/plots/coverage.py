@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .._inputs.arguments import check_choice, check_rate
@@ -12,6 +14,7 @@ from .._inputs.groups import as_groups
 from .._inputs.logits import class_count
 from .._inputs.samples import Samples
 from .._inputs.values import check_not_empty
+from .._math.isotonic import Floats
 from .._tasks.regions import as_sets
 from .._torch.tensors import ArrayLike, as_tensor
 from ..conformal import Rule
@@ -21,13 +24,20 @@ from ..metrics import (
     SizeCoverage,
 )
 from ..metrics.conditional import ConditionalCoverage, distinct_groups
-from ..metrics.drawing import PLAIN, chance_band, new_axes, plain_legend
+from ..metrics.drawing import LIMIT_LINE, PLAIN, LegendEntry, chance_band, new_axes, plain_legend
 from ..metrics.regions import coverage_masks
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+#: Of more classes or groups than this, only the worst are shown.
 _MOST_CELLS = 40
+#: Labels with more characters than this, all together, are slanted.
+_MOST_LEVEL_CHARACTERS = 40
+#: More slanted labels than this stand upright.
+_MOST_SLANTED_LABELS = 20
+_USUAL_COLOUR = "C0"
+_LOW_COLOUR = "C3"
 
 
 def plot_coverage(
@@ -52,8 +62,9 @@ def plot_coverage(
         ax: The matplotlib axes to draw on. By default it makes a new figure.
     """
     levels = np.sort([check_rate(alpha, "alpha") for alpha in alphas])
-    rows, task = Samples.read(output, target), rule.task
-    u = rule._test_draws(rows)
+    samples = Samples.read(output, target)
+    task = rule.task
+    u = rule._test_draws(samples)  # the same random draws at every alpha
     rates = []
     for alpha in levels.tolist():
         with warnings.catch_warnings():  # the average is all that is drawn
@@ -63,18 +74,16 @@ def plot_coverage(
             region, target, task.whole_samples, task.multilabel, task.ignore_index, task.ignore_nan
         )
         rates.append(float(covered.sum() / counted.sum()))
+
     ax = new_axes(ax)
-    judged = ~task.empty_samples(rows.target)
-    band = chance_band(int(judged.sum()), 1 - levels, rule._n_samples)
-    entries = [
-        (ax.plot(levels, rates, "o-")[0], "observed"),
-        (ax.plot(levels, 1 - levels, "--", color="0.4", linewidth=1)[0], "1 − alpha"),
-        (
-            ax.fill_between(levels, *band, color="0.5", alpha=0.2, linewidth=0),
-            "95% range by chance",
-        ),
-    ]
-    plain_legend(ax, entries)
+    has_a_truth = ~task.empty_samples(samples.target)
+    low, high = chance_band(int(has_a_truth.sum()), 1 - levels, rule._n_samples)
+    (observed,) = ax.plot(levels, rates, "o-")
+    (promised,) = ax.plot(levels, 1 - levels, "--", color="0.4", linewidth=1)
+    band = ax.fill_between(levels, low, high, color="0.5", alpha=0.2, linewidth=0)
+    plain_legend(
+        ax, [(observed, "observed"), (promised, "1 − alpha"), (band, "95% range by chance")]
+    )
     ax.set(xlabel="alpha", ylabel="coverage")
     return ax
 
@@ -107,34 +116,45 @@ def plot_conditional_coverage(
         ax: Where to draw.
         options: For the metric, such as ``edges``.
     """
-    kind = "group" if groups is not None else check_choice(by, "by", ("class", "group", "size"))
-    metric: ConditionalCoverage
     options["ignore_index"] = ignore_index
-    if kind == "group":
-        if groups is None:
-            raise ValueError('by="group" needs groups=, the group of each sample.')
+    metric: ConditionalCoverage
+    if groups is not None:
+        kind = "group"
         metric = GroupCoverage(distinct_groups(groups), **options)
         tally = metric.statistics(region, target, groups)
     else:
-        by_class = kind == "class"
-        metric = (
-            ClassCoverage(class_count(as_sets(region)), **options)
-            if by_class
-            else SizeCoverage(**options)
-        )
+        kind = check_choice(by, "by", ("class", "group", "size"))
+        if kind == "group":
+            raise ValueError('by="group" needs groups=, the group of each sample.')
+        if kind == "class":
+            metric = ClassCoverage(class_count(as_sets(region)), **options)
+        else:
+            metric = SizeCoverage(**options)
         tally = metric.statistics(region, target)
-    names = metric.names if names is None else names
-    squares, values, truth = None, as_tensor(region, "region"), as_tensor(target, "target")
-    if truth[:1].numel() > 1:
-        own = (
-            [()] * len(truth)
-            if groups is None
-            else [(g,) for g in np.asarray(as_groups(groups, len(truth)))[:, None]]
-        )
-        rows = zip(values.split(1), truth.split(1), own, strict=True)
-        squares = sum(metric.statistics(one, its, *group)[1] ** 2 for one, its, group in rows)
-    level = check_rate(alpha, "alpha")
-    return draw_cells(new_axes(ax), tally, names, level, kind, calibration_rows, squares)
+    if names is None:
+        names = metric.names
+    squared_counts = _squared_counts(metric, region, target, groups)
+    alpha = check_rate(alpha, "alpha")
+    return draw_cells(new_axes(ax), tally, names, alpha, kind, calibration_rows, squared_counts)
+
+
+def _squared_counts(
+    metric: ConditionalCoverage, region: ArrayLike, target: ArrayLike, groups: ArrayLike | None
+) -> Tensor | None:
+    """Sum in each cell the square of each sample's number of truths; None if a sample has one."""
+    region = as_tensor(region, "region")
+    target = as_tensor(target, "target")
+    if target[:1].numel() <= 1:
+        return None
+    # The arguments of ``statistics``, each split into batches of one sample.
+    arguments: list[Any] = [region.split(1), target.split(1)]
+    if groups is not None:
+        arguments.append(np.asarray(as_groups(groups, len(target)))[:, None])
+    total = torch.zeros(len(metric.names), dtype=torch.float64, device=region.device)
+    for sample in zip(*arguments, strict=True):
+        _, counts = metric.statistics(*sample)
+        total = total + counts**2
+    return total
 
 
 def draw_cells(
@@ -144,12 +164,20 @@ def draw_cells(
     alpha: float,
     kind: str,
     calibration_rows: int | Sequence[int] | None = None,
-    squares: Any = None,
+    squared_counts: Tensor | None = None,
 ) -> "Axes":
-    """Coverage from ``(2, cells)`` counts of the covered and of all.
+    """Draw the coverage of each cell as a dot, on a bar for the range that chance explains.
 
-    For pixels, ``squares`` sums each image's squared count. An image's pixels may all be missed
-    together, so the band is that of as many independent rows as would vary as much.
+    Args:
+        ax: Where to draw.
+        tally: ``(2, cells)``: each cell's covered truths, and all its truths.
+        names: A name for each cell.
+        alpha: The rule's miss rate.
+        kind: What a cell is: ``"class"``, ``"group"`` or ``"size"``.
+        calibration_rows: How many samples set each threshold: one number, or one for each cell.
+        squared_counts: For pixels, the sum in each cell of each image's squared count. An image's
+            pixels may all be missed together, so the range is then that of as many independent
+            samples as would vary as much.
     """
     covered, counts = tally.cpu().numpy()
     if len(names) != len(counts):
@@ -158,37 +186,54 @@ def draw_cells(
         )
     shown = np.flatnonzero(counts)
     check_not_empty(len(shown))
-    cut = len(shown) > _MOST_CELLS
-    if cut:
-        shown = shown[np.argsort(covered[shown] / counts[shown], kind="stable")[:_MOST_CELLS]]
-    rates, places = covered[shown] / counts[shown], np.arange(len(shown))
-    rows = counts[shown] if squares is None else counts[shown] ** 2 / squares.cpu().numpy()[shown]
-    if calibration_rows is not None and np.size(calibration_rows) not in (1, len(counts)):
-        raise ValueError(
-            f"Got {np.size(calibration_rows)} calibration_rows for {len(counts)} cells."
-        )
-    fitted = (
-        None if calibration_rows is None else np.broadcast_to(calibration_rows, counts.shape)[shown]
-    )
-    low, high = chance_band(rows.round().astype(int), 1 - alpha, fitted)
-    ax.use_sticky_edges = False  # or the lowest band would touch the axis
-    colours = np.where(rates < low, "C3", "C0").tolist()
-    entries: list[tuple[Any, str]] = [
-        (ax.bar(places, high - low, 0.7, low, color="0.85"), "95% range by chance"),
-        (ax.axhline(1 - alpha, linestyle="--", color="0.4", linewidth=1), f"target {1 - alpha:g}"),
-    ]
-    ax.scatter(places, rates, c=colours, zorder=3)
-    meanings = {"C0": "observed", "C3": "observed, below the range"}
-    entries += [(ax.scatter([], [], c=c), text) for c, text in meanings.items() if c in colours]
-    labels = [str(names[cell]) for cell in shown.tolist()]
-    slanted = sum(map(len, labels)) > 40
-    turn: dict[str, Any] = {
-        "rotation": 90 if len(labels) > 20 else 45,
-        "ha": "right",
-        "va": "center",
-        "rotation_mode": "anchor",
-    }
-    ax.set_xticks(places, labels, fontsize="small", **(turn if slanted else {}), **PLAIN)
-    ax.set(xlabel=f"{kind} (the worst {_MOST_CELLS})" if cut else kind, ylabel="coverage")
-    plain_legend(ax, entries)
+    axis_label = kind
+    if len(shown) > _MOST_CELLS:
+        worst_first = np.argsort(covered[shown] / counts[shown], kind="stable")
+        shown = shown[worst_first[:_MOST_CELLS]]
+        axis_label = f"{kind} (the worst {_MOST_CELLS})"
+
+    n_independent = counts[shown]
+    if squared_counts is not None:
+        n_independent = counts[shown] ** 2 / squared_counts.cpu().numpy()[shown]
+    n_calibration = None
+    if calibration_rows is not None:
+        n_calibration = _for_each_cell(calibration_rows, len(counts))[shown]
+    low, high = chance_band(n_independent.round().astype(int), 1 - alpha, n_calibration)
+
+    legend = _draw_rates(ax, covered[shown] / counts[shown], low, high, alpha)
+    _label_cells(ax, [str(names[cell]) for cell in shown.tolist()])
+    ax.set(xlabel=axis_label, ylabel="coverage")
+    plain_legend(ax, legend)
     return ax
+
+
+def _for_each_cell(calibration_rows: int | Sequence[int], n_cells: int) -> NDArray[Any]:
+    if np.size(calibration_rows) not in (1, n_cells):
+        raise ValueError(f"Got {np.size(calibration_rows)} calibration_rows for {n_cells} cells.")
+    return np.broadcast_to(calibration_rows, (n_cells,))
+
+
+def _draw_rates(
+    ax: "Axes", rates: Floats, low: Floats, high: Floats, alpha: float
+) -> list[LegendEntry]:
+    """Draw each cell's range as a bar, the target as a line, and each cell's coverage as a dot."""
+    x = np.arange(len(rates))
+    ax.use_sticky_edges = False  # or the lowest bar would touch the axis
+    bars = ax.bar(x, high - low, width=0.7, bottom=low, color="0.85")
+    line = ax.axhline(1 - alpha, **LIMIT_LINE)
+    legend: list[LegendEntry] = [(bars, "95% range by chance"), (line, f"target {1 - alpha:g}")]
+    colours = np.where(rates < low, _LOW_COLOUR, _USUAL_COLOUR).tolist()
+    ax.scatter(x, rates, c=colours, zorder=3)
+    meanings = {_USUAL_COLOUR: "observed", _LOW_COLOUR: "observed, below the range"}
+    for colour, meaning in meanings.items():
+        if colour in colours:
+            legend.append((ax.scatter([], [], c=colour), meaning))
+    return legend
+
+
+def _label_cells(ax: "Axes", labels: list[str]) -> None:
+    style: dict[str, Any] = {}
+    if sum(map(len, labels)) > _MOST_LEVEL_CHARACTERS:
+        rotation = 90 if len(labels) > _MOST_SLANTED_LABELS else 45
+        style = {"rotation": rotation, "ha": "right", "va": "center", "rotation_mode": "anchor"}
+    ax.set_xticks(np.arange(len(labels)), labels, fontsize="small", **style, **PLAIN)

@@ -19,7 +19,11 @@ from .images import as_picture
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_COLUMNS, _MOST_IMAGES, _MOST_CAPTIONS = 4, 64, 20
+_MOST_COLUMNS = 4
+_MOST_IMAGES = 64
+#: In each image, only so many detections, the likeliest, get a caption.
+_MOST_CAPTIONS = 20
+#: How each kind of box is drawn, by its name in the legend.
 _STYLES: dict[str, dict[str, Any]] = {
     "kept": {"edgecolor": "tab:green", "linewidth": 1.5},
     "kept, but wrong": {"edgecolor": "tab:orange", "linewidth": 1.5},
@@ -52,13 +56,25 @@ def plot_detections(
     boxes.check_images(detections, "detections")
     check_not_empty(len(detections))
     check_same_length(torch.empty(len(images)), torch.empty(len(detections)), "images")
-    count = min(len(detections), check_integer(max_images, "max_images", 1, _MOST_IMAGES))
-    shown, names = detections[:count], check_names(class_names)
-    table = boxes.detection_table(shown, "probs" if "probs" in shown[0] else "scores")
-    outer = boxes.detection_table([{**d, "boxes": d.get("outer_boxes", d["boxes"])} for d in shown])
-    objects = None if targets is None else boxes.object_table(targets[:count], names)
-    table, pictures = torch.cat([table, outer[..., BOX]], dim=2), [images[k] for k in range(count)]
-    return draw_detections(ax, pictures, table, objects, boxes.check_iou(iou), names)
+    n_shown = min(len(detections), check_integer(max_images, "max_images", 1, _MOST_IMAGES))
+    names = check_names(class_names)
+    table = _table_with_outer_boxes(detections[:n_shown])
+    objects = None
+    if targets is not None:
+        objects = boxes.object_table(targets[:n_shown], names)
+    shown_images = [images[index] for index in range(n_shown)]
+    return draw_detections(ax, shown_images, table, objects, boxes.check_iou(iou), names)
+
+
+def _table_with_outer_boxes(detections: Any) -> Tensor:
+    """Turn a dict for each image into a table. A box without an outer box is its own."""
+    confidence_key = "probs" if "probs" in detections[0] else "scores"
+    table = boxes.detection_table(detections, confidence_key)
+    outer_detections = [
+        {**image, "boxes": image.get("outer_boxes", image["boxes"])} for image in detections
+    ]
+    outer_boxes = boxes.detection_table(outer_detections)[..., BOX]
+    return torch.cat([table, outer_boxes], dim=2)
 
 
 def draw_detections(
@@ -69,43 +85,82 @@ def draw_detections(
     iou: float,
     names: Sequence[str] | None,
 ) -> "Axes":
-    """Draw tables of ``_core.boxes``. An image may be None."""
+    """Draw a grid of images with their boxes. An image may be None, to draw only its boxes.
+
+    ``table`` holds the detections and ``objects`` the truths, as ``_inputs.boxes`` lays them out.
+    """
     from matplotlib.patches import Rectangle
 
     kept = table[..., PRESENT] != 0
-    layers = {"kept": (table[..., BOX], kept)}
-    if objects is not None:
-        matches = match(table, objects, iou)
-        wrong = matches.judged & ~matches.right
-        layers = {
-            "kept": (table[..., BOX], kept & ~wrong),
-            "kept, but wrong": (table[..., BOX], wrong),
-        }
-        layers["missed object"] = objects[..., BOX], matches.counted & (matches.found_by < 0)
-    if not torch.equal(table[..., OUTER], table[..., BOX]):
-        layers["outer box"] = table[..., OUTER], kept
-    columns, lines = min(_COLUMNS, len(images)), math.ceil(len(images) / _COLUMNS)
-    ax = new_axes(ax, (max(5, 3 * columns), 0.5 + 3 * lines))
+    layers = _box_layers(table, kept, objects, iou)
+    n_columns = min(_MOST_COLUMNS, len(images))
+    n_rows = math.ceil(len(images) / _MOST_COLUMNS)
+    ax = new_axes(ax, (max(5, 3 * n_columns), 0.5 + 3 * n_rows))
     ax.set_axis_off()
-    for place, image in enumerate(images):
-        line, column = divmod(place, columns)
-        box = (column + 0.02) / columns, 1 - (line + 0.98) / lines, 0.96 / columns, 0.96 / lines
-        cell = ax.inset_axes(box, xticks=[], yticks=[], aspect="equal")
-        for name, (corners, drawn) in layers.items():
-            for x1, y1, x2, y2 in corners[place][drawn[place]].tolist():
-                cell.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, **_STYLES[name]))
-        if image is None:
-            cell.autoscale()
-            cell.invert_yaxis()
-        else:
-            picture = as_picture(image).numpy()
-            cell.imshow(picture, cmap="gray", extent=(0, picture.shape[1], picture.shape[0], 0))
-        rows = table[place][kept[place]]
-        for row in rows[rows[:, PROB].argsort(descending=True)[:_MOST_CAPTIONS]].tolist():
-            label = int(row[LABEL])
-            text = f"{names[label] if names and label < len(names) else label}: {row[PROB]:.2f}"
-            backing = {"facecolor": "black", "alpha": 0.5, "pad": 1, "linewidth": 0}
-            options = {"color": "white", "fontsize": 7, "va": "top", "clip_on": True, **PLAIN}
-            cell.text(row[0], row[1], text, bbox=backing, **options)
-    plain_legend(ax, [(Rectangle((0, 0), 1, 1, fill=False, **_STYLES[n]), n) for n in layers])
+    for index, image in enumerate(images):
+        row, column = divmod(index, n_columns)
+        left = (column + 0.02) / n_columns
+        bottom = 1 - (row + 0.98) / n_rows
+        bounds = (left, bottom, 0.96 / n_columns, 0.96 / n_rows)
+        panel = ax.inset_axes(bounds, xticks=[], yticks=[], aspect="equal")
+        for name, (corners, is_drawn) in layers.items():
+            for x1, y1, x2, y2 in corners[index][is_drawn[index]].tolist():
+                panel.add_patch(Rectangle((x1, y1), x2 - x1, y2 - y1, fill=False, **_STYLES[name]))
+        _draw_background(panel, image)
+        _draw_captions(panel, table[index][kept[index]], names)
+    legend = [(Rectangle((0, 0), 1, 1, fill=False, **_STYLES[name]), name) for name in layers]
+    plain_legend(ax, legend)
     return ax
+
+
+def _box_layers(
+    table: Tensor, kept: Tensor, objects: Tensor | None, iou: float
+) -> dict[str, tuple[Tensor, Tensor]]:
+    """Give for each style its ``(images, boxes, 4)`` corners, and a mask of the boxes to draw."""
+    detected = table[..., BOX]
+    if objects is None:
+        layers = {"kept": (detected, kept)}
+    else:
+        matches = match(table, objects, iou)
+        is_wrong = matches.judged & ~matches.right
+        is_missed = matches.counted & (matches.found_by < 0)
+        layers = {
+            "kept": (detected, kept & ~is_wrong),
+            "kept, but wrong": (detected, is_wrong),
+            "missed object": (objects[..., BOX], is_missed),
+        }
+    if not torch.equal(table[..., OUTER], detected):
+        layers["outer box"] = (table[..., OUTER], kept)
+    return layers
+
+
+def _draw_background(panel: "Axes", image: Any) -> None:
+    if image is None:  # fit the view to the boxes, with y downwards as in an image
+        panel.autoscale()
+        panel.invert_yaxis()
+        return
+    picture = as_picture(image).numpy()
+    height, width = picture.shape[:2]
+    panel.imshow(picture, cmap="gray", extent=(0, width, height, 0))
+
+
+def _draw_captions(panel: "Axes", detections: Tensor, names: Sequence[str] | None) -> None:
+    """Write the class and the probability at the top left of one image's likeliest detections."""
+    likeliest = detections[:, PROB].argsort(descending=True)[:_MOST_CAPTIONS]
+    for detection in detections[likeliest].tolist():
+        label = int(detection[LABEL])
+        name = str(label)
+        if names and label < len(names):
+            name = names[label]
+        left, top, _, _ = detection[BOX]
+        panel.text(
+            left,
+            top,
+            f"{name}: {detection[PROB]:.2f}",
+            bbox={"facecolor": "black", "alpha": 0.5, "pad": 1, "linewidth": 0},
+            color="white",
+            fontsize=7,
+            va="top",
+            clip_on=True,
+            **PLAIN,
+        )

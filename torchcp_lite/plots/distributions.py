@@ -1,8 +1,9 @@
-"""Predictive distributions, row by row."""
+"""Predictive distributions, with a curve for each sample."""
 
 from typing import TYPE_CHECKING
 
 import torch
+from torch import Tensor
 from torch.distributions import Distribution
 
 from .._inputs.arguments import check_instance, check_integer
@@ -13,6 +14,10 @@ from ..metrics.drawing import new_axes, plain_legend
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+
+#: matplotlib has ten default colours.
+_MOST_CURVES = 10
 
 
 def plot_distribution(
@@ -33,19 +38,30 @@ def plot_distribution(
         ax: Where to draw.
     """
     check_instance(distribution, "distribution", Distribution, "rule.distribution(output)")
-    shape, levels = tuple(distribution.batch_shape) or (1,), torch.linspace(0.005, 0.995, 199)
+    shape = tuple(distribution.batch_shape)
+    if not shape:  # a single distribution counts as one sample
+        shape = (1,)
     check_not_empty(shape[0])
-    count = min(shape[0], check_integer(max_rows, "max_rows", 1, 10))
+    n_shown = min(shape[0], check_integer(max_rows, "max_rows", 1, _MOST_CURVES))
+    colours = [f"C{index}" for index in range(n_shown)]
+
+    def shown(values: Tensor) -> Tensor:
+        return per_sample(values)[:n_shown, column].cpu()
+
+    levels = torch.linspace(0.005, 0.995, 199)  # in steps of 0.005
     quantiles = [distribution.icdf(level).detach().reshape(shape) for level in levels]
-    curves = torch.stack([per_sample(values)[:count, column].cpu() for values in quantiles], dim=1)
+    curves = torch.stack([shown(values) for values in quantiles], dim=1)
     ax = new_axes(ax)
-    for row, curve in enumerate(curves):
-        ax.plot(curve.numpy(), levels.numpy(), color=f"C{row}", label=f"sample {row}")
+    for index, curve in enumerate(curves):
+        ax.plot(curve.numpy(), levels.numpy(), color=colours[index], label=f"sample {index}")
     if target is not None:
         truth = real_targets(target, shape, quantiles[0], ignore_nan=True)
-        heights = distribution.cdf(truth.nan_to_num(0)).detach()
-        dots = (per_sample(values)[:count, column].cpu().numpy() for values in (truth, heights))
-        ax.scatter(*dots, color=[f"C{row}" for row in range(count)], edgecolors="0.15", zorder=3)
+        # A distribution may refuse NaN. Such a truth has no dot, whatever its height.
+        heights = distribution.cdf(truth.nan_to_num(nan=0)).detach()
+        x = shown(truth).numpy()
+        y = shown(heights).numpy()
+        ax.scatter(x, y, color=colours, edgecolors="0.15", zorder=3)
     ax.set(xlabel="t", ylabel="P(target ≤ t)", ylim=(-0.02, 1.02))
-    plain_legend(ax, list(zip(*ax.get_legend_handles_labels(), strict=True)))
+    handles, labels = ax.get_legend_handles_labels()
+    plain_legend(ax, list(zip(handles, labels, strict=True)))
     return ax

@@ -1,11 +1,11 @@
 """A drift monitor's evidence over its stream."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .._inputs.arguments import check_instance
 from ..conformal import DriftMonitor
-from ..metrics.drawing import new_axes, plain_legend
+from ..metrics.drawing import LIMIT_LINE, LegendEntry, new_axes, plain_legend
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,13 +19,15 @@ def plot_drift(monitor: DriftMonitor, *, ax: "Axes | None" = None) -> "Axes":
         ax: The matplotlib axes to draw on. By default it makes a new figure.
     """
     check_instance(monitor, "monitor", DriftMonitor, "wrapped.drift")
-    history, ax = monitor.history, new_axes(ax, (7, 4.2))
-    entries: list[tuple[Any, str]] = [
-        (ax.plot(rows, evidence.log10())[0], name) for name, (rows, evidence) in history.items()
-    ]
-    level = -math.log10(monitor.false_alarm_rate)
-    entries.append((ax.axhline(level, linestyle="--", color="0.4", linewidth=1), "alarm"))
-    plain_legend(ax, entries)
+    history = monitor.history
+    ax = new_axes(ax, (7, 4.2))
+    legend: list[LegendEntry] = []
+    for name, (samples_seen, evidence) in history.items():
+        (line,) = ax.plot(samples_seen, evidence.log10())
+        legend.append((line, name))
+    alarm_level = -math.log10(monitor.false_alarm_rate)
+    legend.append((ax.axhline(alarm_level, **LIMIT_LINE), "alarm"))
+    plain_legend(ax, legend)
     ax.set_yscale("symlog", linthresh=10)  # a strong change would flatten all before it
     ax.yaxis.set_major_formatter("{x:g}")
     ax.set(xlabel="samples since the fit or the last reset", ylabel="log10 of the evidence")

@@ -20,7 +20,11 @@ from ..metrics.drawing import PLAIN, new_axes
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_COLUMNS, _MOST_IMAGES = 8, 200
+_MOST_COLUMNS = 8
+_MOST_IMAGES = 200
+_MOST_CAPTION_CHARACTERS = 26
+#: The numbers of channels that an image can have: grey, RGB and RGBA.
+_CHANNEL_COUNTS = (1, 3, 4)
 
 
 def plot_image_sets(
@@ -43,61 +47,103 @@ def plot_image_sets(
         max_images: At most 200.
         ax: Where to draw; each image gets one of its ``child_axes``.
     """
-    members = as_sets(sets).cpu()
-    if members.ndim > 2:
+    sets = as_sets(sets).cpu()
+    if sets.ndim > 2:
         raise ValueError(
-            f"sets has shape {tuple(members.shape)}; expected (N, K). For the sets of a "
+            f"sets has shape {tuple(sets.shape)}; expected (N, K). For the sets of a "
             "segmentation, use plot_mask_sets."
         )
-    check_not_empty(len(members))
-    check_same_length(torch.empty(len(images)), members, "images")
-    names = check_names(range(members.shape[1]) if class_names is None else class_names) or []
-    target = from_names(target, names, multilabel=False) if holds_text(target) else target
-    labels = None if target is None else class_labels(target, members).long()
-    shown = _across_sizes(
-        members.sum(dim=1), check_integer(max_images, "max_images", 1, _MOST_IMAGES)
-    )
-    titles = to_names(members[shown], names)
-    columns, lines = min(_COLUMNS, len(shown)), math.ceil(len(shown) / _COLUMNS)
-    ax = new_axes(ax, (max(5, 1.5 * columns), 0.4 + 2.1 * lines))
+    check_not_empty(len(sets))
+    check_same_length(torch.empty(len(images)), sets, "images")
+    names = _names_or_numbers(class_names, sets)
+    if holds_text(target):
+        target = from_names(target, names, multilabel=False)
+    labels = None
+    title = "Prediction sets"
+    if target is not None:
+        labels = class_labels(target, sets).long()
+        title += " (red: the set misses the true class)"
+    max_images = check_integer(max_images, "max_images", 1, _MOST_IMAGES)
+    shown = _choose_across_sizes(sets.sum(dim=1), max_images)
+    shown_sets = to_names(sets[shown], names)
+
+    n_columns = min(_MOST_COLUMNS, len(shown))
+    n_rows = math.ceil(len(shown) / _MOST_COLUMNS)
+    ax = new_axes(ax, (max(5, 1.5 * n_columns), 0.4 + 2.1 * n_rows))
     ax.set_axis_off()
-    ax.set_title("Prediction sets" + " (red: the set misses the true class)" * (labels is not None))
-    for place, (row, inside) in enumerate(zip(shown, titles, strict=True)):
-        line, column = divmod(place, columns)
-        box = (column + 0.05) / columns, 1 - (line + 0.88) / lines, 0.9 / columns, 0.6 / lines
-        cell = ax.inset_axes(box, xticks=[], yticks=[])
-        cell.imshow(as_picture(images[row]).numpy(), cmap="gray")
-        text = textwrap.fill("{" + ", ".join(inside) + "}", 20, max_lines=3, placeholder=" ...}")
-        missed = labels is not None and not members[row, labels[row]]
-        cell.set_title(text, fontsize=9, color="red" if missed else "black", **PLAIN)
+    ax.set_title(title)
+    for position, (sample, members) in enumerate(zip(shown, shown_sets, strict=True)):
+        panel = _add_panel(ax, position, n_rows, n_columns)
+        panel.imshow(as_picture(images[sample]).numpy(), cmap="gray")
+        is_missed = labels is not None and not sets[sample, labels[sample]]
+        _title_with_set(panel, members, colour="red" if is_missed else "black")
         if labels is not None:
-            cell.set_xlabel(f"true: {names[labels[row]]}"[:26], fontsize=9, **PLAIN)
+            caption = f"true: {names[labels[sample]]}"
+            panel.set_xlabel(caption[:_MOST_CAPTION_CHARACTERS], fontsize=9, **PLAIN)
     return ax
 
 
-def _across_sizes(sizes: Tensor, most: int) -> list[int]:
-    """Samples of each size in turn, so that the rare large sets are shown too."""
+def _names_or_numbers(class_names: Sequence[str] | None, sets: Tensor) -> list[str]:
+    names = check_names(range(sets.shape[1]) if class_names is None else class_names)
+    assert names is not None
+    return names
+
+
+def _choose_across_sizes(sizes: Tensor, max_images: int) -> list[int]:
+    """Choose samples of each set size in turn, so that the rare large sets are shown too.
+
+    Give their indices, from the smallest set to the largest.
+    """
     order = sizes.argsort(stable=True)
-    turn = torch.arange(len(order)) - torch.searchsorted(sizes[order], sizes[order])
-    if (firsts := order[turn == 0]).numel() > most:
-        return firsts[torch.linspace(0, len(firsts) - 1, most).round().long()].tolist()
-    return order[turn.argsort(stable=True)[:most].sort().values].tolist()
+    sorted_sizes = sizes[order]
+    # 0 for the first sample of each size, 1 for the second, and so on.
+    turn = torch.arange(len(order)) - torch.searchsorted(sorted_sizes, sorted_sizes)
+    one_of_each_size = order[turn == 0]
+    if len(one_of_each_size) > max_images:
+        evenly_spaced = torch.linspace(0, len(one_of_each_size) - 1, max_images).round().long()
+        return one_of_each_size[evenly_spaced].tolist()
+    chosen = turn.argsort(stable=True)[:max_images]
+    return order[chosen.sort().values].tolist()
+
+
+def _add_panel(ax: "Axes", position: int, n_rows: int, n_columns: int) -> "Axes":
+    """Add the axes for one image of the grid, with space for text above and below."""
+    row, column = divmod(position, n_columns)
+    left = (column + 0.05) / n_columns
+    bottom = 1 - (row + 0.88) / n_rows
+    return ax.inset_axes((left, bottom, 0.9 / n_columns, 0.6 / n_rows), xticks=[], yticks=[])
+
+
+def _title_with_set(panel: "Axes", members: Sequence[str], colour: str) -> None:
+    text = "{" + ", ".join(members) + "}"
+    wrapped = textwrap.fill(text, width=20, max_lines=3, placeholder=" ...}")
+    panel.set_title(wrapped, fontsize=9, color=colour, **PLAIN)
 
 
 def as_picture(item: Any) -> Tensor:
-    """An image, or the one that a data set's item begins with: channels last, in [0, 1]."""
-    # A list may also be the image itself, whose lines are then lists or vectors.
-    paired = isinstance(item, tuple) or (
-        isinstance(item, list) and np.shape(item[0]) != np.shape(item[-1])
-    )
-    image = as_tensor(item[0] if paired else item, "An image").detach().cpu().float()
-    if image.ndim == 3 and len(image) in (1, 3, 4):
+    """Prepare an image for ``imshow``: with its channels last, and scaled to [0, 1].
+
+    ``item`` is the image, or a data set's item that begins with it.
+    """
+    if _begins_with_image(item):
+        item = item[0]
+    image = as_tensor(item, "An image").detach().cpu().float()
+    if image.ndim == 3 and len(image) in _CHANNEL_COUNTS:
         image = image.movedim(0, -1)
-    if image.ndim != 2 and not (image.ndim == 3 and image.shape[-1] in (1, 3, 4)):
+    has_channels_last = image.ndim == 3 and image.shape[-1] in _CHANNEL_COUNTS
+    if image.ndim != 2 and not has_channels_last:
         raise ValueError(
             f"An image has shape {tuple(image.shape)}; expected (H, W), or 1, 3 or 4 channels "
             "first or last. Reshape flat samples, or pick the channels to show."
         )
-    known = ~image.reshape(*image.shape[:2], -1).isnan().all(dim=2)
-    image = image[known.any(dim=1)][:, known.any(dim=0)].nan_to_num()  # a batch's rim of NaN
+    # Cut off the rim of NaN with which a batch fills up its smaller images.
+    is_known = ~image.reshape(*image.shape[:2], -1).isnan().all(dim=2)
+    image = image[is_known.any(dim=1)][:, is_known.any(dim=0)].nan_to_num()
     return (image - image.min()) / (image.max() - image.min()).clamp(min=1e-30)
+
+
+def _begins_with_image(item: Any) -> bool:
+    """Tell an item such as ``(image, label)`` from an image itself."""
+    if isinstance(item, list):  # it may be an image, whose rows or channels all have one shape
+        return np.shape(item[0]) != np.shape(item[-1])
+    return isinstance(item, tuple)

@@ -33,8 +33,10 @@ def plot_reliability(
         ax: Where to draw.
         options: For ``calibration_curve``: ``n_bins``, ``binning``, ``from_logits`` and so on.
     """
-    named = prediction if isinstance(prediction, Mapping) else {"model": prediction}
-    curves = {name: calibration_curve(values, target, **options) for name, values in named.items()}
+    curves = {
+        name: calibration_curve(values, target, **options)
+        for name, values in _by_name(prediction).items()
+    }
     ax = new_axes(ax, (5.5, 5))
     draw_curves(ax, curves)
     return ax
@@ -58,9 +60,16 @@ def plot_risk_coverage(
         options: For ``risk_coverage_curve``: ``from_logits``, ``multilabel``, ``ignore_index``.
     """
     curves = {}
-    named = prediction if isinstance(prediction, Mapping) else {"model": prediction}
-    for name, values in named.items():
-        coverage, risk, _ = risk_coverage_curve(values, target, **options)
-        curves[f"{name} (AURC {aurc(values, target, **options):.4f})"] = coverage, risk
-    limit = None if alpha is None else check_rate(alpha, "alpha")
-    return draw_risk_coverage(new_axes(ax), curves, limit)
+    for name, values in _by_name(prediction).items():
+        curve = risk_coverage_curve(values, target, **options)
+        area = aurc(values, target, **options)
+        curves[f"{name} (AURC {area:.4f})"] = (curve.coverage, curve.risk)
+    if alpha is not None:
+        alpha = check_rate(alpha, "alpha")
+    return draw_risk_coverage(new_axes(ax), curves, alpha)
+
+
+def _by_name(prediction: ArrayLike | Mapping[str, ArrayLike]) -> Mapping[str, ArrayLike]:
+    if isinstance(prediction, Mapping):
+        return prediction
+    return {"model": prediction}

@@ -3,18 +3,21 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from .._inputs.arguments import check_integer
 from .._inputs.values import check_not_empty
+from .._math.isotonic import Floats
 from .._tasks.regions import as_intervals, interval_targets
 from .._torch.tensors import ArrayLike, as_tensor, per_sample
-from ..metrics.drawing import new_axes, plain_legend
+from ..metrics.drawing import LegendEntry, new_axes, plain_legend
 from ..metrics.regions import set_sizes, with_classes_second
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+#: With more sizes than this, neighbouring ones share a bar.
 _MOST_BARS = 40
 
 
@@ -33,14 +36,16 @@ def plot_set_sizes(
         class_axis: For sets of three axes: -1 for tokens, ``(N, L, K)``, or 1 for ``(N, K, L)``.
         ax: The matplotlib axes to draw on. By default it makes a new figure.
     """
-    sets = with_classes_second(sets, None, class_axis, multilabel, None)[0]
-    sizes = set_sizes(sets, None, multilabel, None)
+    sets, _, _ = with_classes_second(
+        sets, target=None, class_axis=class_axis, multilabel=multilabel, ignore_index=None
+    )
+    sizes = set_sizes(sets, target=None, multilabel=multilabel, ignore_index=None)
     check_not_empty(len(sizes))
     return draw_set_sizes(new_axes(ax), sizes.bincount())
 
 
 def draw_set_sizes(ax: "Axes", counts: Tensor) -> "Axes":
-    """The histogram with ``counts[k]`` sets of size k."""
+    """Draw the histogram that has ``counts[k]`` sets of size k."""
     shares = (counts / counts.sum()).cpu().numpy()
     sizes = np.arange(len(shares))
     if len(sizes) <= _MOST_BARS:
@@ -48,7 +53,8 @@ def draw_set_sizes(ax: "Axes", counts: Tensor) -> "Axes":
     else:
         ax.hist(sizes, bins=_MOST_BARS, weights=shares)
     ax.locator_params(axis="x", integer=True)
-    ax.set(xlabel="set size", ylabel="share of sets", title=f"Mean size {shares @ sizes:.2f}")
+    mean_size = shares @ sizes
+    ax.set(xlabel="set size", ylabel="share of sets", title=f"Mean size {mean_size:.2f}")
     return ax
 
 
@@ -77,38 +83,67 @@ def plot_intervals(
     """
     ends = as_intervals(intervals).cpu()
     check_not_empty(len(ends))
+    truth = _flat_column(interval_targets(ends, target, ignore_nan), column)
+    counted = (truth != ignore_index) & ~np.isnan(truth)
+    check_not_empty(int(counted.sum()))
+    truth = truth[counted]
+    lower = _flat_column(ends[..., 0], column)[counted]
+    upper = _flat_column(ends[..., 1], column)[counted]
+    covered = (lower <= truth) & (truth <= upper)
+    title = _intervals_title(lower, upper, covered)
 
-    def picked(values: Tensor) -> Any:
-        return (values.flatten() if ends.ndim > 3 else per_sample(values)[:, column]).numpy()
+    bottom, top = _finite_range(truth, lower, upper)
+    lower = lower.clip(bottom, top)
+    upper = upper.clip(bottom, top)
+    if prediction is None:
+        middle = (lower + upper) / 2
+    else:
+        points = interval_targets(ends, as_tensor(prediction, "prediction"))
+        middle = _flat_column(points, column)[counted]
+    n_shown = min(len(truth), check_integer(max_rows, "max_rows", 1))
+    evenly_spaced = np.linspace(0, len(truth) - 1, n_shown).round().astype(int)
+    shown = np.argsort(middle)[evenly_spaced]
 
-    truth = picked(interval_targets(ends, target, ignore_nan))
-    kept = (truth != ignore_index) & ~np.isnan(truth)
-    check_not_empty(int(kept.sum()))
-    truth, lower, upper = truth[kept], picked(ends[..., 0])[kept], picked(ends[..., 1])[kept]
-    hit = (lower <= truth) & (truth <= upper)
-    one_sided = np.isinf(lower).all() != np.isinf(upper).all()
-    size = "one-sided" if one_sided else f"mean width {(upper - lower).mean():.3g}"
-    title = f"Coverage {hit.mean():.3f}, {size}"
-    finite = np.concatenate([truth, lower[np.isfinite(lower)], upper[np.isfinite(upper)]])
-    margin = 0.05 * np.ptp(finite) or 1.0
-    view = finite.min() - margin, finite.max() + margin
-    lower, upper = lower.clip(*view), upper.clip(*view)
-    middle = (lower + upper) / 2
+    ax = new_axes(ax, (7.5, 4.2))
+    legend = _draw_intervals(ax, lower[shown], upper[shown], truth[shown], covered[shown])
     if prediction is not None:
-        middle = picked(interval_targets(ends, as_tensor(prediction, "prediction")))[kept]
-    count = min(len(truth), check_integer(max_rows, "max_rows", 1))
-    rows = np.argsort(middle)[np.linspace(0, len(truth) - 1, count).round().astype(int)]
-    places, hit, ax = np.arange(count), hit[rows], new_axes(ax, (7.5, 4.2))
-    entries: list[tuple[Any, str]] = [
-        (ax.vlines(places, lower[rows], upper[rows], color="C0", alpha=0.35), "interval"),
-        (ax.scatter(places[hit], truth[rows][hit], s=8, color="0.15", zorder=3), "truth, inside"),
-        (
-            ax.scatter(places[~hit], truth[rows][~hit], s=22, color="C3", marker="x", zorder=3),
-            "truth, outside",
-        ),
-    ]
-    if prediction is not None:
-        entries.append((ax.plot(places, middle[rows], color="C0")[0], "prediction"))
-    plain_legend(ax, entries)
-    ax.set(xlabel="samples, by prediction", ylabel="target", ylim=view, title=title)
+        (line,) = ax.plot(np.arange(n_shown), middle[shown], color="C0")
+        legend.append((line, "prediction"))
+    plain_legend(ax, legend)
+    ax.set(xlabel="samples, by prediction", ylabel="target", ylim=(bottom, top), title=title)
     return ax
+
+
+def _flat_column(values: Tensor, column: int) -> NDArray[Any]:
+    """Give one target's values out of ``(N,)`` or ``(N, D)``, or all the values of images."""
+    if values.ndim > 2:
+        return values.flatten().numpy()
+    return per_sample(values)[:, column].numpy()
+
+
+def _intervals_title(lower: Floats, upper: Floats, covered: NDArray[np.bool_]) -> str:
+    coverage = f"Coverage {covered.mean():.3f}"
+    is_one_sided = np.isinf(lower).all() != np.isinf(upper).all()
+    if is_one_sided:
+        return f"{coverage}, one-sided"
+    return f"{coverage}, mean width {(upper - lower).mean():.3g}"
+
+
+def _finite_range(truth: Floats, lower: Floats, upper: Floats) -> tuple[float, float]:
+    """Give limits for the y axis that hold the truths and all finite ends, with a margin."""
+    finite = np.concatenate([truth, lower[np.isfinite(lower)], upper[np.isfinite(upper)]])
+    margin = 0.05 * np.ptp(finite)
+    if margin == 0:
+        margin = 1.0
+    return finite.min() - margin, finite.max() + margin
+
+
+def _draw_intervals(
+    ax: "Axes", lower: Floats, upper: Floats, truth: Floats, covered: NDArray[np.bool_]
+) -> list[LegendEntry]:
+    """Draw a vertical line for each interval, from left to right, and a mark at its truth."""
+    x = np.arange(len(truth))
+    lines = ax.vlines(x, lower, upper, color="C0", alpha=0.35)
+    inside = ax.scatter(x[covered], truth[covered], s=8, color="0.15", zorder=3)
+    outside = ax.scatter(x[~covered], truth[~covered], s=22, color="C3", marker="x", zorder=3)
+    return [(lines, "interval"), (inside, "truth, inside"), (outside, "truth, outside")]

@@ -2,13 +2,16 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
+
+from torch import Tensor
 
 from .._errors import warn
 from .._fit.evaluation import Evaluation, Summary
 from .._inputs.samples import Samples
 from .._tasks.base import Task
 from .._tasks.detection import Detection
+from ..conformal import Rule
 from ..metrics.curve import Curve, draw_curves
 from .coverage import draw_cells
 from .dense import plot_image_intervals, plot_mask_sets
@@ -20,80 +23,143 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+#: Starts a new figure under a name, and gives its axes.
+_AddFigure: TypeAlias = Callable[[str], "Axes"]
+
+
 def draw_figures(
     summary: Summary, evaluation: Evaluation, class_names: Sequence[str] | None
 ) -> dict[str, "Figure"]:
-    """The figures that suit the pipeline, by name; none where matplotlib is missing."""
+    """Draw the figures that the summary has data for, by name; none if matplotlib is missing."""
     try:
         from matplotlib.figure import Figure
     except ImportError:
         return {}
     figures: dict[str, Figure] = {}
 
-    def axes(name: str) -> "Axes":  # not through pyplot, which would keep them and open windows
+    def add_figure(name: str) -> "Axes":
+        # Not through pyplot, which would keep the figures and open windows.
         figures[name] = Figure(figsize=(6, 4.8), layout="constrained")
         return figures[name].subplots()
 
     pipeline = evaluation.pipeline
-    sums, rule, task = summary.sums, pipeline.rule, pipeline.task
-    if "ece" in sums and sums["ece"][0].any():
-        keys = (
-            {"model": "ece"}
-            if pipeline.calibrator is None
-            else {"before": "ece_uncalibrated", "after": "ece"}
-        )
-        draw_curves(
-            axes("reliability"), {n: Curve.from_sums(sums[k][:, 0]) for n, k in keys.items()}
-        )
-    is_mask = "flagged_share" in sums and sums["flagged_share"].numel()
-    if "set_sizes" in sums and sums["set_sizes"].any() and not is_mask:
-        draw_set_sizes(axes("set_sizes"), sums["set_sizes"])
-    classes = sums.get("worst_class_coverage")
-    if rule is not None and classes is not None and classes.any() and classes.shape[1] > 1:
-        names = [str(k) for k in range(classes.shape[1])]
-        if class_names is not None and len(class_names) != len(names):
-            warn(f"Got {len(class_names)} class_names for {len(names)} classes; drawing numbers.")
-        elif class_names is not None:
-            names = list(class_names)
-        noise = rule._threshold_counts("class"), classes[2]
-        draw_cells(axes("class_coverage"), classes[:2], names, rule.alpha, "class", *noise)
-    if rule is not None and summary.groups:
-        names, tally = summary.group_table()
-        rows = rule._threshold_counts("group")
-        if isinstance(rows, list):
-            fitted = dict(zip(map(str, getattr(rule, "groups", ())), rows, strict=False))
-            rows = [fitted.get(name, 0) for name in names]
-        draw_cells(axes("group_coverage"), tally, names, rule.alpha, "group", rows)
+    _add_reliability(add_figure, summary.sums, has_calibrator=pipeline.calibrator is not None)
+    _add_set_sizes(add_figure, summary.sums)
+    if pipeline.rule is not None:
+        _add_class_coverage(add_figure, summary.sums, pipeline.rule, class_names)
+        _add_group_coverage(add_figure, summary, pipeline.rule)
     for name, measure in evaluation.measures.items():
         if measure.draw is not None:
-            measure.draw(axes(name), sums[name])
-    if summary.shown:
-        shown = Samples.join(summary.shown).in_order()
-        ax, logged = axes("intervals"), evaluation.values(summary)
-        plot_intervals(shown.output, shown.target, **pipeline.task.marks, ax=ax)
-        # Of all the rows and targets, though only some are drawn.
-        size = "margin" if pipeline.task.open_ended else "width"
-        ax.set_title(
-            f"Coverage {logged['coverage']:.3f}, mean {size} {logged['interval_width']:.3g}"
-        )
-    if summary.images:
-        _draw_images(
-            axes, sorted(summary.images, key=lambda row: int(row.index)), task, class_names
-        )
+            measure.draw(add_figure(name), summary.sums[name])
+    _add_intervals(add_figure, summary, evaluation)
+    _add_images(add_figure, summary.images, pipeline.task, class_names)
     return figures
 
 
-def _draw_images(
-    axes: Callable[[str], "Axes"], first: list[Samples], task: Task, names: Sequence[str] | None
-) -> None:
-    inputs = [None if row.images is None else row.images[0] for row in first]
-    if isinstance(task, Detection):
-        rows = Samples.join([replace(row, images=None) for row in first])
-        draw_detections(axes("detections"), inputs, rows.output, rows.target, task.iou, names)
+def _add_reliability(add_figure: _AddFigure, sums: dict[str, Tensor], has_calibrator: bool) -> None:
+    if "ece" not in sums:
         return
-    images = None if any(image is None for image in inputs) else inputs
-    data = images, [row.output[0] for row in first], [row.target[0] for row in first]
+    counts, _, _ = sums["ece"]
+    if not counts.any():
+        return
+    if has_calibrator:
+        bin_sums = {"before": sums["ece_uncalibrated"], "after": sums["ece"]}
+    else:
+        bin_sums = {"model": sums["ece"]}
+    curves = {name: Curve.from_sums(values[:, 0]) for name, values in bin_sums.items()}
+    draw_curves(add_figure("reliability"), curves)
+
+
+def _add_set_sizes(add_figure: _AddFigure, sums: dict[str, Tensor]) -> None:
+    # Sets with a flagged share are masks, whose sizes would be counts of pixels.
+    is_mask = "flagged_share" in sums and sums["flagged_share"].numel() > 0
+    if "set_sizes" in sums and sums["set_sizes"].any() and not is_mask:
+        draw_set_sizes(add_figure("set_sizes"), sums["set_sizes"])
+
+
+def _add_class_coverage(
+    add_figure: _AddFigure, sums: dict[str, Tensor], rule: Rule, class_names: Sequence[str] | None
+) -> None:
+    class_sums = sums.get("worst_class_coverage")
+    if class_sums is None or not class_sums.any():
+        return
+    n_classes = class_sums.shape[1]
+    if n_classes <= 1:
+        return
+    if class_names is not None and len(class_names) != n_classes:
+        warn(f"Got {len(class_names)} class_names for {n_classes} classes; drawing numbers.")
+        class_names = None
+    if class_names is None:
+        class_names = [str(label) for label in range(n_classes)]
+    draw_cells(
+        add_figure("class_coverage"),
+        tally=class_sums[:2],
+        names=list(class_names),
+        alpha=rule.alpha,
+        kind="class",
+        calibration_rows=rule._threshold_counts("class"),
+        squared_counts=class_sums[2],
+    )
+
+
+def _add_group_coverage(add_figure: _AddFigure, summary: Summary, rule: Rule) -> None:
+    if not summary.groups:
+        return
+    names, tally = summary.group_table()
+    n_calibration = rule._threshold_counts("group")
+    if isinstance(n_calibration, list):
+        # These are for the groups that the fit met, which need not be those of the test.
+        fitted_names = [str(group) for group in getattr(rule, "groups", ())]
+        count_by_name = dict(zip(fitted_names, n_calibration, strict=False))
+        n_calibration = [count_by_name.get(name, 0) for name in names]
+    draw_cells(add_figure("group_coverage"), tally, names, rule.alpha, "group", n_calibration)
+
+
+def _add_intervals(add_figure: _AddFigure, summary: Summary, evaluation: Evaluation) -> None:
+    if not summary.shown:
+        return
+    task = evaluation.pipeline.task
+    shown = Samples.join(summary.shown).in_order()
+    ax = add_figure("intervals")
+    logged = evaluation.values(summary)
+    plot_intervals(shown.output, shown.target, **task.marks, ax=ax)
+    # The title is about all the samples and targets, though only some are drawn.
+    size = "margin" if task.open_ended else "width"
+    ax.set_title(f"Coverage {logged['coverage']:.3f}, mean {size} {logged['interval_width']:.3g}")
+
+
+def _add_images(
+    add_figure: _AddFigure, samples: list[Samples], task: Task, class_names: Sequence[str] | None
+) -> None:
+    """Draw regions over their images. Each of ``samples`` is one, with its region as the output."""
+    if not samples:
+        return
+    samples = sorted(samples, key=lambda sample: int(sample.index))
+    inputs = [_input_image(sample) for sample in samples]
+    if isinstance(task, Detection):
+        joined = Samples.join([replace(sample, images=None) for sample in samples])
+        ax = add_figure("detections")
+        draw_detections(ax, inputs, joined.output, joined.target, task.iou, class_names)
+        return
+    images = None
+    if all(image is not None for image in inputs):
+        images = inputs
+    regions = [sample.output[0] for sample in samples]
+    targets = [sample.target[0] for sample in samples]
     if task.regression:
-        plot_image_intervals(*data, ax=axes("image_intervals"), **task.marks)
-    elif all(row.target.shape[-2:] == row.output.shape[-2:] for row in first):  # not an own loss's
-        plot_mask_sets(*data, multilabel=task.multilabel, ax=axes("mask_sets"), **task.marks)
+        ax = add_figure("image_intervals")
+        plot_image_intervals(images, regions, targets, ax=ax, **task.marks)
+    elif all(map(_has_mask_as_target, samples)):
+        ax = add_figure("mask_sets")
+        plot_mask_sets(images, regions, targets, multilabel=task.multilabel, ax=ax, **task.marks)
+
+
+def _input_image(sample: Samples) -> Tensor | None:
+    if sample.images is None:
+        return None
+    return sample.images[0]
+
+
+def _has_mask_as_target(sample: Samples) -> bool:
+    # A loss of the user's own may take targets of any other form.
+    return sample.target.shape[-2:] == sample.output.shape[-2:]
