@@ -1,7 +1,7 @@
 """Does my model need calibrating?"""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from .._inputs.arguments import check_integer, check_rate
 from .._inputs.class_names import check_names
 from .._inputs.logit_checks import check_not_probabilities
 from .._inputs.values import check_not_empty
-from .._math.isotonic import pool, tally
+from .._math.isotonic import Floats, pool, tally
 from .._tasks.candidates import classification
 from .._tasks.labelled import Labelled
 from .._torch.tensors import ArrayLike, as_tensor
@@ -23,10 +23,22 @@ from ..metrics.forecasts import Forecasts, bin_sums, equal_width_edges
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_SIMULATIONS = 1999
-_MOST_BINS = 1000  # each costs the simulation 1 MB
-_SLICES = 32  # of each bin; rows within a slice are simulated as one binomial
-_MOST_GROUPS = 256  # more rows than this are resampled in groups
+_N_SIMULATIONS = 1999
+#: The split itself counts as one more simulation.
+_SMALLEST_P_VALUE = 1 / (_N_SIMULATIONS + 1)
+#: Each bin costs the simulation 1 MB.
+_MOST_BINS = 1000
+#: The samples in a slice have nearly the same probability, and are simulated as one binomial.
+_SLICES_PER_BIN = 32
+#: More samples than this are resampled in this many groups.
+_MOST_GROUPS = 256
+#: A simulated ECE that equals the observed one but for rounding counts as being as large.
+_ECE_TOLERANCE = 1e-12
+#: A smaller ECE may not be worth calibrating.
+_SMALL_ECE = 0.01
+#: The printed table indents these under the Brier score.
+_BRIER_TERMS = ("reliability", "resolution", "uncertainty")
+_LABEL_WIDTH = 18
 
 
 @dataclass(frozen=True)
@@ -98,18 +110,28 @@ class CalibrationReport:
         return ax
 
     def __repr__(self) -> str:
-        findings = self.to_dict()
-        width = max(10, *(len(name) + 2 for name in findings))
-        lines = [" " * 18 + "".join(f"{name:>{width}}" for name in findings)]
-        for key in list(next(iter(findings.values())))[:-2]:
-            form = f">{width}," if key == "rows" else f">{width}.4f"
-            label = "  " * (key in ("reliability", "resolution", "uncertainty"))
-            label += "samples" if key == "rows" else key.replace("_", " ")
-            lines.append(f"{label:<18}" + "".join(format(s[key], form) for s in findings.values()))
         verdicts = [f"{name}: {split.verdict}" for name, split in self.splits.items()]
         percent = 100 * self.false_alarm_rate
         note = f"By chance, this test flags a calibrated model {percent:g}% of the time."
-        return "\n".join([*lines, "", *verdicts, note])
+        return "\n".join([*self._table_lines(), "", *verdicts, note])
+
+    def _table_lines(self) -> list[str]:
+        """Lay out a table with a column for each split, and a line for each of its numbers."""
+        width = max(10, *(len(name) + 2 for name in self.splits))
+
+        def line(label: str, cells: Iterable[str]) -> str:
+            return label.ljust(_LABEL_WIDTH) + "".join(cell.rjust(width) for cell in cells)
+
+        splits = self.splits.values()
+        lines = [line("", self.splits), line("samples", [f"{split.rows:,}" for split in splits])]
+        for field in fields(SplitReport):
+            if field.name in ("rows", "miscalibrated", "verdict"):
+                continue
+            label = field.name.replace("_", " ")
+            if field.name in _BRIER_TERMS:
+                label = "  " + label
+            lines.append(line(label, [f"{getattr(split, field.name):.4f}" for split in splits]))
+        return lines
 
 
 def calibration_report(
@@ -148,111 +170,164 @@ def calibration_report(
         >>> calibration_report(test=([0.9] * 200, [1, 0] * 100))["test"].miscalibrated
         True
     """
-    if splits is not None and not isinstance(splits, Mapping):
-        raise TypeError("Name each split, as in calibration_report(test=(probabilities, labels)).")
-    given = {str(name): pair for name, pair in {**(splits or {}), **named}.items()}
-    if not given or not all(isinstance(p, tuple | list) and len(p) == 2 for p in given.values()):
-        raise TypeError("Expected one or more splits, each a pair (probabilities, labels).")
-    level, n_bins = (
-        check_rate(false_alarm_rate, "false_alarm_rate"),
-        check_integer(n_bins, "n_bins", 1, _MOST_BINS),
-    )
-    if level < 1 / (_SIMULATIONS + 1):
+    all_splits = _merge_splits(splits, named)
+    false_alarm_rate = check_rate(false_alarm_rate, "false_alarm_rate")
+    n_bins = check_integer(n_bins, "n_bins", 1, _MOST_BINS)
+    if false_alarm_rate < _SMALLEST_P_VALUE:
         raise ValueError(
-            f"false_alarm_rate must be at least {1 / (_SIMULATIONS + 1)}, got {level}."
+            f"false_alarm_rate must be at least {_SMALLEST_P_VALUE}, got {false_alarm_rate}."
         )
     forecasts = Forecasts(from_logits, multilabel, ignore_index)
-    task, names, found = classification(multilabel), check_names(class_names), {}
-    for name, (prediction, target) in given.items():
-        task.check_names(names, output := as_tensor(prediction, "prediction"))
+    task = classification(multilabel)
+    names = check_names(class_names)
+    reports = {}
+    curves = {}
+    for name, (prediction, target) in all_splits.items():
+        output = as_tensor(prediction, "prediction")
+        task.check_names(names, output)
         labels = task.from_names(target, names, output)
-        found[name] = _examine(forecasts, prediction, labels, n_bins, level, seed)
-    return CalibrationReport(
-        {name: split for name, (split, _) in found.items()},
-        {name: curve for name, (_, curve) in found.items()},
-        level,
-    )
+        reports[name], curves[name] = _examine_split(
+            forecasts, prediction, labels, n_bins, false_alarm_rate, seed
+        )
+    return CalibrationReport(reports, curves, false_alarm_rate)
 
 
-def _examine(
+def _merge_splits(
+    splits: Mapping[str, Any] | None, named: Mapping[str, Any]
+) -> dict[str, tuple[ArrayLike, ArrayLike]]:
+    """Check and join the splits that came in a mapping and those that came as keywords."""
+    if splits is None:
+        splits = {}
+    if not isinstance(splits, Mapping):
+        raise TypeError("Name each split, as in calibration_report(test=(probabilities, labels)).")
+    merged = {str(name): pair for name, pair in {**splits, **named}.items()}
+    are_pairs = all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in merged.values())
+    if not merged or not are_pairs:
+        raise TypeError("Expected one or more splits, each a pair (probabilities, labels).")
+    return merged
+
+
+def _examine_split(
     forecasts: Forecasts,
     prediction: ArrayLike,
     target: ArrayLike,
     n_bins: int,
-    level: float,
+    false_alarm_rate: float,
     seed: int,
 ) -> tuple[SplitReport, Curve]:
     data = forecasts.read(prediction, target).pooled()
-    if forecasts.from_logits and data.sigmoid:
+    if forecasts.from_logits and data.sigmoid:  # ``read`` makes this check only for a softmax
         check_not_probabilities(data.values)
     stated, outcomes = forecasts.all_pairs(data)
-    check_not_empty(len(stated))
-    slices = bin_sums(stated[:, None], outcomes[:, None], equal_width_edges(n_bins * _SLICES))
-    slices = slices.reshape(3, n_bins, _SLICES).cpu()
-    sums, n = slices.sum(dim=-1), len(stated)
-    ece, noise = float((sums[1] - sums[2]).abs().sum()) / n, _simulated_ece(slices, seed)
-    if data.values.shape[2] > 1:
-        noise = np.maximum(
-            np.sort(noise), np.sort(_resampled_ece(forecasts, data, n_bins, seed)) / n
-        )
-    p_value = (1 + int((noise >= ece - 1e-12).sum())) / (_SIMULATIONS + 1)
+    n_pairs = len(stated)
+    check_not_empty(n_pairs)
+    edges = equal_width_edges(n_bins * _SLICES_PER_BIN)
+    slice_sums = bin_sums(stated[:, None], outcomes[:, None], edges)
+    slice_sums = slice_sums.reshape(3, n_bins, _SLICES_PER_BIN).cpu()
+    sums = slice_sums.sum(dim=-1)
+    _, stated_sums, outcome_sums = sums
+    ece = float((stated_sums - outcome_sums).abs().sum()) / n_pairs
+    mean_prediction = float(stated_sums.sum()) / n_pairs
+    observed_rate = float(outcome_sums.sum()) / n_pairs
+
+    chance_eces = _simulated_eces(slice_sums, seed)
+    has_several_positions = data.values.shape[2] > 1
+    if has_several_positions:
+        # One sample's pixels or labels may err together. At each quantile, the larger noise counts.
+        resampled_eces = _resampled_gaps(forecasts, data, n_bins, seed) / n_pairs
+        chance_eces = np.maximum(np.sort(chance_eces), np.sort(resampled_eces))
+    n_as_large = int((chance_eces >= ece - _ECE_TOLERANCE).sum())
+    p_value = (1 + n_as_large) / (_N_SIMULATIONS + 1)
+    miscalibrated = p_value <= false_alarm_rate
+    if miscalibrated:
+        verdict = _describe_miscalibration(ece, mean_prediction - observed_rate, data.sigmoid)
+    else:
+        limit = float(np.quantile(chance_eces, 1 - false_alarm_rate))
+        verdict = f"no sign of miscalibration (noise alone gives an ECE of up to {limit:.3f})."
+
     brier = float(brier_score(prediction, target, **forecasts._asdict()))
-    recalibrated, uncertainty = _reference_briers(forecasts, data)
-    mean, rate = float(sums[1].sum()) / n, float(sums[2].sum()) / n
-    verdict = _verdict(
-        p_value <= level, ece, float(np.quantile(noise, 1 - level)), mean - rate, data.sigmoid
+    recalibrated_brier, base_rate_brier = _reference_briers(forecasts, data)
+    report = SplitReport(
+        rows=n_pairs,
+        mean_prediction=mean_prediction,
+        observed_rate=observed_rate,
+        ece=ece,
+        ece_if_calibrated=float(chance_eces.mean()),
+        p_value=p_value,
+        brier=brier,
+        reliability=brier - recalibrated_brier,
+        resolution=base_rate_brier - recalibrated_brier,
+        uncertainty=base_rate_brier,
+        log_loss=float(log_loss(prediction, target, **forecasts._asdict())),
+        miscalibrated=miscalibrated,
+        verdict=verdict,
     )
-    split = SplitReport(
-        n, mean, rate, ece, float(noise.mean()), p_value,
-        brier, brier - recalibrated, uncertainty - recalibrated, uncertainty,
-        float(log_loss(prediction, target, **forecasts._asdict())), p_value <= level, verdict,
-    )  # fmt: skip
-    return split, Curve.from_sums(sums)
+    return report, Curve.from_sums(sums)
 
 
-def _simulated_ece(slices: Tensor, seed: int) -> np.ndarray[Any, Any]:
-    counts, stated = slices[0].numpy(), slices[1].numpy()
+def _simulated_eces(slice_sums: Tensor, seed: int) -> Floats:
+    """Simulate the ECEs of a calibrated model, by drawing outcomes from the stated probabilities.
+
+    ``slice_sums`` is ``(3, bins, slices)``, with the three sums of ``bin_sums``.
+    """
+    counts, stated, _ = slice_sums.numpy()
     rates = (stated / np.maximum(counts, 1)).clip(0, 1)
-    hits = np.random.default_rng(seed).binomial(
-        counts.astype(int), rates, (_SIMULATIONS, *counts.shape)
-    )
-    gaps: np.ndarray[Any, Any] = np.abs((hits - stated).sum(axis=-1)).sum(axis=-1) / counts.sum()
+    generator = np.random.default_rng(seed)
+    outcomes = generator.binomial(counts.astype(int), rates, (_N_SIMULATIONS, *counts.shape))
+    bin_gaps = np.abs((outcomes - stated).sum(axis=-1))
+    eces: Floats = bin_gaps.sum(axis=-1) / counts.sum()
+    return eces
+
+
+def _resampled_gaps(forecasts: Forecasts, data: Labelled, n_bins: int, seed: int) -> Floats:
+    """Simulate the sum of the bins' absolute gaps, which is the ECE times the number of pairs.
+
+    This is a wild bootstrap. A calibrated model's errors have a mean of zero, so each simulation
+    gives each sample, with all its pixels or labels together, a random sign.
+    """
+    n_groups = min(len(data), _MOST_GROUPS)
+    edges = equal_width_edges(n_bins)
+    errors = []
+    for group in range(n_groups):
+        stated, outcomes = forecasts.all_pairs(data.rows(slice(group, None, n_groups)))
+        _, stated_sums, outcome_sums = bin_sums(stated[:, None], outcomes[:, None], edges)[:, 0]
+        errors.append((stated_sums - outcome_sums).cpu().numpy())
+    signs = np.random.default_rng(seed).choice([-1.0, 1.0], (_N_SIMULATIONS, n_groups))
+    gaps: Floats = np.abs(signs @ np.stack(errors)).sum(axis=1)
     return gaps
 
 
-def _resampled_ece(
-    forecasts: Forecasts, data: Labelled, n_bins: int, seed: int
-) -> np.ndarray[Any, Any]:
-    """The bins' summed gaps, with a random sign on each row's errors (a wild bootstrap)."""
-    groups, errors = min(len(data), _MOST_GROUPS), []
-    for group in range(groups):
-        stated, outcomes = forecasts.all_pairs(data.rows(slice(group, None, groups)))
-        sums = bin_sums(stated[:, None], outcomes[:, None], equal_width_edges(n_bins))[:, 0]
-        errors.append((sums[1] - sums[2]).cpu().numpy())
-    signs = np.random.default_rng(seed).choice([-1.0, 1.0], (_SIMULATIONS, groups))
-    gaps: np.ndarray[Any, Any] = np.abs(signs @ np.stack(errors)).sum(axis=1)
-    return gaps
+def _describe_miscalibration(ece: float, bias: float, is_binary: bool) -> str:
+    """Word the verdict. ``bias`` is the mean probability less the observed rate."""
+    if abs(bias) < ece / 2:
+        how = "too high in some ranges and too low in others"
+    elif is_binary and bias > 0:
+        how = "too high"
+    elif is_binary:
+        how = "too low"
+    elif bias > 0:
+        how = "overconfident"
+    else:
+        how = "underconfident"
+    finding = f"miscalibrated: the probabilities are {how} (ECE {ece:.3f})."
+    if ece >= _SMALL_ECE:
+        return f"{finding} Calibrate it."
+    return f"{finding} Calibrate it if gaps under {_SMALL_ECE} matter to you."
 
 
 def _reference_briers(forecasts: Forecasts, data: Labelled) -> tuple[float, float]:
-    """The Brier score after each class's isotonic fit, and that of the base rates."""
-    stated, outcomes = (t.T.cpu().numpy() for t in forecasts.pair(data.flat(), classwise=True))
-    recalibrated = uncertainty = 0.0
-    for probs, hits in zip(stated, outcomes, strict=True):
-        _, weights, rates = pool(*tally(np.ascontiguousarray(probs), hits)[1:])
-        recalibrated += float(weights @ (rates * (1 - rates))) / len(hits)
-        uncertainty += float(hits.mean() * (1 - hits.mean()))
+    """Give the Brier score after an isotonic fit for each class, and that of the base rates.
+
+    Where a rate r is both predicted and observed, the Brier score is r · (1 − r).
+    """
+    stated, outcomes = forecasts.pair(data.flat(), classwise=True)
+    by_class = zip(stated.T.cpu().numpy(), outcomes.T.cpu().numpy(), strict=True)
+    recalibrated = 0.0
+    uncertainty = 0.0
+    for probs, is_class in by_class:
+        _, counts, positives = tally(np.ascontiguousarray(probs), is_class)
+        _, block_counts, rates = pool(counts, positives)
+        recalibrated += float(block_counts @ (rates * (1 - rates))) / len(is_class)
+        base_rate = is_class.mean()
+        uncertainty += float(base_rate * (1 - base_rate))
     return recalibrated, uncertainty
-
-
-def _verdict(alarm: bool, ece: float, noise_limit: float, bias: float, binary: bool) -> str:
-    if not alarm:
-        return f"no sign of miscalibration (noise alone gives an ECE of up to {noise_limit:.3f})."
-    if abs(bias) < ece / 2:
-        how = "too high in some ranges and too low in others"
-    elif binary:
-        how = "too high" if bias > 0 else "too low"
-    else:
-        how = "overconfident" if bias > 0 else "underconfident"
-    advice = "Calibrate it." if ece >= 0.01 else "Calibrate it if gaps under 0.01 matter to you."
-    return f"miscalibrated: the probabilities are {how} (ECE {ece:.3f}). {advice}"

@@ -17,8 +17,10 @@ from ..plots.summaries import draw_figures
 from .methods import Method
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
+#: The table's columns in their order: each metric's key, and its heading.
 _COLUMNS = {
     "coverage": "coverage",
     "risk": "risk",
@@ -37,10 +39,19 @@ _COLUMNS = {
     "ece": "ECE",
     "log_loss": "log loss",
 }
-_SHORTFALL = 0.05  # of a class or group, below which a method counts as even
-_CLEARLY = 1.02  # times the best log loss
-_SCANT_GROWTH = 5  # sets that grow more than this, with a warning, mostly hold everything
-_BEST = {
+#: The figure of all methods has a panel for so many of the columns, but not for these minor ones.
+_MOST_PANELS = 5
+_MINOR_COLUMNS = ("empty_rate", "log_loss")
+#: A method is even if no class or group falls further than this below the target.
+_ALLOWED_SHORTFALL = 0.05
+#: A log loss is clearly worse than the best one if it is more than this many times as large.
+_CLEARLY_WORSE = 1.02
+#: A cost that exceeds the least one by this share of it is next to nothing.
+_NEGLIGIBLE_COST = 0.01
+#: Sets that come with a warning, and are this many times the smallest, mostly hold everything.
+_USELESS_GROWTH = 5
+#: What the recommended method is praised for: the first of these metrics that it has.
+_MERITS = {
     "accepted_share": "the largest share accepted",
     "interval_score": "the best interval score",
     "set_size": "the smallest sets",
@@ -63,33 +74,47 @@ _STYLE = """<style>
 </style>"""
 
 
+class Cost(NamedTuple):
+    """The number by which methods are ranked, and its standard deviation between splits."""
+
+    mean: float
+    noise: float
+
+
 class Result(NamedTuple):
-    """One method's means and their noise, its warnings, and its first split for the figures."""
+    """What a comparison measured of one method."""
 
     method: Method
+    #: Each metric's mean over the splits, and its noise.
     means: dict[str, float]
     spreads: dict[str, float]
     #: The worst class or group is covered at most this often, but for a chance of 2.5%.
     worst_bound: float
+    #: Warnings that its fits gave.
     notes: list[str]
+    #: The first split, for the figures.
     evaluation: Evaluation
     summary: Summary
 
     @property
-    def cost(self) -> tuple[float, float]:
-        """What is to be small, and its noise."""
+    def cost(self) -> Cost:
+        """What is to be small: the share that is refused, or else the size of the regions."""
         if "accepted_share" in self.means:
-            return 1 - self.means["accepted_share"], self.spreads["accepted_share"]
-        sizes = ["set_size", "interval_score"] + ["flagged_share"] * ("risk" in self.means)
-        key = next((k for k in sizes if k in self.means), None)
+            return Cost(1 - self.means["accepted_share"], self.spreads["accepted_share"])
+        size_keys = ["set_size", "interval_score"]
+        if "risk" in self.means:  # only then is the flagged share the size of a mask
+            size_keys.append("flagged_share")
+        key = next((key for key in size_keys if key in self.means), None)
         if key is None or math.isnan(self.means[key]):
-            return math.inf, 0.0
-        return self.means[key], self.spreads[key] if math.isfinite(self.means[key]) else 0.0
+            return Cost(math.inf, noise=0.0)
+        if math.isinf(self.means[key]):
+            return Cost(self.means[key], noise=0.0)
+        return Cost(self.means[key], self.spreads[key])
 
     @property
     def is_even(self) -> bool:
         """Whether no class or group is covered much less than the target, beyond its noise."""
-        return self.worst_bound >= 1 - self.method.rule.alpha - _SHORTFALL
+        return self.worst_bound >= 1 - self.method.rule.alpha - _ALLOWED_SHORTFALL
 
 
 @dataclass(frozen=True)
@@ -110,162 +135,25 @@ class Comparison:
 
     def to_dict(self) -> dict[str, dict[str, float]]:
         """By method, each metric's mean, and its noise under ``<metric>_std``."""
-        return {
-            name: result.means | {f"{key}_std": value for key, value in result.spreads.items()}
-            for name, result in self.results.items()
-        }
-
-    def _smallest(self, names: list[str]) -> str:
-        """Pick the simplest of those that the splits cannot tell from the smallest.
-
-        One with clearly better probabilities takes its place, if that costs next to nothing.
-        """
-        costs = {name: self.results[name].cost[0] for name in names}
-        least, noise = min(self.results[name].cost for name in names)
-        first = next(name for name in names if costs[name] <= least + noise / self.repeats**0.5)
-        free = [name for name in names if costs[name] <= least + max(noise, 0.01 * least)]
-        losses = {n: self.results[n].means.get("log_loss", math.inf) for n in (first, *free)}
-        return next(n for n, loss in losses.items() if loss <= _CLEARLY * min(losses.values()))
-
-    def _ranked(self) -> list[str]:
-        """Those that answer what the first does, at its level, and with more than everything."""
-        rules = {name: result.method.rule for name, result in self.results.items()}
-        goals = {n: (r.alpha, r.answer_key, r.task.side) for n, r in rules.items()}
-        alike = {n: r for n, r in self.results.items() if goals[n] == next(iter(goals.values()))}
-        most = _SCANT_GROWTH * max(1, min(result.cost[0] for result in alike.values()))
-        return [
-            name for name, result in alike.items() if not result.notes or result.cost[0] <= most
-        ]
+        table = {}
+        for name, result in self.results.items():
+            spreads = {f"{key}_std": spread for key, spread in result.spreads.items()}
+            table[name] = result.means | spreads
+        return table
 
     @property
     def recommended(self) -> str:
         """The method with the smallest regions, of those that treat classes and groups evenly."""
         ranked = self._ranked()
-        return self._smallest([name for name in ranked if self.results[name].is_even] or ranked)
+        even = [name for name in ranked if self.results[name].is_even]
+        if even:
+            return self._smallest(even)
+        return self._smallest(ranked)
 
     @property
     def code(self) -> str:
         """The line that builds it around ``model``."""
         return self.results[self.recommended].method.code()
-
-    def _advice(self) -> str:
-        name, smallest = self.recommended, self._smallest(self._ranked())
-        result = self.results[name]
-        best = next((text for key, text in _BEST.items() if key in result.means), "")
-        points = f"more than {100 * _SHORTFALL:g} points below the target"
-        if result.cost[0] == math.inf:
-            reason = "It is only the first: none gives regions of a finite size to rank by."
-        elif not result.is_even:
-            reason = f"It has {best}. But every useful method leaves a class or group {points}."
-        elif name != smallest:
-            reason = f"It has {best} of those that leave no class or group {points}."
-            reason += f" If only the average matters, take {smallest}."
-        else:
-            reason = f"It has {best}, within the noise."
-        if unranked := [other for other in self.results if other not in self._ranked()]:
-            reason += f" Not ranked, for another level or too few samples: {'; '.join(unranked)}."
-        return f"Recommended: {name}. {reason}{self._for_probabilities(result)}"
-
-    def _for_probabilities(self, chosen: Result) -> str:
-        """Sets can be as good without a calibrator, where probabilities are not."""
-        losses = [
-            (r.means["log_loss"], n) for n, r in self.results.items() if "log_loss" in r.means
-        ]
-        least, name = min(losses, default=(math.inf, ""))
-        if not losses or not chosen.means.get("log_loss", 0) > _CLEARLY * least:
-            return ""
-        calibrator = type(self.results[name].method.calibrator).__name__
-        advice = "no calibrator" if calibrator == "NoneType" else calibrator
-        return (
-            f" If you use the probabilities too, {advice} takes the log loss from "
-            f"{chosen.means['log_loss']:.3f} to {least:.3f}."
-        )
-
-    def _table(self) -> list[list[str]]:
-        keys = [k for k in _COLUMNS if any(k in result.means for result in self.results.values())]
-
-        def cell(result: Result, key: str) -> str:
-            form = ".4g" if key.startswith("interval") else ".3f"
-            mean = result.means.get(key)
-            if mean is None or not math.isfinite(mean):
-                return "" if mean is None else str(mean)
-            return f"{mean:{form}} ± {result.spreads[key]:{form.replace('4g', '2g')}}"
-
-        rows = [[name, *(cell(r, key) for key in keys)] for name, r in self.results.items()]
-        return [["method", *(_COLUMNS[key] for key in keys)], *rows]
-
-    def _notes(self) -> list[str]:
-        targets = sorted({1 - result.method.rule.alpha for result in self.results.values()})
-        method = (
-            f"Target {' and '.join(f'{target:g}' for target in targets)}. Means of {self.repeats} "
-            f"random splits of {self.rows:,} samples into halves, one to calibrate and one to "
-            "test; ± is the standard deviation between splits, or for the worst class and group "
-            "the standard error."
-        )
-        sources: dict[str, list[str]] = {}
-        for name, result in self.results.items():
-            for note in result.notes:
-                sources.setdefault(note, []).append(name)
-        warned = [
-            f"On some splits, for {'; '.join(names)}: {note}" for note, names in sources.items()
-        ]
-        return [method, *warned, _CAVEAT]
-
-    def __repr__(self) -> str:
-        table = self._table()
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = [
-            "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])])
-            for row in table
-        ]
-        advice, *notes = (textwrap.fill(text, 100) for text in (self._advice(), *self._notes()))
-        return "\n\n".join(["\n".join(lines), advice, f"    {self.code}", *notes])
-
-    def _repr_html_(self) -> str:
-        header, *rows = self._table()
-        lines = ["<tr>" + "".join(f"<th>{html.escape(text)}</th>" for text in header) + "</tr>"]
-        for row in rows:
-            cells = "".join(f"<td>{html.escape(text)}</td>" for text in row)
-            lines.append(f"<tr{' class=chosen' * (row[0] == self.recommended)}>{cells}</tr>")
-        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
-        return (
-            f'{_STYLE}<div class="torchcp"><p>{html.escape(self._advice())}</p>'
-            f'<pre>{html.escape(self.code)}</pre><div style="overflow-x: auto">'
-            f"<table>{''.join(lines)}</table></div>{notes}</div>"
-        )
-
-    def _figures(self) -> str:
-        if importlib.util.find_spec("matplotlib") is None:
-            return "<p>Figures need matplotlib.</p>"
-        parts = ["<h2>All methods</h2>", _image("methods", self._overview(), wide=True)]
-        for name in dict.fromkeys([self.recommended, self._smallest(self._ranked())]):
-            result = self.results[name]
-            figures = draw_figures(result.summary, result.evaluation, self.class_names)
-            parts.append(f"<h2>{html.escape(name)}, on one split</h2>")
-            parts += [_image(title, figure) for title, figure in figures.items()]
-        return "".join(parts)
-
-    def _overview(self) -> "Figure":
-        """Draw the table's main columns, with a line for each method."""
-        from matplotlib.figure import Figure
-
-        keys = [k for k in _COLUMNS if any(k in result.means for result in self.results.values())]
-        keys = [key for key in keys if key not in ("empty_rate", "log_loss")][:5]
-        size = 2.5 + 2.1 * len(keys), 1 + 0.35 * len(self.results)
-        figure = Figure(figsize=size, layout="constrained")
-        panels = figure.subplots(1, len(keys), sharey=True, squeeze=False)[0]
-        for ax, key in zip(panels, keys, strict=True):
-            for line, (name, result) in enumerate(self.results.items()):
-                if math.isfinite(mean := result.means.get(key, math.nan)):
-                    colour = "tab:green" if name == self.recommended else "0.35"
-                    ax.errorbar(mean, line, xerr=result.spreads[key], fmt="o", color=colour)
-            ax.set_title(_COLUMNS[key])
-            ax.locator_params(axis="x", nbins=4)
-            ax.grid(axis="y", alpha=0.3)
-        names = [textwrap.shorten(name, 40, placeholder="...") for name in self.results]
-        panels[0].set_yticks(range(len(names)), names, **PLAIN)
-        panels[0].set_ylim(len(names) - 0.5, -0.5)
-        return figure
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one self-contained HTML page, with figures of all methods and of the best.
@@ -278,14 +166,226 @@ class Comparison:
             f'<!doctype html><html lang="en"><head><meta charset="utf-8"><title>{title}</title>'
             '<meta name="viewport" content="width=device-width"></head><body>'
             f'<div class="torchcp"><h1>{title}</h1></div>{self._repr_html_()}'
-            f'<div class="torchcp">{self._figures()}</div></body></html>'
+            f'<div class="torchcp">{self._figures_html()}</div></body></html>'
         )
         write_file(path, lambda file: file.write(page.encode()))
 
+    def __repr__(self) -> str:
+        table = self._table()
+        name_width, *widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = []
+        for name, *cells in table:
+            aligned = [cell.rjust(width) for cell, width in zip(cells, widths, strict=True)]
+            lines.append("  ".join([name.ljust(name_width), *aligned]))
+        advice = textwrap.fill(self._advice(), width=100)
+        notes = [textwrap.fill(note, width=100) for note in self._notes()]
+        return "\n\n".join(["\n".join(lines), advice, f"    {self.code}", *notes])
 
-def _image(title: str, figure: "Figure", *, wide: bool = False) -> str:
-    figure.savefig(picture := io.BytesIO(), format="png", dpi=100, metadata={"Software": None})
-    data = base64.b64encode(picture.getvalue()).decode()
-    return (
-        f'<img{" class=wide" * wide} alt="{html.escape(title)}" src="data:image/png;base64,{data}">'
-    )
+    def _repr_html_(self) -> str:
+        header, *rows = self._table()
+        recommended = self.recommended
+        lines = [f"<tr>{_html_elements('th', header)}</tr>"]
+        for name, *cells in rows:
+            opening = "<tr class=chosen>" if name == recommended else "<tr>"
+            lines.append(f"{opening}{_html_elements('td', [name, *cells])}</tr>")
+        notes = _html_elements("p", self._notes())
+        return (
+            f'{_STYLE}<div class="torchcp"><p>{html.escape(self._advice())}</p>'
+            f'<pre>{html.escape(self.code)}</pre><div style="overflow-x: auto">'
+            f"<table>{''.join(lines)}</table></div>{notes}</div>"
+        )
+
+    # Choosing a method. The results are in order, with the simplest method first.
+
+    def _ranked(self) -> list[str]:
+        """List the methods that can be ranked against each other.
+
+        They have the same goal as the first method, and did not answer a lack of samples with sets
+        that hold nearly everything.
+        """
+        first = next(iter(self.results.values()))
+        comparable = {
+            name: result for name, result in self.results.items() if _goal(result) == _goal(first)
+        }
+        least_cost = min(result.cost.mean for result in comparable.values())
+        cost_limit = _USELESS_GROWTH * max(1, least_cost)
+        return [
+            name
+            for name, result in comparable.items()
+            if not result.notes or result.cost.mean <= cost_limit
+        ]
+
+    def _smallest(self, names: list[str]) -> str:
+        """Pick the simplest of the methods that the splits cannot tell from the smallest.
+
+        One with clearly better probabilities takes its place, if that costs next to nothing.
+        """
+        costs = {name: self.results[name].cost for name in names}
+        least = min(costs.values())
+        standard_error = least.noise / self.repeats**0.5
+        simplest = next(name for name in names if costs[name].mean <= least.mean + standard_error)
+        tolerance = max(least.noise, _NEGLIGIBLE_COST * least.mean)
+        affordable = [name for name in names if costs[name].mean <= least.mean + tolerance]
+        log_losses = {
+            name: self.results[name].means.get("log_loss", math.inf)
+            for name in (simplest, *affordable)
+        }
+        loss_limit = _CLEARLY_WORSE * min(log_losses.values())
+        return next(name for name, loss in log_losses.items() if loss <= loss_limit)
+
+    # The text around the table.
+
+    def _advice(self) -> str:
+        name = self.recommended
+        sentences = [f"Recommended: {name}.", self._reason_for(name)]
+        ranked = self._ranked()
+        unranked = [other for other in self.results if other not in ranked]
+        if unranked:
+            sentences.append(
+                f"Not ranked, for another level or too few samples: {'; '.join(unranked)}."
+            )
+        calibrator_advice = self._calibrator_advice(self.results[name])
+        if calibrator_advice is not None:
+            sentences.append(calibrator_advice)
+        return " ".join(sentences)
+
+    def _reason_for(self, recommended: str) -> str:
+        result = self.results[recommended]
+        if result.cost.mean == math.inf:
+            return "It is only the first: none gives regions of a finite size to rank by."
+        merit = next((text for key, text in _MERITS.items() if key in result.means), "")
+        shortfall = f"more than {100 * _ALLOWED_SHORTFALL:g} points below the target"
+        if not result.is_even:
+            return f"It has {merit}. But every useful method leaves a class or group {shortfall}."
+        smallest = self._smallest(self._ranked())
+        if recommended != smallest:
+            return (
+                f"It has {merit} of those that leave no class or group {shortfall}. "
+                f"If only the average matters, take {smallest}."
+            )
+        return f"It has {merit}, within the noise."
+
+    def _calibrator_advice(self, chosen: Result) -> str | None:
+        """Name a calibrator with a clearly better log loss, which the sets may not have needed."""
+        log_losses = [
+            (result.means["log_loss"], name)
+            for name, result in self.results.items()
+            if "log_loss" in result.means
+        ]
+        if not log_losses:
+            return None
+        least_loss, best_name = min(log_losses)
+        is_clearly_worse = chosen.means.get("log_loss", 0) > _CLEARLY_WORSE * least_loss
+        if not is_clearly_worse:
+            return None
+        calibrator = self.results[best_name].method.calibrator
+        choice = "no calibrator" if calibrator is None else type(calibrator).__name__
+        return (
+            f"If you use the probabilities too, {choice} takes the log loss from "
+            f"{chosen.means['log_loss']:.3f} to {least_loss:.3f}."
+        )
+
+    def _notes(self) -> list[str]:
+        """Give the paragraphs under the table: how it was made, any warnings, and a caveat."""
+        targets = sorted({1 - result.method.rule.alpha for result in self.results.values()})
+        targets_text = " and ".join(f"{target:g}" for target in targets)
+        notes = [
+            f"Target {targets_text}. Means of {self.repeats} random splits of {self.rows:,} "
+            "samples into halves, one to calibrate and one to test; ± is the standard deviation "
+            "between splits, or for the worst class and group the standard error."
+        ]
+        methods_by_warning: dict[str, list[str]] = {}
+        for name, result in self.results.items():
+            for warning in result.notes:
+                methods_by_warning.setdefault(warning, []).append(name)
+        for warning, names in methods_by_warning.items():
+            notes.append(f"On some splits, for {'; '.join(names)}: {warning}")
+        return [*notes, _CAVEAT]
+
+    # The table and the figures.
+
+    def _measured_keys(self) -> list[str]:
+        """List the keys of the columns for which any method has a value."""
+        measured = {key for result in self.results.values() for key in result.means}
+        return [key for key in _COLUMNS if key in measured]
+
+    def _table(self) -> list[list[str]]:
+        """Give the text of the table's cells: a row of headings, and then one for each method."""
+        keys = self._measured_keys()
+        table = [["method", *(_COLUMNS[key] for key in keys)]]
+        for name, result in self.results.items():
+            table.append([name, *(_format_cell(result, key) for key in keys)])
+        return table
+
+    def _figures_html(self) -> str:
+        """Draw all methods together, and then the recommended and the smallest one in detail."""
+        if importlib.util.find_spec("matplotlib") is None:
+            return "<p>Figures need matplotlib.</p>"
+        elements = ["<h2>All methods</h2>", _html_image("methods", self._overview(), wide=True)]
+        detailed = [self.recommended]
+        smallest = self._smallest(self._ranked())
+        if smallest not in detailed:
+            detailed.append(smallest)
+        for name in detailed:
+            result = self.results[name]
+            figures = draw_figures(result.summary, result.evaluation, self.class_names)
+            elements.append(f"<h2>{html.escape(name)}, on one split</h2>")
+            elements += [_html_image(title, figure) for title, figure in figures.items()]
+        return "".join(elements)
+
+    def _overview(self) -> "Figure":
+        """Draw a panel for each of the table's main columns, with a line for each method."""
+        from matplotlib.figure import Figure
+
+        keys = [key for key in self._measured_keys() if key not in _MINOR_COLUMNS][:_MOST_PANELS]
+        size = (2.5 + 2.1 * len(keys), 1 + 0.35 * len(self.results))
+        figure = Figure(figsize=size, layout="constrained")
+        (panels,) = figure.subplots(1, len(keys), sharey=True, squeeze=False)
+        for ax, key in zip(panels, keys, strict=True):
+            self._draw_column(ax, key)
+        names = [textwrap.shorten(name, 40, placeholder="...") for name in self.results]
+        panels[0].set_yticks(range(len(names)), names, **PLAIN)
+        panels[0].set_ylim(len(names) - 0.5, -0.5)  # the first method is at the top
+        return figure
+
+    def _draw_column(self, ax: "Axes", key: str) -> None:
+        recommended = self.recommended
+        for line, (name, result) in enumerate(self.results.items()):
+            mean = result.means.get(key, math.nan)
+            if math.isfinite(mean):
+                colour = "tab:green" if name == recommended else "0.35"
+                ax.errorbar(mean, line, xerr=result.spreads[key], fmt="o", color=colour)
+        ax.set_title(_COLUMNS[key])
+        ax.locator_params(axis="x", nbins=4)
+        ax.grid(axis="y", alpha=0.3)
+
+
+def _goal(result: Result) -> tuple[float, str | None, str]:
+    """Say what a method is after: its level, its kind of result, and the sides that it bounds."""
+    rule = result.method.rule
+    return rule.alpha, rule.answer_key, rule.task.side
+
+
+def _format_cell(result: Result, key: str) -> str:
+    if key not in result.means:
+        return ""
+    mean = result.means[key]
+    if not math.isfinite(mean):
+        return str(mean)
+    spread = result.spreads[key]
+    if key.startswith("interval"):  # in the target's units, so of any magnitude
+        return f"{mean:.4g} ± {spread:.2g}"
+    return f"{mean:.3f} ± {spread:.3f}"
+
+
+def _html_elements(tag: str, texts: list[str]) -> str:
+    return "".join(f"<{tag}>{html.escape(text)}</{tag}>" for text in texts)
+
+
+def _html_image(title: str, figure: "Figure", *, wide: bool = False) -> str:
+    """Give an ``<img>`` element that holds the figure itself, as a PNG."""
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=100, metadata={"Software": None})
+    data = base64.b64encode(png.getvalue()).decode()
+    opening = "<img class=wide" if wide else "<img"
+    return f'{opening} alt="{html.escape(title)}" src="data:image/png;base64,{data}">'

@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -15,6 +15,13 @@ from ..conformal.drift.statistics import OutputSpec
 from ..conformal.split.rule import as_rule
 from ..scores import APS, CQR, LAC, PAS, RAPS, MultiLabel, Residual, ScaledResidual, Score
 
+#: A pair of outputs may be two quantiles if more than this share of the pairs is in order.
+_ORDERED_SHARE = 0.9
+#: Its first entry may be a centre if the share of targets above it is this close to a half.
+_CENTRE_TOLERANCE = 0.2
+#: Whole numbers from this one up, like negative ones, may be marks for what to leave out.
+_SMALLEST_MARK = 99
+
 
 class Method(NamedTuple):
     """A rule behind a calibrator. ``grouped`` gives it a threshold for each group."""
@@ -25,78 +32,54 @@ class Method(NamedTuple):
     from_logits: bool = True
 
     def code(self) -> str:
-        """A line that builds it around ``model``."""
-        calibrator = "" if self.calibrator is None else f", calibrator={_code(self.calibrator)}"
-        note = "  # with groups in its batches and calls" * self.grouped
-        kind = "" if self.from_logits else ", from_logits=False"
-        return f"ConformalModel(model, {_code(self.rule)}{calibrator}{kind}){note}"
+        """Write a line of Python that builds this method around ``model``."""
+        arguments = ["model", _code(self.rule)]
+        if self.calibrator is not None:
+            arguments.append(f"calibrator={_code(self.calibrator)}")
+        if not self.from_logits:
+            arguments.append("from_logits=False")
+        line = f"ConformalModel({', '.join(arguments)})"
+        if self.grouped:
+            line += "  # with groups in its batches and calls"
+        return line
 
 
-def _code(value: Any) -> str:
-    if isinstance(value, list | tuple | nn.ModuleList):
-        return f"[{', '.join(map(_code, value))}]"
-    if not isinstance(value, Configured):
-        return getattr(value, "__name__", None) or repr(value)
-    parameters, arguments = inspect.signature(type(value)).parameters, []
-    for name, setting in value.settings().items():
-        default = setting if name in value._automatic else parameters[name].default
-        if default is inspect.Parameter.empty and parameters[name].kind.name != "KEYWORD_ONLY":
-            arguments.append(_code(setting))
-        elif name == "alpha" or _code(setting) != _code(default):
-            arguments.append(f"{name}={_code(setting)}")
-    return f"{type(value).__name__}({', '.join(arguments)})"
-
-
-def usual_methods(rows: Samples, alpha: float) -> dict[str, Method]:
-    """Those that suit these outputs and targets, the simplest first."""
-    output, target = rows.output, rows.target
-    kind = OutputSpec.guess(output, target)
-    if kind.regression:
-        _refuse_other_labels(target)
-        methods = {n: Method(SplitConformal(s, alpha)) for n, s in _regression_scores(rows).items()}
-    elif kind.multilabel and output.shape[1:].numel() > 1:
-        name, rule = "all labels", cast("Rule", SplitConformal(MultiLabel(), alpha))
-        if output.ndim > 2:
-            name, rule = "share of pixels", RiskControl(MultiLabel(), false_negative_rate, alpha)
-        methods = {
-            name: Method(rule),
-            f"{name}, temperature": Method(rule, TemperatureScaling()),
-            f"{name}, Platt": Method(rule, PlattScaling()),
-        }
-        if output.ndim != 3 and output.shape[1] > 1:
-            each = RiskControl(MultiLabel(), false_negative_rate, alpha, by_class=True)
-            methods["each label"] = Method(each)
-    elif output.ndim > 2:
-        methods = {
-            name: Method(RiskControl(LAC(), miscoverage_rate, alpha), calibrator)
-            for name, calibrator in (("LAC", None), ("LAC, temperature", TemperatureScaling()))
-        }
-        methods["LAC by class"] = Method(RiskControl(LAC(), miscoverage_rate, alpha, by_class=True))
+def usual_methods(samples: Samples, alpha: float) -> dict[str, Method]:
+    """Give the methods that suit these outputs and targets, by name, with the simplest first."""
+    output = samples.output
+    spec = OutputSpec.guess(output, samples.target)
+    is_dense = output.ndim > 2
+    if spec.regression:
+        methods = _regression_methods(output, samples.target, alpha)
+    elif spec.multilabel and output.shape[1:].numel() > 1:
+        methods = _multilabel_methods(output, alpha)
+    elif is_dense:
+        methods = _segmentation_methods(alpha)
     else:
-        methods = {
-            "LAC": Method(SplitConformal(LAC(), alpha)),
-            "LAC, temperature": Method(SplitConformal(LAC(), alpha), TemperatureScaling()),
-            "LAC, Platt": Method(SplitConformal(LAC(), alpha), PlattScaling()),
-            "LAC, isotonic": Method(SplitConformal(LAC(), alpha), IsotonicCalibration()),
-            "LAC by class": Method(SplitConformal(LAC(), alpha, by_class=True)),
-            "PAS, temperature": Method(SplitConformal(PAS(), alpha), TemperatureScaling()),
-            "APS": Method(SplitConformal(APS(), alpha)),
-            "APS, temperature": Method(SplitConformal(APS(), alpha), TemperatureScaling()),
-            "RAPS, temperature": Method(SplitConformal(RAPS(), alpha), TemperatureScaling()),
-        }
-    name, first = next(iter(methods.items()))
-    if rows.groups is not None and (kind.regression or output.ndim <= 2):
-        methods[f"{name} by group"] = first._replace(grouped=True)
+        methods = _classification_methods(alpha)
+    if samples.groups is not None and (spec.regression or not is_dense):
+        name, simplest = next(iter(methods.items()))
+        methods[f"{name} by group"] = simplest._replace(grouped=True)
     return methods
 
 
+def _regression_methods(output: Tensor, target: Tensor, alpha: float) -> dict[str, Method]:
+    _refuse_other_labels(target)
+    scores = _regression_scores(output, target)
+    return {name: Method(SplitConformal(score, alpha)) for name, score in scores.items()}
+
+
 def _refuse_other_labels(target: Tensor) -> None:
-    """Two whole numbers, or 0 and 1 beside marks such as 255 or -100, are seldom quantities."""
+    """Raise for a regression's targets that look like binary labels in another coding.
+
+    Two whole numbers, or 0 and 1 beside one or two marks like 255 or -100, are seldom quantities.
+    """
     values = target[~target.isnan()].double().unique()
     if len(values) > 4 or (values != values.round()).any():
         return
-    is_mark = (values < 0) | (values >= 99)
-    if len(values) <= 2 or ((is_mark | (values <= 1)).all() and is_mark.sum() <= 2):
+    is_mark = (values < 0) | (values >= _SMALLEST_MARK)
+    are_labels_and_marks = (is_mark | (values <= 1)).all() and is_mark.sum() <= 2
+    if len(values) <= 2 or are_labels_and_marks:
         raise ValueError(
             f"target holds only the values {values.long().tolist()}; expected labels of 0 and 1, "
             "or the numbers of a regression. For other labels, pass target == positive. For a "
@@ -105,39 +88,137 @@ def _refuse_other_labels(target: Tensor) -> None:
         )
 
 
-def _regression_scores(rows: Samples) -> dict[str, Score]:
-    output, target = rows.output, rows.target
-    if output.numel() != 2 * target.numel() or output.shape[-1] != 2:
+def _regression_scores(output: Tensor, target: Tensor) -> dict[str, Score]:
+    """Give a score for each way in which the output can plausibly be read.
+
+    A pair for each target may be two quantiles, or a centre and a spread. Any reading keeps the
+    guarantee; a wrong one only shows as wide intervals.
+    """
+    is_pair = output.numel() == 2 * target.numel() and output.shape[-1] == 2
+    if not is_pair:
         return {"Residual": Residual()}
-    # Any reading of the pair keeps the guarantee; a wrong one only shows as wide intervals.
     first, second = output.unbind(dim=-1)
+    may_be_quantiles = (first <= second).double().mean() > _ORDERED_SHARE
     scores: dict[str, Score] = {}
-    if (first <= second).double().mean() > 0.9:
-        scores |= {"CQR": CQR(), "CQR, each tail": CQR(symmetric=False)}
-    spreads = ("std", "variance") if (second > 0).all() else ("log_std", "log_variance")
-    if not scores or abs(float((target.reshape(first.shape) > first).double().mean()) - 0.5) < 0.2:
-        scores |= {f"ScaledResidual, {s}": ScaledResidual(s) for s in spreads}  # type: ignore[arg-type]
+    if may_be_quantiles:
+        scores["CQR"] = CQR()
+        scores["CQR, each tail"] = CQR(symmetric=False)
+    if not may_be_quantiles or _is_centre(first, target):
+        spreads: tuple[Any, ...] = ("log_std", "log_variance")
+        if (second > 0).all():
+            spreads = ("std", "variance")
+        for spread in spreads:
+            scores[f"ScaledResidual, {spread}"] = ScaledResidual(spread)
     return scores
 
 
+def _is_centre(prediction: Tensor, target: Tensor) -> bool:
+    share_above = float((target.reshape(prediction.shape) > prediction).double().mean())
+    return abs(share_above - 0.5) < _CENTRE_TOLERANCE
+
+
+def _multilabel_methods(output: Tensor, alpha: float) -> dict[str, Method]:
+    rule: Rule
+    if output.ndim > 2:
+        name = "share of pixels"
+        rule = RiskControl(MultiLabel(), false_negative_rate, alpha)
+    else:
+        name = "all labels"
+        rule = SplitConformal(MultiLabel(), alpha)
+    methods = {
+        name: Method(rule),
+        f"{name}, temperature": Method(rule, TemperatureScaling()),
+        f"{name}, Platt": Method(rule, PlattScaling()),
+    }
+    # An output of three axes may be masks without a label axis.
+    has_several_labels = output.ndim != 3 and output.shape[1] > 1
+    if has_several_labels:
+        by_label = RiskControl(MultiLabel(), false_negative_rate, alpha, by_class=True)
+        methods["each label"] = Method(by_label)
+    return methods
+
+
+def _segmentation_methods(alpha: float) -> dict[str, Method]:
+    def rule(by_class: bool = False) -> Rule:
+        return RiskControl(LAC(), miscoverage_rate, alpha, by_class=by_class)
+
+    return {
+        "LAC": Method(rule()),
+        "LAC, temperature": Method(rule(), TemperatureScaling()),
+        "LAC by class": Method(rule(by_class=True)),
+    }
+
+
+def _classification_methods(alpha: float) -> dict[str, Method]:
+    return {
+        "LAC": Method(SplitConformal(LAC(), alpha)),
+        "LAC, temperature": Method(SplitConformal(LAC(), alpha), TemperatureScaling()),
+        "LAC, Platt": Method(SplitConformal(LAC(), alpha), PlattScaling()),
+        "LAC, isotonic": Method(SplitConformal(LAC(), alpha), IsotonicCalibration()),
+        "LAC by class": Method(SplitConformal(LAC(), alpha, by_class=True)),
+        "PAS, temperature": Method(SplitConformal(PAS(), alpha), TemperatureScaling()),
+        "APS": Method(SplitConformal(APS(), alpha)),
+        "APS, temperature": Method(SplitConformal(APS(), alpha), TemperatureScaling()),
+        "RAPS, temperature": Method(SplitConformal(RAPS(), alpha), TemperatureScaling()),
+    }
+
+
 def given_methods(methods: Mapping[str, Any] | Sequence[Any], alpha: float) -> dict[str, Method]:
-    """From rules, scores and calibrators, alone or in pairs, by name or in a list."""
+    """Read the user's methods, from a dict or a list. Those of a list are named by their code."""
     if not isinstance(methods, Mapping | list | tuple) or not methods:
         raise TypeError(f"methods must be a non-empty dict or list, got {methods!r}.")
     if isinstance(methods, Mapping):
-        return {str(name): _method(parts, alpha) for name, parts in methods.items()}
-    found = [_method(parts, alpha) for parts in methods]
-    return {", ".join(_code(part) for part in one[:2] if part is not None): one for one in found}
+        return {str(name): _as_method(entry, alpha) for name, entry in methods.items()}
+    by_name = {}
+    for entry in methods:
+        method = _as_method(entry, alpha)
+        name = _code(method.rule)
+        if method.calibrator is not None:
+            name += f", {_code(method.calibrator)}"
+        by_name[name] = method
+    return by_name
 
 
-def _method(given: Any, alpha: float) -> Method:
-    parts = [p for p in (given if isinstance(given, list | tuple) else [given]) if p is not None]
+def _as_method(entry: Any, alpha: float) -> Method:
+    """Make a method from a rule or a score, a calibrator, or a pair of them in either order."""
+    parts = entry if isinstance(entry, list | tuple) else [entry]
+    parts = [part for part in parts if part is not None]
     calibrators = [part for part in parts if isinstance(part, Calibrator)]
-    others = [part for part in parts if not isinstance(part, Calibrator)]
-    if parts and max(len(calibrators), len(others)) == 1:
-        with suppress(TypeError):
-            return Method(as_rule(next(iter(others), LAC()), alpha), next(iter(calibrators), None))
+    rules = [part for part in parts if not isinstance(part, Calibrator)]
+    if parts and len(calibrators) <= 1 and len(rules) <= 1:
+        rule_or_score = next(iter(rules), LAC())
+        calibrator = next(iter(calibrators), None)
+        with suppress(TypeError):  # it is neither a rule nor a score
+            return Method(as_rule(rule_or_score, alpha), calibrator)
     raise TypeError(
-        f"A method is {given!r}; expected a rule, a score or a calibrator, or a pair such as "
+        f"A method is {entry!r}; expected a rule, a score or a calibrator, or a pair such as "
         "(SplitConformal(APS()), TemperatureScaling())."
     )
+
+
+def _code(value: Any) -> str:
+    """Write the Python expression for a rule, a score, a calibrator, or one of their settings."""
+    if isinstance(value, list | tuple | nn.ModuleList):
+        return f"[{', '.join(map(_code, value))}]"
+    if isinstance(value, Configured):
+        return f"{type(value).__name__}({', '.join(_arguments_code(value))})"
+    name: str | None = getattr(value, "__name__", None)  # of a function, such as a loss
+    if name:
+        return name
+    return repr(value)
+
+
+def _arguments_code(configured: Configured) -> list[str]:
+    """Write the arguments that are required or differ from their defaults, and always ``alpha``."""
+    parameters = inspect.signature(type(configured)).parameters
+    arguments = []
+    for name, setting in configured.settings().items():
+        code = _code(setting)
+        # A value that the fit chose counts as left at its default.
+        default = setting if name in configured._automatic else parameters[name].default
+        is_required = default is inspect.Parameter.empty
+        if is_required and parameters[name].kind is not inspect.Parameter.KEYWORD_ONLY:
+            arguments.append(code)
+        elif name == "alpha" or code != _code(default):
+            arguments.append(f"{name}={code}")
+    return arguments
