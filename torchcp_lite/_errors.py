@@ -1,4 +1,4 @@
-"""The package's own exceptions, warning and notices."""
+"""The package's exceptions, its warning, and the functions that tell a user of a problem."""
 
 import inspect
 import logging
@@ -7,7 +7,7 @@ import sys
 import warnings
 from pathlib import Path
 
-_PACKAGE = str(Path(__file__).parent) + os.sep
+_PACKAGE_FOLDER = str(Path(__file__).parent) + os.sep
 _LOGGER = logging.getLogger("torchcp_lite")
 if _LOGGER.level == logging.NOTSET:
     _LOGGER.setLevel(logging.INFO)
@@ -26,12 +26,23 @@ class NoSamplesError(ValueError):
 
 
 class BadSamplesError(ValueError):
-    """Some rows hold unusable values. Its args: the problem, their count, the first, the remedy."""
+    """Some samples hold unusable values.
+
+    Its ``args`` are the problem, the number of such samples, the index of the first, and the
+    remedy. They stay apart so that a caller can turn an index in a batch into one in the data set.
+    """
 
     def __str__(self) -> str:
         problem, count, first, remedy = self.args
-        found = f"{count} sample{'s' * (count > 1)} (the first is sample {first})"
-        return f"{problem} in {found}. {remedy}"
+        noun = "samples" if count > 1 else "sample"
+        return f"{problem} in {count} {noun} (the first is sample {first}). {remedy}"
+
+
+class ClassAxisError(ValueError):
+    """The logits seem to have their classes last, and ``class_axis=-1`` is the remedy.
+
+    It has its own type so that callers add no advice on ``batch_fn`` or ``output_fn`` to it.
+    """
 
 
 class CalibrationWarning(UserWarning):
@@ -40,10 +51,12 @@ class CalibrationWarning(UserWarning):
 
 def warn(message: str) -> None:
     """Issue a :class:`CalibrationWarning` from the nearest line outside this package."""
-    level, frame = 1, inspect.currentframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(message, CalibrationWarning, stacklevel=level)
+    stacklevel = 1
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_PACKAGE_FOLDER):
+        stacklevel += 1
+        frame = frame.f_back
+    warnings.warn(message, CalibrationWarning, stacklevel=stacklevel)
 
 
 def refuse_or_warn(problem: str, *, sure: bool) -> None:
@@ -54,15 +67,11 @@ def refuse_or_warn(problem: str, *, sure: bool) -> None:
 
 
 def inform(message: str) -> None:
-    """A notice for the logger ``torchcp_lite``; on stderr where logging is not set up."""
+    """Send a notice to the logger ``torchcp_lite``, or to stderr where logging is not set up."""
     if _LOGGER.hasHandlers():
         _LOGGER.info(message)
     elif _LOGGER.isEnabledFor(logging.INFO):
         sys.stderr.write(f"{message}\n")
-
-
-class ClassAxisError(ValueError):
-    """``class_axis=-1`` is the remedy, so no advice on ``batch_fn`` or ``output_fn`` is added."""
 
 
 def offloaded_error() -> ValueError:

@@ -1,4 +1,7 @@
-"""Models whose weights FSDP2 has divided among processes. Known by their methods, not by import."""
+"""Models whose weights FSDP2 has divided among processes.
+
+Their modules and tensors are recognised by their methods, so that FSDP need not be imported.
+"""
 
 from collections.abc import Iterable
 from typing import Any
@@ -8,23 +11,26 @@ from torch import Tensor, nn
 
 
 def sharded_modules(modules: Iterable[nn.Module]) -> list[Any]:
-    """Those that ``fully_shard`` was applied to."""
+    """List the modules that ``fully_shard`` was applied to."""
     return [module for module in modules if hasattr(type(module), "set_requires_gradient_sync")]
 
 
 def reshard(model: nn.Module) -> None:
-    """After a call without a backward pass, the outermost one still shows gathered copies."""
+    """Make every sharded module show its shards again.
+
+    After a call without a backward pass, the outermost one still shows gathered copies.
+    """
     for module in sharded_modules(model.modules()):
         module.reshard()
 
 
 def is_shard(value: Any) -> bool:
-    """Whether it is a ``DTensor``."""
+    """Tell whether a value is a ``DTensor``, of which each process holds a piece."""
     return hasattr(value, "full_tensor")
 
 
 def gathered(tensor: Any) -> Tensor:
-    """The whole of a tensor. For a shard, every process must ask at once."""
+    """Give the whole of a tensor. For a shard, every process must call this at the same time."""
     if not is_shard(tensor):
         return tensor  # type: ignore[no-any-return]
     with torch.inference_mode(False):
@@ -33,8 +39,8 @@ def gathered(tensor: Any) -> Tensor:
 
 
 def fill_shard(shard: Any, whole: Tensor) -> None:
-    """Copy this process's part of ``whole`` into ``shard``."""
+    """Copy this process's piece of ``whole`` into ``shard``."""
     from torch.distributed.tensor import distribute_tensor
 
-    part = distribute_tensor(whole, shard.device_mesh, shard.placements, src_data_rank=None)
-    shard.to_local().copy_(part.to_local())
+    divided = distribute_tensor(whole, shard.device_mesh, shard.placements, src_data_rank=None)
+    shard.to_local().copy_(divided.to_local())

@@ -10,10 +10,17 @@ import torch
 
 @contextmanager
 def isolated_generators(seed: int | None = None) -> Iterator[None]:
-    """Leave the global generators of torch, NumPy and Python as they were; seed them inside."""
+    """Put the global generators of torch, NumPy and Python back after the block.
+
+    With a ``seed``, they are also seeded at its start.
+    """
     on_gpu = torch.cuda.is_initialized()
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(devices=[torch.cuda.current_device()] if on_gpu else []):
+    gpus = []
+    if on_gpu:
+        gpus.append(torch.cuda.current_device())
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    with torch.random.fork_rng(devices=gpus):
         try:
             if seed is not None:
                 random.seed(seed)

@@ -1,4 +1,13 @@
-"""Switching a user's model to eval mode, and back to just the modes that it had."""
+"""Switching a user's model to eval mode, and back to exactly the modes that it had.
+
+``model.eval()`` followed by ``model.train()`` would not do:
+
+- It would put a BatchNorm that the user keeps in eval mode back into training.
+- Several threads may call one model, and only the last to finish may switch it back.
+- Some classes override ``train`` to keep dropout on, to drop caches or to freeze parameters. That
+  method must be called, but must leave no lasting change.
+- Other classes give the name ``train`` to their training loop, which must never be called.
+"""
 
 import functools
 import inspect
@@ -15,114 +24,78 @@ from torch import nn
 from .private import constant_when_compiled
 from .tensors import is_tracing
 
-_TRAINING = operator.attrgetter("training")
+_is_training = operator.attrgetter("training")
+
+#: For each ``eval_mode`` block in progress, in any thread, the modules whose mode it will put back.
+_CLAIMS: list[list[nn.Module]] = []
+#: Guards ``_CLAIMS`` and every change of mode.
 _LOCK = threading.Lock()
-if hasattr(os, "register_at_fork"):  # or a child could inherit the lock from a thread that it lacks
-    os.register_at_fork(after_in_child=lambda: globals().update(_LOCK=threading.Lock()))
-_HELD: list[list[nn.Module]] = []  # for each call in progress, the modules that were training
+
+
+def _renew_lock() -> None:
+    global _LOCK
+    _LOCK = threading.Lock()
+
+
+# A forked child could inherit the lock from a thread that does not exist there to release it.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
 
 
 @contextmanager
 def eval_mode(model: nn.Module, modules: list[nn.Module] | None = None) -> Iterator[None]:
     """Put a model into the state that its own ``eval()`` gives, and afterwards each module back.
 
-    ``train()`` afterwards would unfreeze a frozen BatchNorm. ``modules`` saves the walk, where the
-    caller has them listed already.
+    Args:
+        model: The model to switch.
+        modules: All of its modules, if the caller has listed them already. That saves a walk.
     """
-    modules = modules or list(model.modules())
+    if not modules:
+        modules = list(model.modules())
     if is_tracing():
         with _traced_eval_mode(modules):
             yield
         return
+
     with _LOCK:
-        others = _held_by_others()
-        training = [m for m in filter(_TRAINING, modules) if id(m) not in others]
-        woken = _to_eval(modules, training) if training else []
-        held = training + ([m for m in modules if id(m) in others] if others else [])
-        _HELD.append(entry := held + woken)
+        claimed = _claimed_ids()
+        were_training = [m for m in filter(_is_training, modules) if id(m) not in claimed]
+        switched_on = []
+        if were_training:
+            switched_on = _switch_to_eval(modules, were_training)
+        if claimed:  # another thread has switched these, and this one may be the last to leave
+            were_training += [module for module in modules if id(module) in claimed]
+        claim = were_training + switched_on
+        _CLAIMS.append(claim)
     try:
         yield
     finally:
-        with _LOCK:  # only the last thread to leave may turn training back on
-            _HELD[:] = [other for other in _HELD if other is not entry]
-            others = _held_by_others()
-            back = [m for m in held if id(m) not in others] if others else held
-            for layer in _with_own_train(back):
-                _call_train(layer, True)
-            _set_training(back, True)
-            _set_training(woken, False)
-
-
-def _to_eval(modules: list[nn.Module], training: list[nn.Module]) -> list[nn.Module]:
-    """Switch, and give the modules that a ``train`` of the model's own has switched on instead."""
-    layers, done = _with_own_train(modules), set[nn.Module]()
-    was_on = set(filter(_TRAINING, modules)) if layers else set()
-    _set_training(training, False)
-    for layer in layers:  # parents come first, and call their children's
-        if layer not in done:
-            done.update(layer.modules())
-            _call_train(layer, False, keep_modes=True)
-    return [module for module in done if module.training and module not in was_on]
-
-
-@contextmanager
-def _traced_eval_mode(modules: list[nn.Module]) -> Iterator[None]:
-    """A compiler cannot follow every ``train``, so only one that may keep dropout on is called."""
-    modes = [module.training for module in modules]
-    for module, training in zip(modules, modes):  # noqa: B905
-        if training:
-            module.training = False
-    for layer in modules[::-1] if any(modes) else ():
-        parts = list(layer.modules()) if _sets_own_modes(type(layer)) else []
-        if any(map(_is_dropout, parts)) and not any(hasattr(part, "merged") for part in parts):
-            layer.eval()
-    try:
-        yield
-    finally:
-        for module, training in zip(modules, modes):  # noqa: B905
-            if module.training != training:
-                module.training = training
-
-
-def _is_dropout(module: nn.Module) -> bool:
-    return "Dropout" in type(module).__name__
+        with _LOCK:
+            _CLAIMS[:] = [other for other in _CLAIMS if other is not claim]
+            claimed = _claimed_ids()
+            if claimed:  # only the last thread to leave may turn training back on
+                were_training = [module for module in were_training if id(module) not in claimed]
+            for layer in _with_custom_train(were_training):
+                _call_custom_train(layer, True)
+            _set_training(were_training, True)
+            _set_training(switched_on, False)
 
 
 def clear_caches(model: nn.Module) -> None:
-    """Have layers drop what they worked out from their weights in eval mode, as LeViT's do."""
+    """Have layers drop what they worked out from their weights in eval mode, as LeViT's do.
+
+    They do so in their own ``train(True)``.
+    """
     with _LOCK:
-        for layer in _with_own_train(list(model.modules())):
-            _call_train(layer, *([True] if layer.training else [True, False]))
-
-
-@functools.lru_cache(1024)
-def _has_training_loop(kind: Any) -> bool:
-    """Tell whether a class's ``train`` runs a training, as that of ultralytics' ``YOLO`` does."""
-    if not inspect.isfunction(kind.train):
-        return False
-    arguments = list(inspect.signature(kind.train).parameters.values())[1:2]
-    return not any(first.name == "mode" or isinstance(first.default, bool) for first in arguments)
-
-
-@functools.lru_cache(1024)
-def _overrides_train(kind: Any) -> bool:
-    """Tell whether a class switches modes in its own way. Some so name their loops instead."""
-    methods = [(kind.train, nn.Module.train, ["mode"]), (kind.eval, nn.Module.eval, [])]
-    return not _has_training_loop(kind) and any(
-        own is not usual
-        and inspect.isfunction(own)
-        and list(inspect.signature(own).parameters)[1:2] == arguments
-        for own, usual, arguments in methods
-    )
-
-
-def _holds_training_loop(module: nn.Module) -> bool:
-    """Tell whether ``module.train`` would reach a ``train`` that runs a training."""
-    return any(map(_has_training_loop, set(map(type, module.modules()))))
+        for layer in _with_custom_train(list(model.modules())):
+            if layer.training:
+                _call_custom_train(layer, True)
+            else:
+                _call_custom_train(layer, True, False)
 
 
 def switch_mode(module: nn.Module, training: bool) -> None:
-    """Do what ``module.train(training)`` would, but never start a training."""
+    """Do what ``module.train(training)`` would, but never start a training loop."""
     if not _holds_training_loop(module):
         module.train(training)
         return
@@ -131,44 +104,152 @@ def switch_mode(module: nn.Module, training: bool) -> None:
         switch_mode(child, training)
 
 
-@constant_when_compiled
-def _sets_own_modes(kind: Any) -> bool:
-    return _overrides_train(kind)
+def _claimed_ids() -> set[int]:
+    """Give the ``id`` of each module that some ``eval_mode`` block has yet to put back."""
+    return set(map(id, itertools.chain.from_iterable(_CLAIMS)))
 
 
-def _with_own_train(modules: list[nn.Module]) -> list[nn.Module]:
-    kinds = set(filter(_overrides_train, set(map(type, modules))))
-    if not kinds:
+def _switch_to_eval(modules: list[nn.Module], training: list[nn.Module]) -> list[nn.Module]:
+    """Switch off the modules in ``training``, and call each custom ``eval`` among ``modules``.
+
+    Give the modules that were in eval mode before, and that such a call has switched on.
+    """
+    custom_layers = _with_custom_train(modules)
+    if not custom_layers:
+        _set_training(training, False)
         return []
-    return [m for m in modules if type(m) in kinds and not _holds_training_loop(m)]
+    were_on = set(filter(_is_training, modules))
+    _set_training(training, False)
+    reached: set[nn.Module] = set()
+    for layer in custom_layers:  # parents come first, and their call reaches their children
+        if layer not in reached:
+            reached.update(layer.modules())
+            _call_custom_train(layer, False, restore_modes=False)
+    return [module for module in reached if module.training and module not in were_on]
 
 
-def _call_train(layer: nn.Module, *modes: bool, keep_modes: bool = False) -> None:
-    """Call a layer's own ``train`` or ``eval``, but let it freeze no parameter."""
-    flags = [(module, module.training) for module in layer.modules()]
-    if any(hasattr(module, "merged") for module, _ in flags):  # loralib would rewrite its weights
+def _set_training(modules: Iterable[nn.Module], training: bool) -> None:
+    """Set the ``training`` flag of exactly these modules, without calling their ``train``."""
+    for module in modules:
+        attributes = module.__dict__
+        if "training" in attributes:  # nn.Module's own setattr is slow
+            attributes["training"] = training
+        else:  # a scripted or compiled module keeps it elsewhere
+            module.training = training
+
+
+def _call_custom_train(layer: nn.Module, *modes: bool, restore_modes: bool = True) -> None:
+    """Call a layer's own ``train`` or ``eval`` for each of ``modes``, but let it freeze nothing.
+
+    With ``restore_modes``, the layer and the modules within it get their modes back afterwards.
+    """
+    modes_before = [(module, module.training) for module in layer.modules()]
+    if any(_is_lora_layer(module) for module, _ in modes_before):
         return
-    learning = [(parameter, parameter.requires_grad) for parameter in layer.parameters()]
+    grads_before = [(parameter, parameter.requires_grad) for parameter in layer.parameters()]
     try:
-        for mode in modes:
-            layer.train(True) if mode else layer.eval()
+        for training in modes:
+            if training:
+                layer.train(True)
+            else:
+                layer.eval()
     finally:
-        for module, training in () if keep_modes else flags:  # parents come first
-            if module.training != training and module is not layer and _with_own_train([module]):
-                module.train(training)
-            _set_training([module], training)
-        for parameter, requires_grad in learning:
+        if restore_modes:
+            _restore_modes(layer, modes_before)
+        for parameter, requires_grad in grads_before:
             if parameter.requires_grad != requires_grad:
                 parameter.requires_grad_(requires_grad)
 
 
-def _held_by_others() -> set[int]:
-    return set(map(id, itertools.chain.from_iterable(_HELD)))
+def _restore_modes(layer: nn.Module, modes: list[tuple[nn.Module, bool]]) -> None:
+    """Put back the ``modes`` of a layer's modules, which are listed with parents first."""
+    for module, training in modes:
+        is_changed_child = module.training != training and module is not layer
+        if is_changed_child and _with_custom_train([module]):
+            module.train(training)
+        _set_training([module], training)
 
 
-def _set_training(modules: Iterable[nn.Module], training: bool) -> None:
-    for module in modules:
-        if "training" in (own := module.__dict__):  # nn.Module's own setattr is slow
-            own["training"] = training
-        else:  # a scripted or compiled module keeps it elsewhere
-            module.training = training
+def _is_lora_layer(module: nn.Module) -> bool:
+    """Tell whether it is one of loralib's layers, whose ``train`` rewrites their weights."""
+    return hasattr(module, "merged")
+
+
+@contextmanager
+def _traced_eval_mode(modules: list[nn.Module]) -> Iterator[None]:
+    """Do what :func:`eval_mode` does, in a form that a compiler can follow.
+
+    It cannot follow every custom ``train``, so only those that may keep dropout on are called.
+    """
+    modes = [module.training for module in modules]
+    for module, training in zip(modules, modes):  # noqa: B905
+        if training:
+            module.training = False
+    if any(modes):
+        for layer in modules[::-1]:
+            if _has_custom_train_when_traced(type(layer)) and _may_keep_dropout_on(layer):
+                layer.eval()
+    try:
+        yield
+    finally:
+        for module, training in zip(modules, modes):  # noqa: B905
+            if module.training != training:
+                module.training = training
+
+
+def _may_keep_dropout_on(layer: nn.Module) -> bool:
+    """Tell whether a layer holds dropout, and nothing that forbids calling its ``eval``."""
+    modules = list(layer.modules())
+    return any(map(_is_dropout, modules)) and not any(map(_is_lora_layer, modules))
+
+
+def _is_dropout(module: nn.Module) -> bool:
+    return "Dropout" in type(module).__name__
+
+
+def _with_custom_train(modules: list[nn.Module]) -> list[nn.Module]:
+    """List the modules that have a ``train`` or ``eval`` of their own which is safe to call."""
+    kinds = set(map(type, modules))
+    custom_kinds = set(filter(_has_custom_train, kinds))
+    if not custom_kinds:
+        return []
+    return [m for m in modules if type(m) in custom_kinds and not _holds_training_loop(m)]
+
+
+@functools.lru_cache(1024)
+def _has_custom_train(kind: Any) -> bool:
+    """Tell whether a class overrides ``train`` or ``eval`` to switch modes in its own way."""
+    if _has_training_loop(kind):
+        return False
+    overrides_train = _is_override(kind.train, nn.Module.train, ["mode"])
+    return overrides_train or _is_override(kind.eval, nn.Module.eval, [])
+
+
+@constant_when_compiled
+def _has_custom_train_when_traced(kind: Any) -> bool:
+    return _has_custom_train(kind)
+
+
+def _is_override(method: Any, original: Any, first_argument: list[str]) -> bool:
+    """Tell whether ``method`` replaces ``original``, and has the same first argument, or none."""
+    if method is original or not inspect.isfunction(method):
+        return False
+    return list(inspect.signature(method).parameters)[1:2] == first_argument
+
+
+def _holds_training_loop(module: nn.Module) -> bool:
+    """Tell whether ``module.train`` would reach a ``train`` that runs a training loop."""
+    kinds = set(map(type, module.modules()))
+    return any(map(_has_training_loop, kinds))
+
+
+@functools.lru_cache(1024)
+def _has_training_loop(kind: Any) -> bool:
+    """Tell whether a class's ``train`` runs a training, as that of ultralytics' ``YOLO`` does."""
+    if not inspect.isfunction(kind.train):
+        return False
+    arguments = list(inspect.signature(kind.train).parameters.values())[1:]
+    if not arguments:
+        return True
+    takes_a_mode = arguments[0].name == "mode" or isinstance(arguments[0].default, bool)
+    return not takes_a_mode
