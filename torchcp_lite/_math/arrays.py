@@ -1,4 +1,8 @@
-"""Array routines with a fast form for the CPU and a plain one for compilers and GPUs."""
+"""Array routines that the methods share: working in chunks, sorting, searching and reshaping.
+
+Many have two forms with the same result. NumPy's is the faster where the values are on the CPU and
+nothing traces, which ``is_readable`` tells. The plain torch form serves compilers and GPUs.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -15,87 +19,139 @@ from .._torch.tensors import is_readable, is_tracing, viewed
 CHUNK_VALUES = 1 << 20
 #: The default limit on the numbers that are kept for a calibrator or a head to learn from.
 MAX_VALUES = 10_000_000
-_CPU_CHUNK = 1 << 18  # values; a chunk and its temporaries stay in cache
-_DEVICE_CHUNK = 1 << 25  # values; large enough to hide kernel launches
+#: Up to this many columns, the CPU is faster going column by column than row by row.
 FEW_COLUMNS = 32
+#: For writing exp(x) as exp2(x * LOG2_E), which takes half the time.
+LOG2_E = math.log2(math.e)
+
+#: The values in a chunk for one CPU thread, so that it and its temporaries stay in cache.
+_CPU_CHUNK = 1 << 18
+#: The values in a chunk on a device, which are enough to hide the launches of kernels.
+_DEVICE_CHUNK = 1 << 25
+_CHUNKS_IN_A_PIECE = 8
+#: From this many rows on, a copy in column order saves more than it costs.
+_MANY_ROWS = 256
+#: From this many values on, torch's radix sort beats NumPy's argsort. Only x86 has it.
 _RADIX_VALUES = 1 << 18
-_HAS_RADIX_SORT = torch.backends.cpu.get_cpu_capability().startswith("AVX")  # only on x86
-LOG2_E = math.log2(math.e)  # exp2 takes half the time of exp
+_HAS_RADIX_SORT = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
-def chunk_values(device: torch.device) -> int:
-    """How many values to work on at once."""
-    return _CPU_CHUNK * torch.get_num_threads() if device.type == "cpu" else _DEVICE_CHUNK
-
-
-def piece_values(device: torch.device) -> int:
-    """How many values to take through several steps at once."""
-    return 8 * (CHUNK_VALUES if device.type == "cpu" else _DEVICE_CHUNK)
-
-
-def row_slices(rows: int, values_per_sample: int, budget: int) -> Iterator[slice]:
-    """Consecutive slices of about ``budget`` values each, and of one row at least."""
-    step = max(1, budget // max(1, values_per_sample))
-    return (slice(start, start + step) for start in range(0, rows, step))
-
-
-def assemble(pieces: Iterable[tuple[slice, Tensor]], rows: int) -> Tensor:
-    """One tensor from its slices. Unlike ``cat`` it keeps no piece, so memory stays flat."""
-    result = None
-    for part, piece in pieces:
-        if result is None:
-            result = piece.new_empty((rows, *piece.shape[1:]))
-        result[part] = piece
-    assert result is not None
-    return result
+# Working in chunks
 
 
 def map_rows(
     function: Callable[..., Tensor], first: Tensor, *others: Tensor, chunks_at_once: int = 1
 ) -> Tensor:
-    """``function(first, *others)`` for a function that treats rows apart, chunk by chunk."""
-    if is_tracing() or first.numel() <= (budget := chunks_at_once * chunk_values(first.device)):
+    """Compute ``function(first, *others)`` in chunks of rows, to bound the size of temporaries.
+
+    The function must treat each row on its own. ``chunks_at_once`` multiplies a chunk's size.
+    """
+    if is_tracing():
         return function(first, *others)
-    rows = first.shape[0]
-    parts = row_slices(rows, first.numel() // rows, budget)
-    return assemble(((p, function(first[p], *(o[p] for o in others))) for p in parts), rows)
+    budget = chunks_at_once * chunk_values(first.device)
+    if first.numel() <= budget:
+        return function(first, *others)
+    n_rows = first.shape[0]
+
+    def pieces() -> Iterator[tuple[slice, Tensor]]:
+        for rows in row_slices(n_rows, first.numel() // n_rows, budget):
+            yield rows, function(first[rows], *(other[rows] for other in others))
+
+    return assemble(pieces(), n_rows)
+
+
+def chunk_values(device: torch.device) -> int:
+    """Give the number of values that one tensor operation should work on at a time."""
+    if device.type == "cpu":
+        return _CPU_CHUNK * torch.get_num_threads()
+    return _DEVICE_CHUNK
+
+
+def piece_values(device: torch.device) -> int:
+    """Give the number of values to take through several steps at a time, which is a few chunks."""
+    if device.type == "cpu":
+        return _CHUNKS_IN_A_PIECE * CHUNK_VALUES
+    return _CHUNKS_IN_A_PIECE * _DEVICE_CHUNK
+
+
+def row_slices(n_rows: int, values_per_sample: int, budget: int) -> Iterator[slice]:
+    """Give consecutive slices of about ``budget`` values each, and of one row at least."""
+    step = max(1, budget // max(1, values_per_sample))
+    return (slice(start, start + step) for start in range(0, n_rows, step))
+
+
+def assemble(pieces: Iterable[tuple[slice, Tensor]], n_rows: int) -> Tensor:
+    """Build one tensor from pieces that each come with their slice of its rows.
+
+    Unlike ``torch.cat`` it keeps no piece alive, so memory stays flat.
+    """
+    result = None
+    for rows, piece in pieces:
+        if result is None:
+            result = piece.new_empty((n_rows, *piece.shape[1:]))
+        result[rows] = piece
+    assert result is not None
+    return result
+
+
+# The largest values of each row
 
 
 def for_reducing(values: Tensor) -> Tensor:
-    """``(M, K)`` values, laid out by column if that makes sums and maxima along K faster."""
-    if is_readable(values) and 1 < values.shape[1] <= FEW_COLUMNS and values.shape[0] >= 256:
-        if values.requires_grad or values.dtype == torch.bfloat16 or values.stride(0) == 1:
-            return values.T.contiguous().T
-        return torch.from_numpy(np.array(viewed(values), order="F"))  # twice as fast
-    return values
+    """Give ``(M, K)`` values in column order, if that makes sums and maxima along K faster."""
+    if not is_readable(values):
+        return values
+    is_tall_and_narrow = 1 < values.shape[1] <= FEW_COLUMNS and values.shape[0] >= _MANY_ROWS
+    if not is_tall_and_narrow:
+        return values
+    if values.requires_grad or values.dtype == torch.bfloat16 or values.stride(0) == 1:
+        return values.T.contiguous().T  # NumPy cannot take them, or they may need no copy
+    return torch.from_numpy(np.array(viewed(values), order="F"))  # twice as fast
 
 
 def top_gaps(logits: Tensor) -> Tensor:
-    """Each logit less the largest of its row, in a new tensor."""
+    """Subtract from ``(M, K)`` logits the largest of each row, into a new tensor."""
     logits = for_reducing(logits)
     return logits - logits.amax(dim=1, keepdim=True)
 
 
 def top_two(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The largest and the next value in each row of ``(M, K)``, which are equal in a tie."""
+    """Give the largest and the second largest of each row of ``(M, K)``, as ``(M, 1)`` columns.
+
+    The two are equal in a tie.
+    """
     if not is_readable(values) or values.numel() == 0:
         top = values.topk(2, dim=1).values
         return top[:, :1], top[:, 1:]
-    array = viewed(values.detach())  # the CPU's topk takes several times as long as either way here
+    # The CPU's topk takes several times as long as either way below.
+    array = viewed(values.detach())
     if array.shape[1] <= FEW_COLUMNS:
-        first, second = array[:, 0].copy(), np.full(len(array), -np.inf, array.dtype)
+        first = array[:, 0].copy()
+        second = np.full(len(array), -np.inf, array.dtype)
         for column in np.ascontiguousarray(array.T[1:]):
             np.maximum(second, np.minimum(first, column), out=second)
             np.maximum(first, column, out=first)
     else:
-        others, place = array.copy(), (np.arange(len(array)), array.argmax(axis=1))
-        first, others[place] = array[place], -np.inf
+        top_entries = (np.arange(len(array)), array.argmax(axis=1))
+        first = array[top_entries]
+        others = array.copy()
+        others[top_entries] = -np.inf
         second = others.max(axis=1)
     return torch.from_numpy(first[:, None]), torch.from_numpy(second[:, None])
 
 
+def argmax_rows(values: Tensor) -> Tensor:
+    """Give the first column that holds the maximum, for each row of ``(M, K)``."""
+    if is_readable(values):
+        return torch.from_numpy(values.detach().numpy().argmax(axis=1))
+    return values.argmax(dim=1)
+
+
+# Comparing, sorting and searching
+
+
 def not_below(values: Tensor, bound: Tensor) -> Tensor:
-    """``~(values < bound)``, which is true beside a NaN. NumPy compares faster on the CPU."""
+    """Give ``~(values < bound)``, which unlike ``>=`` is true where either side is NaN."""
     if is_readable(values):
         below = values.numpy() < bound.numpy()
         return torch.from_numpy(np.logical_not(below, out=below))
@@ -103,7 +159,7 @@ def not_below(values: Tensor, bound: Tensor) -> Tensor:
 
 
 def indices_between(values: Tensor, low: float, high: float) -> Tensor:
-    """Where flat ``values`` lie in [low, high]."""
+    """Give the indices at which ``(M,)`` values lie in [low, high]."""
     if is_readable(values):
         array = np.ascontiguousarray(viewed(values))
         return torch.from_numpy(np.flatnonzero((array >= low) & (array <= high)))
@@ -111,38 +167,38 @@ def indices_between(values: Tensor, low: float, high: float) -> Tensor:
 
 
 def sort_rows(values: Tensor) -> Tensor:
-    """Each row in ascending order. NumPy's vectorised sort is the faster one on the CPU."""
+    """Sort the values along the last axis, in ascending order."""
     if is_readable(values):
         return torch.from_numpy(np.sort(values.detach().numpy(), axis=-1))
     return values.sort(dim=-1).values
 
 
 def argsort_floats(values: NDArray[Any]) -> NDArray[np.intp]:
-    """The order of flat values without NaN. Of many, torch sorts the bits faster, by radix."""
+    """Give the indices that sort ``(M,)`` values, none of which may be NaN.
+
+    Many float32 values are sorted by their bits, since torch has a fast radix sort for integers.
+    """
     if not _HAS_RADIX_SORT or len(values) < _RADIX_VALUES or values.dtype != np.float32:
         return np.argsort(values)
     bits = values.view(np.int32)
-    keys = bits ^ ((bits >> 31) & 0x7FFFFFFF)  # negative numbers' bits run backwards
+    # The bits of negative floats run backwards, so flip all but their sign.
+    keys = bits ^ ((bits >> 31) & 0x7FFFFFFF)
     return torch.from_numpy(keys).argsort().numpy()
 
 
 def kth_smallest(values: Tensor, k: int) -> Tensor:
-    """The ``k``-th smallest value along the last axis, counted from 1."""
+    """Give the ``k``-th smallest value along the last axis, counted from 1."""
     if is_readable(values):
-        parted = np.partition(values.detach().numpy(), k - 1, axis=-1)
-        return torch.from_numpy(parted[..., k - 1].copy())
+        partitioned = np.partition(values.detach().numpy(), k - 1, axis=-1)
+        return torch.from_numpy(partitioned[..., k - 1].copy())
     return sort_rows(values)[..., k - 1]  # on CUDA, torch 2.9 has no deterministic kthvalue
 
 
-def argmax_rows(values: Tensor) -> Tensor:
-    """The first column that holds each row's maximum."""
-    if is_readable(values):
-        return torch.from_numpy(values.detach().numpy().argmax(axis=1))
-    return values.argmax(dim=1)
-
-
 def search_sorted(ordered: Tensor, queries: Tensor, *, right: bool = False) -> Tensor:
-    """``torch.searchsorted``, spelled as a bisection while tracing since ONNX has no such op."""
+    """Count the ``ordered`` values below each query, as ``torch.searchsorted`` does.
+
+    ONNX has no such operation, so while tracing the count is found bit by bit, from the highest.
+    """
     if not is_tracing():
         return torch.searchsorted(ordered.contiguous(), queries.contiguous(), right=right)
     length = int(ordered.shape[-1])
@@ -151,35 +207,43 @@ def search_sorted(ordered: Tensor, queries: Tensor, *, right: bool = False) -> T
         trial = count + (1 << bit)
         index = trial.clamp(max=length) - 1
         value = ordered[index] if ordered.ndim == 1 else ordered.gather(-1, index)
-        passed = (value <= queries) if right else (value < queries)
-        count = torch.where(passed & (trial <= length), trial, count)
+        is_below = (value <= queries) if right else (value < queries)
+        count = torch.where(is_below & (trial <= length), trial, count)
     return count
 
 
+# Formulas
+
+
 def log_sigmoid(values: Tensor) -> Tensor:
-    """log σ(x), in a form that ONNX runtimes do not underflow."""
+    """Compute log σ(x), in a form that does not underflow in ONNX runtimes."""
     return values.clamp(max=0) - values.abs().neg().exp().log1p()
 
 
 def pinball(shortfall: Tensor, levels: Tensor) -> Tensor:
-    """The loss of quantiles at ``levels`` that lie ``shortfall`` below the truth."""
+    """Give the pinball loss of quantiles at ``levels`` that lie ``shortfall`` below the truth."""
     return torch.maximum(levels * shortfall, (levels - 1) * shortfall)
 
 
 def middle_levels(count: int, axes: int, device: torch.device) -> Tensor:
-    """The middles of ``count`` equal parts of [0, 1], ahead of so many ``axes`` of size 1."""
-    return ((torch.arange(count, device=device).double() + 0.5) / count).reshape(-1, *[1] * axes)
+    """Give the midpoints of ``count`` equal parts of [0, 1], followed by ``axes`` unit axes."""
+    midpoints = (torch.arange(count, device=device).double() + 0.5) / count
+    return midpoints.reshape(-1, *[1] * axes)
+
+
+# The class axis
 
 
 def classes_last(values: Tensor) -> Tensor:
-    """``(N, K, ...)`` as ``(positions, K)``."""
-    return values if values.ndim == 2 else values.movedim(1, values.ndim - 1).flatten(0, -2)
+    """Reshape ``(N, K, ...)`` values to ``(M, K)``, with a row for each pixel or token."""
+    if values.ndim == 2:
+        return values
+    return values.movedim(1, values.ndim - 1).flatten(0, -2)
 
 
 def classes_second(values: Tensor, like: Tensor) -> Tensor:
-    """Undo :func:`classes_last`, for positions laid out as in ``like``."""
+    """Undo :func:`classes_last`, for samples and positions that are laid out as in ``like``."""
     if like.ndim == 2:
         return values
-    return values.reshape(like.shape[0], *like.shape[2:], values.shape[-1]).movedim(
-        like.ndim - 1, 1
-    )
+    unflattened = values.reshape(like.shape[0], *like.shape[2:], values.shape[-1])
+    return unflattened.movedim(like.ndim - 1, 1)

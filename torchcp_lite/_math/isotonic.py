@@ -10,8 +10,14 @@ from .arrays import argsort_floats
 Floats: TypeAlias = NDArray[np.float64]
 
 
+#: Scores that lie more than this many tolerances apart belong to different clusters.
+_CLUSTER_DISTANCE = 8
+#: A cluster with less weight than this may be narrow by chance.
+_LEAST_TIED_WEIGHT = 4
+
+
 class Tally(NamedTuple):
-    """The distinct scores in ascending order, with the weight of rows and of positives at each."""
+    """The distinct scores in ascending order, with the weights of samples and positives at each."""
 
     scores: Floats
     weights: Floats
@@ -19,39 +25,48 @@ class Tally(NamedTuple):
 
 
 def tally(scores: Floats, outcomes: Floats, weights: Floats | None = None) -> Tally:
-    """Sort, and merge rows of equal score."""
+    """Sort ``(N,)`` scores with their 0/1 outcomes, and merge the samples of equal score."""
     order = argsort_floats(scores)
     ordered = scores[order].astype(np.float64, copy=False)
-    mass = np.ones(len(scores)) if weights is None else weights[order]
-    positives = mass * outcomes[order]
-    is_new = np.r_[True, ordered[1:] != ordered[:-1]]
-    if is_new.all():
-        return Tally(ordered, mass, positives)
-    bucket = np.cumsum(is_new) - 1
-    sums = (np.bincount(bucket, column).astype(np.float64) for column in (mass, positives))
-    return Tally(ordered[is_new], *sums)
+    weights = np.ones(len(scores)) if weights is None else weights[order]
+    positives = weights * outcomes[order]
+    is_new_score = np.r_[True, ordered[1:] != ordered[:-1]]
+    if is_new_score.all():
+        return Tally(ordered, weights, positives)
+    score_index = np.cumsum(is_new_score) - 1
+    return Tally(
+        scores=ordered[is_new_score],
+        weights=np.bincount(score_index, weights).astype(np.float64),
+        positives=np.bincount(score_index, positives).astype(np.float64),
+    )
 
 
-def merge_ties(column: Tally, room: float) -> tuple[Tally, Floats]:
-    """Merge what is one much-repeated score but for rounding, and list those scores.
+def merge_ties(counts: Tally, tolerance: float) -> tuple[Tally, Floats]:
+    """Merge each cluster of scores that are one much-repeated score but for rounding.
 
-    Such a cluster is no wider than ``room`` and stands well apart, which continuous data's do not.
+    Such a cluster is no wider than ``tolerance`` and stands well apart from its neighbours, which
+    those of continuous data do not. Give the new tally, and the lowest score of each such cluster.
     """
-    scores, weights, positives = column
-    first = np.flatnonzero(np.r_[True, np.diff(scores) > 8 * room])
-    last = np.r_[first[1:], len(scores)] - 1
-    tied = (scores[last] - scores[first] <= room) & (np.add.reduceat(weights, first) >= 4)
-    if not tied.any():
-        return column, scores[:0]
-    starts = np.repeat(~tied, last - first + 1)
-    starts[first] = True
-    kept = np.flatnonzero(starts)
-    sums = (np.add.reduceat(values, kept) for values in (weights, positives))
-    return Tally(scores[kept], *sums), scores[first[tied]]
+    scores, weights, positives = counts
+    firsts = np.flatnonzero(np.r_[True, np.diff(scores) > _CLUSTER_DISTANCE * tolerance])
+    lasts = np.r_[firsts[1:], len(scores)] - 1
+    is_narrow = scores[lasts] - scores[firsts] <= tolerance
+    is_tie = is_narrow & (np.add.reduceat(weights, firsts) >= _LEAST_TIED_WEIGHT)
+    if not is_tie.any():
+        return counts, scores[:0]
+    # A tie keeps only its first score, and any other cluster keeps all of them.
+    is_kept = np.repeat(~is_tie, lasts - firsts + 1)
+    is_kept[firsts] = True
+    kept = np.flatnonzero(is_kept)
+    merged = Tally(scores[kept], np.add.reduceat(weights, kept), np.add.reduceat(positives, kept))
+    return merged, scores[firsts[is_tie]]
 
 
 def pool(weights: Floats, positives: Floats) -> tuple[NDArray[np.intp], Floats, Floats]:
-    """The blocks of the best non-decreasing fit: their first indices, weights and rates."""
+    """Fit the best non-decreasing rate of positives to the columns of a :class:`Tally`.
+
+    The fit is constant in blocks. Give each block's first index, its weight and its rate.
+    """
     from scipy.optimize import isotonic_regression
 
     result = isotonic_regression(positives / weights, weights=weights)

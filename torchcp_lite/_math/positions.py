@@ -7,43 +7,63 @@ from torch.nn.functional import interpolate
 from .._torch.tensors import sent
 from .draws import sample_uniforms
 
-_MOST_STRETCH = 1.5  # strides round the sides of a map differently
+#: How much more one side of a feature map may have shrunk than another, since strides round.
+_MOST_STRETCH = 1.5
 
 
 def is_feature_map(features: Tensor, prediction: Tensor) -> bool:
-    """Whether ``(N, C, ...)`` features lie over the positions of a dense prediction."""
-    axes = features.ndim - 2
-    if not 1 <= axes <= 3 or prediction.ndim < 3 or prediction.ndim - axes not in (1, 2):
+    """Tell whether ``(N, C, ...)`` features lie over the positions of a dense prediction.
+
+    The prediction may have a channel axis or not. Features of tokens must have its length; those of
+    an image or a volume may be at another resolution.
+    """
+    n_axes = features.ndim - 2
+    if not 1 <= n_axes <= 3 or prediction.ndim < 3:
         return False
-    if axes == 1:
+    if prediction.ndim - n_axes not in (1, 2):
+        return False
+    if n_axes == 1:
         return features.shape[2] == prediction.shape[2]
-    steps = [a / b for a, b in zip(prediction.shape[-axes:], features.shape[2:], strict=True)]
-    return features.shape[2:].numel() > 1 and max(steps) <= _MOST_STRETCH * min(steps)
+    sides = zip(prediction.shape[-n_axes:], features.shape[2:], strict=True)
+    strides = [prediction_side / feature_side for prediction_side, feature_side in sides]
+    return features.shape[2:].numel() > 1 and max(strides) <= _MOST_STRETCH * min(strides)
 
 
 def by_position(features: Tensor, prediction: Tensor) -> tuple[Tensor, Tensor]:
-    """Both as ``(N, channels, positions)``. An image's features gain its coordinates."""
-    axes = features.ndim - 2
-    size = prediction.shape[-axes:]
-    point = (prediction if prediction.ndim == features.ndim else prediction[:, None]).flatten(2)
-    if axes == 1:
-        return features, point
-    channels = [interpolate(features.float(), size, mode="bilinear" if axes == 2 else "trilinear")]
-    for axis, length in enumerate(size):  # a convolution cannot tell where it is
-        place = (torch.arange(length, device=features.device, dtype=torch.float32) + 0.5) / length
-        place = place.reshape(-1, *[1] * (axes - 1 - axis))
-        channels.append(place.expand(features.shape[0], 1, *size))
-    return torch.cat(channels, dim=1).flatten(2), point
+    """Give a feature map and its prediction, both as ``(N, channels, positions)``.
+
+    The features of an image or a volume are resized to the prediction. They also gain a channel for
+    each coordinate, since a convolution cannot tell where it is.
+    """
+    n_axes = features.ndim - 2
+    size = prediction.shape[-n_axes:]
+    if prediction.ndim != features.ndim:
+        prediction = prediction[:, None]
+    prediction = prediction.flatten(2)
+    if n_axes == 1:
+        return features, prediction
+    mode = "bilinear" if n_axes == 2 else "trilinear"
+    channels = [interpolate(features.float(), size, mode=mode)]
+    for axis, length in enumerate(size):
+        pixels = torch.arange(length, device=features.device, dtype=torch.float32)
+        coordinates = ((pixels + 0.5) / length).reshape(-1, *[1] * (n_axes - 1 - axis))
+        channels.append(coordinates.expand(features.shape[0], 1, *size))
+    return torch.cat(channels, dim=1).flatten(2), prediction
 
 
 def chosen_positions(index: Tensor, counted: Tensor, most: int) -> Tensor:
-    """``(N, most)`` pseudo-random positions of the rows with these numbers, counted ones first."""
-    places = torch.arange(counted.shape[1])
-    keys = sent(sample_uniforms(0, "positions", index[:, None] << 32 | places), counted.device)
-    return (keys + ~counted).topk(most, dim=1, largest=False).indices
+    """Choose ``most`` positions of each sample at random, as ``(N, most)``.
+
+    The choice follows from the samples' ``(N,)`` ``index`` alone. The positions that the
+    ``(N, positions)`` mask ``counted`` marks are chosen before any other.
+    """
+    positions = torch.arange(counted.shape[1])
+    # Each pair of a sample and a position has its own key, with the sample in the upper bits.
+    draws = sent(sample_uniforms(0, "positions", index[:, None] << 32 | positions), counted.device)
+    return (draws + ~counted).topk(most, dim=1, largest=False).indices
 
 
-def at_positions(values: Tensor, places: Tensor) -> Tensor:
-    """Of ``(N, channels, positions, ...)`` values, each row's ``places``."""
-    rows = torch.arange(len(values), device=values.device)[:, None]
-    return values.transpose(1, 2)[rows, places].transpose(1, 2)
+def at_positions(values: Tensor, positions: Tensor) -> Tensor:
+    """Pick each sample's ``(N, P)`` positions from ``(N, channels, positions, ...)`` values."""
+    samples = torch.arange(len(values), device=values.device)[:, None]
+    return values.transpose(1, 2)[samples, positions].transpose(1, 2)

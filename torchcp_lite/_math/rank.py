@@ -1,38 +1,48 @@
-"""Which order statistic makes the guarantee true, and how many rows that takes."""
+"""Which order statistic makes the guarantee true, and how many samples that takes."""
 
 import bisect
 import math
 from fractions import Fraction
 
-
-def exact(rate: float | Fraction) -> Fraction:
-    """The decimal that was typed: 7/10 for 0.7, not the nearest binary fraction."""
-    return rate if isinstance(rate, Fraction) else Fraction(repr(rate))
+#: Keeps a quotient that is a whole number but for rounding from being rounded up to the next.
+_ROUNDING_TOLERANCE = 1e-9
 
 
 def conformal_rank(n: int, alpha: float | Fraction, delta: float | None = None) -> int:
-    """The rank of the threshold among ``n`` scores; ``n + 1`` stands for infinity.
+    """Give the rank of the threshold among ``n`` scores, where ``n + 1`` stands for infinity.
 
-    It is ⌈(n + 1)(1 − α)⌉. The k-th smallest score covers a Beta(k, n + 1 − k) share of new rows,
-    so with ``delta`` it is the first k whose share falls below 1 − α with probability ≤ δ.
+    It is ⌈(n + 1)(1 − α)⌉. The k-th smallest score covers a Beta(k, n + 1 − k) share of new
+    samples, so with ``delta`` it is the first k whose share falls below 1 − α with probability ≤ δ.
     """
     if delta is None:
         return math.ceil((n + 1) * (1 - exact(alpha)))
     from scipy.special import betainc
 
     coverage = float(1 - exact(alpha))
-    return 1 + bisect.bisect_left(
-        range(1, n + 1), True, key=lambda k: bool(betainc(k, n + 1 - k, coverage) <= delta)
-    )
+
+    def is_high_enough(rank: int) -> bool:
+        return bool(betainc(rank, n + 1 - rank, coverage) <= delta)
+
+    n_too_low = bisect.bisect_left(range(1, n + 1), True, key=is_high_enough)
+    return n_too_low + 1
 
 
 def fewest_samples(alpha: float | Fraction, delta: float | None = None) -> int:
-    """The smallest ``n`` for which :func:`conformal_rank` is at most ``n``."""
+    """Give the smallest ``n`` for which :func:`conformal_rank` is at most ``n``."""
     if delta is None:
         return math.ceil(1 / exact(alpha)) - 1
-    return math.ceil(math.log(delta) / math.log1p(-float(alpha)) - 1e-9)
+    return math.ceil(math.log(delta) / math.log1p(-float(alpha)) - _ROUNDING_TOLERANCE)
+
+
+def exact(rate: float | Fraction) -> Fraction:
+    """Give the decimal that was typed: 7/10 for 0.7, and not the nearest binary fraction."""
+    if isinstance(rate, Fraction):
+        return rate
+    return Fraction(repr(rate))
 
 
 def level_in_words(alpha: float, delta: float | None) -> str:
-    """For a message about too few rows."""
-    return f"alpha={alpha}" + ("" if delta is None else f" and delta={delta}")
+    """Spell out ``alpha`` and any ``delta``, for a message about too few samples."""
+    if delta is None:
+        return f"alpha={alpha}"
+    return f"alpha={alpha} and delta={delta}"

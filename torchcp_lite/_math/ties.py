@@ -1,7 +1,8 @@
-"""Room for ties: another batch size or runtime rounds a network's outputs differently.
+"""The tolerance that keeps a tie inside a region, however its two sides were rounded.
 
-The error follows the size of the numbers within the network, and is a few float32 epsilons of the
-largest. The room is several times that, and far too little to widen regions on continuous data.
+Another batch size or runtime rounds a network's outputs differently. That error follows the size of
+the numbers within the network, and is a few float32 epsilons of the largest. The tolerance is
+several times that, and far too little to widen regions on continuous data.
 """
 
 from typing import Any, TypeVar
@@ -10,98 +11,134 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# A single row is fastest in plain numbers. NumPy's arrays pass too, as the faster for few rows.
+# A single sample is fastest in plain floats. NumPy's arrays pass too, as the faster for a few.
 _Size = TypeVar("_Size", Tensor, float)
 
-#: Relative room for the rounding of a score's own arithmetic.
+#: The relative tolerance for the rounding of a score's own arithmetic.
 SCORE_TOLERANCE = 1e-5
 
+#: By how many epsilons of its size an output may move.
 _EPSILONS = 16
+#: The same as a share, for the gap between two float32 logits.
 _GAP_ERROR = 2 * _EPSILONS * torch.finfo(torch.float32).eps
-_DEEPEST = 100.0  # a logit further below the top is a mask, not a sign of large numbers
-_OFFSET_ROOM, _TINY, _MOST_ROOM = 1e-3, 0.1, 0.1
+#: A logit further below the top than this is a mask, and no sign of large numbers.
+_DEEPEST_GAP = 100.0
+#: Logits get this share of their size for an offset that they may have lost, up to ``_TINY_SIZE``.
+_OFFSET_ERROR = 1e-3
+_TINY_SIZE = 0.1
+#: The limits on a score's relative tolerance. Randomised scores seldom tie, and so get little.
+_MOST_TOLERANCE = 0.1
+_MOST_RANDOMIZED_TOLERANCE = 1e-3
 
 
-def relative_error(dtype: torch.dtype) -> float:
-    """How far an output may move, as a share of its size. Half precision counts as float32."""
-    if not dtype.is_floating_point:
-        return 0.0
-    return _EPSILONS * torch.finfo(dtype if dtype == torch.float64 else torch.float32).eps
-
-
-def _at_most(size: _Size, most: Any) -> _Size:
-    if isinstance(size, float):
-        return most if most < size else size
-    return np.minimum(size, most) if isinstance(size, np.ndarray) else size.clamp(max=most)
+# The size of the numbers, which their rounding follows
 
 
 def logit_size(top: _Size, bottom: _Size) -> _Size:
-    """The size of a row's logits, from its largest and its smallest."""
-    return abs(top) + _at_most(top - bottom, _DEEPEST)
+    """Give the size of a sample's logits under a softmax, from the largest and the smallest."""
+    return abs(top) + _at_most(top - bottom, _DEEPEST_GAP)
 
 
 def free_logit_size(logits: Tensor) -> Tensor:
-    """``(M, 1)``: the same for ``(M, K)`` logits that stand alone, any of which may be infinite."""
-    return logits.abs().amax(dim=1, keepdim=True).clamp(max=_DEEPEST).double()
+    """Give the ``(M, 1)`` size of ``(M, K)`` logits that each stand alone, and may be infinite."""
+    return logits.abs().amax(dim=1, keepdim=True).clamp(max=_DEEPEST_GAP).double()
+
+
+def finite_size(values: Tensor) -> Tensor:
+    """Give the absolute values, with 0 in place of infinite ones."""
+    return values.abs().masked_fill(values.isinf(), 0)
+
+
+def typical_size(sizes: Tensor) -> Tensor:
+    """Give the 99th percentile of the samples' sizes, along the first axis.
+
+    An output near zero is a difference of numbers as large as the others, and has their error.
+    """
+    return sizes.sort(dim=0).values[(len(sizes) - 1) * 99 // 100]
+
+
+# The tolerance for a size
+
+
+def relative_error(dtype: torch.dtype) -> float:
+    """Give the share of its size by which an output may move. Half precision counts as float32."""
+    if not dtype.is_floating_point:
+        return 0.0
+    if dtype != torch.float64:
+        dtype = torch.float32
+    return _EPSILONS * torch.finfo(dtype).eps
 
 
 def gap_error(size: _Size) -> _Size:
-    """How far the gap between two logits of this size may move."""
+    """Give how far the gap between two logits of this size may move."""
     return _GAP_ERROR * size
 
 
 def logit_tolerance(size: _Size) -> _Size:
-    """:func:`gap_error`, and as much as logits near 30 need, for all but tiny logits.
+    """Give the absolute tolerance for logits of this size.
 
-    A softmax or a calibrator takes the offset from logits, and leaves its rounding in them.
+    A softmax or a calibrator takes the offset from logits, but leaves its rounding in them. So all
+    but tiny logits get, beyond their own :func:`gap_error`, as much as logits near 30 need.
     """
-    return gap_error(size) + _OFFSET_ROOM * _at_most(size, _TINY)
+    return gap_error(size) + _OFFSET_ERROR * _at_most(size, _TINY_SIZE)
 
 
 def score_tolerance(size: _Size, randomized: bool) -> _Size:
-    """The relative room for probabilities. Randomised scores seldom tie, and get little."""
-    return _at_most(SCORE_TOLERANCE + logit_tolerance(size), 1e-3 if randomized else _MOST_ROOM)
+    """Give the relative tolerance for a score made of the probabilities of logits of this size."""
+    most = _MOST_RANDOMIZED_TOLERANCE if randomized else _MOST_TOLERANCE
+    return _at_most(SCORE_TOLERANCE + logit_tolerance(size), most)
 
 
-def finite_size(values: Tensor) -> Tensor:
-    """What their rounding follows: the absolute value, or 0 for an infinite one."""
-    return values.abs().masked_fill(values.isinf(), 0)
-
-
-def rounded_outwards(ends: Tensor, outwards: Tensor | int, dtype: torch.dtype) -> Tensor:
-    """Float64 ends of intervals, moved so that a cast to ``dtype`` takes nothing from them."""
-    return ends + outwards * torch.finfo(dtype).eps * finite_size(ends)
+# Applying a tolerance
 
 
 def with_tolerance(scores: Tensor, tolerance: Tensor | float = SCORE_TOLERANCE) -> Tensor:
-    """Scores lowered by a share ``tolerance``; above 1, where they are log-odds, by that amount."""
+    """Lower scores by the share ``tolerance``; above 1, where they are log-odds, by that amount."""
     size = finite_size(scores)
     return scores - torch.minimum(tolerance * size, tolerance + SCORE_TOLERANCE * size)
 
 
 def highest_with_tolerance(threshold: _Size, tolerance: _Size) -> _Size:
-    """The highest positive score that :func:`with_tolerance` takes to ``threshold`` or below."""
+    """Give the highest positive score that :func:`with_tolerance` lowers to ``threshold``."""
     absolute = (threshold + tolerance) / (1 - SCORE_TOLERANCE)
     return _at_most(threshold / (1 - tolerance), absolute)
 
 
 def highest_in_row(threshold: float, top: float, bottom: float) -> float:
-    """:func:`highest_with_tolerance` for one row of logits and a score without draws."""
-    size = abs(top) + (top - bottom if top - bottom < _DEEPEST else _DEEPEST)
-    tolerance = (
-        SCORE_TOLERANCE + _GAP_ERROR * size + _OFFSET_ROOM * (size if size < _TINY else _TINY)
-    )
-    tolerance = tolerance if tolerance < _MOST_ROOM else _MOST_ROOM
-    relative, absolute = (
-        threshold / (1 - tolerance),
-        (threshold + tolerance) / (1 - SCORE_TOLERANCE),
-    )
-    return absolute if absolute < relative else relative
+    """Give :func:`highest_with_tolerance` for one sample's logits, and a score without draws.
 
-
-def typical_size(sizes: Tensor) -> Tensor:
-    """Along the rows, a size that only a few outliers pass.
-
-    An output near zero is a difference of numbers as large as the others, and has their error.
+    This is ``highest_with_tolerance(threshold, score_tolerance(logit_size(top, bottom), False))``,
+    written out without a call, not even of ``min``, for the speed of predicting a single sample.
     """
-    return sizes.sort(dim=0).values[(len(sizes) - 1) * 99 // 100]
+    depth = top - bottom
+    if not depth < _DEEPEST_GAP:  # NaN too
+        depth = _DEEPEST_GAP
+    size = abs(top) + depth
+    offset_size = size if size < _TINY_SIZE else _TINY_SIZE
+    tolerance = SCORE_TOLERANCE + _GAP_ERROR * size + _OFFSET_ERROR * offset_size
+    if not tolerance < _MOST_TOLERANCE:
+        tolerance = _MOST_TOLERANCE
+    relative = threshold / (1 - tolerance)
+    absolute = (threshold + tolerance) / (1 - SCORE_TOLERANCE)
+    if absolute < relative:
+        return absolute
+    return relative
+
+
+def rounded_outwards(ends: Tensor, outwards: Tensor | int, dtype: torch.dtype) -> Tensor:
+    """Move the float64 ends of intervals so that a cast to ``dtype`` cannot narrow them.
+
+    ``outwards`` is -1 for a lower end and 1 for an upper one.
+    """
+    return ends + outwards * torch.finfo(dtype).eps * finite_size(ends)
+
+
+def _at_most(size: _Size, most: Any) -> _Size:
+    """Take the minimum, of floats, arrays or tensors."""
+    if isinstance(size, float):
+        if most < size:
+            return most  # type: ignore[no-any-return]
+        return size
+    if isinstance(size, np.ndarray):
+        return np.minimum(size, most)
+    return size.clamp(max=most)
