@@ -10,24 +10,27 @@ from torch import Tensor
 
 from .._errors import warn
 
+#: Whoever passes a higher ``alpha`` has probably typed the coverage in its place.
 _HIGHEST_USUAL_ALPHA = 0.75
 
 
 def check_number(value: Any, name: str) -> float:
-    """``value`` as the decimal that was typed: float32's 0.1 is 0.1, not 0.10000000149."""
+    """Give a number as the decimal that was typed: float32's 0.1 is 0.1, not 0.10000000149."""
     if type(value) is float:
         if torch.compiler.is_compiling():  # ranks need the number itself, not a symbol for it
             return float(torch.fx.experimental.symbolic_shapes.guard_scalar(value))
         return value
     if isinstance(value, Tensor) and value.numel() == 1:
-        value = value.detach().cpu().numpy().reshape(())[()]
+        value = value.detach().cpu().numpy().reshape(())[()]  # a NumPy scalar of the same dtype
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}.")
-    return float(value) if isinstance(value, numbers.Rational) else float(str(value))
+    if isinstance(value, numbers.Rational):
+        return float(value)
+    return float(str(value))  # it prints as the shortest decimal that its own dtype rounds to it
 
 
 def check_rate(value: Any, name: str) -> float:
-    """A number strictly between 0 and 1."""
+    """Require a number strictly between 0 and 1, with a hint for one that is a percentage."""
     rate = check_number(value, name)
     if 0 < rate < 1:
         return rate
@@ -51,16 +54,21 @@ def check_alpha(value: Any, name: str = "alpha") -> float:
 
 
 def check_positive(value: Any, name: str, *, or_zero: bool = False) -> float:
-    """A finite number above zero."""
+    """Require a finite number above zero, or with ``or_zero`` one that is not negative."""
     number = check_number(value, name)
-    if not math.isfinite(number) or number < 0 or (number == 0 and not or_zero):
-        expected = "zero or more" if or_zero else "above zero"
+    if or_zero:
+        expected = "zero or more"
+        is_in_range = number >= 0
+    else:
+        expected = "above zero"
+        is_in_range = number > 0
+    if not (math.isfinite(number) and is_in_range):
         raise ValueError(f"{name} must be finite and {expected}, got {value!r}.")
     return number
 
 
 def check_integer(value: Any, name: str, least: int | None = None, most: int | None = None) -> int:
-    """A whole number from ``least`` to ``most``."""
+    """Require a whole number from ``least`` to ``most``, both included."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"{name} must be an integer, got {value!r}.")
     if least is not None and int(value) < least:
@@ -71,7 +79,7 @@ def check_integer(value: Any, name: str, least: int | None = None, most: int | N
 
 
 def check_choice(value: str, name: str, choices: tuple[str, ...]) -> str:
-    """One of a few words."""
+    """Require one of a few words."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
     return value
@@ -84,11 +92,13 @@ def check_class_axis(class_axis: object) -> int:
             f"class_axis is {class_axis!r}; expected 1 for (N, K, ...) logits, or -1 for the "
             "(N, L, K) logits of tokens."
         )
-    return 1 if class_axis == 1 else -1
+    if class_axis == 1:
+        return 1
+    return -1
 
 
 def check_instance(value: Any, name: str, kind: type, example: str) -> None:
-    """An instance of ``kind``, with a hint for the forgotten parentheses."""
+    """Require an instance of ``kind``, with a hint for a class whose parentheses were forgotten."""
     if isinstance(value, type) and issubclass(value, kind):
         raise TypeError(f"{name} is the class {value.__name__}; pass {value.__name__}() instead.")
     if not isinstance(value, kind):
@@ -98,11 +108,12 @@ def check_instance(value: Any, name: str, kind: type, example: str) -> None:
 
 
 def in_class_order(values: Any, name: str) -> list[Any]:
-    """One entry for each class, from any list, or from any mapping whose keys are the classes."""
+    """List an entry for each class, from a sequence or from a mapping whose keys are 0, 1, ..."""
     if isinstance(values, Mapping):
         by_class = {str(key): value for key, value in values.items()}
-        if set(by_class) == set(map(str, range(len(by_class)))):
-            return [by_class[str(label)] for label in range(len(by_class))]
+        labels = [str(label) for label in range(len(by_class))]
+        if set(by_class) == set(labels):
+            return [by_class[label] for label in labels]
     elif not isinstance(values, str | set | frozenset) and isinstance(values, Iterable):
         return list(values)
     raise TypeError(

@@ -1,4 +1,4 @@
-"""Class names: as targets, and as the members of sets."""
+"""Class names: reading targets that are given as names, and naming the members of sets."""
 
 import enum
 import math
@@ -13,65 +13,54 @@ from torch import Tensor
 from .._torch.tensors import ArrayLike, as_tensor
 from .arguments import in_class_order
 
+_NAMES_IN_A_MESSAGE = 10
+
+
+# The argument class_names
+
 
 def check_names(names: Any) -> list[str] | None:
-    """A list or a mapping from 0, 1, ... as text in class order."""
-    return None if names is None else list(map(_as_text, in_class_order(names, "class_names")))
+    """Give ``class_names``, a list or a mapping from 0, 1, ..., as strings in class order."""
+    if names is None:
+        return None
+    return [_as_text(name) for name in in_class_order(names, "class_names")]
 
 
 def _as_text(name: Any) -> str:
     if isinstance(name, enum.Enum):
-        return name.value if isinstance(name.value, str) else name.name
+        if isinstance(name.value, str):
+            return name.value
+        return name.name
+    if isinstance(name, bytes):
+        return name.decode()
+    if isinstance(name, Tensor):
+        return str(name.item())
+    return str(name)
+
+
+def count_problem(names: list[str], output: Tensor, multilabel: bool) -> str | None:
+    """Say why there are too many or too few names for an output's classes, or else give None."""
+    n_columns = 1
+    if output.ndim > 1:
+        n_columns = output.shape[1]
+    if n_columns == 1 and len(names) == 2:  # a single logit decides between two classes
+        return None
+    if multilabel or n_columns >= 2:
+        n_classes = n_columns
+        what_to_name = "each column"
+    else:
+        n_classes = 2
+        what_to_name = "the negative class, then the positive"
+    if len(names) == n_classes:
+        return None
     return (
-        name.decode()
-        if isinstance(name, bytes)
-        else str(name.item() if isinstance(name, Tensor) else name)
+        f"Got {len(names)} class_names for {n_classes} classes (an output of shape "
+        f"{tuple(output.shape)}). Give a name for {what_to_name}, in order."
     )
 
 
-def _is_blank(item: Any) -> bool:
-    if isinstance(item, float):
-        return math.isnan(item)
-    if isinstance(item, np.ndarray):
-        return not item.size
-    return isinstance(item, list | tuple | set | frozenset) and not item
-
-
-def is_all_blank(target: Any) -> bool:
-    """Whether it is a multi-label batch in which no row has a name."""
-    if not isinstance(target, list | tuple) and getattr(target, "dtype", None) != np.dtype(object):
-        return False
-    return len(target) > 0 and all(not isinstance(r, float) and _is_blank(r) for r in target)
-
-
-def holds_text(target: Any) -> bool:
-    """Whether it has a string for each row, or a collection of strings."""
-    if isinstance(target, str):
-        return True
-    if isinstance(target, list | tuple | set | frozenset):
-        # The first row that says anything decides: one may be empty, or a missing value.
-        telling = (item for item in target if item is not None and not _is_blank(item))
-        return holds_text(next(telling, None))
-    if isinstance(target, Tensor | Mapping) or not hasattr(target, "__array__"):
-        return False
-    array = np.asarray(target)
-    return array.dtype.kind in "UTO" and holds_text(array.tolist())
-
-
-def holds_names(target: Any, names: list[str] | None) -> bool:
-    """Whether it is text or, where there are ``names``, a multi-label batch without any."""
-    return holds_text(target) or (bool(names) and is_all_blank(target))
-
-
-def text_per_sample(target: Any) -> list[Any]:
-    """The rows of a target that :func:`holds_text`."""
-    if isinstance(target, str):
-        return [target]
-    return list(target if isinstance(target, list | tuple) else np.asarray(target).tolist())
-
-
 def require_names(names: list[str] | None, target: Any) -> list[str]:
-    """The names, without which a target that :func:`holds_text` cannot be read."""
+    """Give the names, or raise, since a target that holds text cannot be read without them."""
     if names is None:
         raise TypeError(
             f"target holds text such as {text_per_sample(target)[0]!r}; expected numbers. Pass "
@@ -80,61 +69,129 @@ def require_names(names: list[str] | None, target: Any) -> list[str]:
     return names
 
 
-def count_problem(names: list[str], output: Tensor, multilabel: bool) -> str | None:
-    """Why these cannot be the names of this output's classes, if they cannot."""
-    columns = output.shape[1] if output.ndim > 1 else 1
-    expected = columns if multilabel else max(2, columns)
-    if len(names) == expected or (columns, len(names)) == (1, 2):
-        return None
-    order = "the negative class, then the positive" if expected > columns else "each column"
-    return (
-        f"Got {len(names)} class_names for {expected} classes (an output of shape "
-        f"{tuple(output.shape)}). Give a name for {order}, in order."
-    )
+# From names to class indices
 
 
 def from_names(target: Any, names: list[str], multilabel: bool) -> Tensor:
-    """Class indices; for multi-label, a 0 or 1 for each name from each row's list of names."""
-    repeated = {name for name, count in Counter(names).items() if count > 1}
-    places = {name: place for place, name in enumerate(names)}
+    """Turn a name for each sample into ``(N,)`` class indices.
 
-    def place_of(name: Any) -> int:
-        if not isinstance(name, str) or name not in places:
-            shown = ", ".join(map(repr, names[:10])) + (", ..." if len(names) > 10 else "")
-            raise ValueError(
-                f"target holds {name!r}, which is not among class_names ({shown}). Spell the "
-                "labels as there. A class that the model does not have must count as a miss: add "
-                "its name, and a logit of -inf for it in an output_fn."
-            )
+    With ``multilabel``, each sample has any number of names, and the result is ``(N, K)`` bools.
+    """
+    repeated = {name for name, count in Counter(names).items() if count > 1}
+    labels_by_name = {name: label for label, name in enumerate(names)}
+
+    def label_of(name: Any) -> int:
+        if not isinstance(name, str) or name not in labels_by_name:
+            raise _unknown_name(name, names)
         if name in repeated:
             raise ValueError(
                 f"target holds {name!r}, which class_names has more than once. Make the names "
                 "distinct, or give class indices."
             )
-        return places[name]
+        return labels_by_name[name]
 
-    def places_in(row: Any) -> list[int]:
-        several = isinstance(row, Iterable) and not isinstance(row, str)
-        return [place_of(name) for name in (row if several else [row])]
+    def labels_of(entry: Any) -> list[int]:
+        if _is_collection(entry):
+            return [label_of(name) for name in entry]
+        return [label_of(entry)]
 
-    rows = [places_in(row) for row in text_per_sample(target)]
+    labels_per_sample = [labels_of(entry) for entry in text_per_sample(target)]
     if multilabel:
-        present = torch.zeros(len(rows), len(names), dtype=torch.bool)
-        for number, row in enumerate(rows):
-            present[number, row] = True
+        present = torch.zeros(len(labels_per_sample), len(names), dtype=torch.bool)
+        for sample, labels in enumerate(labels_per_sample):
+            present[sample, labels] = True
         return present
-    if any(len(row) != 1 for row in rows):
+    if any(len(labels) != 1 for labels in labels_per_sample):
         raise ValueError(
             "target has other than one name for each sample. For independent labels use the "
             "MultiLabel score or multilabel=True; for pixels or tokens give class indices."
         )
-    return torch.tensor(rows)[:, 0]
+    return torch.tensor(labels_per_sample)[:, 0]
+
+
+def _unknown_name(name: Any, names: list[str]) -> ValueError:
+    shown = ", ".join(map(repr, names[:_NAMES_IN_A_MESSAGE]))
+    if len(names) > _NAMES_IN_A_MESSAGE:
+        shown += ", ..."
+    return ValueError(
+        f"target holds {name!r}, which is not among class_names ({shown}). Spell the "
+        "labels as there. A class that the model does not have must count as a miss: add "
+        "its name, and a logit of -inf for it in an output_fn."
+    )
+
+
+def _is_collection(entry: Any) -> bool:
+    return isinstance(entry, Iterable) and not isinstance(entry, str)
+
+
+def numbers_for_names(target: Any, names: list[str] | None) -> Any:
+    """Turn any class names into numbers where no task is known: lists of names are multi-label."""
+    if not holds_names(target, names):
+        return target
+    multilabel = any(map(_is_collection, text_per_sample(target)))
+    return from_names(target, require_names(names, target), multilabel)
+
+
+def text_per_sample(target: Any) -> list[Any]:
+    """List each sample's name, or collection of names, in a target that :func:`holds_text`."""
+    if isinstance(target, str):
+        return [target]
+    if isinstance(target, list | tuple):
+        return list(target)
+    return list(np.asarray(target).tolist())
+
+
+# Telling whether a target holds names
+
+
+def holds_names(target: Any, names: list[str] | None) -> bool:
+    """Tell whether a target is text or, given ``names``, a multi-label batch without any."""
+    return holds_text(target) or (bool(names) and is_all_blank(target))
+
+
+def holds_text(target: Any) -> bool:
+    """Tell whether a target has a string, or a collection of strings, for each sample."""
+    if isinstance(target, str):
+        return True
+    if isinstance(target, list | tuple | set | frozenset):
+        for entry in target:  # the first that is neither missing nor empty decides
+            if entry is not None and not _is_nan(entry) and not _is_empty(entry):
+                return holds_text(entry)
+        return False
+    if isinstance(target, Tensor | Mapping) or not hasattr(target, "__array__"):
+        return False
+    array = np.asarray(target)
+    may_be_text = array.dtype.kind in "UTO"  # NumPy's two kinds of strings, and objects
+    return may_be_text and holds_text(array.tolist())
+
+
+def is_all_blank(target: Any) -> bool:
+    """Tell whether a target is a multi-label batch in which every sample's list is empty."""
+    if not isinstance(target, list | tuple) and getattr(target, "dtype", None) != np.dtype(object):
+        return False
+    return len(target) > 0 and all(map(_is_empty, target))
+
+
+def _is_nan(entry: Any) -> bool:
+    return isinstance(entry, float) and math.isnan(entry)
+
+
+def _is_empty(entry: Any) -> bool:
+    if isinstance(entry, np.ndarray):
+        return entry.size == 0
+    return isinstance(entry, list | tuple | set | frozenset) and not entry
+
+
+# From sets to names
 
 
 def to_names(sets: ArrayLike, names: list[str], probs: ArrayLike | None = None) -> list[list[str]]:
     """List the members of each of ``(N, K)`` sets: in class order, or by falling ``probs``."""
-    members = as_tensor(sets["sets"] if isinstance(sets, Mapping) else sets, "sets")
-    members = members[:, None] if members.ndim == len(names) == 1 else members
+    if isinstance(sets, Mapping):
+        sets = sets["sets"]
+    members = as_tensor(sets, "sets")
+    if members.ndim == 1 and len(names) == 1:
+        members = members[:, None]
     if members.dtype != torch.bool or members.ndim != 2 or members.shape[1] != len(names):
         raise ValueError(
             f"Got {members.dtype} of shape {tuple(members.shape)}; expected bool sets of shape "
@@ -142,16 +199,21 @@ def to_names(sets: ArrayLike, names: list[str], probs: ArrayLike | None = None) 
             "sample, sets[i : i + 1]; for pixels or tokens, sets.movedim(1, -1).flatten(0, -2)."
         )
     members = members.cpu()
-    sample, place = members.nonzero(as_tuple=True)
-    if probs is not None:
-        order = _class_probs(probs, members)[sample, place].argsort(descending=True, stable=True)
-        place = place[order][sample[order].argsort(stable=True)]
-    return [[names[k] for k in own.tolist()] for own in place.split(members.sum(dim=1).tolist())]
+    samples, labels = members.nonzero(as_tuple=True)
+    if probs is not None:  # two stable sorts: by probability, and then back into their samples
+        member_probs = _class_probs(probs, members)[samples, labels]
+        by_prob = member_probs.argsort(descending=True, stable=True)
+        by_sample = samples[by_prob].argsort(stable=True)
+        labels = labels[by_prob][by_sample]
+    labels_per_set = labels.split(members.sum(dim=1).tolist())
+    return [[names[label] for label in one_set.tolist()] for one_set in labels_per_set]
 
 
 def _class_probs(probs: ArrayLike, members: Tensor) -> Tensor:
+    """Give ``probs`` on the CPU in the shape of the sets, with a column for each class."""
     values = as_tensor(probs, "probs").detach().cpu()
-    values = values[:, None] if values.ndim == 1 else values
+    if values.ndim == 1:
+        values = values[:, None]
     if members.shape[1] == 2 and values.shape == (len(members), 1):  # of the positive class
         values = torch.cat([1 - values, values], dim=1)
     if values.shape != members.shape:
@@ -160,13 +222,3 @@ def _class_probs(probs: ArrayLike, members: Tensor) -> Tensor:
             '"sets" and the "probs" of the same call.'
         )
     return values
-
-
-def numbers_for_names(target: Any, names: list[str] | None) -> Any:
-    """Turn class names into numbers where no task is known: lists of names are multi-label."""
-    if not holds_names(target, names):
-        return target
-    lists = any(
-        isinstance(row, Iterable) and not isinstance(row, str) for row in text_per_sample(target)
-    )
-    return from_names(target, require_names(names, target), multilabel=lists)

@@ -10,37 +10,19 @@ import torch
 from torch import Tensor, nn
 
 from .._torch.modules import device_of
-from .._torch.tensors import as_tensor, is_tracing
+from .._torch.tensors import NUMERIC_KINDS, as_tensor, is_tracing
+
+_ITEMS_IN_AN_OUTLINE = 6
 
 
-def from_array(value: Any, model: nn.Module | None = None) -> Any:
-    """A numeric NumPy array as a tensor, on the device of ``model``; anything else as it is."""
-    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-        return as_tensor(value.copy(), "The input").to(None if model is None else device_of(model))
-    return value
-
-
-def with_tensors(output: Any) -> Any:
-    """Turn the NumPy arrays that another runtime gives, alone or in a container, into tensors."""
-    if type(output) in (list, tuple):
-        return type(output)(map(from_array, output))
-    return (
-        {k: from_array(v) for k, v in output.items()}
-        if type(output) is dict
-        else from_array(output)
-    )
-
-
-def from_arrays(
-    args: tuple[Any, ...], kwargs: dict[str, Any], model: nn.Module
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Take NumPy arrays among a call's arguments as they are taken in batches."""
-    named = {name: from_array(value, model) for name, value in kwargs.items()}
-    return tuple(from_array(value, model) for value in args), named
+# Looking into containers
 
 
 def entries_of(value: Any) -> dict[Any, Any] | None:
-    """What a container or a batch object holds, by key, position or attribute; else None."""
+    """Give what a container or a batch object holds, by key, position or attribute name.
+
+    Any other value gives None.
+    """
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, (list, tuple)):
@@ -51,92 +33,158 @@ def entries_of(value: Any) -> dict[Any, Any] | None:
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if callable(getattr(value, "to", None)) and callable(getattr(value, "to_dict", None)):
         return dict(value.to_dict())  # a graph batch
-    own = {k: v for k, v in getattr(value, "__dict__", {}).items() if not k.startswith("_")}
-    return own if any(isinstance(item, Tensor) for item in own.values()) else None
+    attributes = getattr(value, "__dict__", {})
+    public = {name: item for name, item in attributes.items() if not name.startswith("_")}
+    if any(isinstance(item, Tensor) for item in public.values()):
+        return public
+    return None
 
 
 def name_of(key: Any, container: Any, name: str) -> str:
-    """The expression for one of the :func:`entries_of` a ``container`` called ``name``."""
-    indexed = isinstance(container, Mapping) or isinstance(key, int)
-    return f"{name}[{key!r}]" if indexed else f"{name}.{key}"
+    """Write the expression for an entry of a container called ``name``, such as ``batch['x']``."""
+    if isinstance(container, Mapping) or isinstance(key, int):
+        return f"{name}[{key!r}]"
+    return f"{name}.{key}"
 
 
 def named_values(value: Any, name: str, depth: int = 6) -> Iterator[tuple[str, Any]]:
-    """``value`` and all within it, each with the expression that reaches it."""
+    """Yield ``value`` and all within it, to ``depth`` levels, each after its expression."""
     yield name, value
-    for key, item in ((depth and entries_of(value)) or {}).items():
+    if depth == 0:
+        return
+    entries = entries_of(value)
+    if entries is None:
+        return
+    for key, item in entries.items():
         yield from named_values(item, name_of(key, value, name), depth - 1)
 
 
 def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    """The tensors among those."""
-    return (pair for pair in named_values(value, name) if isinstance(pair[1], Tensor))
+    """Give the tensors within ``value``, each after the expression that reaches it."""
+    return ((path, item) for path, item in named_values(value, name) if isinstance(item, Tensor))
 
 
 def requires_grad(value: Any) -> bool:
-    """Tell whether any tensor within requires grad."""
+    """Tell whether any tensor within ``value`` requires grad."""
     if isinstance(value, Tensor):
         return value.requires_grad
-    if isinstance(value, (list, tuple, dict)):  # what a compiler can follow, and the fastest
-        return any(requires_grad(v) for v in (value.values() if isinstance(value, dict) else value))
-    return not is_tracing() and any(t.requires_grad for _, t in named_tensors(value, ""))
-
-
-def map_movable(value: Any, function: Callable[[Any], Any]) -> Any:
-    """Apply ``function`` to all within that has ``.to``, and keep the containers' types.
-
-    Lightning's ``apply_to_collection`` refuses frozen dataclasses, and calls a mapping's
-    constructor, which may take other arguments.
-    """
-    if callable(getattr(value, "to", None)):
-        result = function(value)
-        return value if result is None else result
+    # A compiler can follow the plain containers, and this is also the fastest way through them.
+    if isinstance(value, dict):
+        return any(requires_grad(item) for item in value.values())
     if isinstance(value, (list, tuple)):
-        items = [map_movable(item, function) for item in value]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, Mapping):
-        own_type = type(value) is not dict and isinstance(value, MutableMapping)
-        mapped: Any = copy.copy(value) if own_type else dict(value)
-        for key, item in value.items():  # Hugging Face's outputs forbid update
-            mapped[key] = map_movable(item, function)
-        return mapped
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        twin = copy.copy(value)
-        for key, item in (entries_of(value) or {}).items():
-            object.__setattr__(twin, key, map_movable(item, function))  # it may be frozen
-        return twin
-    return value if (tensor := from_array(value)) is value else function(tensor)
-
-
-def moved(value: Any, device: torch.device | None) -> Any:
-    """``value`` on ``device``, if there is one, with NumPy arrays as tensors."""
-    return map_movable(value, lambda item: item if device is None else item.to(device))
-
-
-def copied(value: Any) -> Any:
-    """A copy that no edit of ``value`` can reach."""
-    return map_movable(value, _copy)
-
-
-def _copy(value: Any) -> Any:
-    return value.clone() if isinstance(value, Tensor) else copy.deepcopy(value)
-
-
-def outline(value: Any) -> str:
-    """The structure of a batch or an output, for an error message."""
-    if hasattr(value, "shape") and hasattr(value, "dtype"):
-        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-    if isinstance(value, (list, tuple)):
-        more = f", ... {len(value)} in all" if len(value) > 6 else ""
-        return "(" + ", ".join(map(outline, value[:6])) + more + ")"
-    kind = type(value).__name__
-    if (entries := entries_of(value)) is None:
-        return kind
-    inside = ", ".join(f"{key!r}: {outline(item)}" for key, item in entries.items())
-    return f"{'' if isinstance(value, Mapping) else kind}{{{inside}}}"
+        return any(requires_grad(item) for item in value)
+    if is_tracing():
+        return False
+    return any(tensor.requires_grad for _, tensor in named_tensors(value, ""))
 
 
 def is_image_list(value: Any) -> bool:
     """Tell whether a value is a list of ``(C, H, W)`` tensors, as a detector takes its images."""
-    images = value if isinstance(value, list | tuple) else ()
-    return bool(images) and all(isinstance(one, Tensor) and one.ndim == 3 for one in images)
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    return all(isinstance(item, Tensor) and item.ndim == 3 for item in value)
+
+
+def outline(value: Any) -> str:
+    """Describe the structure of a batch or an output, as in ``(float32[8, 3], int64[8])``."""
+    if hasattr(value, "shape") and hasattr(value, "dtype"):
+        dtype = str(value.dtype).removeprefix("torch.")
+        return f"{dtype}{list(value.shape)}"
+    if isinstance(value, (list, tuple)):
+        inside = ", ".join(map(outline, value[:_ITEMS_IN_AN_OUTLINE]))
+        if len(value) > _ITEMS_IN_AN_OUTLINE:
+            inside += f", ... {len(value)} in all"
+        return f"({inside})"
+    entries = entries_of(value)
+    if entries is None:
+        return type(value).__name__
+    inside = ", ".join(f"{key!r}: {outline(item)}" for key, item in entries.items())
+    if isinstance(value, Mapping):
+        return "{" + inside + "}"
+    return type(value).__name__ + "{" + inside + "}"
+
+
+# Moving and copying what containers hold
+
+
+def map_movable(value: Any, function: Callable[[Any], Any]) -> Any:
+    """Apply ``function`` to all within ``value`` that has ``.to``, and keep the containers' types.
+
+    Numeric NumPy arrays become tensors first. Lightning's ``apply_to_collection`` would not do: it
+    refuses frozen dataclasses, and calls a mapping's constructor, which may take other arguments.
+    """
+    if callable(getattr(value, "to", None)):
+        result = function(value)
+        if result is None:  # the object has changed itself in place
+            return value
+        return result
+    if isinstance(value, (list, tuple)):
+        items = [map_movable(item, function) for item in value]
+        if hasattr(value, "_fields"):  # a named tuple
+            return type(value)(*items)
+        return type(value)(items)
+    if isinstance(value, Mapping):
+        keeps_its_type = type(value) is not dict and isinstance(value, MutableMapping)
+        mapped: Any = copy.copy(value) if keeps_its_type else dict(value)
+        for key, item in value.items():  # Hugging Face's outputs forbid update
+            mapped[key] = map_movable(item, function)
+        return mapped
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        mapped = copy.copy(value)
+        fields = entries_of(value) or {}
+        for name, item in fields.items():
+            object.__setattr__(mapped, name, map_movable(item, function))  # it may be frozen
+        return mapped
+    tensor = from_array(value)
+    if tensor is value:
+        return value
+    return function(tensor)
+
+
+def moved(value: Any, device: torch.device | None) -> Any:
+    """Move all within ``value`` to ``device``, if there is one. NumPy arrays become tensors."""
+    if device is None:
+        return map_movable(value, lambda item: item)
+    return map_movable(value, lambda item: item.to(device))
+
+
+def copied(value: Any) -> Any:
+    """Make a copy that no later edit of the tensors in ``value`` can reach."""
+    return map_movable(value, _copy)
+
+
+def _copy(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.clone()
+    return copy.deepcopy(value)
+
+
+# NumPy arrays among a model's inputs and outputs
+
+
+def from_array(value: Any, model: nn.Module | None = None) -> Any:
+    """Copy a numeric NumPy array into a tensor on the device of ``model``. Leave anything else."""
+    if not (isinstance(value, np.ndarray) and value.dtype.kind in NUMERIC_KINDS):
+        return value
+    tensor = as_tensor(value.copy(), "The input")
+    if model is None:
+        return tensor
+    return tensor.to(device_of(model))
+
+
+def from_arrays(
+    args: tuple[Any, ...], kwargs: dict[str, Any], model: nn.Module
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Turn the NumPy arrays among a call's arguments into tensors, as is done in batches."""
+    kwargs = {name: from_array(value, model) for name, value in kwargs.items()}
+    args = tuple(from_array(value, model) for value in args)
+    return args, kwargs
+
+
+def with_tensors(output: Any) -> Any:
+    """Turn the NumPy arrays that another runtime gives, alone or in a container, into tensors."""
+    if type(output) in (list, tuple):
+        return type(output)(map(from_array, output))
+    if type(output) is dict:
+        return {key: from_array(item) for key, item in output.items()}
+    return from_array(output)

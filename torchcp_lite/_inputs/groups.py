@@ -1,4 +1,4 @@
-"""Group labels: integers or names."""
+"""Reading the group of each sample, which is an integer or a name."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,51 +11,72 @@ from .._torch.tensors import ArrayLike, as_tensor, refuse_masked
 from .class_names import holds_text
 from .values import refuse_nan, refuse_samples
 
-MOST_NAMED = 20  # in one message
+#: The most groups or classes that one message lists.
+MOST_NAMED = 20
 
 
-def as_groups(groups: ArrayLike, rows: int) -> np.ndarray[Any, Any]:
-    """One int64 or one string for each of ``rows`` rows."""
+def as_groups(groups: ArrayLike, n_samples: int) -> np.ndarray[Any, Any]:
+    """Give ``(N,)`` groups as an array, either of int64 or of objects that are all strings."""
     refuse_masked(groups, "groups")
-    array = None
-    if not isinstance(groups, Tensor):
-        # An array of fixed-width text would give every name the room of the longest.
-        array = np.asarray(groups, dtype=object if holds_text(groups) else None)
-    if array is not None and array.dtype.kind in "OU" and any(_are_text(array)):
-        if array.dtype.kind == "O" and not all(_are_text(array)):
-            raise ValueError("groups mixes names with missing or other values; name every sample.")
-        array = array.astype(object)
-    else:
-        numbers = as_tensor(groups, "groups").detach().cpu()
-        if numbers.is_floating_point() and numbers.ndim:
-            refuse_nan(numbers, "groups")
-            remedy = "Expected integers or names; cut a continuous value into bins first."
-            refuse_samples(numbers != numbers.round(), "groups is fractional", remedy)
-        array = numbers.long().numpy()
-    if array.shape not in ((rows,), (rows, 1)):
+    array = _as_names(groups)
+    if array is None:
+        array = _as_integers(groups)
+    if array.shape not in ((n_samples,), (n_samples, 1)):
         raise ValueError(
-            f"groups has shape {array.shape}; expected ({rows},), one for each sample."
+            f"groups has shape {array.shape}; expected ({n_samples},), one for each sample."
         )
-    return array.reshape(rows)
+    return array.reshape(n_samples)
 
 
-def distinct_places(groups: np.ndarray[Any, Any]) -> tuple[list[Any], np.ndarray[Any, Any]]:
-    """Give the distinct groups in sorted order, and each sample's place among them."""
-    if groups.dtype.kind != "O":
-        numbers, places = np.unique(groups, return_inverse=True)
-        return numbers.tolist(), places
-    given = groups.tolist()
-    names = sorted(set(given))
-    place_of = dict(zip(names, range(len(names)), strict=True))
-    places = np.fromiter(map(place_of.__getitem__, given), np.int64, len(given))
-    return list(map(str.__str__, names)), places  # NumPy's text cannot be stored
+def _as_names(groups: ArrayLike) -> np.ndarray[Any, Any] | None:
+    """Give the groups as an array of string objects, or None if they hold no text."""
+    if isinstance(groups, Tensor):
+        return None
+    # An array of fixed-width text would give every name the memory of the longest.
+    dtype = object if holds_text(groups) else None
+    array = np.asarray(groups, dtype=dtype)
+    if array.dtype.kind not in "OU" or not any(_are_text(array)):
+        return None
+    if array.dtype.kind == "O" and not all(_are_text(array)):
+        raise ValueError("groups mixes names with missing or other values; name every sample.")
+    return array.astype(object)
 
 
 def _are_text(array: np.ndarray[Any, Any]) -> Iterator[bool]:
+    """Tell of each entry whether it is a string, without the cost of a loop in Python."""
     return map(isinstance, array.flat, itertools.repeat(str))
 
 
+def _as_integers(groups: ArrayLike) -> np.ndarray[Any, Any]:
+    numbers = as_tensor(groups, "groups").detach().cpu()
+    if numbers.is_floating_point() and numbers.ndim > 0:
+        refuse_nan(numbers, "groups")
+        remedy = "Expected integers or names; cut a continuous value into bins first."
+        refuse_samples(numbers != numbers.round(), "groups is fractional", remedy)
+    return numbers.long().numpy()
+
+
+def distinct_places(groups: np.ndarray[Any, Any]) -> tuple[list[Any], np.ndarray[Any, Any]]:
+    """Give the distinct groups in sorted order, and the index among them of each sample's group."""
+    if groups.dtype.kind != "O":
+        numbers, indices = np.unique(groups, return_inverse=True)
+        return numbers.tolist(), indices
+    sample_names = groups.tolist()
+    names = sorted(set(sample_names))
+    index_of = {name: index for index, name in enumerate(names)}
+    indices = np.fromiter(map(index_of.__getitem__, sample_names), np.int64, len(sample_names))
+    plain_names = list(map(str.__str__, names))  # subclasses, such as NumPy's, cannot be stored
+    return plain_names, indices
+
+
 def name_some(names: list[str], total: int | None = None, most: int = MOST_NAMED) -> str:
-    """A list for a message, cut short if long. ``names`` may be only the first of ``total``."""
-    more = (len(names) if total is None else total) - most
-    return ", ".join(names[:most]) + (f" and {more} more" if more > 0 else "")
+    """Join names for a message, and cut a long list short with "and 3 more".
+
+    ``total`` is the length of the whole list, if ``names`` is only its start.
+    """
+    if total is None:
+        total = len(names)
+    listed = ", ".join(names[:most])
+    if total > most:
+        return f"{listed} and {total - most} more"
+    return listed

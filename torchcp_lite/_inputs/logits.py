@@ -1,4 +1,8 @@
-"""Logits and probabilities: converting between them, and telling when one is the other."""
+"""Logits and probabilities: converting between them, and checking that they are well formed.
+
+Their shape is ``(N, K, ...)``, with the classes second. A *single logit*, of shape ``(N,)`` or
+``(N, 1, ...)``, is that of the positive class.
+"""
 
 from typing import Any
 
@@ -12,14 +16,19 @@ from .values import ADD_A_BATCH_AXIS, all_finite, check_sample_axis, refuse_nan,
 
 #: A logit further below the largest is a mask, such as -inf or -1e4: its class is impossible.
 MASK_GAP = 5000.0
-RANGE_SLACK = 1e-3  # saved softmax outputs reach 1.00001
-SUM_SLACK = 0.02  # bfloat16 rows
+#: Log-odds are kept within this, where float64 still resolves them, so that they stay finite.
+MOST_LOG_ODDS = 700.0
+#: How far a probability may lie outside [0, 1]. Saved softmax outputs reach 1.00001.
+RANGE_SLACK = 1e-3
+#: How far the probabilities of a sample may sum from 1, which is enough for bfloat16.
+SUM_SLACK = 0.02
+#: The steps of probabilities that were printed to two, three or four decimals.
 _PRINTED_STEPS = (1e-2, 1e-3, 1e-4)
+#: How far float32 may move such a printed value.
+_PRINTED_TOLERANCE = 1e-6
 
 
-def is_sigmoid(values: Tensor, multilabel: bool = False) -> bool:
-    """Whether each value stands alone, or shares a softmax along the class axis."""
-    return multilabel or values.ndim == 1 or values.shape[1] == 1
+# Converting
 
 
 def to_logits(probs: ArrayLike, *, multilabel: bool = False) -> Tensor:
@@ -40,7 +49,7 @@ def to_logits(probs: ArrayLike, *, multilabel: bool = False) -> Tensor:
 
 
 def unchecked_logits(probs: Tensor, multilabel: bool) -> Tensor:
-    """:func:`to_logits` without a look at the values, for prediction."""
+    """Do what :func:`to_logits` does without a look at the values, for prediction."""
     if is_sigmoid(probs, multilabel):
         probs = probs.clamp(0, 1)
         return probs.log() - (-probs).log1p()
@@ -48,17 +57,32 @@ def unchecked_logits(probs: Tensor, multilabel: bool) -> Tensor:
 
 
 def to_probs(logits: Tensor, multilabel: bool = False) -> Tensor:
-    """Probabilities in the shape of ``logits``."""
-    return logits.sigmoid() if is_sigmoid(logits, multilabel) else logits.softmax(dim=1)
+    """Give the probabilities, in the shape of ``logits``."""
+    if is_sigmoid(logits, multilabel):
+        return logits.sigmoid()
+    return logits.softmax(dim=1)
 
 
 def to_log_probs(logits: Tensor, sigmoid: bool) -> Tensor:
-    """Their log-softmax; of logits that stand alone, log(1 − p) and log p along a first axis."""
-    return log_sigmoid(torch.stack([-logits, logits])) if sigmoid else logits.log_softmax(dim=1)
+    """Give the log-softmax; with ``sigmoid``, log(1 − p) and log p stacked on a new first axis."""
+    if sigmoid:
+        return log_sigmoid(torch.stack([-logits, logits]))
+    return logits.log_softmax(dim=1)
+
+
+def is_sigmoid(values: Tensor, multilabel: bool = False) -> bool:
+    """Tell whether each value stands alone, and shares no softmax with the other classes."""
+    return multilabel or values.ndim == 1 or values.shape[1] == 1
+
+
+# The class axis and the top class
 
 
 def with_class_axis(logits: Tensor) -> Tensor:
-    """``(N, K, ...)`` with K ≥ 2: a single logit becomes two columns, and ±inf stays legal."""
+    """Give ``(N, K, ...)`` logits with K ≥ 2, by turning a single logit into two columns.
+
+    Neither of the two is positive, so that a single logit of ±inf keeps a defined softmax.
+    """
     if logits.ndim == 1:
         logits = logits[:, None]
     if logits.shape[1] > 1:
@@ -67,60 +91,40 @@ def with_class_axis(logits: Tensor) -> Tensor:
 
 
 def class_count(output: Tensor) -> int:
-    """The size of the class axis: 1 for a single logit."""
-    return 1 if output.ndim == 1 else int(output.shape[1])
+    """Give the size of the class axis, which is 1 for a single logit."""
+    if output.ndim == 1:
+        return 1
+    return int(output.shape[1])
 
 
-def check_same_classes(output: Tensor, fitted: int) -> None:
-    """As many classes as at ``fit``."""
-    if class_count(output) != fitted:
-        raise ValueError(
-            f"The output has shape {tuple(output.shape)}, with {class_count(output)} on the class "
-            f"axis, but fit saw {fitted}. Use the same model, or fit again. {ADD_A_BATCH_AXIS}"
-        )
+def top_class(logits: Tensor) -> Tensor:
+    """Give the ``(M,)`` predicted classes of ``(M, K)`` or single logits."""
+    return with_class_axis(logits).argmax(dim=1)
 
 
-def check_probabilities(probs: Tensor, multilabel: bool, remedy: str) -> None:
-    """Within [0, 1] and, under a softmax, summing to 1."""
-    if probs.numel() == 0:
-        return
-    probs = probs.detach()
-    if not (float(probs.amin()) >= -RANGE_SLACK and float(probs.amax()) <= 1 + RANGE_SLACK):
-        refuse_nan(probs, "The probability")
-        outside = (probs < -RANGE_SLACK) | (probs > 1 + RANGE_SLACK)
-        refuse_samples(outside, "Expected probabilities, but got values outside [0, 1]", remedy)
-    if not is_sigmoid(probs, multilabel):
-        refuse_samples(
-            bad_sums(probs),
-            "The class probabilities do not sum to 1",
-            f"For independent labels, pass multilabel=True. {remedy}",
-        )
+def top_log_odds(logits: Tensor) -> Tensor:
+    """Give log(p / (1 − p)) of each sample's top class, as ``(M,)`` float64.
+
+    Unlike p, it does not saturate.
+    """
+    return map_rows(_top_log_odds, with_class_axis(logits))
 
 
-def bad_sums(probs: Tensor) -> Tensor:
-    """Where the classes do not sum to 1, allowing for values printed to a few decimals."""
-    excess = probs.sum(dim=1).sub_(1)
-    bad = excess.abs() > SUM_SLACK
-    for step in _PRINTED_STEPS if bad.any() else ():
-        if ((probs / step).round() * step - probs).abs().amax() < 1e-6:
-            # Each value moved by up to half a step, and a zero can only have been rounded down.
-            raised = (probs > 0).sum(dim=1)
-            too_low = (excess < -probs.shape[1] * step / 2 - 1e-6) | (raised == 0)
-            return bad & (too_low | (excess > raised * step / 2 + 1e-6))
-    return bad
+def _top_log_odds(logits: Tensor) -> Tensor:
+    logits = logits.double()
+    classes = torch.arange(logits.shape[1], device=logits.device)
+    is_top = classes == logits.argmax(dim=1, keepdim=True)
+    odds = (logits - logits.amax(dim=1, keepdim=True)).exp()  # of each class against the top one
+    odds_of_the_rest = odds.masked_fill(is_top, 0).sum(dim=1)
+    log_odds = (-odds_of_the_rest.log()).clamp(max=MOST_LOG_ODDS)
+    return log_odds.masked_fill(odds.isnan().any(dim=1), torch.nan)
 
 
-def are_probabilities(probs: NDArray[Any]) -> bool:
-    """Whether ``(N, K)`` rows pass :func:`check_probabilities`, at less cost."""
-    values = probs.ravel(order="K")
-    if not may_be_probabilities(values.item(values.argmin()), values.item(values.argmax())):
-        return False
-    errors = abs(probs.sum(axis=1) - 1)
-    return bool(errors.item(errors.argmax()) <= SUM_SLACK)
+# Checking
 
 
 def check_logits(logits: Tensor, multilabel: bool = False) -> None:
-    """No NaN, and under a softmax no row without a defined distribution."""
+    """Refuse NaN, and under a softmax any sample whose distribution is undefined."""
     if all_finite(logits):
         return
     refuse_nan(logits, "The output")
@@ -133,28 +137,69 @@ def check_logits(logits: Tensor, multilabel: bool = False) -> None:
         )
 
 
-#: Log-odds are kept within this, where float64 still resolves them, so that they stay finite.
-MOST_LOG_ODDS = 700.0
+def check_same_classes(output: Tensor, fitted: int) -> None:
+    """Require the :func:`class_count` that ``fit`` saw, which is ``fitted``."""
+    if class_count(output) != fitted:
+        raise ValueError(
+            f"The output has shape {tuple(output.shape)}, with {class_count(output)} on the class "
+            f"axis, but fit saw {fitted}. Use the same model, or fit again. {ADD_A_BATCH_AXIS}"
+        )
 
 
-def top_class(logits: Tensor) -> Tensor:
-    """``(M,)``: the predicted class of ``(M, K)`` or single logits."""
-    return with_class_axis(logits).argmax(dim=1)
+def check_probabilities(probs: Tensor, multilabel: bool, remedy: str) -> None:
+    """Require values within [0, 1] that, under a softmax, sum to 1. ``remedy`` ends the error."""
+    if probs.numel() == 0:
+        return
+    probs = probs.detach()
+    in_range = float(probs.amin()) >= -RANGE_SLACK and float(probs.amax()) <= 1 + RANGE_SLACK
+    if not in_range:
+        refuse_nan(probs, "The probability")
+        outside = (probs < -RANGE_SLACK) | (probs > 1 + RANGE_SLACK)
+        refuse_samples(outside, "Expected probabilities, but got values outside [0, 1]", remedy)
+    if not is_sigmoid(probs, multilabel):
+        refuse_samples(
+            bad_sums(probs),
+            "The class probabilities do not sum to 1",
+            f"For independent labels, pass multilabel=True. {remedy}",
+        )
 
 
-def top_log_odds(logits: Tensor) -> Tensor:
-    """``(M,)`` float64: log(p / (1 − p)) of that class, which unlike p does not saturate."""
-    return map_rows(_top_log_odds, with_class_axis(logits))
+def bad_sums(probs: Tensor) -> Tensor:
+    """Mark where the classes do not sum to 1, allowing for values printed to a few decimals."""
+    excess = probs.sum(dim=1).sub_(1)
+    bad = excess.abs() > SUM_SLACK
+    if not bad.any():
+        return bad
+    step = _printed_step(probs)
+    if step is None:
+        return bad
+    # Each value moved by up to half a step, and a zero can only have been rounded down.
+    n_positive = (probs > 0).sum(dim=1)
+    too_low = (excess < -probs.shape[1] * step / 2 - _PRINTED_TOLERANCE) | (n_positive == 0)
+    too_high = excess > n_positive * step / 2 + _PRINTED_TOLERANCE
+    return bad & (too_low | too_high)
 
 
-def _top_log_odds(logits: Tensor) -> Tensor:
-    logits = logits.double()
-    top = torch.arange(logits.shape[1], device=logits.device) == logits.argmax(dim=1, keepdim=True)
-    odds = (logits - logits.amax(dim=1, keepdim=True)).exp()
-    log_odds = (-odds.masked_fill(top, 0).sum(dim=1).log()).clamp(max=MOST_LOG_ODDS)
-    return log_odds.masked_fill(odds.isnan().any(dim=1), torch.nan)
+def _printed_step(probs: Tensor) -> float | None:
+    """Give the coarsest decimal step that all the values are multiples of, if there is one."""
+    for step in _PRINTED_STEPS:
+        if ((probs / step).round() * step - probs).abs().amax() < _PRINTED_TOLERANCE:
+            return step
+    return None
+
+
+def are_probabilities(probs: NDArray[Any]) -> bool:
+    """Tell cheaply whether a ``(N, K)`` array is sure to pass :func:`check_probabilities`."""
+    values = probs.ravel(order="K")
+    # On a small array, argmin and item are faster than min.
+    lowest = values.item(values.argmin())
+    highest = values.item(values.argmax())
+    if not may_be_probabilities(lowest, highest):
+        return False
+    errors = abs(probs.sum(axis=1) - 1)
+    return bool(errors.item(errors.argmax()) <= SUM_SLACK)
 
 
 def may_be_probabilities(one: float, other: float) -> bool:
-    """Whether two values leave it open that their row holds probabilities."""
+    """Tell whether two values, such as a sample's lowest and highest, both lie in [0, 1]."""
     return 0 <= one <= 1 + RANGE_SLACK and 0 <= other <= 1 + RANGE_SLACK

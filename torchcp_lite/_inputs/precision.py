@@ -22,18 +22,26 @@ from .logits import MASK_GAP, is_sigmoid
 
 #: The significant bits of each 16-bit type, with the coarser first.
 _BITS = {torch.bfloat16: 8, torch.float16: 11}
+#: The significant bits of float32, which stand for any output that was not rounded to 16 bits.
 FULL_BITS = 24
-#: A fit judges its precision by so many samples, and every hash reads so many classes.
-_PROBED_SAMPLES, _PROBED_CLASSES = 1024, 16
+#: A fit judges its precision by this many samples.
+_PROBED_SAMPLES = 1024
+#: A probe or a hash reads this many classes.
+_PROBED_CLASSES = 16
 #: Where two samples round to the same logits more often than this, a hash cannot spread them.
 _RARE_TIES = 2e-4
 #: Draws are lowered by this multiple of that chance. It covers their error in simulations.
-_DRAW_ROOM = 8.0
-_PRIMES = [n for n in range(7, 54) if all(n % divisor for divisor in range(2, n))]
-#: The multiples of these irrationals spread evenly, and independently for each class.
-_TURNS = [(math.sqrt(5) - 1) / 2, *(math.sqrt(prime) % 1 for prime in (2, 3, *_PRIMES))]
+_DRAW_TOLERANCE = 8.0
+#: Sizes outside this range count as zero or as infinite.
+_TINY = 1e-30
+_HUGE = 1e30
+#: An irrational for each probed class. Their multiples spread evenly and independently, modulo 1.
+_TURNS = [
+    (math.sqrt(5) - 1) / 2,
+    *(math.sqrt(prime) % 1 for prime in (2, 3, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53)),
+]
 
-#: A rule's result for an output and its draws.
+#: Gives a rule's result for an output and its draws.
 Predictor = Callable[[Tensor, ArrayLike | None], Tensor]
 
 
@@ -49,7 +57,10 @@ class Precision(NamedTuple):
     def saved_in(cls, fit_metadata: Mapping[str, Any]) -> "Precision | None":
         """Read it from a fit. Fits of earlier releases have none, and take outputs as they come."""
         saved = fit_metadata.get("output_precision")
-        return None if saved is None else cls(saved[0], saved[1])
+        if saved is None:
+            return None
+        bits, tie_chances = saved
+        return cls(bits, tie_chances)
 
     @classmethod
     def from_probes(cls, probes: Tensor) -> "Precision":
@@ -85,7 +96,9 @@ class Precision(NamedTuple):
     def rounding_error(self, output: Tensor) -> float:
         """Give the share of its size by which an output's dtype rounds it more than the fit's."""
         bits = _BITS.get(output.dtype, FULL_BITS)
-        return 2.0**-bits if bits < self.bits else 0.0
+        if bits < self.bits:
+            return 2.0**-bits
+        return 0.0
 
     def predict(
         self,
@@ -97,7 +110,7 @@ class Precision(NamedTuple):
         own_draws: bool,
         widest: Callable[[Tensor, Tensor], Tensor] = torch.logical_or,
     ) -> Tensor:
-        """Give the sets for an output of any precision.
+        """Give the sets for an output of any precision, by the three cases at the top of this file.
 
         Args:
             predictor: Gives the sets for outputs like those of the fit.
@@ -105,20 +118,23 @@ class Precision(NamedTuple):
             u: The caller's draws, if any.
             multilabel: Whether each logit stands alone.
             own_draws: Whether the score would take its draws from the output.
-            widest: Joins two results of ``predictor``.
+            widest: Joins two results of ``predictor`` into one that holds both.
         """
         bits = _significant_bits(output)
         if bits >= self.bits:
             return predictor(self.rounded(output), u)
+
         values = widen(output.detach())
         hashes = _hashes(values, bits)
         tie_chance = self.tie_chances[str(bits)]
-        if tie_chance < _RARE_TIES:
+        if tie_chance < _RARE_TIES:  # move the top logit by up to half a step either way
             shares = (2 * hashes - 1).to(values.dtype)
             half_step = _step_of_top(values, values, bits, multilabel) / 2
             return predictor(values + shares * half_step, u)
+
+        # Ties are common, so take the widest sets that the logits before rounding may have had.
         if own_draws and u is None:
-            u = (hashes.flatten() - _DRAW_ROOM * tie_chance).clamp(min=0)
+            u = (hashes.flatten() - _DRAW_TOLERANCE * tie_chance).clamp(min=0)
         # A gap is off by the rounding of both its logits, of which the lower may be the larger.
         sizes = _without_masks(values).abs()
         if not is_sigmoid(values, multilabel):
@@ -128,26 +144,28 @@ class Precision(NamedTuple):
 
 
 def probe_precision(output: Tensor, index: Tensor) -> Tensor | None:
-    """Give ``(M, 2, 3)`` numbers for those samples whose ``index`` is among the first, if any.
+    """Probe those samples of a batch that are among the first of the calibration set, if any are.
 
-    For each 16-bit type they say whether the sample lies on its grid, whether it is beyond chance
-    that it does, and a hash of its logits once they are rounded to that grid.
+    The result is ``(samples, 2, 3)``. For each of the two 16-bit types it holds:
+
+    - whether the sample's values lie on that type's grid;
+    - whether they use its last bits, so that they do not lie there by chance;
+    - a hash of the values once they are rounded to it, or NaN for a sample of many positions.
     """
-    early = (index < _PROBED_SAMPLES).nonzero()[:, 0]
-    if len(early) == 0:
+    probed = (index < _PROBED_SAMPLES).nonzero()[:, 0]
+    if len(probed) == 0:
         return None
     is_dense = output.ndim > 2
     while output.ndim > 2:
         output = output[..., 0]
     if output.ndim == 1:
         output = output[:, None]
-    values = output[:, :_PROBED_CLASSES][sent(early, output.device)].double()
+    values = output[:, :_PROBED_CLASSES][sent(probed, output.device)].double()
     probes = []
     for dtype, bits in _BITS.items():
         steps = _in_steps(values, bits)
         on_grid = (steps == steps.round()).all(dim=1)
-        # Round numbers, such as 2.5, lie on the grid without ever having had 16 bits.
-        uses_last_bits = (steps % 4 != 0).any(dim=1) | (output.dtype == dtype)
+        uses_last_bits = _uses_last_bits(steps).any(dim=1) | (output.dtype == dtype)
         hashes = _hashes(_rounded(values, bits), bits)[:, 0]
         if is_dense:  # the many positions of a sample make up for their ties
             hashes = torch.full_like(hashes, math.nan)
@@ -155,17 +173,12 @@ def probe_precision(output: Tensor, index: Tensor) -> Tensor | None:
     return torch.stack(probes, dim=1)
 
 
-def may_have_16_bits(value: float) -> bool:
-    """Tell cheaply whether one number leaves it open that its output was rounded to 16 bits."""
-    finer_bits = math.frexp(value)[0] * 2048 % 1  # what float16's 11 bits cannot hold
-    return not finer_bits > 0  # so NaN and infinity leave it open
-
-
 def _tie_chance(hashes: Tensor) -> float:
     """Estimate the chance that two different samples have the same hash."""
-    counts = hashes[~hashes.isnan()].unique(return_counts=True)[1]
-    pairs = len(hashes) * (len(hashes) - 1)
-    return int((counts * (counts - 1)).sum()) / max(1, pairs)
+    _, counts = hashes[~hashes.isnan()].unique(return_counts=True)
+    n_tied_pairs = int((counts * (counts - 1)).sum())
+    n_pairs = len(hashes) * (len(hashes) - 1)
+    return n_tied_pairs / max(1, n_pairs)
 
 
 def _significant_bits(output: Tensor) -> int:
@@ -176,26 +189,47 @@ def _significant_bits(output: Tensor) -> int:
         return _BITS.get(torch.get_autocast_dtype("cuda"), FULL_BITS)
     if not (is_readable(output) and output.is_floating_point() and output.numel()):
         return FULL_BITS
-    for corner in (0, -1):  # one number nearly always settles it
+    for corner in (0, -1):  # the very first or the very last number nearly always settles it
         if not may_have_16_bits(output[(corner,) * output.ndim].item()):
             return FULL_BITS
-    values = output.detach()
-    some = values[:_PROBED_SAMPLES, None] if values.ndim == 1 else values[:_PROBED_SAMPLES]
-    some = some[(slice(None), slice(_PROBED_CLASSES), *[slice(2)] * (some.ndim - 2))]
+    return _bits_of_grid(output.detach())
+
+
+def may_have_16_bits(value: float) -> bool:
+    """Tell cheaply whether one number leaves it open that its output was rounded to 16 bits."""
+    mantissa, _ = math.frexp(value)
+    finer_bits = mantissa * 2**11 % 1  # what float16's 11 bits cannot hold
+    return not finer_bits > 0  # so NaN and infinity leave it open
+
+
+def _bits_of_grid(values: Tensor) -> int:
+    """Give the bits of the coarsest 16-bit grid that the first values lie on, and not by chance."""
+    if values.ndim == 1:
+        values = values[:, None]
+    first_positions = [slice(2)] * (values.ndim - 2)
+    probed = values[(slice(_PROBED_SAMPLES), slice(_PROBED_CLASSES), *first_positions)]
     for bits in _BITS.values():
-        steps = _in_steps(some.double(), bits)
+        steps = _in_steps(probed.double(), bits)
         if (steps == steps.round()).all():
-            return bits if (steps % 4 != 0).any() else FULL_BITS
+            if _uses_last_bits(steps).any():
+                return bits
+            return FULL_BITS
     return FULL_BITS
 
 
-def _grid_step(values: Tensor, bits: int) -> Tensor:
-    """Give the distance between neighbouring numbers of so many bits, at each value."""
-    sizes = values.abs().clamp(1e-30, 1e30)
-    # The factor keeps a power of two above its own logarithm's rounding.
-    exponents = (sizes * 1.0001).log2().floor()
-    step: Tensor = torch.pow(2.0, exponents + (1 - bits))
-    return step
+def _uses_last_bits(steps: Tensor) -> Tensor:
+    """Mark the values, counted in steps of a grid, that need one of its last two bits.
+
+    Round numbers, such as 2.5, do not. They lie on the grid without ever having had 16 bits.
+    """
+    return steps % 4 != 0
+
+
+def _in_steps(values: Tensor, bits: int) -> Tensor:
+    """Divide each value by the grid's step there, which gives whole numbers on the grid."""
+    ordinary = _without_masks(values)
+    ordinary = ordinary.where(ordinary.abs() > _TINY, 0)
+    return ordinary / _grid_step(ordinary, bits)
 
 
 def _without_masks(values: Tensor) -> Tensor:
@@ -203,11 +237,13 @@ def _without_masks(values: Tensor) -> Tensor:
     return values.where(values.abs() < MASK_GAP, 0)
 
 
-def _in_steps(values: Tensor, bits: int) -> Tensor:
-    """Count the grid's steps in each value."""
-    ordinary = _without_masks(values)
-    ordinary = ordinary.where(ordinary.abs() > 1e-30, 0)
-    return ordinary / _grid_step(ordinary, bits)
+def _grid_step(values: Tensor, bits: int) -> Tensor:
+    """Give the distance between neighbouring numbers of so many bits, at each value."""
+    sizes = values.abs().clamp(_TINY, _HUGE)
+    # The factor keeps a power of two above its own logarithm's rounding.
+    exponents = (sizes * 1.0001).log2().floor()
+    step: Tensor = torch.pow(2.0, exponents + (1 - bits))
+    return step
 
 
 def _rounded(values: Tensor, bits: int) -> Tensor:
@@ -216,24 +252,26 @@ def _rounded(values: Tensor, bits: int) -> Tensor:
     if bits == _BITS[torch.bfloat16] and not is_tracing():  # a compiler would drop the two casts
         return values.bfloat16().to(values.dtype)
     step = _grid_step(values, bits)
-    return ((values / step).round() * step).where(values.abs() < 1e30, values)
+    return ((values / step).round() * step).where(values.abs() < _HUGE, values)
 
 
 def _hashes(values: Tensor, bits: int) -> Tensor:
-    """Give a number in [0, 1) for each position, with a class axis of size 1.
+    """Hash the logits at each position to a number in [0, 1), on a class axis of size 1.
 
     Neighbours on the grid get numbers that lie far apart, so that they cover [0, 1) evenly.
+    ``(N,)`` values give ``(N,)`` hashes.
     """
-    first = values[:, None] if values.ndim == 1 else values[:, :_PROBED_CLASSES]
-    first = first.double()
-    steps = _in_steps(first, bits)
-    exponents = _grid_step(first, bits).log2().round().where(steps != 0, 0)
-    places = steps.round() + exponents * 2 ** (bits + 2)
-    turns = torch.tensor(_TURNS, dtype=torch.float64, device="cpu")[: first.shape[1]]
-    turns = sent(turns, first.device)
-    total = (places * turns.reshape(-1, *[1] * (first.ndim - 2))).sum(dim=1, keepdim=True)
+    if values.ndim == 1:
+        return _hashes(values[:, None], bits)[:, 0]
+    probed = values[:, :_PROBED_CLASSES].double()
+    steps = _in_steps(probed, bits)
+    exponents = _grid_step(probed, bits).log2().round().where(steps != 0, 0)
+    grid_points = steps.round() + exponents * 2 ** (bits + 2)  # each has its own whole number
+    turns = torch.tensor(_TURNS, dtype=torch.float64, device="cpu")[: probed.shape[1]]
+    turns = sent(turns, probed.device).reshape(-1, *[1] * (probed.ndim - 2))
+    total = (grid_points * turns).sum(dim=1, keepdim=True)
     hashes: Tensor = total - total.floor()
-    return hashes[:, 0] if values.ndim == 1 else hashes
+    return hashes
 
 
 def _step_of_top(values: Tensor, sizes: Tensor, bits: int, multilabel: bool) -> Tensor:

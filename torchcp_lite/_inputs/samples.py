@@ -1,4 +1,9 @@
-"""Samples on their way through a fit, each with its place in the whole stream."""
+"""Tables of samples on their way through a fit.
+
+Each sample carries its ``index``, which is its number in the whole calibration set. Splits and
+draws follow from it, so that batch sizes and processes change nothing. :class:`Samples` holds a
+model's outputs and their targets, and :class:`SampleStatistics` the few numbers that a rule keeps.
+"""
 
 import functools
 from abc import ABC, abstractmethod
@@ -21,61 +26,37 @@ from .values import check_same_length, check_sample_axis, check_weights
 
 _Table = TypeVar("_Table", bound="SampleTable")
 
-_TENSORS = ("output", "target", "weights", "features", "images")
-_FREE_PADDING = 1 << 14  # so few values cost less than one more table does
+#: The fields of :class:`Samples` that hold a tensor, or None.
+_TENSOR_FIELDS = ("output", "target", "weights", "features", "images")
+#: So few values of padding cost less than keeping one more table does.
+_FREE_PADDING = 1 << 14
 
 
 class SampleTable(ABC):
-    """Columns of equal length. ``index`` stays on the CPU; ``layout`` holds for all the rows."""
+    """The base of frozen dataclasses whose tensors, the columns, have an entry for each sample."""
 
     __dataclass_fields__: ClassVar[dict[str, Any]]
+    #: Each sample's number in the whole calibration set. It stays on the CPU.
     index: Tensor
+    #: Each sample's group, as ``as_groups`` gives them.
     groups: np.ndarray[Any, Any] | None
+    #: Plain facts about the outputs, which hold for all the samples.
     layout: dict[str, Any]
-    #: The columns whose second axis may vary between tables, each with the value that fills it up.
+    #: The columns whose second axis may vary between tables, each with the value that pads it.
     ragged: Mapping[str, float]
 
     @abstractmethod
     def _tensors(self) -> dict[str, Tensor]:
-        """Every column but ``index`` and ``groups``."""
+        """Give every column but ``index`` and ``groups``, by name."""
 
     @abstractmethod
     def _with_tensors(self: _Table, tensors: dict[str, Any]) -> _Table:
-        """With these in place of :meth:`_tensors`."""
+        """Give a copy that has these columns in place of its :meth:`_tensors`."""
 
     @property
     @abstractmethod
     def values_per_sample(self) -> int:
-        """How many numbers a row holds, for limits on memory."""
-
-    @classmethod
-    def join(cls: type[_Table], parts: Sequence[_Table]) -> _Table:
-        """One after the other. They must be :meth:`alike`."""
-        first = parts[0]
-        if len(parts) == 1:
-            return first
-        for part in parts:
-            if not first.alike(part):
-                raise ValueError(
-                    f"The batches do not agree: one gave {first._outline()} and another "
-                    f"{part._outline()}. Every batch must hold the same things, in the same "
-                    "shapes beyond the sample axis."
-                )
-        tensors = [part._tensors() for part in parts]
-        joined = first._with_tensors(
-            {k: _cat([t[k] for t in tensors], first.ragged.get(k)) for k in tensors[0]}
-        )
-        if first.groups is not None:
-            joined = replace(joined, groups=np.concatenate([np.asarray(p.groups) for p in parts]))
-        return replace(joined, index=torch.cat([part.index for part in parts]))
-
-    def __len__(self) -> int:
-        return len(self.index)
-
-    def _outline(self) -> dict[str, Any]:
-        tensors = self._tensors().items()
-        shapes = {name: tuple(v.shape[1 + (name in self.ragged) :]) for name, v in tensors}
-        return {**shapes, **self.layout, **({} if self.groups is None else {"groups": ()})}
+        """How many numbers a sample holds, for limits on memory."""
 
     @property
     def ragged_width(self) -> int:
@@ -83,125 +64,99 @@ class SampleTable(ABC):
         tensors = self._tensors()
         return sum(tensors[name].shape[1:].numel() for name in self.ragged)
 
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @classmethod
+    def join(cls: type[_Table], tables: Sequence[_Table]) -> _Table:
+        """Put tables one after the other, and pad their ragged columns. They must be alike."""
+        first = tables[0]
+        if len(tables) == 1:
+            return first
+        for table in tables:
+            if not first.alike(table):
+                raise ValueError(
+                    f"The batches do not agree: one gave {first._outline()} and another "
+                    f"{table._outline()}. Every batch must hold the same things, in the same "
+                    "shapes beyond the sample axis."
+                )
+        tensors_per_table = [table._tensors() for table in tables]
+        columns = {}
+        for name in tensors_per_table[0]:
+            pieces = [tensors[name] for tensors in tensors_per_table]
+            if name in first.ragged:
+                pieces = _padded_to_widest(pieces, first.ragged[name])
+            columns[name] = torch.cat(pieces)
+        groups = None
+        if first.groups is not None:
+            groups = np.concatenate([np.asarray(table.groups) for table in tables])
+        index = torch.cat([table.index for table in tables])
+        return replace(first._with_tensors(columns), index=index, groups=groups)
+
     def alike(self, other: "SampleTable") -> bool:
-        """Whether the two can be joined."""
+        """Tell whether the two tables can be joined."""
         return self._outline() == other._outline()
 
+    def _outline(self) -> dict[str, Any]:
+        """Give what tables must share to be joined: their columns' fixed axes, and the layout."""
+        outline: dict[str, Any] = {}
+        for name, column in self._tensors().items():
+            first_fixed_axis = 2 if name in self.ragged else 1
+            outline[name] = tuple(column.shape[first_fixed_axis:])
+        outline.update(self.layout)
+        if self.groups is not None:
+            outline["groups"] = ()
+        return outline
+
     def map(self: _Table, function: Callable[[Tensor], Tensor]) -> _Table:
-        """With ``function`` applied to every tensor but ``index``."""
-        return self._with_tensors({k: function(v) for k, v in self._tensors().items()})
+        """Give a table with ``function`` applied to every tensor but ``index``."""
+        tensors = self._tensors()
+        return self._with_tensors({name: function(column) for name, column in tensors.items()})
 
     def to(self: _Table, device: torch.device | str) -> _Table:
-        """On another device."""
+        """Give the table on another device."""
         return self.map(lambda column: column.to(device))
 
     def take(self: _Table, which: Tensor | slice) -> _Table:
-        """Give copies of the rows that a CPU mask or index picks, or views for a slice."""
-        if isinstance(which, Tensor) and which.dtype == torch.bool:
-            which = which.nonzero()[:, 0]
-
-        def picked(column: Tensor) -> Tensor:
-            return column[which if isinstance(which, slice) else sent(which, column.device)]
-
-        places = which if isinstance(which, slice) else which.numpy()
-        groups = None if self.groups is None else self.groups[places]
-        return replace(self.map(picked), index=self.index[which], groups=groups)
+        """Give copies of the samples that a CPU mask or index picks, or views for a slice."""
+        array_index: slice | np.ndarray[Any, Any]
+        if isinstance(which, slice):
+            taken = self.map(lambda column: column[which])
+            array_index = which
+        else:
+            if which.dtype == torch.bool:
+                which = which.nonzero()[:, 0]
+            taken = self.map(lambda column: column[sent(which, column.device)])
+            array_index = which.numpy()
+        groups = None
+        if self.groups is not None:
+            groups = self.groups[array_index]
+        return replace(taken, index=self.index[which], groups=groups)
 
     def where(self: _Table, mask: Tensor) -> _Table:
-        """As :meth:`take`, but give this very table if the mask holds all its rows."""
-        return self if mask.all() else self.take(mask)
+        """Do what :meth:`take` does, but give this very table if the mask holds all its samples."""
+        if mask.all():
+            return self
+        return self.take(mask)
 
     def chunks(self: _Table, budget: int = CHUNK_VALUES) -> Iterator[_Table]:
-        """Yield views of consecutive rows, with about ``budget`` numbers in each."""
+        """Yield views of consecutive samples, with about ``budget`` numbers in each."""
         return map(self.take, row_slices(len(self), self.values_per_sample, budget))
 
     def in_order(self: _Table) -> _Table:
-        """As one process would have met them."""
-        ordered = bool((self.index[1:] >= self.index[:-1]).all())
-        return self if ordered else self.take(self.index.argsort(stable=True))
+        """Sort the samples by their index."""
+        if (self.index[1:] >= self.index[:-1]).all():
+            return self
+        return self.take(self.index.argsort(stable=True))
 
 
-class PaddingTally:
-    """Counts samples that are to be joined, and so padded to the widest of them."""
-
-    def __init__(self) -> None:
-        self._count = self._widest = self._own_values = 0
-
-    def add(self, count: int, width: int) -> None:
-        """Count so many samples of this width."""
-        self._count += count
-        self._widest = max(self._widest, width)
-        self._own_values += count * width
-
-    def can_add(self, count: int, width: int) -> bool:
-        """Tell whether the joined samples would still be no more than about half padding."""
-        padded = (self._count + count) * max(self._widest, width)
-        return padded <= 2 * (self._own_values + count * width) + _FREE_PADDING
-
-
-def _cat(columns: list[Tensor], fill: float | None) -> Tensor:
-    if fill is not None:
-        width, later_axes = max(c.shape[1] for c in columns), (0, 0) * (columns[0].ndim - 2)
-        columns = [pad(c, (*later_axes, 0, width - c.shape[1]), value=fill) for c in columns]
-    return torch.cat(columns)
-
-
-@dataclass(frozen=True)
-class SampleStatistics(SampleTable):
-    """The few numbers that a rule keeps of each row in place of its output, by name."""
-
-    index: Tensor
-    columns: dict[str, Tensor]
-    groups: np.ndarray[Any, Any] | None = None
-    layout: dict[str, Any] = field(default_factory=dict)
-    #: How many other calibration rows went to the parts that learn.
-    learnt_from: int = 0
-    ragged: Mapping[str, float] = field(default_factory=dict)
-    #: What ``probe_precision`` gave for the first samples of the calibration set, in any order.
-    probes: Tensor | None = None
-    #: After :meth:`join_unpadded`, the entries of the ragged columns, each with its sample's index.
-    entries: "SampleStatistics | None" = None
-
-    @classmethod
-    def join_unpadded(
-        cls, parts: Sequence["SampleStatistics"], in_use: Sequence[str]
-    ) -> "SampleStatistics":
-        """Join tables in order, and list their ragged columns as flat ``entries``.
-
-        So one wide sample widens no other. An entry is padding if it is 0 in all of ``in_use``.
-        """
-        narrow, flat = [], []
-        for part in parts:
-            marks = [part[name] != 0 for name in in_use if name in part.columns]
-            samples, places = functools.reduce(torch.logical_or, marks).nonzero(as_tuple=True)
-            ragged = {name: part[name][samples, places] for name in part.ragged}
-            flat.append(cls(part.index[samples.cpu()], ragged))
-            others = {name: part[name] for name in part.columns if name not in ragged}
-            narrow.append(replace(part, columns=others, ragged={}))
-        return replace(cls.join(narrow).in_order(), entries=cls.join(flat).in_order())
-
-    @classmethod
-    def join(cls, parts: Sequence["SampleStatistics"]) -> "SampleStatistics":
-        probes = [part.probes for part in parts if part.probes is not None]
-        joined = super().join(parts)
-        return replace(joined, probes=torch.cat(probes)) if probes else joined
-
-    def to(self, device: torch.device | str) -> "SampleStatistics":
-        probes = None if self.probes is None else self.probes.to(device)
-        return replace(super().to(device), probes=probes)
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self.columns[name]
-
-    def _tensors(self) -> dict[str, Tensor]:
-        return self.columns
-
-    def _with_tensors(self, tensors: dict[str, Any]) -> "SampleStatistics":
-        return replace(self, columns=tensors)
-
-    @property
-    def values_per_sample(self) -> int:
-        return sum(column.shape[1:].numel() for column in self.columns.values())
+def _padded_to_widest(columns: list[Tensor], fill: float) -> list[Tensor]:
+    """Pad the second axis of each tensor at its end, to the length of the longest."""
+    width = max(column.shape[1] for column in columns)
+    later_axes = (0, 0) * (columns[0].ndim - 2)  # pad counts the axes from the last
+    return [
+        pad(column, (*later_axes, 0, width - column.shape[1]), value=fill) for column in columns
+    ]
 
 
 @dataclass(frozen=True)
@@ -215,7 +170,7 @@ class Samples(SampleTable):
     weights: Tensor | None = None
     features: Tensor | None = None
     layout: dict[str, Any] = field(default_factory=dict)
-    #: The inputs, for the few rows that a figure shows.
+    #: The inputs, for the few samples that a figure shows.
     images: Tensor | None = None
     ragged: Mapping[str, float] = field(default_factory=dict)
 
@@ -227,37 +182,38 @@ class Samples(SampleTable):
         groups: ArrayLike | None = None,
         weights: ArrayLike | None = None,
     ) -> "Samples":
-        """Samples numbered from 0, with their lengths and weights checked."""
-        values = as_tensor(output, "output").detach()
-        check_sample_axis(values, "output")
-        truth = as_tensor(target, "target").detach().to(values.device)
-        check_same_length(values, truth)
-        return cls(
-            torch.arange(len(values)),
-            values,
-            truth,
-            None if groups is None else as_groups(groups, len(values)),
-            None if weights is None else check_weights(weights, values),
-        )
+        """Make samples numbered from 0 of what a user passed, and check lengths and weights."""
+        output = as_tensor(output, "output").detach()
+        check_sample_axis(output, "output")
+        target = as_tensor(target, "target").detach().to(output.device)
+        check_same_length(output, target)
+        if groups is not None:
+            groups = as_groups(groups, len(output))
+        if weights is not None:
+            weights = check_weights(weights, output)
+        return cls(torch.arange(len(output)), output, target, groups, weights)
 
     def _tensors(self) -> dict[str, Tensor]:
-        return {name: getattr(self, name) for name in _TENSORS if getattr(self, name) is not None}
+        fields = {name: getattr(self, name) for name in _TENSOR_FIELDS}
+        return {name: column for name, column in fields.items() if column is not None}
 
     def _with_tensors(self, tensors: dict[str, Any]) -> "Samples":
         return replace(self, **tensors)
 
     @property
     def values_per_sample(self) -> int:
-        features = 0 if self.features is None else self.features.shape[1:].numel()
-        return self.output.shape[1:].numel() + features
+        count = self.output.shape[1:].numel()
+        if self.features is not None:
+            count += self.features.shape[1:].numel()
+        return count
 
     def uniforms(self, seed: int, stage: str, padding: float | None = None) -> Tensor:
-        """One seeded draw for each row, beside the output."""
+        """Give each sample's :func:`labelled_uniforms`, on the device of the output."""
         draws = labelled_uniforms(seed, stage, self.index, self.output, self.target, padding)
         return draws.to(self.output.device)
 
     def numbered(self) -> AbstractContextManager[None]:
-        """Make errors about these samples give their number in the whole stream."""
+        """Make errors about these samples give their number in the whole calibration set."""
         return numbered_as(self.index)
 
 
@@ -272,31 +228,126 @@ def numbered_as(index: Tensor) -> Iterator[None]:
         raise
 
 
-def append_chunk(chunks: list[_Table], rows: _Table) -> None:
-    """Append ``rows``, and merge chunks of like size, so that few allocations stay alive.
+@dataclass(frozen=True)
+class SampleStatistics(SampleTable):
+    """The few numbers that a rule keeps of each sample in place of its output, by name."""
+
+    index: Tensor
+    columns: dict[str, Tensor]
+    groups: np.ndarray[Any, Any] | None = None
+    layout: dict[str, Any] = field(default_factory=dict)
+    #: How many other calibration samples went to the parts that learn.
+    learnt_from: int = 0
+    ragged: Mapping[str, float] = field(default_factory=dict)
+    #: What ``probe_precision`` gave for the first samples of the calibration set, in any order.
+    probes: Tensor | None = None
+    #: After :meth:`join_unpadded`, the entries of the ragged columns, each with its sample's index.
+    entries: "SampleStatistics | None" = None
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.columns[name]
+
+    def _tensors(self) -> dict[str, Tensor]:
+        return self.columns
+
+    def _with_tensors(self, tensors: dict[str, Any]) -> "SampleStatistics":
+        return replace(self, columns=tensors)
+
+    @property
+    def values_per_sample(self) -> int:
+        return sum(column.shape[1:].numel() for column in self.columns.values())
+
+    def to(self, device: torch.device | str) -> "SampleStatistics":
+        moved = super().to(device)
+        if self.probes is None:
+            return moved
+        return replace(moved, probes=self.probes.to(device))
+
+    @classmethod
+    def join(cls, tables: Sequence["SampleStatistics"]) -> "SampleStatistics":
+        joined = super().join(tables)
+        probes = [table.probes for table in tables if table.probes is not None]
+        if not probes:
+            return joined
+        return replace(joined, probes=torch.cat(probes))
+
+    @classmethod
+    def join_unpadded(
+        cls, tables: Sequence["SampleStatistics"], in_use: Sequence[str]
+    ) -> "SampleStatistics":
+        """Join tables in the order of their index, with the ragged columns as flat ``entries``.
+
+        That way one wide sample widens no other. An entry that is 0 in all the columns ``in_use``
+        is padding, and is dropped.
+        """
+        fixed_tables = []
+        entry_tables = []
+        for table in tables:
+            nonzero = [table[name] != 0 for name in in_use if name in table.columns]
+            samples, slots = functools.reduce(torch.logical_or, nonzero).nonzero(as_tuple=True)
+            entries = {name: table[name][samples, slots] for name in table.ragged}
+            entry_tables.append(cls(table.index[samples.cpu()], entries))
+            fixed = {name: table[name] for name in table.columns if name not in table.ragged}
+            fixed_tables.append(replace(table, columns=fixed, ragged={}))
+        joined = cls.join(fixed_tables).in_order()
+        return replace(joined, entries=cls.join(entry_tables).in_order())
+
+
+# Collecting the tables of many batches
+
+
+def append_chunk(chunks: list[_Table], table: _Table) -> None:
+    """Append a table to ``chunks``, and merge those of like size, so that few stay allocated.
 
     One small survivor for each batch would keep the allocator from reusing that batch's memory.
     """
-    chunks.append(rows)
-    while len(chunks) > 1 and len(chunks[-2]) <= 2 * len(chunks[-1]):
-        last_two = chunks[-2:]
-        values = sum(len(chunk) * chunk.values_per_sample for chunk in last_two)
-        if values > CHUNK_VALUES or not rows.alike(last_two[0]):
-            return
-        (earlier, later), padding = last_two, PaddingTally()
-        padding.add(len(earlier), earlier.ragged_width)
-        if not padding.can_add(len(later), later.ragged_width):
-            return
-        chunks[-2:] = [rows.join(last_two)]
+    chunks.append(table)
+    while len(chunks) > 1 and _should_merge(chunks[-2], chunks[-1]):
+        chunks[-2:] = [table.join(chunks[-2:])]
+
+
+def _should_merge(earlier: SampleTable, later: SampleTable) -> bool:
+    if len(earlier) > 2 * len(later):  # or a large chunk would be copied again for every batch
+        return False
+    n_values = len(earlier) * earlier.values_per_sample + len(later) * later.values_per_sample
+    if n_values > CHUNK_VALUES or not later.alike(earlier):
+        return False
+    padding = PaddingTally()
+    padding.add(len(earlier), earlier.ragged_width)
+    return padding.can_add(len(later), later.ragged_width)
+
+
+class PaddingTally:
+    """Counts samples that are to be joined, and so padded to the widest of them."""
+
+    def __init__(self) -> None:
+        self._n_samples = 0
+        self._widest = 0
+        self._unpadded_values = 0
+
+    def add(self, count: int, width: int) -> None:
+        """Count so many samples of this width."""
+        self._n_samples += count
+        self._widest = max(self._widest, width)
+        self._unpadded_values += count * width
+
+    def can_add(self, count: int, width: int) -> bool:
+        """Tell whether, with so many more of this width, at most about half would be padding."""
+        padded = (self._n_samples + count) * max(self._widest, width)
+        unpadded = self._unpadded_values + count * width
+        return padded <= 2 * unpadded + _FREE_PADDING
+
+
+# Splitting the samples between the parts that learn and the threshold
 
 
 def split_keys(seed: int, index: Tensor) -> Tensor:
-    """A seeded shuffle of the stream: rows with the lowest keys go to whatever learns."""
+    """Give each sample a seeded random key. Those with the lowest go to the parts that learn."""
     return sample_uniforms(seed, "split", index)
 
 
 def n_learning_samples(total: int, share: float) -> int:
-    """How many of ``total`` rows learn, leaving one at least on each side."""
+    """Count the samples that go to the parts that learn, with one at least on each side."""
     if total < 2:
         raise ValueError(
             f"Got {total} sample; expected at least 2, since what learns and the threshold need "

@@ -1,4 +1,4 @@
-"""Targets: their shapes and values, checked against the output that they belong to."""
+"""Reading class labels and regression targets, checked against the output that they belong to."""
 
 import math
 
@@ -16,41 +16,46 @@ from .values import (
     refuse_samples,
 )
 
+# Class labels
+
 
 def class_labels(
     target: ArrayLike, output: Tensor, *, multilabel: bool = False, ignore_index: int | None = None
 ) -> Tensor:
-    """Checked labels in their own dtype: ``(N, ...)``, or shaped as ``output`` if multi-label."""
+    """Check the labels for an ``(N, K, ...)`` output, and give them in their own dtype.
+
+    They come as ``(N, ...)`` on the output's device, or with ``multilabel`` in the output's shape.
+    """
     labels = as_tensor(target, "target").detach().to(output.device)
     check_same_length(output, labels)
-    shape = tuple(output.shape) if multilabel else (output.shape[0], *output.shape[2:])
+    shape = tuple(output.shape)
+    if not multilabel:
+        shape = (shape[0], *shape[2:])
     if _without_unit_axis(tuple(labels.shape)) != _without_unit_axis(shape):
         raise ValueError(
             f"target has shape {tuple(labels.shape)}; expected {shape} for an output of shape "
             f"{tuple(output.shape)}. {_shape_remedy(labels, output, multilabel)}"
         )
     labels = labels.reshape(shape)
-    binary = multilabel or output.ndim == 1
-    classes = 2 if binary else max(2, output.shape[1])
-    if defer_check(labels, lambda: _no_class(labels, classes, ignore_index).any()):
-        # An index out of range would end the process on a GPU.
-        return labels.masked_fill(_no_class(labels, classes, ignore_index), 0)
-    _check_label_values(labels, classes, ignore_index)
+    n_classes = 2
+    if not multilabel and output.ndim > 1:
+        n_classes = max(2, output.shape[1])
+    if defer_check(labels, lambda: _is_no_class(labels, n_classes, ignore_index).any()):
+        # The work goes on unchecked for now, and an index out of range would end a GPU process.
+        return labels.masked_fill(_is_no_class(labels, n_classes, ignore_index), 0)
+    _check_label_values(labels, n_classes, ignore_index)
     return labels
 
 
-def _no_class(labels: Tensor, classes: int, ignore_index: int | None) -> Tensor:
-    values = labels.double() if labels.is_floating_point() else labels.long()
-    bad = (values < 0) | (values >= classes)
-    bad = bad | (values != values.round()) if labels.is_floating_point() else bad
-    return bad if ignore_index is None else bad & (values != ignore_index)
-
-
 def _without_unit_axis(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return shape[:1] + shape[2:] if shape[1:2] == (1,) else shape
+    """Drop the second axis if it has size 1, since ``(N, 1, ...)`` passes for ``(N, ...)``."""
+    if shape[1:2] == (1,):
+        return shape[:1] + shape[2:]
+    return shape
 
 
 def _shape_remedy(labels: Tensor, output: Tensor, multilabel: bool) -> str:
+    """Guess from the shape of the labels which mistake was made, and give its remedy."""
     if labels.ndim > output.ndim and labels.is_floating_point():
         return "Are the arguments swapped? The output comes first."
     if multilabel:
@@ -71,7 +76,7 @@ def _shape_remedy(labels: Tensor, output: Tensor, multilabel: bool) -> str:
             "The class axis must come second: pass output.movedim(-1, 1), or class_axis=-1 to a "
             "wrapper or callback."
         )
-    if labels.ndim == output.ndim - 1 > 2:
+    if labels.ndim > 2 and labels.ndim == output.ndim - 1:
         return "Resize the logits to the masks in an output_fn, with torch's interpolate."
     return "Pass one class index for each sample."
 
@@ -81,7 +86,20 @@ def _are_votes(labels: Tensor) -> bool:
     return bool((labels >= 0).all() and ((labels != 0) & (labels != 1)).any())
 
 
-def _check_label_values(labels: Tensor, classes: int, ignore_index: int | None) -> None:
+def _is_no_class(labels: Tensor, n_classes: int, ignore_index: int | None) -> Tensor:
+    """Mark the labels that are neither a class index nor ``ignore_index``."""
+    if labels.is_floating_point():
+        values = labels.double()
+        bad = (values < 0) | (values >= n_classes) | (values != values.round())
+    else:
+        values = labels.long()
+        bad = (values < 0) | (values >= n_classes)
+    if ignore_index is None:
+        return bad
+    return bad & (values != ignore_index)
+
+
+def _check_label_values(labels: Tensor, n_classes: int, ignore_index: int | None) -> None:
     if labels.numel() == 0 or labels.dtype == torch.bool:
         return
     if labels.is_floating_point():
@@ -93,62 +111,52 @@ def _check_label_values(labels: Tensor, classes: int, ignore_index: int | None) 
             "draw one label for each sample, as torch.bernoulli(target) does. For regression use "
             "Residual or CQR.",
         )
-    low, high = labels.amin().item(), labels.amax().item()
-    if low >= 0 and high < classes:
+    low = labels.amin().item()
+    high = labels.amax().item()
+    if low >= 0 and high < n_classes:
         return
 
-    def outside(part: Tensor) -> Tensor:
-        return _no_class(part, classes, ignore_index).reshape(len(part), -1).any(dim=1)
+    def has_bad_label(chunk: Tensor) -> Tensor:
+        return _is_no_class(chunk, n_classes, ignore_index).reshape(len(chunk), -1).any(dim=1)
 
     refuse_samples(
-        map_rows(outside, labels),
-        f"target ranges from {low:g} to {high:g}, outside the classes 0 to {classes - 1},",
-        _range_remedy(low, high, classes, labels.ndim),
+        map_rows(has_bad_label, labels),
+        f"target ranges from {low:g} to {high:g}, outside the classes 0 to {n_classes - 1},",
+        _range_remedy(low, high, n_classes, labels.ndim),
     )
 
 
-def _range_remedy(low: float, high: float, classes: int, axes: int) -> str:
+def _range_remedy(low: float, high: float, n_classes: int, n_axes: int) -> str:
     remedy = "Count classes from 0."
-    if high >= classes:
+    if high >= n_classes:
         remedy += (
             " A class that the model does not have must count as a miss, or the coverage is "
             "overstated: give it a logit of -inf, as torch.nn.functional.pad(logits, "
-            f"(0, {high - classes + 1:.0f}), value=-torch.inf) does."
+            f"(0, {high - n_classes + 1:.0f}), value=-torch.inf) does."
         )
-    if low == -1 and axes == 1:
+    if low == -1 and n_axes == 1:
         remedy += " If -1 is a truth that is not among the candidates, pass padded=True."
     return f"{remedy} If a value only marks a missing label, pass it as ignore_index."
 
 
-def needs_float64(target: Tensor) -> bool:
-    """Whether float32 answers would be coarser than these regression targets."""
-    return target.dtype in (torch.float64, torch.int64)
-
-
-def without_nan(target: Tensor) -> Tensor:
-    """With 0 in the gaps, for arithmetic whose result is masked there."""
-    return target.masked_fill(target.isnan(), 0)
-
-
-def refuse_nan_targets(target: Tensor) -> None:
-    """No NaN among regression targets."""
-    if not all_finite(target):
-        remedy = (
-            "Drop those samples; for gaps or holes, pass ignore_nan=True to the rule or metric."
-        )
-        refuse_samples(target.isnan(), "target is NaN", remedy)
+# Regression targets
 
 
 def real_targets(
     target: ArrayLike, shape: tuple[int, ...], output: Tensor, ignore_nan: bool = False
 ) -> Tensor:
-    """Finite regression targets in their own dtype, shaped ``shape`` and never broadcast."""
+    """Check regression targets, and give them in ``shape`` and in their own dtype.
+
+    They may have a spare axis of size 1, but are never broadcast. They must be finite, except that
+    with ``ignore_nan`` a NaN marks a missing one.
+    """
     values = as_tensor(target, "target").detach().to(output.device)
     check_same_length(output, values)
-    forms = [_without_unit_axis(shape), (*shape, 1)]
-    if _without_unit_axis(tuple(values.shape)) not in forms:
+    accepted_shapes = [_without_unit_axis(shape), (*shape, 1)]
+    if _without_unit_axis(tuple(values.shape)) not in accepted_shapes:
         hint = "Pass one target for each predicted value."
-        if values.numel() == len(values) and math.prod(shape[1:]) > 1:
+        has_one_per_sample = values.numel() == len(values)
+        if has_one_per_sample and math.prod(shape[1:]) > 1:
             hint = (
                 "If the output is class logits, use the LAC or APS score; if it is a lower and an "
                 "upper quantile, CQR; if a mean and a spread, ScaledResidual."
@@ -158,7 +166,26 @@ def real_targets(
             f"{tuple(output.shape)}. {hint}"
         )
     if not all_finite(values):
-        known = without_nan(values) if ignore_nan else values
-        refuse_nan_targets(known)
-        refuse_non_finite(known, "target")
+        checked = without_nan(values) if ignore_nan else values
+        refuse_nan_targets(checked)
+        refuse_non_finite(checked, "target")
     return values.reshape(shape)
+
+
+def refuse_nan_targets(target: Tensor) -> None:
+    """Raise for NaN among regression targets."""
+    if not all_finite(target):
+        remedy = (
+            "Drop those samples; for gaps or holes, pass ignore_nan=True to the rule or metric."
+        )
+        refuse_samples(target.isnan(), "target is NaN", remedy)
+
+
+def without_nan(target: Tensor) -> Tensor:
+    """Put 0 in place of missing targets, for arithmetic whose result is masked there."""
+    return target.masked_fill(target.isnan(), 0)
+
+
+def needs_float64(target: Tensor) -> bool:
+    """Tell whether float32 results would be coarser than these regression targets."""
+    return target.dtype in (torch.float64, torch.int64)

@@ -1,4 +1,8 @@
-"""Checks of the values that users pass for each sample, which wait for a device only once."""
+"""Checks of the values and shapes that users pass for each sample.
+
+To look at a value on a GPU, the host must wait for it. So within :func:`with_one_wait` a check only
+notes a *doubt*, a bool on the device, and all the doubts of a batch are read together at its end.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,17 +15,116 @@ from torch import Tensor
 from .._errors import BadSamplesError, NoSamplesError
 from .._torch.tensors import ArrayLike, as_tensor, is_readable, is_tracing
 
-ADD_A_BATCH_AXIS = "If this is a single sample, add a batch axis, as x[None] does."
 _Result = TypeVar("_Result")
+
+ADD_A_BATCH_AXIS = "If this is a single sample, add a batch axis, as x[None] does."
+#: The doubts noted so far within :func:`with_one_wait`, and None outside it.
 _DOUBTS: ContextVar[list[Tensor] | None] = ContextVar("doubts", default=None)
 
 
+# Values
+
+
+def refuse_samples(bad: Tensor, problem: str, remedy: str) -> None:
+    """Raise if any entry of the ``(N, ...)`` mask ``bad`` is set, and say in which samples."""
+    if defer_check(bad, bad.any) or not bad.any():
+        return
+    bad_samples = bad.reshape(bad.shape[0], -1).any(dim=1).nonzero()[:, 0]
+    raise BadSamplesError(problem, len(bad_samples), int(bad_samples[0]), remedy)
+
+
+def refuse_nan(values: Tensor, name: str) -> None:
+    """Raise if any value is NaN."""
+    if defer_check(values, lambda: values.sum().isnan()) or all_finite(values):
+        return
+    refuse_samples(values.isnan(), f"{name} is NaN", "Drop those samples, or mend what made them.")
+
+
+def refuse_non_finite(values: Tensor, name: str) -> None:
+    """Raise if any value is NaN or infinite."""
+    if not all_finite(values):
+        refuse_nan(values, name)
+        refuse_samples(values.isinf(), f"{name} is infinite", "Expected finite numbers.")
+
+
+def all_finite(values: Tensor) -> bool:
+    """Tell in one pass, by their sum, that the values need no closer look for NaN or infinity.
+
+    False is no proof of either, since the sum may only have overflowed.
+    """
+    if not values.is_floating_point():
+        return True
+    total = values.detach().sum()
+    if defer_check(total, lambda: ~total.isfinite()):
+        return True
+    return math.isfinite(total)
+
+
+# Waiting for a device only once
+
+
+def with_one_wait(work: Callable[[], _Result], device: torch.device) -> _Result:
+    """Run ``work`` with its checks deferred, so that the host waits for the device only once.
+
+    If any check had a doubt, ``work`` runs a second time, with checks that look and raise at once.
+    """
+    if device.type == "cpu":
+        return work()
+    doubts: list[Tensor] = []
+    token = _DOUBTS.set(doubts)
+    try:
+        result = work()
+        failed = False
+    except Exception:  # perhaps from values that a check would have refused
+        failed = True
+    finally:
+        _DOUBTS.reset(token)
+    if failed or (doubts and torch.stack(doubts).any()):
+        return work()
+    return result
+
+
+def defer_check(values: Tensor, doubt: Callable[[], Tensor]) -> bool:
+    """Note a check of ``values`` for later if that saves a wait, and tell whether it was noted.
+
+    That is so within :func:`with_one_wait`, for values on a device. ``doubt`` gives a single bool
+    on that device, which is true if the values need a closer look.
+    """
+    if values.is_cpu or is_tracing():
+        return False
+    doubts = _DOUBTS.get()
+    if doubts is None:
+        return False
+    doubts.append(doubt())
+    return True
+
+
+# Shapes
+
+
+def check_not_empty(n_samples: int) -> None:
+    """Require a sample to learn from."""
+    if n_samples == 0:
+        raise NoSamplesError(
+            "Got no samples; expected at least one labelled sample. Is the data empty?"
+        )
+
+
+def check_sample_axis(values: Tensor, name: str) -> None:
+    """Require an axis of samples, and at least one value for each sample."""
+    if values.ndim == 0 or 0 in values.shape[1:]:
+        raise ValueError(
+            f"{name} has shape {tuple(values.shape)}; expected (N,) or (N, K, ...). "
+            f"{ADD_A_BATCH_AXIS}"
+        )
+
+
 def check_same_length(output: Tensor, target: Tensor, name: str = "output") -> None:
-    """Both have a row axis, of one length."""
-    for label, tensor in ((name, output), ("target", target)):
+    """Require the same number of samples in both. ``name`` is what errors call the output."""
+    for argument, tensor in ((name, output), ("target", target)):
         if tensor.ndim == 0:
             raise ValueError(
-                f"{label} is a single number; expected one entry for each sample. "
+                f"{argument} is a single number; expected one entry for each sample. "
                 f"{ADD_A_BATCH_AXIS}"
             )
     if output.shape[0] != target.shape[0]:
@@ -31,72 +134,11 @@ def check_same_length(output: Tensor, target: Tensor, name: str = "output") -> N
         )
 
 
-def check_not_empty(rows: int) -> None:
-    """There is something to learn from."""
-    if rows == 0:
-        raise NoSamplesError(
-            "Got no samples; expected at least one labelled sample. Is the data empty?"
-        )
-
-
-def with_one_wait(work: Callable[[], _Result], device: torch.device) -> _Result:
-    """Run ``work`` with its checks put off, so that the host waits once for the device.
-
-    If one of them would have looked closer, ``work`` runs again and they do.
-    """
-    if device.type == "cpu":
-        return work()
-    doubts: list[Tensor] = []
-    token = _DOUBTS.set(doubts)
-    try:
-        result = work()
-    except Exception:  # perhaps from values that a check would have refused
-        doubts = [torch.ones((), dtype=torch.bool)]
-    finally:
-        _DOUBTS.reset(token)
-    return work() if doubts and torch.stack(doubts).any() else result
-
-
-def defer_check(values: Tensor, doubt: Callable[[], Tensor]) -> bool:
-    """Within :func:`with_one_wait`, note the ``doubt`` about values on a device for later."""
-    if values.is_cpu or is_tracing() or (doubts := _DOUBTS.get()) is None:
-        return False
-    doubts.append(doubt())
-    return True
-
-
-def refuse_samples(bad: Tensor, problem: str, remedy: str) -> None:
-    """Raise if any entry of ``bad`` is set, with the count of such rows and the first."""
-    if not defer_check(bad, bad.any) and bad.any():
-        found = bad.reshape(bad.shape[0], -1).any(dim=1).nonzero()[:, 0]
-        raise BadSamplesError(problem, len(found), int(found[0]), remedy)
-
-
-def all_finite(values: Tensor) -> bool:
-    """A one-pass screen. False means "look closer": the sum may only have overflowed."""
-    if not values.is_floating_point():
-        return True
-    total = values.detach().sum()
-    return defer_check(total, lambda: ~total.isfinite()) or math.isfinite(total)
-
-
-def refuse_nan(values: Tensor, name: str) -> None:
-    """No NaN."""
-    if not defer_check(values, lambda: values.sum().isnan()) and not all_finite(values):
-        refuse_samples(
-            values.isnan(), f"{name} is NaN", "Drop those samples, or mend what made them."
-        )
-
-
-def refuse_non_finite(values: Tensor, name: str) -> None:
-    """No NaN and no infinity."""
-    if not all_finite(values):
-        refuse_nan(values, name)
-        refuse_samples(values.isinf(), f"{name} is infinite", "Expected finite numbers.")
+# Arguments with one number for each sample
 
 
 def one_per_sample(value: ArrayLike, name: str, like: Tensor) -> Tensor:
-    """``value`` as an ``(N,)`` tensor on the device of ``like``."""
+    """Give ``value`` as an ``(N,)`` tensor, with the length and the device of ``like``."""
     column = as_tensor(value, name)
     if column.ndim == 2 and column.shape[1] == 1:
         column = column[:, 0]
@@ -108,24 +150,15 @@ def one_per_sample(value: ArrayLike, name: str, like: Tensor) -> Tensor:
 
 
 def check_weights(weights: ArrayLike, like: Tensor) -> Tensor:
-    """One finite, non-negative float64 weight for each row of ``like``."""
+    """Give one finite, non-negative float64 weight for each sample of ``like``."""
     column = one_per_sample(weights, "weights", like).detach().to(torch.float64)
     refuse_non_finite(column, "weights")
     refuse_samples(column < 0, "weights is negative", "Expected weights of zero or more.")
     return column
 
 
-def check_sample_axis(values: Tensor, name: str) -> None:
-    """There is a row axis, and something in each row."""
-    if values.ndim == 0 or 0 in values.shape[1:]:
-        raise ValueError(
-            f"{name} has shape {tuple(values.shape)}; expected (N,) or (N, K, ...). "
-            f"{ADD_A_BATCH_AXIS}"
-        )
-
-
 def read_draws(u: ArrayLike, like: Tensor) -> Tensor:
-    """The caller's ``u``, as one draw for each row of ``like``."""
+    """Give the caller's ``u`` as one draw for each sample of ``like``. A number serves for all."""
     if isinstance(u, (int, float)):
         u = torch.full((like.shape[0],), float(u), dtype=torch.float64, device=like.device)
     draws = one_per_sample(u, "u", like)
@@ -135,5 +168,7 @@ def read_draws(u: ArrayLike, like: Tensor) -> Tensor:
 
 
 def one_draw(u: ArrayLike | None) -> float | None:
-    """:func:`read_draws` for a single row on the CPU."""
-    return None if u is None else read_draws(u, torch.empty(1, device="cpu")).item()
+    """Give the caller's ``u``, if there is one, as the plain float for a single sample."""
+    if u is None:
+        return None
+    return read_draws(u, torch.empty(1, device="cpu")).item()
