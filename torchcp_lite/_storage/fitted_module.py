@@ -1,11 +1,22 @@
-"""Fitted state: how it is held, moved, saved and loaded."""
+"""The base class of all that has a fit: how that fit is held, moved, saved, loaded and pickled.
+
+A fit consists of buffers, which ``store`` sets, and of plain values in ``fit_metadata``. A state
+dict holds the buffers and one more tensor, the header that ``state_format.py`` describes.
+
+A subclass may override these hooks:
+
+- ``_derive`` works out from the fit what prediction looks up, also after loading.
+- ``_expected_shapes`` and ``_check_loaded`` refuse a damaged state.
+- ``_saved_metadata`` and ``_current_metadata`` convert the metadata on its way out and in.
+- ``_loaded`` runs once a module and all within it are loaded.
+"""
 
 import itertools
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypedDict, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -28,8 +39,10 @@ from .state_format import (
 
 _Self = TypeVar("_Self", bound="FittedModule")
 
+#: Numbers the fits of this process, so that a module can tell when a part was fitted again.
 _FIT_IDS = itertools.count()
-_OWN_HOOK = -1  # torch counts its own keys up from 0
+#: The key of the package's own hook among a module's load hooks. torch counts its keys up from 0.
+_LOAD_HOOK_KEY = -1
 
 
 class FitMetadata(TypedDict, total=False):
@@ -37,16 +50,6 @@ class FitMetadata(TypedDict, total=False):
 
     #: Why the fit had stopped holding by the time it was saved.
     stale: str
-
-
-def device_only(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """The device move within one of ``nn.Module``'s conversions, without its change of dtype."""
-
-    def move(tensor: Tensor) -> Tensor:
-        probe = convert(torch.empty(0, dtype=torch.float32, device=tensor.device))
-        return tensor.to(working_device(probe))
-
-    return move
 
 
 class FittedModule(Configured, nn.Module):
@@ -59,9 +62,13 @@ class FittedModule(Configured, nn.Module):
     _adapts = False
     #: What the ``Calibration`` that last held it knew of its model and of the other parts.
     _fitted_for: dict[str, Any] | None = None
+    #: Changes whenever the fit does.
     _fit_id = -1
+    #: The parts within, as they were when this was fitted or loaded.
     _snapshot: Snapshot | None = None
+    #: Where the module was last moved to, which is where a loaded fit goes.
     _device: torch.device | None = None
+    #: The values other than tensors that :meth:`_store_derived` was given.
     _derived: dict[str, Any]
     #: Attributes that hold within one process only, and so are not pickled.
     _unpickled: tuple[str, ...] = (
@@ -77,15 +84,22 @@ class FittedModule(Configured, nn.Module):
     def __init__(self) -> None:
         nn.Module.__init__(self)
         self.fit_metadata: Any = {}
-        load_hooks(self)[_OWN_HOOK] = _after_load
+        load_hooks(self)[_LOAD_HOOK_KEY] = _after_load
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
         if name == "fit_metadata":
-            self._count_fit()
+            self._mark_new_fit()
 
-    def _count_fit(self) -> None:
-        vars(self).update(_fit_id=next(_FIT_IDS), _fitted_for=None)
+    def extra_repr(self) -> str:
+        arguments = []
+        for name, value in self.settings().items():
+            if not isinstance(value, nn.Module):  # torch prints those itself
+                shown = getattr(value, "__name__", None) or repr(value)
+                arguments.append(f"{name}={shown}")
+        return ", ".join(arguments)
+
+    # Whether there is a fit, and whether it still holds
 
     @property
     def _learns(self) -> bool:
@@ -104,20 +118,31 @@ class FittedModule(Configured, nn.Module):
                 f"This {type(self).__name__} is not fitted. Call fit on held-out samples first, or "
                 "load a fitted state with load_state_dict."
             )
-        if (change := self._changed_part()) is not None:
+        change = self._changed_part()
+        if change is not None:
             raise StaleCalibrationError(
                 f"{change}, so this {type(self).__name__} no longer holds. Give it objects of its "
                 "own, and fit again."
             )
 
     def _take_snapshot(self) -> None:
-        """Note that the parts within, as they are now, belong together."""
+        """Note that the parts within, as they are now, belong to this fit."""
         self._snapshot = Snapshot(self)
 
     def _changed_part(self) -> str | None:
-        """How the parts within have changed since then, if they have."""
-        stale: str | None = self.fit_metadata.get("stale")
-        return stale or (None if self._snapshot is None else self._snapshot.change())
+        """Say how the parts within have changed since the fit, or give None if they have not."""
+        change_before_saving: str | None = self.fit_metadata.get("stale")
+        if change_before_saving:
+            return change_before_saving
+        if self._snapshot is None:
+            return None
+        return self._snapshot.change()
+
+    def _parts(self) -> list["FittedModule"]:
+        """List this module, and all within it that can hold a fit."""
+        return [module for module in self.modules() if isinstance(module, FittedModule)]
+
+    # Changing the fit
 
     def store(self, **tensors: Tensor) -> None:
         """Keep copies of ``tensors`` as buffers that autograd can use, even in inference mode.
@@ -128,13 +153,16 @@ class FittedModule(Configured, nn.Module):
         with torch.inference_mode(False):
             for name, tensor in tensors.items():
                 buffers(self)[name] = tensor.detach().clone(memory_format=torch.contiguous_format)
-        self._count_fit()
+        self._mark_new_fit()
+
+    def _mark_new_fit(self) -> None:
+        vars(self).update(_fit_id=next(_FIT_IDS), _fitted_for=None)
 
     def _derive(self) -> None:
-        """Work out from the fit what prediction looks up, with :meth:`_store_derived`."""
+        """Work out from the fit what prediction looks up, and pass it to :meth:`_store_derived`."""
 
     def _store_derived(self, **values: Any) -> None:
-        """Keep what follows from the fit, and so is not saved."""
+        """Keep what follows from the fit, unsaved: tensors as buffers, the rest in ``_derived``."""
         tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
         self.store(**tensors)
         unsaved_buffers(self).update(tensors)
@@ -144,30 +172,39 @@ class FittedModule(Configured, nn.Module):
         """Drop the fit of this part, and of those within it that learn."""
         for part in self._parts():
             if part is self or part._learns:
-                part.fit_metadata, part._snapshot = {}, None
+                part.fit_metadata = {}
+                part._snapshot = None
                 buffers(part).clear()
 
     @contextmanager
     def _transaction(self, *others: dict[str, Any]) -> Iterator[None]:
-        """If the block fails, put back the fit of this and the parts within, and ``others``."""
-        own = [table for p in self._parts() for table in (vars(p), buffers(p), p.fit_metadata)]
-        tables = [*own, *others]
-        saved = [dict(table) for table in tables]
+        """If the block fails, put back the fit of this module and of the parts within it.
+
+        The dicts ``others``, such as the attributes of its owner, are put back too.
+        """
+        dicts: list[dict[str, Any]] = []
+        for part in self._parts():
+            dicts += [vars(part), buffers(part), part.fit_metadata]
+        dicts += others
+        backups = [dict(live) for live in dicts]
         try:
             yield
         except BaseException:
-            for table, before in zip(tables, saved, strict=True):
-                table.clear()
-                table.update(before)
+            for live, backup in zip(dicts, backups, strict=True):
+                live.clear()
+                live.update(backup)
             raise
 
     def _shallow_copy(self: _Self) -> _Self:
-        """The fit as it is at this instant. Changing the copy's own buffers leaves this alone."""
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        own = {"_buffers": dict(buffers(twin)), "fit_metadata": dict(twin.fit_metadata)}
-        vars(twin).update(own)
-        return twin
+        """Copy the fit as it is at this instant, without copying a tensor.
+
+        Setting the copy's buffers or metadata leaves this module alone. Its parts are shared.
+        """
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        # These are read from the copy, since another thread may have changed self by now.
+        vars(copy).update(_buffers=dict(buffers(copy)), fit_metadata=dict(copy.fit_metadata))
+        return copy
 
     def _change_at_once(self: _Self, change: Callable[[_Self], object]) -> _Self:
         """Apply ``change`` to a copy, and take over the result in one step.
@@ -175,40 +212,59 @@ class FittedModule(Configured, nn.Module):
         An interrupt, another thread and a forked process all find the old state or the new.
         """
         # A lock for each process, since a fork may copy one that another thread holds.
-        with vars(self).setdefault("_locks", {}).setdefault(os.getpid(), threading.RLock()):
-            change(draft := self._shallow_copy())
+        locks = vars(self).setdefault("_locks", {})
+        with locks.setdefault(os.getpid(), threading.RLock()):
+            draft = self._shallow_copy()
+            change(draft)
             vars(self).update(vars(draft))
         return self
 
-    def _parts(self) -> list["FittedModule"]:
-        return [module for module in self.modules() if isinstance(module, FittedModule)]
-
-    def extra_repr(self) -> str:
-        shown = {k: v for k, v in self.settings().items() if not isinstance(v, nn.Module)}
-        return ", ".join(f"{k}={getattr(v, '__name__', None) or repr(v)}" for k, v in shown.items())
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "FittedModule":
-        # Rounding would move thresholds: bfloat16 turns 0.9985 into 1.
-        move, own = device_only(fn), dict(buffers(self))
-        buffers(self).clear()
+        """Follow ``to``, ``cuda``, ``half`` and the like, but keep the dtypes of the fit.
+
+        Rounding would move thresholds: bfloat16 turns 0.9985 into 1.
+        """
+        move = device_only(fn)
+        fit_buffers = dict(buffers(self))
+        buffers(self).clear()  # hides them from torch's conversion
         try:
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         finally:
-            buffers(self).update(own)
+            buffers(self).update(fit_buffers)
         with torch.inference_mode(False):
-            buffers(self).update({k: move(v) for k, v in own.items() if v is not None})
+            moved = {name: move(value) for name, value in fit_buffers.items() if value is not None}
+        buffers(self).update(moved)
         self._device = move(torch.empty(0, device=self._device)).device
         return self
 
-    def _saved_metadata(self) -> dict[str, Any]:
-        change = self._changed_part()  # it must stay known, since loading takes a new snapshot
-        return self.fit_metadata if change is None else {**self.fit_metadata, "stale": change}
+    # Saving a state dict
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        now = self._shallow_copy() if self._adapts else self
-        nn.Module._save_to_state_dict(now, destination, prefix, keep_vars)
-        saved = {k: destination[prefix + k] for k in buffers(now) if prefix + k in destination}
-        destination[prefix + HEADER] = write_header(describe(now), now._saved_metadata(), saved)
+        steady = self._steady()
+        nn.Module._save_to_state_dict(steady, destination, prefix, keep_vars)
+        saved_tensors = {
+            name: destination[prefix + name]
+            for name in buffers(steady)
+            if prefix + name in destination
+        }
+        header = write_header(describe(steady), steady._saved_metadata(), saved_tensors)
+        destination[prefix + HEADER] = header
+
+    def _steady(self: _Self) -> _Self:
+        """Give the module in a form that another thread's update cannot change during a save."""
+        if self._adapts:
+            return self._shallow_copy()
+        return self
+
+    def _saved_metadata(self) -> dict[str, Any]:
+        """Give the ``fit_metadata`` as it is to be saved."""
+        change = self._changed_part()
+        if change is None:
+            return cast("dict[str, Any]", self.fit_metadata)
+        # Loading takes a new snapshot, which would hide the change.
+        return {**self.fit_metadata, "stale": change}
+
+    # Loading a state dict
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
@@ -226,17 +282,20 @@ class FittedModule(Configured, nn.Module):
         missing_keys: list[str],
         *rest: Any,
     ) -> None:
-        if prefix + HEADER in state_dict:
+        header_key = prefix + HEADER
+        if header_key in state_dict:
             header = read_header(state_dict, prefix)
             with self._transaction():  # a module of the user's may be loading this one
                 self._adopt(header, state_dict, prefix)
         else:
-            missing_keys.append(prefix + HEADER)
-        others = {key: value for key, value in state_dict.items() if key != prefix + HEADER}
-        super()._load_from_state_dict(others, prefix, local_metadata, strict, missing_keys, *rest)
+            missing_keys.append(header_key)
+        tensors = {key: value for key, value in state_dict.items() if key != header_key}
+        super()._load_from_state_dict(tensors, prefix, local_metadata, strict, missing_keys, *rest)
 
     def _adopt(self, header: dict[str, Any], state: Mapping[str, Tensor], prefix: str) -> None:
-        if difference := first_difference(header["part"], describe(self)):
+        """Replace this module's own fit by the saved one, if their settings agree."""
+        difference = first_difference(header["part"], describe(self))
+        if difference is not None:
             raise ValueError(
                 f"This state was saved with other settings: {difference}. Its guarantee would not "
                 "hold here. Build the object as it was saved, or fit it again."
@@ -244,7 +303,8 @@ class FittedModule(Configured, nn.Module):
         self._adopt_settings(header["part"])
         buffers(self).clear()
         self.store(**{name: state[prefix + name].to(self._device) for name in header["tensors"]})
-        self.fit_metadata, self._snapshot = self._current_metadata(header), None
+        self.fit_metadata = self._current_metadata(header)
+        self._snapshot = None
         if not self.fit_metadata:
             return
         try:
@@ -254,43 +314,55 @@ class FittedModule(Configured, nn.Module):
             raise damaged(f"{prefix}{HEADER} lacks some of its fit ({error})") from error
 
     def _current_metadata(self, header: dict[str, Any]) -> dict[str, Any]:
-        """The ``fit_metadata`` in a header of any format version."""
-        facts: dict[str, Any] = header["facts"]
-        return facts
-
-    def _expected_shapes(self) -> dict[str, Sequence[int]]:
-        """The shapes that the rest of the fit implies, by which format 1 shows a cut tensor."""
-        return {}
+        """Give the ``fit_metadata`` in its present form, from a header of any format version."""
+        metadata: dict[str, Any] = header["facts"]
+        return metadata
 
     def _check_loaded(
         self, shapes: dict[str, list[int]], state: Mapping[str, Tensor], prefix: str
     ) -> None:
-        for name, shape in (*shapes.items(), *self._expected_shapes().items()):
-            if (found := tuple(self.get_buffer(name).shape)) != tuple(shape):
-                raise damaged(f"{prefix}{name} has shape {found}; expected {tuple(shape)}")
-        for name, child in self.named_modules():
-            if name and isinstance(child, FittedModule):
-                read_header(state, f"{prefix}{name}.")  # now, while nothing of it is in use
+        """Raise if the buffers differ from the saved ``shapes``, or a part's state is damaged."""
+        for name, expected in (*shapes.items(), *self._expected_shapes().items()):
+            shape = tuple(self.get_buffer(name).shape)
+            if shape != tuple(expected):
+                raise damaged(f"{prefix}{name} has shape {shape}; expected {tuple(expected)}")
+        # Verify the states of the parts within now, before any of them is put to use.
+        for name, module in self.named_modules():
+            if module is not self and isinstance(module, FittedModule):
+                read_header(state, f"{prefix}{name}.")
+
+    def _expected_shapes(self) -> dict[str, Sequence[int]]:
+        """Give the shapes of buffers that the rest of the fit implies.
+
+        They reveal a cut tensor in a state of format 1, which has no checksum.
+        """
+        return {}
 
     def _loaded(self, *, unpickled: bool) -> None:
-        """Called once this part and those within it are loaded."""
-        if self.fit_metadata and self._snapshot is None:  # else the state had nothing for this part
+        """Finish loading, once this part and those within it have their fits."""
+        # A snapshot that is still there means that the state had nothing for this part.
+        if self.fit_metadata and self._snapshot is None:
             self._take_snapshot()
+
+    # Pickling and copying
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         if not is_built_in(type(self)):
             return super().__reduce_ex__(protocol)
-        # By the name in the state format, and not by module, which is then free to move.
+        # Name the class as a state dict does, without its module, which is then free to move.
         return new_object, (type(self).__name__,), self.__getstate__()
 
     def __getstate__(self) -> dict[str, Any]:
-        now = self._shallow_copy() if self._adapts else self
-        state = nn.Module.__getstate__(now)
-        header = with_checksum({"facts": dict(now._saved_metadata())}, buffers(now))
+        steady = self._steady()
+        attributes = nn.Module.__getstate__(steady)
+        header = with_checksum({"facts": dict(steady._saved_metadata())}, buffers(steady))
         hooks = load_hooks(self)
-        plain = type(hooks)((key, hook) for key, hook in hooks.items() if key != _OWN_HOOK)
-        kept = {k: plain if v is hooks else v for k, v in state.items() if k not in self._unpickled}
-        return {**kept, "_fit": header, "fitted_for": self._fitted_for}
+        state = {}
+        for name, value in attributes.items():
+            if name in self._unpickled:
+                continue
+            state[name] = _without_own_hook(hooks) if value is hooks else value
+        return {**state, "_fit": header, "fitted_for": self._fitted_for}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         state = dict(state) if "_fit" in state else older_formats.upgraded_attributes(state)
@@ -299,13 +371,28 @@ class FittedModule(Configured, nn.Module):
         check_format(header["format"])
         verify_checksum(header, state["_buffers"], f"the pickled {type(self).__name__}")
         super().__setstate__(state)  # type: ignore[no-untyped-call]
-        load_hooks(self)[_OWN_HOOK] = _after_load
+        load_hooks(self)[_LOAD_HOOK_KEY] = _after_load
         self.fit_metadata = self._current_metadata(header)
         if self.fit_metadata:
             self._derive()
-        self._fitted_for = fitted_for
+        self._fitted_for = fitted_for  # only now, since each of the two steps above resets it
         self._loaded(unpickled=True)
+
+
+def device_only(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Make a function that moves a tensor to where ``convert`` would, but keeps its dtype."""
+
+    def move(tensor: Tensor) -> Tensor:
+        probe = convert(torch.empty(0, dtype=torch.float32, device=tensor.device))
+        return tensor.to(working_device(probe))
+
+    return move
 
 
 def _after_load(module: FittedModule, incompatible_keys: Any) -> None:
     module._loaded(unpickled=False)
+
+
+def _without_own_hook(hooks: dict[int, Any]) -> dict[int, Any]:
+    """Copy a module's load hooks without :func:`_after_load`, so that no pickle names that."""
+    return type(hooks)((key, hook) for key, hook in hooks.items() if key != _LOAD_HOOK_KEY)

@@ -1,4 +1,8 @@
-"""Reading the weights in a sharded checkpoint, which is a folder of ``torch.distributed``'s."""
+"""Reading the weights in a sharded checkpoint, a folder that ``torch.distributed`` has written.
+
+Such a folder has a pickled index, ``.metadata``. torch has flattened the nested checkpoint to one
+key for each leaf, and the index gives each key's path, such as ``("state_dict", "layer.weight")``.
+"""
 
 import dataclasses
 import enum
@@ -17,28 +21,86 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from .._torch.private import plain_name
 from .files import locate
 
-_PLAIN = {"torch.Size", "torch.serialization._get_layout"}
-_PLAIN |= {f"pathlib{m}.{kind}Path" for m in ("", "._local") for kind in ("Posix", "Windows")}
-_OWN_MODULES = {f"torch.distributed.checkpoint.{name}" for name in ("metadata", "filesystem")}
+#: What an index may name, beside torch's dtypes and the dataclasses and enums of these modules.
+_HARMLESS_NAMES = {
+    "torch.Size",
+    "torch.serialization._get_layout",
+    "pathlib.PosixPath",
+    "pathlib.WindowsPath",
+    "pathlib._local.PosixPath",
+    "pathlib._local.WindowsPath",
+}
+_INDEX_MODULES = {
+    "torch",
+    "torch.distributed.checkpoint.metadata",
+    "torch.distributed.checkpoint.filesystem",
+}
+
+
+def read_shards(folder: str, weights_only: bool, into: Mapping[str, Tensor]) -> dict[str, Any]:
+    """Read the model's state dict from a folder, in one process.
+
+    Where ``into`` has a tensor under a weight's :func:`plain_name`, it is filled in place.
+    """
+    index = _read_index(folder, weights_only)
+    paths = {}  # for each flat key, the path within the state dict
+    for key, (section, *path) in index.planner_data.items():
+        if section == "state_dict":
+            paths[key] = path
+
+    leaves: dict[str, Any] = {}
+    for key, path in paths.items():
+        entry = index.state_dict_metadata[key]
+        name = plain_name(path[0])
+        if name in into:
+            leaves[key] = into[name]
+        elif hasattr(entry, "size"):
+            leaves[key] = torch.empty(entry.size, dtype=entry.properties.dtype)
+        else:  # it is no tensor, and the planner puts it here
+            leaves[key] = None
+    _fill(leaves, folder, weights_only)
+    return _unflattened(leaves, paths)
+
+
+def _read_index(folder: str, weights_only: bool) -> Any:
+    filesystem, name = locate(folder)
+    with filesystem.open(f"{name}/.metadata", "rb") as file:
+        if weights_only:
+            return _IndexUnpickler(file).load()
+        return pickle.Unpickler(file).load()
 
 
 class _IndexUnpickler(pickle.Unpickler):
-    """torch reads the folder's index with plain pickle, which would run any code in it."""
+    """Refuses an index that holds code. torch reads it with plain pickle, which would run that."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if f"{module}.{name}" in _PLAIN:
+        if f"{module}.{name}" in _HARMLESS_NAMES:
             return super().find_class(module, name)
-        if module in ("torch", *_OWN_MODULES) and name.isidentifier():
-            found = super().find_class(module, name)
-            if isinstance(found, torch.dtype | enum.EnumMeta) or dataclasses.is_dataclass(found):
-                return found
+        if module in _INDEX_MODULES and name.isidentifier():
+            named = super().find_class(module, name)
+            if isinstance(named, torch.dtype | enum.EnumMeta) or dataclasses.is_dataclass(named):
+                return named
         raise ValueError(
             f"The checkpoint's index holds more than plain values ({module}.{name}). If you trust "
             "it, pass weights_only=False."
         )
 
 
+def _fill(leaves: dict[str, Any], folder: str, weights_only: bool) -> None:
+    """Have torch read the value of each of ``leaves``, in place."""
+    try:
+        with warnings.catch_warnings():
+            # torch warns that it is reading in a single process.
+            warnings.filterwarnings("ignore", "torch.distributed is")
+            load(leaves, checkpoint_id=folder, planner=_Planner(weights_only), no_dist=True)
+    except CheckpointException as error:  # it is no Exception, so raise the one that it wraps
+        cause, _ = next(iter(error.failures.values()))
+        raise cause from None
+
+
 class _Planner(DefaultLoadPlanner):
+    """Loads a flat dict, and honours ``weights_only`` for the values that are no tensors."""
+
     def __init__(self, weights_only: bool) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self.weights_only = weights_only
@@ -48,36 +110,22 @@ class _Planner(DefaultLoadPlanner):
         self.state_dict[read_item.dest_index.fqn] = entry
 
 
-def read_shards(folder: str, weights_only: bool, into: Mapping[str, Tensor]) -> dict[str, Any]:
-    """The model's state dict. What ``into`` has under a plain name is read in place."""
-    files, path = locate(folder)
-    with files.open(f"{path}/.metadata", "rb") as file:
-        index = (_IndexUnpickler if weights_only else pickle.Unpickler)(file).load()
-    places = {key: place for key, place in index.planner_data.items() if place[0] == "state_dict"}
-    flat: dict[str, Any] = dict.fromkeys(places)
-    for key, place in places.items():
-        entry = index.state_dict_metadata[key]
-        if (name := plain_name(place[1])) in into:
-            flat[key] = into[name]
-        elif hasattr(entry, "size"):
-            flat[key] = torch.empty(entry.size, dtype=entry.properties.dtype)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is")  # that one process reads
-            load(flat, checkpoint_id=folder, planner=_Planner(weights_only), no_dist=True)
-    except CheckpointException as error:  # it is no Exception
-        raise next(iter(error.failures.values()))[0] from None
+def _unflattened(leaves: dict[str, Any], paths: dict[str, list[Any]]) -> dict[str, Any]:
+    """Put each leaf at its path. Only a module's extra state is nested more than one level deep."""
     state: dict[Any, Any] = {}
-    for key, (_, *parents, last) in places.items():  # extra state was saved leaf by leaf
-        holder = state
+    for key, (*parents, last) in paths.items():
+        container = state
         for parent in parents:
-            holder = holder.setdefault(parent, {})
-        holder[last] = flat[key]
+            container = container.setdefault(parent, {})
+        container[last] = leaves[key]
     return {key: _with_lists(value) for key, value in state.items()}
 
 
 def _with_lists(value: Any) -> Any:
+    """Turn each dict within ``value`` whose keys are 0, 1, ... back into the list that it was."""
     if not isinstance(value, dict):
         return value
     items = {key: _with_lists(item) for key, item in value.items()}
-    return list(items.values()) if list(items) == list(range(len(items))) else items
+    if list(items) == list(range(len(items))):
+        return list(items.values())
+    return items

@@ -1,70 +1,88 @@
-"""Noticing that a part within a fitted module was fitted again, replaced or set otherwise."""
+"""Noticing that a part within a fitted module was fitted again, replaced or reconfigured."""
 
 import copy
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .._torch.private import children, version
 from .settings import Configured, is_built_in
 
+#: Settings of these types can change in place, so a snapshot keeps a copy of them.
 _MUTABLE = (list, dict, np.ndarray)
 
 
 class Snapshot:
-    """The modules within ``root``, with their settings and which fit each had."""
+    """The modules within ``root``, with their settings and which fit each had.
+
+    Every prediction calls :meth:`change`, so all that it compares is listed beforehand.
+    """
 
     def __init__(self, root: nn.Module) -> None:
-        modules = list(root.modules())
-        parts: list[Any] = [module for module in modules if isinstance(module, Configured)]
-        tables = [children(module) for module in modules]
-        self._children = [
-            (m, t, list(t.values())) for m, t in zip(modules, tables, strict=True) if t
-        ]
-        self._fits = [
-            (part, part._fit_id) for part in parts[1:] if part._learns and not part._adapts
-        ]
-        self._settings = [
-            (part, name, copy.copy(value) if isinstance(value, _MUTABLE) else value)
-            for part in parts
-            for name, value in part.settings().items()
-            # A fitted part refuses a new value itself, but cannot see a list change.
-            if isinstance(value, _MUTABLE)
-            or not (part.fit_metadata or isinstance(value, nn.Module))
-        ]
-        self._tensors = [
-            (part, tensor, version(tensor))
-            for part in parts[1:]
-            if not is_built_in(type(part))
-            for tensor in (*part.parameters(), *part.settings().values())
-            if isinstance(tensor, torch.Tensor) and not tensor.is_inference()
-        ]
+        #: Each inner part that learns, with its ``_fit_id``.
+        self._fits: list[tuple[Any, int]] = []
+        #: A part, the name of a setting, and its value.
+        self._settings: list[tuple[Any, str, Any]] = []
+        #: A part of the user's own, one of its tensors, and that tensor's count of writes.
+        self._tensors: list[tuple[Any, Tensor, int]] = []
+        #: A module, its live dict of children, and those children.
+        self._children: list[tuple[nn.Module, dict[str, Any], list[Any]]] = []
+
+        for module in root.modules():
+            live_children = children(module)
+            if live_children:
+                self._children.append((module, live_children, list(live_children.values())))
+            if not isinstance(module, Configured):
+                continue
+            self._note_settings(module)
+            if module is not root:
+                self._note_fit(module)
+
+    def _note_settings(self, part: Any) -> None:
+        for name, value in part.settings().items():
+            if isinstance(value, _MUTABLE):
+                self._settings.append((part, name, copy.copy(value)))
+            # A fitted part refuses a new value itself, and a module is watched as a child.
+            elif not part.fit_metadata and not isinstance(value, nn.Module):
+                self._settings.append((part, name, value))
+
+    def _note_fit(self, part: Any) -> None:
+        if part._learns and not part._adapts:
+            self._fits.append((part, part._fit_id))
+        if is_built_in(type(part)):  # the package's own parts never write to a tensor
+            return
+        for value in (*part.parameters(), *part.settings().values()):
+            if isinstance(value, Tensor) and not value.is_inference():  # those count no writes
+                self._tensors.append((part, value, version(value)))
 
     def change(self) -> str | None:
-        """What is no longer as it was, in words."""
-        for part, _fit_id in self._fits:
-            if part._fit_id != _fit_id:
+        """Say in words what is no longer as it was, or give None if all is."""
+        for part, fit_id in self._fits:
+            if part._fit_id != fit_id:
                 return f"{type(part).__name__} was fitted again elsewhere"
         if torch.compiler.is_dynamo_compiling():  # it guards on the fits, but cannot trace the rest
             return None
-        for part, name, value in self._settings:
-            if (now := getattr(part, name)) is not value and not _equal(now, value):
+        for part, name, before in self._settings:
+            now = getattr(part, name)
+            if now is not before and not _equal(now, before):
                 return f"{type(part).__name__}.{name} was changed after the fit"
-        for part, tensor, writes in self._tensors:
-            if version(tensor) != writes:
+        for part, tensor, n_writes in self._tensors:
+            if version(tensor) != n_writes:
                 return f"A tensor of {type(part).__name__} was changed after the fit"
-        for module, table, before in self._children:
-            if list(table.values()) != before:
+        for module, live_children, children_before in self._children:
+            if list(live_children.values()) != children_before:
                 return f"A component of {type(module).__name__} was replaced after the fit"
         return None
 
 
 def _equal(now: Any, before: Any) -> bool:
+    """Compare two values of a setting, which may be arrays or tensors."""
     if isinstance(before, np.ndarray):
         return np.array_equal(now, before, equal_nan=before.dtype.kind == "f")
     if hasattr(now, "shape") or hasattr(before, "shape"):  # a user's array, perhaps moved since
-        first, second = torch.as_tensor(now), torch.as_tensor(before)
-        return first.is_meta or torch.equal(first, second.to(first))
+        now = torch.as_tensor(now)
+        before = torch.as_tensor(before)
+        return bool(now.is_meta) or torch.equal(now, before.to(now))
     return bool(now == before)

@@ -19,7 +19,40 @@ import torch
 from torch import Tensor
 
 FORMAT_VERSION = 2
+#: The key of the header in a state dict, after the module's prefix.
 HEADER = "header"
+
+
+def write_header(part: Any, metadata: dict[str, Any], tensors: Mapping[str, Tensor]) -> Tensor:
+    """Make the header for a module's description, its ``fit_metadata`` and its saved buffers."""
+    header = {
+        "part": part,
+        "facts": metadata,
+        "tensors": {name: str(tensor.dtype) for name, tensor in tensors.items()},
+        "shapes": {name: list(tensor.shape) for name, tensor in tensors.items()},
+    }
+    text = json.dumps(with_checksum(header, tensors))
+    return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+
+
+def read_header(state: Mapping[str, Tensor], prefix: str = "") -> dict[str, Any]:
+    """Read the header of the module at ``prefix``, and check it against the tensors beside it."""
+    header_key = prefix + HEADER
+    try:
+        header: dict[str, Any] = json.loads(bytes(state[header_key].tolist()))
+        version = int(header["format"])
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged(f"{header_key} is missing, or not the JSON that was saved") from error
+    check_format(version)
+    if not all(isinstance(header.get(key), dict) for key in ("part", "facts", "tensors")):
+        raise damaged(f"{header_key} lacks an entry")
+    for name, saved_dtype in header["tensors"].items():
+        dtype = str(getattr(state.get(prefix + name), "dtype", "missing"))
+        if dtype != saved_dtype:
+            raise damaged(f"{prefix}{name} is {dtype}; expected {saved_dtype}")
+    tensors = {name: state[prefix + name] for name in header["tensors"]}
+    verify_checksum(header, tensors, header_key)
+    return header
 
 
 def check_format(version: int) -> None:
@@ -32,65 +65,51 @@ def check_format(version: int) -> None:
 
 
 def damaged(problem: str) -> ValueError:
-    """The error for a state that is not as it was saved."""
+    """Make the error for a state that is not as it was saved."""
     return ValueError(
         f"This state is damaged: {problem}. Load a whole copy, saved without casting or editing "
         "its tensors, or fit again."
     )
 
 
-def _checksum(header: Mapping[str, Any], tensors: Mapping[str, Any]) -> int | None:
-    """A CRC-32 of both; None for tensors without values, as on ``meta`` or during an export."""
-    if any(type(t) not in (Tensor, torch.nn.Parameter) or t.is_meta for t in tensors.values()):
-        return None
-    entries = {key: value for key, value in header.items() if key != "checksum"}
-    # A pickled part of the user's own may hold values that JSON has no form for.
-    crc = zlib.crc32(json.dumps(entries, skipkeys=True, default=lambda _: None).encode())
-    for tensor in tensors.values():
-        crc = zlib.crc32(
-            tensor.detach().cpu().flatten().clone().view(torch.uint8).numpy().data, crc
-        )
-    return crc
-
-
 def with_checksum(header: dict[str, Any], tensors: Mapping[str, Any]) -> dict[str, Any]:
-    """The header of the present format, with a checksum of itself and of the tensors."""
+    """Complete a header with the format version, and a checksum of itself and of the tensors."""
     header = {"format": FORMAT_VERSION, **header}
     return {**header, "checksum": _checksum(header, tensors)}
 
 
 def verify_checksum(header: Mapping[str, Any], tensors: Mapping[str, Any], name: str) -> None:
-    """Refuse a header or tensors that changed since they were saved. Format 1 has no checksum."""
-    saved = header.get("checksum", None if header["format"] == 1 else "missing")
-    if saved is not None and _checksum(header, tensors) not in (None, saved):
+    """Refuse a header or tensors that changed since they were saved.
+
+    Format 1 has no checksum, and neither have tensors without values. Those pass.
+    """
+    if "checksum" not in header and header["format"] == 1:
+        return
+    saved = header.get("checksum", "missing")
+    if saved is None:
+        return
+    checksum = _checksum(header, tensors)
+    if checksum is not None and checksum != saved:
         raise damaged(f"{name} or one of its tensors does not match the checksum")
 
 
-def write_header(part: Any, metadata: dict[str, Any], tensors: Mapping[str, Tensor]) -> Tensor:
-    """JSON as bytes, so that tensor-only formats can hold it."""
-    header = {
-        "part": part,
-        "facts": metadata,
-        "tensors": {name: str(tensor.dtype) for name, tensor in tensors.items()},
-        "shapes": {name: list(tensor.shape) for name, tensor in tensors.items()},
-    }
-    text = json.dumps(with_checksum(header, tensors))
-    return torch.tensor(list(text.encode()), dtype=torch.uint8, device="cpu")
+def _checksum(header: Mapping[str, Any], tensors: Mapping[str, Any]) -> int | None:
+    """Take the CRC-32 of a header and its tensors, or give None if a tensor has no values."""
+    if not all(map(_has_values, tensors.values())):
+        return None
+    entries = {key: value for key, value in header.items() if key != "checksum"}
+    # A pickled part of the user's own may hold values that JSON has no form for.
+    text = json.dumps(entries, skipkeys=True, default=lambda _: None)
+    crc = zlib.crc32(text.encode())
+    for tensor in tensors.values():
+        crc = zlib.crc32(_bytes_of(tensor), crc)
+    return crc
 
 
-def read_header(state: Mapping[str, Tensor], prefix: str = "") -> dict[str, Any]:
-    """What :func:`write_header` wrote, checked against the tensors beside it."""
-    try:
-        header: dict[str, Any] = json.loads(bytes(state[prefix + HEADER].tolist()))
-        version = int(header["format"])
-    except (KeyError, TypeError, ValueError) as error:
-        raise damaged(f"{prefix}{HEADER} is missing, or not the JSON that was saved") from error
-    check_format(version)
-    if not all(isinstance(header.get(key), dict) for key in ("part", "facts", "tensors")):
-        raise damaged(f"{prefix}{HEADER} lacks an entry")
-    for name, dtype in header["tensors"].items():
-        if (found := str(getattr(state.get(prefix + name), "dtype", "missing"))) != dtype:
-            raise damaged(f"{prefix}{name} is {found}; expected {dtype}")
-    tensors = {name: state[prefix + name] for name in header["tensors"]}
-    verify_checksum(header, tensors, prefix + HEADER)
-    return header
+def _has_values(tensor: Any) -> bool:
+    """Tell whether a tensor can be read, unlike one on ``meta`` or a fake one during an export."""
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.detach().cpu().flatten().clone().view(torch.uint8).numpy().data
