@@ -1,4 +1,4 @@
-"""Scores that take classes in order of probability, so that hard rows get larger sets."""
+"""Scores that take classes in order of probability, so that hard samples get larger sets."""
 
 from typing import Literal
 
@@ -8,24 +8,20 @@ from torch import Tensor
 from .._inputs.arguments import check_integer, check_positive
 from .._math.arrays import kth_smallest, search_sorted
 from .._math.rank import conformal_rank
+from .._storage.fitted_module import FitMetadata
 from .base import ClassScore
 from .cpu_kernels import CpuAPSKernel
-from .kernels import Kernel, RankCost, SAPSKernel, unless_masked
+from .kernels import Kernel, RankCost, SAPSKernel, infinite_if_masked
 
+#: What ``RAPS(penalty="auto")`` chooses from.
 _PENALTIES = (0.0, 0.001, 0.003, 0.01, 0.03, 0.1, 0.2, 0.5)
 
 
-def ranks(logits: Tensor) -> Tensor:
-    """1 + the number of likelier classes, so that ties share the best of their ranks."""
-    no_likelier = search_sorted(logits.sort(dim=1).values, logits, right=True)
-    return (logits.shape[1] + 1 - no_likelier).double()
+class RAPSMetadata(FitMetadata, total=False):
+    """What :class:`RAPS` learns with ``penalty="auto"``."""
 
-
-def mass_after(probs: Tensor) -> Tensor:
-    """Σ{p_k : k ≠ y, p_k ≤ p_y} for each class y, summed from the smallest up."""
-    ascending = probs.sort(dim=1).values
-    sums = torch.cat([torch.zeros_like(probs[:, :1]), ascending.cumsum(dim=1)], dim=1)
-    return sums.gather(1, (search_sorted(ascending, probs, right=True) - 1).clamp(min=0))
+    #: The penalty that gave the smallest sets.
+    penalty: float
 
 
 class APS(ClassScore):
@@ -60,14 +56,16 @@ class APS(ClassScore):
 
     def all_scores(self, logits: Tensor, u: Tensor) -> Tensor:
         probs = logits.double().softmax(dim=1)
-        return unless_masked(-(mass_after(probs) + (1 - u) * probs), logits)
+        # The paper's score less 1 is minus the probability that a set up to this class leaves out.
+        return infinite_if_masked(-(_mass_after(probs) + (1 - u) * probs), logits)
 
     def published(self, threshold: Tensor) -> Tensor:
         return threshold + 1
 
     def _kernel(self) -> Kernel:
-        kind = CpuAPSKernel if self._defined_by(APS, "all_scores") else Kernel
-        return kind(self.all_scores, self.randomized, self.include_last)
+        if not self._defined_by(APS, "all_scores"):
+            return Kernel(self.all_scores, self.randomized, self.include_last)
+        return CpuAPSKernel(self.all_scores, self.randomized, self.include_last)
 
 
 class RAPS(APS):
@@ -91,6 +89,8 @@ class RAPS(APS):
             class whose score crosses the threshold is in, so no set is empty.
     """
 
+    fit_metadata: RAPSMetadata
+
     def __init__(
         self,
         penalty: float | Literal["auto"] = 0.01,
@@ -99,12 +99,14 @@ class RAPS(APS):
         include_last: bool = False,
     ) -> None:
         super().__init__(randomized, include_last)
-        auto = isinstance(penalty, str) and penalty == "auto"
-        self.penalty = penalty if auto else check_positive(penalty, "penalty", or_zero=True)
+        is_auto = isinstance(penalty, str) and penalty == "auto"
+        if not is_auto:
+            penalty = check_positive(penalty, "penalty", or_zero=True)
+        self.penalty = penalty
         self.k_reg = check_integer(k_reg, "k_reg", 0)
 
     def all_scores(self, logits: Tensor, u: Tensor) -> Tensor:
-        return super().all_scores(logits, u) + self._cost().of(ranks(logits))
+        return super().all_scores(logits, u) + self._cost().of(_ranks(logits))
 
     def _cost(self) -> RankCost:
         return RankCost(self.tuned_penalty, self.k_reg)
@@ -127,13 +129,14 @@ class RAPS(APS):
         return float(self.fit_metadata["penalty"])
 
     def tune(self, output: Tensor, target: Tensor, alpha: float, u: Tensor) -> None:
-        def total_size(penalty: float) -> int:
+        def total_set_size(penalty: float) -> int:
             trial = RAPS(penalty, self.k_reg, self.randomized, self.include_last)
             scores = trial(output, target, u).flatten()
             rank = min(len(scores), conformal_rank(len(scores), alpha))
-            return int(trial.region(output, kth_smallest(scores, rank), u).sum())
+            threshold = kth_smallest(scores, rank)
+            return int(trial.region(output, threshold, u).sum())
 
-        self.fit_metadata = {"penalty": min(_PENALTIES, key=total_size)}
+        self.fit_metadata = {"penalty": min(_PENALTIES, key=total_set_size)}
 
 
 class SAPS(ClassScore):
@@ -152,20 +155,38 @@ class SAPS(ClassScore):
         weight: The cost of each rank past the first.
     """
 
-    randomized = _ranks_classes = True
+    randomized = True
+    _ranks_classes = True
 
     def __init__(self, weight: float = 0.2) -> None:
         super().__init__()
         self.weight = check_positive(weight, "weight")
 
     def all_scores(self, logits: Tensor, u: Tensor) -> Tensor:
-        return unless_masked(self._by_rank(logits, ranks(logits), u), logits)
+        return infinite_if_masked(self._score_of_rank(logits, _ranks(logits), u), logits)
 
-    def _by_rank(self, logits: Tensor, rank: Tensor, u: Tensor) -> Tensor:
-        top = logits.softmax(dim=1).amax(dim=1, keepdim=True).double()
-        return torch.where(rank == 1, u * top, top + self.weight * (rank - 2 + u))
+    def _score_of_rank(self, logits: Tensor, rank: Tensor, u: Tensor) -> Tensor:
+        top_prob = logits.softmax(dim=1).amax(dim=1, keepdim=True).double()
+        return torch.where(rank == 1, u * top_prob, top_prob + self.weight * (rank - 2 + u))
 
     def _kernel(self) -> Kernel:
         if not self._defined_by(SAPS, "all_scores"):
             return super()._kernel()
-        return SAPSKernel(self.all_scores, self._by_rank)
+        return SAPSKernel(self.all_scores, self._score_of_rank)
+
+
+def _ranks(logits: Tensor) -> Tensor:
+    """Give each class 1 + the number of likelier ones, so that ties share their best rank."""
+    n_no_likelier = search_sorted(logits.sort(dim=1).values, logits, right=True)
+    return (logits.shape[1] + 1 - n_no_likelier).double()
+
+
+def _mass_after(probs: Tensor) -> Tensor:
+    """Give each class the total probability of the others that are no likelier than it.
+
+    The sum runs from the smallest up, which keeps the precision of a small total.
+    """
+    ascending = probs.sort(dim=1).values
+    sums = torch.cat([torch.zeros_like(probs[:, :1]), ascending.cumsum(dim=1)], dim=1)
+    n_others = (search_sorted(ascending, probs, right=True) - 1).clamp(min=0)
+    return sums.gather(1, n_others)

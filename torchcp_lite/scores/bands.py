@@ -13,6 +13,7 @@ from .._inputs.arguments import check_choice, check_number
 from .._inputs.targets import real_targets
 from .._inputs.values import refuse_non_finite, refuse_samples
 from .._math.ties import finite_size, relative_error, rounded_outwards
+from .._storage.fitted_module import FitMetadata
 from .._tasks.base import Task
 from .._tasks.regions import counted_positions
 from .._tasks.regression import Regression
@@ -22,28 +23,45 @@ from .base import Score, read_output, read_threshold
 Side = Literal["both", "upper", "lower"]
 Bounds = tuple[float | None, float | None]
 
-_MOST_SPREADS = 5  # a model that always gave the targets' mean would err by less than one
-_FEWEST_VALUES, _JUDGED_VALUES = 20, 1 << 16
+# Outputs seem to be in other units if most errors exceed this many standard deviations of the
+# targets. A model that always gave the targets' mean would err by less than one.
+_FAR_OFF = 5
+_FEWEST_JUDGED = 20
+_MOST_JUDGED = 1 << 16
+_SURPRISING_TWOS = 4.5  # counts that should show this many 2s show none only once in 90 times
+
+
+class RegressionScoreMetadata(FitMetadata, total=False):
+    """What a score with ``joint=True`` keeps beside its tensors."""
+
+    #: Always true. It marks the score as fitted.
+    tuned: bool
 
 
 class Band(NamedTuple):
-    """What a threshold t widens: [lower − t·scale, upper + t·scale]."""
+    """What a threshold t widens into an interval: [lower − t·scale, upper + t·scale]."""
 
     lower: Tensor
     upper: Tensor
     scale: Tensor
 
     def size(self) -> Tensor:
-        """How large its numbers are, which their rounding follows."""
+        """Give how large its edges are, which their rounding follows."""
         return torch.maximum(self.lower.abs(), self.upper.abs())
 
-    def reach(self, threshold: Tensor, error: float, typical_size: Tensor | None) -> Tensor:
-        """t·scale, and room for a tie between outputs that differ by a share ``error``."""
-        reach, size = threshold * self.scale, self.size()
-        size = size if typical_size is None else torch.maximum(size, typical_size.to(size.device))
-        # A spread is an output too, and often the exponential of one.
-        spread = reach.abs().masked_fill(reach.isinf() | (self.scale == 1), 0)
-        return reach + error * torch.maximum(size, 2 * spread)
+    def widening(self, threshold: Tensor, error: float, typical_size: Tensor | None) -> Tensor:
+        """Give how far an edge moves outwards: t·scale, and a tolerance for ties.
+
+        Rounding may move an output by a share ``error`` of its size, or of ``typical_size`` if that
+        is larger.
+        """
+        widening = threshold * self.scale
+        size = self.size()
+        if typical_size is not None:
+            size = torch.maximum(size, typical_size.to(size.device))
+        # A scale other than 1 is an output too, and often the exponential of one.
+        from_scale = widening.abs().masked_fill(widening.isinf() | (self.scale == 1), 0)
+        return widening + error * torch.maximum(size, 2 * from_scale)
 
 
 class RegressionScore(Score):
@@ -60,8 +78,12 @@ class RegressionScore(Score):
         bounds: The least and the most that a target can be. Intervals are clipped to them.
     """
 
+    fit_metadata: RegressionScoreMetadata
+    #: With ``joint``, each target's mean score and mean deviation from it: the common scale.
     centres: Tensor
     spreads: Tensor
+
+    # The defaults, for a pickle that lacks these settings.
     symmetric = True
     side = "both"
     bounds: Bounds = (None, None)
@@ -75,7 +97,8 @@ class RegressionScore(Score):
         bounds: Bounds = (None, None),
     ) -> None:
         super().__init__()
-        self.symmetric, self.joint = bool(symmetric), bool(joint)
+        self.symmetric = bool(symmetric)
+        self.joint = bool(joint)
         self.side = check_choice(side, "side", ("both", "upper", "lower"))
         self.bounds = _read_bounds(bounds)
         if not symmetric:
@@ -87,16 +110,26 @@ class RegressionScore(Score):
             self.tails = 2
 
     def _prediction_task(self, ignore_index: int | None = None) -> Task:
-        open_ended = self.side != "both" and self.bounds[self.side == "lower"] is None
+        least, most = self.bounds
+        open_below = self.side == "upper" and least is None
+        open_above = self.side == "lower" and most is None
+        open_ended = open_below or open_above
         return Regression(ignore_index, self.joint, side=self.side, open_ended=open_ended)
 
     @property
     def _covers_by_own_score(self) -> bool:
         return not self.joint and self._defined_by(RegressionScore, "region")
 
+    @property
+    def _ends_axis(self) -> tuple[int, ...]:
+        """The last axis of scores and thresholds: ``(2,)`` if each end has its own, else none."""
+        if self.tails == 2:
+            return (2,)
+        return ()
+
     @abstractmethod
     def _band(self, output: Tensor) -> Band:
-        """The band of a float64 output."""
+        """Give the band of a float64 output."""
 
     def band(self, output: Tensor) -> Band:
         """Float64 edges and scale: ``(N,)`` for one target, ``(N, D)`` for several."""
@@ -105,7 +138,8 @@ class RegressionScore(Score):
             return Band(band.lower[:, 0], band.upper[:, 0], band.scale[:, 0])
         return band
 
-    def _pair(self, output: Tensor, meaning: str) -> tuple[Tensor, Tensor]:
+    def _split_pair(self, output: Tensor, meaning: str) -> tuple[Tensor, Tensor]:
+        """Give the two numbers on the output's last axis. ``meaning`` names them in the error."""
         if output.ndim < 2 or output.shape[-1] != 2:
             raise ValueError(
                 f"{type(self).__name__} expects an output of shape (N, 2) or (N, D, 2), {meaning}, "
@@ -114,22 +148,6 @@ class RegressionScore(Score):
                 "quantiles pass output[..., [0, -1]]."
             )
         return output[..., 0], output[..., 1]
-
-    def _per_target(self, output: ArrayLike, target: ArrayLike) -> Tensor:
-        """The score of each target value; a last axis holds the two sides if they are apart."""
-        values = read_output(output)
-        lower, upper, scale = self.band(values)
-        truth = real_targets(target, tuple(lower.shape), values).double()
-        refuse_non_finite(values, "The output")
-        refuse_samples(
-            ~((scale > 0) & scale.isfinite()),
-            "The spread is not a positive number",
-            'If the model gives its logarithm, pass spread="log_std" or "log_variance".',
-        )
-        sides = torch.stack([lower - truth, truth - upper], dim=-1) / scale[..., None]
-        if self.side != "both":
-            return sides[..., int(self.side == "upper")]
-        return sides if self.tails == 2 else sides.amax(dim=-1)
 
     def forward(self, output: ArrayLike, target: ArrayLike, u: ArrayLike | None = None) -> Tensor:
         """:meth:`per_target`, or for ``joint`` the worst of them in each sample.
@@ -147,13 +165,30 @@ class RegressionScore(Score):
             scores = self._over_targets(scores).amax(dim=1)
         return on_device_of(output, scores)
 
-    def _expected_shapes(self) -> dict[str, Sequence[int]]:
-        return {"spreads": self.centres.shape} if self.joint else {}
+    def _per_target(self, output: ArrayLike, target: ArrayLike) -> Tensor:
+        """Score each target value. Unless ``symmetric``, a last axis holds the two ends."""
+        values = read_output(output)
+        lower, upper, scale = self.band(values)
+        truth = real_targets(target, tuple(lower.shape), values).double()
+        refuse_non_finite(values, "The output")
+        refuse_samples(
+            ~((scale > 0) & scale.isfinite()),
+            "The spread is not a positive number",
+            'If the model gives its logarithm, pass spread="log_std" or "log_variance".',
+        )
+        of_ends = torch.stack([lower - truth, truth - upper], dim=-1) / scale[..., None]
+        if self.side == "lower":
+            return of_ends[..., 0]
+        if self.side == "upper":
+            return of_ends[..., 1]
+        if self.tails == 2:
+            return of_ends
+        return of_ends.amax(dim=-1)
 
     def _over_targets(self, values: Tensor) -> Tensor:
-        """Values shaped as :meth:`per_target`, with all the targets on axis 1."""
-        sides = values.shape[-1:] if self.tails == 2 else ()
-        return values.reshape(len(values), math.prod(values.shape[1:]) // self.tails, *sides)
+        """Reshape values like those of :meth:`_per_target`, so that all targets are on axis 1."""
+        n_targets = math.prod(values.shape[1:]) // self.tails
+        return values.reshape(len(values), n_targets, *self._ends_axis)
 
     @property
     def learns(self) -> bool:
@@ -166,47 +201,16 @@ class RegressionScore(Score):
         self.store(centres=centres, spreads=spreads.masked_fill(spreads == 0, 1))
         self.fit_metadata = {"tuned": True}
 
+    def _expected_shapes(self) -> dict[str, Sequence[int]]:
+        if not self.joint:
+            return {}
+        return {"spreads": self.centres.shape}
+
     def region(self, output: ArrayLike, threshold: ArrayLike, u: ArrayLike | None = None) -> Tensor:
         """``(N, 2)`` or ``(N, D, 2)``. ``threshold`` is a number, or shaped as the scores."""
         values = read_output(output)
         intervals = self._intervals(values, threshold, relative_error(values.dtype))
         return on_device_of(output, self._clipped(intervals))
-
-    def _opened(self, ends: Tensor) -> Tensor:
-        """Intervals with the end that ``side`` leaves out at infinity."""
-        if self.side == "both":
-            return ends
-        lower, upper = ends.unbind(dim=-1)
-        if self.side == "upper":
-            return torch.stack([torch.full_like(lower, -math.inf), upper], dim=-1)
-        return torch.stack([lower, torch.full_like(upper, math.inf)], dim=-1)
-
-    def _clipped(self, values: Tensor) -> Tensor:
-        """Within ``bounds``, as float64 and as float32 targets hold them."""
-        for bound, inner, outer in zip(
-            self.bounds, (torch.maximum, torch.minimum), (torch.minimum, torch.maximum), strict=True
-        ):
-            if bound is not None:
-                limit = values.new_full((1,), bound)
-                values = inner(values, outer(limit, limit.float().to(limit.dtype)))
-        return values
-
-    def _outside(self, highest: Tensor, lowest: Tensor) -> Tensor:
-        """Which targets lie past ``bounds``, of those that are known to lie between these."""
-        highest, lowest = highest.double(), lowest.double()
-        return (self._clipped(highest) > highest) | (self._clipped(lowest) < lowest)
-
-    def _refuse_outside(self, outside: Tensor) -> None:
-        """Raise if any do."""
-        remedy = "Clipped intervals could never hold it. Widen the bounds, or mend those samples."
-        refuse_samples(outside, f"target is outside bounds={self.bounds}", remedy)
-
-    def _check_bounds(self, target: Tensor, ignore_index: int | None = None) -> None:
-        """Refuse targets past ``bounds``."""
-        if self.bounds != (None, None):
-            self._refuse_outside(
-                self._outside(target, target) & counted_positions(target, ignore_index, False)
-            )
 
     def _fitted_region(
         self,
@@ -217,16 +221,22 @@ class RegressionScore(Score):
         float64: bool,
         rounding: float = 0.0,
     ) -> Tensor:
-        """:meth:`region`, unclipped, given the calibration outputs' size and the targets' dtype.
+        """Give a rule's intervals: those of :meth:`region`, unclipped, with what its fit knows.
 
-        ``rounding`` is the share of its size by which the output is coarser than at the fit.
+        ``typical_size`` is that of the calibration outputs, and ``float64`` says whether their
+        targets had that dtype. ``rounding`` is the share of its size by which this output is
+        coarser than they were.
         """
         if self._defined_by(RegressionScore, "region"):
-            # A fit that was saved without that size keeps the narrow room that it had.
-            error = relative_error(output.dtype) / (8 if typical_size is None else 1)
+            error = relative_error(output.dtype)
+            if typical_size is None:  # a fit that was saved without it keeps its narrow tolerance
+                error = error / 8
             return self._intervals(output, threshold, error + rounding, typical_size, float64)
-        draws = (u,) if self.randomized else ()
-        return self.region(output.double() if float64 else output, threshold, *draws)
+        if float64:
+            output = output.double()
+        if self.randomized:
+            return self.region(output, threshold, u)
+        return self.region(output, threshold)
 
     def _intervals(
         self,
@@ -236,54 +246,112 @@ class RegressionScore(Score):
         typical_size: Tensor | None = None,
         float64: bool = False,
     ) -> Tensor:
-        dtype = torch.float64 if float64 or output.dtype == torch.float64 else torch.float32
-        band, limits = self.band(output), torch.finfo(dtype)
-        below, above = (
-            band.reach(side, error, typical_size)
-            for side in self._sides(read_threshold(threshold, output), band.lower)
-        )
+        """Widen the output's band into intervals. :meth:`Band.widening` explains the arguments."""
+        dtype = torch.float32
+        if float64 or output.dtype == torch.float64:
+            dtype = torch.float64
+        band = self.band(output)
+        for_lower, for_upper = self._end_thresholds(read_threshold(threshold, output), band.lower)
+        below = band.widening(for_lower, error, typical_size)
+        above = band.widening(for_upper, error, typical_size)
         ends = self._opened(torch.stack([band.lower - below, band.upper + above], dim=-1))
-        lower, upper = (
-            rounded_outwards(ends[..., 0], -1, dtype),
-            rounded_outwards(ends[..., 1], 1, dtype),
-        )
-        crossed = lower > upper  # a negative threshold can empty a narrow band
+        lower = rounded_outwards(ends[..., 0], -1, dtype)
+        upper = rounded_outwards(ends[..., 1], 1, dtype)
+
+        # A negative threshold can make the ends cross. The interval is then the point between them,
+        # or the middle of the band if they are infinitely far apart.
+        crossed = lower > upper
         middle = (
             torch.where(lower - upper < math.inf, ends.sum(dim=-1), band.lower + band.upper) / 2
         )
-        largest = lower.new_full((1,), limits.max)  # or [inf, inf] would have a width of NaN
+        largest = lower.new_full((1,), torch.finfo(dtype).max)  # [inf, inf] has a width of NaN
         ends = torch.stack([torch.minimum(lower, largest), torch.maximum(upper, -largest)], dim=-1)
         intervals = torch.where(crossed[..., None], middle[..., None], ends)
         defined = (band.lower + band.upper + band.scale).isfinite() & (band.scale > 0)
         return intervals.masked_fill(~defined[..., None], math.nan).to(dtype)
 
-    def _sides(self, limit: Tensor, edge: Tensor) -> tuple[Tensor, Tensor]:
-        """The thresholds of the lower and the upper side, ready to broadcast against ``edge``."""
-        sides = (2,) if self.tails == 2 else ()
-        one_row = (*(() if self.joint else edge.shape[1:]), *sides)
-        shapes = ((), one_row, (1, *one_row), (edge.shape[0], *one_row))
-        if not any(limit.ndim == len(shape) and tuple(limit.shape) == shape for shape in shapes):
-            raise ValueError(
-                f"threshold has shape {tuple(limit.shape)}; expected a number, {one_row} for all "
-                f"samples, or {shapes[-1]}."
-            )
+    def _end_thresholds(self, threshold: Tensor, edge: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the thresholds of the lower and the upper end, to broadcast against ``edge``."""
+        self._check_threshold_shape(threshold, edge)
         if self.joint:
-            self._require_fit()
-            if limit.ndim > len(sides):
-                limit = limit.reshape(-1, *[1] * (edge.ndim - 1), *sides)
-            centres = self.centres.to(limit.device)
-            limit = centres + limit * self.spreads.to(limit.device)
-            rounded = centres.abs() + finite_size(limit)
-            limit = limit + relative_error(torch.float64) * rounded
-        return (limit[..., 0], limit[..., 1]) if sides and limit.ndim else (limit, limit)
+            threshold = self._in_units_of_targets(threshold, edge)
+        if self.tails == 2 and threshold.ndim > 0:
+            return threshold[..., 0], threshold[..., 1]
+        return threshold, threshold
+
+    def _check_threshold_shape(self, threshold: Tensor, edge: Tensor) -> None:
+        of_one_sample = self._ends_axis
+        if not self.joint:
+            of_one_sample = (*edge.shape[1:], *of_one_sample)
+        of_each_sample = (edge.shape[0], *of_one_sample)
+        for shape in ((), of_one_sample, (1, *of_one_sample), of_each_sample):
+            if threshold.ndim == len(shape) and tuple(threshold.shape) == shape:
+                return
+        raise ValueError(
+            f"threshold has shape {tuple(threshold.shape)}; expected a number, {of_one_sample} for "
+            f"all samples, or {of_each_sample}."
+        )
+
+    def _in_units_of_targets(self, threshold: Tensor, edge: Tensor) -> Tensor:
+        """Turn a joint threshold, which is on the common scale, into one for each target."""
+        self._require_fit()
+        ends_axis = self._ends_axis
+        if threshold.ndim > len(ends_axis):  # it has an axis of samples
+            threshold = threshold.reshape(-1, *[1] * (edge.ndim - 1), *ends_axis)
+        centres = self.centres.to(threshold.device)
+        threshold = centres + threshold * self.spreads.to(threshold.device)
+        # The way to the common scale and back is rounded, which must not break a tie.
+        size = centres.abs() + finite_size(threshold)
+        return threshold + relative_error(torch.float64) * size
+
+    def _opened(self, ends: Tensor) -> Tensor:
+        """Move the end of each interval that ``side`` leaves out to infinity."""
+        if self.side == "both":
+            return ends
+        lower, upper = ends.unbind(dim=-1)
+        if self.side == "upper":
+            return torch.stack([torch.full_like(lower, -math.inf), upper], dim=-1)
+        return torch.stack([lower, torch.full_like(upper, math.inf)], dim=-1)
+
+    def _clipped(self, values: Tensor) -> Tensor:
+        """Clip to ``bounds``, or to their float32 rounding where that is wider.
+
+        A target that lies on a bound thus stays inside, whichever of the two dtypes it has.
+        """
+        least, most = self.bounds
+        if least is not None:
+            bound = values.new_full((1,), least)
+            values = torch.maximum(values, torch.minimum(bound, bound.float().to(bound.dtype)))
+        if most is not None:
+            bound = values.new_full((1,), most)
+            values = torch.minimum(values, torch.maximum(bound, bound.float().to(bound.dtype)))
+        return values
+
+    def _check_bounds(self, target: Tensor, ignore_index: int | None = None) -> None:
+        """Refuse targets past ``bounds``."""
+        if self.bounds != (None, None):
+            outside = self._outside(target, target)
+            self._refuse_outside(outside & counted_positions(target, ignore_index, False))
+
+    def _outside(self, highest: Tensor, lowest: Tensor) -> Tensor:
+        """Mark the targets surely past ``bounds``, given the most and least that each can be."""
+        highest = highest.double()
+        lowest = lowest.double()
+        return (self._clipped(highest) > highest) | (self._clipped(lowest) < lowest)
+
+    def _refuse_outside(self, outside: Tensor) -> None:
+        """Raise if the mask marks any target as past ``bounds``."""
+        remedy = "Clipped intervals could never hold it. Widen the bounds, or mend those samples."
+        refuse_samples(outside, f"target is outside bounds={self.bounds}", remedy)
 
     def _inspect(self, output: Tensor, target: Tensor) -> None:
         if target.is_floating_point() or not ((target == 0) | (target == 1)).all():
             return
-        # Rare counts are 0 or 1 too; Poisson counts with these odds would have shown some 2s.
-        ones = int(target.sum())
-        odds = ones / max(1, target.numel() - ones)
-        if target.dtype == torch.bool or ones * odds / 2 > 4.5:
+        # Rare counts are 0 or 1 too, but Poisson counts with many 1s would have shown some 2s.
+        n_ones = int(target.sum())
+        poisson_rate = n_ones / max(1, target.numel() - n_ones)
+        expected_twos = n_ones * poisson_rate / 2
+        if target.dtype == torch.bool or expected_twos > _SURPRISING_TWOS:
             raise ValueError(
                 f"{type(self).__name__} is for regression, but every target is the integer 0 or 1, "
                 "so the output seems to be class logits. Use LAC() or APS(); if this is "
@@ -291,35 +359,60 @@ class RegressionScore(Score):
             )
 
     def _warn_of_other_units(self, output: Tensor, target: Tensor) -> None:
-        stride = 1 + output.numel() // _JUDGED_VALUES  # the data may be sorted
-        lower, upper, _ = self.band(output[::stride])
+        stride = 1 + output.numel() // _MOST_JUDGED  # not the first ones, as they may be sorted
+        band = self.band(output[::stride])
         target = target[::stride]
-        if target.numel() != lower.numel():  # the fit reports that
+        if target.numel() != band.lower.numel():  # the fit reports that
             return
-        # Each target has a unit of its own, but the pixels of an image share one.
-        shape = (len(lower), -1) if lower.ndim <= 2 else (-1, 1)
-        truth = target.reshape(shape).double()
-        errors = torch.maximum(lower.reshape(shape) - truth, truth - upper.reshape(shape))
-        spreads = (truth - truth.nanmean(dim=0)).square().nanmean(dim=0).sqrt()
-        known = (~truth.isnan()).sum(dim=0)
-        mostly_far = 2 * (errors > _MOST_SPREADS * spreads).sum(dim=0) > known
-        far = mostly_far & (known >= _FEWEST_VALUES) & (spreads > 0)
-        if far.any():
-            place = int(far.nonzero()[0])
+        lower, upper, truth = in_columns_by_unit(band, target)
+        errors = torch.maximum(lower - truth, truth - upper)
+        target_std = (truth - truth.nanmean(dim=0)).square().nanmean(dim=0).sqrt()
+        n_known = (~truth.isnan()).sum(dim=0)
+        n_far_off = (errors > _FAR_OFF * target_std).sum(dim=0)
+        is_suspect = (2 * n_far_off > n_known) & (n_known >= _FEWEST_JUDGED) & (target_std > 0)
+        if is_suspect.any():
+            column = int(is_suspect.nonzero()[0])
             warn(
-                f"The model's errors are about {errors[:, place].nanmean():.3g}, and the targets "
-                f"vary by only {spreads[place]:.3g}. Are they in other units? Give the targets as "
-                "in training; inverse_transform then gives a wrapper's intervals in your units."
+                f"The model's errors are about {errors[:, column].nanmean():.3g}, and the targets "
+                f"vary by only {target_std[column]:.3g}. Are they in other units? Give the targets "
+                "as in training; inverse_transform then gives a wrapper's intervals in your units."
             )
 
 
+def in_columns_by_unit(band: Band, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Give a band's two edges and its targets as float64 matrices, with a column for each unit.
+
+    Each of several targets has a unit of its own, but the pixels of an image share one.
+    """
+    shape = (len(band.lower), -1)
+    if band.lower.ndim > 2:
+        shape = (-1, 1)
+    return (
+        band.lower.reshape(shape).double(),
+        band.upper.reshape(shape).double(),
+        target.reshape(shape).double(),
+    )
+
+
 def _read_bounds(bounds: Any) -> Bounds:
+    """Check the argument ``bounds``, and give it with None for an end that is open or infinite."""
     if isinstance(bounds, str) or not hasattr(bounds, "__len__") or len(bounds) != 2:
         raise TypeError(f"bounds must be (least, most), such as (0, None), got {bounds!r}.")
-    least, most = (
-        open_end if bound is None else check_number(bound, "Each of bounds")
-        for bound, open_end in zip(bounds, (-math.inf, math.inf), strict=True)
-    )
+    first, second = bounds
+    least = _as_number(first, if_none=-math.inf)
+    most = _as_number(second, if_none=math.inf)
     if not least < most:
         raise ValueError(f"bounds must rise, as (0, 1) does, got {bounds!r}.")
-    return None if math.isinf(least) else least, None if math.isinf(most) else most
+    return _none_if_infinite(least), _none_if_infinite(most)
+
+
+def _as_number(bound: Any, if_none: float) -> float:
+    if bound is None:
+        return if_none
+    return check_number(bound, "Each of bounds")
+
+
+def _none_if_infinite(bound: float) -> float | None:
+    if math.isinf(bound):
+        return None
+    return bound

@@ -24,14 +24,16 @@ from .._storage.fitted_module import FittedModule
 from .._tasks.base import Task
 from .._tasks.candidates import classification
 from .._torch.tensors import ArrayLike, as_tensor, on_device_of, widen
-from .kernels import Kernel, RankedKernel, undefined_rows
+from .kernels import Kernel, RankedKernel, undefined_samples
+
+_ENTRY_MARGIN = 2e-5  # twice the tolerance for the rounding of a score's own arithmetic
 
 
 class Score(FittedModule, ABC):
     """How badly a target fits an output (higher is worse), in float64."""
 
-    #: Whether it uses a draw ``u`` between 0 and 1 for each row. Unless the caller gives one, that
-    #: follows from the row's output.
+    #: Whether it uses a draw ``u`` between 0 and 1 for each sample. Unless the caller gives one,
+    #: that follows from the sample's output.
     randomized = False
     #: Whether format 1 gave impossible classes the score of the least likely ones.
     _ranks_classes = False
@@ -43,11 +45,11 @@ class Score(FittedModule, ABC):
     _reads_quantiles = False
 
     def _prediction_task(self, ignore_index: int | None = None) -> Task:
-        """The kind of outputs and targets that it scores."""
+        """Give the kind of outputs and targets that it scores."""
         return classification(getattr(self, "multilabel", False), ignore_index)
 
     def _from_model(self, output: Any) -> Any:
-        """A distribution or a pair that a model gave, as the tensor that this score reads.
+        """Turn a distribution or a pair that a model gave into the tensor that this score reads.
 
         Anything that it does not know comes back as it is.
         """
@@ -60,7 +62,7 @@ class Score(FittedModule, ABC):
 
     @property
     def _covers_by_own_score(self) -> bool:
-        """Whether each truth of a row is covered from its own score on, whatever the others'."""
+        """Whether a target is covered once the threshold reaches its score, whatever the others."""
         return True
 
     @abstractmethod
@@ -105,52 +107,54 @@ class Score(FittedModule, ABC):
         """Object to targets or shapes that it cannot score, whatever the outputs' values."""
 
     def _inspect_outputs(self, output: Tensor, target: Tensor) -> None:
-        """Object to a trained model's outputs where, over many rows, they are of another kind."""
+        """Object to a trained model's outputs if many samples show them to be of another kind."""
 
     def _warn_of_other_units(self, output: Tensor, target: Tensor) -> None:
         """Warn where a trained model's outputs are so far off that their units seem to differ."""
 
     def _suspect_samples(self, output: Tensor) -> Tensor | None:
-        """``(N,)``: the rows that look like another kind of output, if that can be told."""
+        """Mark the ``(N,)`` samples that look like another kind of output, if that can be told."""
         return None
 
     def _inspect_new(self, output: Tensor, usual_share: float | None) -> None:
-        """Warn of new outputs that are all suspect, where only that share was at ``fit``."""
+        """Warn if new outputs are all suspect, although only ``usual_share`` were at ``fit``."""
 
     def _inputs(
         self, output: Tensor, u: ArrayLike | None, *, format_1: bool = False
     ) -> tuple[Tensor, ArrayLike | None]:
-        """The output and the draws that a rule hands to this score.
+        """Give the output and the draws that a rule is to hand to this score.
 
-        A fit of format 1 holds only for independent draws, and for the scores of that time.
+        A fit that was saved in format 1 holds only for independent draws, and for scores in which
+        no class is impossible.
         """
         if format_1 and self._ranks_classes:
-            output = widen(output)
-            if is_sigmoid(output):
-                output = output.clamp(-MASK_GAP / 2, MASK_GAP / 2)
-            else:
-                output = output.maximum(output.amax(dim=1, keepdim=True) - MASK_GAP / 2)
+            output = _without_masks(output)
         if u is not None or not self.randomized:
             return output, u
         if format_1:
             return output, torch.rand(output.shape[0], dtype=torch.float32, device=output.device)
-        return output, None if self._makes_its_draws else coarse_draws(output)
+        if self._makes_its_draws:
+            return output, None
+        return output, coarse_draws(output)
 
     @property
     def _makes_its_draws(self) -> bool:
         """Whether, called without ``u``, it is known to take the draws from the output."""
         return False
 
-    def _with_both_draws(self, rows: Samples, seed: int) -> Tensor:
-        """Along a last axis, the scores with the outputs' own draws and with independent ones.
+    def _with_both_draws(self, samples: Samples, seed: int) -> Tensor:
+        """Score the samples twice, along a last axis: with the outputs' draws and independent ones.
 
-        A caller's ``u`` is like the second, and where outputs repeat, unlike the first.
+        A rule keeps a threshold for each kind. A caller's ``u`` is distributed like the second,
+        and where outputs repeat, unlike the first.
         """
-        draws = self._inputs(rows.output, None)[1], rows.uniforms(seed, "calibrate")
-        return torch.stack([self(rows.output, rows.target, u) for u in draws], dim=-1)
+        _, from_outputs = self._inputs(samples.output, None)
+        independent = samples.uniforms(seed, "calibrate")
+        scores = [self(samples.output, samples.target, u) for u in (from_outputs, independent)]
+        return torch.stack(scores, dim=-1)
 
     def _defined_by(self, owner: type, method: str) -> bool:
-        """Whether ``method`` is still that of ``owner``, so that a short cut may replace it."""
+        """Tell whether ``method`` is still that of ``owner``, which a short cut may replace."""
         return method not in self.__dict__ and getattr(type(self), method) is getattr(owner, method)
 
 
@@ -164,8 +168,8 @@ class SetScore(Score):
         """For each label, the lowest threshold that puts it in the region."""
 
     def _label_scores(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
-        """For each label its score: a threshold that puts it in the region, with room to spare."""
-        return -with_tolerance(-self.entry_thresholds(output, u), 2e-5)
+        """Give each label's score: a threshold that puts it in the region even after rounding."""
+        return -with_tolerance(-self.entry_thresholds(output, u), _ENTRY_MARGIN)
 
     def _inspect_outputs(self, output: Tensor, target: Tensor) -> None:
         check_not_probabilities(output, self.multilabel, any_scale=self.multilabel)
@@ -175,20 +179,6 @@ class SetScore(Score):
 
     def _inspect_new(self, output: Tensor, usual_share: float | None) -> None:
         check_still_logits(output, self.multilabel, usual_share)
-
-
-def read_output(output: ArrayLike) -> Tensor:
-    """The output as a tensor outside autograd, in its own dtype."""
-    values = as_tensor(output, "output")
-    check_sample_axis(values, "output")
-    return values.detach() if values.requires_grad else values
-
-
-def read_threshold(threshold: ArrayLike, output: Tensor) -> Tensor:
-    """A float64 threshold beside ``output``."""
-    if isinstance(threshold, (int, float)):
-        return torch.full((), threshold, dtype=torch.float64, device=output.device)
-    return as_tensor(threshold, "threshold").to(output.device, torch.float64)
 
 
 class ClassScore(SetScore):
@@ -207,6 +197,7 @@ class ClassScore(SetScore):
         raise NotImplementedError(f"{type(self).__name__} must define all_scores(logits, u).")
 
     def _kernel(self) -> Kernel:
+        """Give what works out this score and its sets. Built-in scores have faster kernels."""
         return Kernel(self.all_scores, self.randomized)
 
     def forward(self, output: ArrayLike, target: ArrayLike, u: ArrayLike | None = None) -> Tensor:
@@ -220,18 +211,18 @@ class ClassScore(SetScore):
         """
         logits = read_output(output)
         labels = class_labels(target, logits).long()
-        return on_device_of(
-            output, self._checked(self._kernel().true_scores, logits, u, labels)[:, 0]
-        )
+        scores = self._checked_scores(self._kernel().true_scores, logits, u, labels)
+        return on_device_of(output, scores[:, 0])
 
-    def _checked(
-        self, hook: Callable[..., Tensor], logits: Tensor, u: ArrayLike | None, labels: Tensor
+    def _checked_scores(
+        self, score: Callable[..., Tensor], logits: Tensor, u: ArrayLike | None, labels: Tensor
     ) -> Tensor:
-        """The labels' scores by ``hook``, refusing rows that have no softmax."""
+        """Apply ``score(logits, draws, labels)``, and refuse samples that have no softmax."""
+        # Where such samples score NaN, finite scores save a pass over all the logits.
         shows_undefined = self._kernel().shows_undefined
         if not shows_undefined:
             check_logits(logits)
-        scores = self._map(hook, logits, u, labels.reshape(-1, 1))
+        scores = self._map_chunks(score, logits, u, labels.reshape(-1, 1))
         if shows_undefined and not all_finite(scores):
             check_logits(logits)
         return scores
@@ -240,81 +231,135 @@ class ClassScore(SetScore):
     def _makes_its_draws(self) -> bool:
         return self._defined_by(ClassScore, "forward") and self._defined_by(ClassScore, "region")
 
-    def _with_both_draws(self, rows: Samples, seed: int) -> Tensor:
+    def _with_both_draws(self, samples: Samples, seed: int) -> Tensor:
         if not self._makes_its_draws:
-            return super()._with_both_draws(rows, seed)
-        labels, kernel = class_labels(rows.target, rows.output).long(), self._kernel()
+            return super()._with_both_draws(samples, seed)
+        labels = class_labels(samples.target, samples.output).long()
+        kernel = self._kernel()
 
-        def both(logits: Tensor, u: Tensor, labels: Tensor) -> Tensor:  # in one pass
-            own = output_draws(logits := for_reducing(logits))[0]
-            return kernel.true_scores(logits, torch.cat([own, (own + u).frac_()], dim=1), labels)
+        def score_twice(logits: Tensor, shifts: Tensor, labels: Tensor) -> Tensor:
+            """Score with both draws in one pass. A uniform shift makes a draw independent."""
+            logits = for_reducing(logits)
+            from_outputs, _ = output_draws(logits)
+            draws = torch.cat([from_outputs, (from_outputs + shifts).frac_()], dim=1)
+            return kernel.true_scores(logits, draws, labels)
 
-        return self._checked(
-            both, rows.output, label_uniforms(seed, "calibrate", rows.index, labels), labels
-        )
+        shifts = label_uniforms(seed, "calibrate", samples.index, labels)
+        return self._checked_scores(score_twice, samples.output, shifts, labels)
 
     def entry_thresholds(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
-        def entries(logits: Tensor, draws: Tensor) -> Tensor:
-            found = self._kernel().entries(logits, draws)
-            return found.masked_fill(undefined_rows(logits), -math.inf)
+        def chunk_entries(logits: Tensor, draws: Tensor) -> Tensor:
+            entries = self._kernel().entries(logits, draws)
+            return entries.masked_fill(undefined_samples(logits), -math.inf)
 
-        return on_device_of(output, self._map(entries, read_output(output), u, best=torch.minimum))
+        entries = self._map_chunks(chunk_entries, read_output(output), u, lenient=torch.minimum)
+        return on_device_of(output, entries)
 
     def _label_scores(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
-        return on_device_of(output, self._map(self.all_scores, read_output(output), u).double())
+        scores = self._map_chunks(self.all_scores, read_output(output), u)
+        return on_device_of(output, scores.double())
 
     def region(self, output: ArrayLike, threshold: ArrayLike, u: ArrayLike | None = None) -> Tensor:
         """Bool ``(N, K, ...)``. ``threshold`` is a number, ``(K,)``, ``(N, 1)`` or ``(N, K)``."""
         logits = read_output(output)
-        limit = read_threshold(threshold, logits)
-        rows, classes = logits.shape[0], max(2, math.prod(logits.shape[1:2]))
-        limit = limit.reshape(1, -1) if limit.ndim < 2 else limit
-        if limit.ndim > 2 or limit.shape[1] not in (1, classes) or limit.shape[0] not in (1, rows):
-            raise ValueError(
-                f"threshold has shape {tuple(limit.shape)}; expected a number, ({classes},) for "
-                f"each class, ({rows}, 1) for each sample, or ({rows}, {classes})."
-            )
-        limit = _for_each_position(limit.expand(rows, -1), logits)
-        sets = self._map(self._kernel().region, logits, u, limit, best=torch.logical_or)
+        thresholds = _for_each_sample(read_threshold(threshold, logits), logits)
+        thresholds = _for_each_position(thresholds, logits)
+        chunk_sets = self._kernel().region
+        sets = self._map_chunks(chunk_sets, logits, u, thresholds, lenient=torch.logical_or)
         return on_device_of(output, sets)
 
-    def _map(
+    def _map_chunks(
         self,
-        hook: Callable[..., Tensor],
+        function: Callable[..., Tensor],
         logits: Tensor,
         u: ArrayLike | None,
         *others: Tensor,
-        best: Callable[[Tensor, Tensor], Tensor] | None = None,
+        lenient: Callable[[Tensor, Tensor], Tensor] | None = None,
     ) -> Tensor:
-        """``hook(logits, draws, *others)`` on chunks of ``(M, K)`` logits.
+        """Apply ``function(logits, draws, *others)`` to ``(N, K, ...)`` logits, chunk by chunk.
 
-        ``best`` picks from two results. With it, the outputs' own draws get room for rounding.
+        The function gets ``(M, K)`` logits and ``(M, 1)`` draws, with a row for each position of
+        each sample. ``others`` must have such rows already.
+
+        Draws that follow from the logits move when those are rounded differently. To allow for
+        that, pass ``lenient``, which gives the one of two results that makes the larger sets.
         """
-        kernel, own_draws = self._kernel(), self.randomized and u is None
-        logits = logits[:, None] if logits.ndim == 1 else logits
-        if not own_draws:
-            ones = logits.new_ones(logits.shape[0], dtype=torch.float64)
-            draws = read_draws(u, logits).double() if self.randomized else ones
+        kernel = self._kernel()
+        if logits.ndim == 1:
+            logits = logits[:, None]
+        draws_from_logits = self.randomized and u is None
+        if not draws_from_logits:
+            if self.randomized:
+                draws = read_draws(u, logits).double()
+            else:
+                draws = logits.new_ones(logits.shape[0], dtype=torch.float64)
             others = (_for_each_position(draws[:, None], logits), *others)
 
-        def of_chunk(part: Tensor, *rest: Tensor) -> Tensor:
-            part = with_class_axis(widen(part))
-            if not own_draws:
-                return hook(part, *rest)
-            if best is not None and isinstance(kernel, RankedKernel):
-                return hook(part, None, *rest)
-            draws, room = output_draws(part)
-            if best is None:
-                return hook(part, draws, *rest)
-            # Nothing is known of how this score changes with its draw.
-            return best(*(hook(part, u.clamp(0, 1), *rest) for u in (draws - room, draws + room)))
+        def of_chunk(chunk: Tensor, *arguments: Tensor) -> Tensor:
+            chunk = with_class_axis(widen(chunk))
+            if not draws_from_logits:  # then they are the first of the arguments
+                return function(chunk, *arguments)
+            if lenient is not None and isinstance(kernel, RankedKernel):
+                return function(chunk, None, *arguments)  # it makes the lenient draws itself
+            chunk_draws, tolerance = output_draws(chunk)
+            if lenient is None:
+                return function(chunk, chunk_draws, *arguments)
+            # Nothing is known of how this score changes with its draw, so try both directions.
+            with_lower = function(chunk, (chunk_draws - tolerance).clamp(0, 1), *arguments)
+            with_higher = function(chunk, (chunk_draws + tolerance).clamp(0, 1), *arguments)
+            return lenient(with_lower, with_higher)
 
-        chunks = kernel.chunks_at_once(logits.shape[1])
-        result = map_rows(of_chunk, classes_last(logits), *others, chunks_at_once=chunks)
+        chunks_at_once = kernel.chunks_at_once(logits.shape[1])
+        result = map_rows(of_chunk, classes_last(logits), *others, chunks_at_once=chunks_at_once)
         return classes_second(result, logits)
 
 
+def read_output(output: ArrayLike) -> Tensor:
+    """Give the output as a tensor outside autograd, in its own dtype."""
+    values = as_tensor(output, "output")
+    check_sample_axis(values, "output")
+    if values.requires_grad:
+        return values.detach()
+    return values
+
+
+def read_threshold(threshold: ArrayLike, output: Tensor) -> Tensor:
+    """Give the threshold as a float64 tensor on the device of ``output``."""
+    if isinstance(threshold, (int, float)):
+        return torch.full((), threshold, dtype=torch.float64, device=output.device)
+    return as_tensor(threshold, "threshold").to(output.device, torch.float64)
+
+
+def _without_masks(logits: Tensor) -> Tensor:
+    """Draw extreme logits in so far that no class counts as impossible."""
+    logits = widen(logits)
+    if is_sigmoid(logits):
+        return logits.clamp(-MASK_GAP / 2, MASK_GAP / 2)
+    return logits.maximum(logits.amax(dim=1, keepdim=True) - MASK_GAP / 2)
+
+
+def _for_each_sample(threshold: Tensor, logits: Tensor) -> Tensor:
+    """Check the shape of a threshold for sets, and view it as ``(N, 1)`` or ``(N, K)``."""
+    n_samples = logits.shape[0]
+    n_classes = max(2, math.prod(logits.shape[1:2]))
+    if threshold.ndim < 2:
+        threshold = threshold.reshape(1, -1)
+    fits = (
+        threshold.ndim == 2
+        and threshold.shape[1] in (1, n_classes)
+        and threshold.shape[0] in (1, n_samples)
+    )
+    if not fits:
+        raise ValueError(
+            f"threshold has shape {tuple(threshold.shape)}; expected a number, ({n_classes},) for "
+            f"each class, ({n_samples}, 1) for each sample, or ({n_samples}, {n_classes})."
+        )
+    return threshold.expand(n_samples, -1)
+
+
 def _for_each_position(per_sample: Tensor, logits: Tensor) -> Tensor:
+    """Repeat each row of ``(N, C)`` values for every pixel or token that its sample has."""
     if logits.ndim <= 2:
         return per_sample
-    return per_sample[:, None].expand(-1, math.prod(logits.shape[2:]), -1).flatten(0, 1)
+    n_positions = math.prod(logits.shape[2:])
+    return per_sample[:, None].expand(-1, n_positions, -1).flatten(0, 1)

@@ -10,14 +10,16 @@ from .._errors import refuse_or_warn, warn
 from .._inputs.arguments import check_choice
 from .._inputs.logit_checks import is_mistaken
 from .._torch.tensors import per_sample
-from .bands import Band, Bounds, RegressionScore, Side
+from .bands import Band, Bounds, RegressionScore, Side, in_columns_by_unit
 
 _SWAPPED = (
     "The output's lower quantile is above its upper one in most samples, but CQR expects (lower, "
     "upper). If the columns are swapped, pass output.flip(-1); for a mean and a spread, use "
     "ScaledResidual(). If quantiles just cross, pass output.sort(-1).values."
 )
-_FEWEST_ROWS = 20
+# Swapped columns are refused only on this many samples. Quantiles draw a warning on fewer.
+_FEWEST_TO_BE_SURE = 20
+_FEWEST_TO_WARN = 8
 
 
 class Residual(RegressionScore):
@@ -44,7 +46,9 @@ class Residual(RegressionScore):
         return Band(output, output, torch.ones_like(output))
 
     def _from_model(self, output: Any) -> Any:
-        return output.mean if isinstance(output, Distribution) else output
+        if isinstance(output, Distribution):
+            return output.mean
+        return output
 
     @property
     def _is_plain_residual(self) -> bool:
@@ -79,34 +83,40 @@ class ScaledResidual(RegressionScore):
         self.spread = check_choice(spread, "spread", ("std", "variance", "log_std", "log_variance"))
 
     def _band(self, output: Tensor) -> Band:
-        mean, spread = self._pair(output, "a mean and a spread")
-        spread = spread.exp() if self.spread.startswith("log_") else spread
-        return Band(mean, mean, spread.sqrt() if self.spread.endswith("variance") else spread)
+        mean, spread = self._split_pair(output, "a mean and a spread")
+        if self.spread.startswith("log_"):
+            spread = spread.exp()
+        if self.spread.endswith("variance"):
+            spread = spread.sqrt()
+        return Band(mean, mean, spread)
 
     def _from_model(self, output: Any) -> Any:
-        if isinstance(output, Distribution):
-            spread = output.variance if self.spread.endswith("variance") else output.stddev
-            output = output.mean, spread.log() if self.spread.startswith("log_") else spread
-        return _stacked(output)
+        if not isinstance(output, Distribution):
+            return _stack_if_pair(output)
+        spread = output.variance if self.spread.endswith("variance") else output.stddev
+        if self.spread.startswith("log_"):
+            spread = spread.log()
+        return _stack_if_pair((output.mean, spread))
 
     def _inspect_outputs(self, output: Tensor, target: Tensor) -> None:
-        mean, spread = self._pair(output.double(), "a mean and a spread")
-        if not target.numel() == mean.numel() >= _FEWEST_ROWS:
+        """Object if the columns seem to be (spread, mean)."""
+        mean, spread = self._split_pair(output.double(), "a mean and a spread")
+        if target.numel() != mean.numel() or mean.numel() < _FEWEST_TO_BE_SURE:
             return
         truth = target.reshape(mean.shape).double()
-        swapped, own = (truth - spread).abs(), (truth - mean).abs()
-        # Beyond doubt where the first column is also the size of the second one's errors.
-        scale = self.band(output.flip(-1)).scale.reshape(mean.shape)
-        size = (swapped / scale).square().nanmean()
-        # Its Gaussian log loss beside that of one spread for all rows; NaN if it is not positive.
-        excess = scale.log().mean() + (size / swapped.square().nanmean()).log() / 2
-        fits = 0.1 < size < 10 and excess < 0.1
-        sure = bool(fits and swapped.nanmean() < own.nanmean() / 2)
-        # On tied targets a median alone may be 0 by chance.
-        nearer = (
-            swapped.nanmedian() < own.nanmedian() / 4 and swapped.nanmean() < 0.7 * own.nanmean()
+        errors = (truth - mean).abs()
+        errors_if_swapped = (truth - spread).abs()
+        std_if_swapped = self.band(output.flip(-1)).scale.reshape(mean.shape)
+        # It is beyond doubt where the first column is also the size of the second one's errors.
+        sure = _predicts_errors(std_if_swapped, errors_if_swapped) and bool(
+            errors_if_swapped.nanmean() < errors.nanmean() / 2
         )
-        if sure or nearer:
+        # On tied targets a median alone may be 0 by chance.
+        far_nearer = (
+            errors_if_swapped.nanmedian() < errors.nanmedian() / 4
+            and errors_if_swapped.nanmean() < 0.7 * errors.nanmean()
+        )
+        if sure or far_nearer:
             refuse_or_warn(
                 "The output's second column is far nearer to the targets than its first, but "
                 "ScaledResidual expects (mean, spread). If they are swapped, pass output.flip(-1).",
@@ -149,25 +159,33 @@ class CQR(RegressionScore):
         super().__init__(symmetric=symmetric, joint=joint, side=side, bounds=bounds)
 
     def _band(self, output: Tensor) -> Band:
-        lower, upper = self._pair(output, "a lower and an upper quantile")
+        lower, upper = self._split_pair(output, "a lower and an upper quantile")
         return Band(lower, upper, torch.ones_like(lower))
 
     def _from_model(self, output: Any) -> Any:
-        return _stacked(output)
+        return _stack_if_pair(output)
 
     def _inspect_outputs(self, output: Tensor, target: Tensor) -> None:
-        lower, upper, _ = self.band(output)
-        if len(output) < 8 or target.numel() != lower.numel():
+        """Object if the columns seem to be (upper, lower)."""
+        band = self.band(output)
+        if len(output) < _FEWEST_TO_WARN or target.numel() != band.lower.numel():
             return
-        shape = (len(output), -1) if lower.ndim <= 2 else (-1, 1)  # pixels are judged together
-        lower, upper, truth = (v.reshape(shape).double() for v in (lower, upper, target))
-        crossed = (lower > upper).double().mean(dim=0)
-        if (crossed > 0.75).any():
-            # A poor model's quantiles may cross too, but do not then make a band around the truth.
-            between = ((upper <= truth) & (truth <= lower)).sum(dim=0) / (~truth.isnan()).sum(dim=0)
-            error = (truth - (lower + upper) / 2).abs().nanmean(dim=0)
-            is_band = (crossed > 0.9) & (between > 0.3) & ((lower - upper).mean(dim=0) > error / 4)
-            refuse_or_warn(_SWAPPED, sure=len(output) >= _FEWEST_ROWS and bool(is_band.any()))
+        lower, upper, truth = in_columns_by_unit(band, target)
+        share_crossed = (lower > upper).double().mean(dim=0)
+        if not (share_crossed > 0.75).any():
+            return
+        # A poor model's quantiles may cross too, but do not then make a band around the truth.
+        n_between = ((upper <= truth) & (truth <= lower)).sum(dim=0)
+        coverage_if_swapped = n_between / (~truth.isnan()).sum(dim=0)
+        width_if_swapped = (lower - upper).mean(dim=0)
+        error_of_middle = (truth - (lower + upper) / 2).abs().nanmean(dim=0)
+        is_swapped_band = (
+            (share_crossed > 0.9)
+            & (coverage_if_swapped > 0.3)
+            & (width_if_swapped > error_of_middle / 4)
+        )
+        sure = len(output) >= _FEWEST_TO_BE_SURE and bool(is_swapped_band.any())
+        refuse_or_warn(_SWAPPED, sure=sure)
 
     def _suspect_samples(self, output: Tensor) -> Tensor:
         lower, upper, _ = self.band(output)
@@ -178,9 +196,19 @@ class CQR(RegressionScore):
             warn(_SWAPPED)
 
 
-def _stacked(output: Any) -> Any:
-    """Two tensors of one shape, along a last axis."""
-    is_pair = isinstance(output, (tuple, list)) and len(output) == 2
-    if is_pair and all(isinstance(x, Tensor) and x.shape == output[0].shape for x in output):
-        return torch.stack(list(output), dim=-1)
+def _stack_if_pair(output: Any) -> Any:
+    """Stack a pair of tensors of one shape along a last axis, and leave anything else as it is."""
+    if not isinstance(output, (tuple, list)) or len(output) != 2:
+        return output
+    first, second = output
+    if isinstance(first, Tensor) and isinstance(second, Tensor) and first.shape == second.shape:
+        return torch.stack([first, second], dim=-1)
     return output
+
+
+def _predicts_errors(std: Tensor, errors: Tensor) -> bool:
+    """Tell whether ``std`` has the errors' size, and fits them about as well as a constant."""
+    mean_square = (errors / std).square().nanmean()
+    # This is its Gaussian log loss less that of one std for all samples; NaN unless it is positive.
+    excess_loss = std.log().mean() + (mean_square / errors.square().nanmean()).log() / 2
+    return bool(0.1 < mean_square < 10 and excess_loss < 0.1)

@@ -35,4 +35,4 @@ class LAC(ClassScore):
     def _kernel(self) -> Kernel:
         if not self._defined_by(LAC, "all_scores"):
             return super()._kernel()
-        return CpuLACKernel(self.all_scores, False)
+        return CpuLACKernel(self.all_scores, randomized=False)

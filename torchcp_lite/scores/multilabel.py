@@ -46,11 +46,10 @@ class MultiLabel(SetScore):
 
     def entry_thresholds(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
         scores = -read_output(output).double()
-        entries = with_tolerance(scores) - _along_rows(
-            logit_tolerance(free_logit_size(per_sample(scores))), scores
-        )
-        undefined = _along_rows(per_sample(scores).isnan().any(dim=1), scores)
-        return on_device_of(output, entries.masked_fill(undefined, -math.inf))
+        tolerance = logit_tolerance(free_logit_size(per_sample(scores)))
+        entries = with_tolerance(scores) - _along_samples(tolerance, scores)
+        has_nan = _along_samples(per_sample(scores).isnan().any(dim=1), scores)
+        return on_device_of(output, entries.masked_fill(has_nan, -math.inf))  # they get every label
 
     def _label_scores(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
         return on_device_of(output, -read_output(output).double())
@@ -58,21 +57,27 @@ class MultiLabel(SetScore):
     def region(self, output: ArrayLike, threshold: ArrayLike, u: ArrayLike | None = None) -> Tensor:
         """Bool, shaped as ``output``. ``threshold`` is a number, ``(L,)`` or ``(N, 1)``."""
         logits = read_output(output)
-        limit, labels = read_threshold(threshold, logits), class_count(logits)
-        if limit.ndim == 1 and limit.shape[0] == labels > 1:
-            limit = limit.reshape(-1, *[1] * (logits.ndim - 2))
-        elif limit.ndim == 0 or tuple(limit.shape) in ((1,), (1, 1), (logits.shape[0], 1)):
-            limit = _along_rows(limit, logits)
-        else:
-            raise ValueError(
-                f"threshold has shape {tuple(limit.shape)}; expected a number, ({labels},) for "
-                "each label, or (N, 1) for each sample."
-            )
-        return on_device_of(output, self.entry_thresholds(logits) <= limit)
+        thresholds = _broadcastable(read_threshold(threshold, logits), logits)
+        return on_device_of(output, self.entry_thresholds(logits) <= thresholds)
 
     def published(self, threshold: Tensor) -> Tensor:
         return torch.where(threshold == math.inf, threshold, threshold.sigmoid())
 
 
-def _along_rows(values: Tensor, like: Tensor) -> Tensor:
+def _broadcastable(threshold: Tensor, logits: Tensor) -> Tensor:
+    """Check the shape of a threshold, and view it so that it broadcasts against the logits."""
+    n_labels = class_count(logits)
+    is_per_label = threshold.ndim == 1 and threshold.shape[0] == n_labels and n_labels > 1
+    if is_per_label:
+        return threshold.reshape(-1, *[1] * (logits.ndim - 2))
+    if threshold.ndim == 0 or tuple(threshold.shape) in ((1,), (1, 1), (logits.shape[0], 1)):
+        return _along_samples(threshold, logits)
+    raise ValueError(
+        f"threshold has shape {tuple(threshold.shape)}; expected a number, ({n_labels},) for "
+        "each label, or (N, 1) for each sample."
+    )
+
+
+def _along_samples(values: Tensor, like: Tensor) -> Tensor:
+    """View one value, or one for each sample, so that it broadcasts against ``like``."""
     return values.reshape(-1, *[1] * (like.ndim - 1))

@@ -7,29 +7,38 @@ from .._torch.generators import isolated_generators
 from .bands import RegressionScore
 from .base import ClassScore, Score, SetScore
 
-_ROWS = 16
+_SAMPLES_TRIED = 16
+_MARGIN = 1e-6  # the share by which the threshold lies above the highest score
 
 
 def check_own_score(
     score: Score, output: Tensor, target: Tensor, ignore_index: int | None = None
 ) -> None:
-    """Refuse a score whose regions do not follow it, as when ``forward`` alone was overridden."""
-    built_in = type(score).__module__.startswith("torchcp_lite.")
-    if built_in or len(output) == 0 or not isinstance(score, SetScore | RegressionScore):
+    """Refuse a user's score whose regions disagree with it, as when only ``forward`` is its own.
+
+    At a threshold just above the highest score of a few samples, all their targets must be covered.
+    """
+    is_built_in = type(score).__module__.startswith("torchcp_lite.")
+    if is_built_in or len(output) == 0 or not isinstance(score, SetScore | RegressionScore):
         return
-    output, target = output[:_ROWS], target[:_ROWS]
+    output = output[:_SAMPLES_TRIED]
+    target = target[:_SAMPLES_TRIED]
     if ignore_index is not None:
         target = target.masked_fill(target == ignore_index, 0)
     u = output.new_full((len(output),), 0.5, dtype=torch.float64)
     with isolated_generators(0):  # a score that breaks ties at random must draw alike both times
         scores = score(output, target, u)
+    # Sets take one threshold, and intervals one for each target.
     highest = scores.amax() if isinstance(score, SetScore) else scores.amax(dim=0)
+    threshold = highest * (1 + _MARGIN * highest.sign())
     with isolated_generators(0):
-        region = score.region(output, highest * (1 + 1e-6 * highest.sign()), u)
+        region = score.region(output, threshold, u)
     covered, counted = score._prediction_task().hits(region, target)
     if (counted & ~covered).any():
-        hook = "all_scores" if isinstance(score, ClassScore) else "both forward and region"
+        methods = "both forward and region"
+        if isinstance(score, ClassScore):
+            methods = "all_scores"
         raise ValueError(
             f"{type(score).__name__} leaves targets out of the region at their own score, so no "
-            f"guarantee would hold. To change a score, define {hook}."
+            f"guarantee would hold. To change a score, define {methods}."
         )

@@ -9,11 +9,19 @@ from torch import Tensor
 from .._inputs.arguments import check_positive, in_class_order
 from .._inputs.logits import check_logits, with_class_axis
 from .._math.arrays import classes_last
+from .._storage.fitted_module import FitMetadata
 from .._torch.tensors import sent
 from .base import ClassScore
 from .kernels import Formula, Kernel, LACKernel, log_softmax
 
 _ROUNDING = 1e-12  # adding the log of a prevalence swallows a smaller −log p
+
+
+class PASMetadata(FitMetadata, total=False):
+    """What :class:`PAS` keeps where it learns the prevalence."""
+
+    #: The number of classes.
+    classes: int
 
 
 class PAS(ClassScore):
@@ -40,17 +48,20 @@ class PAS(ClassScore):
         tensor([[False,  True]])
     """
 
+    fit_metadata: PASMetadata
+    #: ``(K,)``: the log of each class's share.
     log_prevalence: Tensor
+
     _needs_fixed_classes = True
 
     def __init__(self, prevalence: Sequence[float] | None = None) -> None:
         super().__init__()
         self.prevalence = None
         if prevalence is not None:
-            given = in_class_order(prevalence, "prevalence")
-            self.prevalence = [check_positive(value, "Each prevalence") for value in given]
-            if len(given) < 2:
-                raise ValueError(f"prevalence is {given}; expected a number for each class.")
+            values = in_class_order(prevalence, "prevalence")
+            self.prevalence = [check_positive(value, "Each prevalence") for value in values]
+            if len(values) < 2:
+                raise ValueError(f"prevalence is {values}; expected a number for each class.")
             self._derive()
 
     @property
@@ -67,14 +78,17 @@ class PAS(ClassScore):
         check_logits(output)
         # Probabilities tell of classes that few labels show, and of the prior that the model has.
         probs = classes_last(with_class_axis(output)).double().softmax(dim=1)
-        counts, noise = probs.sum(dim=0), len(probs) * probs.var(dim=0, correction=0).mean()
-        # The less the classes differ beyond that noise, the more they are drawn together.
-        spread = (counts.var() - noise) / counts.mean() ** 2
-        counts = counts + 0.1 / spread.clamp(1e-3, 1)
+        counts = probs.sum(dim=0)
+        # The less the counts differ beyond chance, the more a pseudo-count draws them together.
+        chance_variance = len(probs) * probs.var(dim=0, correction=0).mean()
+        relative_variance = (counts.var() - chance_variance) / counts.mean() ** 2
+        pseudo_count = 0.1 / relative_variance.clamp(1e-3, 1)
+        counts = counts + pseudo_count
         self.store(log_prevalence=(counts / counts.sum()).log())
         self.fit_metadata = {"classes": len(counts)}
 
     def _offsets(self, logits: Tensor) -> Tensor:
+        """Give what each class adds to its LAC score, as ``(K,)`` on the device of the logits."""
         if self.learns:
             self._require_fit()
         if len(self.log_prevalence) != logits.shape[1]:
