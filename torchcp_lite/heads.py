@@ -16,7 +16,7 @@ from ._math.arrays import MAX_VALUES, classes_last, map_rows, pinball
 from ._math.draws import shuffled
 from ._math.positions import at_positions, by_position, chosen_positions, is_feature_map
 from ._storage import older_formats
-from ._storage.fitted_module import FittedModule
+from ._storage.fitted_module import FitMetadata, FittedModule
 from ._torch.tensors import (
     ArrayLike,
     as_float,
@@ -27,52 +27,26 @@ from ._torch.tensors import (
 )
 
 _USUAL_QUANTILES = (0.05, 0.95)
-_HIDDEN = 128
-_BATCH = 256
-_HELD_OUT_SHARE = 0.15
-_MOST_STEPS = 20_000
-_PATIENCE = 12  # looks at the held-out rows without a gain
+#: The buffers of the fitted network, in the order in which functions here pass them around.
 _LAYERS = ("hidden_weight", "hidden_bias", "last_weight", "last_bias")
+_HIDDEN_WIDTH = 128
+_LARGEST_INPUT = 8  # in standard deviations
+_BATCH_SIZE = 256
+_MOST_STEPS = 20_000
+_HELD_OUT_SHARE = 0.15
+_FEWEST_HELD_OUT = 5
+_PATIENCE = 12  # rounds of training without a gain on the held-out samples
+_LEAST_GAIN = 1e-4  # as a share of the loss
+_MOST_FOR_QUANTILES = 100_000  # samples; more would cost time and change nothing
 
 
-def _check_quantiles(quantiles: Sequence[float]) -> tuple[float, ...]:
-    levels = tuple(check_rate(level, "quantiles") for level in quantiles)
-    if not levels or any(low >= high for low, high in pairwise(levels)):
-        raise ValueError(f"quantiles must rise strictly, as (0.05, 0.95) does; got {quantiles!r}.")
-    return levels
+class QuantileHeadMetadata(FitMetadata, total=False):
+    """What a head that was fitted on frozen features keeps beside its tensors."""
 
-
-def pinball_loss(output: ArrayLike, target: ArrayLike, quantiles: Sequence[float]) -> Tensor:
-    """The mean of max(q·(y − ŷ), (q − 1)·(y − ŷ)), which the true q-quantiles minimise.
-
-    Args:
-        output: ``(N, Q)`` or ``(N, D, Q)``, one column for each of ``quantiles``.
-        target: ``(N,)``, ``(N, 1)`` or ``(N, D)``.
-        quantiles: The levels, rising.
-
-    Example:
-        >>> round(float(pinball_loss([[0.0, 2.0]], [1.0], (0.1, 0.9))), 3)
-        0.1
-    """
-    levels = _check_quantiles(quantiles)
-    predicted, truth = as_float(output, "output"), as_float(target, "target")
-    check_same_length(predicted, truth)
-    shape = predicted.shape[:-1]
-    fits = [n for n in truth.shape[1:] if n != 1] == [n for n in shape[1:] if n != 1]
-    if predicted.ndim < 2 or predicted.shape[-1] != len(levels) or not fits:
-        raise ValueError(
-            f"output has shape {tuple(predicted.shape)} and target {tuple(truth.shape)}; expected "
-            f"(N, {len(levels)}) with (N,), or (N, D, {len(levels)}) with (N, D): a last axis "
-            "with one column for each quantile."
-        )
-    shortfall = truth.to(predicted.device).reshape(*shape, 1) - predicted
-    return on_device_of(output, pinball(shortfall, shortfall.new_tensor(levels)).mean())
-
-
-def _uncrossed(raw: Tensor) -> Tensor:
-    """A centre and positive gaps make quantiles that cannot cross."""
-    ladder = torch.cat([torch.zeros_like(raw[..., :1]), softplus(raw[..., 1:]).cumsum(-1)], dim=-1)
-    return raw[..., :1] + (ladder - ladder[..., -1:] / 2)
+    #: How many samples, or pixels, it learnt from.
+    rows: int
+    #: Whether it was fitted on feature maps, and so predicts for each pixel.
+    dense: bool
 
 
 class QuantileHead(FittedModule):
@@ -100,8 +74,11 @@ class QuantileHead(FittedModule):
         torch.Size([5, 2])
     """
 
+    fit_metadata: QuantileHeadMetadata
+    #: The mean of each input, and the inverse of its standard deviation (0 for a constant one).
     centre: Tensor
     unit: Tensor
+    #: Each target's mean absolute residual, which is the unit of the learnt offsets.
     spread: Tensor
 
     def __init__(
@@ -113,15 +90,18 @@ class QuantileHead(FittedModule):
         layer: str | None = None,
     ) -> None:
         super().__init__()
-        self.quantiles = _USUAL_QUANTILES if quantiles is None else _check_quantiles(quantiles)
-        self._automatic = ("quantiles",) if quantiles is None else ()
+        if quantiles is None:
+            self.quantiles: tuple[float, ...] = _USUAL_QUANTILES
+            self._automatic = ("quantiles",)
+        else:
+            self.quantiles = _check_quantiles(quantiles)
+            self._automatic = ()
         self.n_targets = check_integer(n_targets, "n_targets", 1)
         self.layer = layer
-        self.in_features = (
-            None if in_features is None else check_integer(in_features, "in_features", 1)
-        )
-        if self.in_features is not None:
-            self.linear = nn.Linear(self.in_features, self.n_targets * len(self.quantiles))
+        if in_features is not None:
+            in_features = check_integer(in_features, "in_features", 1)
+            self.linear = nn.Linear(in_features, self.n_targets * len(self.quantiles))
+        self.in_features = in_features
 
     def forward(self, features: Tensor, prediction: Tensor | None = None) -> Tensor:
         """Quantiles from ``features``; after :meth:`fit`, around the point ``prediction``.
@@ -131,27 +111,31 @@ class QuantileHead(FittedModule):
             prediction: The network's point predictions, if the head was fitted on those.
         """
         if prediction is None:
-            if self.in_features is None or self.fitted:
-                raise ValueError(
-                    "To train a QuantileHead as a layer, build it with in_features. One that is "
-                    "fitted on frozen features is called as head(features, prediction)."
-                )
-            quantiles = _uncrossed(self.linear(features).unflatten(-1, (self.n_targets, -1)))
-            return quantiles[..., 0, :] if self.n_targets == 1 else quantiles
+            return self._as_layer(features)
         self._require_fit()
         if self.fit_metadata.get("dense"):
-            return self._of_images(features, prediction)
-        quantiles = self._of_rows(features, prediction)
+            return self._for_images(features, prediction)
+        quantiles = self._for_samples(features, prediction)
         if prediction.ndim > 2:
             return torch.unflatten(quantiles, 1, prediction.shape[1:])
-        return quantiles[:, 0] if quantiles.shape[1] == 1 else quantiles
+        if quantiles.shape[1] == 1:
+            return quantiles[:, 0]
+        return quantiles
 
-    def _of_images(self, features: Tensor, prediction: Tensor) -> Tensor:
-        def quantiles(point: Tensor, maps: Tensor) -> Tensor:
-            found = map_rows(self._of_rows, *map(classes_last, by_position(maps, point)))
-            found = found.reshape(point.shape[0], -1, *found.shape[1:]).transpose(1, 2)
-            return found.reshape(*point.shape, len(self.quantiles))
+    def _as_layer(self, features: Tensor) -> Tensor:
+        """Give the quantiles of the linear layer that the user trains."""
+        if self.in_features is None or self.fitted:
+            raise ValueError(
+                "To train a QuantileHead as a layer, build it with in_features. One that is "
+                "fitted on frozen features is called as head(features, prediction)."
+            )
+        quantiles = _uncrossed(self.linear(features).unflatten(-1, (self.n_targets, -1)))
+        if self.n_targets == 1:
+            return quantiles[..., 0, :]
+        return quantiles
 
+    def _for_images(self, features: Tensor, prediction: Tensor) -> Tensor:
+        """Give the quantiles of each pixel, along a new last axis of the prediction."""
         check_same_length(features, prediction, "features")
         if features.ndim < 3 or prediction.ndim - features.ndim not in (-1, 0):
             raise ValueError(
@@ -159,37 +143,30 @@ class QuantileHead(FittedModule):
                 f"{tuple(prediction.shape)}, but fit saw (N, C, ...) feature maps. Use the same "
                 "network and layer, or fit again."
             )
-        return map_rows(quantiles, prediction, features)
 
-    def _of_rows(self, features: Tensor, prediction: Tensor) -> Tensor:
-        x, point = _inputs(features, prediction)
-        if x.shape[1] != self.centre.shape[0]:
+        def for_some_images(point: Tensor, maps: Tensor) -> Tensor:
+            # Each pixel becomes a sample, and then (N · pixels, D, Q) becomes (N, D, pixels, Q).
+            quantiles = map_rows(self._for_samples, *map(classes_last, by_position(maps, point)))
+            quantiles = quantiles.reshape(point.shape[0], -1, *quantiles.shape[1:]).transpose(1, 2)
+            return quantiles.reshape(*point.shape, len(self.quantiles))
+
+        return map_rows(for_some_images, prediction, features)
+
+    def _for_samples(self, features: Tensor, prediction: Tensor) -> Tensor:
+        """Give the ``(N, D, Q)`` quantiles of the fitted network."""
+        inputs, point = _inputs_and_point(features, prediction)
+        if inputs.shape[1] != self.centre.shape[0]:
             raise ValueError(
-                f"Got {x.shape[1]} features and predictions for each sample, but fit saw "
+                f"Got {inputs.shape[1]} features and predictions for each sample, but fit saw "
                 f"{self.centre.shape[0]}. Use the same network and layer, or fit again."
             )
-        with without_autocast(x.device):
-            x = ((x - self.centre.to(x.device)) * self.unit.to(x.device)).float()
-            layers = [self.get_buffer(name).to(x.device) for name in _LAYERS]
-            offsets = _offsets(x, layers, len(self.quantiles)) * self.spread.to(x.device)[:, None]
+        device = inputs.device
+        with without_autocast(device):
+            inputs = ((inputs - self.centre.to(device)) * self.unit.to(device)).float()
+            layers = [self.get_buffer(name).to(device) for name in _LAYERS]
+            offsets = _offsets(inputs, layers, len(self.quantiles))
+            offsets = offsets * self.spread.to(device)[:, None]
         return (point[..., None] + offsets).to(point.dtype)
-
-    def _expected_shapes(self) -> dict[str, Sequence[int]]:
-        inputs, outputs = len(self.centre), len(self.spread) * len(self.quantiles)
-        layers = ((inputs, _HIDDEN), (_HIDDEN,), (_HIDDEN, outputs), (outputs,))
-        return {"unit": (inputs,), **dict(zip(_LAYERS, layers, strict=True))}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(older_formats.upgraded_head(state, _USUAL_QUANTILES))
-
-    def _quantiles_for(self, side: str, alpha: float) -> tuple[float, ...]:
-        """The levels to learn for a rule: those that were given, or else those that it needs."""
-        if not self._automatic:
-            return self.quantiles
-        if side == "both":
-            return alpha / 2, 1 - alpha / 2
-        other = min(alpha, (1 - alpha) / 2)
-        return (other, 1 - alpha) if side == "upper" else (alpha, 1 - other)
 
     def fit(
         self,
@@ -213,119 +190,247 @@ class QuantileHead(FittedModule):
             ignore_nan: Leave out the targets that are NaN.
             quantiles: Other levels to learn than its own, and as many.
         """
-        levels = self.quantiles if quantiles is None else _check_quantiles(quantiles)
+        levels = self.quantiles
+        if quantiles is not None:
+            levels = _check_quantiles(quantiles)
         if len(levels) != len(self.quantiles) and not self._automatic:
             raise ValueError(f"Got the quantiles {levels}; expected as many as {self.quantiles}.")
-        output = as_tensor(prediction, "prediction").detach()
-        truth = real_targets(target, tuple(output.shape), output, ignore_nan)
-        refuse_non_finite(output, "The output")
-        seen = as_tensor(features, "features").detach().to(output.device)
-        check_same_length(seen, output, "features")
-        refuse_non_finite(seen, "features")
-        if dense := is_feature_map(seen, output):
-            seen, output, truth = _some_pixels(seen, output, truth)
-        x, point = _inputs(seen, output)
-        residuals = per_sample(truth).double() - point.double()
-        if (unknown := residuals.isnan().all(dim=1)).any():
-            x, residuals = x[~unknown], residuals[~unknown]
-        check_not_empty(len(x))
-        spread = residuals.abs().nanmean(dim=0).nan_to_num(1).clamp(min=1e-30)
-        deviation, centre = torch.std_mean(x, dim=0, correction=0)
-        unit = torch.where(deviation > 1e-6 * centre.abs(), 1 / deviation, 0)
+        inputs, residuals, dense = _training_data(features, prediction, target, ignore_nan)
+
+        spread = residuals.abs().nanmean(dim=0).nan_to_num(nan=1).clamp(min=1e-30)
+        deviation, centre = torch.std_mean(inputs, dim=0, correction=0)
+        varies = deviation > 1e-6 * centre.abs()  # else it is one value, and its rounding
+        unit = torch.where(varies, 1 / deviation, 0)
         with (
             torch.inference_mode(False),
             torch.enable_grad(),
-            without_autocast(x.device),
+            without_autocast(inputs.device),
         ):
-            x, y = ((x - centre) * unit).float(), (residuals / spread).float()
-            layers = _train(x.clone(), y.clone(), levels, seed)
+            inputs = ((inputs - centre) * unit).float()
+            residuals = (residuals / spread).float()
+            layers = _train(inputs.clone(), residuals.clone(), levels, seed)
+
         with self._transaction():
             self._forget()
             if self._automatic:
-                vars(self)["quantiles"] = levels
+                vars(self)["quantiles"] = levels  # a plain assignment would make them the user's
             self.store(
                 centre=centre, unit=unit, spread=spread, **dict(zip(_LAYERS, layers, strict=True))
             )
-            self.fit_metadata = {"rows": len(x), "dense": dense}
+            self.fit_metadata = {"rows": len(inputs), "dense": dense}
         return self
 
+    def _quantiles_for(self, side: str, alpha: float) -> tuple[float, ...]:
+        """Give the levels to learn for a rule: those that were given, or else those it needs."""
+        if not self._automatic:
+            return self.quantiles
+        if side == "both":
+            return alpha / 2, 1 - alpha / 2
+        # The end that the rule does not use needs a level too, and the two must rise.
+        unused_tail = min(alpha, (1 - alpha) / 2)
+        if side == "upper":
+            return unused_tail, 1 - alpha
+        return alpha, 1 - unused_tail
 
-def _some_pixels(features: Tensor, prediction: Tensor, truth: Tensor) -> list[Tensor]:
-    """A row for each pixel; of whole images, only so many that memory stays bounded."""
-    if features.ndim == 3:
-        return [classes_last(values) for values in (features, prediction, truth)]
-    check_not_empty(len(features))
-    most, pixels = max(1, MAX_VALUES // features.shape[:2].numel()), []
-    for row in range(len(features)):
-        maps, point = by_position(features[row : row + 1], prediction[row : row + 1])
-        own = truth[row].reshape(point.shape)
-        counted = ~own.isnan().all(dim=1)
-        places = chosen_positions(torch.tensor([row]), counted, min(most, own.shape[2]))
-        pixels.append([classes_last(at_positions(v, places)) for v in (maps, point, own)])
-    return [torch.cat(column) for column in zip(*pixels, strict=True)]
+    def _expected_shapes(self) -> dict[str, Sequence[int]]:
+        n_inputs = len(self.centre)
+        n_outputs = len(self.spread) * len(self.quantiles)
+        return {
+            "unit": (n_inputs,),
+            "hidden_weight": (n_inputs, _HIDDEN_WIDTH),
+            "hidden_bias": (_HIDDEN_WIDTH,),
+            "last_weight": (_HIDDEN_WIDTH, n_outputs),
+            "last_bias": (n_outputs,),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(older_formats.upgraded_head(state, _USUAL_QUANTILES))
 
 
-def _inputs(features: Tensor, prediction: Tensor) -> tuple[Tensor, Tensor]:
-    """What the fitted head sees, and the ``(N, D)`` prediction."""
-    point, x = (
-        per_sample(as_float(prediction, "prediction")),
-        per_sample(as_float(features, "features")),
-    )
-    check_same_length(x, point, "features")
-    return torch.cat([x, point.to(x.dtype)], dim=1), point
+def pinball_loss(output: ArrayLike, target: ArrayLike, quantiles: Sequence[float]) -> Tensor:
+    """The mean of max(q·(y − ŷ), (q − 1)·(y − ŷ)), which the true q-quantiles minimise.
+
+    Args:
+        output: ``(N, Q)`` or ``(N, D, Q)``, one column for each of ``quantiles``.
+        target: ``(N,)``, ``(N, 1)`` or ``(N, D)``.
+        quantiles: The levels, rising.
+
+    Example:
+        >>> round(float(pinball_loss([[0.0, 2.0]], [1.0], (0.1, 0.9))), 3)
+        0.1
+    """
+    levels = _check_quantiles(quantiles)
+    predicted = as_float(output, "output")
+    truth = as_float(target, "target")
+    check_same_length(predicted, truth)
+    shape = predicted.shape[:-1]
+    # Axes of length 1 do not count, so that (N, 1) targets pass for (N,).
+    target_axes = [length for length in truth.shape[1:] if length != 1]
+    output_axes = [length for length in shape[1:] if length != 1]
+    if predicted.ndim < 2 or predicted.shape[-1] != len(levels) or target_axes != output_axes:
+        raise ValueError(
+            f"output has shape {tuple(predicted.shape)} and target {tuple(truth.shape)}; expected "
+            f"(N, {len(levels)}) with (N,), or (N, D, {len(levels)}) with (N, D): a last axis "
+            "with one column for each quantile."
+        )
+    shortfall = truth.to(predicted.device).reshape(*shape, 1) - predicted
+    return on_device_of(output, pinball(shortfall, shortfall.new_tensor(levels)).mean())
 
 
-def _offsets(x: Tensor, layers: Sequence[Tensor], levels: int) -> Tensor:
+def _check_quantiles(quantiles: Sequence[float]) -> tuple[float, ...]:
+    levels = tuple(check_rate(level, "quantiles") for level in quantiles)
+    if not levels or any(low >= high for low, high in pairwise(levels)):
+        raise ValueError(f"quantiles must rise strictly, as (0.05, 0.95) does; got {quantiles!r}.")
+    return levels
+
+
+def _uncrossed(raw: Tensor) -> Tensor:
+    """Turn Q free numbers on the last axis into Q rising quantiles.
+
+    The first number is the middle between the lowest and the highest quantile. The softplus of each
+    other one is the gap between two neighbours.
+    """
+    middle = raw[..., :1]
+    above_lowest = torch.cat([torch.zeros_like(middle), softplus(raw[..., 1:]).cumsum(-1)], dim=-1)
+    return middle + (above_lowest - above_lowest[..., -1:] / 2)
+
+
+def _inputs_and_point(features: Tensor, prediction: Tensor) -> tuple[Tensor, Tensor]:
+    """Give the network's ``(N, F + D)`` inputs, and the ``(N, D)`` point prediction among them."""
+    point = per_sample(as_float(prediction, "prediction"))
+    features = per_sample(as_float(features, "features"))
+    check_same_length(features, point, "features")
+    return torch.cat([features, point.to(features.dtype)], dim=1), point
+
+
+def _offsets(inputs: Tensor, layers: Sequence[Tensor], n_levels: int) -> Tensor:
+    """Run the network on standardised inputs, for ``(N, D, Q)`` offsets from the prediction."""
     hidden_weight, hidden_bias, last_weight, last_bias = layers
     # A feature that was all but constant in training must not explode later.
-    hidden = silu(torch.addmm(hidden_bias, x.clamp(-8, 8), hidden_weight))
-    return _uncrossed(torch.addmm(last_bias, hidden, last_weight).unflatten(1, (-1, levels)))
-
-
-def _start(x: Tensor, y: Tensor, levels: Tensor, generator: torch.Generator) -> list[Tensor]:
-    """Layers that give every row the residuals' overall quantiles."""
-    overall = y[:: max(1, len(y) // 100_000)].nanquantile(levels, dim=0).T.nan_to_num(0)
-    gaps = overall.diff(dim=1).clamp(min=1e-3)
-    raw = torch.cat([(overall[:, :1] + overall[:, -1:]) / 2, gaps + (-gaps).expm1().neg().log()], 1)
-    weight = torch.randn(x.shape[1], _HIDDEN, generator=generator, dtype=x.dtype).to(x.device)
-    last_weight = x.new_zeros(_HIDDEN, raw.numel())
-    return [weight / math.sqrt(x.shape[1]), x.new_zeros(_HIDDEN), last_weight, raw.flatten()]
-
-
-def _train(x: Tensor, y: Tensor, quantiles: tuple[float, ...], seed: int) -> list[Tensor]:
-    generator, levels = torch.Generator().manual_seed(seed % 2**63), y.new_tensor(quantiles)
-    start = _start(x, y, levels, generator)
-    order = shuffled(len(x), seed, "head").to(x.device)
-    held, train = order.tensor_split([int(len(x) * _HELD_OUT_SHARE)])
-    if len(held) < 5:
-        return start
-
-    def row_losses(layers: Sequence[Tensor], rows: Tensor) -> Tensor:
-        truth = y[rows, :, None]
-        shortfall = (truth - _offsets(x[rows], layers, len(quantiles))).where(~truth.isnan(), 0)
-        return pinball(shortfall, levels).mean(dim=(1, 2))
-
-    layers = [layer.clone().requires_grad_() for layer in start]
-    averaged, best = [layer.clone() for layer in start], start
-    optimizer = torch.optim.AdamW(
-        layers, lr=3e-3 * min(1, math.sqrt(64 / x.shape[1])), weight_decay=0.01
+    hidden = silu(
+        torch.addmm(hidden_bias, inputs.clamp(-_LARGEST_INPUT, _LARGEST_INPUT), hidden_weight)
     )
-    start_losses = best_losses = row_losses(start, held)
-    steps_per_look = min(200, max(10, 2 * len(train) // _BATCH))
-    stale = 0
-    for _ in range(_MOST_STEPS // steps_per_look):
-        draws = torch.randint(len(train), (steps_per_look, _BATCH), generator=generator)
-        for rows in train[draws.to(x.device)]:
+    return _uncrossed(torch.addmm(last_bias, hidden, last_weight).unflatten(1, (-1, n_levels)))
+
+
+def _training_data(
+    features: ArrayLike, prediction: ArrayLike, target: ArrayLike, ignore_nan: bool
+) -> tuple[Tensor, Tensor, bool]:
+    """Check the arguments of ``fit``, and give the network's inputs and the ``(M, D)`` residuals.
+
+    It also tells whether the output is dense, in which case the M samples are pixels.
+    """
+    output = as_tensor(prediction, "prediction").detach()
+    truth = real_targets(target, tuple(output.shape), output, ignore_nan)
+    refuse_non_finite(output, "The output")
+    feature_values = as_tensor(features, "features").detach().to(output.device)
+    check_same_length(feature_values, output, "features")
+    refuse_non_finite(feature_values, "features")
+    dense = is_feature_map(feature_values, output)
+    if dense:
+        feature_values, output, truth = _pixels_as_samples(feature_values, output, truth)
+    inputs, point = _inputs_and_point(feature_values, output)
+    residuals = per_sample(truth).double() - point.double()
+    lacks_target = residuals.isnan().all(dim=1)
+    if lacks_target.any():
+        inputs = inputs[~lacks_target]
+        residuals = residuals[~lacks_target]
+    check_not_empty(len(inputs))
+    return inputs, residuals, dense
+
+
+def _pixels_as_samples(features: Tensor, prediction: Tensor, truth: Tensor) -> list[Tensor]:
+    """Give the three arguments as matrices, with a row for each pixel.
+
+    Of whole images it takes only so many pixels that memory stays bounded.
+    """
+    if features.ndim == 3:  # a sequence, or pixels that were chosen already
+        return [classes_last(values) for values in (features, prediction, truth)]
+    check_not_empty(len(features))
+    most_per_image = max(1, MAX_VALUES // features.shape[:2].numel())
+    by_image = []
+    for image in range(len(features)):
+        maps, point = by_position(features[image : image + 1], prediction[image : image + 1])
+        targets = truth[image].reshape(point.shape)
+        has_target = ~targets.isnan().all(dim=1)
+        n_pixels = min(most_per_image, targets.shape[2])
+        chosen = chosen_positions(torch.tensor([image]), has_target, n_pixels)
+        pixels = [classes_last(at_positions(values, chosen)) for values in (maps, point, targets)]
+        by_image.append(pixels)
+    return [torch.cat(pieces) for pieces in zip(*by_image, strict=True)]
+
+
+def _train(
+    inputs: Tensor, residuals: Tensor, quantiles: tuple[float, ...], seed: int
+) -> list[Tensor]:
+    """Learn the layers that give the quantiles of scaled residuals from standardised inputs.
+
+    Training goes in rounds of some steps. After each, a running average of the layers is judged on
+    held-out samples. The best average is kept only if it beats constant quantiles by more than a
+    standard error.
+    """
+    generator = torch.Generator().manual_seed(seed % 2**63)
+    levels = residuals.new_tensor(quantiles)
+    initial = _initial_layers(inputs, residuals, levels, generator)
+    order = shuffled(len(inputs), seed, "head").to(inputs.device)
+    held_out, training = order.tensor_split([int(len(inputs) * _HELD_OUT_SHARE)])
+    if len(held_out) < _FEWEST_HELD_OUT:
+        return initial
+
+    def sample_losses(layers: Sequence[Tensor], samples: Tensor) -> Tensor:
+        truth = residuals[samples, :, None]
+        shortfall = truth - _offsets(inputs[samples], layers, len(quantiles))
+        return pinball(shortfall.where(~truth.isnan(), 0), levels).mean(dim=(1, 2))
+
+    layers = [layer.clone().requires_grad_() for layer in initial]
+    averages = [layer.clone() for layer in initial]  # they even out the noise of the steps
+    learning_rate = 3e-3 * min(1, math.sqrt(64 / inputs.shape[1]))  # lower for wide inputs
+    optimizer = torch.optim.AdamW(layers, lr=learning_rate, weight_decay=0.01)
+    steps_per_round = min(200, max(10, 2 * len(training) // _BATCH_SIZE))  # about two epochs
+
+    initial_losses = sample_losses(initial, held_out)
+    best = initial
+    best_losses = initial_losses
+    rounds_without_gain = 0
+    for _ in range(_MOST_STEPS // steps_per_round):
+        draws = torch.randint(len(training), (steps_per_round, _BATCH_SIZE), generator=generator)
+        for batch in training[draws.to(inputs.device)]:
             optimizer.zero_grad()
-            row_losses(layers, rows).mean().backward()
+            sample_losses(layers, batch).mean().backward()
             optimizer.step()
-            for mean, layer in zip(averaged, layers, strict=True):  # evens out the steps' noise
-                mean.lerp_(layer.detach(), 1 / steps_per_look)
-        losses = row_losses(averaged, held)
-        stale = 0 if losses.mean() < best_losses.mean() * (1 - 1e-4) else stale + 1
-        if stale == 0:
-            best, best_losses = [layer.clone() for layer in averaged], losses
-        elif stale == _PATIENCE:
+            for average, layer in zip(averages, layers, strict=True):
+                average.lerp_(layer.detach(), 1 / steps_per_round)
+        losses = sample_losses(averages, held_out)
+        if losses.mean() < best_losses.mean() * (1 - _LEAST_GAIN):
+            best = [average.clone() for average in averages]
+            best_losses = losses
+            rounds_without_gain = 0
+        else:
+            rounds_without_gain += 1
+        if rounds_without_gain == _PATIENCE:
             break
-    gains = start_losses - best_losses
-    return best if gains.mean() > gains.std() / math.sqrt(len(gains)) else start
+
+    gains = initial_losses - best_losses
+    if gains.mean() > gains.std() / math.sqrt(len(gains)):
+        return best
+    return initial
+
+
+def _initial_layers(
+    inputs: Tensor, residuals: Tensor, levels: Tensor, generator: torch.Generator
+) -> list[Tensor]:
+    """Make layers that give every sample the overall quantiles of the residuals."""
+    stride = max(1, len(residuals) // _MOST_FOR_QUANTILES)
+    overall = residuals[::stride].nanquantile(levels, dim=0).T.nan_to_num(nan=0)
+    # The last bias is what _uncrossed turns into these quantiles.
+    middle = (overall[:, :1] + overall[:, -1:]) / 2
+    gaps = overall.diff(dim=1).clamp(min=1e-3)
+    before_softplus = gaps + (-gaps).expm1().neg().log()
+    last_bias = torch.cat([middle, before_softplus], dim=1).flatten()
+    last_weight = inputs.new_zeros(_HIDDEN_WIDTH, len(last_bias))
+
+    n_inputs = inputs.shape[1]
+    normal = torch.randn(n_inputs, _HIDDEN_WIDTH, generator=generator, dtype=inputs.dtype)
+    hidden_weight = normal.to(inputs.device) / math.sqrt(n_inputs)
+    hidden_bias = inputs.new_zeros(_HIDDEN_WIDTH)
+    return [hidden_weight, hidden_bias, last_weight, last_bias]
