@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,66 +10,29 @@ from torch import Tensor
 from ..._errors import warn
 from ..._inputs import boxes
 from ..._inputs.arguments import check_alpha, check_rate
-from ..._inputs.boxes import BOX, LABEL, OUTER, PRESENT, PROB, SCORE
+from ..._inputs.boxes import BOX, LABEL, OUTER, PRESENT, PROB
 from ..._inputs.groups import MOST_NAMED, name_some
 from ..._inputs.samples import PaddingTally, Samples, SampleStatistics, numbered_as
 from ..._inputs.values import check_not_empty, refuse_nan
 from ..._math.rank import fewest_samples, level_in_words
-from ..._math.ties import relative_error
-from ..._tasks.base import Measure, Task
-from ..._tasks.detection import Detection
+from ..._tasks.base import Measure
 from ..._tasks.matching import match
-from ..._torch.tensors import ArrayLike, as_float, as_tensor, on_device_of
-from ...scores import Score
+from ..._torch.tensors import as_float, on_device_of
 from ..base import Rule
 from ..risk import class_risk
 from ..risk.budget import loss_budget
+from .kept import kept_entries
+from .score import ROUNDING_TOLERANCE, CalibrationObjects, FinderScore, object_scores
 
 _Self = TypeVar("_Self", bound="DetectionControl")
 
 _IMAGES_AT_ONCE = 256
-_TOLERANCE = relative_error(torch.float32)  # another batch size rounds a score differently
 _MARGIN_TOLERANCE = 1e-5
 _FEWEST_MISSES = 5  # a class that may have fewer is too rare for its misses to show a fault
-_OF_THE_IMAGE = ("image_id", "orig_size", "size")  # their length may equal the boxes' by chance
 _LOWER_THE_THRESHOLD = (
     "Lower the detector's own score threshold (torchvision's score_thresh or box_score_thresh), "
     "let it give more detections, or raise alpha."
 )
-
-
-class FinderScore(Score):
-    """An object's score is minus that of the detection which finds it; infinite if none does."""
-
-    def __init__(self, iou: float) -> None:
-        super().__init__()
-        self.iou = boxes.check_iou(iou)
-
-    def _prediction_task(self, ignore_index: int | None = None) -> Task:
-        return Detection(iou=self.iou)
-
-    def _from_model(self, output: Any) -> Tensor:
-        return boxes.detection_table(output)
-
-    def forward(self, output: Tensor, target: Tensor, u: ArrayLike | None = None) -> Tensor:
-        return _object_scores(match(output, target, self.iou).of_finder(output))
-
-    def region(self, output: Tensor, threshold: Tensor, u: ArrayLike | None = None) -> Tensor:
-        """Mark the detections that are kept. ``threshold`` is one number, or one for each class."""
-        limit = _of_class(threshold, output[..., LABEL]) * (1 - _TOLERANCE)
-        return (output[..., PRESENT] != 0) & ~(-output[..., SCORE] > limit)  # NaN is kept
-
-
-def _object_scores(finders: Tensor) -> Tensor:
-    return (-finders[..., SCORE]).masked_fill(finders[..., PRESENT] == 0, math.inf)
-
-
-def _of_class(thresholds: Tensor, labels: Tensor) -> Tensor:
-    """Look up each label's threshold. A class that the fit did not see keeps everything."""
-    if thresholds.ndim == 0:
-        return thresholds.cpu()
-    known = torch.nn.functional.pad(thresholds.cpu(), (0, 1), value=math.inf)
-    return known[labels.long().clamp(max=len(thresholds))]
 
 
 def _similar_images(detections: Sequence[Any], targets: Sequence[Any]) -> Iterator[slice]:
@@ -82,18 +45,6 @@ def _similar_images(detections: Sequence[Any], targets: Sequence[Any]) -> Iterat
             start, padding = place, PaddingTally()
         padding.add(1, width)
     yield slice(start, len(targets))
-
-
-class _Objects(NamedTuple):
-    """The objects of all the calibration images, image after image."""
-
-    #: The place of its image among those.
-    images: Tensor
-    #: Its class, or 0 without ``by_class``.
-    labels: Tensor
-    scores: Tensor
-    #: The least margin at which the detection that finds it also contains it.
-    margins: Tensor
 
 
 class DetectionControl(Rule):
@@ -176,7 +127,7 @@ class DetectionControl(Rule):
         """Give the lowest score that is kept at a level, in the classes that the fit has seen."""
         thresholds = self.thresholds if alpha is None else self._within(self._budgets(alpha))
         seen = thresholds.cpu().reshape(-1)[self.class_rows.cpu() > 0]
-        return -float(seen.max()) * (1 - _TOLERANCE)
+        return -float(seen.max()) * (1 - ROUNDING_TOLERANCE)
 
     def fit(self: _Self, detections: Any, targets: Any) -> _Self:  # type: ignore[override]
         """Calibrate on the detections for images that the detector has never learnt from.
@@ -227,7 +178,7 @@ class DetectionControl(Rule):
         )
         margins = (beyond / boxes.sides(finders).repeat(1, 1, 2)).amax(dim=2).clamp(min=0)
         return {
-            "scores": _object_scores(finders),
+            "scores": object_scores(finders),
             "labels": objects[..., LABEL].long(),
             "counted": matches.counted,
             "margins": margins.where(matches.found_by >= 0, 0),
@@ -242,7 +193,7 @@ class DetectionControl(Rule):
             boxes.refuse_inverted(inverted > 0, "A detection's box ends before it begins")
         images = torch.searchsorted(statistics.index, entries.index)
         labels = entries["labels"] * self.by_class
-        objects = _Objects(images, labels, entries["scores"], entries["margins"])
+        objects = CalibrationObjects(images, labels, entries["scores"], entries["margins"])
         _, owner, knots, falls = class_risk.flat_class_steps(images, labels, objects.scores)
         curves = class_risk.class_curves(owner, knots, falls, len(labels.bincount(minlength=1)))
         self.store(
@@ -313,7 +264,7 @@ class DetectionControl(Rule):
             )
         return thresholds if self.by_class else thresholds[0]
 
-    def _warn_if_barely_reached(self, objects: _Objects) -> None:
+    def _warn_if_barely_reached(self, objects: CalibrationObjects) -> None:
         """Warn if new images may well miss more than alpha with all their detections kept."""
         classes, images = len(self.class_rows), self.class_rows.clamp(min=1)
         # A cell holds the objects of one class in one image.
@@ -336,14 +287,14 @@ class DetectionControl(Rule):
                 f"{_LOWER_THE_THRESHOLD}"
             )
 
-    def _margin(self, objects: _Objects, box_alpha: float) -> Tensor:
+    def _margin(self, objects: CalibrationObjects, box_alpha: float) -> Tensor:
         """Give the least margin that will do at every threshold that one other image could give."""
         scores, labels = objects.scores, objects.labels
         more = self._budgets(self.alpha, int(self.by_class))
         loose = self._within(self._budgets(self.alpha, -int(self.by_class)) - 1)
         strict = self._within(more + (more >= 0))
         found = scores < math.inf
-        perhaps = found & (scores <= loose[labels] * (1 - _TOLERANCE))
+        perhaps = found & (scores <= loose[labels] * (1 - ROUNDING_TOLERANCE))
         surely = objects.images.bincount((found & (scores <= strict[labels])).double())
         self._require_images(images := int((surely > 0).sum()), "a found object", box_alpha, None)
         falls = perhaps.double() / surely.clamp(min=1)[objects.images]
@@ -390,7 +341,7 @@ class DetectionControl(Rule):
         for image, rows in zip(detections, table, strict=True):
             given = on_device_of(image["boxes"], as_float(image["boxes"], "boxes").reshape(-1, 4))
             kept = rows[: len(given), PRESENT] != 0
-            own = {key: _picked(key, values, kept) for key, values in image.items()}
+            own = {key: kept_entries(key, values, kept) for key, values in image.items()}
             if calibrated:
                 own["probs"] = rows[: len(given), PROB][kept].to(given.dtype).to(given.device)
             if self.box_alpha is not None:
@@ -415,17 +366,3 @@ class DetectionControl(Rule):
         """
         table = self._in_layout(boxes.detection_table(detections), alpha=alpha)
         return self._result(table, detections, calibrated=False)
-
-
-def _picked(key: str, values: Any, kept: Tensor) -> Any:
-    """Keep those of an image's entries that belong to kept detections; others stay as they are."""
-    if key in _OF_THE_IMAGE:
-        return values
-    if key in ("boxes", "labels", "scores") and not isinstance(values, Tensor):
-        values = as_tensor(values, key)
-    values = values.reshape(-1, 4) if key == "boxes" else values
-    if isinstance(values, list) and len(values) == len(kept):
-        return [value for value, stays in zip(values, kept.tolist(), strict=True) if stays]
-    if getattr(values, "shape", ())[:1] == kept.shape:
-        return values[kept.to(values.device) if isinstance(values, Tensor) else kept.numpy()]
-    return values
