@@ -14,7 +14,6 @@ from ..._inputs.arguments import check_integer, check_rate
 from ..._inputs.class_names import from_names, holds_names, require_names
 from ..._inputs.samples import Samples
 from ..._inputs.values import all_finite, check_not_empty, check_sample_axis
-from ..._math import ties
 from ..._math.draws import keyed_uniforms, sample_uniforms, stage_start
 from ..._storage.fitted_module import FittedModule
 from ..._tasks.candidates import classification
@@ -22,6 +21,7 @@ from ..._torch.tensors import ArrayLike, as_float
 from . import martingale
 from .martingale import BETS, CELLS, POINTS
 from .statistics import OutputSpec
+from .ties import running_digests, statistic_tolerance
 
 _PILOT_SHARE = 0.2
 _MOST_PILOT_ROWS = 1000  # more would lie so close that the room for ties joins their cells
@@ -139,7 +139,9 @@ class DriftMonitor(FittedModule):
             )
         order = sample_uniforms(self.seed, "drift", torch.arange(rows)).argsort().numpy()
         pilot, rest = np.split(order, [min(max(1, int(_PILOT_SHARE * rows)), _MOST_PILOT_ROWS)])
-        edges = [martingale.cell_edges(c[pilot], _room(c[pilot], spec)) for c in columns]
+        edges = [
+            martingale.cell_edges(c[pilot], statistic_tolerance(c[pilot], spec)) for c in columns
+        ]
         cells = [np.searchsorted(e, column[rest]) for e, column in zip(edges, columns, strict=True)]
         if not labelled:  # labelled rows can still be compared with each other
             edges, cells = [*edges, martingale.edges_around_zero()], [*cells, cells[0][:0]]
@@ -148,7 +150,7 @@ class DriftMonitor(FittedModule):
             counts = np.stack([np.bincount(c, minlength=CELLS) for c in cells])
             draft._keep(edges=np.stack(edges), calibration_counts=counts)
             draft.fit_metadata = {"watched": list(spec), "guessed_without_labels": not labelled}
-            digests = _digests(self.seed, np.concatenate(cells)[None], 0, [0])
+            digests = running_digests(self.seed, np.concatenate(cells)[None], 0, [0])
             draft.fit_metadata["digest"] = int(digests[0, -1]) if digests.size else 0
             draft._start_run()
 
@@ -248,7 +250,7 @@ class DriftMonitor(FittedModule):
         seen = fit["seen"][stream]
 
         digests = [list(each) for each in fit.get("digests", [[0] * len(edges)] * 2)]
-        so_far = _digests(self.seed, cells, seen, digests[stream][used])
+        so_far = running_digests(self.seed, cells, seen, digests[stream][used])
         digests[stream][used] = so_far[:, -1].tolist()
         starts = [[stage_start(self.seed, f"drift {stream} {k}")] for k in range(len(names))]
         draws = keyed_uniforms(np.array(starts), so_far)
@@ -306,27 +308,3 @@ def _first_alarm(names: list[str], reached: Any, path: Any) -> tuple[int, str]:
     if name == "the predicted class":
         return sample, f"{name} has changed in frequency"
     return sample, f"{name} is {BETS[path[place, sample].argmax()]} than before"
-
-
-def _digests(seed: int, cells: Any, seen: int, earlier: list[int]) -> Any:
-    """For each statistic and after each of these samples, give a digest of its cells so far.
-
-    Ties are broken by draws that follow from it. Draws by the row's number alone would be the same
-    in every run, and where most rows tie, they alone would decide on an alarm.
-    """
-    keys = (seen + np.arange(cells.shape[1])) * CELLS + cells
-    terms = (keyed_uniforms(stage_start(seed, "drift digest"), keys) * 2**32).astype(np.int64) + 1
-    return (np.array(earlier)[:, None] + terms.cumsum(axis=1)) % 2**53
-
-
-def _room(values: Any, spec: OutputSpec) -> float:
-    """Another batch size's rounding must not move a tied value into another cell."""
-    size = float(np.quantile(np.abs(values), 0.99))
-    # Log-odds are differences of logits, which may be far larger. Single outputs have any units.
-    least = 1e-12 if spec.regression or spec.shape in ([], [1]) else 2e-5
-    spread = float(np.subtract(*np.quantile(values, [0.99, 0.01])))
-    most = least if spec.regression else 1e-3
-    rounding = 4 * ties.relative_error(torch.float32) * size
-    if spec.float64:  # it may come from float32, but must not hide what only float64 resolves
-        rounding = max(min(rounding, spread / 2000), 4 * ties.relative_error(torch.float64) * size)
-    return rounding + min(max(spread / 2000, least), most)
