@@ -1,23 +1,49 @@
 """Picking the kept detections out of a detector's own dicts."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
-from ..._torch.tensors import as_tensor
+from ..._inputs.boxes import OUTER, PRESENT, PROB
+from ..._torch.tensors import as_float, as_tensor, on_device_of
 
-_OF_THE_IMAGE = ("image_id", "orig_size", "size")  # their length may equal the boxes' by chance
+#: These describe a whole image, though their length may equal the number of boxes by chance.
+_KEYS_OF_THE_IMAGE = ("image_id", "orig_size", "size")
 
 
-def kept_entries(key: str, values: Any, kept: Tensor) -> Any:
-    """Keep those of an image's entries that belong to kept detections; others stay as they are."""
-    if key in _OF_THE_IMAGE:
+def kept_detections(
+    image: Mapping[str, Any], table: Tensor, *, with_probs: bool, with_outer_boxes: bool
+) -> dict[str, Any]:
+    """Cut one image's dict down to the kept detections, with their masks and the like.
+
+    ``table`` is that image's padded ``(boxes, columns)`` table, in which only the kept detections
+    are present. The entries that are added from it get the dtype and device of the image's boxes.
+    """
+    boxes = on_device_of(image["boxes"], as_float(image["boxes"], "boxes").reshape(-1, 4))
+    table = table[: len(boxes)]
+    is_kept = table[:, PRESENT] != 0
+    result = {key: _kept_values(key, values, is_kept) for key, values in image.items()}
+    if with_probs:
+        result["probs"] = table[:, PROB][is_kept].to(boxes.dtype).to(boxes.device)
+    if with_outer_boxes:
+        result["outer_boxes"] = table[:, OUTER][is_kept].to(boxes.dtype).to(boxes.device)
+    return result
+
+
+def _kept_values(key: str, values: Any, is_kept: Tensor) -> Any:
+    """Cut down an entry that has a value for each detection. Leave any other as it is."""
+    if key in _KEYS_OF_THE_IMAGE:
         return values
     if key in ("boxes", "labels", "scores") and not isinstance(values, Tensor):
         values = as_tensor(values, key)
-    values = values.reshape(-1, 4) if key == "boxes" else values
-    if isinstance(values, list) and len(values) == len(kept):
-        return [value for value, stays in zip(values, kept.tolist(), strict=True) if stays]
-    if getattr(values, "shape", ())[:1] == kept.shape:
-        return values[kept.to(values.device) if isinstance(values, Tensor) else kept.numpy()]
-    return values
+    if key == "boxes":
+        values = values.reshape(-1, 4)
+    if isinstance(values, list) and len(values) == len(is_kept):
+        return [value for value, kept in zip(values, is_kept.tolist(), strict=True) if kept]
+    has_one_for_each = getattr(values, "shape", ())[:1] == is_kept.shape
+    if not has_one_for_each:
+        return values
+    if isinstance(values, Tensor):
+        return values[is_kept.to(values.device)]
+    return values[is_kept.numpy()]

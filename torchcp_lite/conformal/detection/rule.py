@@ -1,50 +1,36 @@
 """Object detection: box matching in front of conformal risk control."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from ..._errors import warn
 from ..._inputs import boxes
 from ..._inputs.arguments import check_alpha, check_rate
-from ..._inputs.boxes import BOX, LABEL, OUTER, PRESENT, PROB
-from ..._inputs.groups import MOST_NAMED, name_some
+from ..._inputs.boxes import LABEL, PRESENT
 from ..._inputs.samples import PaddingTally, Samples, SampleStatistics, numbered_as
 from ..._inputs.values import check_not_empty, refuse_nan
-from ..._math.rank import fewest_samples, level_in_words
 from ..._tasks.base import Measure
 from ..._tasks.matching import match
-from ..._torch.tensors import as_float, on_device_of
 from ..base import Rule
-from ..risk import class_risk
 from ..risk.budget import loss_budget
-from .kept import kept_entries
+from .kept import kept_detections
+from .outer_boxes import (
+    MARGIN_TOLERANCE,
+    append_outer_boxes,
+    fit_margin,
+    needed_margins,
+    threshold_range,
+)
+from .recall import MissCurves, checked_thresholds, require_images, warn_if_barely_reached
 from .score import ROUNDING_TOLERANCE, CalibrationObjects, FinderScore, object_scores
 
 _Self = TypeVar("_Self", bound="DetectionControl")
 
 _IMAGES_AT_ONCE = 256
-_MARGIN_TOLERANCE = 1e-5
-_FEWEST_MISSES = 5  # a class that may have fewer is too rare for its misses to show a fault
-_LOWER_THE_THRESHOLD = (
-    "Lower the detector's own score threshold (torchvision's score_thresh or box_score_thresh), "
-    "let it give more detections, or raise alpha."
-)
-
-
-def _similar_images(detections: Sequence[Any], targets: Sequence[Any]) -> Iterator[slice]:
-    """Cut the images into runs, so that a crowded one does not widen the table of many others."""
-    start, padding = 0, PaddingTally()
-    for place, images in enumerate(zip(detections, targets, strict=True)):
-        width = sum(len(image.get("boxes", ())) for image in images)
-        if place - start == _IMAGES_AT_ONCE or not padding.can_add(1, width):
-            yield slice(start, place)
-            start, padding = place, PaddingTally()
-        padding.add(1, width)
-    yield slice(start, len(targets))
+#: A detector may give a few boxes that end before they begin. One in so many is another format.
+_BOXES_PER_INVERTED = 10
 
 
 class DetectionControl(Rule):
@@ -86,10 +72,11 @@ class DetectionControl(Rule):
     """
 
     answer_key = "detections"
-    #: Object scores, so minus the detector's; the margin is a multiple of a box's sides.
+    #: The threshold on object scores, so minus the lowest kept score; with ``by_class``, one each.
     thresholds: Tensor
+    #: With ``box_alpha``, the one margin of the outer boxes.
     margins: Tensor
-    #: As ``class_risk.class_curves`` gives them. Without ``by_class`` there is one class.
+    #: The fields of ``MissCurves``, where ``class_rows`` is ``n_images``.
     knots: Tensor
     total_loss: Tensor
     class_rows: Tensor
@@ -106,10 +93,16 @@ class DetectionControl(Rule):
         by_class: bool = False,
         delta: float | None = None,
     ) -> None:
-        super().__init__(score := FinderScore(iou), alpha, seed=0)
-        self.iou, self.by_class = score.iou, bool(by_class)
-        self.box_alpha = None if box_alpha is None else check_alpha(box_alpha, "box_alpha")
-        self.delta = None if delta is None else check_rate(delta, "delta")
+        score = FinderScore(iou)
+        super().__init__(score, alpha, seed=0)
+        self.iou = score.iou
+        self.by_class = bool(by_class)
+        self.box_alpha = None
+        if box_alpha is not None:
+            self.box_alpha = check_alpha(box_alpha, "box_alpha")
+        self.delta = None
+        if delta is not None:
+            self.delta = check_rate(delta, "delta")
 
     @property
     def threshold(self) -> Tensor:
@@ -121,13 +114,9 @@ class DetectionControl(Rule):
     def margin(self) -> Tensor | None:
         """With ``box_alpha``, the share of a box's width and height that each side gains."""
         self._require_fit()
-        return None if self.box_alpha is None else self.margins.clone()
-
-    def _lowest_kept(self, alpha: float | None) -> float:
-        """Give the lowest score that is kept at a level, in the classes that the fit has seen."""
-        thresholds = self.thresholds if alpha is None else self._within(self._budgets(alpha))
-        seen = thresholds.cpu().reshape(-1)[self.class_rows.cpu() > 0]
-        return -float(seen.max()) * (1 - ROUNDING_TOLERANCE)
+        if self.box_alpha is None:
+            return None
+        return self.margins.clone()
 
     def fit(self: _Self, detections: Any, targets: Any) -> _Self:  # type: ignore[override]
         """Calibrate on the detections for images that the detector has never learnt from.
@@ -144,212 +133,80 @@ class DetectionControl(Rule):
                 f"Got detections for {len(detections)} images and targets for {len(targets)}."
             )
         check_not_empty(len(targets))
-        parts = []
-        for part in _similar_images(detections, targets):
-            index = torch.arange(part.start, part.stop)
+        chunks = []
+        for images in _chunks_of_images(detections, targets):
+            index = torch.arange(images.start, images.stop)
             with numbered_as(index):
-                tables = boxes.detection_table(detections[part]), boxes.object_table(targets[part])
-            parts.append(self._calibration_scores(Samples(index, *tables)))
-        self.calibrate(self._joined(parts))
+                detection_table = boxes.detection_table(detections[images])
+                object_table = boxes.object_table(targets[images])
+            chunks.append(self._calibration_scores(Samples(index, detection_table, object_table)))
+        self.calibrate(self._joined(chunks))
         return self
 
-    def measures(self) -> dict[str, Measure]:
-        from ...metrics.detection import detection_measures
+    def _check_reachable(self, n_samples: int) -> None:
+        # Asking for a budget raises if the images are too few.
+        if not self.by_class:
+            loss_budget(n_samples, 0.0, self.alpha, self.delta)
+        if self.box_alpha is not None:
+            loss_budget(n_samples, 0.0, self.box_alpha, None)
 
-        return detection_measures(self.iou, self.box_alpha is not None)
-
-    def _layout(self, rows: Samples) -> dict[str, Any]:
+    def _layout(self, samples: Samples) -> dict[str, Any]:
         return {}
 
-    def _check_reachable(self, rows: int) -> None:
-        if not self.by_class:
-            loss_budget(rows, 0.0, self.alpha, self.delta)
-        if self.box_alpha is not None:
-            loss_budget(rows, 0.0, self.box_alpha, None)
-
-    def _summarise(self, rows: Samples) -> dict[str, Tensor]:
-        self._refuse_options(groups=rows.groups, weights=rows.weights)
-        refuse_nan(rows.output, "A detection")
-        detections, objects = rows.output.double(), rows.target
+    def _summarise(self, samples: Samples) -> dict[str, Tensor]:
+        self._refuse_options(groups=samples.groups, weights=samples.weights)
+        refuse_nan(samples.output, "A detection")
+        detections = samples.output.double()
+        objects = samples.target
         matches = match(detections, objects, self.iou)
-        finders, true = matches.of_finder(detections), objects[..., BOX]
-        beyond = torch.cat(
-            [finders[..., :2] - true[..., :2], true[..., 2:] - finders[..., 2:4]], -1
-        )
-        margins = (beyond / boxes.sides(finders).repeat(1, 1, 2)).amax(dim=2).clamp(min=0)
+        finders = matches.of_finder(detections)
         return {
+            # For each object:
             "scores": object_scores(finders),
             "labels": objects[..., LABEL].long(),
             "counted": matches.counted,
-            "margins": margins.where(matches.found_by >= 0, 0),
+            "margins": needed_margins(finders, objects).where(matches.found_by >= 0, 0),
+            # For each image, its number of detections, and of those that end before they begin:
             "detected": (detections[..., PRESENT] != 0).sum(dim=1),
             "inverted": (boxes.sides(detections) < 0).any(dim=2).sum(dim=1),
         }
 
     def _calibrate(self, statistics: SampleStatistics) -> None:
-        entries, inverted = statistics.entries, statistics["inverted"]
-        assert entries is not None
-        if 10 * inverted.sum() > statistics["detected"].sum():  # a detector may give a few
-            boxes.refuse_inverted(inverted > 0, "A detection's box ends before it begins")
-        images = torch.searchsorted(statistics.index, entries.index)
-        labels = entries["labels"] * self.by_class
-        objects = CalibrationObjects(images, labels, entries["scores"], entries["margins"])
-        _, owner, knots, falls = class_risk.flat_class_steps(images, labels, objects.scores)
-        curves = class_risk.class_curves(owner, knots, falls, len(labels.bincount(minlength=1)))
+        n_inverted = statistics["inverted"]
+        if _BOXES_PER_INVERTED * n_inverted.sum() > statistics["detected"].sum():
+            boxes.refuse_inverted(n_inverted > 0, "A detection's box ends before it begins")
+
+        objects = self._calibration_objects(statistics)
+        curves = MissCurves.from_objects(objects)
         self.store(
-            **dict(zip(("knots", "total_loss", "class_rows", "class_ends"), curves, strict=True))
+            knots=curves.knots,
+            total_loss=curves.total_loss,
+            class_rows=curves.n_images,
+            class_ends=curves.ends,
         )
-        if not self.by_class or len(labels) == 0:
-            self._require_images(int(self.class_rows.sum()), "an object", self.alpha, self.delta)
-        self.store(thresholds=self._checked_thresholds(self.alpha))
-        self._warn_if_barely_reached(objects)
+        if not self.by_class or len(objects.labels) == 0:
+            require_images(int(curves.n_images.sum()), "an object", self.alpha, self.delta)
+        self.store(thresholds=checked_thresholds(curves, self.alpha, self.delta, self.by_class))
+        warn_if_barely_reached(objects, curves, self.thresholds, self.alpha, self.by_class)
+
         if self.box_alpha is not None:
-            self.store(margins=self._margin(objects, self.box_alpha))
+            strictest, loosest = threshold_range(curves, self.alpha, self.delta, self.by_class)
+            self.store(margins=fit_margin(objects, strictest, loosest, self.box_alpha))
 
-    def _require_images(self, count: int, what: str, alpha: float, delta: float | None) -> None:
-        if count < (needed := fewest_samples(alpha, delta)):
-            raise ValueError(
-                f"Only {count} calibration images have {what}, and {level_in_words(alpha, delta)} "
-                f"needs {needed}. Give more such images, or allow more misses."
-            )
-
-    def _budgets(self, alpha: float, more_images: int = 0) -> Tensor:
-        """Give the total missed share that each class's images allow; -1 where they are too few."""
-        sizes, places = (self.class_rows.cpu() + more_images).unique(return_inverse=True)
-        allowed = class_risk.budgets(sizes.tolist(), alpha, self.delta)
-        return torch.tensor(allowed, dtype=torch.float64, device="cpu")[places]
-
-    def _within(self, budgets: Tensor) -> Tensor:
-        """Give each class's strictest threshold within its budget, or else infinity."""
-        knots, total_loss, ends = self.knots.cpu(), self.total_loss.cpu(), self.class_ends.cpu()
-        over = total_loss > budgets.repeat_interleave(ends.diff(prepend=-ends.new_ones(1)))
-        return class_risk.first_within(knots, over, ends)
-
-    def _least_loss(self) -> Tensor:
-        """Give each class's total missed share when all the detections are kept."""
-        knots, ends, rows = self.knots.cpu(), self.class_ends.cpu(), self.class_rows.cpu()
-        first = class_risk.first_within(torch.arange(len(knots)), knots < math.inf, ends)
-        found_any = first > torch.cat([ends.new_zeros(1), ends[:-1] + 1])
-        return self.total_loss.cpu()[first - 1].where(found_any, rows.double()).clamp(min=0)
-
-    def _checked_thresholds(self, alpha: float) -> Tensor:
-        from scipy.special import bdtrc
-
-        thresholds, rows = self._within(budgets := self._budgets(alpha)), self.class_rows.cpu()
-        least, failed = self._least_loss(), (thresholds == math.inf) & (rows > 0)
-        clearly = torch.from_numpy(bdtrc(least.long().numpy() - 1, rows.numpy(), alpha)) < 0.025
-        short = (least > rows * alpha) & (rows * alpha >= _FEWEST_MISSES)
-        unreached = failed & (budgets >= 0) & (clearly | short)
-        if classes := (unreached if self.by_class else failed).nonzero()[:, 0].tolist():
-            reach = [
-                f"{1 - least[k] / rows[k]:.3f}{f' for class {k}' * self.by_class} (the {rows[k]} "
-                "images that set the threshold must reach "
-                f"{1 - budgets[k].clamp(min=0) / rows[k]:.3f})"
-                for k in classes[:MOST_NAMED]
-            ]
-            nothing = float(least.sum()) > 0.6 * int(rows.sum())
-            units = " Check too that boxes and labels are in the targets' units and numbering."
-            raise ValueError(
-                f"A recall of {1 - alpha:g} cannot be reached: with all its detections kept, the "
-                f"detector reaches {name_some(reach, len(classes))}. {_LOWER_THE_THRESHOLD}"
-                + units
-                * nothing
-            )
-        if rare := failed.nonzero()[:, 0].tolist():
-            named = [f"class {k} is in {rows[k]}" for k in rare[:MOST_NAMED]]
-            warn(
-                f"Too few images show some classes to certify {level_in_words(alpha, self.delta)}: "
-                f"{name_some(named, len(rare))}. These keep all their detections, and their recall "
-                "is not guaranteed."
-            )
-        return thresholds if self.by_class else thresholds[0]
-
-    def _warn_if_barely_reached(self, objects: CalibrationObjects) -> None:
-        """Warn if new images may well miss more than alpha with all their detections kept."""
-        classes, images = len(self.class_rows), self.class_rows.clamp(min=1)
-        # A cell holds the objects of one class in one image.
-        cells, places = (objects.images * classes + objects.labels).unique(return_inverse=True)
-        shares = places.bincount((objects.scores == math.inf).double()) / places.bincount()
-        means, squares = (
-            (cells % classes).bincount(values, classes) / images for values in (shares, shares**2)
-        )
-        errors = ((squares - means**2).clamp(min=0) / images).sqrt()
-        is_close = (self.thresholds.reshape(-1) < math.inf) & (means + 2 * errors > self.alpha)
-        close = [
-            f"{1 - means[label]:.3f} ± {errors[label]:.3f}{f' for class {label}' * self.by_class}"
-            for label in is_close.nonzero()[:, 0].tolist()
-        ]
-        if close:
-            warn(
-                f"With all its detections kept, the detector's recall is "
-                f"{name_some(close[:MOST_NAMED], len(close))}, within sampling error of the target "
-                f"{1 - self.alpha:g}. The guarantee assumes that it can be reached. "
-                f"{_LOWER_THE_THRESHOLD}"
-            )
-
-    def _margin(self, objects: CalibrationObjects, box_alpha: float) -> Tensor:
-        """Give the least margin that will do at every threshold that one other image could give."""
-        scores, labels = objects.scores, objects.labels
-        more = self._budgets(self.alpha, int(self.by_class))
-        loose = self._within(self._budgets(self.alpha, -int(self.by_class)) - 1)
-        strict = self._within(more + (more >= 0))
-        found = scores < math.inf
-        perhaps = found & (scores <= loose[labels] * (1 - ROUNDING_TOLERANCE))
-        surely = objects.images.bincount((found & (scores <= strict[labels])).double())
-        self._require_images(images := int((surely > 0).sum()), "a found object", box_alpha, None)
-        falls = perhaps.double() / surely.clamp(min=1)[objects.images]
-        knots, total_loss, _, ends = class_risk.class_curves(
-            torch.zeros_like(labels), objects.margins, falls, 1
-        )
-        over = total_loss > loss_budget(images, 0.0, box_alpha, None)
-        return class_risk.first_within(knots, over, ends)[0]
+    def _calibration_objects(self, statistics: SampleStatistics) -> CalibrationObjects:
+        entries = statistics.entries  # one for each object, without the padding
+        assert entries is not None
+        images = torch.searchsorted(statistics.index, entries.index)
+        labels = entries["labels"]
+        if not self.by_class:
+            labels = torch.zeros_like(labels)
+        return CalibrationObjects(images, labels, entries["scores"], entries["margins"])
 
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
-        each = self.class_rows.shape if self.by_class else ()
-        return {"thresholds": each, "total_loss": self.knots.shape}
-
-    def _in_layout(self, output: Tensor, *, alpha: float | None = None, **options: Any) -> Tensor:
-        """Give the table with outer boxes, and only the kept detections as present."""
-        self._require_fit()
-        self._refuse_options(groups=options.get("groups"), weights=options.get("weights"))
-        thresholds = self.thresholds
-        if alpha is not None and check_rate(alpha, "alpha") != self.alpha:
-            if self.box_alpha is not None:
-                raise ValueError(
-                    "The outer boxes hold for the objects found at the fitted alpha. For another "
-                    "alpha, fit another rule."
-                )
-            thresholds = self._checked_thresholds(check_rate(alpha, "alpha"))
-        margin = 0.0 if self.box_alpha is None else float(self.margins) + _MARGIN_TOLERANCE
-        gain = margin * boxes.sides(output)
-        table = torch.cat([output, output[..., :2] - gain, output[..., 2:4] + gain], dim=2)
-        table[..., PRESENT] = self.score.region(output, thresholds)
-        return table
-
-    def _for_caller(self, result: dict[str, Tensor], given: Any, *, calibrated: bool) -> Any:
-        return self._result(result["detections"], given or [], calibrated=calibrated)
-
-    def _check_exportable(self) -> None:
-        raise TypeError(
-            "DetectionControl cannot be exported to ONNX. Export the detector alone, and keep "
-            "the scores from rule.threshold on, or give its output to postprocess."
-        )
-
-    def _result(self, table: Tensor, detections: Any, *, calibrated: bool) -> list[dict[str, Any]]:
-        """Pick the kept detections from the detector's own dicts, with masks and the like."""
-        results = []
-        for image, rows in zip(detections, table, strict=True):
-            given = on_device_of(image["boxes"], as_float(image["boxes"], "boxes").reshape(-1, 4))
-            kept = rows[: len(given), PRESENT] != 0
-            own = {key: kept_entries(key, values, kept) for key, values in image.items()}
-            if calibrated:
-                own["probs"] = rows[: len(given), PROB][kept].to(given.dtype).to(given.device)
-            if self.box_alpha is not None:
-                own["outer_boxes"] = (
-                    rows[: len(given), OUTER][kept].to(given.dtype).to(given.device)
-                )
-            results.append(own)
-        return results
+        threshold_shape: Sequence[int] = ()
+        if self.by_class:
+            threshold_shape = self.class_rows.shape
+        return {"thresholds": threshold_shape, "total_loss": self.knots.shape}
 
     def forward(  # type: ignore[override]
         self, detections: Any, *, alpha: float | None = None
@@ -365,4 +222,83 @@ class DetectionControl(Rule):
                 ``box_alpha``.
         """
         table = self._in_layout(boxes.detection_table(detections), alpha=alpha)
-        return self._result(table, detections, calibrated=False)
+        return self._kept_detections(table, detections, calibrated=False)
+
+    def _in_layout(self, output: Tensor, *, alpha: float | None = None, **options: Any) -> Tensor:
+        """Give the table with outer boxes, and only the kept detections as present."""
+        self._require_fit()
+        self._refuse_options(groups=options.get("groups"), weights=options.get("weights"))
+        thresholds = self._thresholds_at(alpha)
+        margin = 0.0
+        if self.box_alpha is not None:
+            margin = float(self.margins) + MARGIN_TOLERANCE
+        table = append_outer_boxes(output, margin)
+        table[..., PRESENT] = self.score.region(output, thresholds)
+        return table
+
+    def _thresholds_at(self, alpha: float | None) -> Tensor:
+        """Give the fitted thresholds, or work out those of a caller's other ``alpha``."""
+        if alpha is None:
+            return self.thresholds
+        alpha = check_rate(alpha, "alpha")
+        if alpha == self.alpha:
+            return self.thresholds
+        if self.box_alpha is not None:
+            raise ValueError(
+                "The outer boxes hold for the objects found at the fitted alpha. For another "
+                "alpha, fit another rule."
+            )
+        return checked_thresholds(self._miss_curves(), alpha, self.delta, self.by_class)
+
+    def _miss_curves(self) -> MissCurves:
+        return MissCurves(
+            self.knots.cpu(), self.total_loss.cpu(), self.class_rows.cpu(), self.class_ends.cpu()
+        )
+
+    def _kept_detections(
+        self, table: Tensor, detections: Any, *, calibrated: bool
+    ) -> list[dict[str, Any]]:
+        """Cut the detector's own dicts down to what is present in the table of ``_in_layout``."""
+        has_margin = self.box_alpha is not None
+        return [
+            kept_detections(image, image_table, with_probs=calibrated, with_outer_boxes=has_margin)
+            for image, image_table in zip(detections, table, strict=True)
+        ]
+
+    def _for_caller(self, result: dict[str, Tensor], given: Any, *, calibrated: bool) -> Any:
+        return self._kept_detections(result["detections"], given or [], calibrated=calibrated)
+
+    def _lowest_kept(self, alpha: float | None) -> float:
+        """Give the lowest score that is kept at a level, in the classes that the fit has seen."""
+        thresholds = self.thresholds
+        if alpha is not None:
+            curves = self._miss_curves()
+            thresholds = curves.thresholds_within(curves.budgets(alpha, self.delta))
+        is_seen = self.class_rows.cpu() > 0
+        loosest = float(thresholds.cpu().reshape(-1)[is_seen].max())
+        return -loosest * (1 - ROUNDING_TOLERANCE)
+
+    def _check_exportable(self) -> None:
+        raise TypeError(
+            "DetectionControl cannot be exported to ONNX. Export the detector alone, and keep "
+            "the scores from rule.threshold on, or give its output to postprocess."
+        )
+
+    def measures(self) -> dict[str, Measure]:
+        from ...metrics.detection import detection_measures
+
+        return detection_measures(self.iou, self.box_alpha is not None)
+
+
+def _chunks_of_images(detections: Sequence[Any], targets: Sequence[Any]) -> Iterator[slice]:
+    """Cut the images into runs, so that a crowded one does not widen the table of many others."""
+    start = 0
+    padding = PaddingTally()
+    for index, (detected, target) in enumerate(zip(detections, targets, strict=True)):
+        n_boxes = len(detected.get("boxes", ())) + len(target.get("boxes", ()))
+        if index - start == _IMAGES_AT_ONCE or not padding.can_add(1, n_boxes):
+            yield slice(start, index)
+            start = index
+            padding = PaddingTally()
+        padding.add(1, n_boxes)
+    yield slice(start, len(targets))

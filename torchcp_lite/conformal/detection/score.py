@@ -1,4 +1,9 @@
-"""The score of an object: how low the threshold must be for the detector to find it."""
+"""The score of an object: how low the threshold must be for the detector to find it.
+
+Two kinds of score meet here. A detection's score is the detector's confidence, so higher is
+better. An object's score is a conformal one, so lower is better: it is minus the score of the
+object's *finder*, the detection that is matched to it. Thresholds are on object scores.
+"""
 
 import math
 from typing import Any, NamedTuple
@@ -13,13 +18,17 @@ from ..._tasks.base import Task
 from ..._tasks.detection import Detection
 from ..._tasks.matching import match
 from ..._torch.tensors import ArrayLike
-from ...scores.base import Score
+from ...scores import Score
 
-ROUNDING_TOLERANCE = relative_error(torch.float32)  # another batch size rounds a score differently
+#: Another batch size rounds a detection's score differently, by up to this share of it.
+ROUNDING_TOLERANCE = relative_error(torch.float32)
 
 
 class FinderScore(Score):
-    """An object's score is minus that of the detection which finds it; infinite if none does."""
+    """An object's score is minus that of the detection which finds it; infinite if none does.
+
+    Outputs and targets are the padded tables of ``_inputs/boxes.py``: ``(images, boxes, columns)``.
+    """
 
     def __init__(self, iou: float) -> None:
         super().__init__()
@@ -32,33 +41,38 @@ class FinderScore(Score):
         return boxes.detection_table(output)
 
     def forward(self, output: Tensor, target: Tensor, u: ArrayLike | None = None) -> Tensor:
-        return object_scores(match(output, target, self.iou).of_finder(output))
+        finders = match(output, target, self.iou).of_finder(output)
+        return object_scores(finders)
 
     def region(self, output: Tensor, threshold: Tensor, u: ArrayLike | None = None) -> Tensor:
         """Mark the detections that are kept. ``threshold`` is one number, or one for each class."""
-        limit = _of_class(threshold, output[..., LABEL]) * (1 - ROUNDING_TOLERANCE)
-        return (output[..., PRESENT] != 0) & ~(-output[..., SCORE] > limit)  # NaN is kept
+        limit = _threshold_of_each(output[..., LABEL], threshold) * (1 - ROUNDING_TOLERANCE)
+        is_dropped = -output[..., SCORE] > limit  # this way round, NaN is kept
+        return (output[..., PRESENT] != 0) & ~is_dropped
 
 
 def object_scores(finders: Tensor) -> Tensor:
-    return (-finders[..., SCORE]).masked_fill(finders[..., PRESENT] == 0, math.inf)
+    """Give the ``(images, objects)`` scores, from the table of each object's finder."""
+    is_missed = finders[..., PRESENT] == 0
+    return (-finders[..., SCORE]).masked_fill(is_missed, math.inf)
 
 
-def _of_class(thresholds: Tensor, labels: Tensor) -> Tensor:
+def _threshold_of_each(labels: Tensor, thresholds: Tensor) -> Tensor:
     """Look up each label's threshold. A class that the fit did not see keeps everything."""
     if thresholds.ndim == 0:
         return thresholds.cpu()
-    known = torch.nn.functional.pad(thresholds.cpu(), (0, 1), value=math.inf)
-    return known[labels.long().clamp(max=len(thresholds))]
+    with_unseen_class = torch.nn.functional.pad(thresholds.cpu(), (0, 1), value=math.inf)
+    return with_unseen_class[labels.long().clamp(max=len(thresholds))]
 
 
 class CalibrationObjects(NamedTuple):
-    """The objects of all the calibration images, image after image."""
+    """The objects of the calibration images, image after image. Each field is ``(objects,)``."""
 
-    #: The place of its image among those.
+    #: The number of the object's image, among the calibration images.
     images: Tensor
     #: Its class, or 0 without ``by_class``.
     labels: Tensor
+    #: Its score, which is infinite if no detection finds it.
     scores: Tensor
     #: The least margin at which the detection that finds it also contains it.
     margins: Tensor
