@@ -1,9 +1,9 @@
-"""Noticing that new rows are no longer like the calibration rows."""
+"""Noticing that new samples are no longer like the calibration samples."""
 
 import math
 import zlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,21 +14,54 @@ from ..._inputs.arguments import check_integer, check_rate
 from ..._inputs.class_names import from_names, holds_names, require_names
 from ..._inputs.samples import Samples
 from ..._inputs.values import all_finite, check_not_empty, check_sample_axis
-from ..._math.draws import keyed_uniforms, sample_uniforms, stage_start
-from ..._storage.fitted_module import FittedModule
+from ..._math.draws import sample_uniforms
+from ..._storage.fitted_module import FitMetadata, FittedModule
 from ..._tasks.candidates import classification
 from ..._torch.tensors import ArrayLike, as_float
 from . import martingale
-from .martingale import BETS, CELLS, POINTS
-from .statistics import OutputSpec
-from .ties import running_digests, statistic_tolerance
+from .martingale import BETS, CELLS, POINTS, Array
+from .statistics import OutputSpec, fixed_sample_shape
+from .ties import running_digests, statistic_tolerance, tie_breaking_draws
 
+_Item = TypeVar("_Item")
+
+#: The share of the calibration samples, called the pilot, that sets the cells and is not tested.
 _PILOT_SHARE = 0.2
-_MOST_PILOT_ROWS = 1000  # more would lie so close that the room for ties joins their cells
-_FEW_ROWS = 50
-_CHUNK_ROWS = 1 << 14
-_MOST_LOG = 700  # its exponential is still finite
+#: More would lie so close together that the tolerance for ties joins their cells.
+_MOST_PILOT_SAMPLES = 1000
+#: A fit on fewer samples warns.
+_FEW_SAMPLES = 50
+_SAMPLES_AT_ONCE = 1 << 14
+#: The exponential of this is still finite.
+_MOST_LOG_EVIDENCE = 700
+#: Samples without and with labels are watched apart. A stream is known by its index here.
 _STREAMS = ("unlabelled", "labelled")
+
+
+class DriftMetadata(FitMetadata, total=False):
+    """The plain values of a :class:`DriftMonitor`'s fit, and of its run since the last reset."""
+
+    #: The fields of the ``OutputSpec`` of the calibration outputs.
+    watched: list[Any]
+    #: Whether the fit had no targets, and so took the outputs for logits.
+    guessed_without_labels: bool
+    #: A digest of the calibration samples' cells, which every run starts from.
+    digest: int
+    #: The class names of the pipeline that fitted it, if one did.
+    class_names: list[str] | None
+    #: A checksum of that fit, by which the pipeline knows it again.
+    mark: int
+
+    #: For each stream, how many samples it has had.
+    seen: list[int]
+    #: For each stream, the names of its statistics; empty until it has had a sample.
+    names: list[list[str]]
+    #: For each stream and statistic, a digest of its cells so far, by which ties are broken.
+    digests: list[list[int]]
+    #: The highest log evidence that any statistic of any stream has had.
+    log_evidence: float
+    #: What raised the alarm and when, in words; None before one.
+    reason: str | None
 
 
 class DriftMonitor(FittedModule):
@@ -51,14 +84,18 @@ class DriftMonitor(FittedModule):
         (False, True)
     """
 
+    fit_metadata: DriftMetadata
     _adapts = True
-    #: For each statistic, the edges of its cells and the calibration rows in each. Then for both
-    #: streams, the same with their own rows, and the log of each bet's capital.
+    #: ``(statistics, CELLS - 1)``: the edges of the cells. The last statistic is that of the
+    #: targets, which the unlabelled stream leaves unused.
     edges: Tensor
+    #: ``(statistics, CELLS)``: how many calibration samples lie in each cell.
     calibration_counts: Tensor
+    #: ``(streams, statistics, CELLS)``: the same, with the stream's own samples added.
     counts: Tensor
+    #: ``(streams, statistics, bets)``: the log of each bet's capital.
     capital: Tensor
-    #: The most log evidence of each stream and statistic, in each stretch of rows.
+    #: ``(streams, statistics, POINTS)``: the highest log evidence in each stretch of samples.
     peaks: Tensor
 
     def __init__(self, false_alarm_rate: float = 0.01, *, seed: int = 0) -> None:
@@ -70,7 +107,7 @@ class DriftMonitor(FittedModule):
     def evidence(self) -> float:
         """The most that there has been against "no change": 1 / this is a p-value at any time."""
         self._require_fit()
-        return math.exp(min(self.fit_metadata["log_evidence"], _MOST_LOG))
+        return math.exp(min(self.fit_metadata["log_evidence"], _MOST_LOG_EVIDENCE))
 
     @property
     def alarm(self) -> bool:
@@ -81,26 +118,27 @@ class DriftMonitor(FittedModule):
     def reason(self) -> str | None:
         """What raised the alarm and when, in words; None before one."""
         self._require_fit()
-        reason: str | None = self.fit_metadata["reason"]
-        return reason
+        return self.fit_metadata["reason"]
 
     @property
     def history(self) -> dict[str, tuple[Tensor, Tensor]]:
         """For each statistic, the evidence at up to 256 points of the stream."""
         self._require_fit()
-        now = self._shallow_copy()
-        fit, peaks = now.fit_metadata, now.peaks.cpu()
-        found = {}
-        for stream, seen in enumerate(fit["seen"]):
-            rows = torch.arange(0, seen, step := martingale.stretch(seen)).add(step).clamp(max=seen)
-            for place, name in enumerate(fit["names"][stream]):
-                evidence = peaks[stream, place, : len(rows)].clamp(max=_MOST_LOG).exp()
-                found[f"{name}, {_STREAMS[stream]} samples"] = rows, evidence
-        return found
+        now = self._shallow_copy()  # another thread may be updating it
+        peaks = now.peaks.cpu()
+        history = {}
+        for stream, n_seen in enumerate(now.fit_metadata["seen"]):
+            step = martingale.samples_per_point(n_seen)
+            times = torch.arange(0, n_seen, step).add(step).clamp(max=n_seen)
+            for index, name in enumerate(now.fit_metadata["names"][stream]):
+                log_evidence = peaks[stream, index, : len(times)].clamp(max=_MOST_LOG_EVIDENCE)
+                history[f"{name}, {_STREAMS[stream]} samples"] = times, log_evidence.exp()
+        return history
 
     def extra_repr(self) -> str:
-        state = f"; {self.reason or 'no alarm'}" if self.fitted else ""
-        return super().extra_repr() + state
+        if not self.fitted:
+            return super().extra_repr()
+        return f"{super().extra_repr()}; {self.reason or 'no alarm'}"
 
     def fit(self, output: ArrayLike, target: ArrayLike | None = None) -> "DriftMonitor":
         """Learn what is usual, from the outputs of samples that the model has never learnt from.
@@ -110,9 +148,57 @@ class DriftMonitor(FittedModule):
             target: Their truths. They are needed unless the outputs are a classifier's logits or
                 single numbers.
         """
-        values, truth = _read(output, target)
+        values, truth = _read_samples(output, target)
         spec = OutputSpec.guess(values, truth)
-        return self._fit_statistics(spec, statistics_of(spec, values, truth), truth is not None)
+        statistics = statistics_of(spec, values, truth)
+        return self._fit_statistics(spec, statistics, labelled=truth is not None)
+
+    def _fit_statistics(
+        self, spec: OutputSpec, statistics: Mapping[str, Tensor], labelled: bool
+    ) -> "DriftMonitor":
+        """Do what :meth:`fit` does, from what :func:`statistics_of` gave."""
+        columns = [column.cpu().numpy() for column in statistics.values()]
+        pilot, tested = self._split_off_pilot(len(columns[0]))
+        edges = []
+        cells = []
+        for column in columns:
+            tolerance = statistic_tolerance(column[pilot], spec)
+            column_edges = martingale.cell_edges(column[pilot], tolerance)
+            edges.append(column_edges)
+            cells.append(np.searchsorted(column_edges, column[tested]))
+        if not labelled:
+            # The targets' statistic starts empty. Labelled samples can still be compared later.
+            edges.append(martingale.edges_around_zero())
+            cells.append(np.zeros(0, dtype=np.intp))
+
+        counts = np.stack([np.bincount(column_cells, minlength=CELLS) for column_cells in cells])
+        all_cells = np.concatenate(cells)
+        digest = 0
+        if len(all_cells) > 0:
+            digest = int(running_digests(self.seed, all_cells[None], 0, earlier=[0])[0, -1])
+
+        def start(draft: DriftMonitor) -> None:
+            draft._store_arrays(edges=np.stack(edges), calibration_counts=counts)
+            draft.fit_metadata = {
+                "watched": list(spec),
+                "guessed_without_labels": not labelled,
+                "digest": digest,
+            }
+            draft._start_run()
+
+        return self._change_at_once(start)
+
+    def _split_off_pilot(self, n_samples: int) -> tuple[Array, Array]:
+        """Give the indices of the calibration samples that set the cells, and of the others."""
+        check_not_empty(n_samples)
+        if n_samples < _FEW_SAMPLES:
+            warn(
+                f"DriftMonitor got {n_samples} samples, and will miss most changes. Give it a few "
+                "hundred."
+            )
+        order = sample_uniforms(self.seed, "drift", torch.arange(n_samples)).argsort().numpy()
+        n_pilot = min(max(1, int(_PILOT_SHARE * n_samples)), _MOST_PILOT_SAMPLES)
+        return order[:n_pilot], order[n_pilot:]
 
     def _join_pipeline(self, class_names: list[str] | None) -> None:
         """After a pipeline has fitted it, keep that pipeline's class names and mark the fit."""
@@ -123,38 +209,7 @@ class DriftMonitor(FittedModule):
     @property
     def _mark(self) -> int | None:
         """What tells one pipeline's fit from another's. It is the same in every process and run."""
-        mark: int | None = self.fit_metadata.get("mark")
-        return mark
-
-    def _fit_statistics(
-        self, spec: OutputSpec, statistics: Mapping[str, Tensor], labelled: bool
-    ) -> "DriftMonitor":
-        """:meth:`fit`, from what :func:`statistics_of` gave."""
-        columns = [column.cpu().numpy() for column in statistics.values()]
-        check_not_empty(rows := len(columns[0]))
-        if rows < _FEW_ROWS:
-            warn(
-                f"DriftMonitor got {rows} samples, and will miss most changes. Give it a few "
-                "hundred."
-            )
-        order = sample_uniforms(self.seed, "drift", torch.arange(rows)).argsort().numpy()
-        pilot, rest = np.split(order, [min(max(1, int(_PILOT_SHARE * rows)), _MOST_PILOT_ROWS)])
-        edges = [
-            martingale.cell_edges(c[pilot], statistic_tolerance(c[pilot], spec)) for c in columns
-        ]
-        cells = [np.searchsorted(e, column[rest]) for e, column in zip(edges, columns, strict=True)]
-        if not labelled:  # labelled rows can still be compared with each other
-            edges, cells = [*edges, martingale.edges_around_zero()], [*cells, cells[0][:0]]
-
-        def start(draft: DriftMonitor) -> None:
-            counts = np.stack([np.bincount(c, minlength=CELLS) for c in cells])
-            draft._keep(edges=np.stack(edges), calibration_counts=counts)
-            draft.fit_metadata = {"watched": list(spec), "guessed_without_labels": not labelled}
-            digests = running_digests(self.seed, np.concatenate(cells)[None], 0, [0])
-            draft.fit_metadata["digest"] = int(digests[0, -1]) if digests.size else 0
-            draft._start_run()
-
-        return self._change_at_once(start)
+        return self.fit_metadata.get("mark")
 
     def reset(self) -> "DriftMonitor":
         """Forget the alarm and the samples since ``fit``. A new run may raise a false one again."""
@@ -162,16 +217,21 @@ class DriftMonitor(FittedModule):
         return self._change_at_once(DriftMonitor._start_run)
 
     def _start_run(self) -> None:
+        """Set both streams to where they stand before their first sample."""
         counts = self.calibration_counts.cpu().numpy()
-        self._keep(
-            counts=np.stack([counts] * 2),
-            capital=np.full((2, len(counts), len(BETS)), -np.inf),
-            peaks=np.full((2, len(counts), POINTS), -np.inf),
+        n_streams = len(_STREAMS)
+        n_statistics = len(counts)
+        self._store_arrays(
+            counts=np.stack([counts] * n_streams),
+            capital=np.full((n_streams, n_statistics, len(BETS)), -np.inf),
+            peaks=np.full((n_streams, n_statistics, POINTS), -np.inf),
         )
-        self.fit_metadata |= {
+        digest = self.fit_metadata.get("digest", 0)  # older fits have none
+        self.fit_metadata = {
+            **self.fit_metadata,
             "seen": [0, 0],
             "names": [[], []],
-            "digests": [[self.fit_metadata.get("digest", 0)] * len(counts)] * 2,
+            "digests": [[digest] * n_statistics] * n_streams,
             "log_evidence": 0.0,
             "reason": None,
         }
@@ -188,123 +248,170 @@ class DriftMonitor(FittedModule):
             target: Their truths, if they are known.
         """
         self._require_fit()
-        spec, names = (
-            OutputSpec(*self.fit_metadata["watched"]),
-            self.fit_metadata.get("class_names"),
-        )
-        if not spec.regression and holds_names(target, names):
-            names = require_names(names, target)
-            target = from_names(
-                target, names, spec.multilabel and len(names) == (spec.shape or [1])[0]
-            )
-        values, truth = _read(output, target)
+        spec = OutputSpec(*self.fit_metadata["watched"])
+        if not spec.regression:
+            target = self._labels_from_names(spec, target)
+        values, truth = _read_samples(output, target)
         if truth is not None and not spec.regression:
             truth = classification(spec.multilabel).indices(values, truth)
-        spec = self._spec_of(values, truth)
+        _check_same_shape(spec, values)
+        if truth is not None and self.fit_metadata["guessed_without_labels"]:
+            spec = _spec_with_labels(spec, values, truth)
+
         if not all_finite(values):
-            kept = ~spec.undefined(values)
-            values, truth = values[kept], None if truth is None else truth[kept]
-        if len(values):
-            self._update_statistics(statistics_of(spec, values, truth), truth is not None)
+            is_defined = ~spec.undefined_samples(values)
+            values = values[is_defined]
+            if truth is not None:
+                truth = truth[is_defined]
+        if len(values) > 0:
+            self._update_statistics(statistics_of(spec, values, truth), labelled=truth is not None)
         return self
 
-    def _spec_of(self, output: Tensor, target: Tensor | None) -> OutputSpec:
-        spec = OutputSpec(*self.fit_metadata["watched"])
-        shape = OutputSpec.of(output, bool(spec.regression), False, None).shape
-        if (shape or [1]) != (spec.shape or [1]):
-            raise ValueError(
-                f"The output has shape {tuple(output.shape)}, but fit saw samples of shape "
-                f"{tuple(spec.shape)}. One sample is shaped (1, K); else fit again."
-            )
-        if target is not None and self.fit_metadata["guessed_without_labels"]:
-            if output.shape[1:].numel() > 1 and OutputSpec.guess(output, target)[:2] != (
-                False,
-                False,
-            ):
-                raise ValueError(
-                    "This DriftMonitor was fitted without targets, and took the outputs for the "
-                    "logits of classes. For other targets, give them to fit too."
-                )
-            return spec._replace(regression=None if output.shape[1:].numel() == 1 else False)
-        return spec
+    def _labels_from_names(self, spec: OutputSpec, target: ArrayLike | None) -> ArrayLike | None:
+        """Turn class names into labels. Any other target stays as it is."""
+        names = self.fit_metadata.get("class_names")
+        if not holds_names(target, names):
+            return target
+        names = require_names(names, target)
+        n_logits = spec.shape[0] if spec.shape else 1
+        return from_names(target, names, multilabel=spec.multilabel and len(names) == n_logits)
 
     def _update_statistics(self, statistics: Mapping[str, Tensor], labelled: bool) -> None:
-        """:meth:`update`, from what :func:`statistics_of` gave."""
-        columns = {name: column.cpu().numpy() for name, column in statistics.items()}
+        """Do what :meth:`update` does, from what :func:`statistics_of` gave."""
+        names = list(statistics)
+        columns = [column.cpu().numpy() for column in statistics.values()]
 
         def advance(draft: DriftMonitor) -> None:
-            for start in range(0, len(next(iter(columns.values()))), _CHUNK_ROWS):
-                draft._advance(
-                    {k: v[start : start + _CHUNK_ROWS] for k, v in columns.items()}, int(labelled)
-                )
+            for start in range(0, len(columns[0]), _SAMPLES_AT_ONCE):
+                chunk = [column[start : start + _SAMPLES_AT_ONCE] for column in columns]
+                draft._advance(int(labelled), names, chunk)
 
         self._change_at_once(advance)
 
-    def _advance(self, columns: dict[str, Any], stream: int) -> None:
-        fit, edges = dict(self.fit_metadata), self.edges.cpu().numpy()
-        counts, capital, peaks = (
-            kept.cpu().numpy().copy() for kept in (self.counts, self.capital, self.peaks)
-        )
-        names, used = list(columns), slice(len(columns))
-        cells = np.array([e.searchsorted(v) for e, v in zip(edges, columns.values(), strict=False)])
-        seen = fit["seen"][stream]
+    def _advance(self, stream: int, names: list[str], columns: list[Array]) -> None:
+        """Bet on a stream's next samples. ``columns`` holds their values of each named statistic.
 
-        digests = [list(each) for each in fit.get("digests", [[0] * len(edges)] * 2)]
-        so_far = running_digests(self.seed, cells, seen, digests[stream][used])
-        digests[stream][used] = so_far[:, -1].tolist()
-        starts = [[stage_start(self.seed, f"drift {stream} {k}")] for k in range(len(names))]
-        draws = keyed_uniforms(np.array(starts), so_far)
+        It runs on the shallow copy of ``_change_at_once``, which shares its buffers and the lists
+        in its metadata with the monitor in use. So it replaces those, and never writes to them.
+        """
+        edges = self.edges.cpu().numpy()
+        counts = self.counts.cpu().numpy().copy()
+        capital = self.capital.cpu().numpy().copy()
+        peaks = self.peaks.cpu().numpy().copy()
+        n_seen = self.fit_metadata["seen"][stream]
+        used = slice(len(names))  # the unlabelled stream lacks the last statistic
 
-        returns = martingale.log_returns(martingale.p_values(counts[stream, used], cells, draws))
-        path = martingale.log_capital(capital[stream, used], returns, seen)
+        cells = np.array([edges[k].searchsorted(column) for k, column in enumerate(columns)])
+        draws = self._advance_draws(stream, cells)
+        p_values = martingale.p_values(counts[stream, used], cells, draws)
+        returns = martingale.log_returns(p_values)
+        capital_path = martingale.log_capital(capital[stream, used], returns, n_seen)
         # Each statistic of each stream is a martingale of its own, with an equal part of the rate.
-        evidence = martingale.log_martingale(path, seen) - math.log(2 * len(edges) - 1)
-        capital[stream, used] = path[:, -1]
-        peaks[stream, used] = martingale.with_peaks(peaks[stream, used], seen, evidence)
+        n_martingales = 2 * len(edges) - 1
+        log_evidence = martingale.log_martingale(capital_path, n_seen) - math.log(n_martingales)
 
-        most, enough = float(evidence.max()), -math.log(self.false_alarm_rate)
-        fit["log_evidence"] = max(fit["log_evidence"], most)
-        if most >= enough and fit["reason"] is None:
-            sample, change = _first_alarm(names, evidence >= enough, path)
-            fit["reason"] = f"After {seen + sample + 1:,} {_STREAMS[stream]} samples, {change}."
-        fit["seen"], fit["names"] = list(fit["seen"]), list(fit["names"])
-        fit["seen"][stream] += cells.shape[1]
-        fit["names"][stream] = names
-        self._keep(counts=counts, capital=capital, peaks=peaks)
-        self.fit_metadata = {**fit, "digests": digests}
+        capital[stream, used] = capital_path[:, -1]
+        peaks[stream, used] = martingale.updated_peaks(peaks[stream, used], n_seen, log_evidence)
+        self._store_arrays(counts=counts, capital=capital, peaks=peaks)
 
-    def _keep(self, **arrays: Any) -> None:
-        self.store(
-            **{name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()}
-        )
+        highest = float(log_evidence.max())
+        enough = -math.log(self.false_alarm_rate)
+        reason = self.fit_metadata["reason"]
+        if reason is None and highest >= enough:
+            sample, change = _first_alarm(names, log_evidence >= enough, capital_path)
+            reason = f"After {n_seen + sample + 1:,} {_STREAMS[stream]} samples, {change}."
+        self.fit_metadata = {
+            **self.fit_metadata,
+            "seen": _with_item(self.fit_metadata["seen"], stream, n_seen + cells.shape[1]),
+            "names": _with_item(self.fit_metadata["names"], stream, names),
+            "log_evidence": max(self.fit_metadata["log_evidence"], highest),
+            "reason": reason,
+        }
+
+    def _advance_draws(self, stream: int, cells: Array) -> Array:
+        """Add ``(statistics, samples)`` cells to a stream's digests, and give a draw for each."""
+        digests = self.fit_metadata.get("digests")
+        if digests is None:  # older fits have none
+            digests = [[0] * len(self.edges)] * len(_STREAMS)
+        n_seen = self.fit_metadata["seen"][stream]
+        n_used = len(cells)
+        running = running_digests(self.seed, cells, n_seen, digests[stream][:n_used])
+        latest = running[:, -1].tolist() + digests[stream][n_used:]
+        self.fit_metadata["digests"] = _with_item(digests, stream, latest)
+        return tie_breaking_draws(self.seed, stream, running)
+
+    def _store_arrays(self, **arrays: Array) -> None:
+        tensors = {name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()}
+        self.store(**tensors)
 
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
-        count = len(self.edges)
+        n_streams = len(_STREAMS)
+        n_statistics = len(self.edges)
         return {
-            "counts": (2, count, CELLS),
-            "capital": (2, count, len(BETS)),
-            "peaks": (2, count, POINTS),
+            "counts": (n_streams, n_statistics, CELLS),
+            "capital": (n_streams, n_statistics, len(BETS)),
+            "peaks": (n_streams, n_statistics, POINTS),
         }
 
 
 def statistics_of(spec: OutputSpec, output: Tensor, target: Tensor | None) -> dict[str, Tensor]:
-    """The statistics of the outputs, then that of the targets."""
+    """Give the ``(N,)`` statistics of the outputs by name, and last that of the targets, if any."""
     output = as_float(output, "output")
-    return spec.of_outputs(output) | ({} if target is None else spec.of_targets(output, target))
+    statistics = spec.output_statistics(output)
+    if target is None:
+        return statistics
+    return statistics | spec.target_statistic(output, target)
 
 
-def _read(output: ArrayLike, target: ArrayLike | None) -> tuple[Tensor, Tensor | None]:
+def _read_samples(output: ArrayLike, target: ArrayLike | None) -> tuple[Tensor, Tensor | None]:
+    """Give the outputs and the targets as tensors. ``output`` may be a wrapper's result."""
     if isinstance(output, Mapping):
         output = output.get("logits", output.get("prediction"))
     values = as_float(output, "output").detach()
     check_sample_axis(values, "output")
-    return values, None if target is None else Samples.read(values, target).target
+    if target is None:
+        return values, None
+    return values, Samples.read(values, target).target
 
 
-def _first_alarm(names: list[str], reached: Any, path: Any) -> tuple[int, str]:
-    """Give the first sample at which a statistic's evidence was enough, and say what changed."""
-    sample = int(reached.any(axis=0).argmax())
-    name, place = min((name, k) for k, name in enumerate(names) if reached[k, sample])
-    if name == "the predicted class":
+def _check_same_shape(spec: OutputSpec, output: Tensor) -> None:
+    shape = fixed_sample_shape(output, bool(spec.regression))
+    are_single_outputs = shape in ([], [1]) and spec.shape in ([], [1])
+    if shape != spec.shape and not are_single_outputs:
+        raise ValueError(
+            f"The output has shape {tuple(output.shape)}, but fit saw samples of shape "
+            f"{tuple(spec.shape)}. One sample is shaped (1, K); else fit again."
+        )
+
+
+def _spec_with_labels(spec: OutputSpec, output: Tensor, target: Tensor) -> OutputSpec:
+    """Say how to read labelled samples, where the fit had no labels and so guessed at logits."""
+    n_outputs = output.shape[1:].numel()
+    if n_outputs == 1:
+        return spec._replace(regression=None)
+    if n_outputs > 1:
+        guess = OutputSpec.guess(output, target)
+        if guess.regression or guess.multilabel:
+            raise ValueError(
+                "This DriftMonitor was fitted without targets, and took the outputs for the "
+                "logits of classes. For other targets, give them to fit too."
+            )
+    return spec._replace(regression=False)
+
+
+def _first_alarm(names: list[str], is_enough: Array, capital_path: Array) -> tuple[int, str]:
+    """Give the first sample at which a statistic's evidence was enough, and say what changed.
+
+    ``is_enough`` is ``(statistics, samples)``, and ``capital_path`` has the bets on a third axis.
+    """
+    sample = int(is_enough.any(axis=0).argmax())
+    name = min(name for index, name in enumerate(names) if is_enough[index, sample])
+    if name == "the predicted class":  # classes have no order in which to be higher or lower
         return sample, f"{name} has changed in frequency"
-    return sample, f"{name} is {BETS[path[place, sample].argmax()]} than before"
+    richest_bet = capital_path[names.index(name), sample].argmax()
+    return sample, f"{name} is {BETS[richest_bet]} than before"
+
+
+def _with_item(items: list[_Item], index: int, item: _Item) -> list[_Item]:
+    """Give a copy of a list, with one item replaced."""
+    return [*items[:index], item, *items[index + 1 :]]

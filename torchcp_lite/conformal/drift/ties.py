@@ -1,35 +1,67 @@
 """Ties among a statistic's values: keeping them in one cell, and breaking them at random."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
 from ..._math.draws import keyed_uniforms, stage_start
 from ..._math.ties import relative_error
-from .martingale import CELLS
+from .martingale import CELLS, Array
 from .statistics import OutputSpec
 
+#: A statistic may move by this many times the rounding error of one output.
+_ROUNDINGS = 4
+#: Values are told apart only if they differ by about one part in so many of their spread,
+_PARTS_OF_SPREAD = 2000
+#: but that tolerance is kept within these limits. Log-odds are differences of logits, which may be
+#: far larger than they are. Other outputs may have any units.
+_LEAST_IN_ANY_UNITS = 1e-12
+_LEAST_FOR_LOG_ODDS = 2e-5
+_MOST_FOR_LOG_ODDS = 1e-3
+#: Digests stay below this, where JSON and float64 hold every integer.
+_DIGEST_MODULUS = 2**53
 
-def statistic_tolerance(values: Any, spec: OutputSpec) -> float:
-    """Another batch size's rounding must not move a tied value into another cell."""
+
+def statistic_tolerance(values: Array, spec: OutputSpec) -> float:
+    """Give the distance within which a statistic's values count as tied.
+
+    Another batch size's rounding must not move a tied value into another cell.
+    """
     size = float(np.quantile(np.abs(values), 0.99))
-    # Log-odds are differences of logits, which may be far larger. Single outputs have any units.
-    least = 1e-12 if spec.regression or spec.shape in ([], [1]) else 2e-5
-    spread = float(np.subtract(*np.quantile(values, [0.99, 0.01])))
-    most = least if spec.regression else 1e-3
-    rounding = 4 * relative_error(torch.float32) * size
+    low, high = np.quantile(values, [0.01, 0.99])
+    resolution = float(high - low) / _PARTS_OF_SPREAD
+
+    rounding = _ROUNDINGS * relative_error(torch.float32) * size
     if spec.float64:  # it may come from float32, but must not hide what only float64 resolves
-        rounding = max(min(rounding, spread / 2000), 4 * relative_error(torch.float64) * size)
-    return rounding + min(max(spread / 2000, least), most)
+        float64_rounding = _ROUNDINGS * relative_error(torch.float64) * size
+        rounding = max(min(rounding, resolution), float64_rounding)
+
+    if spec.regression:
+        return rounding + _LEAST_IN_ANY_UNITS
+    least = _LEAST_FOR_LOG_ODDS
+    if spec.shape in ([], [1]):  # a single output need not be a logit
+        least = _LEAST_IN_ANY_UNITS
+    return rounding + min(max(resolution, least), _MOST_FOR_LOG_ODDS)
 
 
-def running_digests(seed: int, cells: Any, seen: int, earlier: list[int]) -> Any:
+def running_digests(seed: int, cells: Array, n_seen: int, earlier: list[int]) -> Array:
     """For each statistic and after each of these samples, give a digest of its cells so far.
 
-    Ties are broken by draws that follow from it. Draws by the row's number alone would be the same
-    in every run, and where most rows tie, they alone would decide on an alarm.
+    ``cells`` and the result are ``(statistics, samples)``. ``earlier`` holds each statistic's
+    digest after the ``n_seen`` samples before these.
     """
-    keys = (seen + np.arange(cells.shape[1])) * CELLS + cells
-    terms = (keyed_uniforms(stage_start(seed, "drift digest"), keys) * 2**32).astype(np.int64) + 1
-    return (np.array(earlier)[:, None] + terms.cumsum(axis=1)) % 2**53
+    keys = (n_seen + np.arange(cells.shape[1])) * CELLS + cells
+    uniforms = keyed_uniforms(stage_start(seed, "drift digest"), keys)
+    terms = (uniforms * 2**32).astype(np.int64) + 1
+    digests: Array = (np.array(earlier)[:, None] + terms.cumsum(axis=1)) % _DIGEST_MODULUS
+    return digests
+
+
+def tie_breaking_draws(seed: int, stream: int, digests: Array) -> Array:
+    """Give a uniform draw for each of the ``(statistics, samples)`` running digests.
+
+    Draws by the sample's number alone would be the same in every run, and where most samples tie,
+    they alone would decide on an alarm. A digest makes them depend on the data as well.
+    """
+    starts = [[stage_start(seed, f"drift {stream} {k}")] for k in range(len(digests))]
+    draws: Array = keyed_uniforms(np.array(starts), digests)
+    return draws
