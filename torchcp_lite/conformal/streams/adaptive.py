@@ -52,6 +52,7 @@ class AdaptiveConformal(StreamRule):
         0.0955
     """
 
+    #: The running level α_t of each threshold.
     level: Tensor
 
     def __init__(
@@ -74,38 +75,54 @@ class AdaptiveConformal(StreamRule):
         return self.level.clone()
 
     def _start(self, scores: Tensor) -> None:
-        fewest = int((~scores.isnan()).sum(dim=0).min())
-        self._advance(torch.full_like(scores[0], self.alpha / self.score.tails))
-        if plain_rank(fewest, self.alpha, self.score.tails) <= fewest:  # else it has warned
+        n_scores = int((~scores.isnan()).sum(dim=0).min())
+        self._set_level(torch.full_like(scores[0], self.alpha / self.score.tails))
+        rank = plain_rank(n_scores, self.alpha, self.score.tails)  # warns if they are too few
+        if rank <= n_scores:
             self._warn_if_impossible(self.thresholds.cpu(), self.alpha)
 
     def _learn(self, scores: Tensor, misses: Tensor, can_miss: Tensor) -> None:
-        level = self.level + self.step * (self.alpha / self.score.tails - misses).nansum(dim=0)
-        self._keep(torch.cat([self.recent, scores]))
-        # Past this level the threshold is the lowest score, and a higher one is only a debt.
-        ordered, counts = self._ordered()
-        lowest = (ordered == ordered[:, :1]).sum(dim=1).minimum(counts).double()
-        highest = (1 - (lowest - 0.5) / (counts + 1)).reshape(level.shape)
-        highest = highest.clamp(min=self.alpha / self.score.tails)
+        tail_alpha = self.alpha / self.score.tails
+        level = self.level + self.step * (tail_alpha - misses).nansum(dim=0)
+        self._store_recent(torch.cat([self.recent, scores]))
+
+        # While some truths cannot be missed, the level would climb without end, and then take as
+        # long to come back. So it waits where a higher one would no longer shrink the region.
+        highest = self._level_of_lowest_score().reshape(level.shape).clamp(min=tail_alpha)
         if (level > highest).any():
-            free = (can_miss | scores.isnan()).all(dim=0)
-            level = torch.where(free, level, level.minimum(highest))
-        self._advance(level)
+            may_climb = (can_miss | scores.isnan()).all(dim=0)
+            level = torch.where(may_climb, level, level.minimum(highest))
+        self._set_level(level)
 
-    def _ordered(self) -> tuple[Tensor, Tensor]:
-        """For each threshold its recent scores in order, filled up with inf, and their count."""
-        columns = per_sample(self.recent).T
-        gaps = columns.isnan()
-        return sort_rows(columns.masked_fill(gaps, math.inf)), (~gaps).sum(dim=1)
+    def _level_of_lowest_score(self) -> Tensor:
+        """Give for each threshold the level at which it has just fallen to the lowest score."""
+        ordered, n_scores = self._sorted_recent()
+        n_tied_lowest = (ordered == ordered[:, :1]).sum(dim=1).minimum(n_scores).double()
+        # The rank is ⌈(n + 1)(1 − level)⌉, and the half keeps it clear of rounding.
+        return 1 - (n_tied_lowest - 0.5) / (n_scores + 1)
 
-    def _advance(self, level: Tensor) -> None:
-        ordered, counts = self._ordered()
-        ends = torch.full_like(ordered[:, :1], math.inf)
-        levels = (Fraction(f"{value:.12f}") for value in level.flatten().tolist())
-        ranks = counts.new_tensor(list(map(conformal_rank, counts.tolist(), levels)))
-        places = ranks.clamp(0, len(self.recent) + 1)[:, None]
-        found = torch.cat([-ends, ordered, ends], dim=1).gather(1, places)
-        self.store(level=level, thresholds=found.reshape(level.shape))
+    def _set_level(self, level: Tensor) -> None:
+        """Store the levels, and as thresholds the recent scores' conformal quantiles at them."""
+        ordered, n_scores = self._sorted_recent()
+        ranks = []
+        for count, value in zip(n_scores.tolist(), level.flatten().tolist(), strict=True):
+            # Rounding to 12 decimals drops the error that adding up the steps has left.
+            ranks.append(conformal_rank(count, Fraction(f"{value:.12f}")))
+
+        # A rank below 1 gives an empty region, and one past the scores gives the full region.
+        infinity = torch.full_like(ordered[:, :1], math.inf)
+        by_rank = torch.cat([-infinity, ordered, infinity], dim=1)
+        index = n_scores.new_tensor(ranks).clamp(0, len(self.recent) + 1)[:, None]
+        self.store(level=level, thresholds=by_rank.gather(1, index).reshape(level.shape))
+
+    def _sorted_recent(self) -> tuple[Tensor, Tensor]:
+        """Give each threshold's recent scores in order, and how many it has.
+
+        The scores are ``(thresholds, samples)``, with infinity in place of the gaps.
+        """
+        scores = per_sample(self.recent).T
+        is_gap = scores.isnan()
+        return sort_rows(scores.masked_fill(is_gap, math.inf)), (~is_gap).sum(dim=1)
 
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
         return {**super()._expected_shapes(), "level": self.thresholds.shape}

@@ -15,16 +15,30 @@ from ..._math.rank import fewest_samples
 from ..._tasks.regions import as_intervals, as_sets, interval_targets
 from ..._torch.tensors import ArrayLike, on_device_of, per_sample
 from ...scores import RegressionScore, Score, SetScore
-from ..base import FOR_U, TRANSFORMED, Rule
+from ..base import FOR_U, Rule, RuleMetadata
 
 _Self = TypeVar("_Self", bound="StreamRule")
 
 
-class StreamRule(Rule):
-    """A threshold for each target and tail, which moves as labels arrive."""
+class StreamMetadata(RuleMetadata, total=False):
+    """The plain values of a stream rule's state."""
 
+    #: How many samples it has been given, in ``fit`` and since. It is the index of the next one.
+    seen: int
+    #: For a randomised score, what is added to the thresholds when a caller gives the draws.
+    shift_for_u: float
+
+
+class StreamRule(Rule):
+    """A threshold for each target and tail, which moves as labels arrive.
+
+    A subclass defines ``_start`` and ``_learn``. Scores have a first axis of samples, followed by
+    the shape of the thresholds. A missing target leaves a gap, where its score is NaN.
+    """
+
+    fit_metadata: StreamMetadata
     _adapts = True
-    #: The latest scores of each; where there were too few, NaN comes first.
+    #: Each threshold's latest scores, up to ``window``. Where it has had fewer, NaN comes first.
     recent: Tensor
     thresholds: Tensor
 
@@ -44,45 +58,56 @@ class StreamRule(Rule):
 
     @abstractmethod
     def _learn(self, scores: Tensor, misses: Tensor, can_miss: Tensor) -> None:
-        """Move the thresholds, and keep the new ``scores``. Scores and misses are NaN in the gaps.
+        """Move the thresholds, and pass the old and the new scores to :meth:`_store_recent`.
 
-        ``can_miss`` says whether even the smallest region would have missed the truth.
+        The arguments have one shape. ``misses`` is 1 where the issued region missed the truth, 0
+        where it held it, and NaN in the gaps. ``can_miss`` says whether even the smallest region
+        would have missed.
         """
 
     @property
     def threshold(self) -> Tensor:
         """The current threshold."""
         self._require_fit()
-        return self.score.published(self._in_force())
+        return self.score.published(self._thresholds_in_force())
 
-    def _in_force(self) -> Tensor:
-        """The thresholds that regions are made with."""
+    def _thresholds_in_force(self) -> Tensor:
+        """Give the thresholds that regions are made with."""
         return self.thresholds
 
-    def _summarise(self, rows: Samples) -> dict[str, Tensor]:
-        self._refuse_dense(rows.output)
-        self._refuse_options(groups=rows.groups, weights=rows.weights)
+    def _summarise(self, samples: Samples) -> dict[str, Tensor]:
+        self._refuse_dense(samples.output)
+        self._refuse_options(groups=samples.groups, weights=samples.weights)
         if not self.score.randomized:
-            return {"scores": self._scores(rows)}
-        own, independent = self._scores(rows, both_draws=True).unbind(dim=-1)
-        return {"scores": own, "scores" + FOR_U: independent}
+            return {"scores": self._scores(samples)}
+        scores, scores_for_u = self._scores(samples, both_draws=True).unbind(dim=-1)
+        return {"scores": scores, "scores" + FOR_U: scores_for_u}
 
     def _calibrate(self, statistics: SampleStatistics) -> None:
         self._note_impossible(statistics["scores"])
-        starts = []
-        for name in ["scores" + FOR_U] * self.score.randomized + ["scores"]:
-            self._keep(statistics[name])
-            self._start(statistics[name])
-            starts.append(self.thresholds)
         if self.score.randomized:
             # Where outputs repeat, a caller's draws need another threshold than their own do.
-            shifts = (starts[0] - starts[1]).nan_to_num(0, 0, 0)
-            self.fit_metadata["shift" + FOR_U] = float(shifts.max())
+            # Only one is tracked, and the other keeps the distance from it that it starts with.
+            thresholds_for_u = self._start_from(statistics["scores" + FOR_U])
+            thresholds = self._start_from(statistics["scores"])
+            shifts = (thresholds_for_u - thresholds).nan_to_num(nan=0, posinf=0, neginf=0)
+            self.fit_metadata["shift_for_u"] = float(shifts.max())
+        else:
+            self._start_from(statistics["scores"])
         self.fit_metadata = {**self.fit_metadata, "seen": int(statistics.index[-1]) + 1}
 
-    def _keep(self, scores: Tensor) -> None:
-        if self.ignore_nan or self.task.multilabel:
-            scores = scores.gather(0, (~scores.isnan()).long().argsort(dim=0, stable=True))
+    def _start_from(self, scores: Tensor) -> Tensor:
+        """Set the whole state from the scores of ``fit``, and give the first thresholds."""
+        self._store_recent(scores)
+        self._start(scores)
+        return self.thresholds
+
+    def _store_recent(self, scores: Tensor) -> None:
+        """Keep each threshold's last ``window`` scores, not counting the gaps."""
+        may_have_gaps = self.ignore_nan or self.task.multilabel
+        if may_have_gaps:
+            gaps_first = (~scores.isnan()).long().argsort(dim=0, stable=True)
+            scores = scores.gather(0, gaps_first)
         self.store(recent=scores[-self.window :])
 
     def update(self: _Self, output: ArrayLike, target: ArrayLike, *, region: ArrayLike) -> _Self:
@@ -96,53 +121,65 @@ class StreamRule(Rule):
             target: Their truths.
             region: The regions that were issued for them at the time.
         """
-        rows = Samples.read(output, target)
-        return self._update_samples(rows, region, rows.target)
+        samples = Samples.read(output, target)
+        return self._update_samples(samples, region, samples.target)
 
-    def _update_samples(self: _Self, rows: Samples, region: ArrayLike, truth: Tensor) -> _Self:
-        """:meth:`update`, where ``truth`` is the target in the units of ``region``."""
-        self._read(rows.output)
-        rows = replace(rows, output=self._without_unit_axis(rows.output))
-        if len(rows) == 0:
+    def _update_samples(self: _Self, samples: Samples, region: ArrayLike, truth: Tensor) -> _Self:
+        """Do what :meth:`update` does, where ``truth`` is the target in the units of ``region``."""
+        self._read(samples.output)  # only for its checks
+        samples = replace(samples, output=self._without_unit_axis(samples.output))
+        if len(samples) == 0:
             return self
-        return self._change_at_once(lambda draft: draft._update(rows, region, truth))
+        return self._change_at_once(lambda draft: draft._update(samples, region, truth))
 
-    def _update(self, rows: Samples, region: ArrayLike, truth: Tensor) -> None:
-        seen = self.fit_metadata["seen"]
-        scores = self._summarise(replace(rows, index=rows.index + seen))["scores"]
-        if TRANSFORMED not in self.fit_metadata:
-            self._check_bounds(rows)
-        smallest = self._region(rows.output, self.recent.new_tensor(-math.inf), 1.0)
-        region = (as_sets if isinstance(self.score, SetScore) else as_intervals)(region)
-        if region.numel() != smallest.numel():
+    def _update(self, samples: Samples, region: ArrayLike, truth: Tensor) -> None:
+        n_seen = self.fit_metadata["seen"]
+        scores = self._summarise(replace(samples, index=samples.index + n_seen))["scores"]
+        if not self._is_transformed:
+            self._check_bounds(samples)
+        smallest_region = self._region(samples.output, self.recent.new_tensor(-math.inf), 1.0)
+        issued_region = self._read_region(region, like=smallest_region)
+
+        scores = scores.to(self.recent.device)
+        misses = self._misses(issued_region, truth).to(scores.device).reshape(scores.shape)
+        can_miss = self._misses(smallest_region, samples.target)
+        can_miss = can_miss.to(scores.device).reshape(scores.shape)
+        misses = misses.to(scores).masked_fill(scores.isnan(), math.nan)
+        self._note_impossible(scores)
+        self._learn(scores, misses, can_miss)
+        self.fit_metadata = {**self.fit_metadata, "seen": n_seen + len(samples)}
+
+    def _read_region(self, region: ArrayLike, like: Tensor) -> Tensor:
+        """Give a caller's regions as a tensor, which must hold as many values as ``like``."""
+        read = as_sets if isinstance(self.score, SetScore) else as_intervals
+        values = read(region)
+        if values.numel() != like.numel():
             raise ValueError(
-                f"region has shape {tuple(region.shape)}; expected {tuple(smallest.shape)}. Pass "
+                f"region has shape {tuple(values.shape)}; expected {tuple(like.shape)}. Pass "
                 "the regions that this rule issued for these outputs."
             )
-        scores = scores.to(self.recent.device)
-        misses, can_miss = (
-            self._misses(*pair).to(scores.device).reshape(scores.shape)
-            for pair in ((region, truth), (smallest, rows.target))
-        )
-        self._note_impossible(scores)
-        self._learn(scores, misses.to(scores).masked_fill(scores.isnan(), math.nan), can_miss)
-        self.fit_metadata = {**self.fit_metadata, "seen": seen + len(rows)}
-
-    def _expected_shapes(self) -> dict[str, Sequence[int]]:
-        each, kept = self.recent.shape[1:], len(self.recent)
-        kept = min(self.window, max(kept, self.fit_metadata["rows"]))
-        return {"thresholds": each, "recent": (kept, *each)}
+        return values
 
     def _misses(self, region: Tensor, target: Tensor) -> Tensor:
+        """Mark for each sample and threshold whether the region missed the truth."""
         score = self.score
         if isinstance(score, SetScore):
             covered, counted = self.task.hits(region, target)
             return per_sample(counted & ~covered).any(dim=1)
         assert isinstance(score, RegressionScore)
         truth = interval_targets(region, target, self.ignore_nan)
-        sides = torch.stack([truth < region[..., 0], truth > region[..., 1]], dim=-1)
-        misses = sides if score.tails == 2 else sides.any(dim=-1)
-        return score._over_targets(misses).any(dim=1) if score.joint else misses
+        misses = torch.stack([truth < region[..., 0], truth > region[..., 1]], dim=-1)
+        if score.tails != 2:  # both sides share a threshold
+            misses = misses.any(dim=-1)
+        if score.joint:  # all targets do
+            misses = score._over_targets(misses).any(dim=1)
+        return misses
+
+    def _expected_shapes(self) -> dict[str, Sequence[int]]:
+        threshold_shape = self.recent.shape[1:]
+        # It keeps at least the scores of ``fit``, as far as the window holds them.
+        n_recent = min(self.window, max(len(self.recent), self._n_samples))
+        return {"thresholds": threshold_shape, "recent": (n_recent, *threshold_shape)}
 
     def forward(
         self,
@@ -166,7 +203,7 @@ class StreamRule(Rule):
         self._refuse_options(groups=groups, weights=weights, alpha=alpha)
         values = self._read(output)
         self._refuse_dense(values)
-        thresholds = self._in_force()
+        thresholds = self._thresholds_in_force()
         if u is not None:
-            thresholds = thresholds + self.fit_metadata.get("shift" + FOR_U, 0.0)
+            thresholds = thresholds + self.fit_metadata.get("shift_for_u", 0.0)
         return on_device_of(output, self._region(values, thresholds, u))

@@ -17,7 +17,10 @@ from ..base import IMPOSSIBLE
 from ..quantiles import plain_rank
 from .base import StreamRule
 
-_CEILING = 1.5  # sizes of the scores; the usual jitter of the threshold stays below it
+#: The ceiling as a multiple of the scores' size. The usual jitter of the threshold stays below it.
+_CEILING = 1.5
+#: What stands in for the sorted scores where none is reachable.
+_NO_SCORES: Sequence[float] = (0.0,)
 
 
 class QuantileTracker(StreamRule):
@@ -75,87 +78,114 @@ class QuantileTracker(StreamRule):
         return 1
 
     def _start(self, scores: Tensor) -> None:
-        """At the conformal quantile of all the scores, or else at the largest finite one."""
-        thresholds, quantiles = [], []
+        """Start at the conformal quantile of the scores, kept within the reachable ones."""
+        thresholds = []
+        quantiles = []
         for column in per_sample(scores).T:
-            known = column[~column.isnan()].sort().values.tolist()
-            rank = conformal_rank(len(known), exact(self.alpha) / self.score.tails)
-            if not known:
-                plain_rank(0, self.alpha, self.score.tails)  # warns of too few rows
-            quantiles += known[rank - 1 : rank]
-            found = known[rank - 1] if rank <= len(known) else math.inf
-            finite = self._finite(column) or [0.0]
-            thresholds.append(min(max(found, finite[0]), finite[-1]))
-        self._set(thresholds, scores.shape[1:])
+            ordered = column[~column.isnan()].sort().values.tolist()
+            rank = conformal_rank(len(ordered), exact(self.alpha) / self.score.tails)
+            if not ordered:
+                plain_rank(0, self.alpha, self.score.tails)  # warns of too few samples
+            quantile = math.inf
+            if rank <= len(ordered):
+                quantile = ordered[rank - 1]
+                quantiles.append(quantile)
+            reachable = self._sorted_reachable(column) or _NO_SCORES
+            thresholds.append(min(max(quantile, reachable[0]), reachable[-1]))
+        self._store_thresholds(thresholds, scores.shape[1:])
         self._warn_if_impossible(torch.tensor(quantiles, device="cpu"), self.alpha)
 
-    def _set(self, thresholds: list[float], shape: torch.Size) -> None:
+    def _store_thresholds(self, thresholds: list[float], shape: torch.Size) -> None:
         self.store(thresholds=self.recent.new_tensor(thresholds).reshape(shape))
-        if "impossible" in self.fit_metadata:
-            base, size = self._scale(self._finite(self.recent) or [0.0])
-            self.store(ceilings=torch.full_like(self.thresholds, base + _CEILING * size))
+        if self._saw_impossible_labels:
+            origin, size = self._origin_and_size(self._sorted_reachable(self.recent) or _NO_SCORES)
+            self.store(ceilings=torch.full_like(self.thresholds, origin + _CEILING * size))
 
-    def _in_force(self) -> Tensor:
-        if "impossible" not in self.fit_metadata:
+    def _thresholds_in_force(self) -> Tensor:
+        if not self._saw_impossible_labels:
             return self.thresholds
         return self.thresholds.masked_fill(self.thresholds > self.ceilings, math.inf)
 
-    @property
-    def _unreachable(self) -> float:
-        return IMPOSSIBLE if "impossible" in self.fit_metadata else math.inf
-
-    def _finite(self, scores: Tensor) -> "array[float]":
-        """Sort the scores that a threshold can reach."""
-        values = scores.cpu().numpy()
-        return array(
-            "d", np.sort(values[(values > -math.inf) & (values < self._unreachable)]).tobytes()
-        )
-
-    def _scale(self, finite: Sequence[float]) -> tuple[float, float]:
-        """Where the scores count from, and their size from there."""
-        # Signed scores count from their median: their far negative tail is not the one bounded.
-        base = min(0.0, finite[len(finite) // 2])
-        return base, finite[-1] - base or float("impossible" in self.fit_metadata)
-
     def _learn(self, scores: Tensor, misses: Tensor, can_miss: Tensor) -> None:
-        seen = torch.cat([self.recent, scores])
-        news = zip(
-            *(per_sample(table).T.tolist() for table in (scores, misses, can_miss)), strict=True
-        )
-        thresholds = [
-            self._tracked(threshold, column, zip(*new, strict=True))
-            for threshold, column, new in zip(
-                self.thresholds.flatten().tolist(), per_sample(seen).T.cpu(), news, strict=True
-            )
-        ]
-        self._keep(seen)
-        self._set(thresholds, self.thresholds.shape)
+        all_scores = torch.cat([self.recent, scores])
+        # Each of these has an entry for each threshold, and that one for each sample.
+        history = per_sample(all_scores).T.cpu()
+        new_scores = per_sample(scores).T.tolist()
+        new_misses = per_sample(misses).T.tolist()
+        new_can_miss = per_sample(can_miss).T.tolist()
 
-    def _tracked(
-        self, threshold: float, seen: Tensor, new: Iterable[tuple[float, float, bool]]
+        thresholds = []
+        for index, threshold in enumerate(self.thresholds.flatten().tolist()):
+            outcomes = zip(new_scores[index], new_misses[index], new_can_miss[index], strict=True)
+            thresholds.append(self._track(threshold, history[index], outcomes))
+        self._store_recent(all_scores)
+        self._store_thresholds(thresholds, self.thresholds.shape)
+
+    def _track(
+        self, threshold: float, history: Tensor, outcomes: Iterable[tuple[float, float, bool]]
     ) -> float:
         """Move one threshold sample by sample, so that batches change nothing.
 
-        ``seen`` holds the recent scores, and then those of the ``new`` samples.
+        ``history`` holds its recent scores, and then those of the new samples. ``outcomes`` gives
+        each new sample's score, whether it was missed, and whether it could be.
         """
-        alpha, most, held = self.alpha / self.score.tails, self._unreachable, len(self.recent)
-        near = 2 * _CEILING if "impossible" in self.fit_metadata else 1
-        window = self._finite(seen[:held])
-        # The recent scores go in the order in which they came, and then the new ones.
-        leaving = np.r_[seen[:held].numpy(), (later := seen[held:].numpy())[~np.isnan(later)]]
-        place = held - self.window
-        for score, miss, can_miss in new:
+        alpha = self.alpha / self.score.tails
+        unreachable = self._least_unreachable_score
+        # A threshold is far above the scores once it passes this many times their size.
+        far_above = 1.0
+        if self._saw_impossible_labels:
+            far_above = 2 * _CEILING
+
+        # The window slides over the scores in the order in which they came, and is kept sorted.
+        n_recent = len(self.recent)
+        window = self._sorted_reachable(history[:n_recent])
+        new_scores = history[n_recent:].numpy()
+        arrivals = np.r_[history[:n_recent].numpy(), new_scores[~np.isnan(new_scores)]]
+        next_to_leave = n_recent - self.window  # negative while the window is not full
+
+        for score, miss, can_miss in outcomes:
             if math.isnan(score):
                 continue
-            base, size = self._scale(finite := window or [0.0])
-            size = size or (abs(score) if math.isfinite(score) else 1.0)
+            reachable = window or _NO_SCORES
+            origin, size = self._origin_and_size(reachable)
+            if size == 0:  # the window gives no scale, so take this score's
+                size = abs(score) if math.isfinite(score) else 1.0
             # A threshold that the scores have left far behind returns at its own scale.
-            size = max(size, base - threshold if miss else (threshold - base) / near)
-            if miss or can_miss or threshold > finite[0]:
+            if miss:
+                size = max(size, origin - threshold)
+            else:
+                size = max(size, (threshold - origin) / far_above)
+            # Below all the scores, a truth that no region can miss is no reason to go lower.
+            if miss or can_miss or threshold > reachable[0]:
                 threshold += self.rate * size * (miss - alpha)
-            if -math.inf < score < most:
+
+            if -math.inf < score < unreachable:
                 insort(window, score)
-            if place >= 0 and -math.inf < (oldest := leaving.item(place)) < most:
-                del window[bisect_left(window, oldest)]
-            place += 1
+            if next_to_leave >= 0:
+                oldest = arrivals.item(next_to_leave)
+                if -math.inf < oldest < unreachable:
+                    del window[bisect_left(window, oldest)]
+            next_to_leave += 1
         return threshold
+
+    @property
+    def _least_unreachable_score(self) -> float:
+        """The score from which on only the full region covers a label."""
+        if self._saw_impossible_labels:
+            return IMPOSSIBLE
+        return math.inf
+
+    def _sorted_reachable(self, scores: Tensor) -> "array[float]":
+        """Sort the scores that a finite threshold can reach, into an array that can be edited."""
+        values = scores.cpu().numpy()
+        is_reachable = (values > -math.inf) & (values < self._least_unreachable_score)
+        return array("d", np.sort(values[is_reachable]).tobytes())
+
+    def _origin_and_size(self, ordered: Sequence[float]) -> tuple[float, float]:
+        """Give where some sorted scores count from, and how far the largest lies above that."""
+        # Signed scores count from their median: their far negative tail is not the one bounded.
+        origin = min(0.0, ordered[len(ordered) // 2])
+        size = ordered[-1] - origin
+        if size == 0 and self._saw_impossible_labels:
+            return origin, 1.0  # the ceiling must lie above the scores
+        return origin, size
