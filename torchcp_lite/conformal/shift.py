@@ -16,9 +16,19 @@ from .._inputs.logits import check_logits, check_same_classes, class_count, with
 from .._inputs.targets import class_labels
 from .._inputs.values import check_not_empty, refuse_non_finite
 from .._math.isotonic import Floats
-from .._storage.fitted_module import FittedModule
+from .._storage.fitted_module import FitMetadata, FittedModule
 from .._torch.tensors import ArrayLike, on_device_of, per_sample
 from ..scores.base import read_output
+
+#: The log of a weight is kept within this, so that no weight is 0 or infinite.
+_MOST_LOG_RATIO = 60
+
+
+class DensityRatioMetadata(FitMetadata, total=False):
+    """The plain values of a :class:`DensityRatio`'s fit."""
+
+    #: How many features each sample has.
+    features: int
 
 
 class DensityRatio(FittedModule):
@@ -42,6 +52,8 @@ class DensityRatio(FittedModule):
         True
     """
 
+    fit_metadata: DensityRatioMetadata
+    #: The log of a weight is (features − centre) · coefficients + intercept.
     centre: Tensor
     coefficients: Tensor
     intercept: Tensor
@@ -57,40 +69,34 @@ class DensityRatio(FittedModule):
             calibration_features: ``(N, F)`` features of the calibration set, such as embeddings.
             new_features: The same features of unlabelled new samples.
         """
-        from scipy.optimize import minimize
-
-        old, new = (
-            per_sample(read_output(f)).double() for f in (calibration_features, new_features)
-        )
+        old = _read_features(calibration_features)
+        new = _read_features(new_features)
+        n_features = old.shape[1]
         for name, features in (("calibration_features", old), ("new_features", new)):
             check_not_empty(len(features))
             refuse_non_finite(features, name)
-            _check_width(features, old.shape[1])
+            _check_n_features(features, n_features)
+
         x = torch.cat([old, new.to(old.device)])
-        centre, spread = x.mean(dim=0), x.std(dim=0)
+        centre = x.mean(dim=0)
+        spread = x.std(dim=0)
         spread = spread.masked_fill(spread == 0, 1)
+        # Standardise the features, and add a column of ones for the intercept, which is free.
         x = torch.cat([(x - centre) / spread, torch.ones_like(x[:, :1])], dim=1)
+        penalties = torch.cat([torch.full_like(centre, self.penalty), centre.new_zeros(1)])
         is_new = (torch.arange(len(x), device=x.device) >= len(old)).double()
-        penalty = torch.cat([torch.full_like(centre, self.penalty), centre.new_zeros(1)])
+        beta = _logistic_regression(x, is_new, penalties)
 
-        def objective(flat: Floats) -> tuple[float, Floats]:
-            beta = torch.from_numpy(flat).to(x)
-            z = x @ beta
-            loss = (softplus(z) - is_new * z).sum() + (penalty * beta**2).sum() / 2
-            gradient = (z.sigmoid() - is_new) @ x + penalty * beta
-            return float(loss) / len(x), gradient.cpu().numpy() / len(x)
-
-        result = minimize(objective, np.zeros(x.shape[1]), jac=True, method="L-BFGS-B", tol=1e-10)
-        beta = torch.from_numpy(result.x).to(x)
+        # The odds are the density ratio times the ratio of the two numbers of samples.
         intercept = beta[-1] + float(np.log(len(old) / len(new)))
         with self._transaction():
             self.store(centre=centre, coefficients=beta[:-1] / spread, intercept=intercept)
-            self.fit_metadata = {"features": old.shape[1]}
+            self.fit_metadata = {"features": n_features}
         return self
 
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
-        each = (self.fit_metadata["features"],)
-        return {"centre": each, "coefficients": each, "intercept": ()}
+        shape = (self.fit_metadata["features"],)
+        return {"centre": shape, "coefficients": shape, "intercept": ()}
 
     def forward(self, features: ArrayLike) -> Tensor:
         """Give a weight for each sample, to pass as ``weights`` to a rule's fit or call.
@@ -99,18 +105,38 @@ class DensityRatio(FittedModule):
             features: ``(N, F)`` features, as in ``fit``.
         """
         self._require_fit()
-        x = per_sample(read_output(features)).double()
-        _check_width(x, self.fit_metadata["features"])
+        x = _read_features(features)
+        _check_n_features(x, self.fit_metadata["features"])
         log_ratio = (x - self.centre.to(x)) @ self.coefficients.to(x) + self.intercept.to(x)
-        return on_device_of(features, log_ratio.clamp(-60, 60).exp())
+        return on_device_of(features, log_ratio.clamp(-_MOST_LOG_RATIO, _MOST_LOG_RATIO).exp())
 
 
-def _check_width(features: Tensor, expected: int) -> None:
+def _read_features(features: ArrayLike) -> Tensor:
+    return per_sample(read_output(features)).double()
+
+
+def _check_n_features(features: Tensor, expected: int) -> None:
     if features.shape[1] != expected:
         raise ValueError(
             f"Got {features.shape[1]} features for each sample; expected {expected}, as the "
             "calibration samples have. Compute both in the same way."
         )
+
+
+def _logistic_regression(x: Tensor, labels: Tensor, penalties: Tensor) -> Tensor:
+    """Fit ``(F,)`` coefficients to ``(N, F)`` inputs and 0/1 labels, each with its L2 penalty."""
+    from scipy.optimize import minimize
+
+    def loss_and_gradient(coefficients: Floats) -> tuple[float, Floats]:
+        beta = torch.from_numpy(coefficients).to(x)
+        logits = x @ beta
+        loss = (softplus(logits) - labels * logits).sum() + (penalties * beta**2).sum() / 2
+        gradient = (logits.sigmoid() - labels) @ x + penalties * beta
+        return float(loss) / len(x), gradient.cpu().numpy() / len(x)
+
+    start = np.zeros(x.shape[1])
+    result = minimize(loss_and_gradient, start, jac=True, method="L-BFGS-B", tol=1e-10)
+    return torch.from_numpy(result.x).to(x)
 
 
 def estimate_class_weights(logits: ArrayLike, target: ArrayLike, new_logits: ArrayLike) -> Tensor:
@@ -127,7 +153,8 @@ def estimate_class_weights(logits: ArrayLike, target: ArrayLike, new_logits: Arr
     """
     from scipy.optimize import nnls
 
-    old, new = read_output(logits), read_output(new_logits)
+    old = read_output(logits)
+    new = read_output(new_logits)
     labels = class_labels(target, old).long().cpu()
     check_same_classes(new, class_count(old))
     for values in (old, new):
@@ -136,10 +163,15 @@ def estimate_class_weights(logits: ArrayLike, target: ArrayLike, new_logits: Arr
         check_not_probabilities(values)
         if values.ndim > 2:
             raise ValueError(f"Got logits of shape {tuple(values.shape)}; expected (N, K).")
-    probs, new_probs = (with_class_axis(z.double()).softmax(dim=1).cpu() for z in (old, new))
-    members = one_hot(labels, probs.shape[1]).double()
-    absent = (members.sum(dim=0) == 0).nonzero()[:, 0].tolist()
+
+    probs = with_class_axis(old.double()).softmax(dim=1).cpu()
+    new_probs = with_class_axis(new.double()).softmax(dim=1).cpu()
+    is_in_class = one_hot(labels, probs.shape[1]).double()
+    absent = (is_in_class.sum(dim=0) == 0).nonzero()[:, 0].tolist()
     if absent:
         raise ValueError(f"Classes {absent} have no labelled sample; expected some of every class.")
-    weights = nnls((probs.T @ members / len(probs)).numpy(), new_probs.mean(dim=0).numpy())[0]
+
+    # Column k holds what the samples of class k add to the mean prediction.
+    confusion = probs.T @ is_in_class / len(probs)
+    weights, _ = nnls(confusion.numpy(), new_probs.mean(dim=0).numpy())
     return on_device_of(logits, torch.from_numpy(weights))
