@@ -20,18 +20,21 @@ from .._torch.modes import eval_mode
 from .._torch.tensors import ArrayLike, as_tensor
 from ..conformal.quantiles import plain_rank
 from ..scores import RegressionScore, Residual, Score, SetScore
-from ..scores.bands import Band
 from .learners import SklearnLearner
 from .ridge import Ridge
-from .tables import Table, as_table, column_names, row_count
+from .tables import Table, as_table, column_names, count_samples
 
 Predictor = Callable[[Any], Any]
 Learner = Callable[[Any, Any], Predictor]
 _Item = TypeVar("_Item")
 _Self = TypeVar("_Self", bound="Refitter")
 
+#: The default of ``max_refits``.
 MAX_REFITS = 10_000
+#: A higher label than this is no class index.
 MOST_CLASSES = 1_000_000
+#: Float64 intervals grow by this share of their ends' size, for the rounding of their arithmetic.
+_FLOAT64_ROUNDING = 5e-14
 
 
 class Refitter(ABC):
@@ -43,17 +46,15 @@ class Refitter(ABC):
     classes_: np.ndarray[Any, Any] | None = None
 
     def __init__(self, learner: Learner, max_refits: int, progress: bool) -> None:
-        if (
-            hasattr(learner, "get_params")
-            or isinstance(learner, nn.Module | type)
-            or not callable(learner)
-        ):
+        is_model_or_class = hasattr(learner, "get_params") or isinstance(learner, nn.Module | type)
+        if is_model_or_class or not callable(learner):
             raise TypeError(
                 f"learner must be a function learner(x, y) that returns a predictor, got "
                 f"{learner!r} from {type(learner).__module__}. Use torchcp_lite.Ridge(),"
                 " SklearnLearner(estimator) or LightningLearner(...)."
             )
-        self.learner, self.progress = learner, progress
+        self.learner = learner
+        self.progress = progress
         self.max_refits = check_integer(max_refits, "max_refits", 1)
         self._fitted = False
 
@@ -63,7 +64,7 @@ class Refitter(ABC):
 
     @property
     @abstractmethod
-    def _one_class(self) -> bool:
+    def _has_one_class_each(self) -> bool:
         """Whether each sample's target is one class."""
 
     def fit(self: _Self, x: ArrayLike, y: ArrayLike) -> _Self:
@@ -75,66 +76,84 @@ class Refitter(ABC):
             x: The inputs, as a tensor, an array, a data frame or a list.
             y: The target of each sample.
         """
-        names, y = self._numbered(y) if holds_text(y) else (None, y)
+        classes = None
+        if holds_text(y):
+            classes, y = self._number_labels(y)
         target = as_tensor(y, "y").detach()
-        x, y = as_table(x, "x"), as_table(y, "y")
-        if row_count(x) != len(target):
+        x = as_table(x, "x")
+        y = as_table(y, "y")
+        if count_samples(x) != len(target):
             raise ValueError(
-                f"x has {row_count(x)} samples but y has {len(target)}; pass one target for each "
-                "sample."
+                f"x has {count_samples(x)} samples but y has {len(target)}; pass one target for "
+                "each sample."
             )
         check_not_empty(len(target))
         refuse_non_finite(target, "y")
-        count = count_classes(target) if self._one_class else None
-        before, self.classes_ = (
-            self.classes_,
-            np.arange(count) if count and names is None else names,
-        )
+        if self._has_one_class_each:
+            n_classes = count_classes(target)
+            if n_classes and classes is None:
+                classes = np.arange(n_classes)
+
+        # Training reads classes_, so it is set first, and put back if the fit fails.
+        earlier_classes = self.classes_
+        self.classes_ = classes
         try:
             self._fit(x, y, target)
         except BaseException:
-            self.classes_ = before
+            self.classes_ = earlier_classes
             raise
-        self._fitted, self._columns, self._fit_id = True, column_names(x), uuid.uuid4().hex
+        self._columns = column_names(x)
+        self._fit_id = uuid.uuid4().hex
+        self._fitted = True
         return self
 
-    def _numbered(self, labels: ArrayLike) -> tuple[np.ndarray[Any, Any], Tensor]:
-        """Give the distinct strings among ``labels`` in order, and each label's place there."""
-        rows = text_per_sample(labels)
-        if not (isinstance(self.learner, SklearnLearner) and self._one_class):
+    def _number_labels(self, y: ArrayLike) -> tuple[np.ndarray[Any, Any], Tensor]:
+        """Give the distinct strings of ``y`` in order, and each sample's index among them."""
+        entries = text_per_sample(y)
+        if not (isinstance(self.learner, SklearnLearner) and self._has_one_class_each):
             raise TypeError(
-                f"y holds text such as {rows[0]!r}, which needs a SklearnLearner and a score for "
-                "one class, such as score=LAC(). For any other learner, pass class indices."
+                f"y holds text such as {entries[0]!r}, which needs a SklearnLearner and a score "
+                "for one class, such as score=LAC(). For any other learner, pass class indices."
             )
-        flat = [row[0] if isinstance(row, list) and len(row) == 1 else row for row in rows]
-        if odd := [label for label in flat if not isinstance(label, str)]:
-            raise ValueError(f"y holds {odd[0]!r} among its strings. Drop samples without a label.")
-        names = sorted(set(flat))
-        return np.array(names), from_names(flat, names, multilabel=False)
+        labels = []
+        for label in entries:
+            if isinstance(label, list) and len(label) == 1:  # y is a column
+                label = label[0]
+            if not isinstance(label, str):
+                raise ValueError(
+                    f"y holds {label!r} among its strings. Drop samples without a label."
+                )
+            labels.append(label)
+        names = sorted(set(labels))
+        return np.array(names), from_names(labels, names, multilabel=False)
 
-    def _new_rows(self, x: ArrayLike) -> Table:
+    def _read_new(self, x: ArrayLike) -> Table:
+        """Give new inputs as a table, checked against what ``fit`` saw."""
         if not self._fitted:
             raise NotFittedError(f"This {type(self).__name__} is not fitted. Call fit(x, y) first.")
-        if (columns := column_names(x)) and self._columns and columns != self._columns:
+        columns = column_names(x)
+        if columns and self._columns and columns != self._columns:
             raise ValueError(
                 f"x has the columns {columns}, but fit saw {self._columns}. Pass the same columns, "
                 "in the same order."
             )
         return as_table(x, "x")
 
-    def _allow(self, refits: int, cheaper: str) -> None:
-        if refits > self.max_refits:
+    def _check_refits(self, n_refits: int, cheaper: str) -> None:
+        """Refuse a job of more than ``max_refits``. ``cheaper`` lists what to use instead."""
+        if n_refits > self.max_refits:
             raise ValueError(
-                f"This {type(self).__name__} needs {refits:,} refits, past the limit of "
+                f"This {type(self).__name__} needs {n_refits:,} refits, past the limit of "
                 f"{self.max_refits:,}. Cheaper are {cheaper}. To run it anyway, pass "
-                f"max_refits={refits}."
+                f"max_refits={n_refits}."
             )
 
     def _with_progress(self, items: Sequence[_Item], unit: str) -> Iterable[_Item]:
         name = type(self).__name__
         return tqdm(items, desc=name, unit=unit, delay=1, leave=False, disable=not self.progress)
 
-    def _train(self, x: Table, y: Table, classes: int | None = None) -> "Outputs":
+    def _train(self, x: Table, y: Table, n_classes: int | None = None) -> "Outputs":
+        """Run the learner once. ``n_classes`` counts all classes, of which ``y`` may lack some."""
         if self.classes_ is not None and self.classes_.dtype.kind == "U":
             # The estimator sees the strings, since a class_weight may name them.
             labels = self.classes_[np.asarray(y)]
@@ -146,81 +165,37 @@ class Refitter(ABC):
                 f"The learner returned a {type(predictor).__name__}; expected a function from x to "
                 "outputs. For an estimator, return its predict method."
             )
-        seen = 0 if classes is None else int(as_tensor(y, "y").max()) + 1
-        return Outputs(predictor, seen, max(0, (classes or 0) - seen))
-
-
-class Outputs:
-    """A predictor's outputs as a tensor, in eval mode, with a column for every class."""
-
-    def __init__(self, predictor: Predictor, seen_classes: int, unseen_classes: int) -> None:
-        self.predictor, self.seen, self.unseen = predictor, seen_classes, unseen_classes
-
-    def __call__(self, x: Table) -> Tensor:
-        module = self.predictor if isinstance(self.predictor, nn.Module) else nn.Identity()
-        with torch.no_grad(), eval_mode(module):
-            output = as_tensor(self.predictor(x), "The predictor's output").detach()
-        if row_count(x) == 1 and output.shape[:1] != (1,):  # squeeze() took the row axis
-            output = output[None]
-        if output.shape[:1] != (row_count(x),):
-            raise ValueError(
-                f"The predictor gave shape {tuple(output.shape)} for {row_count(x)} samples; "
-                "expected one output for each sample."
-            )
-        if self.unseen and output.ndim == 2 and output.shape[1] == self.seen > 1:
-            output = nn.functional.pad(output, (0, self.unseen), value=-math.inf)
-        return output
-
-
-def check_unchanged(predictor: Outputs, x: Table, output: Tensor) -> None:
-    """Refuse a first predictor that later fits have trained further, on its held-out rows too."""
-    if not torch.allclose(predictor(x).double(), output.double(), rtol=1e-5, atol=1e-6):
-        raise ValueError(
-            "The first fold's predictor gives other outputs after the later fits. The learner "
-            "must build a new model at each call (clone an estimator), and predict without noise."
-        )
+        if n_classes is None:
+            return Outputs(predictor, seen_classes=0, unseen_classes=0)
+        n_seen = int(as_tensor(y, "y").max()) + 1
+        return Outputs(predictor, seen_classes=n_seen, unseen_classes=max(0, n_classes - n_seen))
 
 
 class Room(NamedTuple):
-    """Room for ties: a share ``error`` of an output's size, and for each target at least this."""
+    """The tolerance for ties: how far another batch size's rounding may move an output."""
 
+    #: The tolerance as a share of the output's size.
     error: float = 0.0
+    #: For each target, the least tolerance. An output near 0 is rounded as a typical one is.
     least: Tensor | None = None
 
-    def at(self, size: Tensor) -> Tensor:
-        """The room for outputs of this size."""
-        room = self.error * size
-        return room if self.least is None else room.maximum(self.least.to(room).squeeze())
+    def tie_tolerance(self, size: Tensor) -> Tensor:
+        """Give the tolerance for outputs of these sizes."""
+        tolerance = self.error * size
+        if self.least is None:
+            return tolerance
+        return tolerance.maximum(self.least.to(tolerance).squeeze())
 
-    def around(self, intervals: Tensor, size: Tensor) -> Tensor:
-        """Float64 ``intervals`` with that room on both sides."""
-        return intervals + torch.stack([-self.at(size), self.at(size)], dim=-1)
-
-
-def ridge_room(x: Table, target: Tensor) -> Room:
-    """``Ridge`` computes in float64, but its features may come from a network."""
-    deviations = (target.double() - target.double().mean(dim=0)).abs()
-    return Room(least=relative_error(as_tensor(x, "x").dtype) * typical_size(deviations))
-
-
-def finished(intervals: Tensor, float64: bool) -> Tensor:
-    """Float64 intervals in the targets' precision, with a tie inside however it was rounded."""
-    if not float64:
-        return intervals.float()
-    room = 5e-14 * intervals.abs().nan_to_num(posinf=0).sum(dim=-1, keepdim=True)
-    return intervals + torch.cat([-room, room], dim=-1)
-
-
-def count_classes(target: Tensor) -> int | None:
-    """One more than the highest label, if ``target`` is one class for each row."""
-    if target.numel() != len(target):
-        return None
-    return check_integer(int(target.max()), "The highest class label", most=MOST_CLASSES) + 1
+    def widen(self, intervals: Tensor, size: Tensor) -> Tensor:
+        """Move both ends of float64 ``(..., 2)`` intervals outwards by that tolerance."""
+        tolerance = self.tie_tolerance(size)
+        return intervals + torch.stack([-tolerance, tolerance], dim=-1)
 
 
 class Resampler(Refitter):
     """A refitting method that gives regions."""
 
+    #: The tolerance for ties, which a fit for regression sets.
     _room = Room()
 
     def __init__(
@@ -233,56 +208,22 @@ class Resampler(Refitter):
         progress: bool,
     ) -> None:
         super().__init__(learner, max_refits, progress)
-        self.score = Residual() if score is None else score
+        if score is None:
+            score = Residual()
+        self.score = score
         check_instance(self.score, "score", Score, "Residual() or LAC()")
         if self.score.learns:
             raise ValueError(
                 f"{self.score!r} learns from samples of its own, and this method has none to "
                 "spare. Fix its parameters, or use SplitConformal."
             )
-        if type(learner) is Ridge and not self._exact:
+        if type(learner) is Ridge and not self._has_closed_form:
             raise ValueError(
                 f"Ridge predicts points, which goes with the Residual score, not with "
                 f"{type(self.score).__name__}. Pass a learner whose outputs that score expects."
             )
-        self.alpha, self.seed = check_alpha(alpha), check_integer(seed, "seed")
-
-    @property
-    def _exact(self) -> bool:
-        """Whether closed forms stand in for refitting."""
-        return type(self.learner) is Ridge and self.score._is_plain_residual
-
-    @property
-    def _regression(self) -> bool:
-        return self.score._prediction_task().regression
-
-    @property
-    def _one_class(self) -> bool:
-        return not (self._regression or self.score._prediction_task().multilabel)
-
-    def _band(self, outputs: Tensor) -> Band:
-        return cast("RegressionScore", self.score).band(outputs)
-
-    def _check_bounds(self, target: Tensor) -> None:
-        if self._regression:
-            cast("RegressionScore", self.score)._check_bounds(target)
-
-    def _finished(self, intervals: Tensor, float64: bool) -> Tensor:
-        return cast("RegressionScore", self.score)._clipped(finished(intervals, float64))
-
-    def _entries(self, outputs: Tensor, u: ArrayLike | None) -> Tensor:
-        return cast("SetScore", self.score).entry_thresholds(*self.score._inputs(outputs, u))
-
-    def _room_for(self, outputs: Tensor) -> Room:
-        if not self._regression:
-            return Room()
-        error = relative_error(outputs.dtype)
-        return Room(error, error * typical_size(self._band(outputs).size()))
-
-    def _rank(self, n: int, alpha: float | None) -> int:
-        """The conformal rank among ``n`` scores; ``n + 1``, with a warning, if they are too few."""
-        level = self.alpha if alpha is None else check_rate(alpha, "alpha")
-        return plain_rank(n, level, self.score.tails)
+        self.alpha = check_alpha(alpha)
+        self.seed = check_integer(seed, "seed")
 
     @abstractmethod
     def __call__(
@@ -293,3 +234,113 @@ class Resampler(Refitter):
     @abstractmethod
     def predict(self, x: ArrayLike) -> Tensor:
         """The learner's own output for new rows."""
+
+    @property
+    def _has_closed_form(self) -> bool:
+        """Whether formulas give what refitting would, as they do for ``Ridge``."""
+        return type(self.learner) is Ridge and self.score._is_plain_residual
+
+    @property
+    def _is_regression(self) -> bool:
+        return self.score._prediction_task().regression
+
+    @property
+    def _has_one_class_each(self) -> bool:
+        return not (self._is_regression or self.score._prediction_task().multilabel)
+
+    @property
+    def _regression_score(self) -> RegressionScore:
+        """The score, for code that runs only in regression."""
+        return cast("RegressionScore", self.score)
+
+    def _check_bounds(self, target: Tensor) -> None:
+        if self._is_regression:
+            self._regression_score._check_bounds(target)
+
+    def _rank(self, n_scores: int, alpha: float | None) -> int:
+        """Give the conformal rank; ``n_scores + 1``, with a warning, if the scores are too few."""
+        if alpha is None:
+            return plain_rank(n_scores, self.alpha, self.score.tails)
+        return plain_rank(n_scores, check_rate(alpha, "alpha"), self.score.tails)
+
+    def _tolerance_for(self, outputs: Tensor) -> Room:
+        """Give the tolerance for ties among outputs like these. Sets have their score's own."""
+        if not self._is_regression:
+            return Room()
+        error = relative_error(outputs.dtype)
+        sizes = self._regression_score.band(outputs).size()
+        return Room(error, least=error * typical_size(sizes))
+
+    def _entry_thresholds(self, outputs: Tensor, u: ArrayLike | None) -> Tensor:
+        """Give ``(N, K)``: the least threshold at which each class enters the set."""
+        outputs, u = self.score._inputs(outputs, u)
+        return cast("SetScore", self.score).entry_thresholds(outputs, u)
+
+    def _finish_intervals(self, intervals: Tensor, float64: bool) -> Tensor:
+        """Give float64 intervals in the targets' precision, and within the score's bounds.
+
+        A target that ties with an end stays inside, however it was rounded.
+        """
+        if not float64:
+            return self._regression_score._clipped(intervals.float())
+        tolerance = _FLOAT64_ROUNDING * intervals.abs().nan_to_num(posinf=0).sum(-1, keepdim=True)
+        widened = intervals + torch.cat([-tolerance, tolerance], dim=-1)
+        return self._regression_score._clipped(widened)
+
+
+class Outputs:
+    """Wraps a predictor, to give its outputs as a tensor, in eval mode, with every class.
+
+    A model that never saw the highest labels may have no columns for them. They get logits of -inf.
+    """
+
+    def __init__(self, predictor: Predictor, seen_classes: int, unseen_classes: int) -> None:
+        self.predictor = predictor
+        #: The number of classes up to the highest label that it trained on, and of those beyond.
+        self.seen = seen_classes
+        self.unseen = unseen_classes
+
+    def __call__(self, x: Table) -> Tensor:
+        module = self.predictor if isinstance(self.predictor, nn.Module) else nn.Identity()
+        with torch.no_grad(), eval_mode(module):
+            output = as_tensor(self.predictor(x), "The predictor's output").detach()
+        n_samples = count_samples(x)
+        if n_samples == 1 and output.shape[:1] != (1,):  # squeeze() took the sample axis
+            output = output[None]
+        if output.shape[:1] != (n_samples,):
+            raise ValueError(
+                f"The predictor gave shape {tuple(output.shape)} for {n_samples} samples; "
+                "expected one output for each sample."
+            )
+        has_seen_classes_only = self.seen > 1 and output.shape[1:] == (self.seen,)
+        if self.unseen and has_seen_classes_only:
+            output = nn.functional.pad(output, (0, self.unseen), value=-math.inf)
+        return output
+
+
+def count_classes(target: Tensor) -> int | None:
+    """Give one more than the highest label, or None unless each sample has just one label."""
+    if target.numel() != len(target):
+        return None
+    return check_integer(int(target.max()), "The highest class label", most=MOST_CLASSES) + 1
+
+
+def check_unchanged(predictor: Outputs, x: Table, output: Tensor) -> None:
+    """Raise unless the first fold's predictor still gives the ``output`` that it gave for ``x``.
+
+    If it does not, the later fits have trained it further, also on the samples that it held out.
+    """
+    if not torch.allclose(predictor(x).double(), output.double(), rtol=1e-5, atol=1e-6):
+        raise ValueError(
+            "The first fold's predictor gives other outputs after the later fits. The learner "
+            "must build a new model at each call (clone an estimator), and predict without noise."
+        )
+
+
+def ridge_tolerance(x: Table, target: Tensor) -> Room:
+    """Give the tolerance for ties with ``Ridge``, by the precision of its features.
+
+    It computes in float64, but the features may come from a network, and be rounded as that is.
+    """
+    deviations = (target.double() - target.double().mean(dim=0)).abs()
+    return Room(least=relative_error(as_tensor(x, "x").dtype) * typical_size(deviations))

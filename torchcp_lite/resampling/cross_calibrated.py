@@ -2,7 +2,6 @@
 
 import copy
 import math
-from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -13,8 +12,11 @@ from .._inputs.samples import Samples
 from .._torch.tensors import ArrayLike, on_device_of
 from ..calibration import Calibrator
 from .base import MAX_REFITS, Learner, Refitter, check_unchanged, count_classes
-from .folds import Folds, held_out_rows, other_rows
+from .folds import Folds, held_out_rows, reusable, training_samples
 from .tables import Table, take
+
+#: A shuffled fold lacks a class of which it should have so many samples six times in a million.
+_COMMON_CLASS_SAMPLES = 12
 
 
 class CrossCalibrated(Refitter):
@@ -45,30 +47,36 @@ class CrossCalibrated(Refitter):
     ) -> None:
         super().__init__(learner, max_refits, progress)
         check_instance(calibrator, "calibrator", Calibrator, "PlattScaling()")
-        self.calibrator, self.seed = calibrator, check_integer(seed, "seed")
-        self.folds = list(folds) if isinstance(folds, Iterator) else folds
+        self.calibrator = calibrator
+        self.seed = check_integer(seed, "seed")
+        self.folds = reusable(folds)
 
     @property
-    def _one_class(self) -> bool:
+    def _has_one_class_each(self) -> bool:
         return not self.calibrator.multilabel
 
     def _fit(self, x: Table, y: Table, target: Tensor) -> None:
-        classes = count_classes(target) if self._one_class else None
-        folds = held_out_rows(self.folds, x, target, self.seed, stratify=classes is not None)
-        self._allow(len(folds), "fewer folds, and a calibrator fitted on one held-out split")
-        if classes is not None and self.calibrator.learns:
-            _refuse_unmixed(target, folds)
-        members, outputs = [], []
-        for held in self._with_progress(folds, "fit"):
-            train = other_rows(held, len(target))
-            predictor = self._train(take(x, train), take(y, train), classes)
-            rows = Samples(held, predictor(take(x, held)), target[held])
-            outputs.append(rows.output)
-            with rows.numbered():
-                members.append(
-                    (predictor, copy.deepcopy(self.calibrator).fit(rows.output, rows.target))
-                )
-        check_unchanged(members[0][0], take(x, folds[0]), outputs[0])
+        n_classes = None
+        if self._has_one_class_each:
+            n_classes = count_classes(target)
+        folds = held_out_rows(self.folds, x, target, self.seed, stratify=n_classes is not None)
+        self._check_refits(len(folds), "fewer folds, and a calibrator fitted on one held-out split")
+        if n_classes is not None and self.calibrator.learns:
+            _refuse_folds_lacking_classes(target, folds)
+
+        members = []
+        outputs = []
+        for held_out in self._with_progress(folds, "fit"):
+            train = training_samples(held_out, len(target))
+            predictor = self._train(take(x, train), take(y, train), n_classes)
+            samples = Samples(held_out, predictor(take(x, held_out)), target[held_out])
+            with samples.numbered():
+                calibrator = copy.deepcopy(self.calibrator).fit(samples.output, samples.target)
+            members.append((predictor, calibrator))
+            outputs.append(samples.output)
+        first_predictor, _ = members[0]
+        check_unchanged(first_predictor, take(x, folds[0]), outputs[0])
+        #: Each fold's predictor and calibrator.
         self._members = members
 
     def __call__(self, x: ArrayLike) -> Tensor:
@@ -77,16 +85,18 @@ class CrossCalibrated(Refitter):
         Args:
             x: The inputs, as a tensor, an array, a data frame or a list.
         """
-        table, mean = self._new_rows(x), None
+        table = self._read_new(x)
+        log_total = None  # of the probabilities of the folds so far
         for predictor, calibrator in self._members:
             logits = calibrator(predictor(table))
             sigmoid = is_sigmoid(logits, self.calibrator.multilabel)
-            own = to_log_probs(logits, sigmoid)
-            mean = own if mean is None else torch.logaddexp(mean, own)
-        assert mean is not None
-        return on_device_of(
-            x, mean[1] - mean[0] if sigmoid else mean - math.log(len(self._members))
-        )
+            log_probs = to_log_probs(logits, sigmoid)
+            log_total = log_probs if log_total is None else torch.logaddexp(log_total, log_probs)
+        assert log_total is not None
+        if sigmoid:
+            log_negative, log_positive = log_total.unbind()
+            return on_device_of(x, log_positive - log_negative)  # the number of folds cancels
+        return on_device_of(x, log_total - math.log(len(self._members)))
 
     def predict_proba(self, x: ArrayLike) -> Tensor:
         """The mean calibrated probabilities.
@@ -97,17 +107,19 @@ class CrossCalibrated(Refitter):
         return to_probs(self(x), self.calibrator.multilabel)
 
 
-def _refuse_unmixed(target: Tensor, folds: list[Tensor]) -> None:
+def _refuse_folds_lacking_classes(target: Tensor, folds: list[Tensor]) -> None:
     """Refuse folds that lack classes which their calibrators would have to learn from."""
-    labels = target.cpu().flatten().unique(return_inverse=True)[1]
-    shares = labels.bincount() / len(labels)
+    _, labels = target.cpu().flatten().unique(return_inverse=True)
+    class_shares = labels.bincount() / len(labels)
 
-    def unmixed(held: Tensor) -> bool:
-        absent = labels[held].bincount(minlength=len(shares)) == 0
-        # A shuffled fold lacks a class of which it should have 12 rows six times in a million.
-        return int((~absent).sum()) == 1 or bool((shares[absent] * len(held) >= 12).any())
+    def lacks_classes(held_out: Tensor) -> bool:
+        is_present = labels[held_out].bincount(minlength=len(class_shares)) > 0
+        if int(is_present.sum()) == 1:
+            return True
+        expected_of_absent = class_shares[~is_present] * len(held_out)
+        return bool((expected_of_absent >= _COMMON_CLASS_SAMPLES).any())
 
-    count = sum(map(unmixed, folds))
+    count = sum(lacks_classes(held_out) for held_out in folds)
     if count:
         raise ValueError(
             f"{count} of the {len(folds)} folds hold out one class only, or lack a common one, so "

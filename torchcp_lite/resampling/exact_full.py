@@ -1,8 +1,9 @@
 """Full conformal intervals for ridge regression, with no grid and no refit.
 
-Add a row (x, y) and let τ be its residual in the new fit, so that y = μ(x) + (1 + g)·τ, where g
-is x's leverage. Row i's residual becomes e_i − h_i·τ, with h_i its weight in μ(x). So y is in
-the region when enough rows have |e_i − h_i·τ| ≥ |τ| (Nouretdinov, Melluish and Vovk, 2001).
+Add a sample (x, y) and let τ be its residual in the new fit, so that y = μ(x) + (1 + g)·τ, where g
+is x's leverage. Training sample i's residual becomes e_i − h_i·τ, with h_i its weight in μ(x). So y
+is in the region when enough samples have |e_i − h_i·τ| ≥ |τ| (Nouretdinov, Melluish and Vovk,
+2001). Below, M counts the new samples and N the training samples.
 """
 
 import math
@@ -16,43 +17,49 @@ from .ridge import RidgeFit
 
 
 def exact_intervals(fit: RidgeFit, x: ArrayLike, rank: int) -> Tensor:
-    """``(M, 2)``: the smallest intervals that hold the full conformal regions."""
-    centred, residuals = fit.centred(x), fit.residuals[:, 0]
+    """Give the smallest ``(M, 2)`` intervals that hold the full conformal regions."""
+    centred = fit.centred(x)
+    residuals = fit.residuals[:, 0]
     intervals = centred.new_empty(len(centred), 2)
-    for part in row_slices(len(centred), 4 * fit.n, CHUNK_VALUES):
-        coordinates, leverage = fit.coordinates(centred[part]), fit.leverage(centred[part])
-        pull = coordinates @ fit.basis.T
-        reach = torch.stack(
-            [-_furthest(-residuals, pull, rank), _furthest(residuals, pull, rank)], dim=1
-        )
-        unbounded = reach.new_tensor([-math.inf, math.inf])
-        stretch = torch.where(leverage[:, None].isinf(), unbounded, (1 + leverage[:, None]) * reach)
-        intervals[part] = fit.mean(coordinates) + stretch
+    for chunk in row_slices(len(centred), 4 * fit.n, CHUNK_VALUES):
+        coordinates = fit.coordinates(centred[chunk])
+        leverage = fit.leverage(centred[chunk])[:, None]
+        weights = coordinates @ fit.basis.T
+        lowest_tau = -_highest_tau(-residuals, weights, rank)  # the mirror image
+        highest_tau = _highest_tau(residuals, weights, rank)
+        tau = torch.stack([lowest_tau, highest_tau], dim=1)
+        unbounded = tau.new_tensor([-math.inf, math.inf])
+        offsets = torch.where(leverage.isinf(), unbounded, (1 + leverage) * tau)
+        intervals[chunk] = fit.mean(coordinates) + offsets
     return intervals
 
 
-def _furthest(residuals: Tensor, pull: Tensor, rank: int) -> Tensor:
-    """The largest τ ≥ 0 at which fewer than ``rank`` rows have a smaller residual than τ."""
+def _highest_tau(residuals: Tensor, weights: Tensor, rank: int) -> Tensor:
+    """Give the highest τ ≥ 0 at which fewer than ``rank`` residuals are smaller than τ in size.
+
+    ``residuals`` holds the ``(N,)`` e_i and ``weights`` the ``(M, N)`` h_i. The result is ``(M,)``.
+    """
     if rank > len(residuals):
-        return torch.full_like(pull[:, 0], math.inf)
-    # Row i is the smaller for τ in (start, stop); it has a stop only if it is pulled past zero.
+        return torch.full_like(weights[:, 0], math.inf)
+    # Residual i shrinks at the rate pull_i as τ grows, and is below τ in a span (start, stop).
     size = residuals.abs()
-    pull = pull * torch.where(residuals < 0, -1, 1)
+    pull = weights * torch.where(residuals < 0, -1, 1)
     start = torch.where(pull > -1, size / (1 + pull), math.inf)
-    furthest = kth_smallest(start, rank)
-    far = (pull > 1).any(dim=1)
-    if far.any():
-        stop = torch.where(pull[far] > 1, size / (pull[far] - 1), math.inf)
-        furthest[far] = _last_time_under(start[far], stop, rank)
-    return furthest
+    highest = kth_smallest(start, rank)
+    # A span stops only if its residual passes zero and then outgrows τ, which is rare.
+    has_stops = (pull > 1).any(dim=1)
+    if has_stops.any():
+        stop = torch.where(pull[has_stops] > 1, size / (pull[has_stops] - 1), math.inf)
+        highest[has_stops] = _last_with_few_open(start[has_stops], stop, rank)
+    return highest
 
 
-def _last_time_under(start: Tensor, stop: Tensor, rank: int) -> Tensor:
-    """The last τ at which fewer than ``rank`` of the spans (start, stop) are open."""
-    times, order = torch.cat([start, stop], dim=1).sort(dim=1, stable=True)
-    opens = order < start.shape[1]
-    open_before = torch.where(opens, 1, -1).cumsum(dim=1) - torch.where(opens, 1, -1)
-    finite = times.isfinite()
-    last = torch.where(finite & (open_before < rank), times, 0).amax(dim=1)
-    open_at_end = (torch.where(opens, 1, -1) * finite).sum(dim=1)
-    return last.masked_fill(open_at_end < rank, math.inf)
+def _last_with_few_open(start: Tensor, stop: Tensor, rank: int) -> Tensor:
+    """Give for each row the last τ at which fewer than ``rank`` spans (start, stop) are open."""
+    events, order = torch.cat([start, stop], dim=1).sort(dim=1, stable=True)
+    change = torch.where(order < start.shape[1], 1, -1)  # a start opens a span, a stop closes one
+    n_open_before = change.cumsum(dim=1) - change
+    happens = events.isfinite()
+    last = torch.where(happens & (n_open_before < rank), events, 0).amax(dim=1)
+    n_open_for_ever = (change * happens).sum(dim=1)
+    return last.masked_fill(n_open_for_ever < rank, math.inf)

@@ -1,7 +1,7 @@
-"""Dividing rows into folds."""
+"""Dividing samples into folds."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -12,55 +12,83 @@ from .._inputs.groups import as_groups
 from .._math.draws import shuffled
 from .._torch.tensors import as_tensor
 
-#: A count, each row's fold, (train, held-out) index pairs, or a scikit-learn splitter.
+#: A count, each sample's fold, (train, held-out) index pairs, or a scikit-learn splitter.
 Folds: TypeAlias = Any
 
 
+def reusable(folds: Folds) -> Folds:
+    """Turn an iterator into a list, so that every fit can read it. Others stay as they are."""
+    if isinstance(folds, Iterator):
+        return list(folds)
+    return folds
+
+
 def held_out_rows(folds: Folds, x: Any, y: Tensor, seed: int, stratify: bool) -> list[Tensor]:
-    """The rows of each fold. Every row is in exactly one, and trains all the others."""
-    n = len(y)
+    """Give the indices of each fold's samples.
+
+    Every sample is held out in exactly one fold, and trains the models of all the others.
+    ``seed`` and ``stratify`` matter only where ``folds`` is a count.
+    """
     if isinstance(folds, numbers.Number):
-        count = check_integer(folds, "folds", 2)
-        if count > n:
-            raise ValueError(
-                f"folds={count} needs at least {count} samples, but got {n}. Use fewer."
-            )
-        order = shuffled(n, seed, "folds")
-        if stratify:
-            order = order[y.cpu().flatten().long()[order].argsort(stable=True)]
-        return [order[fold::count].sort().values for fold in range(count)]
-    given = list(folds.split(x, y.cpu().numpy())) if hasattr(folds, "get_n_splits") else folds
-    given = given if hasattr(given, "__len__") else list(given)
-    if isinstance(given, Sequence) and given and isinstance(given[0], tuple | list):
-        held = _from_pairs(given, n)
+        return _random_folds(check_integer(folds, "folds", 2), y, seed, stratify)
+    if hasattr(folds, "get_n_splits"):
+        folds = list(folds.split(x, y.cpu().numpy()))
+    elif not hasattr(folds, "__len__"):
+        folds = list(folds)
+
+    if _holds_pairs(folds):
+        held_out = _from_pairs(folds, len(y))
     else:
-        if len(given) != n:
-            raise ValueError(
-                f"folds has {len(given)} entries; expected the fold of each of {n} samples."
-            )
-        labels = as_groups(given, n)
-        held = [torch.from_numpy(labels == name).nonzero()[:, 0] for name in sorted(set(labels))]
-    if len(held) < 2:
+        held_out = _from_fold_names(folds, len(y))
+    if len(held_out) < 2:
         raise ValueError("folds describes one fold; expected at least 2.")
-    return held
+    return held_out
 
 
-def _from_pairs(pairs: Sequence[Sequence[Any]], n: int) -> list[Tensor]:
-    def is_everything(parts: Sequence[Tensor]) -> bool:
-        return torch.equal(torch.cat(list(parts)).sort().values, torch.arange(n))
+def training_samples(held_out: Tensor, n_samples: int) -> Tensor:
+    """Give the indices of the samples that are not among ``held_out``."""
+    is_training = torch.ones(n_samples, dtype=torch.bool).index_fill_(0, held_out, False)
+    return is_training.nonzero()[:, 0]
 
-    splits = [[as_tensor(rows, "folds").long().cpu() for rows in pair] for pair in pairs]
-    if not (
-        all(len(split) == 2 and is_everything(split) for split in splits)
-        and is_everything([held for _, held in splits])
-    ):
+
+def _random_folds(n_folds: int, y: Tensor, seed: int, stratify: bool) -> list[Tensor]:
+    """Shuffle the samples and deal them out in turn; with ``stratify``, one class after another."""
+    if n_folds > len(y):
         raise ValueError(
-            "folds must be (train, held-out) pairs that hold each sample out exactly once and "
-            "train on all the others, as KFold does. The guarantee does not cover other splits."
+            f"folds={n_folds} needs at least {n_folds} samples, but got {len(y)}. Use fewer."
         )
-    return [held for _, held in splits]
+    order = shuffled(len(y), seed, "folds")
+    if stratify:
+        labels = y.cpu().flatten().long()
+        order = order[labels[order].argsort(stable=True)]
+    return [order[fold::n_folds].sort().values for fold in range(n_folds)]
 
 
-def other_rows(held: Tensor, n: int) -> Tensor:
-    """The rows that train when ``held`` is held out."""
-    return torch.ones(n, dtype=torch.bool).index_fill_(0, held, False).nonzero()[:, 0]
+def _holds_pairs(folds: Folds) -> bool:
+    return isinstance(folds, Sequence) and len(folds) > 0 and isinstance(folds[0], tuple | list)
+
+
+def _from_pairs(pairs: Sequence[Sequence[Any]], n_samples: int) -> list[Tensor]:
+    splits = [[as_tensor(index, "folds").long().cpu() for index in pair] for pair in pairs]
+    if all(len(split) == 2 and _is_partition(split, n_samples) for split in splits):
+        held_out = [index for _, index in splits]
+        if _is_partition(held_out, n_samples):
+            return held_out
+    raise ValueError(
+        "folds must be (train, held-out) pairs that hold each sample out exactly once and "
+        "train on all the others, as KFold does. The guarantee does not cover other splits."
+    )
+
+
+def _is_partition(indices: list[Tensor], n_samples: int) -> bool:
+    """Tell whether the indices together name each sample exactly once."""
+    return torch.equal(torch.cat(indices).sort().values, torch.arange(n_samples))
+
+
+def _from_fold_names(folds: Folds, n_samples: int) -> list[Tensor]:
+    if len(folds) != n_samples:
+        raise ValueError(
+            f"folds has {len(folds)} entries; expected the fold of each of {n_samples} samples."
+        )
+    names = as_groups(folds, n_samples)
+    return [torch.from_numpy(names == name).nonzero()[:, 0] for name in sorted(set(names))]

@@ -14,11 +14,12 @@ from .._math.ties import with_tolerance
 from .._torch.tensors import ArrayLike, as_tensor, on_device_of
 from ..scores import Score
 from ..scores.own import check_own_score
-from .base import MAX_REFITS, Learner, Resampler, count_classes, ridge_room
+from .base import MAX_REFITS, Learner, Outputs, Resampler, count_classes, ridge_tolerance
 from .exact_full import exact_intervals
 from .ridge import RidgeFit
-from .tables import Table, append, as_text, row_count, take
+from .tables import Table, append, as_text, count_samples, take
 
+#: How many candidates regression tries by default.
 _GRID_POINTS = 100
 
 
@@ -44,6 +45,18 @@ class FullConformal(Resampler):
         progress: Show a progress bar in long runs.
     """
 
+    #: Copies of the training samples, since every call refits on them.
+    _x: Table
+    _y: Table
+    #: The model fitted to all of them.
+    _predictor: Outputs
+    #: The candidates that are tried, in rising order.
+    _grid: Tensor
+    #: For classes, their number.
+    _classes: int
+    #: Whether the targets need float64, and so the intervals too.
+    _float64: bool
+
     def __init__(
         self,
         learner: Learner,
@@ -56,26 +69,20 @@ class FullConformal(Resampler):
         progress: bool = True,
     ) -> None:
         super().__init__(learner, score, alpha, seed, max_refits, progress)
-        if not (self._regression or self._one_class):
+        if not (self._is_regression or self._has_one_class_each):
             raise ValueError(
                 "FullConformal needs one class or one value for each sample; use CVPlus."
             )
-        if getattr(self.score, "side", "both") != "both" or (self._exact and self.score.tails > 1):
+        is_one_sided = getattr(self.score, "side", "both") != "both"
+        if is_one_sided or (self._has_closed_form and self.score.tails > 1):
             raise ValueError(
                 "FullConformal takes no side=, and with Ridge no symmetric=False. Use "
                 "JackknifePlus or CVPlus, which take both."
             )
-        self.candidates = None
+        self.candidates: Tensor | None = None
         if candidates is not None:
-            values = as_tensor(candidates, "candidates").detach().cpu()
-            if values.ndim != 1 or len(values) < 2:
-                raise ValueError(
-                    f"candidates has shape {tuple(values.shape)}; expected two or more labels in "
-                    "a flat list, such as torch.linspace(low, high, 100)."
-                )
-            refuse_non_finite(values, "candidates")
-            self.candidates = values.unique()
-            if self._exact:
+            self.candidates = _read_candidates(candidates)
+            if self._has_closed_form:
                 inform("Ridge with Residual() is exact, so candidates has no effect. Leave it out.")
 
     def _fit(self, x: Table, y: Table, target: Tensor) -> None:
@@ -85,35 +92,59 @@ class FullConformal(Resampler):
                 "sample. Fit one for each target, or use JackknifePlus."
             )
         self._check_bounds(target)
-        rows = torch.arange(len(target))
-        x, y = take(x, rows), take(y, rows)  # copies, since they are needed at every call
+        everything = torch.arange(len(target))
+        x = take(x, everything)  # this copies them
+        y = take(y, everything)
         predictor = self._train(x, y)
         output = predictor(x)
-        self.score(output, target, torch.zeros(len(target)))
+        self.score(output, target, torch.zeros(len(target)))  # raises now if the two do not fit
         self.score._inspect(output, target)
         self.score._inspect_outputs(output, target)
         check_own_score(self.score, output, target)
-        labels = self._labels(target.cpu(), output)
-        self._rank(len(target), None)
-        self._x, self._y, self._predictor, self._grid = x, y, predictor, labels
-        self._float64 = needs_float64(target)
-        self._room = ridge_room(x, target) if self._exact else self._room_for(output)
+        if self._is_regression:
+            grid = self._candidate_values(target.cpu())
+        else:
+            grid, self._classes = self._candidate_classes(target, output)
+        self._rank(len(target), None)  # warns if the samples are too few
 
-    def _labels(self, target: Tensor, output: Tensor) -> Tensor:
-        if self._regression:
-            low, high = float(target.min()), float(target.max())
-            margin = (high - low) / 2 or 1.0
+        self._x = x
+        self._y = y
+        self._predictor = predictor
+        self._grid = grid
+        self._float64 = needs_float64(target)
+        if self._has_closed_form:
+            self._room = ridge_tolerance(x, target)
+        else:
+            self._room = self._tolerance_for(output)
+
+    def _candidate_values(self, target: Tensor) -> Tensor:
+        """Give the values to try in regression, in the targets' dtype if that has fractions."""
+        grid = self.candidates
+        if grid is None:
+            low = float(target.min())
+            high = float(target.max())
+            margin = (high - low) / 2
+            if margin == 0:
+                margin = 1.0
             grid = torch.linspace(low - margin, high + margin, _GRID_POINTS, dtype=torch.float64)
-            grid = grid if self.candidates is None else self.candidates
-            return grid.to(target.dtype if target.is_floating_point() else torch.float64)
+        if target.is_floating_point():
+            return grid.to(target.dtype)
+        return grid.double()
+
+    def _candidate_classes(self, target: Tensor, output: Tensor) -> tuple[Tensor, int]:
+        """Give the classes to try, and the number of all classes."""
         if output.ndim > 2:
             raise ValueError(f"Got a dense output, {tuple(output.shape)}; use RiskControl.")
-        classes = torch.arange(max(2, output.shape[1:].numel()))
-        labels = classes if self.candidates is None else self.candidates
+        n_output_classes = max(2, output.shape[1:].numel())  # a single logit stands for two
+        labels = self.candidates
+        if labels is None:
+            labels = torch.arange(n_output_classes)
         if (labels != labels.long()).any() or labels.min() < 0:
             raise ValueError(f"candidates must be class indices, got {labels.tolist()}.")
-        self._classes = max(len(classes), count_classes(labels) or 0)
-        return labels.to(torch.long if target.dtype == torch.bool else target.dtype)
+        n_classes = max(n_output_classes, count_classes(labels) or 0)
+        if target.dtype == torch.bool:
+            return labels.long(), n_classes
+        return labels.to(target.dtype), n_classes
 
     def predict(self, x: ArrayLike) -> Tensor:
         """The output of the model fitted to all the samples.
@@ -121,7 +152,7 @@ class FullConformal(Resampler):
         Args:
             x: The inputs, as a tensor, an array, a data frame or a list.
         """
-        table = self._new_rows(x)
+        table = self._read_new(x)
         return on_device_of(x, self._predictor(table))
 
     def __call__(
@@ -135,77 +166,120 @@ class FullConformal(Resampler):
             u: For a randomised score, your own uniform draw for each sample. By default the draw
                 follows from the output, so that the same input gets the same set.
         """
-        table = self._new_rows(x)
-        count, rank = row_count(table), self._rank(row_count(self._x), alpha)
+        table = self._read_new(x)
+        n_new = count_samples(table)
+        rank = self._rank(count_samples(self._x), alpha)
         fit = self._predictor.predictor
-        if self._exact and isinstance(fit, RidgeFit):
-            ends = exact_intervals(fit, table, rank)
-            ends = self._room.around(ends, ends.new_zeros(len(ends)))
-            return on_device_of(x, self._finished(ends, self._float64))
-        self._allow(
-            count * len(self._grid),
-            "fewer candidates, CVPlus, JackknifePlus, SplitConformal, and Ridge as the learner",
-        )
-        beaten = torch.zeros(count, len(self._grid), dtype=torch.long)
-        draws = None if u is None or not self.score.randomized else read_draws(u, beaten)
-        if rank <= row_count(self._x):
-            for row in self._with_progress(range(count), "row"):
-                draw = None if draws is None else float(draws[row])
-                beaten[row] = self._beaten(take(table, torch.tensor([row])), draw)
-        if self._regression:
-            return on_device_of(x, self._finished(self._hull(beaten, rank), self._float64))
-        sets = torch.zeros(count, self._classes, dtype=torch.bool)
-        sets[:, self._grid.long()] = beaten < rank
+        if self._has_closed_form and isinstance(fit, RidgeFit):
+            intervals = exact_intervals(fit, table, rank)
+            intervals = self._room.widen(intervals, size=intervals.new_zeros(n_new))
+            return on_device_of(x, self._finish_intervals(intervals, self._float64))
+
+        is_accepted = self._accepted_candidates(table, rank, u)
+        if self._is_regression:
+            intervals = self._intervals_around(is_accepted, rank)
+            return on_device_of(x, self._finish_intervals(intervals, self._float64))
+        sets = torch.zeros(n_new, self._classes, dtype=torch.bool)
+        sets[:, self._grid.long()] = is_accepted
         return on_device_of(x, sets)
 
-    def _beaten(self, new_row: Table, draw: float | None) -> Tensor:
-        """For each candidate, how many training rows score lower than the new row does."""
-        n = row_count(self._x)
+    def _accepted_candidates(self, table: Table, rank: int, u: ArrayLike | None) -> Tensor:
+        """Mark each new sample's candidates at which fewer than ``rank`` others score lower."""
+        n_new = count_samples(table)
+        self._check_refits(
+            n_new * len(self._grid),
+            "fewer candidates, CVPlus, JackknifePlus, SplitConformal, and Ridge as the learner",
+        )
+        n_lower = torch.zeros(n_new, len(self._grid), dtype=torch.long)
+        draws: list[float | None] = [None] * n_new
+        if u is not None and self.score.randomized:
+            draws = [float(draw) for draw in read_draws(u, n_lower)]
+        if rank <= count_samples(self._x):  # otherwise every candidate is accepted, with no refit
+            for index in self._with_progress(range(n_new), "row"):
+                new_sample = take(table, torch.tensor([index]))
+                n_lower[index] = self._refit_with_each_candidate(new_sample, draws[index])
+        return n_lower < rank
+
+    def _refit_with_each_candidate(self, new_sample: Table, draw: float | None) -> Tensor:
+        """Count for each candidate the training samples that score lower than the new sample."""
+        n_train = count_samples(self._x)
         # The order is as good as random over data sets, and yet the same for the same input.
-        order = shuffled(n + 1, self.seed, f"{as_text(new_row)} {as_text(self._y)}")
-        place = int(order.argmax())
-        x = take(append(self._x, new_row), order)
-        known = as_tensor(self._y, "y")
+        order = shuffled(n_train + 1, self.seed, f"{as_text(new_sample)} {as_text(self._y)}")
+        new_index = int(order.argmax())  # where the shuffle puts the new sample, which was last
+        x = take(append(self._x, new_sample), order)
+        train_target = as_tensor(self._y, "y")
+        n_classes = None if self._is_regression else self._classes
+
         counts = []
-        for label in self._grid.to(known.device):
-            target = torch.cat([known, label.reshape(1, *known.shape[1:])])[order]
-            y = on_device_of(self._y, target) if isinstance(self._y, Tensor) else target.numpy()
-            output = self._train(x, y, None if self._regression else self._classes)(x)
-            if output[place].isnan().any():
+        for label in self._grid.to(train_target.device):
+            target = torch.cat([train_target, label.reshape(1, *train_target.shape[1:])])[order]
+            output = self._train(x, self._for_learner(target), n_classes)(x)
+            if output[new_index].isnan().any():
                 return torch.zeros(len(self._grid), dtype=torch.long)  # rule nothing out
-            u = self.score._inputs(output, None)[1]
-            if draw is not None:
-                u = Samples(order, output, target.to(output.device)).uniforms(
-                    self.seed, "calibrate"
-                )
-                u[place] = draw
-            scores = self.score(output, target, u)
-            if self._one_class:
-                own = self._entries(output[place, None], draw)[0, int(label)]
-            else:
-                band = self._band(output[place, None])
-                own = with_tolerance(scores[place]) - (self._room.at(band.size()) / band.scale)[0]
-            lower = (scores < own).index_fill(0, torch.tensor([place], device=scores.device), False)
-            counts.append(int(lower.sum(dim=0).max()))
+            counts.append(self._count_lower(output, target, order, new_index, draw))
         return torch.tensor(counts)
 
-    def _hull(self, beaten: Tensor, rank: int) -> Tensor:
-        accepted = beaten < rank
-        missed = ~accepted.any(dim=1)
-        if missed.any():
+    def _for_learner(self, target: Tensor) -> Table:
+        """Give targets as a tensor if ``fit`` got one, and otherwise as an array."""
+        if isinstance(self._y, Tensor):
+            return on_device_of(self._y, target)
+        return target.numpy()
+
+    def _count_lower(
+        self, output: Tensor, target: Tensor, order: Tensor, new_index: int, draw: float | None
+    ) -> int:
+        """Count the samples of one refit whose score is lower than the new one's, and no tie.
+
+        ``order`` holds each sample's index before the shuffle. ``draw`` is the caller's ``u``.
+        """
+        _, u = self.score._inputs(output, None)
+        if draw is not None:  # then the others' draws must not follow from their outputs either
+            u = Samples(order, output, target.to(output.device)).uniforms(self.seed, "calibrate")
+            u[new_index] = draw
+        scores = self.score(output, target, u)
+
+        new_output = output[new_index, None]
+        if self._has_one_class_each:
+            new_score = self._entry_thresholds(new_output, draw)[0, int(target[new_index])]
+        else:
+            band = self._regression_score.band(new_output)
+            tolerance = (self._room.tie_tolerance(band.size()) / band.scale)[0]
+            new_score = with_tolerance(scores[new_index]) - tolerance
+        is_lower = scores < new_score
+        is_lower[new_index] = False
+        return int(is_lower.sum(dim=0).max())  # of two tails, either can rule the candidate out
+
+    def _intervals_around(self, is_accepted: Tensor, rank: int) -> Tensor:
+        """Give ``(N, 2)`` intervals that reach to the first rejected candidate on each side."""
+        has_none = ~is_accepted.any(dim=1)
+        if has_none.any():
             warn(
-                f"For {int(missed.sum())} of {len(missed)} samples no candidate was accepted, so "
-                "the region lies between or beyond the grid's points, and the interval is "
+                f"For {int(has_none.sum())} of {len(has_none)} samples no candidate was accepted, "
+                "so the region lies between or beyond the grid's points, and the interval is "
                 "infinite. Pass finer or wider candidates."
             )
-        touching = accepted[:, 0] | accepted[:, -1]
-        if touching.any() and rank <= row_count(self._x):
+        touches_end = is_accepted[:, 0] | is_accepted[:, -1]
+        if touches_end.any() and rank <= count_samples(self._x):  # else the rank has warned
             warn(
-                f"For {int(touching.sum())} of {len(touching)} samples the region touches the "
-                f"grid's end ({float(self._grid[0]):g} to {float(self._grid[-1]):g}), so that side "
-                "of the interval is infinite. Pass wider candidates."
+                f"For {int(touches_end.sum())} of {len(touches_end)} samples the region touches "
+                f"the grid's end ({float(self._grid[0]):g} to {float(self._grid[-1]):g}), so that "
+                "side of the interval is infinite. Pass wider candidates."
             )
-        ends = torch.tensor([-math.inf, *self._grid.tolist(), math.inf], dtype=torch.float64)
-        first = accepted.long().argmax(dim=1)
-        last = len(self._grid) - 1 - accepted.flip(1).long().argmax(dim=1)
-        return torch.stack([ends[first], ends[last + 2]], dim=1)
+        first_accepted = is_accepted.long().argmax(dim=1)
+        last_accepted = len(self._grid) - 1 - is_accepted.flip(1).long().argmax(dim=1)
+        # Candidate i is at i + 1 here, so its neighbours are at i and i + 2.
+        padded_grid = torch.tensor([-math.inf, *self._grid.tolist(), math.inf], dtype=torch.float64)
+        return torch.stack([padded_grid[first_accepted], padded_grid[last_accepted + 2]], dim=1)
+
+
+def _read_candidates(candidates: ArrayLike) -> Tensor:
+    """Check a caller's candidates, and give the distinct ones in rising order."""
+    values = as_tensor(candidates, "candidates").detach().cpu()
+    if values.ndim != 1 or len(values) < 2:
+        raise ValueError(
+            f"candidates has shape {tuple(values.shape)}; expected two or more labels in "
+            "a flat list, such as torch.linspace(low, high, 100)."
+        )
+    refuse_non_finite(values, "candidates")
+    distinct: Tensor = values.unique()
+    return distinct

@@ -1,18 +1,67 @@
 """The ends of CV+ intervals: for each new sample, the k-th smallest of n values.
 
-Each value is a fold's prediction less a held-out score. Working all of them out takes quadratic
-time, so these functions find the same one from far fewer.
+There is a value for each of the n training samples: the prediction of the model without that
+sample's fold, less the sample's held-out score. Working all of them out takes quadratic time, so
+these functions find the same one from far fewer.
+
+M counts the new samples. The ``(n,)`` scores lie fold after fold, and ``sizes`` has the length of
+each fold. Only lower ends are computed, since an upper end is minus the lower end of the negated
+predictions.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
 from .._math.arrays import CHUNK_VALUES, assemble, kth_smallest, row_slices, sort_rows
 
+#: How many new samples share one choice of the scores that matter.
 _SAMPLES_AT_ONCE = 256
+#: A bound is widened by this share, so that it still holds after rounding.
+_BOUND_ROUNDING = 1e-9
+
+
+class FoldPredictions(NamedTuple):
+    """What each fold's model predicts for some new samples."""
+
+    #: ``(M, folds, ...)``.
+    outputs: Tensor
+    sizes: list[int]
+
+    def kth_value(
+        self, centres: Tensor, scales: Tensor, scores: Tensor, k: int, target: int, sign: int
+    ) -> Tensor:
+        """Give the ``(M,)`` k-th smallest centre − scale · score, for the target of that index.
+
+        ``centres`` and ``scales`` are ``(M, folds)``, and come from ``outputs``. The centres are
+        one edge of its band, times ``sign``.
+        """
+        return kth_of_folds(centres, scales, scores, self.sizes, k)
+
+
+class RidgePredictions(NamedTuple):
+    """The same for a ridge regression with many folds, whose predictions are not all worked out.
+
+    A fold's prediction is the full fit's, plus the sample's coordinates times that fold's change.
+    """
+
+    #: ``(M, 1, ...)``: the full fit's predictions.
+    outputs: Tensor
+    sizes: list[int]
+    #: ``(M, R)`` and ``(R, folds, targets)``, as ``RidgeFit`` gives them.
+    coordinates: Tensor
+    changes: Tensor
+
+    def kth_value(
+        self, centres: Tensor, scales: Tensor, scores: Tensor, k: int, target: int, sign: int
+    ) -> Tensor:
+        """Do what ``FoldPredictions`` does, for ``(M, 1)`` centres. The scales are all 1."""
+        changes = sign * self.changes[..., target]
+        return kth_of_ridge(centres[:, 0], self.coordinates, changes, scores, self.sizes, k)
 
 
 def has_few_folds(sizes: list[int]) -> bool:
@@ -25,35 +74,49 @@ def kth_of_folds(
 ) -> Tensor:
     """Give the k-th smallest centre − scale · score, for ``(M, folds)`` centres and scales."""
     if has_few_folds(sizes) and len(centres) * len(scores) > CHUNK_VALUES:
-        return _search(centres, scales, scores.split(sizes), k)
-    fold = _fold_of_each(sizes, scores.device)
-    parts = row_slices(max(1, len(centres)), len(scores), CHUNK_VALUES)
-    values = ((p, centres[p][:, fold].addcmul(scales[p][:, fold], scores, value=-1)) for p in parts)
-    return assemble(((p, kth_smallest(some, k)) for p, some in values), len(centres))
+        return _search_sorted_folds(centres, scales, scores.split(sizes), k)
+    fold = _fold_of_each_score(sizes, scores.device)
+
+    def kth_of_all_values(chunk: slice) -> Tensor:
+        values = centres[chunk][:, fold].addcmul(scales[chunk][:, fold], scores, value=-1)
+        return kth_smallest(values, k)
+
+    chunks = row_slices(max(1, len(centres)), len(scores), CHUNK_VALUES)
+    return assemble(((chunk, kth_of_all_values(chunk)) for chunk in chunks), len(centres))
 
 
-def _fold_of_each(sizes: list[int], device: torch.device) -> Tensor:
+def _fold_of_each_score(sizes: list[int], device: torch.device) -> Tensor:
     return torch.repeat_interleave(torch.tensor(sizes)).to(device)
 
 
-def _search(centres: Tensor, scales: Tensor, folds: tuple[Tensor, ...], k: int) -> Tensor:
+def _search_sorted_folds(
+    centres: Tensor, scales: Tensor, folds: tuple[Tensor, ...], k: int
+) -> Tensor:
     """Drop values that are surely below the k-th, from one fold at a time, until none is left.
 
-    Look ``step`` values ahead in each sorted fold. The fold with the lowest value there can lose
-    them all, since at most ``step - 1`` of each other fold's lie below.
+    With its scores in falling order, a fold's values rise for every new sample. Look ``step``
+    values ahead in each fold. The fold with the lowest value there can lose them all, since at most
+    ``step - 1`` of each other fold's lie below. Then look for the (k − step)-th of the rest.
     """
-    table = pad_sequence([-sort_rows(-fold) for fold in folds], True, -math.inf)
-    table = torch.nn.functional.pad(table, (0, k // len(folds) + 1), value=-math.inf)
-    first = torch.arange(len(folds), device=table.device) * table.shape[1]
-    places = first.expand_as(centres).clone()
+    n_folds = len(folds)
+    # A score of -inf gives an infinite value, so it is safe to look past the end of a fold.
+    table = pad_sequence(
+        [-sort_rows(-scores) for scores in folds], batch_first=True, padding_value=-math.inf
+    )
+    table = pad(table, (0, k // n_folds + 1), value=-math.inf)
+    # For each new sample and fold, the index in the flat table of the first score not yet dropped.
+    fold_starts = torch.arange(n_folds, device=table.device) * table.shape[1]
+    cursors = fold_starts.expand_as(centres).clone()
     while True:
-        step = max(1, k // len(folds))
-        ahead = centres.addcmul(scales, table.flatten()[step - 1 :].take(places), value=-1)
-        lowest, fold = ahead.nan_to_num_(math.inf, math.inf).min(dim=1, keepdim=True)
-        if (k := k - step) == 0:
+        step = max(1, k // n_folds)
+        values_ahead = centres.addcmul(scales, table.flatten()[step - 1 :].take(cursors), value=-1)
+        values_ahead.nan_to_num_(nan=math.inf, posinf=math.inf)
+        lowest, lowest_fold = values_ahead.min(dim=1, keepdim=True)
+        k -= step
+        if k == 0:
             return lowest[:, 0]
         # A sample whose prediction is undefined must not run past the table.
-        places.scatter_add_(1, fold, step * (lowest < math.inf).long())
+        cursors.scatter_add_(1, lowest_fold, step * (lowest < math.inf).long())
 
 
 def kth_of_ridge(
@@ -61,21 +124,31 @@ def kth_of_ridge(
 ) -> Tensor:
     """Give the k-th smallest centre + coordinates · change − score, for ``(R, folds)`` changes.
 
-    That product is at most the product of the two lengths, so only the scores near the k-th matter.
+    That product is at most the product of the two lengths, which bounds each value from both
+    sides. Most values are then surely below the k-th or surely above it, and only the others are
+    worked out. New samples of similar length are taken together, to keep the bounds tight.
     """
-    changes = changes[:, _fold_of_each(sizes, scores.device)]
-    coordinates = coordinates.nan_to_num(0, 0, 0)
-    (lengths, order), reach = coordinates.norm(dim=1).sort(), changes.norm(dim=0)
-    found = torch.empty_like(centres)
-    for rows, longest in zip(
-        order.split(_SAMPLES_AT_ONCE), lengths.split(_SAMPLES_AT_ONCE), strict=True
-    ):
-        room = (1 + 1e-9) * longest[-1:].sum() * reach
-        low, high = -scores - room, -scores + room
-        below = high < kth_smallest(low, k)
-        near = ~below & ~(low > kth_smallest(high, k))
-        own_changes, own_scores, rank = changes[:, near], scores[near], k - int(below.sum())
-        for part in (rows[p] for p in row_slices(len(rows), len(own_scores), CHUNK_VALUES)):
-            values = torch.addmm(centres[part, None], coordinates[part], own_changes) - own_scores
-            found[part] = kth_smallest(values, rank)
-    return found
+    changes = changes[:, _fold_of_each_score(sizes, scores.device)]
+    coordinates = coordinates.nan_to_num(nan=0, posinf=0, neginf=0)
+    lengths, order = coordinates.norm(dim=1).sort()
+    change_lengths = changes.norm(dim=0)
+    result = torch.empty_like(centres)
+    batches = zip(order.split(_SAMPLES_AT_ONCE), lengths.split(_SAMPLES_AT_ONCE), strict=True)
+    for batch, batch_lengths in batches:
+        longest = batch_lengths[-1:].sum()  # the last, or 0 if there are no samples
+        most_shift = (1 + _BOUND_ROUNDING) * longest * change_lengths
+        low = -scores - most_shift
+        high = -scores + most_shift
+        is_below = high < kth_smallest(low, k)
+        is_above = low > kth_smallest(high, k)
+        is_near = ~is_below & ~is_above
+        near_changes = changes[:, is_near]
+        near_scores = scores[is_near]
+        rank_among_near = k - int(is_below.sum())
+        for chunk in row_slices(len(batch), len(near_scores), CHUNK_VALUES):
+            index = batch[chunk]
+            values = (
+                torch.addmm(centres[index, None], coordinates[index], near_changes) - near_scores
+            )
+            result[index] = kth_smallest(values, rank_among_near)
+    return result

@@ -55,35 +55,58 @@ class SklearnLearner:
 
 
 def _for_sklearn(table: Any) -> Any:
-    return table.detach().cpu().numpy() if isinstance(table, Tensor) else table
+    if isinstance(table, Tensor):
+        return table.detach().cpu().numpy()
+    return table
 
 
+# Pickled predictors name this function and its arguments.
 def _sklearn_outputs(fitted: Any, x: Any, names: Any = None) -> Tensor:
+    """Give a regressor's predictions, or a classifier's logits with class k in column k."""
     x = _for_sklearn(x)
     if not hasattr(fitted, "classes_"):
         return as_tensor(fitted.predict(x), "The estimator's output")
-    if isinstance(fitted.classes_, list):  # multi-label, with a table of two classes for each label
-        tables = zip(fitted.predict_proba(x), fitted.classes_, strict=True)
-        return to_logits(np.stack([p @ (k == 1) for p, k in tables], axis=1), multilabel=True)
-    labels = fitted.classes_
-    if holds_text(labels):
-        labels = np.searchsorted(labels if names is None else names, labels)
-    columns = as_tensor(labels, "y")
+    if isinstance(fitted.classes_, list):
+        return _multilabel_logits(fitted, x)
+    columns = _columns_of_classes(fitted.classes_, names)
+    logits = _logits_of_seen_classes(fitted, x)
+    n_classes = max(2, int(columns.max()) + 1)
+    all_logits = logits.new_full((len(logits), n_classes), -torch.inf)
+    return all_logits.index_copy(1, columns.long(), logits)
+
+
+def _multilabel_logits(fitted: Any, x: Any) -> Tensor:
+    """Give a logit for each label, where the estimator gives a table of probabilities for each."""
+    positive_probs = []
+    for probs, classes in zip(fitted.predict_proba(x), fitted.classes_, strict=True):
+        positive_probs.append(probs @ (classes == 1))  # 0 if the label was never positive
+    return to_logits(np.stack(positive_probs, axis=1), multilabel=True)
+
+
+def _columns_of_classes(classes: Any, names: Any) -> Tensor:
+    """Give the column that each of an estimator's ``classes_`` has among all the classes."""
+    if holds_text(classes):
+        if names is None:
+            names = classes
+        classes = np.searchsorted(names, classes)
+    columns = as_tensor(classes, "y")
     if columns.long().min() < 0:
         raise ValueError(
             f"y has the labels {columns.tolist()}; expected 0 to K − 1. For −1 and +1, pass y > 0."
         )
+    return columns
+
+
+def _logits_of_seen_classes(fitted: Any, x: Any) -> Tensor:
+    """Give logits with a column for each of the estimator's ``classes_``."""
     if hasattr(fitted, "predict_proba"):
-        logits = (
-            to_logits(fitted.predict_proba(x))
-            if len(fitted.classes_) > 1
-            else torch.zeros(len(x), 1)
-        )
-    else:
-        logits = as_tensor(fitted.decision_function(x), "The estimator's output")
-        logits = torch.stack([torch.zeros_like(logits), logits], 1) if logits.ndim == 1 else logits
-    full = logits.new_full((len(logits), max(2, int(columns.max()) + 1)), -torch.inf)
-    return full.index_copy(1, columns.long(), logits)
+        if len(fitted.classes_) > 1:
+            return to_logits(fitted.predict_proba(x))
+        return torch.zeros(len(x), 1)
+    logits = as_tensor(fitted.decision_function(x), "The estimator's output")
+    if logits.ndim == 1:  # of two classes, it scores the second
+        return torch.stack([torch.zeros_like(logits), logits], dim=1)
+    return logits
 
 
 class LightningLearner:
@@ -110,7 +133,8 @@ class LightningLearner:
                     f"{name} is a {type(factory).__name__}; expected a function that builds a new "
                     "one, since each fit must start afresh. Pass lambda: ..."
                 )
-        self.make_module, self.make_trainer = make_module, make_trainer
+        self.make_module = make_module
+        self.make_trainer = make_trainer
         self.batch_size = check_integer(batch_size, "batch_size", 1)
         self.seed = check_integer(seed, "seed")
 
@@ -129,7 +153,8 @@ class LightningLearner:
                     "held-out samples. It must build a new one at each call."
                 )
             target = _for_module(y, "y", module)
-            target = target if target.is_floating_point() else target.long()
+            if not target.is_floating_point():
+                target = target.long()
             data = TensorDataset(_for_module(x, "x", module), target)
             self.make_trainer().fit(module, DataLoader(data, self.batch_size, shuffle=True))
         return functools.partial(_module_outputs, module, self.batch_size)
@@ -143,13 +168,19 @@ def _has_trainer(module: nn.Module) -> bool:
 
 
 def _for_module(table: Any, name: str, module: nn.Module) -> Tensor:
+    """Give a table as a tensor, with any floats in the module's dtype."""
     values = as_tensor(table, name)
-    return (
-        values.to(getattr(module, "dtype", torch.float32)) if values.is_floating_point() else values
-    )
+    if values.is_floating_point():
+        return values.to(getattr(module, "dtype", torch.float32))
+    return values
 
 
+# Pickled predictors name this function.
 def _module_outputs(module: nn.Module, batch_size: int, x: Any) -> Tensor:
     batches = _for_module(x, "x", module).split(batch_size)
+    outputs = []
     with torch.no_grad(), eval_mode(module):
-        return torch.cat([torch.atleast_1d(module(b.to(device_of(module)))) for b in batches])
+        for batch in batches:
+            output = module(batch.to(device_of(module)))
+            outputs.append(torch.atleast_1d(output))  # squeeze() leaves no axis for one sample
+        return torch.cat(outputs)

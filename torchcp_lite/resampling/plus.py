@@ -1,7 +1,7 @@
 """Jackknife+ and CV+."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple, cast
 
 import torch
@@ -13,52 +13,30 @@ from .._inputs.targets import needs_float64
 from .._math.arrays import CHUNK_VALUES, assemble, kth_smallest, row_slices
 from .._torch.tensors import ArrayLike, on_device_of
 from ..conformal.base import warn_if_impossible
-from ..scores import RegressionScore, Score
+from ..scores import Score
+from ..scores.bands import Band
 from ..scores.own import check_own_score
 from .base import (
     MAX_REFITS,
     Learner,
     Outputs,
     Resampler,
+    Room,
     check_unchanged,
     count_classes,
-    ridge_room,
+    ridge_tolerance,
 )
-from .folds import Folds, held_out_rows, other_rows
-from .interval_ends import has_few_folds, kth_of_folds, kth_of_ridge
+from .folds import Folds, held_out_rows, reusable, training_samples
+from .interval_ends import (
+    FoldPredictions,
+    RidgePredictions,
+    has_few_folds,
+)
 from .ridge import RidgeFit
-from .tables import Table, row_count, take
+from .tables import Table, count_samples, take
 
-_LEAST_WIDTH = 256  # numbers for each sample in a chunk, since its features take memory too
-
-
-class _Refits(NamedTuple):
-    """One predictor for each fold."""
-
-    predictors: list[Outputs]
-
-    def stacked(self, x: Table) -> Tensor:
-        """``(M, folds, ...)``."""
-        return torch.stack([predictor(x) for predictor in self.predictors], dim=1)
-
-    def mean(self, x: Table) -> Tensor:
-        return self.stacked(x).double().mean(dim=1)
-
-
-class _RidgeRefits(NamedTuple):
-    """The same predictions, from one fit and each fold's change to it."""
-
-    fit: RidgeFit
-    changes: Tensor
-
-    def stacked(self, x: Table) -> Tensor:
-        coordinates = self.fit.coordinates(self.fit.centred(x))
-        outputs: Tensor = torch.tensordot(coordinates, self.changes, dims=1)
-        outputs += self.fit.mean(coordinates)[:, None]
-        return outputs.reshape(*outputs.shape[:2], *self.fit.target_shape)
-
-    def mean(self, x: Table) -> Tensor:
-        return self._replace(changes=self.changes.mean(dim=1, keepdim=True)).stacked(x)[:, 0]
+#: A chunk counts at least so many numbers for each sample, since its features take memory too.
+_LEAST_VALUES_PER_SAMPLE = 256
 
 
 class CVPlus(Resampler):
@@ -94,8 +72,17 @@ class CVPlus(Resampler):
         torch.Size([3, 2])
     """
 
+    _refits: "_Refits | _RidgeRefits"
+    #: The held-out scores, fold after fold: ``(n, ...)``, with any axes of targets and tails.
+    _scores: Tensor
     #: The scores for calls with ``u``. A pickle of format 1 has those alone, as ``_scores``.
     _scores_for_u: Tensor | None = None
+    #: How many of the scores each fold has.
+    _sizes: list[int]
+    #: The size of the outputs' second axis, such as the number of classes; 0 with ``Ridge``.
+    _classes: int
+    #: Whether the targets need float64, and so the intervals too.
+    _float64: bool
 
     def __init__(
         self,
@@ -109,68 +96,89 @@ class CVPlus(Resampler):
         progress: bool = True,
     ) -> None:
         super().__init__(learner, score, alpha, seed, max_refits, progress)
-        self.folds = list(folds) if isinstance(folds, Iterator) else folds
+        self.folds = reusable(folds)
 
-    def _held_out(self, x: Table, target: Tensor) -> list[Tensor]:
-        return held_out_rows(self.folds, x, target, self.seed, self._one_class)
+    def _split_into_folds(self, x: Table, target: Tensor) -> list[Tensor]:
+        return held_out_rows(self.folds, x, target, self.seed, self._has_one_class_each)
 
     def _fit(self, x: Table, y: Table, target: Tensor) -> None:
         self._check_bounds(target)
-        folds = self._held_out(x, target)
-        refits: _Refits | _RidgeRefits
-        if self._exact:
-            fit = self.learner(x, y)
-            assert isinstance(fit, RidgeFit)
-            residuals, changes = fit.left_out(folds)
-            refits, classes = _RidgeRefits(fit, changes), 0
-            residuals = residuals.reshape(target.shape)[torch.cat(folds)]
-            scores = self.score(torch.zeros_like(residuals), residuals)[..., None]
-            room = ridge_room(x, target)
+        folds = self._split_into_folds(x, target)
+        if self._has_closed_form:
+            fit = self._fit_ridge(x, y, target, folds)
         else:
-            self._allow(
-                len(folds), "CVPlus with fewer folds, SplitConformal, and Ridge as the learner"
-            )
-            refits, scores, outputs = self._refit(x, y, target, folds)
-            classes, room = class_count(outputs), self._room_for(outputs)
-        if (
-            task := self.score._prediction_task()
-        ).multilabel:  # a row without a label is not missed
-            counted = ~task.empty_samples(target).cpu()
-            scores, folds = scores[counted[torch.cat(folds)]], [f[counted[f]] for f in folds]
-        rank = self._rank(len(scores), None)
-        if not self._regression and rank <= len(scores):
+            fit = self._fit_each_fold(x, y, target, folds)
+
+        scores = fit.scores
+        task = self.score._prediction_task()
+        if task.multilabel:  # a sample without a label cannot be missed, and does not count
+            is_counted = ~task.empty_samples(target).cpu()
+            scores = scores[is_counted[torch.cat(folds)]]
+            folds = [held_out[is_counted[held_out]] for held_out in folds]
+        rank = self._rank(len(scores), None)  # warns if the samples are too few
+        if not self._is_regression and rank <= len(scores):
             warn_if_impossible(kth_smallest(scores[:, 0], rank), self.alpha)
-        self._refits, self._classes = refits, classes
-        self._scores, self._scores_for_u = scores[..., 0], scores[..., -1]
-        self._sizes = [len(rows) for rows in folds]
-        self._float64, self._room = needs_float64(target), room
 
-    def _refit(
+        self._refits = fit.refits
+        self._classes = fit.n_classes
+        self._scores = scores[..., 0]
+        self._scores_for_u = scores[..., -1]
+        self._sizes = [len(held_out) for held_out in folds]
+        self._float64 = needs_float64(target)
+        self._room = fit.tolerance
+
+    def _fit_ridge(self, x: Table, y: Table, target: Tensor, folds: list[Tensor]) -> "_CrossFit":
+        """Fit once, and work out what leaving each fold out would change."""
+        ridge = self.learner(x, y)
+        assert isinstance(ridge, RidgeFit)
+        residuals, changes = ridge.leave_out(folds)
+        residuals = residuals.reshape(target.shape)[torch.cat(folds)]
+        scores = self.score(torch.zeros_like(residuals), residuals)[..., None]
+        refits = _RidgeRefits(ridge, changes)
+        return _CrossFit(refits, scores, n_classes=0, tolerance=ridge_tolerance(x, target))
+
+    def _fit_each_fold(
         self, x: Table, y: Table, target: Tensor, folds: list[Tensor]
-    ) -> tuple[_Refits, Tensor, Tensor]:
-        classes = count_classes(target) if self._one_class else None
-        predictors, pieces, scores = [], [], []
-        for held in self._with_progress(folds, "fit"):
-            train = other_rows(held, len(target))
-            predictors.append(self._train(take(x, train), take(y, train), classes))
-            output = predictors[-1](take(x, held))
-            if not self._regression and output.ndim > 2:
+    ) -> "_CrossFit":
+        """Train a model without each fold, and score that fold with it."""
+        self._check_refits(
+            len(folds), "CVPlus with fewer folds, SplitConformal, and Ridge as the learner"
+        )
+        n_classes = None
+        if self._has_one_class_each:
+            n_classes = count_classes(target)
+        predictors = []
+        fold_samples = []
+        fold_scores = []
+        for held_out in self._with_progress(folds, "fit"):
+            train = training_samples(held_out, len(target))
+            predictor = self._train(take(x, train), take(y, train), n_classes)
+            output = predictor(take(x, held_out))
+            if not self._is_regression and output.ndim > 2:
                 raise ValueError(f"Got a dense output, {tuple(output.shape)}; use RiskControl.")
-            pieces.append(Samples(held, output, target[held].to(output.device)))
-            with pieces[-1].numbered():  # fold by fold, so that a misfit shows at once
-                scores.append(self._held_out_scores(pieces[-1]))
-        check_unchanged(predictors[0], take(x, folds[0]), pieces[0].output)
-        everything = Samples.join(pieces)
-        self.score._inspect(everything.output, everything.target)
-        self.score._inspect_outputs(everything.output, everything.target)
-        check_own_score(self.score, everything.output, everything.target)
-        return _Refits(predictors), torch.cat(scores), everything.output
+            samples = Samples(held_out, output, target[held_out].to(output.device))
+            with samples.numbered():  # fold by fold, so that a misfit shows at once
+                fold_scores.append(self._held_out_scores(samples))
+            predictors.append(predictor)
+            fold_samples.append(samples)
 
-    def _held_out_scores(self, rows: Samples) -> Tensor:
-        """Along a last axis, the scores for a call without ``u`` and, if they differ, with it."""
+        check_unchanged(predictors[0], take(x, folds[0]), fold_samples[0].output)
+        joined = Samples.join(fold_samples)
+        self.score._inspect(joined.output, joined.target)
+        self.score._inspect_outputs(joined.output, joined.target)
+        check_own_score(self.score, joined.output, joined.target)
+        return _CrossFit(
+            _Refits(predictors),
+            torch.cat(fold_scores),
+            n_classes=class_count(joined.output),
+            tolerance=self._tolerance_for(joined.output),
+        )
+
+    def _held_out_scores(self, samples: Samples) -> Tensor:
+        """Give on a last axis the scores for a call without ``u`` and, if they differ, with it."""
         if not self.score.randomized:
-            return cast("Tensor", self.score(rows.output, rows.target)[..., None])
-        return self.score._with_both_draws(rows, self.seed)
+            return cast("Tensor", self.score(samples.output, samples.target)[..., None])
+        return self.score._with_both_draws(samples, self.seed)
 
     def __call__(
         self, x: ArrayLike, *, alpha: float | None = None, u: ArrayLike | None = None
@@ -183,25 +191,11 @@ class CVPlus(Resampler):
             u: For a randomised score, your own uniform draw for each sample. By default the draw
                 follows from the output, so that the same input gets the same set.
         """
-        table = self._new_rows(x)
+        table = self._read_new(x)
         rank = self._rank(len(self._scores), alpha)
-        if not self._regression:
+        if not self._is_regression:
             return on_device_of(x, self._sets(table, rank, u))
-        return on_device_of(x, self._in_chunks(table, lambda part: self._intervals(part, rank)))
-
-    @property
-    def _moves_little(self) -> bool:
-        """Whether the folds are many, and each changes a ridge regression by a bounded amount."""
-        return isinstance(self._refits, _RidgeRefits) and not has_few_folds(self._sizes)
-
-    def _in_chunks(self, table: Table, function: Callable[[Table], Tensor]) -> Tensor:
-        rows, outputs = torch.arange(row_count(table)), self._classes or self._scores[0].numel()
-        width = (
-            _LEAST_WIDTH if self._moves_little else max(_LEAST_WIDTH, len(self._sizes) * outputs)
-        )
-        parts = list(row_slices(max(1, len(rows)), width, CHUNK_VALUES))
-        pieces = ((p, function(take(table, rows[p]))) for p in self._with_progress(parts, "chunk"))
-        return assemble(pieces, len(rows))
+        return on_device_of(x, self._in_chunks(table, lambda chunk: self._intervals(chunk, rank)))
 
     def predict(self, x: ArrayLike) -> Tensor:
         """The mean output of the folds' models.
@@ -209,68 +203,79 @@ class CVPlus(Resampler):
         Args:
             x: The inputs, as a tensor, an array, a data frame or a list.
         """
-        table = self._new_rows(x)
+        table = self._read_new(x)
         mean = self._in_chunks(table, self._refits.mean)
-        return on_device_of(x, mean if self._float64 and self._regression else mean.float())
+        if not (self._float64 and self._is_regression):
+            mean = mean.float()
+        return on_device_of(x, mean)
+
+    def _in_chunks(self, table: Table, function: Callable[[Table], Tensor]) -> Tensor:
+        """Apply ``function`` to a few new samples at a time, so that memory stays bounded."""
+        n_outputs = self._classes
+        if n_outputs == 0:
+            n_outputs = self._scores[0].numel()
+        values_per_sample = max(
+            _LEAST_VALUES_PER_SAMPLE, self._refits.values_per_sample(self._sizes, n_outputs)
+        )
+        index = torch.arange(count_samples(table))
+        chunks = list(row_slices(max(1, len(index)), values_per_sample, CHUNK_VALUES))
+        results = (
+            (chunk, function(take(table, index[chunk])))
+            for chunk in self._with_progress(chunks, "chunk")
+        )
+        return assemble(results, len(index))
 
     def _intervals(self, table: Table, rank: int) -> Tensor:
-        refits, n = self._refits, len(self._scores)
-        if self._moves_little:
-            assert isinstance(refits, _RidgeRefits)
-            coordinates = refits.fit.coordinates(refits.fit.centred(table))
-            outputs = refits.fit.mean(coordinates).reshape(-1, 1, *refits.fit.target_shape)
-        else:
-            outputs = refits.stacked(table)
-        lower, upper, scale = (
-            side.unflatten(0, outputs.shape[:2]).movedim(1, -1)
-            for side in self._band(outputs.flatten(0, 1))
-        )
+        """Give the ``(M, ..., 2)`` intervals of M new samples."""
+        predictions = self._refits.predictions(table, self._sizes)
+        lower, upper, scale = self._band_of_each_fold(predictions.outputs)
         size = torch.maximum(-lower.amin(dim=-1), upper.amax(dim=-1))
-        undefined = ~(lower.sum(dim=-1) + upper.sum(dim=-1)).isfinite() | ~(scale.amin(dim=-1) > 0)
+        has_finite_edges = (lower.sum(dim=-1) + upper.sum(dim=-1)).isfinite()
+        is_defined = has_finite_edges & (scale.amin(dim=-1) > 0)
+
         scores = self._scores.to(lower.device).movedim(0, -1)
-        below, above = scores.unbind(dim=-2) if self.score.tails == 2 else (scores, scores)
-        targets = lower.shape[1:-1].numel()
+        lower_scores = upper_scores = scores
+        if self.score.tails == 2:
+            lower_scores, upper_scores = scores.unbind(dim=-2)
+        ends = [
+            _interval_end(predictions, lower, scale, lower_scores, rank, sign=1),
+            _interval_end(predictions, upper, scale, upper_scores, rank, sign=-1),
+        ]
+        intervals = self._room.widen(torch.stack(ends, dim=-1), size)
+        intervals = _uncrossed(self._regression_score._opened(intervals))
+        intervals = intervals.masked_fill(~is_defined[..., None], math.nan)
+        return self._finish_intervals(intervals, self._float64)
 
-        def end(edge: Tensor, scores: Tensor, sign: int) -> Tensor:
-            """Give the lower end for a ``sign`` of 1; the upper one is its mirror image."""
-            if rank > n:
-                return torch.full_like(edge[..., 0], -sign * math.inf)
-            shape, k, found = (len(edge), targets, edge.shape[-1]), n + 1 - rank, []
-            centres, scales = (sign * edge).reshape(shape), scale.reshape(shape)
-            for d, own in enumerate(scores.reshape(targets, n)):
-                if self._moves_little:
-                    changes = sign * cast("_RidgeRefits", refits).changes[..., d]
-                    found += [
-                        kth_of_ridge(centres[:, d, 0], coordinates, changes, own, self._sizes, k)
-                    ]
-                else:
-                    found += [kth_of_folds(centres[:, d], scales[:, d], own, self._sizes, k)]
-            return sign * torch.stack(found, dim=1).reshape(edge.shape[:-1])
-
-        ends = [end(lower, below, 1), end(upper, above, -1)]
-        found = self._room.around(torch.stack(ends, dim=-1), size)
-        lower, upper = cast("RegressionScore", self.score)._opened(found).unbind(dim=-1)
-        middle = (lower + upper) / 2
-        intervals = torch.stack([lower.fmin(middle), upper.fmax(middle)], dim=-1)
-        intervals = intervals.masked_fill(undefined[..., None], math.nan)
-        return self._finished(intervals, self._float64)
+    def _band_of_each_fold(self, outputs: Tensor) -> Band:
+        """Give the score's band for ``(M, folds, ...)`` outputs, as ``(M, ..., folds)``."""
+        band = self._regression_score.band(outputs.flatten(0, 1))
+        return Band(*(values.unflatten(0, outputs.shape[:2]).movedim(1, -1) for values in band))
 
     def _sets(self, table: Table, rank: int, u: ArrayLike | None) -> Tensor:
-        """A label is out once ``rank`` rows have a lower score under their own fold's model."""
-        assert isinstance(self._refits, _Refits)
-        beaten = None
-        held_out = self._scores if u is None or self._scores_for_u is None else self._scores_for_u
-        folds = list(zip(self._refits.predictors, held_out.split(self._sizes), strict=True))
-        for predictor, scores in self._with_progress(folds, "model"):
+        """Give the ``(M, K)`` sets of M new samples.
+
+        A label is out once ``rank`` training samples have a lower score than it has, each under the
+        model that held that sample out.
+        """
+        assert isinstance(self._refits, _Refits)  # Ridge predicts no classes
+        is_format_1 = self._scores_for_u is None
+        scores = self._scores
+        if u is not None and self._scores_for_u is not None:
+            scores = self._scores_for_u
+        folds = list(zip(self._refits.predictors, scores.split(self._sizes), strict=True))
+
+        n_lower = None
+        for predictor, fold_scores in self._with_progress(folds, "model"):
             output = predictor(table)
             check_same_classes(output, self._classes)
-            if self._scores_for_u is None:
+            if is_format_1:  # the draws are made for the first fold, and then serve all
                 output, u = self.score._inputs(output, u, format_1=True)
-            entries = self._entries(output, u).contiguous()
-            lower = torch.searchsorted(scores.to(entries.device).sort().values, entries)
-            beaten = lower if beaten is None else beaten + lower
-        assert beaten is not None
-        return beaten < rank
+            label_scores = self._entry_thresholds(output, u).contiguous()
+            ordered = fold_scores.to(label_scores.device).sort().values
+            n_lower_in_fold = torch.searchsorted(ordered, label_scores)
+            n_lower = n_lower_in_fold if n_lower is None else n_lower + n_lower_in_fold
+        assert n_lower is not None
+        return n_lower < rank
 
 
 class JackknifePlus(CVPlus):
@@ -308,7 +313,109 @@ class JackknifePlus(CVPlus):
             progress=progress,
         )
 
-    def _held_out(self, x: Table, target: Tensor) -> list[Tensor]:
+    def _split_into_folds(self, x: Table, target: Tensor) -> list[Tensor]:
         if len(target) < 2:
             raise ValueError("Got 1 sample; expected at least 2, so that one can be left out.")
         return list(torch.arange(len(target)).split(1))
+
+
+class _Refits(NamedTuple):
+    """The folds' models, as one predictor for each."""
+
+    predictors: list[Outputs]
+
+    def stacked(self, x: Table) -> Tensor:
+        """Give every fold's outputs for M new samples, as ``(M, folds, ...)``."""
+        return torch.stack([predictor(x) for predictor in self.predictors], dim=1)
+
+    def mean(self, x: Table) -> Tensor:
+        """Give the float64 mean of those outputs over the folds."""
+        return self.stacked(x).double().mean(dim=1)
+
+    def predictions(self, x: Table, sizes: list[int]) -> FoldPredictions:
+        """Predict what the ends of the intervals are found from, for folds of these sizes."""
+        return FoldPredictions(self.stacked(x), sizes)
+
+    def values_per_sample(self, sizes: list[int], n_outputs: int) -> int:
+        """Count the numbers that :meth:`predictions` holds for each new sample."""
+        return len(sizes) * n_outputs
+
+
+class _RidgeRefits(NamedTuple):
+    """The folds' ridge regressions, as one fit and each fold's change to it.
+
+    It has the methods of :class:`_Refits`.
+    """
+
+    fit: RidgeFit
+    #: ``(R, folds, targets)``: what leaving each fold out adds to the fit's loadings.
+    changes: Tensor
+
+    def stacked(self, x: Table) -> Tensor:
+        coordinates = self.fit.coordinates(self.fit.centred(x))
+        outputs: Tensor = torch.tensordot(coordinates, self.changes, dims=1)
+        outputs += self.fit.mean(coordinates)[:, None]
+        return outputs.reshape(*outputs.shape[:2], *self.fit.target_shape)
+
+    def mean(self, x: Table) -> Tensor:
+        # The outputs are linear in the changes, so one fold with the mean change gives their mean.
+        mean_fold = _RidgeRefits(self.fit, self.changes.mean(dim=1, keepdim=True))
+        return mean_fold.stacked(x)[:, 0]
+
+    def predictions(self, x: Table, sizes: list[int]) -> FoldPredictions | RidgePredictions:
+        if has_few_folds(sizes):
+            return FoldPredictions(self.stacked(x), sizes)
+        # Each of many folds changes the fit so little that most of their outputs are not needed.
+        coordinates = self.fit.coordinates(self.fit.centred(x))
+        outputs = self.fit.mean(coordinates).reshape(-1, 1, *self.fit.target_shape)
+        return RidgePredictions(outputs, sizes, coordinates, self.changes)
+
+    def values_per_sample(self, sizes: list[int], n_outputs: int) -> int:
+        if has_few_folds(sizes):
+            return len(sizes) * n_outputs
+        return _LEAST_VALUES_PER_SAMPLE
+
+
+class _CrossFit(NamedTuple):
+    """What fitting without each fold gives, before ``CVPlus`` takes it over."""
+
+    refits: _Refits | _RidgeRefits
+    #: The held-out scores, with the last axis that ``_held_out_scores`` describes.
+    scores: Tensor
+    n_classes: int
+    tolerance: Room
+
+
+def _interval_end(
+    predictions: FoldPredictions | RidgePredictions,
+    edges: Tensor,
+    scales: Tensor,
+    scores: Tensor,
+    rank: int,
+    sign: int,
+) -> Tensor:
+    """Give the intervals' lower ends for a ``sign`` of 1, or their upper ends for -1.
+
+    ``edges`` holds that side of each fold's band. It and ``scales`` are ``(M, ..., folds)``, where
+    the axes between are the targets'. ``scores`` is ``(..., n)``, and the result ``(M, ...)``.
+    """
+    n_scores = scores.shape[-1]
+    if rank > n_scores:
+        return torch.full_like(edges[..., 0], -sign * math.inf)
+    k = n_scores + 1 - rank  # the rank-th largest is the k-th smallest
+    n_targets = edges.shape[1:-1].numel()
+    shape = (len(edges), n_targets, edges.shape[-1])
+    centres = (sign * edges).reshape(shape)
+    scales = scales.reshape(shape)
+    ends = [
+        predictions.kth_value(centres[:, target], scales[:, target], target_scores, k, target, sign)
+        for target, target_scores in enumerate(scores.reshape(n_targets, n_scores))
+    ]
+    return sign * torch.stack(ends, dim=1).reshape(edges.shape[:-1])
+
+
+def _uncrossed(intervals: Tensor) -> Tensor:
+    """Replace each interval whose ends have crossed by the point midway between them."""
+    lower, upper = intervals.unbind(dim=-1)
+    middle = (lower + upper) / 2
+    return torch.stack([lower.fmin(middle), upper.fmax(middle)], dim=-1)

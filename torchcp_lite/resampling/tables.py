@@ -8,11 +8,12 @@ from torch import Tensor
 
 from .._torch.tensors import as_tensor
 
+#: Anything that holds an entry for each sample, along its first axis.
 Table: TypeAlias = Any
 
 
 def as_table(value: Any, name: str) -> Table:
-    """``value`` in its own type, so that the learner gets what it was written for.
+    """Give ``value`` in its own type, so that the learner gets what it was written for.
 
     Lists of numbers become tensors.
     """
@@ -26,42 +27,57 @@ def as_table(value: Any, name: str) -> Table:
             f"{name} is a {type(value).__name__}; expected a tensor, an array, a data frame or a "
             "list, with one entry for each sample."
         )
-    return value.detach() if isinstance(value, Tensor) else value
+    if isinstance(value, Tensor):
+        return value.detach()
+    return value
 
 
-def row_count(table: Table) -> int:
-    """How many rows it has."""
-    return len(table) if isinstance(table, list) else int(table.shape[0])
+def count_samples(table: Table) -> int:
+    """Count the samples of any table, also of a sparse matrix, which has no ``len``."""
+    if isinstance(table, list):
+        return len(table)
+    return int(table.shape[0])
 
 
 def column_names(table: Table) -> list[Any]:
-    """A data frame's columns; nothing for other tables."""
+    """List a data frame's columns, or nothing for other tables."""
     return list(getattr(table, "columns", ()))
 
 
 def take(table: Table, index: Tensor) -> Table:
-    """The rows at a CPU index."""
+    """Give the samples at a CPU index, in the type of ``table``."""
     if isinstance(table, list):
-        return [table[row] for row in index.tolist()]
+        return [table[i] for i in index.tolist()]
     if isinstance(table, Tensor):
         return table[index]
-    return (table.iloc if hasattr(table, "iloc") else table)[index.numpy()]
+    if _is_pandas(table):
+        return table.iloc[index.numpy()]
+    return table[index.numpy()]
 
 
-def append(table: Table, rows: Table) -> Table:
-    """``table`` followed by ``rows``, in the type of ``table``."""
+def append(table: Table, samples: Table) -> Table:
+    """Give ``table`` followed by ``samples``, in the type of ``table``."""
     if isinstance(table, list):
-        return table + list(rows)
+        return table + list(samples)
     if isinstance(table, Tensor):
-        return torch.cat([table, as_tensor(rows, "x").to(table)])
-    if hasattr(table, "iloc"):
+        return torch.cat([table, as_tensor(samples, "x").to(table)])
+    if _is_pandas(table):
         import pandas as pd  # whoever has a data frame has pandas
 
-        return pd.concat([table, rows], ignore_index=True)
-    return np.concatenate([table, rows.cpu().numpy() if isinstance(rows, Tensor) else rows])
+        return pd.concat([table, samples], ignore_index=True)
+    if isinstance(samples, Tensor):
+        samples = samples.cpu().numpy()
+    return np.concatenate([table, samples])
 
 
 def as_text(table: Table) -> str:
-    """All its values, written the same in every process."""
-    values = table.to_numpy() if hasattr(table, "iloc") else table
-    return str(values if isinstance(values, list) else values.tolist())
+    """Write out all of a table's values, the same in every process."""
+    if isinstance(table, list):
+        return str(table)
+    if _is_pandas(table):
+        table = table.to_numpy()
+    return str(table.tolist())
+
+
+def _is_pandas(table: Table) -> bool:
+    return hasattr(table, "iloc")
