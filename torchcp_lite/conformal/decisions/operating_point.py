@@ -18,8 +18,8 @@ from ..._tasks.base import Measure
 from ..._torch.tensors import ArrayLike, as_tensor, on_device_of, per_sample
 from ...scores import MultiLabel
 from ..base import CONVERTED, IMPOSSIBLE
+from .base import DecisionRule
 from .learn_then_test import Array, Certificate, certify_selection, certify_tail
-from .selective import DecisionRule
 
 _Self = TypeVar("_Self", bound="OperatingPoint")
 
