@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from ..._inputs.arguments import check_rate
-from ..._inputs.precision import Precision
 from ..._inputs.samples import SampleStatistics, split_keys
 from ..._math import ties
 from ..._torch.tensors import ArrayLike
@@ -16,8 +15,9 @@ from .learn_then_test import PILOT_SHARE
 
 
 class DecisionRule(Rule):
-    """A rule that answers yes or no, at a threshold in log-odds that Learn then Test certifies."""
+    """A rule that says yes or no, at a threshold in log-odds that Learn then Test certifies."""
 
+    #: The threshold; ``OperatingPoint`` has one for each label.
     log_odds: Tensor
 
     def __init__(self, score: Score, alpha: float, delta: float, seed: int) -> None:
@@ -30,15 +30,18 @@ class DecisionRule(Rule):
         self._require_fit()
         return torch.where(self.log_odds == math.inf, self.log_odds, self.log_odds.sigmoid())
 
-    def _pilot(self, statistics: SampleStatistics) -> Tensor:
-        """A seeded choice of rows by their number alone."""
+    def _choose_pilot(self, statistics: SampleStatistics) -> Tensor:
+        """Mark the samples that lay out the candidates. Only the seed and their index decide."""
         order = split_keys(self.seed, statistics.index).argsort()
-        pilot = torch.zeros(len(order), dtype=torch.bool)
-        return pilot.index_fill_(0, order[: int(PILOT_SHARE * len(order))], True)
+        n_pilot = int(PILOT_SHARE * len(order))
+        is_pilot = torch.zeros(len(order), dtype=torch.bool)
+        return is_pilot.index_fill_(0, order[:n_pilot], True)
 
-    def _room(self, sizes: Tensor) -> float:
-        """How far another batch size may move the log-odds of rows like these."""
-        return float(ties.logit_tolerance(ties.typical_size(sizes))) if len(sizes) else 0.0
+    def _tie_tolerance(self, logit_sizes: Tensor) -> float:
+        """Give how far another batch size may move the log-odds of logits of these sizes."""
+        if len(logit_sizes) == 0:
+            return 0.0
+        return float(ties.logit_tolerance(ties.typical_size(logit_sizes)))
 
     def _refuse_dense(self, output: Tensor) -> None:
         if output.ndim > 2:
@@ -48,14 +51,23 @@ class DecisionRule(Rule):
                 "tests would not hold; use RiskControl."
             )
 
-    def _read_new(self, output: ArrayLike, **options: object) -> Tensor:
-        if options.pop("alpha") is not None:
+    def _read_new(
+        self,
+        output: ArrayLike,
+        groups: ArrayLike | None,
+        weights: ArrayLike | None,
+        alpha: float | None,
+    ) -> Tensor:
+        """Check the arguments of a call, and give its output as rounded as the fit's outputs."""
+        if alpha is not None:
             raise ValueError(
                 f"{type(self).__name__} certifies its threshold for one level, so it takes no "
                 "alpha= here. Fit another rule for another level."
             )
-        self._refuse_options(**options)
+        self._refuse_options(groups=groups, weights=weights)
         values = self._read(output)
         self._refuse_dense(values)
-        precision = Precision.saved_in(self.fit_metadata)
-        return values if precision is None else precision.rounded(values)
+        precision = self._fitted_precision
+        if precision is None:
+            return values
+        return precision.rounded(values)

@@ -18,9 +18,17 @@ from ..._math.rank import fewest_samples
 
 Array = np.ndarray[Any, Any]
 
-#: The share of rows that lays out the candidates, and so cannot test them.
+#: The share of the samples, called the pilot, that lays out the candidates and cannot test them.
 PILOT_SHARE = 0.1
-_STARTS = 4
+#: At how many candidates the testing starts.
+_N_STARTS = 4
+#: The first start is expected to select this many times the fewest samples that could pass.
+_FIRST_START_FACTOR = 1.25
+#: The last start is expected to select this share of as many samples as are right in all.
+_LAST_START_SHARE = 0.6
+#: The candidates lie at each percentile of the pilot, and at geometric steps from its top score.
+_N_PERCENTILES = 100
+_N_GEOMETRIC_STEPS = 30
 
 
 class Certificate(NamedTuple):
@@ -30,8 +38,101 @@ class Certificate(NamedTuple):
     advice: str = ""
 
 
+def certify_selection(
+    scores: Array, is_wrong: Array, is_pilot: Array, alpha: float, delta: float, tolerance: float
+) -> Certificate:
+    """Find the lowest certified t with P(wrong | score ≥ t) ≤ α.
+
+    That rate may rise and fall with t. The three arrays are ``(N,)``. The pilot lays out the
+    candidates and the other samples test them. Scores that tie within ``tolerance`` stay together.
+    """
+    pilot_scores = np.sort(scores[is_pilot])[::-1]
+    tested_scores = np.sort(scores[~is_pilot])
+    wrong_scores = np.sort(scores[~is_pilot & is_wrong])
+
+    cuts = _candidate_scores(pilot_scores)
+    candidates: Array = np.r_[cuts - tolerance, -math.inf]  # the last one selects everything
+    fewest = fewest_samples(alpha, delta / _N_STARTS)
+    n_pilot_right = int(np.count_nonzero(~is_wrong[is_pilot]))
+    starts = _choose_starts(pilot_scores, cuts, n_pilot_right, len(tested_scores), fewest)
+
+    n_selected: Array = len(tested_scores) - np.searchsorted(tested_scores, candidates)
+    n_errors: Array = len(wrong_scores) - np.searchsorted(wrong_scores, candidates)
+    last = last_certified(n_errors, n_selected, alpha, delta, starts)
+    if last >= 0:
+        return Certificate(float(candidates[last]))
+    first = starts[0]
+    return Certificate(None, _advice(n_errors[first:], n_selected[first:], alpha, fewest))
+
+
+def _candidate_scores(pilot_scores: Array) -> Array:
+    """Pick the distinct scores to cut at. Both they and ``pilot_scores`` are in falling order."""
+    n_pilot = len(pilot_scores)
+    if n_pilot == 0:
+        return pilot_scores
+    percentiles = np.linspace(0, n_pilot, _N_PERCENTILES + 1)[1:]
+    # These are finer among the highest scores, where a rare class lies.
+    geometric_steps = np.geomspace(1, n_pilot, _N_GEOMETRIC_STEPS)
+    ranks = np.r_[percentiles, geometric_steps].round().astype(int)
+    ranks = np.unique(ranks.clip(1, n_pilot))
+    return np.unique(pilot_scores[ranks - 1])[::-1]
+
+
+def _choose_starts(
+    pilot_scores: Array, cuts: Array, n_pilot_right: int, n_tested: int, fewest: int
+) -> Array:
+    """Give the indices of the candidates at which testing starts, judging by the pilot alone.
+
+    They are spread between those that select too few samples to pass, and those that select too
+    many for all to be right. There is a candidate for each of ``cuts``, and one for all samples.
+    """
+    n_pilot = max(1, len(pilot_scores))
+    selected_shares = np.searchsorted(-pilot_scores, -cuts, side="right") / n_pilot
+    expected_selected = np.r_[selected_shares, 1] * n_tested
+    expected_right = (n_pilot_right + 1) / n_pilot * n_tested
+    at_first_start = _FIRST_START_FACTOR * fewest
+    at_last_start = max(at_first_start, _LAST_START_SHARE * expected_right)
+    wanted = np.geomspace(at_first_start, at_last_start, _N_STARTS)
+    return np.searchsorted(expected_selected, wanted).clip(max=len(cuts))
+
+
+def _advice(n_errors: Array, n_selected: Array, alpha: float, fewest: int) -> str:
+    """Say what would help, from the counts of the tested candidates, of which none passed."""
+    if n_selected[-1] < _FIRST_START_FACTOR * fewest:
+        return f"Give more calibration samples: about {fewest} of them must pass without an error"
+    error_rates = np.where(n_selected > 0, n_errors / n_selected.clip(min=1), 1)
+    best = int(np.argmin(error_rates))
+    seen = f"At best, {n_errors[best]} of the {n_selected[best]} highest scores were errors"
+    if n_errors[best] < alpha * n_selected[best]:
+        return (
+            f"{seen}, too near the limit to be sure. Give more calibration samples, or ask for less"
+        )
+    return f"{seen}, so more samples are unlikely to help. Ask for less, or improve the model"
+
+
+def certify_tail(scores: Array, alpha: float, delta: float) -> Certificate:
+    """Find the lowest certified t with P(score > t) ≤ α.
+
+    That rate only falls as t rises, so the candidates are all numbers, from the highest down. No
+    pilot lays them out, and their counts of errors change only at the scores: the highest score
+    makes no error, the next makes one, and so on.
+    """
+    n_samples = len(scores)
+    if n_samples > 0:
+        # No candidate passes with 10 √n more errors than are expected, so those go untested.
+        n_candidates = min(n_samples, int(alpha * n_samples) + 1 + math.isqrt(100 * n_samples))
+        n_errors = np.arange(n_candidates)
+        n_trials = np.full(n_candidates, n_samples)
+        last = last_certified(n_errors, n_trials, alpha, delta, starts=np.zeros(1, int))
+        if last >= 0:
+            return Certificate(float(np.sort(scores)[::-1][last]))
+    return Certificate(
+        None, f"That takes {fewest_samples(alpha, delta)} such samples, and there are {n_samples}"
+    )
+
+
 def last_certified(errors: Array, counts: Array, alpha: float, delta: float, starts: Array) -> int:
-    """The last candidate shown to have an error rate of at most ``alpha``; −1 if none.
+    """Give the last candidate that is shown to have an error rate of at most α, or −1 if none is.
 
     Each has ``errors`` in ``counts`` independent trials. They are tested in order, and each of
     ``starts`` brings an equal part of δ. A test that passes hands its level to the next, and one
@@ -40,70 +141,14 @@ def last_certified(errors: Array, counts: Array, alpha: float, delta: float, sta
     """
     from scipy.special import bdtr
 
-    p_values = bdtr(errors, counts, alpha)
-    fresh = np.bincount(starts, minlength=len(counts)) * delta / len(starts)
-    level, last = 0.0, -1
-    for place, (p_value, more) in enumerate(zip(p_values.tolist(), fresh.tolist(), strict=True)):
-        level += more
-        level, last = (level, place) if level and p_value <= level else (0.0, last)
-    return last
-
-
-def certify_selection(
-    scores: Array, wrong: Array, pilot: Array, alpha: float, delta: float, room: float
-) -> Certificate:
-    """The lowest certified t with P(wrong | score ≥ t) ≤ α. That rate may rise and fall with t.
-
-    ``pilot`` marks the rows that lay out the candidates; ties within ``room`` stay together.
-    """
-    tested, wrong_tested = scores[~pilot], np.sort(scores[~pilot & wrong])
-    laid_out = np.sort(scores[pilot])[::-1]
-    # Percentiles, and finer steps among the highest scores, where a rare class lies.
-    size = max(1, len(laid_out))
-    ranks = np.r_[np.linspace(0, size, 101)[1:], np.geomspace(1, size, 30)].round().astype(int)
-    values = np.unique(laid_out[np.unique(ranks.clip(1, size))[: len(laid_out)] - 1])[::-1]
-    candidates: Array = np.r_[values - room, -math.inf]
-
-    # Starts are spread between too few rows to pass and too many to be right.
-    reach = np.r_[np.searchsorted(-laid_out, -values, side="right") / size, 1] * len(tested)
-    fewest = fewest_samples(alpha, delta / _STARTS)
-    right = (np.count_nonzero(~wrong[pilot]) + 1) / size * len(tested)
-    wanted = np.geomspace(1.25 * fewest, max(1.25 * fewest, 0.6 * right), _STARTS)
-    starts = np.searchsorted(reach, wanted).clip(max=len(candidates) - 1)
-
-    counts: Array = len(tested) - np.searchsorted(np.sort(tested), candidates)
-    errors: Array = len(wrong_tested) - np.searchsorted(wrong_tested, candidates)
-    last = last_certified(errors, counts, alpha, delta, starts)
-    if last >= 0:
-        return Certificate(float(candidates[last]))
-    return Certificate(None, _advice(errors[starts[0] :], counts[starts[0] :], alpha, fewest))
-
-
-def _advice(errors: Array, counts: Array, alpha: float, fewest: int) -> str:
-    if counts[-1] < 1.25 * fewest:
-        return f"Give more calibration samples: about {fewest} of them must pass without an error"
-    best = int(np.argmin(np.where(counts > 0, errors / counts.clip(min=1), 1)))
-    seen = f"At best, {errors[best]} of the {counts[best]} highest scores were errors"
-    if errors[best] < alpha * counts[best]:
-        return (
-            f"{seen}, too near the limit to be sure. Give more calibration samples, or ask for less"
-        )
-    return f"{seen}, so more samples are unlikely to help. Ask for less, or improve the model"
-
-
-def certify_tail(scores: Array, alpha: float, delta: float) -> Certificate:
-    """The lowest certified t with P(score > t) ≤ α.
-
-    That rate only falls as t rises, so the candidates are all numbers, from the highest down. No
-    row lays them out, and their counts of errors change only at the scores.
-    """
-    ordered, rows = np.sort(scores)[::-1], len(scores)
-    errors = np.arange(min(rows, int(alpha * rows) + 1 + math.isqrt(100 * rows)))
+    p_values = bdtr(errors, counts, alpha).tolist()
+    new_levels = (np.bincount(starts, minlength=len(counts)) * delta / len(starts)).tolist()
+    level = 0.0
     last = -1
-    if rows:
-        last = last_certified(errors, np.full(len(errors), rows), alpha, delta, np.zeros(1, int))
-    if last >= 0:
-        return Certificate(float(ordered[last]))
-    return Certificate(
-        None, f"That takes {fewest_samples(alpha, delta)} such samples, and there are {rows}"
-    )
+    for candidate, (p_value, new_level) in enumerate(zip(p_values, new_levels, strict=True)):
+        level += new_level
+        if level > 0 and p_value <= level:
+            last = candidate
+        else:
+            level = 0.0
+    return last

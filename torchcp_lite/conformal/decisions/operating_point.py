@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -17,30 +17,29 @@ from ..._math.rank import exact
 from ..._tasks.base import Measure
 from ..._torch.tensors import ArrayLike, as_tensor, on_device_of, per_sample
 from ...scores import MultiLabel
-from ..base import CONVERTED, IMPOSSIBLE
+from ..base import CONVERTED, IMPOSSIBLE, RuleMetadata
 from .base import DecisionRule
 from .learn_then_test import Array, Certificate, certify_selection, certify_tail
 
 _Self = TypeVar("_Self", bound="OperatingPoint")
 
-_LARGEST = 1e9
+#: Scores are kept within this, so that an infinite threshold flags nothing, or everything.
+_LARGEST_SCORE = 1e9
+#: Outputs that are never negative are not taken for logits if one of them is higher than this,
 _HIGH_LOGIT = 10.0
-_MOST_EXCESS = 0.25  # of the mean probability over the share of positives
+#: or if their mean probability would pass the share of positives by this much.
+_MOST_EXCESS = 0.25
+#: A warning lists at most so many labels.
+_MOST_LABELS_LISTED = 10
 
 
-class LabelLogits(MultiLabel):
-    """One logit for each label, with a word for the softmax model that comes instead."""
+class OperatingPointMetadata(RuleMetadata, total=False):
+    """The plain values of an :class:`OperatingPoint`'s fit."""
 
-    def _inspect(self, output: Tensor, target: Tensor) -> None:
-        if output.ndim == 2 and output.shape[1] > 1 and target.numel() == len(output):
-            raise ValueError(
-                f"OperatingPoint got {output.shape[1]} logits and one label for each sample; "
-                "expected one logit for each 0/1 target. For a softmax over two classes, pass "
-                "logits[:, 1] - logits[:, 0], or to a wrapper or callback:\n\n    def "
-                "output_fn(model, *inputs, **kwargs):\n        logits = model(*inputs, "
-                "**kwargs)\n        return logits[:, 1] - logits[:, 0]"
-            )
-        super()._inspect(output, target)
+    #: Whether the outputs were probabilities or went through a calibrator, and so are log-odds.
+    converted: bool
+    #: Present if the outputs are no logits, so that the threshold is in their own units.
+    plain_scores: bool
 
 
 class OperatingPoint(DecisionRule):
@@ -71,6 +70,7 @@ class OperatingPoint(DecisionRule):
         tensor([False,  True])
     """
 
+    fit_metadata: OperatingPointMetadata
     answer_key = "flagged"
     _takes_any_scale = True
 
@@ -83,22 +83,32 @@ class OperatingPoint(DecisionRule):
         delta: float = 0.1,
         seed: int = 0,
     ) -> None:
-        rates = {
+        arguments = {
             "precision": precision,
             "recall": recall,
             "false_positive_rate": false_positive_rate,
         }
-        given = {name: check_rate(rate, name) for name, rate in rates.items() if rate is not None}
-        if len(given) != 1:
+        rates = {
+            name: check_rate(rate, name) for name, rate in arguments.items() if rate is not None
+        }
+        if len(rates) != 1:
             raise ValueError(
-                f"OperatingPoint got {' and '.join(given) or 'no rate'}; expected one of "
+                f"OperatingPoint got {' and '.join(rates) or 'no rate'}; expected one of "
                 "precision, recall and false_positive_rate. A threshold is certified for one."
             )
-        ((self._goal, rate),) = given.items()
-        alpha = rate if false_positive_rate is not None else float(1 - exact(rate))
-        super().__init__(LabelLogits(), 0.5, delta, seed)
-        self.alpha = alpha  # a named rate cannot be mistaken for a coverage, and gets no warning
-        self.precision, self.recall, self.false_positive_rate = map(given.get, rates)
+        # The base class would warn of a high alpha, as a coverage given by mistake. A named rate
+        # cannot be mistaken so, and replaces this stand-in below.
+        super().__init__(LabelLogits(), alpha=0.5, delta=delta, seed=seed)
+        (goal,) = rates
+        #: The name of the rate that is guaranteed.
+        self._goal = goal
+        if goal == "false_positive_rate":
+            self.alpha = rates[goal]
+        else:
+            self.alpha = float(1 - exact(rates[goal]))
+        self.precision = rates.get("precision")
+        self.recall = rates.get("recall")
+        self.false_positive_rate = rates.get("false_positive_rate")
 
     @property
     def _needs_targets(self) -> bool:
@@ -147,70 +157,109 @@ class OperatingPoint(DecisionRule):
             target = torch.zeros_like(as_tensor(output, "output"), dtype=torch.bool)
         return super().fit(output, target, groups=groups, weights=weights)
 
-    def _layout(self, rows: Samples) -> dict[str, Any]:
-        return super()._layout(rows) | {CONVERTED: CONVERTED in rows.layout}
+    def _layout(self, samples: Samples) -> dict[str, Any]:
+        return super()._layout(samples) | {CONVERTED: CONVERTED in samples.layout}
 
-    def _summarise(self, rows: Samples) -> dict[str, Tensor]:
-        self._refuse_options(groups=rows.groups, weights=rows.weights)
-        self._refuse_dense(rows.output)
-        labels = class_labels(rows.target, rows.output, multilabel=True)
-        check_logits(rows.output, multilabel=True)
+    def _summarise(self, samples: Samples) -> dict[str, Tensor]:
+        self._refuse_options(groups=samples.groups, weights=samples.weights)
+        self._refuse_dense(samples.output)
+        labels = class_labels(samples.target, samples.output, multilabel=True)
+        check_logits(samples.output, multilabel=True)
         return {
-            "log_odds": _finite(rows.output),
+            "log_odds": _finite_scores(samples.output),
             "positive": per_sample(labels) != 0,
-            "size": ties.free_logit_size(per_sample(rows.output))[:, 0],
+            "size": ties.free_logit_size(per_sample(samples.output))[:, 0],
         }
 
     def _calibrate(self, statistics: SampleStatistics) -> None:
-        device, statistics = statistics["size"].device, statistics.to("cpu")
+        device = statistics["size"].device
+        statistics = statistics.to("cpu")
         may_be_logits = _may_be_logits(statistics["log_odds"], statistics["positive"])
         if not (may_be_logits or statistics.layout[CONVERTED]):
             self.fit_metadata["plain_scores"] = True
-        pilot = self._pilot(statistics)
-        room = self._room(statistics["size"][pilot if self.precision else slice(None)])
-        labels = list(
-            zip(statistics["log_odds"].T.numpy(), statistics["positive"].T.numpy(), strict=True)
-        )
-        delta = self.delta / len(labels)
-        found = [self._certify(*label, pilot.numpy(), delta, room) for label in labels]
-        if failed := [label for label, one in enumerate(found) if one.threshold is None]:
-            self._warn(failed, len(found), found[failed[0]].advice)
-        fallback = -math.inf if self.recall else math.inf
-        limits = [fallback if one.threshold is None else one.threshold for one in found]
-        self.store(log_odds=torch.tensor(limits, dtype=torch.float64).to(device))
 
-    def _certify(
-        self, scores: Array, positive: Array, pilot: Array, delta: float, room: float
-    ) -> Certificate:
-        """The room keeps a tie on the safe side of the threshold."""
+        certificates = self._certify_labels(statistics)
+        self._warn_if_uncertified(certificates)
+        thresholds = []
+        for certificate in certificates:
+            if certificate.threshold is not None:
+                thresholds.append(certificate.threshold)
+            elif self.recall:
+                thresholds.append(-math.inf)  # flagging every sample misses no positive
+            else:
+                thresholds.append(math.inf)  # flagging none raises no false alarm
+        self.store(log_odds=torch.tensor(thresholds, dtype=torch.float64).to(device))
+
+    def _certify_labels(self, statistics: SampleStatistics) -> list[Certificate]:
+        """Certify a threshold for each label, with an equal share of δ."""
+        scores_by_label = statistics["log_odds"].T.numpy()
+        positives_by_label = statistics["positive"].T.numpy()
+        labels = zip(scores_by_label, positives_by_label, strict=True)
+        delta = self.delta / len(scores_by_label)
         if self.precision:
-            return certify_selection(scores, ~positive, pilot, self.alpha, delta, room)
-        sign = -1 if self.recall else 1
-        found = certify_tail(
-            sign * scores[positive if self.recall else ~positive], self.alpha, delta
-        )
-        if found.threshold is None:
-            kind = "positive" if self.recall else "negative"
-            return Certificate(None, f"Give more {kind} samples, or ask for less. {found.advice}")
-        if found.threshold >= IMPOSSIBLE:
-            wrong = (
-                "positives a probability of 0" if self.recall else "negatives a probability of 1"
-            )
-            return Certificate(None, f"The model gives too many {wrong}; ask for less")
-        return Certificate(sign * math.nextafter(found.threshold + room, math.inf))
+            is_pilot = self._choose_pilot(statistics)
+            # The tolerance moves the candidates, so it too must come from the pilot alone.
+            tolerance = self._tie_tolerance(statistics["size"][is_pilot])
+            return [
+                certify_selection(scores, ~positive, is_pilot.numpy(), self.alpha, delta, tolerance)
+                for scores, positive in labels
+            ]
+        tolerance = self._tie_tolerance(statistics["size"])
+        return [
+            self._certify_monotone_rate(scores, positive, delta, tolerance)
+            for scores, positive in labels
+        ]
 
-    def _warn(self, failed: list[int], labels: int, advice: str) -> None:
-        shown = ", ".join(map(str, failed[:10])) + (", ..." if len(failed) > 10 else "")
-        which = f" for {len(failed)} of {labels} labels ({shown})" if labels > 1 else ""
-        warn(
+    def _certify_monotone_rate(
+        self, scores: Array, is_positive: Array, delta: float, tolerance: float
+    ) -> Certificate:
+        """Certify one label's recall or false-positive rate, from ``(N,)`` scores.
+
+        False positives are the upper tail of the negatives' scores. Missed positives are the lower
+        tail of the positives' scores, and so the upper tail once those are negated.
+        """
+        if self.recall:
+            sign = -1
+            tail_scores = -scores[is_positive]
+            kind = "positive"
+            impossible = "positives a probability of 0"
+        else:
+            sign = 1
+            tail_scores = scores[~is_positive]
+            kind = "negative"
+            impossible = "negatives a probability of 1"
+        threshold, advice = certify_tail(tail_scores, self.alpha, delta)
+        if threshold is None:
+            return Certificate(None, f"Give more {kind} samples, or ask for less. {advice}")
+        if threshold >= IMPOSSIBLE:
+            return Certificate(None, f"The model gives too many {impossible}; ask for less")
+        # The tolerance keeps a tie on the safe side of the threshold.
+        return Certificate(sign * math.nextafter(threshold + tolerance, math.inf))
+
+    def _warn_if_uncertified(self, certificates: list[Certificate]) -> None:
+        failed = [k for k, certificate in enumerate(certificates) if certificate.threshold is None]
+        if not failed:
+            return
+        problem = (
             f"No threshold could be certified for {self._goal}={getattr(self, self._goal):g} with "
-            f"delta={self.delta:g}{which}, so {'every' if self.recall else 'no'} sample is flagged"
-            + (f" for those. Label {failed[0]}: " if which else ". ")
-            + f"{advice}."
+            f"delta={self.delta:g}"
+        )
+        outcome = "every sample is flagged" if self.recall else "no sample is flagged"
+        advice = certificates[failed[0]].advice
+        if len(certificates) == 1:
+            warn(f"{problem}, so {outcome}. {advice}.")
+            return
+        listed = ", ".join(map(str, failed[:_MOST_LABELS_LISTED]))
+        if len(failed) > _MOST_LABELS_LISTED:
+            listed += ", ..."
+        warn(
+            f"{problem} for {len(failed)} of {len(certificates)} labels ({listed}), so {outcome} "
+            f"for those. Label {failed[0]}: {advice}."
         )
 
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
-        return {"log_odds": (self.fit_metadata["classes"],)}
+        n_labels = cast("int", self.fit_metadata["classes"])  # None is only for dense outputs
+        return {"log_odds": (n_labels,)}
 
     def forward(
         self,
@@ -230,10 +279,10 @@ class OperatingPoint(DecisionRule):
             alpha: Must be None; this rule gives no guarantee with it.
             u: It has no effect.
         """
-        values = self._read_new(output, groups=groups, weights=weights, alpha=alpha)
-        scores, undefined = _finite(values), per_sample(values).isnan()
-        flagged = scores >= self.log_odds.to(values.device)
-        flagged = flagged | undefined if self.recall else flagged & ~undefined
+        values = self._read_new(output, groups, weights, alpha)
+        is_nan = per_sample(values).isnan()
+        flagged = _finite_scores(values) >= self.log_odds.to(values.device)
+        flagged = flagged | is_nan if self.recall else flagged & ~is_nan
         return on_device_of(output, flagged.reshape(values.shape))
 
     def measures(self) -> dict[str, Measure]:
@@ -242,19 +291,35 @@ class OperatingPoint(DecisionRule):
         return operating_point_measures()
 
 
-def _may_be_logits(scores: Tensor, positive: Tensor) -> bool:
+class LabelLogits(MultiLabel):
+    """The score of ``OperatingPoint``. It says what to do if given a softmax model's logits."""
+
+    def _inspect(self, output: Tensor, target: Tensor) -> None:
+        has_several_logits = output.ndim == 2 and output.shape[1] > 1
+        if has_several_logits and target.numel() == len(output):
+            raise ValueError(
+                f"OperatingPoint got {output.shape[1]} logits and one label for each sample; "
+                "expected one logit for each 0/1 target. For a softmax over two classes, pass "
+                "logits[:, 1] - logits[:, 0], or to a wrapper or callback:\n\n    def "
+                "output_fn(model, *inputs, **kwargs):\n        logits = model(*inputs, "
+                "**kwargs)\n        return logits[:, 1] - logits[:, 0]"
+            )
+        super()._inspect(output, target)
+
+
+def _finite_scores(output: Tensor) -> Tensor:
+    """Give an output as ``(N, labels)`` float64 scores, none of them infinite."""
+    return per_sample(output).double().clamp(-_LARGEST_SCORE, _LARGEST_SCORE)
+
+
+def _may_be_logits(scores: Tensor, is_positive: Tensor) -> bool:
     """Tell whether a classifier may have given these as its logits for samples so labelled."""
-    if not positive.any():
+    if not is_positive.any():
         return False
     lowest, highest = map(float, scores.aminmax())
     if lowest < 0:
         return True
     # Logits that are never negative call every sample positive, as only a weak model's do.
-    excess = float(scores.sigmoid().mean() - positive.double().mean())
+    excess = float(scores.sigmoid().mean() - is_positive.double().mean())
     like_probabilities = may_be_probabilities(lowest, highest) and highest - lowest > 0.5
     return excess < _MOST_EXCESS and highest <= _HIGH_LOGIT and not like_probabilities
-
-
-def _finite(logits: Tensor) -> Tensor:
-    """So that an infinite threshold flags nothing, or everything."""
-    return per_sample(logits).double().clamp(-_LARGEST, _LARGEST)

@@ -52,44 +52,55 @@ class SelectivePrediction(DecisionRule):
         super().__init__(LAC(), alpha, delta, seed)
         self._set_padded(padded)
 
-    def _confidence(self, logits: Tensor) -> Tensor:
-        log_odds = top_log_odds(logits)
-        return log_odds.masked_fill(logits[:, -1] == 0, -MOST_LOG_ODDS) if self.padded else log_odds
-
-    def _judged(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """Give each sample's confidence, and whether its top class is wrong."""
-        wrong = top_class(logits) != labels
-        if self.padded:
-            wrong = wrong | (labels == logits.shape[1] - 1)
-        return self._confidence(logits), wrong
-
-    def _summarise(self, rows: Samples) -> dict[str, Tensor]:
-        self._refuse_options(groups=rows.groups, weights=rows.weights)
-        self._refuse_dense(rows.output)
-        labels = class_labels(rows.target, rows.output)
-        check_logits(rows.output)
-        logits = with_class_axis(rows.output)
-        log_odds, wrong = self._judged(logits, labels)
+    def _summarise(self, samples: Samples) -> dict[str, Tensor]:
+        self._refuse_options(groups=samples.groups, weights=samples.weights)
+        self._refuse_dense(samples.output)
+        labels = class_labels(samples.target, samples.output)
+        check_logits(samples.output)
+        logits = with_class_axis(samples.output)
         return {
-            "log_odds": log_odds,
-            "wrong": wrong,
+            "log_odds": self._confidence(logits),
+            "wrong": self._is_wrong(logits, labels),
             "size": ties.logit_size(logits.amax(dim=1).double(), logits.amin(dim=1).double()),
         }
 
+    def _confidence(self, logits: Tensor) -> Tensor:
+        """Give the log-odds of each sample's top class, or the least if it has no candidates."""
+        log_odds = top_log_odds(logits)
+        if not self.padded:
+            return log_odds
+        # The last class stands for "none of the candidates". Its logit is -inf if there are any.
+        has_no_candidates = logits[:, -1] == 0
+        return log_odds.masked_fill(has_no_candidates, -MOST_LOG_ODDS)
+
+    def _is_wrong(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Mark the samples whose top class is not the truth."""
+        is_wrong = top_class(logits) != labels
+        if not self.padded:
+            return is_wrong
+        truth_is_no_candidate = labels == logits.shape[1] - 1
+        return is_wrong | truth_is_no_candidate
+
     def _calibrate(self, statistics: SampleStatistics) -> None:
-        device, statistics = statistics["wrong"].device, statistics.to("cpu")
-        pilot = self._pilot(statistics)
-        columns = (statistics["log_odds"].numpy(), statistics["wrong"].numpy(), pilot.numpy())
-        found = certify_selection(
-            *columns, self.alpha, self.delta, self._room(statistics["size"][pilot])
+        device = statistics["wrong"].device
+        statistics = statistics.to("cpu")
+        is_pilot = self._choose_pilot(statistics)
+        certificate = certify_selection(
+            statistics["log_odds"].numpy(),
+            statistics["wrong"].numpy(),
+            is_pilot.numpy(),
+            self.alpha,
+            self.delta,
+            self._tie_tolerance(statistics["size"][is_pilot]),
         )
-        if found.threshold is None:
+        threshold = certificate.threshold
+        if threshold is None:
             warn(
                 f"No threshold could be certified for an error of at most {self.alpha:g} with "
-                f"delta={self.delta:g}, so no sample is accepted. {found.advice}."
+                f"delta={self.delta:g}, so no sample is accepted. {certificate.advice}."
             )
-        limit = math.inf if found.threshold is None else found.threshold
-        self.store(log_odds=torch.tensor(limit, dtype=torch.float64).to(device))
+            threshold = math.inf
+        self.store(log_odds=torch.tensor(threshold, dtype=torch.float64).to(device))
 
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
         return {"log_odds": ()}
@@ -112,15 +123,17 @@ class SelectivePrediction(DecisionRule):
             alpha: Must be None; this rule gives no guarantee with it.
             u: It has no effect.
         """
-        values = self._read_new(output, groups=groups, weights=weights, alpha=alpha)
-        least = self.log_odds.to(values.device).clamp(min=1 - MOST_LOG_ODDS)
-        return on_device_of(output, self._confidence(values) >= least)
+        logits = self._read_new(output, groups, weights, alpha)
+        # Even a threshold of -inf must not accept a sample without candidates.
+        threshold = self.log_odds.to(logits.device).clamp(min=1 - MOST_LOG_ODDS)
+        return on_device_of(output, self._confidence(logits) >= threshold)
 
     def measures(self) -> dict[str, Measure]:
         from ...metrics.selective import selective_measures
 
-        def judged(answer: WrapperResult, target: Tensor) -> tuple[Tensor, Tensor]:
-            rows = self._as_classes(Samples.read(answer["logits"].cpu(), target))
-            return self._judged(rows.output, class_labels(rows.target, rows.output))
+        def confidence_and_errors(result: WrapperResult, target: Tensor) -> tuple[Tensor, Tensor]:
+            samples = self._as_classes(Samples.read(result["logits"].cpu(), target))
+            labels = class_labels(samples.target, samples.output)
+            return self._confidence(samples.output), self._is_wrong(samples.output, labels)
 
-        return selective_measures(self.alpha, judged)
+        return selective_measures(self.alpha, confidence_and_errors)
