@@ -28,6 +28,7 @@ from .._torch.tensors import ArrayLike, is_readable, per_sample
 from ..scores import RegressionScore, Score, SetScore
 from ..scores.base import read_output
 from ..scores.own import check_own_score
+from .columns import warn_if_one_class
 from .horizons import VARYING_HORIZON, with_one_horizon
 
 _Self = TypeVar("_Self", bound="Rule")
@@ -44,7 +45,6 @@ FOR_U = "_for_u"
 IMPOSSIBLE = 1e8
 #: In a layout: the outputs were probabilities or went through a calibrator, and so are log-odds.
 CONVERTED = "converted"
-_FEWEST_OF_ONE_CLASS = 20  # fewer samples may share their label by chance
 
 
 class RuleMetadata(FitMetadata, total=False):
@@ -381,7 +381,7 @@ class Rule(FittedModule, ABC):
             if "sizes" in statistics.columns:
                 self.store(output_size=typical_size(statistics["sizes"]))
             if "class" in statistics.columns:
-                _warn_if_one_class(statistics["class"])
+                warn_if_one_class(statistics["class"])
             self._calibrate(statistics)
             self._take_snapshot()
 
@@ -504,14 +504,6 @@ class Rule(FittedModule, ABC):
                     f"{type(self).__name__} gives no guarantee with {name}=. Leave it out, or use "
                     "SplitConformal."
                 )
-
-
-def _warn_if_one_class(labels: Tensor) -> None:
-    if len(labels) >= _FEWEST_OF_ONE_CLASS and (labels == labels[0]).all():
-        warn(
-            f"Every calibration sample has the label {int(labels[0])}, so the guarantee holds for "
-            "that class alone. Is the data sorted by class? Shuffle it before you split it."
-        )
 
 
 def warn_if_impossible(thresholds: Tensor, alpha: float, padded: bool = False) -> None:

@@ -1,7 +1,6 @@
 """Conformal risk control, for segmentation, multi-label and any monotone loss."""
 
 import copy
-import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -24,8 +23,9 @@ from ..._torch.tensors import ArrayLike, on_device_of
 from ...scores import ClassScore, Score, SetScore
 from ..base import FOR_U, Rule
 from . import class_risk
+from .any_loss import any_loss_curves, takes_argument
 from .budget import loss_budget
-from .loss_curves import any_loss_curves, share_missed_curves, truth_scores
+from .loss_curves import share_missed_curves, truth_scores
 from .losses import false_negative_rate, miscoverage_rate
 
 _BUILT_IN = (false_negative_rate, miscoverage_rate)
@@ -170,7 +170,9 @@ class RiskControl(Rule):
         loss: Callable[..., Tensor] = self.loss
         if isinstance(task := self.task, Candidates) and not self._has_own_loss:
             region, target = task.sets_as_classes(region, target)
-        marks = {k: v for k, v in self.task.marks.items() if v is not None and _takes(loss, k)}
+        marks = {
+            k: v for k, v in self.task.marks.items() if v is not None and takes_argument(loss, k)
+        }
         return torch.as_tensor(loss(region, target, **marks))
 
     @property
@@ -409,10 +411,3 @@ class RiskControl(Rule):
             threshold = self._threshold_at(alpha, table)
             self._warn_of_full_sets(threshold, alpha)
         return on_device_of(output, self._of_candidates(self._region(values, threshold, u), values))
-
-
-def _takes(loss: Callable[..., Tensor], name: str) -> bool:
-    try:
-        return name in inspect.signature(loss).parameters
-    except ValueError:  # a function written in C has no signature
-        return False

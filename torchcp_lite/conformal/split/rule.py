@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._errors import NoSamplesError, warn
-from ..._inputs.arguments import check_positive, check_rate, in_class_order
+from ..._inputs.arguments import check_rate
 from ..._inputs.candidates import miss_rate
 from ..._inputs.logits import with_class_axis
 from ..._inputs.precision import Precision
@@ -25,6 +25,7 @@ from ..quantiles import ScoreCells
 from .collapse import band_widths, collapsing_alpha, warn_if_collapsing
 from .grouping import GroupIndex
 from .plain_sets import PlainSets
+from .weights import read_class_weights
 
 _MOST_THRESHOLDS = 10_000_000
 
@@ -82,7 +83,7 @@ class SplitConformal(Rule):
         self._set_padded(padded, by_class=by_class, class_weights=class_weights is not None)
         self.by_class, self.allow_empty = bool(by_class), bool(allow_empty)
         self.delta = None if delta is None else check_rate(delta, "delta")
-        self.class_weights = None if class_weights is None else _read_class_weights(class_weights)
+        self.class_weights = None if class_weights is None else read_class_weights(class_weights)
         if (by_class or class_weights is not None) and not isinstance(score, ClassScore):
             raise ValueError(
                 f"by_class and class_weights need a score for one class out of K, such as LAC(), "
@@ -441,11 +442,6 @@ def _check_threshold_count(groups: int, each: int) -> None:
             f"thresholds, past the limit of {_MOST_THRESHOLDS:,}. Join small groups, or leave out "
             "by_class and class_weights."
         )
-
-
-def _read_class_weights(class_weights: Sequence[float]) -> list[float]:
-    weights = in_class_order(class_weights, "class_weights")
-    return [check_positive(weight, "class_weights", or_zero=True) for weight in weights]
 
 
 def _never_empty(sets: Tensor, logits: Tensor) -> Tensor:
