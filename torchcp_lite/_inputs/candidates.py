@@ -18,9 +18,15 @@ from .targets import class_labels
 
 #: The target of a sample whose truth is not among its candidates.
 NOT_A_CANDIDATE = -1
-#: These are masks even in a sample without any candidate: anything as low as float16's least
-#: number, and -1e4, also in bfloat16. The log-likelihood of a long text may lie between them.
-_LOWEST, _USUAL_MASKS = -65_000.0, (-1e4, -9984.0)
+#: Anything below this is a mask, even in a sample without any candidate. It lies just above
+#: float16's least number.
+_LOWEST_LOGIT = -65_000.0
+#: The usual mask of -1e4, and what bfloat16 rounds it to. Only these exact values count, since the
+#: log-likelihood of a long text may lie below them.
+_USUAL_MASK = -1e4
+_USUAL_MASK_IN_BFLOAT16 = -9984.0
+#: A miss rate may exceed alpha by this much through rounding alone.
+_ROUNDING_TOLERANCE = 1e-12
 
 
 def masked(output: Tensor, multilabel: bool = False) -> Tensor:
@@ -32,84 +38,149 @@ def masked(output: Tensor, multilabel: bool = False) -> Tensor:
             "batch_first=True, padding_value=-inf)."
         )
     logits = widen(output)
-    top = torch.zeros_like(logits[:, :1]) if multilabel else logits.amax(dim=1, keepdim=True)
-    limit = (top.where(top.isfinite(), _LOWEST) - MASK_GAP).clamp(min=_LOWEST)
-    usual = (logits == _USUAL_MASKS[0]) | (logits == _USUAL_MASKS[1])
-    return logits.masked_fill((logits < limit) | usual, -math.inf)
+    # A mask lies far below the sample's top logit, or under a sigmoid far below 0.
+    if multilabel:
+        top = torch.zeros_like(logits[:, :1])
+    else:
+        top = logits.amax(dim=1, keepdim=True)
+    finite_top = top.where(top.isfinite(), _LOWEST_LOGIT)
+    limit = (finite_top - MASK_GAP).clamp(min=_LOWEST_LOGIT)
+    is_usual_mask = (logits == _USUAL_MASK) | (logits == _USUAL_MASK_IN_BFLOAT16)
+    return logits.masked_fill((logits < limit) | is_usual_mask, -math.inf)
 
 
 def as_classes(output: Tensor, multilabel: bool = False) -> Tensor:
-    """Add the last column. Its logit is -inf, unless the softmax would then be undefined."""
+    """Turn the ``(N, K)`` logits of candidates into ``(N, K + 1)`` logits of classes.
+
+    The last class is "none of these". Its logit is -inf, unless the softmax would then be
+    undefined.
+    """
     logits = masked(output, multilabel)
-    last = torch.full_like(logits[:, :1], -math.inf)
+    none_logit = torch.full_like(logits[:, :1], -math.inf)
     if not multilabel:
-        last = last.masked_fill((logits == -math.inf).all(dim=1, keepdim=True), 0)
-    return torch.cat([logits, last], dim=1)
+        has_no_candidate = (logits == -math.inf).all(dim=1, keepdim=True)
+        none_logit = none_logit.masked_fill(has_no_candidate, 0)
+    return torch.cat([logits, none_logit], dim=1)
+
+
+def as_classes_of_same_dtype(output: Tensor, multilabel: bool) -> Tensor:
+    """Give :func:`as_classes` in the output's own dtype, which tells how it was rounded."""
+    logits = as_classes(output, multilabel)
+    if output.is_floating_point():
+        return logits.to(output.dtype)
+    return logits
 
 
 def as_labels(
     target: ArrayLike, logits: Tensor, multilabel: bool = False, ignore_index: int | None = None
 ) -> Tensor:
-    """Check the targets of :func:`as_classes`; a truth that is no candidate is the last class."""
-    given, last = as_tensor(target, "target").to(logits.device), logits.shape[1] - 1
+    """Check the targets, and give labels for the ``logits`` that :func:`as_classes` gave.
+
+    A truth that is no candidate gets the last class, which is "none of these".
+    """
+    target = as_tensor(target, "target").to(logits.device)
+    none_class = logits.shape[1] - 1
+    candidate_logits = logits[:, :none_class]
     if multilabel:
-        labels = class_labels(given, logits[:, :last], multilabel=True, ignore_index=ignore_index)
+        labels = class_labels(target, candidate_logits, multilabel=True, ignore_index=ignore_index)
         return torch.cat([labels, torch.zeros_like(labels[:, :1])], dim=1)
-    missing = is_missing(given)
-    labels = class_labels(
-        given.masked_fill(missing, 0), logits[:, :last], ignore_index=ignore_index
-    )
-    labels = labels.long()
-    true = logits.gather(1, labels.clamp(0, last)[:, None])[:, 0]
-    missing = missing.reshape(labels.shape) | (true == -math.inf)
-    return labels.masked_fill(
-        missing if ignore_index is None else missing & (labels != ignore_index), last
-    )
+
+    missing = is_missing(target)
+    target = target.masked_fill(missing, 0)
+    labels = class_labels(target, candidate_logits, ignore_index=ignore_index).long()
+    # A target may also point at a column that is masked.
+    true_logits = logits.gather(1, labels.clamp(0, none_class)[:, None])[:, 0]
+    missing = missing.reshape(labels.shape) | (true_logits == -math.inf)
+    if ignore_index is not None:
+        missing = missing & (labels != ignore_index)
+    return labels.masked_fill(missing, none_class)
 
 
 def is_missing(target: Tensor) -> Tensor:
-    """Mark the targets of -1. In their own dtype, uint8 labels of 255 would be among them."""
-    return (target if target.is_floating_point() else target.long()) == NOT_A_CANDIDATE
+    """Mark the targets which say that the truth is not among the candidates."""
+    if not target.is_floating_point():
+        target = target.long()  # in their own dtype, uint8 labels of 255 would equal -1
+    return target == NOT_A_CANDIDATE
 
 
 def of_candidates(values: Tensor, logits: Tensor) -> Tensor:
     """Undo :func:`as_classes` for sets or probabilities, which are 0 where no candidate is."""
     absent = logits == -math.inf
-    # onnxruntime cannot fill a bool tensor.
-    return (values & ~absent if values.dtype == torch.bool else values.masked_fill(absent, 0))[
-        :, :-1
-    ]
+    if values.dtype == torch.bool:
+        values = values & ~absent  # onnxruntime cannot fill a bool tensor
+    else:
+        values = values.masked_fill(absent, 0)
+    return values[:, :-1]
+
+
+def miss_rates(
+    scores: Tensor, weights: Tensor | None, group: Tensor, group_names: Sequence[object]
+) -> list[list[float | str]]:
+    """Give the :func:`miss_rate` of all samples, and then of each group that has a miss.
+
+    Args:
+        scores: ``(N,)``, infinite where the truth is no candidate and NaN where there is no truth.
+        weights: ``(N,)``, if the samples are weighted.
+        group: ``(N,)`` positions in ``group_names``.
+        group_names: Empty if there are no groups.
+    """
+    missed = scores == math.inf
+    has_truth = ~scores.isnan()
+    if weights is None:
+        weights = has_truth.double()
+    else:
+        weights = weights * has_truth
+    rates = [miss_rate(missed, weights)]
+    if group_names:
+        for position in group[missed].unique().tolist():
+            in_group = group == position
+            where = f" in group {group_names[position]!r}"
+            rates.append(miss_rate(missed[in_group], weights[in_group], where))
+    return rates
 
 
 def miss_rate(missed: Tensor, weights: Tensor | None = None, where: str = "") -> list[float | str]:
-    """Give the mean of the samples' unavoidable losses, its standard error, and ``where``."""
-    shares = torch.ones_like(missed, dtype=torch.float64) if weights is None else weights.double()
+    """Sum up ``missed``, the ``(N,)`` losses that even sets of all the candidates leave.
+
+    The result is saved with the fit, and so is a plain list: the mean, its standard error, and
+    ``where``, which names the samples' group for messages.
+    """
+    if weights is None:
+        shares = torch.ones_like(missed, dtype=torch.float64)
+    else:
+        shares = weights.double()
     shares = shares / shares.sum().clamp(min=1e-300)
     mean = shares @ missed.double()
     error = (shares * (missed.double() - mean)).norm()
     # A few samples that all miss have no spread, and yet show little.
-    return [float(mean), float(error.maximum(mean * (shares @ shares) / 2)), where]
+    least_error = mean * (shares @ shares) / 2
+    return [float(mean), float(error.maximum(least_error)), where]
 
 
 def check_reach(rates: Sequence[Sequence[float | str]], alpha: float) -> bool:
     """Raise if sets of all the candidates miss more than ``alpha``, and warn if they well may.
 
-    The first of the :func:`miss_rate` is that of all samples, and the others those of groups. It
-    returns whether it has warned.
+    ``rates`` is what :func:`miss_rates` gave. The result says whether it has warned.
     """
     remedy = "Give each sample more candidates, or raise alpha."
-    close = []
-    for mean, error, where in ((float(m), float(e), w) for m, e, w in rates):
-        if mean - (2 * error if where else 0) > alpha + 1e-12:
+    close_coverages = []
+    for saved_mean, saved_error, where in rates:
+        mean = float(saved_mean)
+        error = float(saved_error)
+        least_rate = mean
+        if where:  # a group has few samples, so it is refused only beyond sampling error
+            least_rate = mean - 2 * error
+        if least_rate > alpha + _ROUNDING_TOLERANCE:
             raise ValueError(
                 f"A coverage of {1 - alpha:g} cannot be reached{where}: the truth is so often not "
                 f"among the candidates that sets of all of them reach {1 - mean:.3f}. {remedy}"
             )
         if mean + 2 * error > alpha:
-            close.append(f"{1 - mean:.3f} ± {error:.3f}{where}")
-    if close:
-        warn(
-            f"Sets of all the candidates reach a coverage of {close[0]}, within sampling error of "
-            f"the target {1 - alpha:g}. The guarantee assumes that it can be reached. {remedy}"
-        )
-    return bool(close)
+            close_coverages.append(f"{1 - mean:.3f} ± {error:.3f}{where}")
+    if not close_coverages:
+        return False
+    warn(
+        f"Sets of all the candidates reach a coverage of {close_coverages[0]}, within sampling "
+        f"error of the target {1 - alpha:g}. The guarantee assumes that it can be reached. {remedy}"
+    )
+    return True

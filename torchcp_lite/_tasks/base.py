@@ -1,4 +1,4 @@
-"""Tasks: what outputs and targets mean, what counts as covered, and what answers are called."""
+"""Tasks: what outputs and targets mean, what counts as covered, and what results are called."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -8,14 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .._inputs.class_names import (
-    numbers_for_names,
-)
-from .._inputs.logits import (
-    is_sigmoid,
-    unchecked_logits,
-)
+from .._inputs.class_names import numbers_for_names
+from .._inputs.logits import class_count, is_sigmoid, unchecked_logits
 from .._inputs.samples import Samples
+from .._inputs.targets import without_nan
 from .._inputs.values import refuse_nan
 from .._math.positions import at_positions, chosen_positions
 from .._torch.tensors import ArrayLike, per_sample, widen
@@ -25,22 +21,8 @@ WrapperResult = Mapping[str, Tensor]
 
 #: The label that torch's cross-entropy leaves out, and that Hugging Face's collators pad with.
 PADDING = -100
-SMALLEST_IMAGE = 8  # a smaller grid of targets is more likely horizons or coordinates
-
-
-def _mean(sums: Tensor) -> Tensor:
-    return sums[0] / sums[1]
-
-
-class Measure(NamedTuple):
-    """A metric of a pipeline's answers, as sums that batches and processes can add up."""
-
-    #: One batch's sums, from the answer and the target.
-    statistics: Callable[[WrapperResult, Tensor], Tensor]
-    #: What to log, from the sums: by default total ÷ count. None logs nothing.
-    value: Callable[[Tensor], Tensor] | None = _mean
-    #: Draws a figure from the sums on matplotlib axes.
-    draw: Callable[[Any, Tensor], object] | None = None
+#: The least side of an image. A smaller grid of targets is more likely horizons or coordinates.
+SMALLEST_IMAGE = 8
 
 
 @dataclass(frozen=True)
@@ -56,45 +38,66 @@ class Task:
     ignore_index: int | None = None
     #: For regression, whether NaN marks it too.
     ignore_nan: bool = field(default=False, kw_only=True)
-    #: Which ends of an interval are calibrated, and whether the other is then infinite.
+    #: Which ends of an interval are calibrated: "both", "lower" or "upper".
     side: str = field(default="both", kw_only=True)
+    #: Whether the end that is not calibrated is infinite.
     open_ended: bool = field(default=False, kw_only=True)
     #: Where the model has its classes: 1, or -1 for the logits of tokens.
     class_axis: int = field(default=1, kw_only=True)
+
     multilabel: ClassVar[bool] = False
     regression: ClassVar[bool] = False
+    #: Whether each sample has candidates of its own, in place of classes that all share.
     padded: ClassVar[bool] = False
     #: Whether its output can be compared with what a traced validation step computes.
     follows_steps: ClassVar[bool] = True
-    #: The key of a rule's regions in a wrapper's result, and the metrics of outputs and of regions.
+    #: The key of a rule's regions in a wrapper's result.
     region_key: ClassVar[str]
+    #: The names of the metrics that are measured on outputs.
     output_metrics: ClassVar[tuple[str, ...]]
+    #: The names of the metrics that are measured on regions.
     region_metrics: ClassVar[tuple[str, ...]]
 
-    @property
-    def whole_samples(self) -> bool:
-        """Whether a sample is covered only if all its truths are."""
-        return self.multilabel
+    # Checks
 
     def check_options(self, calibrator: Any, **options: bool) -> None:
         """Raise for a calibrator or an option of a wrapper that does not go with this task."""
 
+    def check_class_options(self, options: Mapping[str, object]) -> None:
+        """Raise if any of these is set, where a column is not the same class in every sample."""
+
+    def check_targets(self, output: Tensor, target: Tensor) -> None:
+        """Raise unless these can be the targets of this output."""
+
+    def refuse_nan_targets(self, target: Tensor) -> None:
+        """Raise for NaN among the targets, unless it marks a gap."""
+        refuse_nan(target, "target")
+
+    def check_scale(self, output: Tensor, *, from_logits: bool, any_scale: bool) -> None:
+        """Object to probabilities that were given as logits, and the reverse."""
+
+    # The order of the axes
+
     def from_model_layout(self, values: Tensor) -> Tensor:
         """Move the classes from where the model has them to the second axis."""
-        moves = self.class_axis == -1 and values.ndim > 2
-        return values.movedim(values.ndim - 1, 1) if moves else values
+        if self.class_axis == -1 and values.ndim > 2:
+            return values.movedim(values.ndim - 1, 1)
+        return values
 
     def to_model_layout(self, values: Tensor) -> Tensor:
         """Move the classes back to where the model has them."""
-        moves = self.class_axis == -1 and values.ndim > 2
-        return values.movedim(1, values.ndim - 1) if moves else values
+        if self.class_axis == -1 and values.ndim > 2:
+            return values.movedim(1, values.ndim - 1)
+        return values
 
-    def in_layout(self, rows: Samples, *, own_loss: bool = False) -> Samples:
+    def in_layout(self, samples: Samples, *, own_loss: bool = False) -> Samples:
         """Bring a batch's outputs and targets into the engine's layout.
 
-        For a loss of the user's own, targets keep the form in which they came.
+        With ``own_loss``, a loss of the user's reads the targets, so they keep their form.
         """
-        return rows
+        return samples
+
+    # Class names
 
     def from_names(self, target: Any, names: list[str] | None, output: Tensor) -> Any:
         """Turn targets that are class names into numbers, and leave others as they are."""
@@ -107,22 +110,14 @@ class Task:
         """Tell whether there is one name for each class of an output in the model's layout."""
         return False
 
-    def check_targets(self, output: Tensor, target: Tensor) -> None:
-        """Raise unless these can be the targets of this output."""
-
-    def refuse_nan_targets(self, target: Tensor) -> None:
-        """Raise for NaN among the targets, unless it marks a gap."""
-        refuse_nan(target, "target")
-
-    def check_scale(self, output: Tensor, *, from_logits: bool, any_scale: bool) -> None:
-        """Object to probabilities that were given as logits, and the reverse."""
+    # For calibrators
 
     def to_logits(self, probs: Tensor) -> Tensor:
         """Convert a classifier's probabilities to logits, without a look at their values."""
         return unchecked_logits(widen(probs), self.multilabel)
 
     def is_sigmoid(self, logits: Tensor) -> bool:
-        """Tell whether each logit stands alone, or shares a softmax with the other classes."""
+        """Tell whether each logit stands alone, as opposed to sharing a softmax with others."""
         return is_sigmoid(logits, self.multilabel)
 
     def for_calibrator(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -133,65 +128,145 @@ class Task:
         """Apply a fitted calibrator."""
         return calibrator(logits)
 
-    def has_pictures(self, region: Tensor) -> bool:
-        """Tell whether these regions are best shown over their images."""
-        return False
+    # For rules
+
+    def for_score(self, samples: Samples, *, own_loss: bool = False) -> Samples:
+        """Give the samples as a score takes them. With ``own_loss``, the targets stay the same."""
+        return samples
+
+    def sets_as_classes(self, sets: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Give regions and targets as the built-in losses take them."""
+        return sets, target
+
+    def with_unreachable_scores(self, scores: Tensor, labels: Tensor, logits: Tensor) -> Tensor:
+        """Make the score infinite for each truth that no region can hold.
+
+        ``labels`` and ``logits`` come from :meth:`for_score`; ``labels`` broadcasts to ``scores``.
+        """
+        return scores
+
+    def with_unreachable_losses(self, knots: Tensor, losses: Tensor) -> Tensor:
+        """Keep ``(N, M)`` losses from falling at the knot of a truth that no region can hold."""
+        return losses
+
+    def fixed_class_count(self, output: Tensor) -> int | None:
+        """Count the classes of an output, or give None if other outputs may have more or fewer."""
+        is_mask = self.multilabel and output.ndim > 2
+        if is_mask:
+            return None
+        return class_count(output)
+
+    def sample_classes(self, samples: Samples) -> Tensor | None:
+        """Give the ``(N,)`` true classes, if each sample has just one of the classes of all."""
+        return None
+
+    # Results
 
     def result_entries(self, output: Tensor, refined: Tensor) -> dict[str, Tensor]:
         """Give what a wrapper returns beside regions. ``refined`` is what the rule saw."""
         return {"prediction": output}
 
-    def hits(self, region: Tensor, target: ArrayLike) -> tuple[Tensor, Tensor]:
-        """Give masks of the truths that are covered, and of all truths."""
-        return hits(region, target, self.ignore_index, self.multilabel, self.ignore_nan)
+    def has_pictures(self, region: Tensor) -> bool:
+        """Tell whether these regions are best shown over their images."""
+        return False
+
+    # Which targets count
+
+    @property
+    def whole_samples(self) -> bool:
+        """Whether a sample is covered only if all its truths are."""
+        return self.multilabel
 
     @property
     def marks(self) -> dict[str, Any]:
         """The arguments with which a metric leaves out the same targets."""
-        return {"ignore_index": self.ignore_index} | (
-            {"ignore_nan": True} if self.ignore_nan else {}
-        )
+        arguments: dict[str, Any] = {"ignore_index": self.ignore_index}
+        if self.ignore_nan:
+            arguments["ignore_nan"] = True
+        return arguments
 
     @property
     def padding(self) -> float | None:
         """A target value that does not count, if there is one."""
-        return math.nan if self.ignore_index is None and self.ignore_nan else self.ignore_index
+        if self.ignore_index is None and self.ignore_nan:
+            return math.nan
+        return self.ignore_index
+
+    @property
+    def may_have_empty_samples(self) -> bool:
+        """Whether a sample can be without any truth."""
+        return self.multilabel or self.ignore_nan or self.ignore_index is not None
+
+    def hits(self, region: Tensor, target: ArrayLike) -> tuple[Tensor, Tensor]:
+        """Give masks of the truths that are covered, and of all truths."""
+        return hits(region, target, self.ignore_index, self.multilabel, self.ignore_nan)
 
     def labelled(self, target: Tensor) -> Tensor:
         """Give a mask of the targets that are neither NaN nor marked to be left out."""
-        return counted_positions(target, self.ignore_index, False)
+        return counted_positions(target, self.ignore_index, multilabel=False)
 
     def empty_samples(self, target: Tensor) -> Tensor:
         """Mark the samples without a truth, which no region can miss."""
-        return ~per_sample(counted_positions(target, self.ignore_index, self.multilabel)).any(dim=1)
+        is_truth = counted_positions(target, self.ignore_index, self.multilabel)
+        return ~per_sample(is_truth).any(dim=1)
 
-    def extent(self, rows: Samples) -> tuple[int, int] | None:
+    def without_gaps(self, target: Tensor) -> Tensor:
+        """Put numbers in place of any NaN that marks a gap, so that a score takes the targets."""
+        if self.ignore_nan:
+            return without_nan(target)
+        return target
+
+    # Pixels and tokens
+
+    def extent(self, samples: Samples) -> tuple[int, int] | None:
         """For pixels or tokens, count a sample's positions and the numbers that each holds."""
         return None
 
-    def by_position(self, rows: Samples) -> Samples:
+    def by_position(self, samples: Samples) -> Samples:
         """View samples that have an :meth:`extent` as ``(N, channels, positions)``."""
-        output = rows.output.flatten(2)
-        return replace(
-            rows, output=output, target=rows.target.reshape(len(rows), -1, output.shape[2])
-        )
+        output = samples.output.flatten(2)
+        target = samples.target.reshape(len(samples), -1, output.shape[2])
+        return replace(samples, output=output, target=target)
 
-    def some_positions(self, rows: Samples, count: int) -> Samples:
+    def some_positions(self, samples: Samples, count: int) -> Samples:
         """Keep ``count`` pseudo-random positions of each such sample, the labelled ones first.
 
         Samples with fewer positions are filled up with :attr:`padding`.
         """
-        flat = self.by_position(rows)
-        labelled = self.labelled(flat.target).any(dim=1)
-        places = chosen_positions(rows.index, labelled, min(count, labelled.shape[1]))
-        target = at_positions(flat.target, places)
-        if missing := count - places.shape[1]:
-            wide = target.double() if self.regression else target.long()
-            target, places = pad(wide, (0, missing), value=self.padding), pad(places, (0, missing))
-        is_index = not (self.regression or self.multilabel) and target.shape[1] == 1
-        return replace(
-            rows,
-            output=at_positions(flat.output, places),
-            target=target[:, 0] if is_index else target,
-            features=None if flat.features is None else at_positions(flat.features, places),
-        )
+        flat = self.by_position(samples)
+        is_labelled = self.labelled(flat.target).any(dim=1)
+        n_positions = is_labelled.shape[1]
+        positions = chosen_positions(samples.index, is_labelled, min(count, n_positions))
+        target = at_positions(flat.target, positions)
+
+        n_missing = count - positions.shape[1]
+        if n_missing:
+            # The targets' own dtype may not hold the padding.
+            target = target.double() if self.regression else target.long()
+            target = pad(target, (0, n_missing), value=self.padding)
+            positions = pad(positions, (0, n_missing))
+
+        holds_class_indices = not (self.regression or self.multilabel) and target.shape[1] == 1
+        if holds_class_indices:
+            target = target[:, 0]
+        output = at_positions(flat.output, positions)
+        features = None
+        if flat.features is not None:
+            features = at_positions(flat.features, positions)
+        return replace(samples, output=output, target=target, features=features)
+
+
+def _mean(sums: Tensor) -> Tensor:
+    """Divide the first of the sums, a total, by the second, a count."""
+    return sums[0] / sums[1]
+
+
+class Measure(NamedTuple):
+    """A metric of a wrapper's results, as sums that batches and processes can add up."""
+
+    #: Gives one batch's sums, from the result and the target.
+    statistics: Callable[[WrapperResult, Tensor], Tensor]
+    #: Gives what to log from the sums: by default total ÷ count. None logs nothing.
+    value: Callable[[Tensor], Tensor] | None = _mean
+    #: Draws a figure from the sums on matplotlib axes.
+    draw: Callable[[Any, Tensor], object] | None = None

@@ -1,6 +1,7 @@
 """The tasks of ``padded=True``, where each sample has candidates of its own."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,6 +30,11 @@ class Candidates(Classes):
         if options["drift"]:
             raise fixed_classes_error("drift=")
 
+    def check_class_options(self, options: Mapping[str, object]) -> None:
+        for name, is_set in options.items():
+            if is_set:
+                raise fixed_classes_error(name)
+
     def check_names(self, names: list[str] | None, output: Tensor | None = None) -> None:
         if names is not None:
             raise fixed_classes_error("class_names")
@@ -36,50 +42,80 @@ class Candidates(Classes):
     def fits(self, names: list[str], output: Tensor) -> bool:
         return False
 
-    def in_layout(self, rows: Samples, *, own_loss: bool = False) -> Samples:
-        rows = super().in_layout(rows, own_loss=own_loss)
-        each = (self.multilabel or own_loss) and rows.target.shape == rows.output.shape
-        beside = {"target": 0} if each else {}
-        return replace(rows, ragged={"output": -math.inf, **beside})
+    def check_scale(self, output: Tensor, *, from_logits: bool, any_scale: bool) -> None:
+        if not from_logits:  # batches were filled up with -inf, and a sample may have no candidate
+            output = output.masked_fill(output == -math.inf, 0)
+            output = output[per_sample(output).any(dim=1)]
+        has_one_candidate = output.shape[1:2] == (1,)
+        if not has_one_candidate:
+            super().check_scale(output, from_logits=from_logits, any_scale=any_scale)
 
-    def as_classes(self, output: ArrayLike, target: ArrayLike) -> tuple[Tensor, Tensor]:
-        """Give ordinary logits and labels, whose last class is "none of the candidates"."""
-        logits = candidates.as_classes(as_tensor(output, "output").detach(), self.multilabel)
-        return logits, candidates.as_labels(target, logits, self.multilabel, self.ignore_index)
+    def in_layout(self, samples: Samples, *, own_loss: bool = False) -> Samples:
+        samples = super().in_layout(samples, own_loss=own_loss)
+        fill_values = {"output": -math.inf}
+        same_shape = samples.target.shape == samples.output.shape
+        if same_shape and (self.multilabel or own_loss):  # there is a target for each candidate
+            fill_values["target"] = 0
+        return replace(samples, ragged=fill_values)
 
     def read(
         self, output: ArrayLike, target: ArrayLike, weights: ArrayLike | None = None
     ) -> Labelled:
         """Leave out what is no candidate, since probabilities are those among the candidates."""
-        logits, labels = self.as_classes(output, target)
-        absent = logits == -math.inf if self.multilabel else labels == logits.shape[1] - 1
-        mark = PADDING if self.ignore_index is None else self.ignore_index
+        logits = candidates.as_classes(as_tensor(output, "output").detach(), self.multilabel)
+        labels = self._labels(target, logits)
+        if self.multilabel:
+            absent = logits == -math.inf
+        else:
+            absent = _is_none_class(labels, logits)
+        mark = self.ignore_index
+        if mark is None:
+            mark = PADDING
         labels = labels.long().masked_fill(absent, mark)
         return Labelled.read(logits, labels, weights, self.multilabel, mark)
 
-    def hits(self, region: Tensor, target: ArrayLike) -> tuple[Tensor, Tensor]:
-        return super().hits(*self.sets_as_classes(region, target))
-
-    def sets_as_classes(self, sets: Tensor, target: ArrayLike) -> tuple[Tensor, Tensor]:
-        """Give sets and labels with that last class, which no set holds."""
-        wider = torch.cat([sets, torch.zeros_like(sets[:, :1])], dim=1)
-        return wider, candidates.as_labels(target, wider, self.multilabel, self.ignore_index)
-
     def to_logits(self, probs: Tensor) -> Tensor:
         probs = widen(probs).clamp(min=0)
-        return super().to_logits(probs) if self.multilabel else probs.log()
+        if self.multilabel:
+            return super().to_logits(probs)
+        return probs.log()
 
-    def check_scale(self, output: Tensor, *, from_logits: bool, any_scale: bool) -> None:
-        if not from_logits:  # batches were filled up with -inf, and a sample may have no candidate
-            output = output.masked_fill(output == -math.inf, 0)
-            output = output[per_sample(output).any(dim=1)]
-        if output.shape[1:2] != (1,):
-            super().check_scale(output, from_logits=from_logits, any_scale=any_scale)
+    def for_score(self, samples: Samples, *, own_loss: bool = False) -> Samples:
+        """Give ordinary logits and labels, whose last class is "none of the candidates"."""
+        logits = candidates.as_classes(samples.output, self.multilabel)
+        if own_loss:
+            return replace(samples, output=logits)
+        return replace(samples, output=logits, target=self._labels(samples.target, logits))
+
+    def sets_as_classes(self, sets: Tensor, target: ArrayLike) -> tuple[Tensor, Tensor]:
+        """Give sets and labels with the class "none of the candidates", which no set holds."""
+        wider_sets = torch.cat([sets, torch.zeros_like(sets[:, :1])], dim=1)
+        return wider_sets, self._labels(target, wider_sets)
+
+    def with_unreachable_scores(self, scores: Tensor, labels: Tensor, logits: Tensor) -> Tensor:
+        return scores.masked_fill(_is_none_class(labels, logits), math.inf)
+
+    def with_unreachable_losses(self, knots: Tensor, losses: Tensor) -> Tensor:
+        # Not even the infinite threshold finds a truth that is no candidate.
+        return losses.masked_fill(knots == math.inf, math.inf).cummin(dim=1).values
+
+    def fixed_class_count(self, output: Tensor) -> int | None:
+        return None
+
+    def sample_classes(self, samples: Samples) -> Tensor | None:
+        return None
 
     def result_entries(self, output: Tensor, refined: Tensor) -> dict[str, Tensor]:
         logits = candidates.as_classes(refined, self.multilabel)
         probs = candidates.of_candidates(to_probs(logits, self.multilabel), logits)
         return {"logits": logits[:, :-1], "probs": probs}
+
+    def hits(self, region: Tensor, target: ArrayLike) -> tuple[Tensor, Tensor]:
+        sets, labels = self.sets_as_classes(region, target)
+        return super().hits(sets, labels)
+
+    def _labels(self, target: ArrayLike, logits: Tensor) -> Tensor:
+        return candidates.as_labels(target, logits, self.multilabel, self.ignore_index)
 
 
 @dataclass(frozen=True)
@@ -100,12 +136,21 @@ def fixed_classes_error(what: str) -> ValueError:
 def classification(
     multilabel: bool, ignore_index: int | None = None, padded: bool = False
 ) -> Classes:
-    """Give the task that these arguments describe."""
-    if padded and ignore_index == candidates.NOT_A_CANDIDATE:
+    """Give the task of a classifier that these arguments describe."""
+    if not padded:
+        if multilabel:
+            return Labels(ignore_index)
+        return Classes(ignore_index)
+    if ignore_index == candidates.NOT_A_CANDIDATE:
         raise ValueError(
             "With padded=True a target of -1 counts as a miss, so it cannot be the ignore_index. "
             f"Mark the targets to leave out with {PADDING}."
         )
-    if padded:
-        return (LabelledCandidates if multilabel else Candidates)(ignore_index)
-    return (Labels if multilabel else Classes)(ignore_index)
+    if multilabel:
+        return LabelledCandidates(ignore_index)
+    return Candidates(ignore_index)
+
+
+def _is_none_class(labels: Tensor, logits: Tensor) -> Tensor:
+    """Mark the labels of the last class, which stands for "none of the candidates"."""
+    return labels == logits.shape[1] - 1

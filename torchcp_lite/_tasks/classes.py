@@ -14,6 +14,12 @@ from .._torch.tensors import ArrayLike, widen
 from .base import PADDING, SMALLEST_IMAGE, Task
 from .labelled import Labelled
 
+#: The remedy, in messages, for token logits whose classes are on the last axis.
+PASS_CLASS_AXIS = (
+    "Pass class_axis=-1 to the wrapper or callback; for sets of tokens, the rule is "
+    "RiskControl(LAC(), miscoverage_rate)."
+)
+
 
 @dataclass(frozen=True)
 class Classes(Task):
@@ -29,17 +35,20 @@ class Classes(Task):
         """Check outputs and targets of any shape, and view them as samples, classes, positions."""
         return Labelled.read(output, target, weights, self.multilabel, self.ignore_index)
 
-    def in_layout(self, rows: Samples, *, own_loss: bool = False) -> Samples:
-        output, target = rows.output, rows.target
+    def in_layout(self, samples: Samples, *, own_loss: bool = False) -> Samples:
+        output = samples.output
+        target = samples.target
         if self.class_axis == -1 and output.ndim > 2:
-            output, target = output.movedim(-1, 1), self._token_labels(output, target)
+            target = self._token_labels(output, target)
+            output = output.movedim(-1, 1)
         elif not self.multilabel:
             _refuse_classes_last(output, target, own_loss)
-        return replace(
-            rows, output=output, target=target if own_loss else self.indices(output, target)
-        )
+        if not own_loss:
+            target = self.indices(output, target)
+        return replace(samples, output=output, target=target)
 
     def _token_labels(self, output: Tensor, target: Tensor) -> Tensor:
+        """Give the targets of a classes-last output in the engine's layout, padding marked."""
         if target.shape == output.shape:  # multi-label, or one-hot
             target = target.movedim(-1, 1)
         elif target.shape != output.shape[:-1]:
@@ -52,27 +61,33 @@ class Classes(Task):
             )
         if self.ignore_index is None or self.ignore_index == PADDING:
             return target
-        target = target if target.is_floating_point() else target.long()
+        if not target.is_floating_point():
+            target = target.long()  # a narrow dtype may hold neither mark
         return target.masked_fill(target == PADDING, self.ignore_index)
 
     def indices(self, output: Tensor, target: Tensor) -> Tensor:
         """Turn exact one-hot labels into class indices, and leave other targets as they are."""
         if target.shape != output.shape or self.is_sigmoid(output):
             return target
-        exact = ((target == 0) | (target == 1)).all() and (target.sum(dim=1) == 1).all()
-        return target.byte().argmax(dim=1) if exact else target
+        is_one_hot = _is_binary(target) and (target.sum(dim=1) == 1).all()
+        if is_one_hot:
+            return target.byte().argmax(dim=1)
+        return target
 
     def from_names(self, target: Any, names: list[str] | None, output: Tensor) -> Any:
         if not holds_names(target, names):
             return target
-        self.check_names(names := require_names(names, target), output)
+        names = require_names(names, target)
+        self.check_names(names, output)
         # A single logit's two names are classes, whatever reads it.
-        return from_names(target, names, self.multilabel and len(names) == class_count(output))
+        names_are_labels = self.multilabel and len(names) == class_count(output)
+        return from_names(target, names, names_are_labels)
 
     def check_names(self, names: list[str] | None, output: Tensor | None = None) -> None:
         if names is None or output is None:
             return
-        if problem := count_problem(names, output, self.multilabel):
+        problem = count_problem(names, output, self.multilabel)
+        if problem:
             raise ValueError(problem)
 
     def fits(self, names: list[str], output: Tensor) -> bool:
@@ -88,6 +103,12 @@ class Classes(Task):
             remedy = "If the model gives logits, leave from_logits=True."
             check_probabilities(output, self.multilabel, remedy)
 
+    def sample_classes(self, samples: Samples) -> Tensor | None:
+        has_one_target = samples.target.numel() == len(samples) and samples.output.ndim <= 2
+        if self.multilabel or not has_one_target:
+            return None
+        return samples.target.flatten().int()
+
     def result_entries(self, output: Tensor, refined: Tensor) -> dict[str, Tensor]:
         logits = widen(refined)
         return {"logits": logits, "probs": to_probs(logits, self.multilabel)}
@@ -96,11 +117,13 @@ class Classes(Task):
         is_mask = region.ndim == 4 or (region.ndim == 3 and self.multilabel)
         return is_mask and self.class_axis == 1 and min(region.shape[-2:]) >= SMALLEST_IMAGE
 
-    def extent(self, rows: Samples) -> tuple[int, int] | None:
-        area = rows.output.shape[2:]
-        # A target of another shape is reported by whatever reads it.
-        dense = rows.output.ndim > 2 and rows.target.shape[-len(area) :] == area
-        return (area.numel(), rows.output.shape[1]) if dense else None
+    def extent(self, samples: Samples) -> tuple[int, int] | None:
+        if samples.output.ndim <= 2:
+            return None
+        position_shape = samples.output.shape[2:]
+        if samples.target.shape[-len(position_shape) :] != position_shape:
+            return None  # whatever reads such a target reports it
+        return position_shape.numel(), samples.output.shape[1]
 
 
 @dataclass(frozen=True)
@@ -112,12 +135,22 @@ class Labels(Classes):
 
 def _refuse_classes_last(output: Tensor, target: Tensor, own_loss: bool) -> None:
     """Raise for logits whose target fits them only if the class axis is the last."""
-    fits = (len(output), *output.shape[2:]), (len(output), 1, *output.shape[2:])
-    if output.ndim < 3 or target.shape != output.shape[:-1] or target.shape in fits:
+    n_samples = len(output)
+    position_shape = output.shape[2:]
+    fits_classes_last = output.ndim >= 3 and target.shape == output.shape[:-1]
+    fits_classes_second = target.shape in (
+        (n_samples, *position_shape),
+        (n_samples, 1, *position_shape),
+    )
+    if fits_classes_second or not fits_classes_last:
         return
-    if own_loss and ((target == 0) | (target == 1)).all():  # it may say which classes an image has
+    if own_loss and _is_binary(target):  # it may say which classes an image has
         return
     raise classes_last_error(output, target)
+
+
+def _is_binary(target: Tensor) -> bool:
+    return bool(((target == 0) | (target == 1)).all())
 
 
 def classes_last_error(output: Tensor, target: Tensor) -> ClassAxisError:
@@ -126,9 +159,3 @@ def classes_last_error(output: Tensor, target: Tensor) -> ClassAxisError:
         f"The output has shape {tuple(output.shape)} and the target {tuple(target.shape)}, with "
         f"the classes on the last axis; expected them on the second. {PASS_CLASS_AXIS}"
     )
-
-
-PASS_CLASS_AXIS = (
-    "Pass class_axis=-1 to the wrapper or callback; for sets of tokens, the rule is "
-    "RiskControl(LAC(), miscoverage_rate)."
-)

@@ -18,27 +18,34 @@ from .matching import match
 class Detection(Task):
     """Any number of labelled boxes in each image, held in the tables of ``_inputs.boxes``."""
 
+    #: The least intersection over union at which a detection finds an object.
     iou: float = 0.5
+
     region_key = "detections"
-    output_metrics = region_metrics = ()
+    output_metrics = ()
+    region_metrics = ()
     follows_steps = False
 
     def check_options(self, calibrator: Any, **options: bool) -> None:
-        if given := [name for name, is_set in options.items() if is_set]:
-            raise ValueError(f"{given[0]} does not go with DetectionControl. Leave it out.")
+        for name, is_set in options.items():
+            if is_set:
+                raise ValueError(f"{name} does not go with DetectionControl. Leave it out.")
 
     def from_names(self, target: Any, names: list[str] | None, output: Tensor) -> Tensor:
         return boxes.object_table(target, names)
 
-    def in_layout(self, rows: Samples, *, own_loss: bool = False) -> Samples:
-        return replace(rows, ragged={"output": 0, "target": 0})
+    def in_layout(self, samples: Samples, *, own_loss: bool = False) -> Samples:
+        return replace(samples, ragged={"output": 0, "target": 0})
 
     def for_calibrator(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the log-odds of each detection that can be judged, and whether it is right."""
         matches = match(logits, target, self.iou)
         return _log_odds(logits)[matches.judged], matches.right[matches.judged]
 
     def calibrated(self, calibrator: Callable[[Tensor], Tensor], logits: Tensor) -> Tensor:
-        table, present = logits.clone(), logits[..., PRESENT] != 0
+        """Give a copy of a table of detections, with calibrated probabilities filled in."""
+        table = logits.clone()
+        present = logits[..., PRESENT] != 0
         table[..., PROB][present] = calibrator(_log_odds(logits)[present]).sigmoid()
         return table
 

@@ -14,34 +14,22 @@ from .._math.arrays import chunk_values, classes_last, classes_second, map_rows,
 from .._math.positions import chosen_positions
 from .._torch.tensors import ArrayLike, as_tensor, widen
 
+#: In a multi-label :class:`Block`, a label that does not count.
 IGNORED = -1
-
-
-class Block(NamedTuple):
-    """``(M, K)`` values with ``(M,)`` labels; multi-label has ``(M, K)``, some maybe IGNORED."""
-
-    values: Tensor
-    labels: Tensor
-    weights: Tensor | None
-
-    def total(self, per_position: Tensor) -> Tensor:
-        """The weighted float64 sum over positions (the first axis)."""
-        if self.weights is None:
-            return per_position.sum(dim=0, dtype=torch.float64)
-        return self.weights @ per_position.double()
-
-    def keep(self, mask: Tensor) -> "Block":
-        """The positions where ``mask`` is set."""
-        weights = None if self.weights is None else self.weights[mask]
-        return Block(self.values[mask], self.labels[mask], weights)
 
 
 @dataclass(frozen=True)
 class Labelled:
-    """A view of ``(N, K, P)`` values: N rows (images), K classes, P positions in each row."""
+    """A classifier's outputs and labels for N samples, with K classes and P positions in each.
 
+    A position is a pixel or a token. Where a sample has neither, P is 1.
+    """
+
+    #: ``(N, K, P)`` logits or probabilities.
     values: Tensor
+    #: ``(N, P)`` classes, or for multi-label data ``(N, K, P)`` zeros and ones.
     labels: Tensor
+    #: ``(N,)``, if the samples are weighted.
     weights: Tensor | None
     multilabel: bool
     ignore_index: int | None
@@ -59,14 +47,18 @@ class Labelled:
         values = as_tensor(output, "output").detach()
         check_sample_axis(values, "output")
         labels = class_labels(target, values, multilabel=multilabel, ignore_index=ignore_index)
-        shape = (len(values), math.prod(values.shape[1:2]), math.prod(values.shape[2:]))
-        return cls(
-            values.reshape(shape),
-            labels.reshape(shape if multilabel else (shape[0], shape[2])),
-            None if weights is None else check_weights(weights, values),
-            multilabel,
-            ignore_index,
-        )
+        n_samples = len(values)
+        n_classes = math.prod(values.shape[1:2])  # 1 where there is no class axis
+        n_positions = math.prod(values.shape[2:])
+        if multilabel:
+            labels = labels.reshape(n_samples, n_classes, n_positions)
+        else:
+            labels = labels.reshape(n_samples, n_positions)
+        checked_weights = None
+        if weights is not None:
+            checked_weights = check_weights(weights, values)
+        values = values.reshape(n_samples, n_classes, n_positions)
+        return cls(values, labels, checked_weights, multilabel, ignore_index)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -78,64 +70,81 @@ class Labelled:
 
     @property
     def sigmoid(self) -> bool:
-        """Whether each value stands alone."""
+        """Whether each value stands alone, as opposed to sharing a softmax with others."""
         return self.multilabel or self.classes == 1
 
     def rows(self, index: Tensor | slice) -> "Labelled":
-        """Some of the rows."""
+        """Keep the samples that ``index`` picks."""
         weights = None if self.weights is None else self.weights[index]
         return replace(self, values=self.values[index], labels=self.labels[index], weights=weights)
 
     def positions(self, index: Tensor | slice) -> "Labelled":
-        """Some of the positions of every row."""
+        """Keep the positions that ``index`` picks, in every sample."""
         return replace(self, values=self.values[..., index], labels=self.labels[..., index])
 
     def thinned(self, most: int) -> "Labelled":
-        """A fixed pseudo-random choice of at most ``most`` positions in each row."""
-        count = self.values.shape[2]
-        if count <= most:
+        """Keep a fixed pseudo-random choice of at most ``most`` positions, alike in all samples."""
+        n_positions = self.values.shape[2]
+        if n_positions <= most:
             return self
-        every = torch.ones(1, count, dtype=torch.bool, device=self.values.device)
-        return self.positions(chosen_positions(torch.zeros(1, dtype=torch.long), every, most)[0])
+        # One choice is made, as for a sample number 0 in which every position is labelled.
+        sample_index = torch.zeros(1, dtype=torch.long)
+        is_labelled = torch.ones(1, n_positions, dtype=torch.bool, device=self.values.device)
+        return self.positions(chosen_positions(sample_index, is_labelled, most)[0])
 
     def sample(self, most: int) -> "Labelled":
-        """About ``most`` positions in all, spread evenly over the rows."""
-        spaced = self.rows(slice(None, None, max(1, len(self) // most)))
+        """Keep about ``most`` positions in all, spread evenly over the samples."""
+        stride = max(1, len(self) // most)
+        spaced = self.rows(slice(None, None, stride))
         return spaced.thinned(max(1, most // len(spaced)))
 
     def pooled(self) -> "Labelled":
-        """Multi-label data as one binary problem with a position for each label."""
+        """View multi-label data as one binary problem, with a position for each label."""
         if not self.multilabel:
             return self
-        values, labels = self.values.flatten(1)[:, None], self.labels.flatten(1)
-        return replace(self, values=values, labels=labels, multilabel=False)
+        values = self.values.flatten(1)[:, None]
+        return replace(self, values=values, labels=self.labels.flatten(1), multilabel=False)
 
     def has_positions(self) -> bool:
         """Tell whether any position counts."""
-        return next(self.pooled().blocks(), None) is not None
+        first_block = next(self.pooled().blocks(), None)
+        return first_block is not None
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Labelled":
         """Apply a function of ``(M, K)`` values to every position."""
         values = map_rows(function, widen(classes_last(self.values)))
         return replace(self, values=classes_second(values, self.values))
 
-    def blocks(self) -> Iterator[Block]:
-        """Every counted position, without ever copying more than a chunk."""
-        _, classes, count = self.values.shape
+    def blocks(self) -> Iterator["Block"]:
+        """Yield every position that counts, without ever copying more than a chunk."""
+        n_samples, n_classes, n_positions = self.values.shape
         budget = chunk_values(self.values.device)
-        for rows in row_slices(len(self), classes * count, budget):
-            part = self if self.values.numel() <= budget else self.rows(rows)
-            for positions in row_slices(count, classes, budget):
-                block = (part if classes * count <= budget else part.positions(positions)).flat()
+        values_per_sample = n_classes * n_positions
+        for sample_slice in row_slices(n_samples, values_per_sample, budget):
+            # Slicing takes time, so it is skipped where it would keep everything.
+            samples = self
+            if self.values.numel() > budget:
+                samples = self.rows(sample_slice)
+            for position_slice in row_slices(n_positions, n_classes, budget):
+                chunk = samples
+                if values_per_sample > budget:
+                    chunk = samples.positions(position_slice)
+                block = chunk.flat()
                 if len(block.values):
                     yield block
 
-    def flat(self) -> Block:
-        """Every counted position at once."""
-        count = self.values.shape[2]
-        labels = (classes_last(self.labels) if self.multilabel else self.labels.flatten()).long()
-        weights = None if self.weights is None else self.weights.repeat_interleave(count)
+    def flat(self) -> "Block":
+        """Give every position that counts, in one block."""
+        if self.multilabel:
+            labels = classes_last(self.labels).long()
+        else:
+            labels = self.labels.flatten().long()
+        weights = None
+        if self.weights is not None:
+            n_positions = self.values.shape[2]
+            weights = self.weights.repeat_interleave(n_positions)
         block = Block(widen(classes_last(self.values)), labels, weights)
+
         if self.ignore_index is not None and self.multilabel:
             block = block._replace(labels=labels.masked_fill(labels == self.ignore_index, IGNORED))
         elif self.ignore_index is not None:
@@ -143,3 +152,25 @@ class Labelled:
         if block.weights is not None and not block.weights.all():
             block = block.keep(block.weights > 0)
         return block
+
+
+class Block(NamedTuple):
+    """M positions of a :class:`Labelled`, whatever samples they came from."""
+
+    #: ``(M, K)`` logits or probabilities.
+    values: Tensor
+    #: ``(M,)`` classes, or for multi-label data ``(M, K)`` labels that are 0, 1 or ``IGNORED``.
+    labels: Tensor
+    #: ``(M,)``, if the samples are weighted.
+    weights: Tensor | None
+
+    def total(self, per_position: Tensor) -> Tensor:
+        """Give the weighted float64 sum over the positions, which are on the first axis."""
+        if self.weights is None:
+            return per_position.sum(dim=0, dtype=torch.float64)
+        return self.weights @ per_position.double()
+
+    def keep(self, mask: Tensor) -> "Block":
+        """Keep the positions where ``mask`` is set."""
+        weights = None if self.weights is None else self.weights[mask]
+        return Block(self.values[mask], self.labels[mask], weights)

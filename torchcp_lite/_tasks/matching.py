@@ -9,21 +9,28 @@ from torch import Tensor
 from .._inputs.boxes import BOX, CROWD, LABEL, PRESENT, SCORE, sides
 from .._math.arrays import CHUNK_VALUES, row_slices
 
+#: About how many numbers it takes to compare one detection with one object.
+_VALUES_PER_PAIR = 4
+
 
 class Matches(NamedTuple):
     """How the detections of some images meet their objects."""
 
-    #: ``(N, objects)``: which objects count, and the detection that found each, or else -1.
+    #: ``(N, objects)``: whether the object is one to be found.
     counted: Tensor
+    #: ``(N, objects)``: the number of the detection that found the object, or else -1.
     found_by: Tensor
-    #: ``(N, detections)``: those that found an object, and those that count as right or wrong.
+    #: ``(N, detections)``: whether the detection found an object.
     right: Tensor
+    #: ``(N, detections)``: whether the detection counts as either right or wrong.
     judged: Tensor
 
     def of_finder(self, detections: Tensor) -> Tensor:
-        """Give for each object the row of the detection that found it; zeros if none did."""
-        places = self.found_by.clamp(min=0)[..., None].expand(-1, -1, detections.shape[2])
-        return detections.gather(1, places) * (self.found_by >= 0)[..., None]
+        """Give for each object the table row of the detection that found it; zeros if none did."""
+        n_columns = detections.shape[2]
+        finders = self.found_by.clamp(min=0)[..., None].expand(-1, -1, n_columns)
+        was_found = self.found_by >= 0
+        return detections.gather(1, finders) * was_found[..., None]
 
 
 def match(detections: Tensor, objects: Tensor, iou: float) -> Matches:
@@ -36,17 +43,23 @@ def match(detections: Tensor, objects: Tensor, iou: float) -> Matches:
         raise ValueError(
             f"Got detections for {len(detections)} images and targets for {len(objects)}."
         )
-    detections, objects = detections.cpu(), objects.cpu()
-    present, counted = detections[..., PRESENT] != 0, _counted(objects)
-    found_by, right = torch.full_like(counted, -1, dtype=torch.long), torch.zeros_like(present)
+    detections = detections.cpu()
+    objects = objects.cpu()
+    present = detections[..., PRESENT] != 0
+    counted = _counted(objects)
+    found_by = torch.full_like(counted, -1, dtype=torch.long)
+    right = torch.zeros_like(present)
     in_crowd = torch.zeros_like(present)
-    for part in row_slices(len(objects), 4 * present.shape[1] * counted.shape[1], CHUNK_VALUES):
-        ours, theirs = detections[part], objects[part]
-        pairs, overlaps, in_crowd[part] = _close_pairs(ours, theirs, iou)
-        taken = _greedy(pairs, overlaps, ours[..., SCORE], theirs.shape[1])
-        image, detection, target = pairs[taken].T
-        found_by[part][image, target], right[part][image, detection] = detection, True
-    return Matches(counted, found_by, right, present & (right | ~in_crowd))
+
+    n_objects = objects.shape[1]
+    values_per_image = _VALUES_PER_PAIR * detections.shape[1] * n_objects
+    for images in row_slices(len(objects), values_per_image, CHUNK_VALUES):
+        pairs, overlaps, in_crowd[images] = _close_pairs(detections[images], objects[images], iou)
+        chosen = _choose_greedily(pairs, overlaps, detections[images, :, SCORE], n_objects)
+        image, detection, target = pairs[chosen].T
+        found_by[images][image, target] = detection
+        right[images][image, detection] = True
+    return Matches(counted, found_by, right, judged=present & (right | ~in_crowd))
 
 
 def _counted(objects: Tensor) -> Tensor:
@@ -55,24 +68,30 @@ def _counted(objects: Tensor) -> Tensor:
 
 
 def _close_pairs(detections: Tensor, objects: Tensor, iou: float) -> tuple[Tensor, Tensor, Tensor]:
-    """List each ``(image, detection, object)`` that overlaps enough, and its IoU.
+    """List the detections and objects that overlap enough to be matched.
 
-    The third result marks the detections that lie within a crowd region.
+    Returns:
+        The ``(M, 3)`` pairs as ``(image, detection, object)``, the ``(M,)`` IoU of each, and an
+        ``(N, detections)`` mask of the detections that lie within a crowd region.
     """
-    counted, is_crowd = _counted(objects), objects[..., CROWD] != 0
+    counted = _counted(objects)
+    is_crowd = objects[..., CROWD] != 0
     in_crowd = torch.zeros(detections.shape[:2], dtype=torch.bool, device=detections.device)
-    all_pairs, overlaps = [], []
+    all_pairs = []
+    overlaps = []
     # A crowded image is compared a few detections at a time.
-    for some in row_slices(max(1, detections.shape[1]), 4 * counted.numel(), CHUNK_VALUES):
-        overlap = _overlap_within_classes(detections[:, some], objects)
+    values_per_detection = _VALUES_PER_PAIR * counted.numel()
+    for chunk in row_slices(max(1, detections.shape[1]), values_per_detection, CHUNK_VALUES):
+        overlap = _overlap_within_classes(detections[:, chunk], objects)
         if is_crowd.any():
-            area = sides(detections[:, some]).prod(-1)[..., None]
+            area = sides(detections[:, chunk]).prod(-1)[..., None]
             object_area = sides(objects).prod(-1)[:, None]
+            # The area of an intersection is IoU · (the sum of both areas) / (1 + IoU).
             share_inside = overlap * (area + object_area) / (1 + overlap) / area
-            in_crowd[:, some] = ((share_inside >= iou) & is_crowd[:, None]).any(dim=2)
+            in_crowd[:, chunk] = ((share_inside >= iou) & is_crowd[:, None]).any(dim=2)
         pairs = ((overlap >= iou) & counted[:, None]).nonzero()
         overlaps.append(overlap[pairs.unbind(dim=1)])
-        pairs[:, 1] += some.start
+        pairs[:, 1] += chunk.start  # number the detections within the image, not the chunk
         all_pairs.append(pairs)
     return torch.cat(all_pairs), torch.cat(overlaps), in_crowd
 
@@ -86,15 +105,27 @@ def _overlap_within_classes(detections: Tensor, objects: Tensor) -> Tensor:
     return overlap.mul_(same_class & (detections[..., PRESENT, None] != 0))
 
 
-def _greedy(pairs: Tensor, overlaps: Tensor, scores: Tensor, objects: int) -> list[int]:
-    """Pick among ``(image, detection, object)`` so that no detection or object is used twice."""
-    (image, detection, target), (count, width) = pairs.T, scores.shape
-    keys = -target, -overlaps, detection, -scores[image, detection]
-    order = np.lexsort([key.numpy() for key in keys])  # by the last key first
-    ours, theirs = (image * width + detection).tolist(), (image * objects + target).tolist()
-    used, found, taken = bytearray(count * width), bytearray(count * objects), []
-    for place in order.tolist():
-        if not (used[ours[place]] or found[theirs[place]]):
-            used[ours[place]] = found[theirs[place]] = True
-            taken.append(place)
-    return taken
+def _choose_greedily(pairs: Tensor, overlaps: Tensor, scores: Tensor, n_objects: int) -> list[int]:
+    """Give the numbers of the ``pairs`` that match, using no detection or object twice.
+
+    Detections choose by falling ``scores``, which are ``(N, detections)``. Each takes the free
+    object that it overlaps the most, and of equal ones the last.
+    """
+    image, detection, target = pairs.T
+    n_images, n_detections = scores.shape
+    sort_keys = (-target, -overlaps, detection, -scores[image, detection])
+    order = np.lexsort([key.numpy() for key in sort_keys])  # by the last key first
+
+    # Detections and objects are numbered across all the images.
+    detection_ids = (image * n_detections + detection).tolist()
+    object_ids = (image * n_objects + target).tolist()
+    is_used = bytearray(n_images * n_detections)
+    is_found = bytearray(n_images * n_objects)
+    chosen = []
+    for pair in order.tolist():
+        if is_used[detection_ids[pair]] or is_found[object_ids[pair]]:
+            continue
+        is_used[detection_ids[pair]] = True
+        is_found[object_ids[pair]] = True
+        chosen.append(pair)
+    return chosen

@@ -10,7 +10,7 @@ from .._torch.tensors import ArrayLike, as_tensor
 
 
 def as_sets(region: ArrayLike) -> Tensor:
-    """Prediction sets: a bool tensor with a class or label axis."""
+    """Check that a region is prediction sets: a bool tensor with a class or label axis."""
     sets = as_tensor(region, "region")
     if sets.dtype != torch.bool or sets.ndim == 0:
         raise TypeError(
@@ -22,7 +22,7 @@ def as_sets(region: ArrayLike) -> Tensor:
 
 
 def as_intervals(region: ArrayLike) -> Tensor:
-    """Float64 intervals, ``(N, 2)`` or ``(N, D, 2)``, in order and without NaN."""
+    """Check that a region is ``(N, ..., 2)`` intervals in order, and give them in float64."""
     intervals = as_tensor(region, "region").detach()
     if intervals.dtype == torch.bool or intervals.ndim < 2 or intervals.shape[-1] != 2:
         raise ValueError(
@@ -37,13 +37,8 @@ def as_intervals(region: ArrayLike) -> Tensor:
 
 
 def interval_targets(intervals: Tensor, target: ArrayLike, ignore_nan: bool = False) -> Tensor:
-    """One float64 target for each interval."""
+    """Check that there is one target for each interval, and give them in float64."""
     return real_targets(target, tuple(intervals.shape[:-1]), intervals, ignore_nan).double()
-
-
-def is_multilabel(sets: Tensor, target: Tensor) -> bool:
-    """Sets of classes have one axis more than their labels; sets of labels have as many."""
-    return sets.shape == target.shape or sets.ndim == 1 or sets.shape[1] == 1
 
 
 def hits(
@@ -53,57 +48,80 @@ def hits(
     multilabel: bool | None = None,
     ignore_nan: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Masks of the truths that are covered, and of all truths.
+    """Give masks of the truths that are covered, and of all truths.
 
     A truth is a target value, a position's class, or a label that is 1. For ``(N, K)`` sets, a
-    label of -1 is a truth that is not among a sample's candidates, and so is missed.
+    label of -1 is a truth that is not among a sample's candidates, and so is missed. Where
+    ``multilabel`` is None, it follows from the shapes.
     """
-    region, truth = as_tensor(region, "region"), as_tensor(target, "target")
-    check_same_length(region, truth, "region")
+    region = as_tensor(region, "region")
+    target = as_tensor(target, "target")
+    check_same_length(region, target, "region")
     if region.dtype != torch.bool:
-        intervals = as_intervals(region)
-        values = interval_targets(intervals, truth, ignore_nan)
-        counted = counted_positions(values, ignore_index, False)
-        return (intervals[..., 0] <= values) & (values <= intervals[..., 1]) & counted, counted
+        return _interval_hits(region, target, ignore_index, ignore_nan)
     if ignore_nan:
         raise ValueError("ignore_nan is for intervals, but these are sets. Use ignore_index.")
+
+    lacks_class_axis = region.ndim == 1 or region.shape[1] == 1
     if multilabel is None:
-        multilabel = is_multilabel(region, truth)
-    elif not multilabel and (region.ndim == 1 or region.shape[1] == 1):
+        # Sets of classes have one axis more than their targets, and sets of labels have as many.
+        multilabel = region.shape == target.shape or lacks_class_axis
+    if multilabel:
+        return _label_hits(region, target, ignore_index)
+    if lacks_class_axis:
         raise ValueError(
             f"The sets have shape {tuple(region.shape)}; expected a column for each class. For "
             "binary masks, pass multilabel=True."
         )
-    if region.ndim == 2 and not multilabel and ignore_index != NOT_A_CANDIDATE:
-        missing = is_missing(truth)
-        covered, counted = _set_hits(region, truth.masked_fill(missing, 0), ignore_index, False)
+    if region.ndim == 2 and ignore_index != NOT_A_CANDIDATE:
+        missing = is_missing(target)
+        covered, counted = _class_hits(region, target.masked_fill(missing, 0), ignore_index)
         missing = missing.reshape(counted.shape)
         return covered & ~missing, counted | missing
-    return _set_hits(region, truth, ignore_index, multilabel)
+    return _class_hits(region, target, ignore_index)
 
 
-def _set_hits(
-    region: Tensor, truth: Tensor, ignore_index: int | None, multilabel: bool
+def _interval_hits(
+    region: Tensor, target: Tensor, ignore_index: int | None, ignore_nan: bool
 ) -> tuple[Tensor, Tensor]:
-    labels = class_labels(truth, region, multilabel=multilabel, ignore_index=ignore_index).long()
-    counted = counted_positions(labels, ignore_index, multilabel)
-    if multilabel:
-        return region & counted, counted
-    return region.gather(1, (labels * counted)[:, None])[:, 0] & counted, counted
+    intervals = as_intervals(region)
+    values = interval_targets(intervals, target, ignore_nan)
+    counted = counted_positions(values, ignore_index, multilabel=False)
+    return (intervals[..., 0] <= values) & (values <= intervals[..., 1]) & counted, counted
+
+
+def _label_hits(sets: Tensor, target: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor]:
+    labels = class_labels(target, sets, multilabel=True, ignore_index=ignore_index).long()
+    counted = counted_positions(labels, ignore_index, multilabel=True)
+    return sets & counted, counted
+
+
+def _class_hits(sets: Tensor, target: Tensor, ignore_index: int | None) -> tuple[Tensor, Tensor]:
+    labels = class_labels(target, sets, multilabel=False, ignore_index=ignore_index).long()
+    counted = counted_positions(labels, ignore_index, multilabel=False)
+    # An ignored label may be no class, so class 0 is looked up in its place.
+    in_set = sets.gather(1, (labels * counted)[:, None])[:, 0]
+    return in_set & counted, counted
 
 
 def counted_positions(labels: Tensor, ignore_index: int | None, multilabel: bool) -> Tensor:
-    """Where there is a truth to cover."""
-    counted = labels == 1 if multilabel else ~labels.isnan()
+    """Mark the entries of ``labels`` that are a truth to cover."""
+    if multilabel:
+        counted = labels == 1
+    else:
+        counted = ~labels.isnan()
     if ignore_index is None:
         return counted
-    # In their own dtype, uint8 labels of 255 would equal -1.
-    return counted & ((labels if labels.is_floating_point() else labels.long()) != ignore_index)
+    if not labels.is_floating_point():
+        labels = labels.long()  # in their own dtype, uint8 labels of 255 would equal -1
+    return counted & (labels != ignore_index)
 
 
 def truth_classes(labels: Tensor, counted: Tensor, multilabel: bool) -> Tensor:
-    """The class of each truth, shaped as ``counted``: for multi-label, its place on axis 1."""
+    """Give the class of each truth, shaped as ``counted``. A label's class is its column."""
     if not multilabel:
         return labels.reshape(counted.shape).long() * counted
-    places = torch.arange(counted.shape[1:2].numel(), device=counted.device)
-    return places.reshape(-1, *[1] * (counted.ndim - 2)).expand_as(counted)
+    n_labels = counted.shape[1:2].numel()  # 1 where there is no label axis
+    columns = torch.arange(n_labels, device=counted.device)
+    position_axes = [1] * (counted.ndim - 2)
+    return columns.reshape(-1, *position_axes).expand_as(counted)

@@ -16,6 +16,7 @@ class Regression(Task):
     """One or more real targets, which with ``joint`` are to be covered at once."""
 
     joint: bool = False
+
     regression = True
     region_key = "intervals"
     output_metrics = ()
@@ -25,12 +26,13 @@ class Regression(Task):
     def whole_samples(self) -> bool:
         return self.joint
 
-    def in_layout(self, rows: Samples, *, own_loss: bool = False) -> Samples:
+    def in_layout(self, samples: Samples, *, own_loss: bool = False) -> Samples:
         """Drop an axis of size 1 that the output has after the target's, as in ``(N, H, 1)``."""
-        output, axes = rows.output, rows.target.ndim
-        if axes > 1 and output.shape[: axes + 1] == (*rows.target.shape, 1):
-            return replace(rows, output=output.squeeze(axes))
-        return rows
+        n_axes = samples.target.ndim
+        has_unit_axis = samples.output.shape[: n_axes + 1] == (*samples.target.shape, 1)
+        if n_axes > 1 and has_unit_axis:
+            return replace(samples, output=samples.output.squeeze(n_axes))
+        return samples
 
     def from_names(self, target: Any, names: list[str] | None, output: Tensor) -> Any:
         return target
@@ -42,35 +44,43 @@ class Regression(Task):
             )
 
     def check_targets(self, output: Tensor, target: Tensor) -> None:
-        pairs = output.ndim > 1 and output.shape[-1] == 2 and output.numel() == 2 * target.numel()
-        real_targets(
-            target, tuple(output.shape[:-1] if pairs else output.shape), output, self.ignore_nan
-        )
+        shape = tuple(output.shape)
+        ends_in_pairs = output.ndim > 1 and output.shape[-1] == 2
+        if ends_in_pairs and output.numel() == 2 * target.numel():  # such as two quantiles each
+            shape = shape[:-1]
+        real_targets(target, shape, output, self.ignore_nan)
 
     def has_pictures(self, region: Tensor) -> bool:
+        # The intervals of images are (N, H, W, 2) or (N, C, H, W, 2).
         return region.ndim in (4, 5) and min(region.shape[-3:-1]) >= SMALLEST_IMAGE
 
     def refuse_nan_targets(self, target: Tensor) -> None:
         if not self.ignore_nan:
             refuse_nan_targets(target)
 
-    def extent(self, rows: Samples) -> tuple[int, int] | None:
-        output, target, features = rows.output, rows.target, rows.features
-        each, rest = divmod(output.shape[1:].numel(), target.shape[1:].numel())
-        if self.joint or target.ndim < 3 or rest or each not in (1, 2):
+    def extent(self, samples: Samples) -> tuple[int, int] | None:
+        n_outputs = samples.output.shape[1:].numel()
+        n_targets = samples.target.shape[1:].numel()
+        outputs_per_target, remainder = divmod(n_outputs, n_targets)
+        is_dense = samples.target.ndim >= 3 and not self.joint
+        fits_targets = remainder == 0 and outputs_per_target in (1, 2)
+        if not (is_dense and fits_targets):
             return None
+        features = samples.features
         if features is None:
-            return target.shape[1:].numel(), each
-        if each != 1 or not is_feature_map(features, output):
+            return n_targets, outputs_per_target
+        # A head's features are kept too, so they must have the output's positions.
+        if outputs_per_target != 1 or not is_feature_map(features, samples.output):
             return None
-        positions = output.shape[2 - features.ndim :].numel()
-        return positions, features.shape[1] + output.shape[1:].numel() // positions
+        n_position_axes = features.ndim - 2
+        n_positions = samples.output.shape[-n_position_axes:].numel()
+        return n_positions, features.shape[1] + n_outputs // n_positions
 
-    def by_position(self, rows: Samples) -> Samples:
-        if rows.features is None:  # a pair of outputs stays on the last axis
-            target = rows.target.reshape(len(rows), 1, -1)
-            output = rows.output.reshape(*target.shape, -1).squeeze(-1)
-            return replace(rows, output=output, target=target)
-        features, output = by_position(rows.features, rows.output)
-        target = rows.target.reshape(output.shape)
-        return replace(rows, output=output, target=target, features=features)
+    def by_position(self, samples: Samples) -> Samples:
+        if samples.features is None:  # a pair of outputs stays on the last axis
+            target = samples.target.reshape(len(samples), 1, -1)
+            output = samples.output.reshape(*target.shape, -1).squeeze(-1)
+            return replace(samples, output=output, target=target)
+        features, output = by_position(samples.features, samples.output)
+        target = samples.target.reshape(output.shape)
+        return replace(samples, output=output, target=target, features=features)
