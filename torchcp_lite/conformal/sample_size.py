@@ -5,7 +5,10 @@ import bisect
 from .._inputs.arguments import check_rate
 from .._math.rank import conformal_rank, fewest_samples
 
-_MOST_ROWS = 10**12
+#: The search for enough samples gives up here.
+_MOST_SAMPLES = 10**12
+#: The chance of a coverage outside the tolerance, where no ``delta`` is given.
+_DEFAULT_DELTA = 0.1
 
 
 def rows_needed(
@@ -28,25 +31,38 @@ def rows_needed(
         (9, 29)
     """
     alpha = check_rate(alpha, "alpha")
-    delta = None if delta is None else check_rate(delta, "delta")
+    if delta is not None:
+        delta = check_rate(delta, "delta")
     if tolerance is None:
         return fewest_samples(alpha, delta)
+    if delta is None:
+        delta = _DEFAULT_DELTA
+    return _samples_for_tolerance(alpha, delta, check_rate(tolerance, "tolerance"))
+
+
+def _samples_for_tolerance(alpha: float, delta: float, tolerance: float) -> int:
+    """Search for a number of samples whose coverage is within tolerance, but for a chance delta.
+
+    Over the draw of n calibration samples, the coverage of the score of rank k follows the
+    distribution Beta(k, n + 1 − k). The search doubles n until it is enough, and then bisects.
+    """
     from scipy.special import betainc
 
-    margin = check_rate(tolerance, "tolerance")
-    low, high = max(0.0, 1 - alpha - margin), min(1.0, 1 - alpha + margin)
+    lowest = max(0.0, 1 - alpha - tolerance)
+    highest = min(1.0, 1 - alpha + tolerance)
 
-    def enough(n: int) -> bool:
+    def is_enough(n: int) -> bool:
         k = conformal_rank(n, alpha)
-        inside = betainc(k, n + 1 - k, high) - betainc(k, n + 1 - k, low)
-        return bool(inside >= 1 - (0.1 if delta is None else delta))
+        chance_within = betainc(k, n + 1 - k, highest) - betainc(k, n + 1 - k, lowest)
+        return bool(chance_within >= 1 - delta)
 
-    least = most = fewest_samples(alpha)
-    while most <= _MOST_ROWS and not enough(most):
+    least = fewest_samples(alpha)
+    most = least
+    while most <= _MOST_SAMPLES and not is_enough(most):
         most *= 2
-    if most > _MOST_ROWS:
+    if most > _MOST_SAMPLES:
         raise ValueError(
-            f"alpha={alpha} and tolerance={margin} need about {_MOST_ROWS:,} samples or more, "
-            "which is the limit. Use a larger tolerance or alpha; 0.01 is a usual tolerance."
+            f"alpha={alpha} and tolerance={tolerance} need about {_MOST_SAMPLES:,} samples or "
+            "more, which is the limit. Use a larger tolerance or alpha; 0.01 is a usual tolerance."
         )
-    return least + bisect.bisect_left(range(least, most), True, key=enough)
+    return least + bisect.bisect_left(range(least, most), True, key=is_enough)

@@ -1,11 +1,13 @@
-"""Risk control for each class: its missed share, over the rows that contain it.
+"""Risk control for each class: its missed share, over the samples that contain it.
 
-Given which rows contain a class, those rows are exchangeable, so each class is a problem of its
-own. A row keeps a staircase only for the classes in it, and memory does not grow with the others.
+Given which samples contain a class, those samples are exchangeable, so each class is a problem of
+its own. A sample keeps a staircase (see ``loss_curves``) only for the classes in it, and memory
+does not grow with the others.
 """
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,105 +20,172 @@ from ..._torch.private import constant_when_compiled
 from ..._torch.tensors import is_tracing, per_sample
 from ..quantiles import running_sums
 from .budget import loss_budget
-from .loss_curves import STEPS
+from .loss_curves import STEPS, truths_covered
 
-#: For each row, as many steps as it needs. A fall of 0 is no step.
+#: The columns of :func:`class_steps`: each step's class, knot and fall. A fall of 0 is padding.
 COLUMNS = ("step_classes", "step_knots", "step_falls")
+#: The budget of a class that is in too few samples. No loss is ever within it.
+_NO_BUDGET = -1.0
+
+
+class ClassSteps(NamedTuple):
+    """A list of M steps, at each of which one sample's missed share of one class falls."""
+
+    samples: Tensor
+    classes: Tensor
+    #: The threshold from which on the share is lower.
+    knots: Tensor
+    #: By how much it is lower, as a positive number.
+    falls: Tensor
+
+
+class ClassCurves(NamedTuple):
+    """For each class, the sum of its samples' staircases."""
+
+    #: Class after class, the ascending knots. The last of each class is +inf.
+    knots: Tensor
+    #: The class's total missed share from each knot on.
+    total_loss: Tensor
+    #: ``(K,)``: how many samples contain each class.
+    class_sizes: Tensor
+    #: ``(K,)``: the position of each class's last knot.
+    ends: Tensor
 
 
 def class_steps(scores: Tensor, classes: Tensor, counted: Tensor) -> dict[str, Tensor]:
-    """At which scores each class's missed share falls, and by how much. All are ``(N, ...)``."""
+    """Give each sample's steps as ``COLUMNS`` of shape ``(N, most steps)``.
+
+    The arguments have an entry for each position or label: its score, its class, and whether it is
+    a truth to cover.
+    """
     device = scores.device
-    scores, classes, counted = (per_sample(t).cpu() for t in (scores, classes, counted))
-    samples = torch.arange(len(classes)).repeat_interleave(counted.sum(dim=1))
-    owners, *steps = flat_class_steps(samples, classes[counted], scores[counted])
-    columns = _by_row(owners, len(classes), *steps)
+    scores = per_sample(scores).cpu()
+    classes = per_sample(classes).cpu()
+    counted = per_sample(counted).cpu()
+    n_samples = len(classes)
+    samples = torch.arange(n_samples).repeat_interleave(counted.sum(dim=1))
+    steps = flat_class_steps(samples, classes[counted], scores[counted])
+    columns = _by_sample(steps, n_samples)
     return {name: column.to(device) for name, column in zip(COLUMNS, columns, strict=True)}
 
 
-def flat_class_steps(samples: Tensor, classes: Tensor, scores: Tensor) -> list[Tensor]:
-    """Give the same for a list of truths, each with its sample's number, in rising order of that.
+def flat_class_steps(samples: Tensor, classes: Tensor, scores: Tensor) -> ClassSteps:
+    """Give the steps for a list of truths, each with its sample, class and score.
 
-    The result lists each step's sample, class, knot and fall.
+    ``samples`` must be in rising order. The truths of one class in one sample make up a *cell*.
+    In a small cell each truth is a step, and a large one gets STEPS steps of about equal height.
     """
-    count = int(samples[-1]) + 1 if len(samples) else 0
-    width = int(classes.max()) + 1 if len(classes) else 1
-    cell = classes + width * samples
-    if count * width <= len(cell):  # counting is much faster than sorting
-        sizes = cell.bincount()
-        cells, own_size = torch.arange(len(sizes)), sizes[cell]
+    n_samples = 0
+    n_classes = 1
+    if len(samples):
+        n_samples = int(samples[-1]) + 1
+        n_classes = int(classes.max()) + 1
+    cell_of_truth = classes + n_classes * samples
+    if n_samples * n_classes <= len(cell_of_truth):  # counting is much faster than sorting
+        cell_sizes = cell_of_truth.bincount()
+        cells = torch.arange(len(cell_sizes))
+        size_at_truth = cell_sizes[cell_of_truth]
     else:
-        cells, places, sizes = cell.unique(return_inverse=True, return_counts=True)
-        own_size = sizes[places]
-    few = own_size <= STEPS  # then every truth is a step
-    parts = [(cell[few], scores[few], 1 / own_size[few].double())]
-    starts = torch.searchsorted(samples, torch.arange(count + 1)).tolist()
-    for large in cells[sizes > STEPS].tolist():
-        row = slice(starts[large // width], starts[large // width + 1])
-        ordered = sort_rows(scores[row][cell[row] == large])
-        covered = (torch.arange(STEPS + 1) * len(ordered) + STEPS - 1) // STEPS
-        falls = covered.diff().double() / len(ordered)
-        parts.append((torch.full((STEPS,), large), ordered[covered[1:] - 1], falls))
-    cell, knots, falls = map(torch.cat, zip(*parts, strict=True))
-    return [cell // width, (cell % width).int(), knots, falls]
+        cells, inverse, cell_sizes = cell_of_truth.unique(return_inverse=True, return_counts=True)
+        size_at_truth = cell_sizes[inverse]
+
+    in_small_cell = size_at_truth <= STEPS
+    step_cells = [cell_of_truth[in_small_cell]]
+    knots = [scores[in_small_cell]]
+    falls = [1 / size_at_truth[in_small_cell].double()]
+
+    sample_starts = torch.searchsorted(samples, torch.arange(n_samples + 1)).tolist()
+    for cell in cells[cell_sizes > STEPS].tolist():
+        sample = cell // n_classes
+        truths = slice(sample_starts[sample], sample_starts[sample + 1])
+        sorted_scores = sort_rows(scores[truths][cell_of_truth[truths] == cell])
+        n_covered = truths_covered(len(sorted_scores), STEPS, samples.device)
+        step_cells.append(torch.full((STEPS,), cell))
+        knots.append(sorted_scores[n_covered[1:] - 1])
+        falls.append(n_covered.diff().double() / len(sorted_scores))
+
+    cell_of_step = torch.cat(step_cells)
+    return ClassSteps(
+        samples=cell_of_step // n_classes,
+        classes=(cell_of_step % n_classes).int(),
+        knots=torch.cat(knots),
+        falls=torch.cat(falls),
+    )
 
 
-def _by_row(row: Tensor, rows: int, *values: Tensor) -> list[Tensor]:
-    row, order = row.sort(stable=True)
-    place = torch.arange(len(row)) - torch.searchsorted(row, row)
-    width = int(place.max()) + 1 if len(place) else 0
-    return [v.new_zeros(rows, width).index_put_((row, place), v[order]) for v in values]
+def _by_sample(steps: ClassSteps, n_samples: int) -> list[Tensor]:
+    """Lay out the classes, knots and falls as matrices with a row for each sample, and 0 after."""
+    row, order = steps.samples.sort(stable=True)
+    column = torch.arange(len(row)) - torch.searchsorted(row, row)
+    most_steps = 0
+    if len(column):
+        most_steps = int(column.max()) + 1
+    return [
+        values.new_zeros(n_samples, most_steps).index_put_((row, column), values[order])
+        for values in (steps.classes, steps.knots, steps.falls)
+    ]
 
 
-def class_curves(
-    owner: Tensor, knots: Tensor, falls: Tensor, classes: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Class after class, the ascending knots (the last is +inf) and the total loss from each on.
+def class_curves(classes: Tensor, knots: Tensor, falls: Tensor, n_classes: int) -> ClassCurves:
+    """Add up the steps of all samples for each class. The tensors are as in :class:`ClassSteps`."""
+    is_step = falls > 0
+    # Each class gets a last knot at +inf, so that none is without a threshold.
+    classes = torch.cat([classes[is_step].long(), torch.arange(n_classes, device=classes.device)])
+    knots = torch.cat([knots[is_step], knots.new_full((n_classes,), math.inf)])
+    falls = torch.cat([falls[is_step], falls.new_zeros(n_classes)])
 
-    Then for each class, how many rows contain it and where its knots end.
-    """
-    owner, knots, falls = (column[falls > 0] for column in (owner, knots, falls))
-    owner = torch.cat([owner.long(), torch.arange(classes, device=owner.device)])
-    knots = torch.cat([knots, knots.new_full((classes,), math.inf)])
-    falls = torch.cat([falls, falls.new_zeros(classes)])
     order = knots.argsort(stable=True)
-    order = order[owner[order].argsort(stable=True)]
-    owner, steps = owner[order], owner.bincount()
-    fallen, ends = running_sums(falls[order], owner, int(steps.max())), steps.cumsum(dim=0) - 1
-    rows = fallen[ends]  # each row's share falls from 1 to 0
-    return knots[order], rows[owner] - fallen, rows.round().long(), ends
+    order = order[classes[order].argsort(stable=True)]
+    classes = classes[order]
+    knots_per_class = classes.bincount()
+    fallen = running_sums(falls[order], classes, int(knots_per_class.max()))
+    ends = knots_per_class.cumsum(dim=0) - 1
+    class_sizes = fallen[ends]  # each sample's share falls from 1 to 0
+    total_loss = class_sizes[classes] - fallen
+    return ClassCurves(knots[order], total_loss, class_sizes.round().long(), ends)
 
 
 @constant_when_compiled
 def budgets(sizes: Sequence[int], alpha: float, delta: float | None) -> list[float]:
-    """The total loss that so many rows allow; negative, so never met, where they are too few."""
-    needed = fewest_samples(alpha, delta)
-    return [loss_budget(n, 0.0, alpha, delta) if n >= needed else -1.0 for n in sizes]
+    """Give the total loss that each number of samples allows, or -1 where they are too few."""
+    n_needed = fewest_samples(alpha, delta)
+    allowed = []
+    for n_samples in sizes:
+        if n_samples >= n_needed:
+            allowed.append(loss_budget(n_samples, 0.0, alpha, delta))
+        else:
+            allowed.append(_NO_BUDGET)
+    return allowed
 
 
 def first_within(knots: Tensor, over: Tensor, ends: Tensor) -> Tensor:
-    """Each class's first knot that is not ``over`` its budget, or else its last."""
-    start = ends.new_zeros(1)
-    skipped = torch.cat([start, over.long().cumsum(dim=0)[ends]])
-    first = torch.cat([start, ends[:-1] + 1]) + skipped[1:] - skipped[:-1]
+    """Give each class's first knot that is not ``over`` its budget, or else its last.
+
+    A class's loss only falls, so its knots that are over come first, and counting them is enough.
+    """
+    zero = ends.new_zeros(1)
+    n_over_so_far = torch.cat([zero, over.long().cumsum(dim=0)[ends]])
+    starts = torch.cat([zero, ends[:-1] + 1])
+    first = starts + n_over_so_far[1:] - n_over_so_far[:-1]
     return knots[first.minimum(ends)]
 
 
 def warn_of_rare_classes(
-    rows: Sequence[int], alpha: float, delta: float | None, learnt_from: int = 0
+    class_sizes: Sequence[int], alpha: float, delta: float | None, n_learnt_from: int = 0
 ) -> bool:
-    """Warn once of all the classes that are in too few rows, and say whether there are any."""
+    """Warn once of all the classes that are in too few samples, and say whether there are any."""
     if is_tracing():
         return False
-    needed = fewest_samples(alpha, delta)
-    if rare := [label for label, count in enumerate(rows) if count < needed]:
-        named = [f"class {label} is in {rows[label]}" for label in rare[:MOST_NAMED]]
-        level = level_in_words(alpha, delta)
-        split = f" Another {learnt_from:,} samples went to the calibrator or score." * bool(
-            learnt_from
-        )
-        warn(
-            f"At {level}, a class must be in {needed} calibration samples for a finite threshold, "
-            f"but {name_some(named, len(rare))}. Such a class is in every set.{split}"
-        )
-    return bool(rare)
+    n_needed = fewest_samples(alpha, delta)
+    rare = [label for label, size in enumerate(class_sizes) if size < n_needed]
+    if not rare:
+        return False
+    described = [f"class {label} is in {class_sizes[label]}" for label in rare[:MOST_NAMED]]
+    message = (
+        f"At {level_in_words(alpha, delta)}, a class must be in {n_needed} calibration samples for "
+        f"a finite threshold, but {name_some(described, len(rare))}. Such a class is in every set."
+    )
+    if n_learnt_from:
+        message += f" Another {n_learnt_from:,} samples went to the calibrator or score."
+    warn(message)
+    return True

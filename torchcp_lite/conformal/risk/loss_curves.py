@@ -1,8 +1,9 @@
-"""Each row's loss as a falling staircase in the threshold, so that no mask has to be kept.
+"""Each sample's loss as a falling staircase in the threshold, so that no mask has to be kept.
 
-A staircase has at most STEPS knots, and between knots it keeps the value of the one before. It is
-therefore never below the true loss, and depends on its own row alone, so risk control on the
-staircases is valid for the loss itself. It is exact for rows with fewer values than that.
+A *knot* is a threshold at which the staircase steps down. A staircase has at most STEPS of them,
+and between knots it keeps the value of the one before. It is therefore never below the true loss,
+and depends on its own sample alone, so risk control on the staircases is valid for the loss itself.
+It is exact for samples with no more than STEPS truths.
 """
 
 import math
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor
 
 from ..._inputs.logits import check_logits
-from ..._inputs.targets import class_labels, without_nan
+from ..._inputs.samples import Samples
+from ..._inputs.targets import class_labels
 from ..._math.arrays import sort_rows
 from ..._tasks.base import Task
 from ..._tasks.regions import counted_positions
@@ -23,46 +25,76 @@ STEPS = 256
 
 
 class Staircases(NamedTuple):
-    """``(N, M)``: from each ascending knot on, the loss is at most this. The first knot is -inf."""
+    """One staircase for each sample."""
 
+    #: ``(N, M)`` ascending thresholds, of which the first is -inf.
     knots: Tensor
+    #: ``(N, M)``: from each knot on, the loss is at most this.
     losses: Tensor
 
 
-def from_minus_infinity(knots: Tensor) -> Tensor:
-    return torch.cat([torch.full_like(knots[:, :1], -math.inf), knots], dim=1)
+def share_missed_curves(score: Score, task: Task, samples: Samples, u: Tensor | None) -> Staircases:
+    """Give the staircases of a built-in loss, which falls by one share at each truth's score."""
+    scores, _, counted = truth_scores(score, task, samples, u)
+    sorted_scores = sort_rows(per_sample(scores.masked_fill(~counted, math.inf)))
+    n_truths = per_sample(counted).sum(dim=1, keepdim=True)
+    if is_readable(n_truths):
+        most_truths = max(1, int(n_truths.max()))
+    else:  # padding needs no knots, but to see it on a device would cost a wait
+        most_truths = sorted_scores.shape[1]
+
+    n_covered = truths_covered(n_truths, min(STEPS, most_truths), n_truths.device)
+    knots = sorted_scores.gather(1, (n_covered[:, 1:] - 1).clamp(min=0))
+    knots = from_minus_infinity(knots)
+    losses = (n_truths - n_covered).double() / n_truths.clamp(min=1)
+    return Staircases(knots, task.with_unreachable_losses(knots, losses))
 
 
 def truth_scores(
-    score: Score, output: Tensor, target: Tensor, u: Tensor | None, task: Task
+    score: Score, task: Task, samples: Samples, u: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The score of each position or label, its target, and whether it is a truth to cover."""
+    """Give the score of each position or label, its target, and whether it is a truth to cover."""
+    output = samples.output
     if task.regression:
-        scores = score(output, without_nan(target) if task.ignore_nan else target)
-        values = target.reshape(scores.shape)
-        return scores, values, task.labelled(values)
+        scores = score(output, task.without_gaps(samples.target))
+        targets = samples.target.reshape(scores.shape)
+        return scores, targets, task.labelled(targets)
+
     labels = class_labels(
-        target, output, multilabel=task.multilabel, ignore_index=task.ignore_index
+        samples.target, output, multilabel=task.multilabel, ignore_index=task.ignore_index
     )
     counted = counted_positions(labels.long(), task.ignore_index, task.multilabel)
     if task.multilabel:
         check_logits(output, multilabel=True)
         return -output.double(), labels, counted
+    # An ignored label may be no class, so class 0 is scored in its place.
     scores = score(output, labels * counted, u)
-    if task.padded:
-        scores = scores.masked_fill(labels == output.shape[1] - 1, math.inf)
-    return scores, labels, counted
+    return task.with_unreachable_scores(scores, labels, output), labels, counted
 
 
-def share_missed_curves(
-    score: Score, output: Tensor, target: Tensor, u: Tensor | None, task: Task
-) -> Staircases:
-    """For the built-in losses, which fall by one share at each truth's own score."""
-    scores, _, counted = truth_scores(score, output, target, u, task)
-    ordered = sort_rows(per_sample(scores.masked_fill(~counted, math.inf)))
-    truths = per_sample(counted).sum(dim=1, keepdim=True)
-    # Padding needs no knots, but to see it on a device would cost a wait.
-    count = min(STEPS, max(1, int(truths.max())) if is_readable(truths) else ordered.shape[1])
-    covered = (torch.arange(count + 1, device=truths.device) * truths + count - 1) // count
-    knots = ordered.gather(1, (covered[:, 1:] - 1).clamp(min=0))
-    return Staircases(from_minus_infinity(knots), (truths - covered).double() / truths.clamp(min=1))
+def truths_covered(n_truths: Tensor | int, n_steps: int, device: torch.device) -> Tensor:
+    """Count the truths that are covered after 0, 1, ... ``n_steps`` even steps, rounding up."""
+    return (torch.arange(n_steps + 1, device=device) * n_truths + n_steps - 1) // n_steps
+
+
+def from_minus_infinity(knots: Tensor) -> Tensor:
+    """Put a knot of -inf before each sample's ``(N, M)`` knots."""
+    return torch.cat([torch.full_like(knots[:, :1], -math.inf), knots], dim=1)
+
+
+def total_curve(first_losses: Tensor, knots: Tensor, changes: Tensor) -> tuple[Tensor, Tensor]:
+    """Add up staircases into one: its ascending knots from -inf, and the total loss from each on.
+
+    Args:
+        first_losses: ``(N,)``, each sample's loss at -inf.
+        knots: ``(M,)``, the knots of all the samples, in any order.
+        changes: ``(M,)``, how its sample's loss changes at each knot.
+    """
+    steps = changes.nonzero()[:, 0]
+    knots, order = knots.take(steps).sort(stable=True)
+    changes = changes.take(steps[order])
+    del steps, order  # there may be many millions
+    first_total = first_losses.sum().reshape(1)
+    total_loss = torch.cat([first_total, changes.cumsum_(dim=0).add_(first_total)])
+    knots = torch.cat([torch.full_like(first_total, -math.inf), knots])
+    return knots, total_loss

@@ -1,16 +1,10 @@
-"""Losses for risk control: ``loss(region, target)`` gives one number in [0, 1] for each row."""
+"""Losses for risk control: ``loss(region, target)`` gives one number in [0, 1] for each sample."""
 
 from torch import Tensor
 
 from ..._storage.settings import register
 from ..._tasks.regions import as_sets, hits
 from ..._torch.tensors import ArrayLike, per_sample
-
-
-def _share_missed(covered: Tensor, counted: Tensor) -> Tensor:
-    return per_sample(counted & ~covered).sum(dim=1).double() / per_sample(counted).sum(
-        dim=1
-    ).clamp(min=1)
 
 
 @register
@@ -28,7 +22,8 @@ def false_negative_rate(
         >>> false_negative_rate([[True, False, True]], [[1, 1, 0]]).tolist()
         [0.5]
     """
-    return _share_missed(*hits(as_sets(region), target, ignore_index, multilabel=True))
+    covered, counted = hits(as_sets(region), target, ignore_index, multilabel=True)
+    return _share_missed(covered, counted)
 
 
 @register
@@ -51,4 +46,11 @@ def miscoverage_rate(
         >>> miscoverage_rate([[True, False], [True, False]], [0, 1]).tolist()
         [0.0, 1.0]
     """
-    return _share_missed(*hits(region, target, ignore_index, ignore_nan=ignore_nan))
+    covered, counted = hits(region, target, ignore_index, ignore_nan=ignore_nan)
+    return _share_missed(covered, counted)
+
+
+def _share_missed(covered: Tensor, counted: Tensor) -> Tensor:
+    n_missed = per_sample(counted & ~covered).sum(dim=1)
+    n_truths = per_sample(counted).sum(dim=1)
+    return n_missed.double() / n_truths.clamp(min=1)

@@ -1,4 +1,10 @@
-"""Conformal risk control, for segmentation, multi-label and any monotone loss."""
+"""Conformal risk control, for segmentation, multi-label and any monotone loss.
+
+Each sample is reduced to the staircase of its loss against the threshold. The staircases add up to
+a total loss, and the threshold is the first at which that is within a budget. A randomised score
+has all of this twice. The second time is for callers who give their own draws ``u``, and its
+columns and buffers have the *suffix* ``FOR_U``.
+"""
 
 import copy
 import math
@@ -9,27 +15,40 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._errors import NoSamplesError, warn
 from ..._inputs.arguments import check_integer, check_rate
 from ..._inputs.candidates import miss_rate
 from ..._inputs.logits import class_count
-from ..._inputs.samples import Samples, SampleStatistics
+from ..._inputs.samples import Samples, SampleStatistics, numbered_as
 from ..._math.arrays import classes_last, piece_values, row_slices
 from ..._math.rank import fewest_samples
 from ..._tasks.base import Measure, WrapperResult
-from ..._tasks.candidates import Candidates
 from ..._tasks.regions import truth_classes
 from ..._torch.tensors import ArrayLike, on_device_of
 from ...scores import ClassScore, Score, SetScore
-from ..base import FOR_U, Rule
+from ..base import FOR_U, Rule, RuleMetadata
 from . import class_risk
-from .any_loss import any_loss_curves, takes_argument
+from .any_loss import any_loss_curves, takes_argument, with_holes
 from .budget import loss_budget
-from .loss_curves import share_missed_curves, truth_scores
+from .empty_samples import warn_if_mostly_empty, without_empty_samples
+from .loss_curves import share_missed_curves, total_curve, truth_scores
 from .losses import false_negative_rate, miscoverage_rate
 
-_BUILT_IN = (false_negative_rate, miscoverage_rate)
-_MOST_EMPTY = 2 / 3  # past this, the other rows may lose three times as much as alpha says
+_BUILT_IN_LOSSES = (false_negative_rate, miscoverage_rate)
+#: The columns of ``_summarise`` that have an entry for each step of a sample's staircase.
+_STEP_COLUMNS = (*class_risk.COLUMNS, "knots", "falls")
+#: About how many numbers are in memory for each value of an output while its loss is worked out.
+_WORKING_COPIES = 8
+#: The staircase of even the smallest sample takes about so many numbers.
+_LEAST_WORKING_VALUES = 8192
+
+
+class RiskMetadata(RuleMetadata, total=False):
+    """The plain values of a fit of :class:`RiskControl`."""
+
+    #: Without ``by_class``, the total loss that the calibration samples have with full regions.
+    least_loss: float
+    #: Present if there is a second set of buffers, for calls with ``u``.
+    two_tables: bool
 
 
 class RiskControl(Rule):
@@ -69,16 +88,22 @@ class RiskControl(Rule):
         >>> rule = RiskControl(MultiLabel(), false_negative_rate, alpha=0.1)
     """
 
+    fit_metadata: RiskMetadata
+    #: The threshold at the fitted alpha: a number, or one for each class.
     thresholds: Tensor
+    #: The ascending thresholds at which the total loss falls; with ``by_class``, class after class.
     knots: Tensor
+    #: The total loss of the calibration samples from each knot on.
     total_loss: Tensor
+    #: With ``by_class``, how many samples contain each class.
     class_rows: Tensor
+    #: With ``by_class``, the position of each class's last knot.
     class_ends: Tensor
+    #: With ``by_class``, for each knot the position of its ``class_rows`` among the distinct ones.
     step_sizes: Tensor
-    skip_empty = by_class = False
-    _ragged = tuple(
-        name + end for name in (*class_risk.COLUMNS, "knots", "falls") for end in ("", FOR_U)
-    )
+    skip_empty = False
+    by_class = False
+    _ragged = (*_STEP_COLUMNS, *(name + FOR_U for name in _STEP_COLUMNS))
     _in_use = ("falls", "step_falls", "falls" + FOR_U, "step_falls" + FOR_U)
 
     def __init__(
@@ -110,13 +135,13 @@ class RiskControl(Rule):
             )
         self.loss = loss
         self.delta = None if delta is None else check_rate(delta, "delta")
-        self.ignore_index = (
-            None if ignore_index is None else check_integer(ignore_index, "ignore_index")
-        )
+        if ignore_index is not None:
+            ignore_index = check_integer(ignore_index, "ignore_index")
+        self.ignore_index = ignore_index
         self._set_ignore_nan(ignore_nan)
         self._set_padded(padded, by_class=by_class)
         self.skip_empty = bool(skip_empty)
-        if skip_empty and not self._may_have_empty_rows:
+        if skip_empty and not self.task.may_have_empty_samples:
             raise ValueError(
                 "skip_empty=True is for the MultiLabel score or for ignored targets, but here "
                 "every sample has a truth. For padded tokens pass ignore_index=-100, or leave it "
@@ -128,14 +153,13 @@ class RiskControl(Rule):
         self._automatic = ("skip_empty",) if skip_empty is None else ()
         self._choose_skip_empty()
 
-    @property
-    def _may_have_empty_rows(self) -> bool:
-        return self.task.multilabel or self.ignore_nan or self.ignore_index is not None
-
     def _choose_skip_empty(self) -> None:
-        if self._automatic:
-            skips = self._may_have_empty_rows and not (self._has_own_loss or self.by_class)
-            vars(self)["skip_empty"] = skips
+        """Give ``skip_empty`` the value that suits the other settings, if it was left at None."""
+        if not self._automatic:
+            return
+        skips = self.task.may_have_empty_samples and not (self._has_own_loss or self.by_class)
+        # Plain assignment would count as the user's choice, and is refused once there is a fit.
+        vars(self)["skip_empty"] = skips
 
     def _check_by_class(self) -> None:
         if self.task.regression or self._has_own_loss:
@@ -153,11 +177,12 @@ class RiskControl(Rule):
     def _with_padding(self, mark: int) -> "RiskControl":
         if self.ignore_index is not None:
             return self
-        # A fit that met no padding holds with the mark too, but may be in use without it.
-        own = copy.deepcopy(self, {id(self.loss): self.loss}) if self.fitted else self
-        vars(own)["ignore_index"] = mark
-        own._choose_skip_empty()
-        return own
+        rule = self
+        if self.fitted:  # a fit that met no padding holds with the mark too, but may be in use
+            rule = copy.deepcopy(self, {id(self.loss): self.loss})  # the copy shares the loss
+        vars(rule)["ignore_index"] = mark
+        rule._choose_skip_empty()
+        return rule
 
     @property
     def threshold(self) -> Tensor:
@@ -168,220 +193,239 @@ class RiskControl(Rule):
     def losses(self, region: Tensor, target: Tensor) -> Tensor:
         """``loss`` on some regions, with ``ignore_index`` and ``ignore_nan`` if it takes them."""
         loss: Callable[..., Tensor] = self.loss
-        if isinstance(task := self.task, Candidates) and not self._has_own_loss:
+        task = self.task
+        if not self._has_own_loss:
             region, target = task.sets_as_classes(region, target)
-        marks = {
-            k: v for k, v in self.task.marks.items() if v is not None and takes_argument(loss, k)
-        }
+        marks = {}
+        for name, mark in task.marks.items():
+            if mark is not None and takes_argument(loss, name):
+                marks[name] = mark
         return torch.as_tensor(loss(region, target, **marks))
 
     @property
     def _has_own_loss(self) -> bool:
-        return self.loss not in _BUILT_IN
+        return self.loss not in _BUILT_IN_LOSSES
 
     def measures(self) -> dict[str, Measure]:
-        def risk(answer: WrapperResult, target: Tensor) -> Tensor:
-            losses = self.losses(answer[self.task.region_key], target).double()
-            losses = losses[~self.task.empty_samples(target)] if self.skip_empty else losses
-            return torch.stack([losses, torch.ones_like(losses)]).sum(dim=1)
-
         from ...metrics.measures import by_class_measures, found_measures
 
-        own = by_class_measures(self.task) if self.by_class else {}
-        own |= found_measures(self.task) if self.task.multilabel else {}
-        return {**super().measures(), "risk": Measure(risk), **own}
+        def risk_sums(result: WrapperResult, target: Tensor) -> Tensor:
+            losses = self.losses(result[self.task.region_key], target).double()
+            if self.skip_empty:
+                losses = losses[~self.task.empty_samples(target)]
+            return torch.stack([losses, torch.ones_like(losses)]).sum(dim=1)
 
-    def _threshold_counts(self, cells: str) -> int | list[int] | None:
-        known = self.by_class and cells == "class" and self.delta is None
-        return list(self._derived["class_rows"]) if known else None
+        measures = {**super().measures(), "risk": Measure(risk_sums)}
+        if self.by_class:
+            measures |= by_class_measures(self.task)
+        if self.task.multilabel:
+            measures |= found_measures(self.task)
+        return measures
+
+    def _threshold_counts(self, per: str) -> int | list[int] | None:
+        if self.by_class and per == "class" and self.delta is None:
+            return list(self._derived["class_sizes"])
+        return None
+
+    def _check_reachable(self, n_samples: int) -> None:
+        if not self.by_class:  # there, too few samples only cost a warning
+            loss_budget(n_samples, 0.0, self.alpha, self.delta)
+
+    # Reducing samples to staircases
 
     def tune(self, rows: Samples) -> None:
+        samples = rows
         if not isinstance(self.score, SetScore):
-            marked = self.ignore_nan or self.ignore_index is not None
-            if marked and not self.task.labelled(rows.target).all():
+            may_have_holes = self.ignore_nan or self.ignore_index is not None
+            if may_have_holes and not self.task.labelled(samples.target).all():
                 raise ValueError(
                     "joint=True cannot learn from targets with holes (ignore_index or NaN). Leave "
                     "joint=True out, or drop those samples."
                 )
         elif self.ignore_index is not None:
-            kept = rows.target.flatten() != self.ignore_index
-            output = classes_last(rows.output)[kept]
-            rows = Samples(torch.arange(len(output)), output, rows.target.flatten()[kept])
-        super().tune(rows)
+            # A score knows no ignore_index, so it gets each position that counts as a sample.
+            labels = samples.target.flatten()
+            is_labelled = labels != self.ignore_index
+            logits = classes_last(samples.output)[is_labelled]
+            samples = Samples(torch.arange(len(logits)), logits, labels[is_labelled])
+        super().tune(samples)
 
-    def _check_reachable(self, rows: int) -> None:
-        if not self.by_class:  # there, too few rows only cost a warning
-            loss_budget(rows, 0.0, self.alpha, self.delta)
+    def _layout(self, samples: Samples) -> dict[str, Any]:
+        if self.by_class:
+            return {"classes": class_count(samples.output)}
+        return super()._layout(samples)
 
-    def _layout(self, rows: Samples) -> dict[str, Any]:
-        return {"classes": class_count(rows.output)} if self.by_class else super()._layout(rows)
+    def _fixed_sizes(self, target_shape: Sequence[int | None]) -> list[int | None]:
+        """Let images have any size, as long as they keep their channels."""
+        n_axes = len(target_shape)
+        is_joint = getattr(self.score, "joint", False)  # torch 2.9 cannot trace a task
+        if n_axes < 2 or is_joint:
+            return list(target_shape)
+        if n_axes == 2:
+            return [None, None]
+        n_channels = target_shape[0]
+        return [n_channels, *[None] * (n_axes - 1)]
 
-    def _fixed_sizes(self, targets: Sequence[int | None]) -> list[int | None]:
-        if len(targets) < 2 or getattr(self.score, "joint", False):  # torch 2.9 cannot trace a task
-            return list(targets)
-        channels = len(targets) - 2 if len(targets) < 4 else 1
-        return [*targets[:channels], *[None] * (len(targets) - channels)]
-
-    def _summarise(self, rows: Samples) -> dict[str, Tensor]:
-        self._refuse_options(groups=rows.groups, weights=rows.weights)
+    def _summarise(self, samples: Samples) -> dict[str, Tensor]:
+        self._refuse_options(groups=samples.groups, weights=samples.weights)
+        samples = replace(samples, features=None)
+        budget = piece_values(samples.output.device)
         pieces = []
-        local = replace(rows, features=None)
-        # Unless each position is reduced to one score at once, every value is copied in float64.
-        reduced = isinstance(self.score, ClassScore) and not self._has_own_loss
-        cost = local.values_per_sample * (max(1, 8 // class_count(rows.output)) if reduced else 8)
-        for part in row_slices(len(rows), max(8192, cost), piece_values(rows.output.device)):
-            places = torch.arange(len(rows))[part]
-            piece = local.take(part)
-            with replace(piece, index=places).numbered():
-                columns = self._steps(piece, self.score._inputs(piece.output, None)[1])
-                if self.score.randomized:
-                    others = self._steps(
-                        piece, piece.uniforms(self.seed, "calibrate", self.ignore_index)
-                    )
-                    columns |= {name + FOR_U: column for name, column in others.items()}
-            ragged = {name: 0.0 for name in self._ragged if name in columns}
-            pieces.append(SampleStatistics(piece.index, columns, ragged=ragged))
+        for piece_slice in row_slices(len(samples), self._working_values(samples), budget):
+            piece = samples.take(piece_slice)
+            with numbered_as(torch.arange(len(samples))[piece_slice]):
+                columns = self._steps_for_all_draws(piece)
+            pieces.append(SampleStatistics(piece.index, columns, ragged=self._fill_values(columns)))
         return SampleStatistics.join(pieces).columns
 
-    def _steps(self, rows: Samples, u: Tensor | None) -> dict[str, Tensor]:
-        data = rows.output, rows.target, u
-        if self._has_own_loss or not self.score._covers_by_own_score:
-            knots, losses = any_loss_curves(
-                self.score,
-                lambda region, target: self.losses(
-                    self._of_candidates(region, rows.output), target
-                ),
-                *data,
-                self.ignore_nan,
-            )
-            self._check_loss_ignores(rows)
-        elif self.by_class:
-            scores, labels, counted = truth_scores(self.score, *data, self.task)
-            return class_risk.class_steps(
-                scores, truth_classes(labels, counted, self.task.multilabel), counted
-            )
-        else:
-            knots, losses = share_missed_curves(self.score, *data, self.task)
-            if self.padded:  # not even the infinite threshold finds these
-                losses = losses.masked_fill(knots == math.inf, math.inf).cummin(dim=1).values
-        # Only the steps matter: the fall at each knot, after the loss at -inf.
-        steps = {"first_loss": losses[:, 0], "knots": knots[:, 1:], "falls": losses.diff()}
-        if self.padded:
-            steps["least_loss"] = losses[:, -1]
-        return steps
+    def _working_values(self, samples: Samples) -> int:
+        """Estimate how many numbers are in memory for one sample while its steps are worked out."""
+        n_copies = _WORKING_COPIES
+        if isinstance(self.score, ClassScore) and not self._has_own_loss:
+            # The classes of a position are reduced to one score at once, and only that is copied.
+            n_copies = max(1, _WORKING_COPIES // class_count(samples.output))
+        return max(_LEAST_WORKING_VALUES, samples.values_per_sample * n_copies)
 
-    def _check_loss_ignores(self, rows: Samples) -> None:
-        """Refuse a loss of the user's own that changes with the region at ignored targets."""
-        if self.ignore_index is None or self.loss in _BUILT_IN:
-            return
-        whole = self._of_candidates(self.score.region(rows.output, math.inf, 1.0), rows.output)
-        ignored = rows.target == self.ignore_index
-        if isinstance(self.score, SetScore):
-            classes = whole.shape[1:2] if self.task.multilabel else (1,)
-            holed = whole & ~ignored.reshape(len(whole), *classes, *whole.shape[2:])
+    def _steps_for_all_draws(self, samples: Samples) -> dict[str, Tensor]:
+        """Give the steps for the draws that follow from the outputs, and for independent ones."""
+        _, output_draws = self.score._inputs(samples.output, None)
+        columns = self._steps(samples, output_draws)
+        if self.score.randomized:
+            independent_draws = samples.uniforms(self.seed, "calibrate", self.ignore_index)
+            for name, column in self._steps(samples, independent_draws).items():
+                columns[name + FOR_U] = column
+        return columns
+
+    def _steps(self, samples: Samples, u: Tensor | None) -> dict[str, Tensor]:
+        """Give as columns the thresholds at which each sample's loss falls, and by how much."""
+        task = self.task
+        if self._has_own_loss or not self.score._covers_by_own_score:
+
+            def loss_of(region: Tensor) -> Tensor:
+                return self.losses(self._of_candidates(region, samples.output), samples.target)
+
+            knots, losses = any_loss_curves(self.score, task, samples, u, loss_of)
+            if self.ignore_index is not None and self._has_own_loss:
+                self._check_loss_ignores(samples, self.ignore_index)
+        elif self.by_class:
+            scores, labels, counted = truth_scores(self.score, task, samples, u)
+            classes = truth_classes(labels, counted, task.multilabel)
+            return class_risk.class_steps(scores, classes, counted)
         else:
-            holed = whole.masked_fill(ignored.reshape(*whole.shape[:-1], 1), self.ignore_index + 1)
-        if not torch.equal(self.losses(whole, rows.target), self.losses(holed, rows.target)):
+            knots, losses = share_missed_curves(self.score, task, samples, u)
+        # Only the steps matter: the loss at -inf, and then its change (0 or less) at each knot.
+        columns = {"first_loss": losses[:, 0], "knots": knots[:, 1:], "falls": losses.diff()}
+        if self.padded:
+            columns["least_loss"] = losses[:, -1]
+        return columns
+
+    def _check_loss_ignores(self, samples: Samples, ignore_index: int) -> None:
+        """Refuse a loss of the user's own that changes with the region at ignored targets."""
+        full = self.score.region(samples.output, math.inf, 1.0)
+        full = self._of_candidates(full, samples.output)
+        ignored = samples.target == ignore_index
+        holed = with_holes(full, ignored, ignore_index, self.score)
+        if not torch.equal(self.losses(full, samples.target), self.losses(holed, samples.target)):
             raise ValueError(
-                f"The loss counts the targets that hold ignore_index={self.ignore_index}. Leave "
+                f"The loss counts the targets that hold ignore_index={ignore_index}. Leave "
                 "them out within it, or use miscoverage_rate or false_negative_rate."
             )
 
+    # Setting the threshold
+
     def _calibrate(self, statistics: SampleStatistics) -> None:
         self._choose_skip_empty()
-        if not self.by_class:
-            statistics = self._rows_that_count(statistics)
-        if self.padded:
+        if "empty" in statistics.columns and not self.by_class:
+            if self.skip_empty:
+                statistics = without_empty_samples(
+                    statistics, fewest_samples(self.alpha, self.delta), self._has_own_loss
+                )
+                self.fit_metadata["rows"] = len(statistics)
+            elif self._automatic:
+                warn_if_mostly_empty(statistics)
+        if "least_loss" in statistics.columns:
             self.fit_metadata["missed"] = [miss_rate(statistics["least_loss"])]
-            self._check_reach(self.alpha)
+            self._check_candidates_suffice(self.alpha)
+
+        suffixes = [""]
         if self.score.randomized:
             self.fit_metadata["two_tables"] = True
-        for table in ("", FOR_U)[: 1 + self.score.randomized]:
-            (self._calibrate_classes if self.by_class else self._calibrate_all)(statistics, table)
-            self.store(**{"thresholds" + table: self._threshold_at(self.alpha, table)})
+            suffixes.append(FOR_U)
+        for suffix in suffixes:
+            if self.by_class:
+                self._store_class_curves(statistics, suffix)
+            else:
+                self._store_total_curve(statistics, suffix)
+            self.store(**{"thresholds" + suffix: self._threshold_at(self.alpha, suffix)})
         self._warn_of_full_sets(self.thresholds.cpu(), self.alpha, statistics.learnt_from)
 
-    def _warn_of_full_sets(self, thresholds: Tensor, alpha: float, learnt_from: int = 0) -> None:
-        rows = self._derived["class_rows"] if self.by_class else []
-        if not class_risk.warn_of_rare_classes(rows, alpha, self.delta, learnt_from):
-            self._warn_if_impossible(thresholds, alpha)
-
-    def _calibrate_classes(self, statistics: SampleStatistics, table: str) -> None:
-        classes = max(self.fit_metadata["classes"], 1 if self.task.multilabel else 2)
-        assert statistics.entries is not None
-        owner, knots, falls = (statistics.entries[name + table] for name in class_risk.COLUMNS)
+    def _store_total_curve(self, statistics: SampleStatistics, suffix: str) -> None:
+        """Add up the staircases of all the samples."""
+        steps = statistics.entries
+        assert steps is not None
+        knots, total_loss = total_curve(
+            statistics["first_loss" + suffix], steps["knots" + suffix], steps["falls" + suffix]
+        )
         self._note_impossible(knots)
-        knots, total_loss, rows, ends = class_risk.class_curves(owner, knots, falls, classes)
-        self.store(**{"knots" + table: knots, "total_loss" + table: total_loss})
-        self.store(class_rows=rows, class_ends=ends)  # these follow from the labels alone
+        self.store(**{"knots" + suffix: knots, "total_loss" + suffix: total_loss})
+        self.fit_metadata["least_loss"] = max(0.0, float(total_loss[-1]))
+
+    def _store_class_curves(self, statistics: SampleStatistics, suffix: str) -> None:
+        """Add up the staircases of each class."""
+        n_classes = self.fit_metadata["classes"]
+        assert n_classes is not None
+        fewest_classes = 1 if self.task.multilabel else 2  # a single logit stands for two classes
+        steps = statistics.entries
+        assert steps is not None
+        classes, knots, falls = (steps[name + suffix] for name in class_risk.COLUMNS)
+        self._note_impossible(knots)
+        curves = class_risk.class_curves(classes, knots, falls, max(n_classes, fewest_classes))
+        self.store(**{"knots" + suffix: curves.knots, "total_loss" + suffix: curves.total_loss})
+        # These follow from the labels alone, and so need no suffix.
+        self.store(class_rows=curves.class_sizes, class_ends=curves.ends)
         self._derive()
 
     def _derive(self) -> None:
-        if self.by_class:
-            sizes, places = self.class_rows.unique(return_inverse=True)
-            steps = self.class_ends.diff(prepend=self.class_ends.new_full((1,), -1))
-            self._store_derived(step_sizes=places.repeat_interleave(steps), sizes=sizes.tolist())
-            self._derived["class_rows"] = self.class_rows.tolist()
-
-    def _rows_that_count(self, statistics: SampleStatistics) -> SampleStatistics:
-        if "empty" not in statistics.columns:
-            return statistics
-        if self.skip_empty:
-            counted = statistics.where(~statistics["empty"].cpu())
-            needed = fewest_samples(self.alpha, self.delta)
-            if len(counted) < needed <= len(statistics):
-                raise NoSamplesError(
-                    f"Only {len(counted)} of the {len(statistics)} calibration samples have a "
-                    f"truth (a positive label, or a target that is not ignored); {needed} are "
-                    "needed. Give more such samples, or pass skip_empty=False to average over all "
-                    "samples."
-                )
-            self.fit_metadata["rows"] = len(counted)
-            if not self._has_own_loss:  # then the other samples have no steps
-                return counted
-            entries = statistics.entries
-            assert entries is not None
-            return replace(counted, entries=entries.where(torch.isin(entries.index, counted.index)))
-        share = float((statistics["empty"] & (statistics["first_loss"] == 0)).double().mean())
-        if self._automatic and share > _MOST_EMPTY:
-            warn(
-                f"{share:.0%} of the calibration samples have no positive label, or only ignored "
-                "targets, and your loss is 0 for them whatever the region. Pass skip_empty=True to "
-                "bound it over the other samples, or skip_empty=False if they are meant to count."
-            )
-        return statistics
-
-    def _calibrate_all(self, statistics: SampleStatistics, table: str) -> None:
-        assert statistics.entries is not None
-        knots, changes = statistics.entries["knots" + table], statistics.entries["falls" + table]
-        steps = changes.nonzero()[:, 0]
-        knots, order = knots.take(steps).sort(stable=True)
-        changes = changes.take(steps[order])
-        del steps, order  # there may be many millions
-        self._note_impossible(knots)
-        start = statistics["first_loss" + table].sum().reshape(1)
-        total = torch.cat([start, changes.cumsum_(dim=0).add_(start)])
-        knots = torch.cat([torch.full_like(start, -math.inf), knots])
-        self.store(**{"knots" + table: knots, "total_loss" + table: total})
-        self.fit_metadata |= {"least_loss": max(0.0, float(total[-1]))}
+        if not self.by_class:
+            return
+        # Budgets are worked out in Python, and so only once for each distinct size.
+        distinct_sizes, size_of_class = self.class_rows.unique(return_inverse=True)
+        knots_per_class = self.class_ends.diff(prepend=self.class_ends.new_full((1,), -1))
+        self._store_derived(
+            step_sizes=size_of_class.repeat_interleave(knots_per_class),
+            distinct_sizes=distinct_sizes.tolist(),
+            class_sizes=self.class_rows.tolist(),
+        )
 
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
-        each = self.class_rows.shape if self.by_class else ()
-        return {"thresholds": each, "total_loss": self.knots.shape}
-
-    def _threshold_at(self, alpha: float, table: str) -> Tensor:
-        knots: Tensor = getattr(self, "knots" + table)
-        total_loss: Tensor = getattr(self, "total_loss" + table)
+        threshold_shape: Sequence[int] = ()
         if self.by_class:
-            allowed = class_risk.budgets(self._derived["sizes"], alpha, self.delta)
-            limits = torch.tensor(allowed, dtype=torch.float64).to(knots.device, non_blocking=True)
-            over = total_loss > limits[self.step_sizes]
-            return class_risk.first_within(knots, over, self.class_ends)
-        budget = loss_budget(
-            self.fit_metadata["rows"], self.fit_metadata["least_loss"], alpha, self.delta
-        )
-        over = total_loss > total_loss.new_full((1,), budget)
-        return knots.masked_fill(over, math.inf).amin(dim=0)
+            threshold_shape = self.class_rows.shape
+        return {"thresholds": threshold_shape, "total_loss": self.knots.shape}
+
+    def _threshold_at(self, alpha: float, suffix: str) -> Tensor:
+        """Give the first knot whose total loss is within the budget, for all or for each class."""
+        knots: Tensor = getattr(self, "knots" + suffix)
+        total_loss: Tensor = getattr(self, "total_loss" + suffix)
+        if self.by_class:
+            allowed = class_risk.budgets(self._derived["distinct_sizes"], alpha, self.delta)
+            budgets = torch.tensor(allowed, dtype=torch.float64).to(knots.device, non_blocking=True)
+            is_over = total_loss > budgets[self.step_sizes]
+            return class_risk.first_within(knots, is_over, self.class_ends)
+        n_samples = self.fit_metadata["rows"]
+        budget = loss_budget(n_samples, self.fit_metadata["least_loss"], alpha, self.delta)
+        is_over = total_loss > total_loss.new_full((1,), budget)
+        return knots.masked_fill(is_over, math.inf).amin(dim=0)
+
+    def _warn_of_full_sets(self, thresholds: Tensor, alpha: float, n_learnt_from: int = 0) -> None:
+        """Warn of classes that are too rare, or else of too many labels with a probability of 0."""
+        if self.by_class:
+            class_sizes = self._derived["class_sizes"]
+            if class_risk.warn_of_rare_classes(class_sizes, alpha, self.delta, n_learnt_from):
+                return
+        self._warn_if_impossible(thresholds, alpha)
+
+    # Prediction
 
     def forward(
         self,
@@ -404,10 +448,15 @@ class RiskControl(Rule):
         """
         self._refuse_options(groups=groups, weights=weights)
         values = self._read(output)
-        table = FOR_U if u is not None and "two_tables" in self.fit_metadata else ""
-        threshold = getattr(self, "thresholds" + table)
-        if alpha is not None:
-            self._check_reach(alpha := check_rate(alpha, "alpha"))
-            threshold = self._threshold_at(alpha, table)
+        suffix = ""
+        if u is not None and "two_tables" in self.fit_metadata:
+            suffix = FOR_U
+        if alpha is None:
+            threshold = getattr(self, "thresholds" + suffix)
+        else:
+            alpha = check_rate(alpha, "alpha")
+            self._check_candidates_suffice(alpha)
+            threshold = self._threshold_at(alpha, suffix)
             self._warn_of_full_sets(threshold, alpha)
-        return on_device_of(output, self._of_candidates(self._region(values, threshold, u), values))
+        region = self._region(values, threshold, u)
+        return on_device_of(output, self._of_candidates(region, values))

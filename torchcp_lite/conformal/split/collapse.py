@@ -9,37 +9,55 @@ from ..._errors import warn
 from ..._torch.tensors import is_tracing, per_sample
 from ...scores import RegressionScore, Score
 
-_SHARE, _FEWEST_ROWS = 0.05, 5
-_LEVELS = [step / 100 for step in range(1, 100)]
+#: It warns where the bands of this share of the samples collapse, and of at least so many.
+_COLLAPSED_SHARE = 0.05
+_FEWEST_COLLAPSED = 5
+#: Bands count as this much wider against rounding: one that shrinks to just its truth covers it.
+_ROUNDING_FACTOR = 1.001
+#: The miss rates that are searched.
+_ALPHAS = [step / 100 for step in range(1, 100)]
 
 
 def band_widths(score: Score, output: Tensor) -> Tensor | None:
-    """``(N, D)``, for a score whose thresholds move both ends of the model's quantiles."""
+    """Give the ``(N, D)`` gaps between the model's quantiles, in the units of the score.
+
+    The result is None unless each target's threshold moves both of its quantiles.
+    """
     if not (isinstance(score, RegressionScore) and score._reads_quantiles):
         return None
     lower, upper, scale = score.band(output)
-    return per_sample((upper - lower) / scale) if score.side == "both" and not score.joint else None
+    if score.side != "both" or score.joint:
+        return None
+    return per_sample((upper - lower) / scale)
 
 
-def collapsing_alpha(widths: Tensor, thresholds: Callable[[float], Tensor], alpha: float) -> float:
-    """About the least level at which many rows lose their width; 1 if there is none."""
+def collapsing_alpha(
+    widths: Tensor, thresholds_at: Callable[[float], Tensor], fitted_alpha: float
+) -> float:
+    """Find about the least alpha at which many bands lose all their width; 1 if there is none.
 
-    def collapses(level: float) -> bool:
-        growth = 2 * thresholds(level).reshape(*widths.shape, -1).mean(dim=-1)
-        # Short of rounding: a band that shrinks to just its truth still covers it.
-        rows = ((widths > 0) & (1.001 * widths + growth < 0)).sum(dim=0)
-        return int(rows.max()) >= max(_FEWEST_ROWS, _SHARE * len(widths))
+    ``thresholds_at(alpha)`` gives each sample's thresholds: one or two for each of its ``widths``.
+    """
 
-    levels = sorted([*_LEVELS, alpha])
-    return [*levels, 1.0][bisect.bisect_left(levels, True, key=collapses)]
+    def collapses(alpha: float) -> bool:
+        growth = 2 * thresholds_at(alpha).reshape(*widths.shape, -1).mean(dim=-1)
+        is_collapsed = (widths > 0) & (_ROUNDING_FACTOR * widths + growth < 0)
+        n_collapsed = int(is_collapsed.sum(dim=0).max())  # for the worst target
+        return n_collapsed >= max(_FEWEST_COLLAPSED, _COLLAPSED_SHARE * len(widths))
+
+    alphas = sorted([*_ALPHAS, fitted_alpha])
+    first_collapsing = bisect.bisect_left(alphas, True, key=collapses)
+    if first_collapsing == len(alphas):
+        return 1.0
+    return alphas[first_collapsing]
 
 
-def warn_if_collapsing(alpha: float, least: float) -> None:
-    """``least`` is what :func:`collapsing_alpha` gave."""
-    if alpha >= least and not is_tracing():
+def warn_if_collapsing(alpha: float, least_alpha: float) -> None:
+    """Warn if ``alpha`` reaches ``least_alpha``, which :func:`collapsing_alpha` gave."""
+    if alpha >= least_alpha and not is_tracing():
         warn(
             f"At alpha={alpha} the model's quantiles are so much too wide that CQR shrinks the "
-            f"narrowest bands to a point, in {_SHARE:.0%} of the samples or more. Coverage holds "
-            "on average, but is nil there. Use ConformalDistribution(CQR()), or the quantiles "
-            f"{alpha / 2:g} and {1 - alpha / 2:g}."
+            f"narrowest bands to a point, in {_COLLAPSED_SHARE:.0%} of the samples or more. "
+            "Coverage holds on average, but is nil there. Use ConformalDistribution(CQR()), or the "
+            f"quantiles {alpha / 2:g} and {1 - alpha / 2:g}."
         )

@@ -1,7 +1,10 @@
-"""Conformal predictive distributions: every quantile and level from one fit."""
+"""Conformal predictive distributions: every quantile and level from one fit.
+
+Any score's output is turned into pairs of a location and a scale. A ``SplitConformal`` within then
+keeps the residuals (y − location) / scale, with a cell for each of the two tails.
+"""
 
 from dataclasses import replace
-from typing import cast
 
 import torch
 from torch import Tensor
@@ -12,12 +15,14 @@ from ..._math.ties import relative_error
 from ..._tasks.base import Measure
 from ..._torch.tensors import ArrayLike, on_device_of
 from ...scores import RegressionScore, ScaledResidual, Score
-from ..base import TRANSFORMED, Rule
+from ..base import Rule
 from .predictive import PredictiveDistribution
 from .rule import SplitConformal
 
-_TINY = 1e-30
-_LEAST_SHARE = 1 / 8  # of the mean half width
+#: The floor of a scale until the true one is known. It only keeps the residuals finite.
+_TINY_SCALE = 1e-30
+#: The floor of a scale is about this share of the mean scale.
+_FLOOR_SHARE = 1 / 8
 
 
 class ConformalDistribution(Rule):
@@ -53,7 +58,9 @@ class ConformalDistribution(Rule):
 
     _gives_distributions = True
     score: RegressionScore
+    #: For a score that reads quantiles, the floor of each target's scale.
     least_scale: Tensor
+    #: The typical size of the outputs, which sets the tolerance for ties.
     output_size: Tensor
 
     def __init__(
@@ -71,9 +78,9 @@ class ConformalDistribution(Rule):
                 "score with side=, joint=True or a region of its own. For one bound, use icdf."
             )
         self._set_ignore_nan_by_target(ignore_nan)
-        signed = ScaledResidual(symmetric=False, bounds=score.bounds)
-        self.split = SplitConformal(signed, seed=self.seed, ignore_nan=ignore_nan)
-        self.split.alpha = self.alpha  # it was checked above
+        signed_residual = ScaledResidual(symmetric=False, bounds=score.bounds)
+        self.split = SplitConformal(signed_residual, seed=self.seed, ignore_nan=ignore_nan)
+        self.split.alpha = self.alpha  # set afterwards, so that it is not checked a second time
 
     @property
     def groups(self) -> list[int] | list[str]:
@@ -94,30 +101,37 @@ class ConformalDistribution(Rule):
 
         return {**super().measures(), **distribution_measures(self.ignore_nan)}
 
-    def _location_and_scale(self, output: Tensor, least: Tensor | None = None) -> Tensor:
+    def _location_and_scale(self, output: Tensor, least_scale: Tensor | None = None) -> Tensor:
+        """Give each target's location and scale, on a last axis of size 2.
+
+        ``least_scale`` takes the place of the floor that the fit has learnt.
+        """
         lower, upper, scale = self.score.band(output)
         if self.score._reads_quantiles:
-            least = self.least_scale if least is None else least
-            scale = ((upper - lower).abs() / 2).maximum(least.to(output.device))
-        exact = output.dtype == torch.float64 or not output.is_floating_point()
-        pair = torch.stack([(lower + upper) / 2, scale], dim=-1)
-        return pair if exact else pair.float()
+            if least_scale is None:
+                least_scale = self.least_scale
+            scale = ((upper - lower).abs() / 2).maximum(least_scale.to(output.device))
+        pairs = torch.stack([(lower + upper) / 2, scale], dim=-1)
+        # The dtype tells the tolerance for ties how finely the output was rounded.
+        if output.is_floating_point() and output.dtype != torch.float64:
+            return pairs.float()
+        return pairs
 
-    def _summarise(self, rows: Samples) -> dict[str, Tensor]:
-        pairs = self._location_and_scale(rows.output, torch.tensor(_TINY, dtype=torch.float64))
-        local = replace(rows, output=pairs, index=torch.arange(len(rows)))
-        return {**self.split._calibration_scores(local).columns, "scales": pairs[..., 1].double()}
+    def _summarise(self, samples: Samples) -> dict[str, Tensor]:
+        tiny_scale = torch.tensor(_TINY_SCALE, dtype=torch.float64)
+        pairs = self._location_and_scale(samples.output, tiny_scale)
+        # They are numbered from 0, since the caller turns numbers in errors into the stream's.
+        as_pairs = replace(samples, output=pairs, index=torch.arange(len(samples)))
+        columns = self.split._calibration_scores(as_pairs).columns
+        return {**columns, "scales": pairs[..., 1].double()}
 
     def _calibrate(self, statistics: SampleStatistics) -> None:
         if self.score._reads_quantiles:
-            # A miss of a band without a width would be a huge residual for all other rows. As a
-            # power of two the floor seldom depends on any one row, which keeps them exchangeable.
             scales = statistics["scales"]
-            mean = scales.nanmean(dim=0)
-            self.store(
-                least_scale=(_LEAST_SHARE * mean).log2().floor().exp2().where(mean > 2 * _TINY, 1)
-            )
-            scores = statistics["scores"] * (scales / scales.maximum(self.least_scale))[..., None]
+            self.store(least_scale=_scale_floor(scales))
+            # The residuals were divided by scales without that floor.
+            correction = scales / scales.maximum(self.least_scale)
+            scores = statistics["scores"] * correction[..., None]
             statistics = replace(statistics, columns={**statistics.columns, "scores": scores})
         self.split.calibrate(statistics)
 
@@ -161,16 +175,35 @@ class ConformalDistribution(Rule):
             u: A uniform draw for each sample, with which ``cdf`` breaks ties.
         """
         pairs = self._location_and_scale(self._read(output))
-        cell, own_weights = self.split._cells_of_rows(pairs, groups, weights)
-        cells = self.split.cells._shallow_copy()  # a later fit must leave this distribution alone
-        like = pairs[:0].double() if self.fit_metadata["float64"] else pairs[:0]
-        found = PredictiveDistribution(
-            cells,
-            cell,
-            cast("tuple[Tensor, Tensor]", pairs.double().unbind(dim=-1)),
-            (relative_error(pairs.dtype), self.output_size),
-            own_weights,
-            None if u is None else read_draws(u, pairs),
-            on_device_of(output, like),
+        cell, sample_weights = self.split._target_cells(pairs, groups, weights)
+        location, scale = pairs.double().unbind(dim=-1)
+        draws = None
+        if u is not None:
+            draws = read_draws(u, pairs)
+        like = pairs[:0]
+        if self.fit_metadata["float64"]:
+            like = like.double()
+        distribution = PredictiveDistribution(
+            cells=self.split.cells._shallow_copy(),  # a later fit must leave this one alone
+            cell=cell,
+            band=(location, scale),
+            rounding=(relative_error(pairs.dtype), self.output_size),
+            weights=sample_weights,
+            u=draws,
+            like=on_device_of(output, like),
         )
-        return found if TRANSFORMED in self.fit_metadata else found.in_units(self.score._clipped)
+        if self._is_transformed:
+            return distribution
+        return distribution.in_units(self.score._clipped)
+
+
+def _scale_floor(scales: Tensor) -> Tensor:
+    """Give the least scale for each target, from the ``scales`` of the calibration samples.
+
+    Without a floor, the miss of a band that has no width would be a huge residual for all other
+    samples. As a power of two the floor seldom depends on any one sample, which keeps them
+    exchangeable. It is 1 for a target whose bands never have a width.
+    """
+    mean_scale = scales.nanmean(dim=0)
+    power_of_two = (_FLOOR_SHARE * mean_scale).log2().floor().exp2()
+    return power_of_two.where(mean_scale > 2 * _TINY_SCALE, 1)

@@ -1,4 +1,4 @@
-"""Finding the cell of a new row's group."""
+"""Numbering the groups of the calibration samples, and finding those of new samples."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,75 +11,91 @@ from ..._errors import warn
 from ..._inputs.groups import as_groups, distinct_places, name_some
 from ..._inputs.values import one_per_sample
 from ..._math.arrays import search_sorted
-from ..._storage.fitted_module import FittedModule
+from ..._storage.fitted_module import FitMetadata, FittedModule
 from ..._torch.tensors import ArrayLike, is_readable
 
+#: So many distinct warnings name the unseen groups. Python remembers each of them for ever.
 _MOST_REPORTS = 20
 
 
 class GroupPlaces(NamedTuple):
-    """Named groups by their places in the rule's ``groups``, since a graph takes no text."""
+    """Named groups by their positions in the rule's ``groups``, since a graph takes no text."""
 
     places: Tensor
 
 
-class GroupIndex(FittedModule):
-    """The groups seen at ``fit``, in sorted order. One more place stands for all unseen groups."""
+class GroupsMetadata(FitMetadata, total=False):
+    """The plain values of a :class:`GroupIndex`."""
 
+    #: The distinct groups in sorted order: all integers, or all strings.
+    names: list[Any]
+    #: Whether they are integers, so that a tensor of them can be looked up on its device.
+    numbered: bool
+
+
+class GroupIndex(FittedModule):
+    """Gives each group seen at ``fit`` a slot, in sorted order, and all unseen groups the next."""
+
+    fit_metadata: GroupsMetadata
+    #: For groups that are integers, ``names`` as a tensor.
     ids: Tensor
 
     def learn(self, groups: np.ndarray[Any, Any], device: torch.device) -> Tensor:
-        """Remember the distinct groups, and return each row's place among them."""
-        names, places = distinct_places(groups)
+        """Remember the distinct groups, and give the ``(N,)`` slot of each sample."""
+        names, slots = distinct_places(groups)
         self._forget()
         self.fit_metadata = {"names": names, "numbered": groups.dtype.kind == "i"}
         if self.fit_metadata["numbered"]:
             self.store(ids=torch.tensor(names, device=device))
         self._derive()
-        return torch.from_numpy(places).to(device)
+        return torch.from_numpy(slots).to(device)
 
     def _derive(self) -> None:
-        self._store_derived(
-            places={name: place for place, name in enumerate(self.fit_metadata["names"])},
-            reported=set(),
-        )
+        slot_of = {name: slot for slot, name in enumerate(self.fit_metadata["names"])}
+        self._store_derived(slot_of=slot_of, reported=set())
 
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
-        return {"ids": (len(self.fit_metadata["names"]),)} if self.fit_metadata["numbered"] else {}
+        if not self.fit_metadata["numbered"]:
+            return {}
+        return {"ids": (len(self.fit_metadata["names"]),)}
 
     @property
-    def names(self) -> list[int] | list[str]:
+    def names(self) -> Sequence[Any]:
         """The groups, or nothing if ``fit`` had none."""
-        return list(self.fit_metadata.get("names", []))
+        return self.fit_metadata.get("names", ())
 
     def forward(self, groups: ArrayLike, like: Tensor) -> Tensor:
-        """``(N,)`` places, on the device of ``like``."""
-        known = len(self.fit_metadata["names"])
+        """Give the ``(N,)`` slots of the samples in ``like``, on its device."""
+        unseen_slot = len(self.fit_metadata["names"])
         if isinstance(groups, GroupPlaces):
-            places = one_per_sample(groups.places, "groups", like).long()
-            return places.where((places >= 0) & (places < known), known)
-        if isinstance(groups, Tensor) and self.fit_metadata["numbered"]:
-            given, ids = one_per_sample(groups, "groups", like), self.ids.to(like.device)
-            places = search_sorted(ids, given.long()).clamp(max=known - 1)
-            places = places.masked_fill(ids[places] != given, known)
-            if is_readable(places):
-                self._warn_unseen(given[places == known].unique().tolist())
-            return places
-        labels = as_groups(groups, like.shape[0]).tolist()
-        place_of = self._derived["places"]
-        self._warn_unseen(sorted({label for label in labels if label not in place_of}))
-        places = torch.tensor([place_of.get(label, known) for label in labels], dtype=torch.long)
-        return places.to(like.device, non_blocking=True)
+            slots = one_per_sample(groups.places, "groups", like).long()
+            return slots.where((slots >= 0) & (slots < unseen_slot), unseen_slot)
 
-    def _warn_unseen(self, unseen: list[Any]) -> None:
-        if not unseen:
+        if isinstance(groups, Tensor) and self.fit_metadata["numbered"]:
+            new_ids = one_per_sample(groups, "groups", like)
+            seen_ids = self.ids.to(like.device)
+            slots = search_sorted(seen_ids, new_ids.long()).clamp(max=unseen_slot - 1)
+            slots = slots.masked_fill(seen_ids[slots] != new_ids, unseen_slot)
+            if is_readable(slots):
+                self._warn_of_unseen(new_ids[slots == unseen_slot].unique().tolist())
+            return slots
+
+        names = as_groups(groups, like.shape[0]).tolist()
+        slot_of = self._derived["slot_of"]
+        self._warn_of_unseen(sorted({name for name in names if name not in slot_of}))
+        slots = torch.tensor([slot_of.get(name, unseen_slot) for name in names], dtype=torch.long)
+        return slots.to(like.device, non_blocking=True)
+
+    def _warn_of_unseen(self, unseen_groups: list[Any]) -> None:
+        if not unseen_groups:
             return
-        # Python remembers each distinct warning for ever, so only the first few name their groups.
-        names, reported = name_some([repr(group) for group in unseen]), self._derived["reported"]
+        listing = name_some([repr(group) for group in unseen_groups])
+        reported = self._derived["reported"]
         if len(reported) < _MOST_REPORTS:
-            reported.add(names)
+            reported.add(listing)
+        if listing not in reported:
+            listing = "many more"
         warn(
-            "These groups were not seen in calibration: "
-            f"{names if names in reported else 'many more'}. Their samples get the full set or an "
-            "infinite interval; fit again with samples of them."
+            f"These groups were not seen in calibration: {listing}. Their samples get the full set "
+            "or an infinite interval; fit again with samples of them."
         )

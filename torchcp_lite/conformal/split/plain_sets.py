@@ -16,36 +16,48 @@ _FLOATS = (torch.float32, torch.float64)
 
 
 class PlainSets(NamedTuple):
-    """What does not change between such calls."""
+    """The fast path of ``SplitConformal``, with all that stays the same between such calls."""
 
     score: ClassScore
     kernel: Kernel
-    #: For a call without ``u``, and for one with it.
-    thresholds: tuple[float, float]
-    classes: int
+    threshold: float
+    #: The threshold for a call that gives its own draws.
+    threshold_for_u: float
+    n_classes: int
+    #: The share of the calibration outputs that looked like probabilities.
     suspect_share: float | None
     precision: Precision | None
 
     def of(self, output: Tensor, u: ArrayLike | None) -> Tensor | None:
-        """The sets, or None for an output that needs converting or refusing."""
-        score, kernel, thresholds, classes, suspect_share, precision = self
-        threshold = thresholds[u is not None]
+        """Give the sets, or None for an output that the full path must convert or refuse."""
         if output.dtype not in _FLOATS:
             return None
         values = viewed(output)
-        if values.shape[1:] != (classes,) or len(values) == 0:
+        if values.shape[1:] != (self.n_classes,) or len(values) == 0:
             return None
-        first, last = values.item(0), values.item(-1)
+
+        # Two numbers are nearly always enough to rule out probabilities and 16-bit outputs.
+        first = values.item(0)
+        last = values.item(-1)
         if may_be_probabilities(first, last):
-            score._inspect_new(output.detach(), suspect_share)
+            self.score._inspect_new(output.detach(), self.suspect_share)
+        precision = self.precision
         if precision is not None:
-            suspect = may_have_16_bits(first) and may_have_16_bits(last)
-            if suspect and precision.is_finer_than(output):
+            may_be_rounded = may_have_16_bits(first) and may_have_16_bits(last)
+            if may_be_rounded and precision.is_finer_than(output):
                 return None
             if precision.bits < FULL_BITS:
                 output = precision.rounded(output)
                 values = viewed(output)
+
+        kernel = self.kernel
+        threshold = self.threshold if u is None else self.threshold_for_u
         if len(values) == 1:
-            return kernel.one_row(values, one_draw(u) if kernel.randomized else 1.0, threshold)
-        sets = kernel.small_batch(output.detach() if output.requires_grad else output, threshold)
-        return score.region(output, threshold, u) if sets is None else sets
+            draw = one_draw(u) if kernel.randomized else 1.0
+            return kernel.one_row(values, draw, threshold)
+        if output.requires_grad:
+            output = output.detach()
+        sets = kernel.small_batch(output, threshold)
+        if sets is None:
+            return self.score.region(output, threshold, u)
+        return sets

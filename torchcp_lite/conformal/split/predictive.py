@@ -16,12 +16,14 @@ from ..quantiles import ScoreCells
 
 Map = Callable[[Tensor], Tensor]
 
+#: ``even_quantiles`` gives at most so many.
 _MOST_LEVELS = 4096
-_HALVINGS = 64
+#: So many steps of a bisection exhaust the digits of float64.
+_BISECTION_STEPS = 64
 
 
 class PredictiveDistribution(Distribution):
-    """For each row and target, location + scale · (one of the n held-out residuals).
+    """For each sample and target, location + scale · (one of the n held-out residuals).
 
     The n + 1 gaps between the residuals are equally likely to hold the truth. ``cdf`` and ``icdf``
     allow for the two outer ones; ``sample``, ``mean`` and ``variance`` use the residuals alone.
@@ -40,18 +42,28 @@ class PredictiveDistribution(Distribution):
         u: Tensor | None,
         like: Tensor,
     ) -> None:
-        """A last axis of ``cell`` holds the cells of −residuals and of residuals.
+        """Describe the distributions of a batch.
 
-        ``rounding`` is the relative error of the outputs, and their typical size.
+        Args:
+            cells: The residuals of the calibration samples.
+            cell: For each target, on a last axis: the cell of its negated residuals, and that of
+                its residuals.
+            band: The location and the scale of each target.
+            rounding: The relative error of the outputs, and their typical size.
+            weights: ``(N,)`` weights of the new samples, if the fit had weights.
+            u: ``(N,)`` uniform draws, with which ``cdf`` breaks ties.
+            like: A tensor with the dtype and the device that results are to have.
         """
-        self._error, self._size = rounding
-        self._cells, self._cell, self._like = cells, cell, like
+        self._cells = cells
+        self._cell = cell
         self._location, self._scale = band
-        shape = (-1, *[1] * (self._location.ndim - 1))
-        self._weights, self._u = (
-            v if v is None else v.double().reshape(shape) for v in (weights, u)
-        )
+        self._error, self._size = rounding
+        self._weights = _beside(self._location, weights)
+        self._u = _beside(self._location, u)
+        self._like = like
+        #: Turns the model's units into those of the targets, where they differ.
         self._map: Map | None = None
+        #: Brings targets within their bounds.
         self._clip: Map = lambda values: values
         super().__init__(self._location.shape, validate_args=False)
 
@@ -59,13 +71,111 @@ class PredictiveDistribution(Distribution):
         self, clip: Map, function: Map | None = None, sign: int = 1
     ) -> "PredictiveDistribution":
         """Let the targets be ``clip(function(y))``, for a function that rises if ``sign`` is 1."""
-        self._clip, self._map = clip, function
+        self._clip = clip
+        self._map = function
         if function is not None and sign < 0:
-            self._location, self._cell = -self._location, self._cell.flip(-1)
+            # A function that falls with y rises with −y, whose two tails are swapped.
+            self._location = -self._location
+            self._cell = self._cell.flip(-1)
             self._map = lambda values: function(-values)
         return self
 
+    def cdf(self, value: ArrayLike) -> Tensor:
+        """P(y ≤ value) = (residuals at or below it + ½) / (n + 1). A column is one for each sample.
+
+        With draws ``u`` it is (those below + u · (those equal + 1)) / (n + 1), which for the true
+        targets is exactly uniform.
+        """
+        values = as_tensor(value, "value")
+        is_column = len(self.batch_shape) == 1 and values.shape == (*self.batch_shape, 1)
+        if is_column:
+            values = values[:, 0]
+        targets = self._read(values, "value").double()
+        residuals = self._residuals(targets)
+        tolerance = self._tie_tolerance(residuals)
+        negated_cell, residual_cell = self._cell.unbind(dim=-1)
+        least, greatest = self._clip(targets.new_tensor([-math.inf, math.inf]))
+
+        # This counts the new sample too, as every p-value does.
+        share_at_most = self._cells.p_values(-residuals - tolerance, negated_cell, self._weights)
+        if self._u is None:
+            infinity = torch.full_like(self._location, math.inf)
+            share_of_new_sample = self._cells.p_values(infinity, residual_cell, self._weights)
+            shares = share_at_most - share_of_new_sample / 2
+            shares = shares.masked_fill(targets >= greatest, 1)
+        else:
+            share_below = 1 - self._cells.p_values(
+                residuals - tolerance, residual_cell, self._weights
+            )
+            shares = torch.lerp(share_below, share_at_most, self._u)
+            shares = shares.masked_fill(targets > greatest, 1)
+        shares = shares.masked_fill((targets < least) | targets.isneginf(), 0)
+        shares = self._result(shares.masked_fill(targets.isnan(), math.nan))
+        if is_column:
+            return shares[:, None]
+        return shares
+
+    def icdf(self, value: ArrayLike) -> Tensor:
+        """Quantiles that keep their promise: from ½ up y ≤ icdf(q) with probability at least q.
+
+        Below ½, y < icdf(q) with probability at most q. Within 1 / (n + 1) of 0 and 1 they are
+        infinite, unless there are bounds.
+        """
+        levels = self._read(value, "value")
+        if is_readable(levels):
+            is_valid = (levels >= 0) & (levels <= 1)
+            refuse_samples(~is_valid, "The level is outside [0, 1]", "Pass 0.9 for 90%.")
+        # Take them as typed: float32's 0.8 is a little more, and would take the next rank.
+        decimals = 15 if levels.dtype == torch.float64 else 7
+        levels = levels.double().round(decimals=decimals)
+
+        # A lower quantile is the upper quantile of the negated residuals, so both err outwards.
+        is_upper = levels >= 0.5
+        negated_cell, residual_cell = self._cell.unbind(dim=-1)
+        cell = residual_cell.where(is_upper, negated_cell)
+        new_weight = self._weights
+        if new_weight is None:
+            new_weight = torch.ones_like(levels)
+        distances = self._cells.at_share(cell, levels.where(is_upper, 1 - levels), new_weight)
+        direction = 2 * is_upper.double() - 1
+        quantiles = self._targets(direction * (distances + self._tie_tolerance(distances)))
+        return self._clip(self._result(rounded_outwards(quantiles, direction, self._like.dtype)))
+
+    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
+        """Draws from torch's global generator."""
+        shape = (*sample_shape, *self.batch_shape)
+        levels = torch.rand(shape, dtype=torch.float64, device=self._location.device)
+        # Rounding to the result's dtype may cross a bound, so it is clipped once more.
+        return self._clip(self._result(self._empirical_quantiles(levels)))
+
+    def even_quantiles(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yield the middles of m equal parts of [0, 1] with their quantiles, a few at a time.
+
+        Where all cells have the same n ≤ 4096 samples and no weights, these are the n residuals.
+        """
+        cell_sizes = set(self._cells.counts) - {0}
+        n_levels = _MOST_LEVELS
+        if len(cell_sizes) == 1 and self._weights is None:
+            n_levels = min(max(cell_sizes), _MOST_LEVELS)
+        levels = middle_levels(n_levels, len(self.batch_shape), self._location.device)
+        for chunk in row_slices(n_levels, self._location.numel(), CHUNK_VALUES):
+            yield levels[chunk], self._empirical_quantiles(levels[chunk])
+
+    @property
+    def mean(self) -> Tensor:
+        mean, _ = self._moments()
+        return self._result(mean)
+
+    @property
+    def variance(self) -> Tensor:
+        _, variance = self._moments()
+        return self._result(variance)
+
+    def __repr__(self) -> str:
+        return f"PredictiveDistribution(batch_shape={tuple(self.batch_shape)})"
+
     def _read(self, value: ArrayLike, name: str) -> Tensor:
+        """Broadcast an argument against the batch shape."""
         values = as_tensor(value, name).detach().to(self._location.device)
         try:
             return values.expand(torch.broadcast_shapes(values.shape, self.batch_shape))
@@ -76,146 +186,100 @@ class PredictiveDistribution(Distribution):
             ) from None
 
     def _result(self, values: Tensor) -> Tensor:
-        undefined = ~((self._location + self._scale).isfinite() & (self._scale > 0))
-        return on_device_of(
-            self._like, values.masked_fill(undefined, math.nan).to(self._like.dtype)
-        )
+        """Give values the result's dtype and device, with NaN where the output was unusable."""
+        is_defined = (self._location + self._scale).isfinite() & (self._scale > 0)
+        values = values.masked_fill(~is_defined, math.nan).to(self._like.dtype)
+        return on_device_of(self._like, values)
+
+    def _targets(self, residuals: Tensor) -> Tensor:
+        """Give the targets that have these residuals, before they are clipped."""
+        values = self._location + self._scale * residuals
+        if self._map is None:
+            return values
+        values = self._mapped(values)
+        centre = self._mapped(self._location)
+        # Past the range that was checked, the function may have no value, or turn back.
+        is_broken = values.isnan() | ((values - centre) * residuals < 0)
+        return values.where(~is_broken, torch.full_like(values, math.inf).copysign(residuals))
 
     def _mapped(self, values: Tensor) -> Tensor:
+        """Apply ``_map``, which takes one sample axis, to values that may have several."""
         assert self._map is not None
         return self._map(values.reshape(-1, *self.batch_shape[1:])).reshape(values.shape)
 
-    def _targets(self, residuals: Tensor) -> Tensor:
-        values = self._location + self._scale * residuals
-        if self._map is not None:
-            # Past the range that was checked it may have no value, or turn back.
-            values, centre = self._mapped(values), self._mapped(self._location)
-            wrong = values.isnan() | ((values - centre) * residuals < 0)
-            values = values.where(~wrong, torch.full_like(values, math.inf).copysign(residuals))
-        return values
-
-    def _room(self, residuals: Tensor) -> Tensor:
-        """How far rounding may have moved a residual from one that it ties with."""
-        size = self._location.abs().maximum(self._size.to(residuals.device)) / self._scale
-        return self._error * (size + finite_size(residuals))
-
     def _residuals(self, targets: Tensor) -> Tensor:
-        """The largest whose target is at most this one."""
+        """Give for each target the largest residual whose own target is no greater."""
         if self._map is None:
             return (targets - self._location) / self._scale
-        scores = self._cells.scores.to(targets.device)
-        largest = finite_size(scores).amax()
-        high = (2 * (largest + self._room(largest)) + 1e-30).expand_as(targets)
+        # The function has no known inverse, so bisect a range that holds all held-out residuals.
+        largest = finite_size(self._cells.scores.to(targets.device)).amax()
+        high = (2 * (largest + self._tie_tolerance(largest)) + 1e-30).expand_as(targets)
         low = -high
-        for _ in range(_HALVINGS):
+        for _ in range(_BISECTION_STEPS):
             middle = (low + high) / 2
-            within = self._targets(middle) <= targets
-            low, high = middle.where(within, low), high.where(within, middle)
+            is_at_most = self._targets(middle) <= targets
+            low = middle.where(is_at_most, low)
+            high = high.where(is_at_most, middle)
         return low
 
-    def cdf(self, value: ArrayLike) -> Tensor:
-        """P(y ≤ value) = (residuals at or below it + ½) / (n + 1). A column is one for each row.
+    def _tie_tolerance(self, residuals: Tensor) -> Tensor:
+        """Give how far rounding may have moved each residual from one that it ties with."""
+        output_size = self._location.abs().maximum(self._size.to(residuals.device)) / self._scale
+        return self._error * (output_size + finite_size(residuals))
 
-        With draws ``u`` it is (those below + u · (those equal + 1)) / (n + 1), which for the true
-        targets is exactly uniform.
-        """
-        values = as_tensor(value, "value")
-        column = len(self.batch_shape) == 1 and values.shape == (*self.batch_shape, 1)
-        targets = self._read(values[:, 0] if column else values, "value").double()
-        residuals, cells, weights = self._residuals(targets), self._cells, self._weights
-        of_negatives, of_residuals = self._cell.unbind(dim=-1)
-        room = self._room(residuals)
-        at_most = cells.p_values(
-            -residuals - room, of_negatives, weights
-        )  # and the new row's share
-        ends = self._clip(targets.new_tensor([-math.inf, math.inf]))
-        if self._u is None:
-            own = cells.p_values(torch.full_like(self._location, math.inf), of_residuals, weights)
-            shares = (at_most - own / 2).masked_fill(targets >= ends[1], 1)
-        else:
-            shares = torch.lerp(
-                1 - cells.p_values(residuals - room, of_residuals, weights), at_most, self._u
-            )
-            shares = shares.masked_fill(targets > ends[1], 1)
-        shares = shares.masked_fill((targets < ends[0]) | targets.isneginf(), 0)
-        shares = self._result(shares.masked_fill(targets.isnan(), math.nan))
-        return shares[:, None] if column else shares
-
-    def icdf(self, value: ArrayLike) -> Tensor:
-        """Quantiles that keep their promise: from ½ up y ≤ icdf(q) with probability at least q.
-
-        Below ½, y < icdf(q) with probability at most q. Within 1 / (n + 1) of 0 and 1 they are
-        infinite, unless there are bounds.
-        """
-        levels = self._read(value, "value")
-        if is_readable(levels):
-            refuse_samples(
-                ~((levels >= 0) & (levels <= 1)), "The level is outside [0, 1]", "Pass 0.9 for 90%."
-            )
-        # As typed: float32's 0.8 is a little more, and would take the next rank.
-        levels = levels.double().round(decimals=15 if levels.dtype == torch.float64 else 7)
-        upper = levels >= 0.5
-        cell = self._cell[..., 1].where(upper, self._cell[..., 0])
-        own = torch.ones_like(levels) if self._weights is None else self._weights
-        found = self._cells.at_share(cell, levels.where(upper, 1 - levels), own)
-        outwards = 2 * upper.double() - 1
-        ends = self._targets(outwards * (found + self._room(found)))
-        return self._clip(self._result(rounded_outwards(ends, outwards, self._like.dtype)))
-
-    def _empirical(self, levels: Tensor) -> Tensor:
-        cell = self._cell[..., 1].expand(torch.broadcast_shapes(levels.shape, self.batch_shape))
-        found = self._cells.at_share(cell, levels, torch.zeros_like(levels))
-        return self._clip(self._targets(found)).masked_fill(found.isinf(), math.nan)  # no rows
-
-    def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        """Draws from torch's global generator."""
-        shape, device = (*sample_shape, *self.batch_shape), self._location.device
-        return self._clip(
-            self._result(self._empirical(torch.rand(shape, dtype=torch.float64, device=device)))
-        )
-
-    def even_quantiles(self) -> Iterator[tuple[Tensor, Tensor]]:
-        """Levels in the middle of m equal parts of [0, 1] with their quantiles, a few at a time.
-
-        Where all thresholds have the same n ≤ 4096 rows and no weights, these are the n residuals.
-        """
-        counts = set(self._cells.counts) - {0}
-        exact = len(counts) == 1 and self._weights is None and max(counts) <= _MOST_LEVELS
-        count = max(counts) if exact else _MOST_LEVELS
-        levels = middle_levels(count, len(self.batch_shape), self._location.device)
-        for part in row_slices(count, self._location.numel(), CHUNK_VALUES):
-            yield levels[part], self._empirical(levels[part])
+    def _empirical_quantiles(self, levels: Tensor) -> Tensor:
+        """Give quantiles of the residuals alone, as targets; NaN for a group without samples."""
+        _, cell = self._cell.unbind(dim=-1)
+        cell = cell.expand(torch.broadcast_shapes(levels.shape, self.batch_shape))
+        residuals = self._cells.at_share(cell, levels, new_weight=torch.zeros_like(levels))
+        return self._clip(self._targets(residuals)).masked_fill(residuals.isinf(), math.nan)
 
     def _moments(self) -> tuple[Tensor, Tensor]:
-        """The mean and the variance, over all the residuals."""
-        cell, device = self._cell[..., 1].expand(self.batch_shape), self._location.device
-        owner, residuals, shares = (t.to(device) for t in self._cells.shares())
-        ends = torch.tensor([-math.inf, math.inf], device="cpu")
-        if self._map is None and self._clip(ends).isinf().all():  # then the targets are a line
-            zeros = shares.new_zeros(len(self._cells.counts))
-            mean = zeros.index_add(0, owner, shares * residuals)
-            variance = zeros.index_add(0, owner, shares * (residuals - mean[owner]).square())
-            total = zeros.index_add(0, owner, shares)[cell]  # 0 for a group without rows
-            return self._targets(mean[cell] / total), self._scale.square() * variance[cell] / total
-        start, size = self._cells.starts.to(device)[cell], self._cells.sizes.to(device)[cell]
-        steps = torch.arange(max(self._cells.counts), device=device).reshape(-1, *[1] * cell.ndim)
+        """Give the mean and the variance of each target, over all the residuals of its cell."""
+        _, cell = self._cell.unbind(dim=-1)
+        cell = cell.expand(self.batch_shape)
+        device = self._location.device
+        owner, residuals, shares = (column.to(device) for column in self._cells.shares())
+        infinities = torch.tensor([-math.inf, math.inf], device="cpu")
+        is_linear = self._map is None and self._clip(infinities).isinf().all()
+        if is_linear:
+            return self._linear_moments(cell, owner, residuals, shares)
+        return self._summed_moments(cell, residuals, shares)
+
+    def _linear_moments(
+        self, cell: Tensor, owner: Tensor, residuals: Tensor, shares: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Shift and scale the moments of each cell, where targets are linear in the residuals."""
+        zeros = shares.new_zeros(len(self._cells.counts))
+        mean = zeros.index_add(0, owner, shares * residuals)
+        variance = zeros.index_add(0, owner, shares * (residuals - mean[owner]).square())
+        total = zeros.index_add(0, owner, shares)[cell]  # 0 for a group without samples
+        return self._targets(mean[cell] / total), self._scale.square() * variance[cell] / total
+
+    def _summed_moments(
+        self, cell: Tensor, residuals: Tensor, shares: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Turn every residual into a target, a few at a time, and sum up the moments of those."""
+        device = self._location.device
+        start = self._cells.starts.to(device)[cell]
+        size = self._cells.sizes.to(device)[cell]
+        ranks = torch.arange(max(self._cells.counts), device=device).reshape(-1, *[1] * cell.ndim)
+        # Offsets from a central target keep the variance from cancelling out.
         centre = self._clip(self._targets(residuals[start + size // 2]))
-        sums = centre.new_zeros(3, *centre.shape)
-        for part in row_slices(len(steps), centre.numel(), CHUNK_VALUES):
-            slot = start + steps[part].minimum(size)
-            share = shares[slot]
-            offset = (self._clip(self._targets(residuals[slot])) - centre).where(share > 0, 0)
-            sums += torch.stack([(share * offset**power).sum(dim=0) for power in range(3)])
-        shift = sums[1] / sums[0]
-        return centre + shift, (sums[2] / sums[0] - shift.square()).clamp(min=0)
+        power_sums = centre.new_zeros(3, *centre.shape)
+        for chunk in row_slices(len(ranks), centre.numel(), CHUNK_VALUES):
+            entry = start + ranks[chunk].minimum(size)  # a cell's last entry has a share of 0
+            share = shares[entry]
+            offset = (self._clip(self._targets(residuals[entry])) - centre).where(share > 0, 0)
+            power_sums += torch.stack([(share * offset**power).sum(dim=0) for power in range(3)])
+        total, offset_sum, square_sum = power_sums
+        mean_offset = offset_sum / total
+        return centre + mean_offset, (square_sum / total - mean_offset.square()).clamp(min=0)
 
-    @property
-    def mean(self) -> Tensor:
-        return self._result(self._moments()[0])
 
-    @property
-    def variance(self) -> Tensor:
-        return self._result(self._moments()[1])
-
-    def __repr__(self) -> str:
-        return f"PredictiveDistribution(batch_shape={tuple(self.batch_shape)})"
+def _beside(location: Tensor, values: Tensor | None) -> Tensor | None:
+    """Shape ``(N,)`` values, if there are any, so that they broadcast against ``location``."""
+    if values is None:
+        return None
+    target_axes = [1] * (location.ndim - 1)
+    return values.double().reshape(-1, *target_axes)

@@ -1,4 +1,10 @@
-"""Split conformal prediction, with classes, groups and weights as options."""
+"""Split conformal prediction, with classes, groups and weights as options.
+
+Thresholds are kept by *slot*. Each group has a slot (without groups, all samples share one), and a
+last slot stands for the groups that the fit has not seen. A randomised score has all these slots a
+second time, for callers who give their own draws ``u``. Within a slot, each class, target or tail
+that needs a threshold of its own has a *cell* of scores in ``ScoreCells``.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -7,11 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._errors import NoSamplesError, warn
+from ..._errors import NoSamplesError
 from ..._inputs.arguments import check_rate
-from ..._inputs.candidates import miss_rate
+from ..._inputs.candidates import miss_rates
 from ..._inputs.logits import with_class_axis
-from ..._inputs.precision import Precision
 from ..._inputs.samples import Samples, SampleStatistics
 from ..._inputs.values import one_per_sample
 from ..._math.ties import gap_error, logit_size
@@ -20,14 +25,29 @@ from ..._storage.state_format import damaged, read_header
 from ..._torch.private import buffers, version
 from ..._torch.tensors import ArrayLike, is_readable, on_device_of, per_sample
 from ...scores import ClassScore, Score, SetScore
-from ..base import FOR_U, FORMAT_1, Rule
+from ..base import FOR_U, Rule, RuleMetadata
 from ..quantiles import ScoreCells
 from .collapse import band_widths, collapsing_alpha, warn_if_collapsing
 from .grouping import GroupIndex
 from .plain_sets import PlainSets
-from .weights import read_class_weights
+from .weights import check_effective_sample_size, check_one_weight_per_class, read_class_weights
 
 _MOST_THRESHOLDS = 10_000_000
+
+
+class SplitMetadata(RuleMetadata, total=False):
+    """The plain values of a fit of :class:`SplitConformal`."""
+
+    #: The shape of one slot's thresholds. It is empty where a slot has a single one.
+    shape: list[int]
+    #: How many cells a slot has. With ``class_weights``, several thresholds may share one.
+    width: int
+    #: Whether the calibration samples had weights, so that new ones need them too.
+    weighted: bool
+    #: Present if there is a second set of slots, for calls with ``u``.
+    two_tables: bool
+    #: For CQR, about the least alpha at which many intervals shrink to a point.
+    collapsing_alpha: float
 
 
 class SplitConformal(Rule):
@@ -59,9 +79,12 @@ class SplitConformal(Rule):
         18.0
     """
 
+    fit_metadata: SplitMetadata
+    #: ``(slots, thresholds of a slot)``, at the fitted alpha.
     thresholds: Tensor
+    #: ``class_weights`` as a tensor.
     label_weights: Tensor
-    #: The fit that it was prepared for, and the short way to sets if that fit has one.
+    #: A cache: what identifies a fit, and the fast path to sets if that fit has one.
     _plain: tuple[tuple[int, int] | None, PlainSets | None] = (None, None)
     _unpickled = (*Rule._unpickled, "_plain")
 
@@ -81,9 +104,10 @@ class SplitConformal(Rule):
         super().__init__(score, alpha, seed)
         self._set_ignore_nan_by_target(ignore_nan)
         self._set_padded(padded, by_class=by_class, class_weights=class_weights is not None)
-        self.by_class, self.allow_empty = bool(by_class), bool(allow_empty)
+        self.by_class = bool(by_class)
+        self.allow_empty = bool(allow_empty)
         self.delta = None if delta is None else check_rate(delta, "delta")
-        self.class_weights = None if class_weights is None else read_class_weights(class_weights)
+        self.class_weights = read_class_weights(class_weights)
         if (by_class or class_weights is not None) and not isinstance(score, ClassScore):
             raise ValueError(
                 f"by_class and class_weights need a score for one class out of K, such as LAC(), "
@@ -91,11 +115,13 @@ class SplitConformal(Rule):
             )
         if not allow_empty and not isinstance(score, SetScore):
             raise ValueError("allow_empty=False is for sets; an interval is never empty.")
-        self._check_delta(class_weights is not None)
-        self.cells, self.group_index = ScoreCells(), GroupIndex()
+        if class_weights is not None:
+            self._refuse_delta_with_weights()
+        self.cells = ScoreCells()
+        self.group_index = GroupIndex()
 
-    def _check_delta(self, weighted: bool) -> None:
-        if weighted and self.delta is not None:
+    def _refuse_delta_with_weights(self) -> None:
+        if self.delta is not None:
             raise ValueError(
                 "delta does not combine with weights or class_weights: its bound holds for "
                 "exchangeable samples only. Leave one of them out."
@@ -104,7 +130,7 @@ class SplitConformal(Rule):
     @property
     def groups(self) -> list[int] | list[str]:
         """The groups seen at ``fit``, in the order of ``threshold``'s first axis."""
-        return self.group_index.names
+        return list(self.group_index.names)
 
     @property
     def _takes_groups(self) -> bool:
@@ -117,214 +143,191 @@ class SplitConformal(Rule):
         After a fit with ``weights`` it is that of a new sample of the mean calibration weight.
         """
         self._require_fit()
-        table = self.thresholds[: self._places - 1].reshape(-1, *self.fit_metadata["shape"])
-        return self.score.published(table if self.groups else table[0])
+        by_group = self.thresholds[: self._n_group_slots - 1]
+        by_group = by_group.reshape(-1, *self.fit_metadata["shape"])
+        if self._takes_groups:
+            return self.score.published(by_group)
+        return self.score.published(by_group[0])
 
     @property
-    def _places(self) -> int:
-        """The groups, and one for unseen groups. As many again follow for calls with ``u``."""
-        return max(1, len(self.group_index.fit_metadata.get("names", ()))) + 1
+    def _n_group_slots(self) -> int:
+        """How many slots the groups take, with the last one for unseen groups."""
+        return max(1, len(self.group_index.names)) + 1
 
-    def _summarise(self, rows: Samples) -> dict[str, Tensor]:
-        self._refuse_dense(rows.output)
-        self._check_delta(rows.weights is not None)
-        scores = self._scores(rows, both_draws=self.score.randomized)
-        classes = with_class_axis(rows.output[:0].float()).shape[1]
-        if self.class_weights is not None and len(self.class_weights) != classes:
-            raise ValueError(
-                f"class_weights has {len(self.class_weights)} entries, but the output has "
-                f"{classes} classes. Pass one for each class."
-            )
-        columns = {"scores": scores}
+    # Fitting
+
+    def _summarise(self, samples: Samples) -> dict[str, Tensor]:
+        self._refuse_dense(samples.output)
+        if samples.weights is not None:
+            self._refuse_delta_with_weights()
         if self.score.randomized:
+            scores = self._scores(samples, both_draws=True)
             columns = {"scores": scores[..., 0], "scores" + FOR_U: scores[..., 1]}
-        if (widths := band_widths(self.score, rows.output)) is not None:
+        else:
+            columns = {"scores": self._scores(samples)}
+        if self.class_weights is not None:
+            check_one_weight_per_class(self.class_weights, samples.output)
+        widths = band_widths(self.score, samples.output)
+        if widths is not None:
             columns["widths"] = widths
         if self.by_class or self.class_weights is not None:
-            columns["labels"] = rows.target.flatten().long()
-        return columns if rows.weights is None else {**columns, "weights": rows.weights}
+            columns["labels"] = samples.target.flatten().long()
+        if samples.weights is not None:
+            columns["weights"] = samples.weights
+        return columns
 
     def _calibrate(self, statistics: SampleStatistics) -> None:
-        scores, own_weights = per_sample(statistics["scores"]), statistics.columns.get("weights")
+        scores = per_sample(statistics["scores"])
+        self._note_slot_shape(statistics, n_scores_per_sample=scores.shape[1])
+        group = self._learn_groups(statistics)
+        _check_threshold_count(self._n_group_slots - 1, math.prod(self.fit_metadata["shape"]))
+        weights = self._calibration_weights(statistics)
+        self._fill_cells(statistics, scores, group, weights)
+
+        n_tables = 2 if self.score.randomized else 1
+        all_slots = torch.arange(n_tables * self._n_group_slots, device=scores.device)
+        mean_weight = None
+        if "weights" in statistics.columns:
+            mean_weight = statistics["weights"].mean().reshape(1)
+
+        def thresholds_at(alpha: float) -> Tensor:
+            return self._look_up(self._cells_of(all_slots, scores.device), mean_weight, alpha)
+
+        self.store(thresholds=thresholds_at(self.alpha))
+
+        self._note_impossible(scores)
+        if self.padded:
+            self.fit_metadata["missed"] = miss_rates(scores[:, 0], weights, group, self.groups)
+        if not self._warn_if_out_of_reach(self.alpha, statistics.learnt_from):
+            self._warn_if_impossible(self.thresholds[: self._n_group_slots - 1].cpu(), self.alpha)
+        if "widths" in statistics.columns:
+            least_alpha = collapsing_alpha(
+                statistics["widths"], lambda alpha: thresholds_at(alpha)[group], self.alpha
+            )
+            self.fit_metadata["collapsing_alpha"] = least_alpha
+            warn_if_collapsing(self.alpha, least_alpha)
+
+    def _note_slot_shape(self, statistics: SampleStatistics, n_scores_per_sample: int) -> None:
+        """Note how many thresholds and cells a slot has, and whether they depend on weights."""
         shape = list(statistics["scores"].shape[1:])
-        if "labels" in statistics.columns:
-            shape = [max(2, self.fit_metadata["classes"])]
-        width = shape[0] if self.by_class else scores.shape[1]
-        self.fit_metadata |= {"shape": shape, "width": width, "weighted": own_weights is not None}
+        n_cells = n_scores_per_sample
+        if "labels" in statistics.columns:  # each class has a threshold
+            n_columns = self.fit_metadata["classes"]
+            assert n_columns is not None
+            n_classes = max(2, n_columns)  # a single logit stands for two classes
+            shape = [n_classes]
+            if self.by_class:
+                n_cells = n_classes
+        self.fit_metadata["shape"] = shape
+        self.fit_metadata["width"] = n_cells
+        self.fit_metadata["weighted"] = "weights" in statistics.columns
+
+    def _learn_groups(self, statistics: SampleStatistics) -> Tensor:
+        """Remember the groups, and give the ``(N,)`` slot of each calibration sample."""
         self.group_index._forget()
-        group = scores.new_zeros(len(scores), dtype=torch.long)
-        if statistics.groups is not None:
-            group = self.group_index.learn(statistics.groups, scores.device)
-        _check_threshold_count(self._places - 1, math.prod(shape))
+        scores = statistics["scores"]
+        if statistics.groups is None:
+            return scores.new_zeros(len(scores), dtype=torch.long)
+        return self.group_index.learn(statistics.groups, scores.device)
+
+    def _calibration_weights(self, statistics: SampleStatistics) -> Tensor | None:
+        """Give each calibration sample's own weight times that of its class, as far as given."""
+        weights = statistics.columns.get("weights")
+        if self.class_weights is not None:
+            self.store(label_weights=statistics["scores"].new_tensor(self.class_weights))
+            label_weights = self.label_weights[statistics["labels"]]
+            if weights is None:
+                weights = label_weights
+            else:
+                weights = label_weights * weights
+        if weights is not None:
+            check_effective_sample_size(weights, self.alpha)
+        return weights
+
+    def _fill_cells(
+        self, statistics: SampleStatistics, scores: Tensor, group: Tensor, weights: Tensor | None
+    ) -> None:
+        """Sort the ``(N, M)`` scores into ``cells``. ``group`` and ``weights`` are ``(N,)``."""
         tables = scores.reshape(1, -1)
         if self.score.randomized:
             self.fit_metadata["two_tables"] = True
             tables = torch.cat([tables, statistics["scores" + FOR_U].reshape(1, -1)])
-        places = torch.arange(len(tables) * self._places, device=scores.device)
-        cell = (
-            group * width + statistics["labels"] if self.by_class else self._cells_of(group, scores)
-        )
-        weights = self._calibration_weights(statistics)
-        spread = None if weights is None else weights[:, None].expand_as(scores).flatten()
-        cells = cell.flatten()
-        if self.ignore_nan or self.task.multilabel:
-            known = ~tables[0].isnan()
-            tables, cells = tables[:, known], cells[known]
-            spread = None if spread is None else spread[known]
-            if len(cells) == 0:
+        cells_per_slot = self.fit_metadata["width"]
+        if self.by_class:
+            cell = group * cells_per_slot + statistics["labels"]
+        else:
+            cell = self._cells_of(group, scores.device).flatten()
+        if weights is not None:
+            weights = weights[:, None].expand_as(scores).flatten()
+
+        if self.task.may_have_empty_samples:
+            has_target = ~tables[0].isnan()
+            tables = tables[:, has_target]
+            cell = cell[has_target]
+            if weights is not None:
+                weights = weights[has_target]
+            if len(cell) == 0:
                 problem = "every one is NaN" if self.ignore_nan else "none has a label of 1"
                 raise NoSamplesError(f"Got no samples with a target: {problem}.")
             if self.task.multilabel:
-                self.fit_metadata["rows"] = len(cells)
-        self.cells.fill(tables, cells, self._places * width, spread)
-        typical = None if own_weights is None else own_weights.mean().reshape(1)
+                self.fit_metadata["rows"] = len(cell)
+        self.cells.fill(tables, cell, self._n_group_slots * cells_per_slot, weights)
 
-        def table(alpha: float) -> Tensor:
-            return self._look_up(self._cells_of(places, scores), typical, alpha)
+    def _warn_if_out_of_reach(self, alpha: float, n_learnt_from: int = 0) -> bool:
+        """Warn where the candidates or the samples are too few for alpha; say if it has warned."""
+        lacks_candidates = self._check_candidates_suffice(alpha)
+        cells_per_slot = self.fit_metadata["width"]
+        cell_noun = None
+        if self.by_class:
+            cell_noun = "class"
+        elif self.ignore_nan and cells_per_slot > self.score.tails:
+            cell_noun = "target"  # with gaps, each has a number of samples of its own
+        lacks_samples = self.cells.warn_if_too_few_samples(
+            alpha,
+            self.delta,
+            self.score.tails,
+            groups=self.group_index.names,
+            cells_per_group=cells_per_slot,
+            cell_noun=cell_noun,
+            n_learnt_from=n_learnt_from,
+        )
+        return lacks_candidates or lacks_samples
 
-        self.store(thresholds=table(self.alpha))
-        self._note_impossible(tables[0])
-        if self.padded:
-            self._note_missed(scores[:, 0], group, weights)
-        warned = self._check_reach(self.alpha)
-        if not (self._warn_if_scant(self.alpha, statistics.learnt_from) or warned):
-            self._warn_if_impossible(self.thresholds[: self._places - 1].cpu(), self.alpha)
-        if "widths" in statistics.columns:
-            level = collapsing_alpha(statistics["widths"], lambda a: table(a)[group], self.alpha)
-            self.fit_metadata["collapsing_alpha"] = level
-            warn_if_collapsing(self.alpha, level)
-
-    def _note_missed(self, scores: Tensor, group: Tensor, weights: Tensor | None) -> None:
-        """Keep how often the truth is no candidate: in all, and in each group where it happens."""
-        missed, known = scores == math.inf, ~scores.isnan()
-        weights = known.double() if weights is None else weights * known
-        rates = [miss_rate(missed, weights)]
-        for place in group[missed].unique().tolist() if self._takes_groups else ():
-            own, where = group == place, f" in group {self.groups[place]!r}"
-            rates.append(miss_rate(missed[own], weights[own], where))
-        self.fit_metadata["missed"] = rates
-
-    def _threshold_counts(self, cells: str) -> int | list[int] | None:
-        if (
-            self.delta is not None
-            or "keys" in dict(self.cells.named_buffers())
-            or self.score.tails > 1
-            or self.ignore_nan
-        ):
+    def _threshold_counts(self, per: str) -> int | list[int] | None:
+        uses_plain_rank = self.delta is None and not self.cells.is_weighted
+        if not uses_plain_rank or self.score.tails > 1 or self.ignore_nan:
             return None
         counts = torch.tensor(self.cells.counts).reshape(-1, self.fit_metadata["width"])
-        counts = counts[: self._places]
-        if cells == "class" and self.by_class:
+        counts = counts[: self._n_group_slots]
+        if per == "class" and self.by_class:
             return counts.sum(dim=0).tolist()
-        if cells == "group" and self._takes_groups:
-            return counts[:-1].sum(dim=1).tolist() if self.by_class else counts[:-1, 0].tolist()
-        return int(self.fit_metadata["rows"])
+        if per == "group" and self._takes_groups:
+            counts_of_seen_groups = counts[:-1]
+            if self.by_class:
+                return counts_of_seen_groups.sum(dim=1).tolist()
+            return counts_of_seen_groups[:, 0].tolist()
+        return self._n_samples
+
+    # Loading
 
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
-        shapes = {
-            "thresholds": (max(2, len(self.thresholds)), math.prod(self.fit_metadata["shape"]))
-        }
-        return {
-            **shapes,
-            **({"label_weights": self.fit_metadata["shape"]} if self.class_weights else {}),
-        }
+        slot_shape = self.fit_metadata["shape"]
+        n_slots = max(2, len(self.thresholds))
+        shapes: dict[str, Sequence[int]] = {"thresholds": (n_slots, math.prod(slot_shape))}
+        if self.class_weights:
+            shapes["label_weights"] = slot_shape
+        return shapes
 
     def _check_loaded(
         self, shapes: dict[str, list[int]], state: Mapping[str, Tensor], prefix: str
     ) -> None:
         super()._check_loaded(shapes, state, prefix)
-        cells = len(read_header(state, f"{prefix}cells.")["facts"]["counts"])
-        if len(self.thresholds) * self.fit_metadata["width"] != cells:
+        # ``cells`` is loaded after this rule, so its counts are read from the state.
+        n_cells = len(read_header(state, f"{prefix}cells.")["facts"]["counts"])
+        if len(self.thresholds) * self.fit_metadata["width"] != n_cells:
             raise damaged(f"{prefix}thresholds lacks the samples of some groups")
 
-    def _warn_if_scant(self, alpha: float, learnt_from: int = 0) -> bool:
-        groups, width = self.group_index.fit_metadata.get("names", ()), self.fit_metadata["width"]
-        gaps = self.ignore_nan and width > self.score.tails
-        return self.cells.warn_if_too_few_samples(
-            alpha,
-            self.delta,
-            self.score.tails,
-            groups,
-            width,
-            "class" if self.by_class else "target" if gaps else None,
-            learnt_from,
-        )
-
-    def _calibration_weights(self, statistics: SampleStatistics) -> Tensor | None:
-        weights = statistics.columns.get("weights")
-        if self.class_weights is not None:
-            self.store(label_weights=statistics["scores"].new_tensor(self.class_weights))
-            weights = self.label_weights[statistics["labels"]] * (1 if weights is None else weights)
-        if weights is None:
-            return None
-        if not weights.any():
-            raise ValueError("Every calibration sample has a weight of 0; expected some above 0.")
-        shares = weights / weights.sum()
-        effective = float(1 / shares.square().sum())
-        if effective < min(len(weights) / 2, max(50, 5 / self.alpha)):
-            warn(
-                f"The weights leave an effective sample size of {effective:.1f} out of "
-                f"{len(weights)} samples, so regions will be erratic and often infinite. Collect "
-                "calibration samples closer to the new data."
-            )
-        return weights
-
-    def _cells_of(self, group: Tensor | None, like: Tensor) -> Tensor:
-        width: int = self.fit_metadata["width"]
-        first = torch.arange(width, device=like.device)[None]
-        return first if group is None else group[:, None] * width + first
-
-    def _new_weight(self, weights: Tensor | None, device: torch.device) -> Tensor | None:
-        """The new row's own weight, for each candidate label."""
-        own = None if weights is None else weights.double()[:, None]
-        if self.class_weights is None:
-            return own
-        return self.label_weights.to(device)[None] * (1 if own is None else own)
-
-    def _look_up(self, cell: Tensor, weights: Tensor | None, alpha: float) -> Tensor:
-        new_weight = self._new_weight(weights, cell.device)
-        if new_weight is None:
-            return self.cells.at_rank(cell, alpha, self.delta, self.score.tails)
-        return self.cells.at_level(cell, new_weight, alpha / self.score.tails)
-
-    def _read_rows(
-        self,
-        output: ArrayLike,
-        groups: ArrayLike | None,
-        weights: ArrayLike | None,
-        u: ArrayLike | None = None,
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The checked output, each row's place in ``thresholds`` (None for 0), and the weights."""
-        values = self._read(output)
-        self._refuse_dense(values)
-        for name, given, needed in (
-            ("groups", groups is not None, self.group_index.fitted),
-            ("weights", weights is not None, self.fit_metadata["weighted"]),
-        ):
-            if given != needed:
-                raise ValueError(
-                    f"This rule was fitted {'with' if needed else 'without'} {name}, so its "
-                    f"guarantee holds only when predicting {'with' if needed else 'without'} "
-                    f"them. Pass {name}= to both fit and the call, or to neither. A wrapper or a "
-                    f"callback fits on batches: give it a batch_fn that returns {name!r}."
-                )
-        group = None if groups is None else self.group_index(groups, values)
-        if u is not None and "two_tables" in self.fit_metadata:
-            first = values.new_zeros(1, dtype=torch.long) if group is None else group
-            group = first + self._places
-        return (
-            values,
-            group,
-            None if weights is None else one_per_sample(weights, "weights", values),
-        )
-
-    def _cells_of_rows(
-        self, output: Tensor, groups: ArrayLike | None, weights: ArrayLike | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """For regression, where in ``cells`` each target's scores are; and the checked weights."""
-        values, group, own_weights = self._read_rows(output, groups, weights)
-        cell = self._cells_of(group, values)
-        return cell.reshape(len(cell), *self.fit_metadata["shape"]), own_weights
+    # Prediction
 
     def forward(
         self,
@@ -345,58 +348,20 @@ class SplitConformal(Rule):
             u: For a randomised score, your own uniform draw for each sample. By default the draw
                 follows from the output, so that the same input gets the same set.
         """
-        plain = groups is None and weights is None and alpha is None and type(output) is Tensor
-        if plain and is_readable(output) and (sets := self._plain_sets(output, u)) is not None:
-            return sets
-        values, group, own_weights = self._read_rows(output, groups, weights, u)
-        if alpha is None and own_weights is None:
-            table = self.thresholds.to(values.device)
-            threshold = table[:1] if group is None else table[group]
-        elif alpha is None:
-            threshold = self._look_up(self._cells_of(group, values), own_weights, self.alpha)
-        else:
-            alpha = check_rate(alpha, "alpha")
-            warn_if_collapsing(alpha, self.fit_metadata.get("collapsing_alpha", 1.0))
-            threshold = self._look_up(self._cells_of(group, values), own_weights, alpha)
-            warned = self._check_reach(alpha)
-            if not (self._warn_if_scant(alpha) or warned):
-                self._warn_if_impossible(threshold, alpha)
+        has_no_options = groups is None and weights is None and alpha is None
+        if has_no_options and type(output) is Tensor and is_readable(output):
+            sets = self._plain_sets(output, u)
+            if sets is not None:
+                return sets
+
+        values, slot, sample_weights = self._read_call(output, groups, weights, u)
+        threshold = self._thresholds_for(slot, sample_weights, alpha, values.device)
         if not isinstance(self.score, SetScore):
             threshold = threshold.reshape(threshold.shape[0], *self.fit_metadata["shape"])
         region = self._region(values, threshold, u)
-        region = region if self.allow_empty else _never_empty(region, values)
+        if not self.allow_empty:
+            region = _never_empty(region, values)
         return on_device_of(output, self._of_candidates(region, values))
-
-    def _plain_sets(self, output: Tensor, u: ArrayLike | None) -> Tensor | None:
-        """The sets by the short way, where the fit and the output allow it."""
-        self._require_fit()
-        (prepared_for, plain), table = self._plain, buffers(self)["thresholds"]
-        now = (self._fit_id, table.is_inference() or version(table))
-        if prepared_for != now:
-            plain = self._prepare_plain_sets()
-            self._plain = (now, plain)
-        sets = None if plain is None else plain.of(output, u)
-        return sets if sets is None or self.allow_empty else _never_empty(sets, output)
-
-    def _prepare_plain_sets(self) -> PlainSets | None:
-        fit, score = self.fit_metadata, self.score
-        if not (isinstance(score, ClassScore) and score._makes_its_draws):
-            return None
-        if FORMAT_1 in fit and (score.randomized or score._ranks_classes):
-            return None
-        if not is_built_in(type(self)):  # a subclass may have changed a step of the long way
-            return None
-        if fit["shape"] or fit["weighted"] or self._takes_groups or fit["classes"] in (1, None):
-            return None
-        precision = Precision.saved_in(fit)
-        return PlainSets(
-            score,
-            score._kernel(),
-            (float(self.thresholds[0]), float(self.thresholds[-2])),
-            fit["classes"],
-            fit.get("suspect_share"),
-            precision,
-        )
 
     def p_values(
         self,
@@ -422,37 +387,187 @@ class SplitConformal(Rule):
                 f"p_values needs a score for classes, but this has {type(self.score).__name__}."
                 " For intervals at other levels, call the rule with alpha=."
             )
-        values, group, own_weights = self._read_rows(output, groups, weights, u)
-        score, precision = self.score, Precision.saved_in(self.fit_metadata)
+        values, slot, sample_weights = self._read_call(output, groups, weights, u)
+        score = self.score
 
-        def entry_thresholds(logits: Tensor, draws: Any) -> Tensor:
-            return score.entry_thresholds(*self._score_inputs(logits, draws))
+        def label_scores(logits: Tensor, draws: Any) -> Tensor:
+            logits, draws = self._score_inputs(logits, draws)
+            return score.entry_thresholds(logits, draws)
 
-        entries = self._at_precision(precision, entry_thresholds, values, u, torch.minimum)
-        new_weight = self._new_weight(own_weights, values.device)
-        columns = entries[:, None] if entries.ndim == 1 else entries
-        found = self.cells.p_values(columns, self._cells_of(group, values), new_weight)
-        return on_device_of(output, self._of_candidates(found.reshape(entries.shape), values))
+        scores = self._at_precision(self._fitted_precision, label_scores, values, u, torch.minimum)
+        result_shape = scores.shape
+        if scores.ndim == 1:
+            scores = scores[:, None]
+        new_weight = self._new_weight(sample_weights, values.device)
+        p_values = self.cells.p_values(scores, self._cells_of(slot, values.device), new_weight)
+        return on_device_of(output, self._of_candidates(p_values.reshape(result_shape), values))
 
+    def _read_call(
+        self,
+        output: ArrayLike,
+        groups: ArrayLike | None,
+        weights: ArrayLike | None,
+        u: ArrayLike | None = None,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Check the arguments of a prediction, and give the output, the slots and the weights.
 
-def _check_threshold_count(groups: int, each: int) -> None:
-    if groups > 1 and groups * each > _MOST_THRESHOLDS:
-        raise ValueError(
-            f"{groups:,} groups with {each:,} classes or targets each need {groups * each:,} "
-            f"thresholds, past the limit of {_MOST_THRESHOLDS:,}. Join small groups, or leave out "
-            "by_class and class_weights."
+        The slots are ``(N,)``, or ``(1,)`` if all samples share one, or None if that is the first.
+        """
+        values = self._read(output)
+        self._refuse_dense(values)
+        needs_groups = self._takes_groups
+        if (groups is not None) != needs_groups:
+            raise _unlike_fit_error("groups", needs_groups)
+        needs_weights = self.fit_metadata["weighted"]
+        if (weights is not None) != needs_weights:
+            raise _unlike_fit_error("weights", needs_weights)
+
+        slot = None
+        if groups is not None:
+            slot = self.group_index(groups, values)
+        if u is not None and "two_tables" in self.fit_metadata:
+            if slot is None:
+                slot = values.new_zeros(1, dtype=torch.long)
+            slot = slot + self._n_group_slots
+        if weights is None:
+            return values, slot, None
+        return values, slot, one_per_sample(weights, "weights", values)
+
+    def _thresholds_for(
+        self, slot: Tensor | None, weights: Tensor | None, alpha: float | None, device: torch.device
+    ) -> Tensor:
+        """Give a row of thresholds for each new sample, or a single row that all share."""
+        if alpha is None and weights is None:
+            stored = self.thresholds.to(device)
+            if slot is None:
+                return stored[:1]
+            return stored[slot]
+        if alpha is None:
+            return self._look_up(self._cells_of(slot, device), weights, self.alpha)
+
+        alpha = check_rate(alpha, "alpha")
+        warn_if_collapsing(alpha, self.fit_metadata.get("collapsing_alpha", 1.0))
+        thresholds = self._look_up(self._cells_of(slot, device), weights, alpha)
+        if not self._warn_if_out_of_reach(alpha):
+            self._warn_if_impossible(thresholds, alpha)
+        return thresholds
+
+    def _cells_of(self, slot: Tensor | None, device: torch.device) -> Tensor:
+        """Give a row with the numbers of its cells for each slot. None is the first slot."""
+        cells_per_slot = self.fit_metadata["width"]
+        first_cells = torch.arange(cells_per_slot, device=device)[None]
+        if slot is None:
+            return first_cells
+        return slot[:, None] * cells_per_slot + first_cells
+
+    def _target_cells(
+        self, output: Tensor, groups: ArrayLike | None, weights: ArrayLike | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """For regression, give the cell of each target's scores, and the checked weights."""
+        values, slot, sample_weights = self._read_call(output, groups, weights)
+        cell = self._cells_of(slot, values.device)
+        return cell.reshape(len(cell), *self.fit_metadata["shape"]), sample_weights
+
+    def _look_up(self, cell: Tensor, weights: Tensor | None, alpha: float) -> Tensor:
+        """Give the threshold of each ``cell``, for new samples of these ``(N,)`` weights."""
+        new_weight = self._new_weight(weights, cell.device)
+        if new_weight is None:
+            return self.cells.at_rank(cell, alpha, self.delta, self.score.tails)
+        return self.cells.at_level(cell, new_weight, alpha / self.score.tails)
+
+    def _new_weight(self, weights: Tensor | None, device: torch.device) -> Tensor | None:
+        """Give the weight that each new sample would have with each label, to broadcast."""
+        if weights is not None:
+            weights = weights.double()[:, None]
+        if self.class_weights is None:
+            return weights
+        label_weights = self.label_weights.to(device)[None]
+        if weights is None:
+            return label_weights
+        return label_weights * weights
+
+    # The fast path for a server's usual call
+
+    def _plain_sets(self, output: Tensor, u: ArrayLike | None) -> Tensor | None:
+        """Give the sets by the fast path, or None if the fit or the output does not allow it."""
+        self._require_fit()
+        # The fast path holds the thresholds as floats, so it must notice a write to the tensor.
+        thresholds = buffers(self)["thresholds"]
+        if thresholds.is_inference():  # such a tensor does not count its writes
+            this_fit = (self._fit_id, -1)
+        else:
+            this_fit = (self._fit_id, version(thresholds))
+        prepared_for, plain_sets = self._plain
+        if prepared_for != this_fit:
+            plain_sets = self._prepare_plain_sets()
+            self._plain = (this_fit, plain_sets)
+        if plain_sets is None:
+            return None
+        sets = plain_sets.of(output, u)
+        if sets is None or self.allow_empty:
+            return sets
+        return _never_empty(sets, output)
+
+    def _prepare_plain_sets(self) -> PlainSets | None:
+        """Give the fast path for this fit, or None if the fit needs the full one."""
+        score = self.score
+        if not (isinstance(score, ClassScore) and score._makes_its_draws):
+            return None
+        if self._is_format_1 and (score.randomized or score._ranks_classes):
+            return None
+        if not is_built_in(type(self)):  # a subclass may have changed a step of the full path
+            return None
+        if self.fit_metadata["shape"] or self.fit_metadata["weighted"] or self._takes_groups:
+            return None  # there is more than one threshold
+        n_classes = self.fit_metadata["classes"]
+        if n_classes is None or n_classes == 1:
+            return None
+        return PlainSets(
+            score=score,
+            kernel=score._kernel(),
+            threshold=float(self.thresholds[0]),
+            threshold_for_u=float(self.thresholds[-2]),  # the last slot is for unseen groups
+            n_classes=n_classes,
+            suspect_share=self.fit_metadata.get("suspect_share"),
+            precision=self._fitted_precision,
         )
 
 
+def as_rule(part: Rule | Score, alpha: float) -> Rule:
+    """Give a rule as it is, or split conformal prediction with a score."""
+    if isinstance(part, Rule):
+        return part
+    return SplitConformal(part, alpha)
+
+
+def _check_threshold_count(n_groups: int, n_per_group: int) -> None:
+    n_thresholds = n_groups * n_per_group
+    if n_groups > 1 and n_thresholds > _MOST_THRESHOLDS:
+        raise ValueError(
+            f"{n_groups:,} groups with {n_per_group:,} classes or targets each need "
+            f"{n_thresholds:,} thresholds, past the limit of {_MOST_THRESHOLDS:,}. Join small "
+            "groups, or leave out by_class and class_weights."
+        )
+
+
+def _unlike_fit_error(argument: str, fit_had_it: bool) -> ValueError:
+    """Make the error for an argument that only one of the fit and the call has."""
+    preposition = "with" if fit_had_it else "without"
+    return ValueError(
+        f"This rule was fitted {preposition} {argument}, so its "
+        f"guarantee holds only when predicting {preposition} "
+        f"them. Pass {argument}= to both fit and the call, or to neither. A wrapper or a "
+        f"callback fits on batches: give it a batch_fn that returns {argument!r}."
+    )
+
+
 def _never_empty(sets: Tensor, logits: Tensor) -> Tensor:
+    """Put the top class into each set that is empty, along with any that tie with it."""
     if sets.ndim == 1:
         return torch.ones_like(sets)
-    logits = logits if sets.shape == logits.shape else with_class_axis(logits)
+    if sets.shape != logits.shape:
+        logits = with_class_axis(logits)
     top = logits.amax(dim=1, keepdim=True)
     is_top = (logits == top) | (logits >= top - gap_error(logit_size(top, top)))
-    return sets | (is_top & ~sets.any(dim=1, keepdim=True))
-
-
-def as_rule(part: Rule | Score, alpha: float) -> Rule:
-    """A rule as it is, or split conformal prediction with a score."""
-    return part if isinstance(part, Rule) else SplitConformal(part, alpha)
+    is_empty = ~sets.any(dim=1, keepdim=True)
+    return sets | (is_top & is_empty)
