@@ -38,15 +38,18 @@ def masked(output: Tensor, multilabel: bool = False) -> Tensor:
             "batch_first=True, padding_value=-inf)."
         )
     logits = widen(output)
-    # A mask lies far below the sample's top logit, or under a sigmoid far below 0.
-    if multilabel:
-        top = torch.zeros_like(logits[:, :1])
-    else:
-        top = logits.amax(dim=1, keepdim=True)
+    top = _top_logit(logits, multilabel)
     finite_top = top.where(top.isfinite(), _LOWEST_LOGIT)
     limit = (finite_top - MASK_GAP).clamp(min=_LOWEST_LOGIT)
     is_usual_mask = (logits == _USUAL_MASK) | (logits == _USUAL_MASK_IN_BFLOAT16)
     return logits.masked_fill((logits < limit) | is_usual_mask, -math.inf)
+
+
+def _top_logit(logits: Tensor, multilabel: bool) -> Tensor:
+    """Give the ``(N, 1)`` logit that a mask lies far below: the highest, or 0 under a sigmoid."""
+    if multilabel:
+        return torch.zeros_like(logits[:, :1])
+    return logits.amax(dim=1, keepdim=True)
 
 
 def as_classes(output: Tensor, multilabel: bool = False) -> Tensor:
@@ -107,10 +110,8 @@ def of_candidates(values: Tensor, logits: Tensor) -> Tensor:
     """Undo :func:`as_classes` for sets or probabilities, which are 0 where no candidate is."""
     absent = logits == -math.inf
     if values.dtype == torch.bool:
-        values = values & ~absent  # onnxruntime cannot fill a bool tensor
-    else:
-        values = values.masked_fill(absent, 0)
-    return values[:, :-1]
+        return (values & ~absent)[:, :-1]  # onnxruntime cannot fill a bool tensor
+    return values.masked_fill(absent, 0)[:, :-1]
 
 
 def miss_rates(
@@ -125,11 +126,10 @@ def miss_rates(
         group_names: Empty if there are no groups.
     """
     missed = scores == math.inf
-    has_truth = ~scores.isnan()
     if weights is None:
-        weights = has_truth.double()
-    else:
-        weights = weights * has_truth
+        weights = torch.ones_like(scores, dtype=torch.float64)
+    has_truth = ~scores.isnan()
+    weights = weights * has_truth
     rates = [miss_rate(missed, weights)]
     if group_names:
         for position in group[missed].unique().tolist():
@@ -146,10 +146,9 @@ def miss_rate(missed: Tensor, weights: Tensor | None = None, where: str = "") ->
     ``where``, which names the samples' group for messages.
     """
     if weights is None:
-        shares = torch.ones_like(missed, dtype=torch.float64)
-    else:
-        shares = weights.double()
-    shares = shares / shares.sum().clamp(min=1e-300)
+        weights = torch.ones_like(missed, dtype=torch.float64)
+    weights = weights.double()
+    shares = weights / weights.sum().clamp(min=1e-300)
     mean = shares @ missed.double()
     error = (shares * (missed.double() - mean)).norm()
     # A few samples that all miss have no spread, and yet show little.

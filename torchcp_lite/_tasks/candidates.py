@@ -64,14 +64,10 @@ class Candidates(Classes):
         """Leave out what is no candidate, since probabilities are those among the candidates."""
         logits = candidates.as_classes(as_tensor(output, "output").detach(), self.multilabel)
         labels = self._labels(target, logits)
-        if self.multilabel:
-            absent = logits == -math.inf
-        else:
-            absent = _is_none_class(labels, logits)
         mark = self.ignore_index
         if mark is None:
             mark = PADDING
-        labels = labels.long().masked_fill(absent, mark)
+        labels = labels.long().masked_fill(self._is_absent(labels, logits), mark)
         return Labelled.read(logits, labels, weights, self.multilabel, mark)
 
     def to_logits(self, probs: Tensor) -> Tensor:
@@ -113,6 +109,12 @@ class Candidates(Classes):
     def hits(self, region: Tensor, target: ArrayLike) -> tuple[Tensor, Tensor]:
         sets, labels = self.sets_as_classes(region, target)
         return super().hits(sets, labels)
+
+    def _is_absent(self, labels: Tensor, logits: Tensor) -> Tensor:
+        """Mark the labels that belong to no candidate."""
+        if self.multilabel:
+            return logits == -math.inf
+        return _is_none_class(labels, logits)
 
     def _labels(self, target: ArrayLike, logits: Tensor) -> Tensor:
         return candidates.as_labels(target, logits, self.multilabel, self.ignore_index)

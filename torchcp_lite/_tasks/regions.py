@@ -106,10 +106,7 @@ def _class_hits(sets: Tensor, target: Tensor, ignore_index: int | None) -> tuple
 
 def counted_positions(labels: Tensor, ignore_index: int | None, multilabel: bool) -> Tensor:
     """Mark the entries of ``labels`` that are a truth to cover."""
-    if multilabel:
-        counted = labels == 1
-    else:
-        counted = ~labels.isnan()
+    counted = (labels == 1) if multilabel else ~labels.isnan()
     if ignore_index is None:
         return counted
     if not labels.is_floating_point():

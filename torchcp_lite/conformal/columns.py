@@ -34,10 +34,9 @@ def target_scores(
         scores = score(output, target, u)[..., None]
 
     if task.ignore_nan:
+        gap_shape = (*scores.shape[:-1], 1)
         if score.tails == 2:  # a target has a score for each tail
             gap_shape = (*scores.shape[:-2], 1, 1)
-        else:
-            gap_shape = (*scores.shape[:-1], 1)
         scores = scores.masked_fill(samples.target.isnan().reshape(gap_shape), math.nan)
     elif task.multilabel:
         scores = scores.masked_fill(task.empty_samples(target)[:, None], math.nan)

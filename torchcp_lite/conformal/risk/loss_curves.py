@@ -38,10 +38,9 @@ def share_missed_curves(score: Score, task: Task, samples: Samples, u: Tensor | 
     scores, _, counted = truth_scores(score, task, samples, u)
     sorted_scores = sort_rows(per_sample(scores.masked_fill(~counted, math.inf)))
     n_truths = per_sample(counted).sum(dim=1, keepdim=True)
-    if is_readable(n_truths):
+    most_truths = sorted_scores.shape[1]
+    if is_readable(n_truths):  # padding needs no knots, but to see it on a device would cost a wait
         most_truths = max(1, int(n_truths.max()))
-    else:  # padding needs no knots, but to see it on a device would cost a wait
-        most_truths = sorted_scores.shape[1]
 
     n_covered = truths_covered(n_truths, min(STEPS, most_truths), n_truths.device)
     knots = sorted_scores.gather(1, (n_covered[:, 1:] - 1).clamp(min=0))

@@ -236,10 +236,9 @@ class SplitConformal(Rule):
         if self.class_weights is not None:
             self.store(label_weights=statistics["scores"].new_tensor(self.class_weights))
             label_weights = self.label_weights[statistics["labels"]]
-            if weights is None:
-                weights = label_weights
-            else:
-                weights = label_weights * weights
+            if weights is not None:
+                label_weights = label_weights * weights
+            weights = label_weights
         if weights is not None:
             check_effective_sample_size(weights, self.alpha)
         return weights
