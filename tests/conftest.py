@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -20,6 +21,10 @@ register_old_module_names()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # what is imported by now lives to the end, so no collection need visit it
 
 
 @pytest.fixture(autouse=True)

@@ -5,6 +5,7 @@ test_devices.py runs this in a process of its own, with TEST_DEVICE as simulated
 
 import contextlib
 import copy
+import functools
 import os
 
 import lightning as L
@@ -76,12 +77,17 @@ def assert_same(found, expected, tolerance=1e-3):
         assert close.double().mean() >= (0.98 if theirs.dtype == torch.bool else 1)
 
 
+@functools.cache
+def fitted_on_cpu(name):
+    torch.manual_seed(0)
+    return fitted(name)
+
+
 @pytest.mark.parametrize("name", WRAPPERS)
 def test_wrappers(name, rules, tmp_path):
     torch.manual_seed(0)
     wrapped = fitted(name, DEVICE)
-    torch.manual_seed(0)
-    on_cpu, (x, extras) = fitted(name), request(name, 200, 1)
+    on_cpu, (x, extras) = fitted_on_cpu(name), request(name, 200, 1)
     inputs, options, expected = moved(x), moved(extras), on_cpu(x, **extras)
     wrapped.save_calibration(tmp_path)
     loaded = WRAPPERS[name][0]().to(DEVICE)

@@ -31,7 +31,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::torchcp_lite.CalibrationWarning
 
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_fork"])
 def test_two_processes_equal_one(strategy, tmp_path):
-    ranks = run_script("ddp_run", strategy, tmp_path)
+    ranks = run_script("ddp_run", tmp_path, strategy)
     assert len(ranks) == (2 if strategy == "ddp" else 1)
 
     model = Counting()
@@ -65,6 +65,7 @@ def test_two_processes_equal_one(strategy, tmp_path):
         student = styles.NoForwardWithTeacher()
         student.load_state_dict(ranks[0]["student"])
         (alone,) = quiet_trainer(watching()).validate(student, TESTS[0], verbose=False)
+        detection_alone = detection_run()
         for results in ranks:
             assert results["validation"] == pytest.approx({k: alone[k] for k in alone if "/" in k})
             assert results["rows_counted"] == 101
@@ -74,7 +75,7 @@ def test_two_processes_equal_one(strategy, tmp_path):
             assert ["also training samples" in text for text in results["overlaps"]] == [True, True]
             if not OLD_LIGHTNING:  # it has no WeightAveraging
                 assert results["averaged"][0] == pytest.approx(results["averaged"][1], rel=1e-5)
-            assert results["detection"] == pytest.approx(detection_run(), rel=1e-4)
+            assert results["detection"] == pytest.approx(detection_alone, rel=1e-4)
             assert "sharded=True" in results["refusal"]
             assert results["largest_gathered"] < 100_000  # the weights have 4 MB
         for path in (tmp_path / "wide").iterdir():

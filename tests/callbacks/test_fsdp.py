@@ -11,15 +11,23 @@ from tests.support.assertions import assert_same_state
 from tests.support.data import loader
 from tests.support.modules import quiet_trainer
 from tests.support.processes.ddp_run import TESTS, X, make_callbacks, one_process, share_of
-from tests.support.processes.fsdp_run import Sharded
+from tests.support.processes.fsdp_run import CASES, Sharded
 from tests.support.processes.launch import run_script
 
 pytestmark = pytest.mark.filterwarnings("ignore::torchcp_lite.CalibrationWarning")
 
 
-@pytest.mark.parametrize("case", ["folder", "file"])
-def test_two_shards_equal_one_process(case, tmp_path):
-    ranks = run_script("fsdp_run", case, tmp_path)
+@pytest.fixture(scope="module")
+def launch(tmp_path_factory):
+    """The folder of one launch that runs every case, and each rank's results by case."""
+    folder = tmp_path_factory.mktemp("fsdp")
+    return folder, run_script("fsdp_run", folder)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_two_shards_equal_one_process(case, launch, tmp_path):
+    folder, results_by_rank = launch
+    ranks = [results[case] for results in results_by_rank]
     model = Sharded()
     model.load_state_dict(ranks[0]["weights"], strict=False)
     torch.testing.assert_close(ranks[0]["weights"], ranks[0]["plain_weights"], rtol=0, atol=0)
@@ -36,7 +44,7 @@ def test_two_shards_equal_one_process(case, tmp_path):
     assert "unreadable file" in failure
     assert "def output_fn" in step
 
-    paths = sorted((tmp_path / "checkpoints").iterdir())
+    paths = sorted((folder / case / "checkpoints").iterdir())
     assert [path.is_dir() for path in paths] == [case == "folder"] * 3
     for path in reversed(paths):
         served = cp.ConformalModel.from_checkpoint(path, Sharded(), name="plain")

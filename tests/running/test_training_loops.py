@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler
 
 import torchcp_lite as cp
-from tests.support.processes.launch import run_script
+from tests.support.processes.launch import TORCHRUN, run_script
 from tests.support.processes.loops_run import (
     DATA,
     Net,
@@ -24,7 +24,8 @@ from torchcp_lite._data.runtime import Runtime
 
 
 def test_two_processes_end_with_the_calibration_of_one(tmp_path):
-    ranks, whole = run_script("loops_run", "torchrun", tmp_path), DataLoader(DATA, 8)
+    ranks = run_script("loops_run", tmp_path, launcher=TORCHRUN)
+    whole = DataLoader(DATA, 8)
     assert len(ranks) == 2
     expected, (x, y) = outcome(wrap(Net()), whole), DATA.tensors
     scores = 1 - Net().eval()(x).softmax(dim=1)[range(101), y]

@@ -7,7 +7,6 @@ whole process, through private names of torch.
 import dataclasses
 
 import torch
-from torch.utils import _pytree as pytree
 from torch.utils import backend_registration
 
 aten = torch.ops.aten
@@ -107,9 +106,31 @@ def _on_device(value):
     return isinstance(value, DeviceTensor)
 
 
-def _enforce(operator, args, kwargs):
+def _tensors_in(values):
+    """List the tensors among an operator's arguments. torch's pytree would double its cost."""
+    tensors = []
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            tensors.append(value)
+        elif isinstance(value, list | tuple):
+            tensors += _tensors_in(value)
+    return tensors
+
+
+def _map_tensors(function, value):
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, list | tuple):
+        return type(value)([_map_tensors(function, item) for item in value])
+    return value
+
+
+def _on_host(tensor):
+    return tensor.stored if _on_device(tensor) else tensor
+
+
+def _enforce(operator, args, kwargs, tensors):
     name = operator.overloadpacket.__name__
-    tensors = [t for t in pytree.tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor)]
     if name in ("copy_", "_copy_from", "_to_copy"):
         crosses = not all(map(_on_device, tensors)) or kwargs.get("device", DEVICE).type == "cpu"
         if crosses and not (kwargs.get("non_blocking") or args[2:] == (True,)):
@@ -137,12 +158,11 @@ def _enforce(operator, args, kwargs):
 
 def _compute(operator, args, kwargs):
     RULES.operations += 1
-    _enforce(operator, args, kwargs)
+    tensors = _tensors_in([*args, *kwargs.values()])
+    _enforce(operator, args, kwargs, tensors)
     stays = (kwargs.get("device") or DEVICE).type == DEVICE.type
-    owners = {id(t.stored): t for t in pytree.tree_leaves((args, kwargs)) if _on_device(t)}
-    plain_args, plain_kwargs = pytree.tree_map_only(
-        DeviceTensor, lambda t: t.stored, (args, kwargs)
-    )
+    plain_args = _map_tensors(_on_host, args)
+    plain_kwargs = {name: _map_tensors(_on_host, value) for name, value in kwargs.items()}
     if "device" in kwargs:
         plain_kwargs["device"] = "cpu"
     result = operator(*plain_args, **plain_kwargs)
@@ -151,13 +171,14 @@ def _compute(operator, args, kwargs):
             operator, args, kwargs, args[0]
         )
     if operator._schema.is_mutable:
-        return pytree.tree_map_only(torch.Tensor, lambda t: owners.get(id(t), t), result)
+        owners = {id(t.stored): t for t in tensors if _on_device(t)}
+        return _map_tensors(lambda t: owners.get(id(t), t), result)
     if not stays:
         return result
     with torch.inference_mode(
         args[0].is_inference() if operator.is_view else torch.is_inference_mode_enabled()
     ):
-        return pytree.tree_map_only(torch.Tensor, DeviceTensor, result)
+        return _map_tensors(DeviceTensor, result)
 
 
 def _copy(source, target, non_blocking=False):

@@ -1,6 +1,7 @@
-"""Run as ``python -m tests.support.processes.ddp_run STRATEGY FOLDER``, by test_ddp.py."""
+"""Run as ``python -m tests.support.processes.ddp_run FOLDER STRATEGY``, by test_ddp.py."""
 
 import faulthandler
+import gc
 import os
 import pickle
 import sys
@@ -269,7 +270,7 @@ def detection_run(**options):
     return {key: value for key, value in logged.items() if "/" in key}
 
 
-def main(strategy, folder):
+def main(folder, strategy):
     log_errors_by_rank(folder)
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -311,8 +312,10 @@ def main(strategy, folder):
     torch.save(results, folder / f"results-{trainer.global_rank}.pt")
 
 
+if __name__ in ("__main__", "__mp_main__"):  # the second is a spawned process
+    gc.freeze()  # else Python spends over a second at its exit on what was imported
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    main(Path(sys.argv[1]), sys.argv[2])
 
 
 def one_process(model, folder, callbacks):

@@ -1,5 +1,6 @@
-"""Run as ``python -m tests.support.processes.fsdp_run CASE FOLDER``, by test_fsdp.py."""
+"""Run as ``python -m tests.support.processes.fsdp_run FOLDER``, by test_fsdp.py."""
 
+import gc
 import sys
 import warnings
 from pathlib import Path
@@ -25,6 +26,9 @@ from tests.support.processes.ddp_run import (
     share_of,
     watching,
 )
+
+#: What a checkpoint is: a folder of shards, or a single file.
+CASES = ("folder", "file")
 
 
 class Sharded(Classifier):
@@ -58,10 +62,7 @@ def weights(model):
     return {k: v.full_tensor() if hasattr(v, "full_tensor") else v for k, v in state.items()}
 
 
-def main(case, folder):
-    log_errors_by_rank(folder)
-    torch.set_num_threads(1)
-    warnings.simplefilter("always", cp.CalibrationWarning)
+def run_case(case, folder):
     Sharded.whole = case == "file"
 
     def trainer_with(*callbacks, sizes=(2, 1), **options):
@@ -78,7 +79,7 @@ def main(case, folder):
         return ModelCheckpoint(folder / "checkpoints", save_top_k=-1)
 
     callbacks, sharded = share_of(case), make_sharded()
-    trainer, model = fit(*callbacks, sharded, watching(), saver())
+    _, model = fit(*callbacks, sharded, watching(), saver())
     results = {
         "weights": weights(model),
         "plain_weights": weights(fit()[1]),
@@ -100,8 +101,17 @@ def main(case, folder):
         trainer_with(watching(), sizes=(1, 2)).test(Sharded(), TESTS[0])
     except ValueError as error:
         results["refusal"] = str(error)
-    torch.save(results, folder / f"results-{trainer.global_rank}.pt")
+    return results
+
+
+def main(folder):
+    log_errors_by_rank(folder)
+    torch.set_num_threads(1)
+    warnings.simplefilter("always", cp.CalibrationWarning)
+    results = {case: run_case(case, folder / case) for case in CASES}
+    torch.save(results, folder / f"results-{torch.distributed.get_rank()}.pt")
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], Path(sys.argv[2]))
+    gc.freeze()
+    main(Path(sys.argv[1]))

@@ -8,8 +8,18 @@ import torch
 
 from tests.support.paths import ROOT
 
+TORCHRUN = (
+    "-m",
+    "torch.distributed.run",
+    "--nproc-per-node=2",
+    "--rdzv-backend=c10d",
+    "--rdzv-endpoint=127.0.0.1:0",
+    "--local-addr=127.0.0.1",
+)
 
-def run_script(module, case, folder):
+
+def run_script(module, folder, *arguments, launcher=()):
+    """Run a script that works in ``folder``, and give what each of its ranks saved there."""
     scratch = folder / "tmp"
     scratch.mkdir()
     loopback = "lo0" if sys.platform == "darwin" else "lo"
@@ -20,7 +30,7 @@ def run_script(module, case, folder):
         "TMPDIR": str(scratch),
     }
     done = subprocess.run(
-        [sys.executable, "-m", f"tests.support.processes.{module}", case, str(folder)],
+        [sys.executable, *launcher, "-m", f"{__package__}.{module}", str(folder), *arguments],
         cwd=ROOT,
         env=environment,
         capture_output=True,

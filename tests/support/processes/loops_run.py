@@ -1,6 +1,7 @@
-"""Run by test_training_loops.py: loops other than a Trainer's, in two gloo processes."""
+"""Run under torchrun by test_training_loops.py: loops other than a Trainer's, on two ranks."""
 
 import copy
+import gc
 import os
 import sys
 from pathlib import Path
@@ -175,10 +176,5 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    if "LOCAL_RANK" in os.environ:
-        main(Path(sys.argv[2]))
-    else:
-        from torch.distributed.run import main as torchrun
-
-        options = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-        torchrun([*options, "--local-addr=127.0.0.1", "-m", __spec__.name, *sys.argv[1:]])
+    gc.freeze()
+    main(Path(sys.argv[1]))
