@@ -3,15 +3,21 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST := .venv-oldest
 
-.PHONY: demo test test-oldest docs bench
+.PHONY: demo lint check test test-oldest docs bench
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/image_classifier.py
 
-test: $(VENV)/.dev
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# The quick check: everything but the tests that are marked slow.
+check: lint
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+
+test: lint
 	$(BIN)/pytest -q -n 2 --dist worksteal
 
 test-oldest: $(OLDEST)/.dev

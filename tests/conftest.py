@@ -23,6 +23,11 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Start the longest test first, so that the other worker is not left waiting for it."""
+    items.sort(key=lambda item: item.path.name != "test_devices.py")
+
+
 def pytest_collection_finish():
     gc.freeze()  # what is imported by now lives to the end, so no collection need visit it
 

@@ -12,6 +12,8 @@ import torchcp_lite as cp
 from tests.support.data import calibrated_logits
 from torchcp_lite.calibration.curve import along_curve, fit_curve
 
+pytestmark = pytest.mark.slow
+
 
 def test_auto_costs_little_on_calibrated_outputs_and_mostly_leaves_them_alone():
     new, new_labels = calibrated_logits(20000, 5, seed=99)

@@ -235,6 +235,7 @@ def assert_unchanged(calibrator, logits):
 LEARNING = [name for name, (make, _) in CALIBRATORS.items() if make().learns]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "classes"), [(2000, 1000), (1000, 100)])
 @pytest.mark.parametrize("name", [name for name in LEARNING if CALIBRATORS[name][1] == ANY])
 def test_it_does_no_harm_with_many_classes_and_few_rows(name, rows, classes):

@@ -198,6 +198,7 @@ def test_a_quantile_head_is_fitted_inside_test(head_loader, precision):
     assert callback.rule.fit_metadata["rows"] == (201 if head_loader else 101)
 
 
+@pytest.mark.slow
 def test_a_compiled_module():
     model, callback, data = Regressor(), cqr(), Data(line_rows)
     compiled, trainer = torch.compile(model, backend="eager"), quiet_trainer(callback)

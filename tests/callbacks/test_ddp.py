@@ -29,6 +29,7 @@ from tests.support.processes.launch import run_script
 pytestmark = pytest.mark.filterwarnings("ignore::torchcp_lite.CalibrationWarning")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "ddp_spawn", "ddp_fork"])
 def test_two_processes_equal_one(strategy, tmp_path):
     ranks = run_script("ddp_run", tmp_path, strategy)

@@ -14,7 +14,10 @@ from tests.support.processes.ddp_run import TESTS, X, make_callbacks, one_proces
 from tests.support.processes.fsdp_run import CASES, Sharded
 from tests.support.processes.launch import run_script
 
-pytestmark = pytest.mark.filterwarnings("ignore::torchcp_lite.CalibrationWarning")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::torchcp_lite.CalibrationWarning"),
+]
 
 
 @pytest.fixture(scope="module")

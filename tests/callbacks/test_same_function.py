@@ -20,6 +20,8 @@ from tests.support.exporting import exported
 from tests.support.modules import Classifier, Data, Regressor, quiet_trainer
 from torchcp_lite.callbacks import ConformalCallback
 
+pytestmark = pytest.mark.slow
+
 
 def test_hooks_run_in_eval_mode():
     class Augments(Classifier):

@@ -7,6 +7,8 @@ import torchcp_lite as cp
 from tests.support.assertions import assert_mean_between, covered
 from tests.support.data import gaussian_classes
 
+pytestmark = pytest.mark.slow
+
 
 def shifted_rows(n, shift):
     x = torch.randn(n) + shift

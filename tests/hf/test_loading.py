@@ -21,6 +21,8 @@ from tests.support.text_models import (
 )
 from tests.support.token_models import gpt2
 
+pytestmark = pytest.mark.slow
+
 TEXT, TOKENS = "text-classification", "token-classification"
 
 

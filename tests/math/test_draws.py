@@ -12,6 +12,8 @@ from tests.support.assertions import assert_mean_between, covered
 from tests.support.data import calibrated_logits, dense_logits, loader
 from torchcp_lite._inputs.samples import Samples
 
+pytestmark = pytest.mark.slow
+
 
 def confident(n, classes, seed):
     return calibrated_logits(n, classes, 12.0, seed)

@@ -15,6 +15,8 @@ from tests.support.assertions import assert_mean_between, covered
 from tests.support.data import calibrated_logits, dense_logits, disturbed, seeded
 from tests.support.stored import STORED_PARTS, loaded
 
+pytestmark = pytest.mark.slow
+
 
 class Falling(cp.ClassScore):
     """A user's own, whose score falls as the draw rises."""

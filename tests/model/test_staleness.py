@@ -66,6 +66,7 @@ def test_stale_reads_all_the_weights_whatever_their_strides():
     assert wrapped.stale
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fullgraph", [False, True])
 @pytest.mark.parametrize("part", [lambda net: net, lambda net: net[4]])
 def test_weights_that_are_loaded_behind_a_compiled_wrapper_are_refused(part, fullgraph):

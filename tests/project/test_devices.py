@@ -10,6 +10,8 @@ from torch.utils import backend_registration
 
 from tests.support.paths import ROOT
 
+pytestmark = pytest.mark.slow
+
 AT_HAND = {
     "simulated": hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
     "cuda": torch.cuda.is_available(),

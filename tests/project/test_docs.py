@@ -85,6 +85,7 @@ def test_troubleshooting_quotes_messages_that_exist():
     assert [piece for piece in pieces if piece not in source] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))], ids=lambda p: p.name
 )

@@ -23,6 +23,8 @@ from tests.support.paths import ROOT
 from tests.support.text_models import SIZES, bert_tokenizer
 from tests.support.token_models import sharpened
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def run(tmp_path, monkeypatch, capsys):

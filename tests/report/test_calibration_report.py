@@ -18,6 +18,7 @@ from torchcp_lite import metrics
 from torchcp_lite.report import calibration_report
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [1, 5])
 def test_false_alarms_come_at_the_stated_rate(classes):
     trials, options = 150, {"from_logits": True, "false_alarm_rate": 0.2, "n_bins": 5}
@@ -75,6 +76,7 @@ def correlated_pixels(images, seed, factor=1.0):
     return factor * logits, labels.reshape(images, 4).repeat_interleave(25, dim=1)
 
 
+@pytest.mark.slow
 def test_pixels_that_err_together_raise_no_false_alarms_and_hide_no_fault():
     def alarms(runs, factor):
         splits = {str(seed): correlated_pixels(80, seed, factor) for seed in range(runs)}

@@ -149,6 +149,7 @@ def test_a_region_at_the_grids_end_warns_and_is_left_open():
         assert method(x[:1]).isinf().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("score", [cp.LAC(), cp.APS()])
 def test_full_conformal_sets_have_exact_coverage(score):
     rates = []
@@ -159,6 +160,7 @@ def test_full_conformal_sets_have_exact_coverage(score):
     assert_mean_between(rates, 0.8, 0.8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("make", "low", "high"),
     [
@@ -410,6 +412,7 @@ def test_the_search_through_folds_finds_the_order_statistic(seed, monkeypatch):
         torch.testing.assert_close(found[1:], values[1:, k - 1], rtol=0, atol=1e-12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("folds", [5, 60, 700])
 @pytest.mark.parametrize("options", [{}, {"symmetric": False}, {"side": "upper"}])
 def test_ridge_intervals_of_many_samples_equal_the_definition(folds, options):

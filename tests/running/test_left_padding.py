@@ -13,6 +13,8 @@ from tests.support.token_models import WORDS, batches, collate, gpt2, sequences
 from torchcp_lite._inputs.samples import Samples
 from torchcp_lite.callbacks import ConformalCallback
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_short_sequence_keeps_a_step_for_each_token_and_none_for_padding():
     logits, labels = torch.randn(30, 5, 400), torch.randint(5, (30, 400))

@@ -337,6 +337,7 @@ def test_an_encoder_decoder_is_not_served_without_its_decoders_input(tmp_path):
     assert again.rule.threshold == wrapped.rule.threshold
 
 
+@pytest.mark.slow
 def test_the_layout_is_saved_and_exported_for_any_length(tmp_path):
     model, names = tagger(), list("abcde")
     wrapped = fitted(model, batches(sequences("tagger", 24)), class_names=names)
@@ -384,6 +385,7 @@ class LossInStep(OwnLoss):
         return cross_entropy(logits[real], labels[real])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "style"),
     [

@@ -23,6 +23,7 @@ from tests.support.token_models import batches
 from torchcp_lite._data.runtime import Runtime
 
 
+@pytest.mark.slow
 def test_two_processes_end_with_the_calibration_of_one(tmp_path):
     ranks = run_script("loops_run", tmp_path, launcher=TORCHRUN)
     whole = DataLoader(DATA, 8)

@@ -23,6 +23,7 @@ def fitted(case, n=200, **options):
     return cp.SplitConformal(make(), **options).fit(*data(n, 0))
 
 
+@pytest.mark.slow
 def test_finite_sample_coverage(case):
     # With 25 rows, a rank that is off by one moves coverage by 0.038, or 8 standard errors.
     make, data = case
@@ -118,6 +119,7 @@ def test_groups_and_weights_combine_with_it(case):
     assert torch.equal(weighted(output, groups=groups, weights=0.3 * ones, u=u), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:These logits look like")
 @pytest.mark.parametrize(("scale", "offset"), [(1, 0), (1, 70), (1e-3, 0), (20, 0)])
 def test_no_rule_loses_a_tied_value_when_outputs_are_rounded_otherwise(case, scale, offset):

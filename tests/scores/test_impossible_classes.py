@@ -9,6 +9,8 @@ import torchcp_lite as cp
 from tests.support.assertions import assert_coverage, covered
 from tests.support.data import calibrated_logits, masked_logits, multilabel_logits
 
+pytestmark = pytest.mark.slow
+
 SCORES = {
     "LAC": cp.LAC,
     "APS": cp.APS,

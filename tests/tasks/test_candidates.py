@@ -311,6 +311,7 @@ class Ranker(L.LightningModule):
         return torch.optim.SGD(self.parameters(), lr=0.01)
 
 
+@pytest.mark.slow
 def test_callbacks_checkpoints_and_onnx(tmp_path):
     train, validation, held_out, test = (
         torch.utils.data.DataLoader(batches(*questions(n, seed), 8), batch_size=None)

@@ -17,6 +17,8 @@ from tests.support.modules import quiet_trainer
 from torchcp_lite import metrics, plots
 from torchcp_lite.callbacks import ConformalCallback
 
+pytestmark = pytest.mark.slow
+
 
 def risk(score=None, loss=cp.miscoverage_rate, **options):
     return cp.RiskControl(score or cp.Residual(), loss, **options)

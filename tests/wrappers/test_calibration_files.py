@@ -21,7 +21,7 @@ from tests.support.exporting import run_onnx
 from tests.support.modules import Classifier, Data, Regressor, classifier_net, quiet_trainer
 from tests.support.served import WRAPPERS, fitted, request
 
-pytestmark = weak_model_is_allowed
+pytestmark = [pytest.mark.slow, weak_model_is_allowed]
 
 NAMES = ["dog", 'chat, "é"', "虎"]
 X, Y = class_rows(200, 0)

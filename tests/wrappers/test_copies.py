@@ -14,6 +14,8 @@ from tests.support.data import class_rows
 from tests.support.modules import Classifier
 from tests.support.served import WRAPPERS, each_wrapper, fitted, request
 
+pytestmark = pytest.mark.slow
+
 X, Y = class_rows(300, 0)
 
 

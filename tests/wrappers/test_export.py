@@ -22,7 +22,7 @@ from tests.support.exporting import run_onnx
 from tests.support.modules import Classifier, Data, quiet_trainer
 from tests.support.served import fitted
 
-pytestmark = weak_model_is_allowed
+pytestmark = [pytest.mark.slow, weak_model_is_allowed]
 IMAGES = torch.linspace(-1, 1, 400 * 36).reshape(400, 1, 6, 6).mul(1e3).sin()
 
 NAMES = ["dog", 'chat, "é"', "虎"]

@@ -13,6 +13,8 @@ from tests.support.data import class_rows
 from tests.support.exporting import exported, onnx_session
 from tests.support.served import conformal, each_wrapper, fitted, request, split
 
+pytestmark = pytest.mark.slow
+
 
 @each_wrapper
 def test_compile_export_and_onnx_equal_eager(name):

@@ -29,7 +29,7 @@ from tests.support.modules import (
 from tests.support.paths import FIXTURES
 from torchcp_lite._math.digest import digest
 
-pytestmark = weak_model_is_allowed
+pytestmark = [pytest.mark.slow, weak_model_is_allowed]
 
 
 class OwnAsync(AsyncCheckpointIO):

@@ -9,7 +9,7 @@ from tests.support.assertions import weak_model_is_allowed
 from tests.support.callbacks import aps, assert_carries_its_own, lac
 from tests.support.modules import OLD_LIGHTNING, Classifier, Data, quiet_trainer
 
-pytestmark = weak_model_is_allowed
+pytestmark = [pytest.mark.slow, weak_model_is_allowed]
 
 FIRST_IS_BEST = {"monitor": "val_loss", "mode": "max", "save_last": True}
 SAVERS = {

@@ -12,7 +12,7 @@ from tests.support.callbacks import lac
 from tests.support.data import Augmented, class_rows, loader, seeded
 from tests.support.modules import Classifier, Data, Splitting, quiet_trainer
 
-pytestmark = weak_model_is_allowed
+pytestmark = [pytest.mark.slow, weak_model_is_allowed]
 X, Y = class_rows(1000, 7)
 ALL, TEST = TensorDataset(X, Y), loader(*class_rows(40, 8))
 

@@ -14,7 +14,7 @@ from tests.support.callbacks import aps, assert_carries_its_own
 from tests.support.modules import OLD_LIGHTNING, Classifier, Data, quiet_trainer
 from torchcp_lite.callbacks import CalibrationCallback
 
-pytestmark = weak_model_is_allowed
+pytestmark = [pytest.mark.slow, weak_model_is_allowed]
 
 FIGURES = ["class_coverage", "reliability", "set_sizes"]
 SAVERS = {

@@ -8,6 +8,8 @@ from tests.support.assertions import assert_same_state
 from tests.support.modules import quiet_trainer
 from tests.support.projects import PROJECTS
 
+pytestmark = pytest.mark.slow
+
 
 def trained(name, with_callback, **options):
     torch.manual_seed(0)

@@ -15,6 +15,8 @@ from tests.support.exporting import exported
 from tests.support.modules import Data, Regressor, quiet_trainer
 from torchcp_lite.callbacks import ConformalCallback
 
+pytestmark = pytest.mark.slow
+
 
 def as_the_step(model, x):
     """The ``output_fn`` that a user writes from the advice."""

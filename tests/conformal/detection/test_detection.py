@@ -149,6 +149,7 @@ def risk_curve(scores):
     return lambda threshold: float(weights[values < threshold].sum() / weights.sum())
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:With all its detections kept")
 def test_the_missed_share_is_alpha_on_average_and_with_delta_seldom_above():
     risk, risks, cautious = risk_curve(SCORES), [], []
@@ -161,6 +162,7 @@ def test_the_missed_share_is_alpha_on_average_and_with_delta_seldom_above():
     assert np.mean(cautious) > 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:With all its detections kept")
 def test_each_class_has_its_guarantee():
     by_label = [[s[t["labels"] == k] for s, t in zip(SCORES, TRUTH, strict=True)] for k in range(3)]
@@ -177,6 +179,7 @@ def test_each_class_has_its_guarantee():
     assert curves[2](cp.DetectionControl(0.2).fit(FOUND, TRUTH).threshold) > 0.25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sharp_when_sure", "by_class"), [(True, False), (False, True)])
 def test_outer_boxes_hold_their_share_of_the_found_objects(sharp_when_sure, by_class):
     found, truth = scenes(3000, 3, sharp_when_sure=sharp_when_sure)
@@ -314,6 +317,7 @@ def test_bad_input_is_refused(found, truth, message):
         cp.DetectionControl(0.3).fit(found, truth)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [cp.PlattScaling, cp.TemperatureScaling, cp.IsotonicCalibration])
 def test_probs_are_the_chance_of_being_right(kind):
     found, truth = [], []

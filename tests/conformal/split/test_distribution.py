@@ -63,6 +63,7 @@ def test_it_equals_crepes(kind):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("score", "data"), CASES)
 @pytest.mark.parametrize("tied", [False, True])
 def test_the_cdf_at_the_truth_is_uniform_even_with_few_rows_and_ties(score, data, tied):

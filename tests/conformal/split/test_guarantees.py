@@ -8,6 +8,8 @@ import torchcp_lite as cp
 from tests.support.assertions import assert_coverage, covered
 from tests.support.data import gaussian_classes
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("score", [cp.LAC(), cp.APS(), cp.RAPS(0.05, 1), cp.SAPS()])
 def test_by_class_covers_a_rare_class(score):

@@ -13,6 +13,8 @@ from tests.support.assertions import covered
 from tests.support.data import gaussian_classes, noisy_line
 from tests.support.streams import STREAMS, longest_run, run_stream, stretches
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(("batch", "delay"), [(1, 0), (5, 3)])
 def test_adaptive_intervals_follow_tripled_noise_and_stay_finite(batch, delay):

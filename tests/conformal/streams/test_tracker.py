@@ -12,6 +12,8 @@ import torchcp_lite as cp
 from tests.support.assertions import covered
 from tests.support.streams import BOTH, STREAMS, longest_run, run_stream, stretches
 
+pytestmark = pytest.mark.slow
+
 
 def test_the_tracker_follows_the_papers_recursion():
     y, zero = torch.randn(400).double() * torch.linspace(1, 3, 400), torch.zeros(400).double()
