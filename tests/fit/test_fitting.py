@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import os
 import sys
 from inspect import CO_GENERATOR
 
@@ -147,13 +148,19 @@ def test_held_outputs_give_what_a_model_with_a_loader_gives(max_values):
     assert values["brier"] == pytest.approx(float(metrics.brier_score(answer["probs"], truth)))
 
 
+#: The folders whose code carries out a wrapper's fit.
+FIT_FOLDERS = {"_binding", "_running", "_fit", "_data", "_model"}
+
+
 def fit_until(wrapped, rows, calls):
-    """Press Ctrl-C at that call of one of the engine's functions, and count the calls."""
+    """Press Ctrl-C at that call of a function in those folders, and count the calls."""
     made = []
 
     def interrupt(frame, event, argument):
         # Python swallows an interrupt in a generator that is being discarded.
-        if "_engine" in (code := frame.f_code).co_filename and not code.co_flags & CO_GENERATOR:
+        is_generator = frame.f_code.co_flags & CO_GENERATOR
+        folder = os.path.basename(os.path.dirname(frame.f_code.co_filename))
+        if folder in FIT_FOLDERS and not is_generator:
             made.append(event)
             if len(made) == calls:
                 raise KeyboardInterrupt

@@ -43,7 +43,8 @@ def test_a_run_that_diverges_keeps_its_good_checkpoint(tmp_path):
         trainer.fit(model, datamodule=Data())
     (message,) = [str(w.message) for w in caught if w.category is cp.CalibrationWarning]
     assert (
-        f"the trained weights, {last.best_model_path}: BadRowsError: The output is NaN" in message
+        f"the trained weights, {last.best_model_path}: BadSamplesError: The output is NaN"
+        in message
     )
     assert later.ran
     assert model.net[0].weight.isnan().all()
@@ -184,13 +185,19 @@ def test_a_full_disk_loses_nothing(wrap, tmp_path):
     assert_same_state(callback.wrap(model), reference(model))
 
 
-def test_a_kill_loses_nothing(tmp_path):
+def train_and_be_killed(folder):
     plugin = FailingIO(lambda: os.kill(os.getpid(), signal.SIGKILL))
-    child = multiprocessing.get_context("fork").Process(
-        target=train_until(tmp_path / "run", aps(), plugins=[plugin])[1]
-    )
+    _, fit = train_until(folder, aps(), plugins=[plugin])
+    fit()
+
+
+@pytest.mark.slow
+def test_a_kill_loses_nothing(tmp_path):
+    # A forked process cannot train if an earlier test has made autograd start its threads.
+    context = multiprocessing.get_context("spawn")
+    child = context.Process(target=train_and_be_killed, args=[tmp_path / "run"])
     child.start()
-    child.join(120)
+    child.join(400)
     assert child.exitcode == -signal.SIGKILL
     assert_nothing_lost(tmp_path)
     assert_carries_its_own(sorted((tmp_path / "run").glob("*.ckpt"))[0])

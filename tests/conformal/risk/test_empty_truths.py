@@ -43,7 +43,7 @@ def test_risk_is_bounded_over_the_rows_that_have_a_truth(name):
     for seed in range(30):
         old, (output, target) = data(500, 2 * seed), data(200, 2 * seed + 1)
         rule, other = make().fit(*old), make(skip_empty=False).fit(*old)
-        default.append(rule.losses(rule(output), target)[~rule.task.empty_rows(target)].mean())
+        default.append(rule.losses(rule(output), target)[~rule.task.empty_samples(target)].mean())
         over_all.append(rule.losses(other(output), target).mean())
     for risks in (default, over_all):  # the bound is tight to 2 / (n + 1)
         assert_mean_between(risks, 0.1 - 2 / 201, 0.1)

@@ -15,7 +15,7 @@ from tests.support.data import calibrated_logits, dense_logits
 
 def test_too_few_rows_give_an_infinite_threshold_and_a_warning():
     with pytest.warns(cp.CalibrationWarning, match="9 samples are needed") as caught:
-        rule = on_scores(range(1, 6))
+        rule = cp.SplitConformal(cp.Residual()).fit(torch.zeros(5), torch.arange(1.0, 6))
     assert caught[0].filename == __file__
     assert rule.threshold == math.inf
     assert rule([0.0]).tolist() == [[-math.inf, math.inf]]
