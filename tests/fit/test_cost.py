@@ -13,6 +13,8 @@ from tests.support.counting import LargestTensor
 from tests.support.data import calibrated_logits
 from tests.support.detections import Replay, batches, numbered_images, scenes
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("place", [0, 17, 40])
 @pytest.mark.parametrize("calibrator", [None, cp.TemperatureScaling])

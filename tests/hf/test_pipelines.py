@@ -125,6 +125,7 @@ def test_token_classification_hides_no_tag_of_a_set(tmp_path):
     assert long[-1]["end"] > 6 * len(text)
 
 
+@pytest.mark.slow
 def test_class_names_come_from_the_config_if_they_fit(tmp_path):
     model, inputs = bert("Sequence", NAMES), encoded(texts(50))
     names = [NAMES[k % 3] for k in range(50)]

@@ -126,6 +126,7 @@ def outside_the_band(ax):
     )
 
 
+@pytest.mark.slow
 def test_the_band_by_class_has_the_calibrations_noise(drawn):
     outside = 0
     for _ in range(5):

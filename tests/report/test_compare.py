@@ -23,6 +23,8 @@ from torchcp_lite import metrics
 from torchcp_lite._math.draws import shuffled
 from torchcp_lite.report import collect_outputs, compare
 
+pytestmark = pytest.mark.slow
+
 LOGITS, LABELS = calibrated_logits(1000, 3)
 
 

@@ -46,6 +46,7 @@ def formula(score, logits, u):
     return score.all_scores(logits.double(), u[:, None] if score.randomized else 1 + 0 * u[:, None])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [6, 600])
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("name", SCORES)

@@ -272,6 +272,7 @@ def test_every_option_of_a_rule_changes_its_regions_or_is_refused(case, kind, op
     assert not torch.equal(rule.fit(output, target)(output, u=u), plain(output, u=u))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("factor", [1e-3, 1, 40])
 @pytest.mark.parametrize("level", [0.02, 0.5, 0.98])
 def test_a_single_row_gets_the_region_that_it_gets_in_a_batch(case, factor, level):

@@ -20,6 +20,7 @@ from tests.support.served import RELEASED, WRAPPERS, fitted, request
 LOGITS, LABELS = calibrated_logits(300, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:At alpha")
 @pytest.mark.parametrize(
     ("name", "released"), [*((n, False) for n in WRAPPERS), *((n, True) for n in RELEASED)]

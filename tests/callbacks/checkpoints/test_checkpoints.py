@@ -20,7 +20,7 @@ from tests.support.data import class_rows, loader
 from tests.support.modules import OLD_LIGHTNING, Classifier, Data, quiet_trainer
 from torchcp_lite.callbacks import CalibrationCallback, ConformalCallback
 
-pytestmark = weak_model_is_allowed
+pytestmark = [pytest.mark.slow, weak_model_is_allowed]
 
 
 def ema():

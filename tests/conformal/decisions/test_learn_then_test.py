@@ -41,6 +41,7 @@ def test_a_level_is_handed_on_only_by_tests_that_pass():
     assert [last(4, 4, 3, 3), last(4, 3, 3, 3), last(3, 9, 4, 3), last(3, 9, 3, 9)] == [3, 0, 2, -1]
 
 
+@pytest.mark.slow
 @quiet
 @pytest.mark.parametrize("shape", ["rising", "flat", "surest are wrong"])
 @pytest.mark.parametrize("rule", ["selective", "precision"])

@@ -89,6 +89,7 @@ def test_thresholds_of_logits_and_probabilities_stay_probabilities():
         ).fit(loader(logits))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("goal", ["recall", "false_positive_rate"])
 def test_recall_and_false_positives_are_the_exact_tolerance_limit(goal):
     positive = torch.arange(300) < 100

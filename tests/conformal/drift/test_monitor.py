@@ -65,6 +65,7 @@ def test_every_bet_is_fair():
     np.testing.assert_allclose(means, 1, atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [False, True])
 def test_false_alarms_keep_to_the_rate(tied):
     # At a rate this high, p-values that were only a little off would show.

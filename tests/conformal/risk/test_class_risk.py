@@ -80,6 +80,7 @@ def test_large_masks_lose_little_to_the_staircase():
         assert allowed - 1.1 / 256 <= losses.mean() <= allowed
 
 
+@pytest.mark.slow
 def test_each_class_meets_its_bound_where_the_marginal_rule_fails():
     risks = {"each": [], "marginal": []}
     for _ in range(150):

@@ -72,6 +72,7 @@ def test_the_risk_of_an_image_is_controlled_where_pooling_pixels_fails():
     assert_mean_between(risks, 0.1 - 2 / (n + 1), 0.1)
 
 
+@pytest.mark.slow
 def test_delta_bounds_the_chance_of_too_much_risk():
     new, truth = multilabel_logits(20000, 4, seed=1000)
     new, truth = new[truth.any(1)], truth[truth.any(1)]

@@ -49,6 +49,7 @@ def test_the_tracker_counts_every_update_from_several_threads():
     assert rule.threshold == pytest.approx(1 - 400 * 1e-4)
 
 
+@pytest.mark.slow
 @BOTH
 @pytest.mark.parametrize("symmetric", [True, False])
 def test_each_horizon_learns_as_its_own_label_arrives(kind, symmetric):
@@ -72,6 +73,7 @@ def test_each_horizon_learns_as_its_own_label_arrives(kind, symmetric):
     make(ignore_nan=True).load_state_dict(rule.state_dict())
 
 
+@pytest.mark.slow
 @BOTH
 def test_one_bound_within_bounds_misses_alpha_in_the_long_run(kind):
     rates, rule = [], kind(cp.Residual(side="upper", bounds=(0, None)))
