@@ -1,9 +1,13 @@
-"""Each layer imports only from those above it, and serving stays light."""
+"""Imports point one way, each kind of knowledge has one owner, and serving stays light."""
 
 import ast
+import graphlib
 import importlib.util
+import itertools
+import re
 import subprocess
 import sys
+import traceback
 from pathlib import Path
 
 import pytest
@@ -16,25 +20,18 @@ import torchcp_lite as cp
 from torchcp_lite._torch import private as torch_private
 from torchcp_lite.callbacks import lightning_private
 
-from .modules import Classifier, Data, quiet_trainer
+from .support.modules import Classifier, Data, quiet_trainer
 
 PACKAGE = Path(__file__).parent.parent / "torchcp_lite"
-ENGINE = ["_fit", "_data", "_model", "_running", "_binding"]
+#: Each imports only from those before it. docs/development.md lists them in this order.
 LAYERS = [
-    ["_errors"],
-    ["_torch", "_math", "_inputs", "_tasks"],
-    ["_storage"],
-    ["calibration", "scores", "heads", "metrics"],
-    ["conformal"],
-    ["resampling"],
-    ENGINE,
-    ["wrappers"],
-    ["hf"],
-    ["plots"],
-    ["report"],
-    ["callbacks"],
+    *("_errors", "_torch", "_math", "_inputs", "_tasks", "_storage"),
+    *("calibration", "scores", "heads", "metrics", "conformal", "resampling"),
+    *("_fit", "_data", "_model", "_running", "_binding"),
+    *("wrappers", "hf", "plots", "report", "callbacks"),
 ]
-DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+ENGINE = ("_fit", "_data", "_model", "_running", "_binding", "wrappers", "callbacks")
+FOLDERS = sorted(path.parent for path in PACKAGE.rglob("__init__.py"))
 
 
 def imports(path):
@@ -47,15 +44,65 @@ def imports(path):
             yield from (f"{module}.{alias.name}" for alias in node.names)
 
 
-@pytest.mark.parametrize(
-    "name", sorted({p.stem for p in PACKAGE.iterdir() if p.stem[:2] != "__"} - {"py"})
-)
-def test_imports_point_upwards(name):
-    for path in [*PACKAGE.glob(f"{name}.py"), *PACKAGE.glob(f"{name}/**/*.py")]:
-        for top, inner, *_ in (f"{module}.".split(".") for module in imports(path)):
-            together = inner == name or (name[0] == "_" and DEPTH.get(inner) == DEPTH[name])
-            assert top != "torchcp_lite" or together or DEPTH[inner] < DEPTH[name], path
-            assert "lightning" not in top or name == "callbacks", path
+def imports_among_members(folder):
+    """For each file or subfolder of a folder, the others of them that it imports."""
+    prefix = ".".join(folder.relative_to(PACKAGE.parent).parts) + "."
+    graph = {}
+    for path in folder.rglob("*.py"):
+        member = path.relative_to(folder).parts[0].removesuffix(".py")
+        inside = [name.removeprefix(prefix) for name in imports(path) if name.startswith(prefix)]
+        graph.setdefault(member, set()).update(name.split(".")[0] for name in inside)
+    del graph["__init__"]
+    return {member: imported - {member} for member, imported in graph.items()}
+
+
+def test_each_layer_imports_only_from_those_before_it():
+    graph = imports_among_members(PACKAGE)
+    assert set(graph) == set(LAYERS)
+    for place, layer in enumerate(LAYERS):
+        assert graph[layer] <= set(LAYERS[:place]), layer
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: str(path.relative_to(PACKAGE)))
+def test_the_members_of_a_folder_import_each_other_in_no_cycle(folder):
+    graph = imports_among_members(folder)
+    assert set(graphlib.TopologicalSorter(graph).static_order()) == set(graph)
+
+
+def test_only_the_callbacks_import_lightning():
+    for path in sources("callbacks"):
+        packages = {name.split(".")[0] for name in imports(path)}
+        assert not {"lightning", "pytorch_lightning"} & packages, path
+
+
+def test_the_page_for_developers_lists_the_layers_in_their_order():
+    page = (PACKAGE.parent / "docs/development.md").read_text(encoding="utf-8")
+    assert re.findall(r"^\| `(\w+)(?:/|\.py)` \|", page, re.MULTILINE) == LAYERS
+
+
+def test_fit_metadata_is_read_by_its_owner_alone():
+    readers, own = set(), ("self", "now", "draft")  # the last two are copies of self
+    for path in sources("_storage"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if getattr(node, "attr", "") == "fit_metadata" and ast.unparse(node.value) not in own:
+                readers.add(path.relative_to(PACKAGE).as_posix())
+    # The record of the model's calls is saved within a pipeline's metadata.
+    assert readers == {"_running/calls.py"}
+
+
+def test_a_plain_fit_reaches_the_model_without_doubling_back():
+    stacks = []
+    model = nn.Linear(3, 3)
+    model.register_forward_pre_hook(lambda *_: stacks.append(traceback.extract_stack()))
+    batch = torch.linspace(-3, 3, 90).view(30, 3), torch.arange(30) % 3
+    cp.ConformalModel(model, cp.SplitConformal(cp.LAC())).fit([batch] * 4, progress=False)
+    frames = [frame for frame in stacks[-1] if PACKAGE in Path(frame.filename).parents]
+    files = [file for file, _ in itertools.groupby(frame.filename for frame in frames)]
+    assert len(files) == len(set(files))
+    page = (PACKAGE.parent / "docs/development.md").read_text(encoding="utf-8")
+    drawn = page.split("```text")[1].split("```")[0]
+    steps = re.findall(r"^ *\d+ (?:\w+\.)?(\w+) +(\S+\.py)", drawn, re.MULTILINE)
+    assert steps == [(f.name, Path(f.filename).relative_to(PACKAGE).as_posix()) for f in frames]
 
 
 def test_nothing_heavy_loads_until_its_first_use():
@@ -93,12 +140,11 @@ def test_only_scores_and_rules_ask_for_the_type_of_a_score_or_a_rule():
 
 
 def test_the_engine_leaves_ignore_index_and_multilabel_to_the_task():
-    folders = (*ENGINE, "wrappers", "callbacks")
     readers = {
         path.stem
         for path in sources()
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))
-        if path.relative_to(PACKAGE).parts[0] in folders
+        if path.relative_to(PACKAGE).parts[0] in ENGINE
         and getattr(node, "attr", "") in ("ignore_index", "multilabel")
     }
     # They make the task from the parts, compare the parts' tasks, and read a user's loss.

@@ -19,7 +19,7 @@ from tests.support.builders import conformal
 from tests.support.callbacks import lac
 from tests.support.data import Augmented, class_rows, loader
 from tests.support.modules import Classifier, Data, classifier_net, quiet_trainer
-from torchcp_lite._data.shares import planned_shard
+from torchcp_lite._data.shares import planned_share
 
 ROWS = data.TensorDataset(*class_rows(100, 0))
 X, Y = class_rows(1000, 7)
@@ -63,7 +63,7 @@ def test_the_ranks_together_load_what_their_samplers_name_once_each(shares):
     plans = [[share[start : start + 3] for start in range(0, len(share), 3)] for share in shares]
     rows, found = DataLoader(range(1000), 3), []
     for rank in range(len(shares)):
-        shard = planned_shard(rows, 0, plans, rank, None)
+        shard = planned_share(rows, 0, plans, rank, None)
         for place, batch in enumerate(shard.batches):
             found += zip(
                 shard.numbers_of(place, 0, len(batch)).tolist(), batch.tolist(), strict=True

@@ -17,9 +17,8 @@ from tests.support.builders import conformal
 from tests.support.data import calibrated_logits, class_rows, loader
 from tests.support.modules import classifier_net
 from torchcp_lite import metrics
-from torchcp_lite._binding.calibration import Calibration
 from torchcp_lite._fit.evaluation import Evaluation
-from torchcp_lite._fit.fitting import FitOptions
+from torchcp_lite._fit.fitting import FitOptions, fit_pipeline
 from torchcp_lite._fit.pipeline import Pipeline
 from torchcp_lite._fit.sources import HeldOutputs
 from torchcp_lite._inputs.samples import Samples
@@ -137,7 +136,7 @@ def test_held_outputs_give_what_a_model_with_a_loader_gives(max_values):
 
     pipeline = Pipeline(**parts(), head=None, from_logits=True, uses_output_fn=False)
     held = HeldOutputs(Samples.read(logits, labels))
-    Calibration(pipeline).fit_outputs(held, FitOptions(None, max_values))
+    fit_pipeline(pipeline, held, FitOptions(max_values=max_values))
     wrapped = cp.ConformalModel(nn.Identity(), **parts())
     wrapped.fit(loader(logits, labels), max_values=max_values)
     assert_same_state(pipeline.rule, wrapped.rule, rtol=1e-6, atol=0)

@@ -26,8 +26,7 @@ from tests.support.token_models import (
     sequences,
     tagger,
 )
-from torchcp_lite._running import reader
-from torchcp_lite._running import token_labels as alignment
+from torchcp_lite._running import batch_runner, token_labels
 from torchcp_lite.callbacks import CalibrationCallback, ConformalCallback
 
 KINDS = pytest.mark.parametrize("kind", MODELS)
@@ -95,15 +94,14 @@ def test_the_fit_does_not_depend_on_how_batches_are_padded_or_divided(monkeypatc
         return float(wrapped.rule.threshold)
 
     found = [threshold(size) for size in (1, 7, 60)]
-    monkeypatch.setattr(reader, "LARGE_BATCH", 10)
-    monkeypatch.setattr(reader, "CHUNK_VALUES", 100)
+    monkeypatch.setattr(batch_runner, "LARGE_BATCH", 10)
     monkeypatch.setattr("torchcp_lite._running.loader_outputs.CHUNK_VALUES", 100)
     assert found == pytest.approx([threshold(60)] * 3, abs=1e-5)
 
 
 def test_a_large_batch_is_tried_on_a_few_rows_and_survives_a_reused_buffer(monkeypatch):
-    monkeypatch.setattr(alignment, "CHUNK_VALUES", 600)
-    monkeypatch.setattr(reader, "LARGE_BATCH", 10)
+    monkeypatch.setattr(token_labels, "CHUNK_VALUES", 600)
+    monkeypatch.setattr(batch_runner, "LARGE_BATCH", 10)
     model, rows, sizes, buffer = gpt2(), sequences("gpt2", 24), [], torch.zeros(8, 12, WORDS)
 
     def output_fn(model, **inputs):

@@ -162,6 +162,7 @@ def test_collectives_and_the_guard_of_generators_use_the_models_gpu(monkeypatch)
     monkeypatch.setattr(torch.distributed, "all_gather_object", gather)
     monkeypatch.setattr(torch.distributed, "broadcast_object_list", lambda *_: gather([], None))
     runtime = Runtime(torch.device("cuda", 1), rank=1, world_size=2)
-    assert runtime.all_gather(lambda: current[-1]) == [1, 1]  # loaders are read within this
+    with runtime.failing_together():  # loaders are read within this
+        assert current[-1] == 1
     runtime.broadcast(None)
     assert (seen, current) == ([1, 1], [0])

@@ -100,7 +100,6 @@ TWO = {"input_names": ["x", "mask"], "args": (X, X.abs())}
         {**ONE, "dynamic_axes": {"x": ROWS, "sets": ROWS}},
         {**ONE, "dynamic_axes": {"x": ROWS}, "dynamo": False},
         {**ONE, "dynamic_shapes": (ROWS,)},
-        {**ONE, "dynamic_shapes": ((ROWS,),)},
         {**TWO, "dynamic_axes": {"x": [0], "mask": [0]}},
         {**TWO, "dynamic_shapes": {"x": ROWS, "mask": ROWS}},
         {
@@ -133,14 +132,9 @@ def test_exporting_looks_at_the_weights():
         torch.export.export(wrapped, (X,))
 
 
-def test_torch_export_takes_shapes_in_either_form():
+def test_torch_export_takes_shapes_by_position_or_by_name():
     wrapped, rows, u = fitted("aps"), {0: Dim("rows")}, torch.rand(200)
-    for shapes in (
-        (rows, rows),
-        ((rows,), rows),
-        {"x": rows, "u": rows},
-        {"inputs": (rows,), "u": rows},
-    ):
+    for shapes in ((rows, rows), {"x": rows, "u": rows}):
         program = torch.export.export(wrapped, (X,), {"u": u}, dynamic_shapes=shapes)
         assert len(program.range_constraints) == 1
     with pytest.raises((RuntimeError, ValueError)) as caught:

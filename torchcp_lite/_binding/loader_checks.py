@@ -1,7 +1,7 @@
-"""Whether a loader can give a calibration set."""
+"""Whether a fit's loaders can serve its pipeline, as far as that shows before any is read."""
 
 from .._data.indices import share_indices
-from .._data.loaders import Loader, check_loader, is_indexed
+from .._data.loaders import Loader, check_loader, data_set_length
 from .._errors import inform
 from .._fit.fitting import FitOptions, learning_count, learning_share
 from .._fit.pipeline import Pipeline
@@ -12,10 +12,9 @@ def check_loaders(
 ) -> None:
     """Refuse loaders that cannot serve, and report options that would have no effect."""
     check_loader(loader, "The calibration loader", pipeline.needs_targets)
-    splits = pipeline.needs_unseen_samples and learning_share(
-        pipeline, head_loader is not None, options
-    )
-    if options.learn_share is not None and not splits:
+    share = learning_share(pipeline, options, head_has_samples=head_loader is not None)
+    splits_the_samples = pipeline.needs_unseen_samples and share > 0
+    if options.learn_share is not None and not splits_the_samples:
         inform(
             "learn_share has no effect: it divides the samples between a rule and something that "
             "learns, and here there are not both. Leave it out."
@@ -32,12 +31,13 @@ def check_loaders(
         )
 
 
-def check_row_count(
+def check_enough_samples(
     pipeline: Pipeline, loader: Loader, head_loader: Loader | None, options: FitOptions
 ) -> None:
-    """Refuse, before any work, a data set that is too small for the rule to be fitted."""
-    rows = len(getattr(loader, "dataset", ())) if is_indexed(loader) else 0
-    if pipeline.rule is not None and rows > 1:
-        share = learning_share(pipeline, head_loader is not None, options)
-        learning = learning_count(pipeline, rows, share, options) if share else 0
-        pipeline.rule._check_reachable(rows - learning)
+    """Refuse a data set that is too small for the rule to be fitted."""
+    n_samples = data_set_length(loader)
+    if pipeline.rule is None or n_samples <= 1:  # one item may be a whole graph
+        return
+    head_has_samples = head_loader is not None
+    n_learnt = learning_count(pipeline, n_samples, options, head_has_samples=head_has_samples)
+    pipeline.rule._check_reachable(n_samples - n_learnt)

@@ -1,4 +1,4 @@
-"""A batch as the model's arguments and the target."""
+"""A batch, once it is unpacked into the model's arguments and the target."""
 
 import numbers
 import re
@@ -6,11 +6,19 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
-TARGET_KEYS = ("target", "labels", "label", "targets", "y")
-BatchFn = Callable[[Any], Any]
+from .._inputs.class_names import holds_text, is_all_blank, text_per_sample
+from .._inputs.containers import named_values
+from .._torch.tensors import as_tensor
 
+BatchFn = Callable[[Any], Any]
+#: The positional and the keyword arguments of one call of a model.
+Call = tuple[tuple[Any, ...], dict[str, Any]]
+
+#: The names under which a mapping may hold the target.
+TARGET_KEYS = ("target", "labels", "label", "targets", "y")
 BATCH_FN_ADVICE = """Pass a batch_fn that returns (inputs, target), or a mapping with "inputs", \
 "target" and optionally "groups" and "weights". Several inputs go in a tuple or a dict, and the \
 target is None where there are no labels. For example:
@@ -18,38 +26,54 @@ target is None where there are no labels. For example:
     def batch_fn(batch):
         return batch["image"], batch.get("diagnosis")"""
 
+_ID_NAME = re.compile(r"(\w+_|file)?(ids?|idxs?|index|indices|uid|paths?|names?)", re.IGNORECASE)
+
 
 class Batch(NamedTuple):
-    """The model is called as ``model(*args, **kwargs)``."""
+    """One reading of a loader's batch. The model is called as ``model(*args, **kwargs)``."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     target: Any = None
     groups: Any = None
     weights: Any = None
-    #: Where in the loader's batch the inputs and the target were found, as Python expressions.
+    #: Where the inputs and the target were found, as expressions such as ``batch['image']``.
     input_names: tuple[str, ...] = ()
     target_name: str = ""
-    #: What else the batch held, by such names.
+    #: What else the batch held, by such expressions.
     unused_fields: Mapping[str, Any] = {}
 
-    def map_inputs(self, function: Callable[[Any], Any]) -> "Batch":
-        """With ``function`` applied to the arguments, which it gets as one pair."""
-        args, kwargs = function((self.args, self.kwargs))
-        return self._replace(args=args, kwargs=kwargs)
+    @property
+    def call(self) -> Call:
+        """The model's arguments."""
+        return self.args, self.kwargs
 
     def in_words(self) -> str:
-        """What was taken for what."""
-        aside = f"; left aside: {', '.join(self.unused_fields)}" if self.unused_fields else ""
-        return f"inputs: {', '.join(self.input_names)}; target: {self.target_name}{aside}"
+        """Say which entries were taken for the inputs, and which for the target."""
+        words = f"inputs: {', '.join(self.input_names)}; target: {self.target_name}"
+        if self.unused_fields:
+            words += f"; left aside: {', '.join(self.unused_fields)}"
+        return words
 
-
-#: The positional and the keyword arguments of one call of a model.
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+    def n_samples(self) -> int:
+        """Count the samples: by the targets, or without any by the first input."""
+        target = self.target
+        if target is None:
+            for _, value in named_values(self.call, ""):
+                if getattr(value, "ndim", 0):
+                    return len(value)
+            return 1
+        if holds_text(target) or is_all_blank(target):
+            return len(text_per_sample(target))
+        if isinstance(target, list | tuple) and isinstance(
+            target[0], Mapping
+        ):  # each image's boxes
+            return len(target)
+        return len(torch.atleast_1d(as_tensor(target, "target")))
 
 
 def is_numeric(value: Any) -> bool:
-    """Whether it holds numbers, as a target does and paths do not."""
+    """Tell whether an entry holds numbers, as a target does and a list of paths does not."""
     if isinstance(value, list | tuple):
         return bool(value) and is_numeric(value[0])
     if isinstance(value, np.ndarray) or hasattr(value, "iloc"):
@@ -58,8 +82,5 @@ def is_numeric(value: Any) -> bool:
 
 
 def is_id(key: Any, value: Any) -> bool:
-    """Whether an entry only says which rows these are."""
-    return bool(_ID.fullmatch(str(key))) and getattr(value, "ndim", 1) <= 1
-
-
-_ID = re.compile(r"(\w+_|file)?(ids?|idxs?|index|indices|uid|paths?|names?)", re.IGNORECASE)
+    """Tell whether an entry only says which samples these are, as ``image_id`` does."""
+    return bool(_ID_NAME.fullmatch(str(key))) and getattr(value, "ndim", 1) <= 1

@@ -1,37 +1,17 @@
-"""Whether a calibration set is like new data: each sample once, and none that training has seen.
+"""Whether a calibration set is like new data: each sample comes once, and is not augmented."""
 
-Samples are compared by their indices where two loaders share a data set, and else by digests of
-their inputs.
-
-Digests are kept of up to 2,000 calibration samples, and compared with the first 512 training
-batches. An overlap counts only if it is over 5% of the calibration set, with the same labels, and
-far above what the data's own duplicates explain. Graphs are known by index alone.
-"""
-
-import copy
 import hashlib
-import itertools
-import math
-from collections.abc import Sized
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.utils.data import DataLoader
 
 from .._errors import warn
 from .._inputs.containers import copied
 from .._math.digest import digest
-from .digests import (
-    likely_inputs,
-)
-from .indices import (
-    Indices,
-    by_data_set,
-    repeat_problem,
-    sampled_indices,
-)
-from .loaders import Loader, is_indexed, seeded_loader, with_batches
+from .digests import likely_inputs
+from .indices import Drawn, by_data_set, repeat_problem, sampled_indices, spread_evenly
+from .loaders import Loader, data_set_length, seeded_loader, with_attributes, with_batches
 from .runtime import Runtime
 
 OPT_OUT_HINT = "If this is a false alarm, pass check_data=False."
@@ -39,64 +19,35 @@ OPT_OUT_HINT = "If this is a false alarm, pass check_data=False."
 _PROBED = 16  # samples; a flip with a chance of a half then shows in all but 1 of 65,536 runs
 
 
-def spread_evenly(indices: Indices, most: int) -> list[int]:
-    """Pick at most so many, evenly and whatever their order."""
-    unique = np.unique(indices)
-    return list(unique[:: max(1, math.ceil(len(unique) / most))].tolist())
-
-
-def _probe(loader: Any, indices: list[int]) -> list[str]:
-    """Load these samples one by one, and give a digest of each; none if that does not work."""
-    own = with_batches(loader, [[index] for index in indices])
-    # In a worker if it has any: a file that is opened here would be shared by all later workers.
-    vars(own)["num_workers"] = min(1, loader.num_workers)
-    with (
-        suppress(Exception),
-        seeded_loader(own, 0) as batches,
-    ):  # the fit itself reports a real fault
-        return [digest([("", likely_inputs(batch) or batch)]) for batch in batches]
-    return []
-
-
 class Fingerprint(NamedTuple):
     """Tells one calibration set from another, and holds nothing of its samples."""
 
     #: The lengths of the data sets behind it, and how many items it has of each.
     sizes: str
+    #: Digests of those items' indices, and of the inputs of a few of them.
     indices: str
     inputs: str
     #: A digest of the first item of the data set behind it, which need not be among its samples.
     source: str
 
+    @property
+    def knows_indices(self) -> bool:
+        """Whether its loader had indices. The fingerprints of all other loaders are equal."""
+        return self.sizes != "[]"
+
     def is_other_split(self, other: "Fingerprint") -> bool:
         """Tell whether the two take equally many items of one data set, but not the same ones."""
-        alike = (self.sizes, self.source) == (other.sizes, other.source)
-        return alike and self.indices != other.indices
-
-
-def take_fingerprint(runtime: Runtime, loader: Loader) -> tuple[Fingerprint, bool]:
-    """Take a loader's fingerprint, and tell whether a sample differs between two fetches."""
-    indices = np.unique(np.concatenate(runtime.all_gather(lambda: sampled_indices(loader))))
-    indices = indices[indices < data_set_length(loader)]  # each rank may have a data set of its own
-    some = spread_evenly(indices, _PROBED)
-    fetched = _probe(loader, some + some) if some else []
-    first, second = fetched[: len(some)], fetched[len(some) :]
-    drawn = by_data_set(loader, indices).values() if some else ()
-    sizes = [(len(own.dataset), len(own.indices)) for own in drawn]
-    order = hashlib.sha256(b"".join(np.sort(own.indices).tobytes() for own in drawn))
-    source: list[str] = []
-    for own in list(drawn)[:1]:
-        vars(whole := copy.copy(loader))["dataset"] = own.dataset
-        source = _probe(whole, [0]) if len(own.indices) < len(own.dataset) else []
-    inputs, origin = (digest([("", values)]) for values in (first, source))
-    return Fingerprint(str(sizes), order.hexdigest(), inputs, origin), first != second
+        is_same_source = self.sizes == other.sizes and self.source == other.source
+        return is_same_source and self.indices != other.indices
 
 
 def check_calibration_set(runtime: Runtime, loader: Loader) -> Fingerprint:
     """Refuse a loader that repeats samples, and warn of one that changes them at random."""
-    world = runtime.world_size
-    for problem in filter(None, runtime.all_gather(lambda: repeat_problem(loader, world))):
-        raise ValueError(f"{problem} {OPT_OUT_HINT}")
+    with runtime.failing_together():
+        own_problem = repeat_problem(loader, runtime.world_size)
+    for problem in runtime.gather(own_problem):
+        if problem is not None:
+            raise ValueError(f"{problem} {OPT_OUT_HINT}")
     fingerprint, is_random = take_fingerprint(runtime, loader)
     if (is_random or _hooks_are_random(runtime, loader)) and runtime.rank == 0:
         warn(
@@ -107,14 +58,53 @@ def check_calibration_set(runtime: Runtime, loader: Loader) -> Fingerprint:
     return fingerprint
 
 
+def take_fingerprint(runtime: Runtime, loader: Loader) -> tuple[Fingerprint, bool]:
+    """Take a loader's fingerprint, and tell whether a sample differs between two fetches."""
+    with runtime.failing_together():
+        own_indices = sampled_indices(loader)
+    indices = np.unique(np.concatenate(runtime.gather(own_indices)))
+    indices = indices[indices < data_set_length(loader)]  # each rank may have a data set of its own
+
+    drawn: list[Drawn] = []
+    fetched: list[str] = []
+    probed = spread_evenly(indices, _PROBED)
+    if probed:
+        fetched = _item_digests(loader, probed + probed)
+        drawn = list(by_data_set(loader, indices).values())
+    first_fetch = fetched[: len(probed)]
+    second_fetch = fetched[len(probed) :]
+
+    first_item: list[str] = []
+    if drawn and len(drawn[0].indices) < len(drawn[0].dataset):
+        first_item = _item_digests(with_attributes(loader, dataset=drawn[0].dataset), [0])
+    index_bytes = b"".join(np.sort(items.indices).tobytes() for items in drawn)
+    fingerprint = Fingerprint(
+        sizes=str([(len(items.dataset), len(items.indices)) for items in drawn]),
+        indices=hashlib.sha256(index_bytes).hexdigest(),
+        inputs=digest([("", first_fetch)]),
+        source=digest([("", first_item)]),
+    )
+    return fingerprint, first_fetch != second_fetch
+
+
+def _item_digests(loader: Any, indices: list[int]) -> list[str]:
+    """Load these samples one by one, and give a digest of each; none if that does not work."""
+    one_by_one = with_batches(loader, [[index] for index in indices])
+    # In a worker if it has any: a file that is opened here would be shared by all later workers.
+    one_by_one = with_attributes(one_by_one, num_workers=min(1, loader.num_workers))
+    # The fit itself reports a real fault.
+    with suppress(Exception), seeded_loader(one_by_one, 0) as batches:
+        return [digest([("", likely_inputs(batch) or batch)]) for batch in batches]
+    return []
+
+
 def _hooks_are_random(runtime: Runtime, loader: Loader) -> bool:
+    """Tell whether the batch-transfer hooks make other inputs of one batch a second time."""
+    if not runtime.has_hooks:
+        return False
     with suppress(Exception), seeded_loader(loader, 0) as batches:
-        for batch in itertools.islice(batches, 1) if runtime.has_hooks else ():
-            twice = [likely_inputs(runtime.transfer(copied(batch), 0)) for _ in range(2)]
-            return digest([("", twice[0])]) != digest([("", twice[1])])
+        batch = next(iter(batches))
+        first = likely_inputs(runtime.transfer(copied(batch), 0))
+        second = likely_inputs(runtime.transfer(copied(batch), 0))
+        return digest([("", first)]) != digest([("", second)])
     return False
-
-
-def data_set_length(loader: Loader) -> int:
-    dataset = loader.dataset if isinstance(loader, DataLoader) and is_indexed(loader) else ()
-    return len(dataset) if isinstance(dataset, Sized) else 0

@@ -1,6 +1,7 @@
 """Which items of which data sets a DataLoader draws, known without loading any."""
 
 import itertools
+import math
 import numbers
 from collections.abc import Iterator, Sized
 from contextlib import suppress
@@ -22,104 +23,152 @@ from .loaders import Loader, is_indexed, with_own_samplers
 
 Indices = np.ndarray[Any, Any]
 
-
-def sampled_indices(loader: Loader) -> Indices:
-    """List the indices that a loader's sampler names. There are none where that cannot be known."""
-    if not (isinstance(loader, DataLoader) and is_indexed(loader)):
-        return np.arange(0)
-    batched = loader.batch_sampler is not None
-    # A sampler may be endless, and one index more than the data set has shows a repeat.
-    most = len(loader.dataset) + 1 if isinstance(loader.dataset, Sized) else 0
-    keys = []
-    with isolated_generators(0), suppress(Exception):  # a sampler may hold what cannot be copied
-        own = with_own_samplers(loader)
-        sampler = own.batch_sampler if own.batch_sampler is not None else own.sampler
-        keys = list(itertools.islice((k for item in sampler for k in _keys(item, batched)), most))
-    # Other keys are the data set's own, and may mean a crop or a size as well.
-    are_indices = all(type(key) is int or isinstance(key, numbers.Integral) for key in keys)
-    indices = np.asarray(keys if are_indices else [], dtype=np.int64)
-    return indices if (indices < most - 1).all() else indices[:0]
-
-
-def _keys(item: Any, batched: bool) -> list[Any]:
-    if isinstance(item, Tensor | np.ndarray):
-        return list(item.flatten().tolist())
-    if not (batched or isinstance(item, list)):
-        return [item]
-    return [k for key in item for k in ([key] if type(key) is int else _keys(key, False))]
+NO_INDICES = np.arange(0)
 
 
 class Drawn(NamedTuple):
-    """A data set that is no ``Subset`` or ``ConcatDataset``, and the indices drawn from it."""
+    """An innermost data set, which is no ``Subset`` of another, and the indices drawn from it."""
 
     dataset: Any
     indices: Indices
 
 
+def sampled_indices(loader: Loader) -> Indices:
+    """List the indices that a loader's sampler names. There are none where that cannot be known."""
+    if not (isinstance(loader, DataLoader) and is_indexed(loader)):
+        return NO_INDICES
+    if not isinstance(loader.dataset, Sized):
+        return NO_INDICES
+    n_items = len(loader.dataset)
+    keys = []
+    with isolated_generators(0), suppress(Exception):  # a sampler may hold what cannot be copied
+        # A sampler may be endless, and one index more than the data set has shows a repeat.
+        keys = list(itertools.islice(_sampled_keys(with_own_samplers(loader)), n_items + 1))
+    # Other keys are the data set's own, and may mean a crop or a size as well.
+    if not all(type(key) is int or isinstance(key, numbers.Integral) for key in keys):
+        return NO_INDICES
+    indices = np.asarray(keys, dtype=np.int64)
+    if (indices >= n_items).any():
+        return NO_INDICES
+    return indices
+
+
+def _sampled_keys(loader: DataLoader[Any]) -> Iterator[Any]:
+    if loader.batch_sampler is None:
+        for item in loader.sampler:
+            yield from _keys_in(item, is_batch=False)
+    else:
+        for batch in loader.batch_sampler:
+            yield from _keys_in(batch, is_batch=True)
+
+
+def _keys_in(item: Any, *, is_batch: bool) -> list[Any]:
+    """Flatten what a sampler yields. Outside a batch, a tuple is one key."""
+    if isinstance(item, Tensor | np.ndarray):
+        return list(item.flatten().tolist())
+    if not (is_batch or isinstance(item, list)):
+        return [item]
+    keys = []
+    for key in item:
+        if type(key) is int:
+            keys.append(key)
+        else:
+            keys += _keys_in(key, is_batch=False)
+    return keys
+
+
 def by_data_set(loader: Loader, indices: Indices) -> dict[int, Drawn]:
     """Follow a loader's indices to the data sets behind it, which are given by their ``id``."""
-    found: dict[int, Drawn] = {}
-    for dataset, own in _follow(loader.dataset, indices) if isinstance(loader, DataLoader) else ():
-        earlier = found.get(id(dataset), Drawn(dataset, own[:0])).indices
-        found[id(dataset)] = Drawn(dataset, np.concatenate([earlier, own]))
-    return found
+    drawn: dict[int, Drawn] = {}
+    if not isinstance(loader, DataLoader):
+        return drawn
+    for dataset, inner_indices in _follow(loader.dataset, indices):
+        if id(dataset) in drawn:
+            inner_indices = np.concatenate([drawn[id(dataset)].indices, inner_indices])
+        drawn[id(dataset)] = Drawn(dataset, inner_indices)
+    return drawn
 
 
 def _follow(dataset: Any, indices: Indices) -> Iterator[Drawn]:
-    keys = np.asarray(dataset.indices if isinstance(dataset, Subset) else None)
-    if keys.ndim == 1 and len(keys) == len(dataset):  # a subclass may number its items otherwise
-        yield from _follow(dataset.dataset, keys[indices]) if len(keys) else ()
-    elif isinstance(dataset, ConcatDataset):
-        indices, ends = np.sort(indices), dataset.cumulative_sizes
-        pieces = np.split(indices, np.searchsorted(indices, ends[:-1]))
-        for part, piece, start in zip(dataset.datasets, pieces, [0, *ends[:-1]], strict=True):
-            yield from _follow(part, piece - start)
-    elif (inner := _transformed(dataset)) is not None:
-        yield from _follow(inner, indices)
-    else:
+    if isinstance(dataset, Subset):
+        keys = np.asarray(dataset.indices)
+        if keys.ndim == 1 and len(keys) == len(dataset):  # a subclass may number items otherwise
+            if len(keys):
+                yield from _follow(dataset.dataset, keys[indices])
+            return
+    if isinstance(dataset, ConcatDataset):
+        indices = np.sort(indices)
+        starts = [0, *dataset.cumulative_sizes[:-1]]
+        pieces = np.split(indices, np.searchsorted(indices, starts[1:]))
+        for member, piece, start in zip(dataset.datasets, pieces, starts, strict=True):
+            yield from _follow(member, piece - start)
+        return
+    inner = _without_transforms(dataset)
+    if inner is None:
         yield Drawn(dataset, indices)
+    else:
+        yield from _follow(inner, indices)
 
 
-def _transformed(dataset: Any) -> Any:
-    """Give the data set to which this one only adds transforms, if it is of that usual kind."""
-    own = getattr(dataset, "__dict__", {})
-    inner = [v for v in own.values() if isinstance(v, Dataset) and isinstance(v, Sized)]
-    transforms = any(value is None or callable(value) for value in own.values())
-    alike = len(inner) == 1 and isinstance(dataset, Sized) and len(dataset) == len(inner[0])
-    return inner[0] if alike and transforms else None
+def _without_transforms(dataset: Any) -> Any:
+    """Give the data set to which this one only adds transforms; None unless it is of that kind."""
+    attributes = getattr(dataset, "__dict__", {}).values()
+    inner = [item for item in attributes if isinstance(item, Dataset) and isinstance(item, Sized)]
+    may_transform = any(item is None or callable(item) for item in attributes)
+    is_as_long = len(inner) == 1 and isinstance(dataset, Sized) and len(dataset) == len(inner[0])
+    if is_as_long and may_transform:
+        return inner[0]
+    return None
 
 
-def data_sets(loader: Loader) -> set[int]:
+def spread_evenly(indices: Indices, most: int) -> list[int]:
+    """Pick at most so many of the indices, evenly and whatever their order."""
+    unique = np.unique(indices)
+    step = max(1, math.ceil(len(unique) / most))
+    return list(unique[::step].tolist())
+
+
+def data_set_ids(loader: Loader) -> set[int]:
     """Give the ``id`` of each data set behind a loader."""
-    return set(by_data_set(loader, np.arange(0)))
+    return set(by_data_set(loader, NO_INDICES))
 
 
 def count_shared(drawn: dict[int, Drawn], loader: Loader) -> int | None:
     """Count the ``drawn`` items that ``loader`` draws too; None if no indices can be compared."""
-    if not drawn.keys() & data_sets(loader) or not len(indices := sampled_indices(loader)):
+    if not drawn.keys() & data_set_ids(loader):
         return None
-    theirs = by_data_set(loader, indices)
-    common = drawn.keys() & theirs.keys()
-    return sum(len(np.intersect1d(drawn[key].indices, theirs[key].indices)) for key in common)
+    indices = sampled_indices(loader)
+    if len(indices) == 0:
+        return None
+    also_drawn = by_data_set(loader, indices)
+    common = drawn.keys() & also_drawn.keys()
+    return sum(len(np.intersect1d(drawn[key].indices, also_drawn[key].indices)) for key in common)
+
+
+def is_split_by_index(drawn: Drawn) -> bool:
+    """Tell whether indices say which samples were drawn. One item is a graph, split by masks."""
+    return len(drawn.indices) > 0 and len(drawn.dataset) > 1
 
 
 def share_indices(first: Loader, second: Loader) -> bool:
     """Tell whether two loaders draw some of the same items of one data set."""
-    if not (common := data_sets(first) & data_sets(second)):
+    common = data_set_ids(first) & data_set_ids(second)
+    if not common:
         return False
     drawn = by_data_set(first, sampled_indices(first))
-    streams = any(isinstance(drawn[key].dataset, IterableDataset) for key in common)
-    several = {key: own for key, own in drawn.items() if len(own.indices) and len(own.dataset) > 1}
-    return streams or bool(count_shared(several, second))
+    if any(isinstance(drawn[key].dataset, IterableDataset) for key in common):
+        return True
+    comparable = {key: items for key, items in drawn.items() if is_split_by_index(items)}
+    return bool(count_shared(comparable, second))
 
 
 def repeat_problem(loader: Loader, world_size: int = 1) -> str | None:
     """Say if a loader repeats or favours samples. A few repeats may even out several processes."""
     drawn = by_data_set(loader, sampled_indices(loader)).values()
-    repeats = sum(len(own.indices) - len(np.unique(own.indices)) for own in drawn)
+    n_repeats = sum(len(items.indices) - len(np.unique(items.indices)) for items in drawn)
     sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
     favours = isinstance(sampler, WeightedRandomSampler) and len(sampler) < len(sampler.weights)
-    if repeats < world_size and not favours:
+    if n_repeats < world_size and not favours:
         return None
     return (
         "The calibration loader repeats samples or favours some, through its sampler, a Subset or "

@@ -1,7 +1,11 @@
-"""Which entries of a loader's batch are the model's inputs, and which is the target."""
+"""Listing the readings of a batch: which entries may be the model's inputs, and which the target.
+
+Only the batch's form and the model's signature are looked at here. ``unpacker.py`` then chooses
+among the readings, by trying them on the model.
+"""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,78 +14,70 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from .._inputs.boxes import holds_boxes
+from .._inputs.class_names import holds_text, text_per_sample
 from .._inputs.containers import entries_of, is_image_list, name_of, named_tensors, outline
 from .batches import TARGET_KEYS, Batch, is_id, is_numeric
 from .signature import Inputs
 
-#: Beside an image, and for want of any of those, a mask is the target.
-_IMAGE_KEYS, _MASK_KEYS = {"image", "images", "img", "pixel_values"}, ("mask", "masks")
-#: The ways to unpack a batch, in groups of equal standing. A later group is a last resort.
-BatchCandidates = list[list[Batch]]
+#: The readings of a batch in tiers of equal standing. A later tier counts if the earlier all fail.
+Readings = list[list[Batch]]
+
+#: Beside an image, and for want of any of the ``TARGET_KEYS``, a mask is the target.
+_IMAGE_KEYS = {"image", "images", "img", "pixel_values"}
+_MASK_KEYS = ("mask", "masks")
 _RULE_KEYS = ("groups", "weights")
-
-
-def may_hide_labels(batch: Batch) -> bool:
-    """Tell whether numbers other than IDs are left aside, or reach the model in a whole batch."""
-    aside = {re.findall(r"\w+", name)[-1]: value for name, value in batch.unused_fields.items()}
-    if _count_data(aside) > 0:
-        return True
-    is_whole = batch.input_names == ("batch",) and isinstance(batch.args[0], Mapping)
-    return is_whole and _count_data(batch.args[0]) > 1
-
-
-def _count_data(entries: Mapping[Any, Any]) -> int:
-    return sum(is_numeric(value) and not is_id(key, value) for key, value in entries.items())
-
-
-def counts_rows(value: Any) -> bool:
-    """Whether it is 16 or more integers, each one above the last."""
-    is_vector = isinstance(value, Tensor) and value.ndim == 1 and len(value) >= 16
-    return is_vector and value.dtype == torch.long and bool((value.diff() == 1).all())
+_FEWEST_COUNTING_UP = 16  # fewer labels may count up by chance
 
 
 class UnreadableError(ValueError):
-    """Why a batch has no reading."""
+    """A batch has no reading."""
 
 
 class NoTargetError(UnreadableError):
-    """A batch without labels: no use for fitting, and left out of metrics."""
+    """A batch has no labels, so it is of no use for fitting and is left out of metrics."""
 
 
-def readings(
-    given: Any, inputs: Inputs, *, labelled: bool, from_batch_fn: bool, first: bool = True
-) -> BatchCandidates:
-    """All that fit the signature, of a loader's batch or of what ``batch_fn`` made of it."""
-    fields = getattr(given, "_fields", ())
-    if isinstance(given, Tensor | np.ndarray | PackedSequence):
-        groups = [[Batch((given,), {}, input_names=("batch",))]]
-    elif isinstance(given, list | tuple) and (
-        len(fields) < 3 or not set(fields) & set(TARGET_KEYS)
-    ):
-        groups = _by_position(given, inputs, labelled)
-    elif (entries := given._asdict() if fields else entries_of(given)) is not None:
-        groups = _by_name(given, entries, inputs, from_batch_fn, labelled)
+def list_readings(
+    batch: Any, inputs: Inputs, class_names: Sequence[str], *, labelled: bool, from_batch_fn: bool
+) -> Readings:
+    """List the readings of a loader's batch, or of what a ``batch_fn`` made of it.
+
+    If ``labelled``, a batch without a target raises. They need not fit the model's signature yet.
+    """
+    fields = getattr(batch, "_fields", ())
+    names_its_target = len(fields) >= 3 and bool(set(fields) & set(TARGET_KEYS))
+    if isinstance(batch, Tensor | np.ndarray | PackedSequence):
+        tiers = [[Batch((batch,), {}, input_names=("batch",))]]
+    elif isinstance(batch, list | tuple) and not names_its_target:
+        tiers = _by_position(batch, inputs, class_names, labelled)
     else:
-        source = f"batch_fn gave {outline(given)}, which is" if from_batch_fn else "it is"
-        raise UnreadableError(f"{source} neither (inputs, target) nor a mapping")
-    everything = [batch for group in groups for batch in group]
-    if labelled and everything and all(batch.target is None for batch in everything):
+        tiers = _by_name(batch, inputs, from_batch_fn, labelled)
+
+    targets = [reading.target for tier in tiers for reading in tier]
+    if labelled and targets and all(target is None for target in targets):
         raise NoTargetError("it has no target, and calibration needs labelled samples")
-    fitting = [[b for b in group if inputs.accept(b.args, b.kwargs)] for group in groups]
-    named = isinstance(given, Mapping) and "labels" in given and not from_batch_fn
-    if named or (from_batch_fn and not any(fitting)):
+    return tiers
+
+
+def fitting_readings(
+    batch: Any, tiers: Readings, inputs: Inputs, *, from_batch_fn: bool
+) -> Readings:
+    """Keep the readings that fit the model's signature, and raise if none does."""
+    fitting = [[b for b in tier if inputs.accept(b.args, b.kwargs)] for tier in tiers]
+    fitting = [tier for tier in fitting if tier]
+    if from_batch_fn:
+        is_about_labels = not fitting
+    else:
+        is_about_labels = isinstance(batch, Mapping) and "labels" in batch
+    if is_about_labels:
         _refuse_required_labels(inputs)
-    if not any(fitting):
+    if not fitting:
         raise UnreadableError(f"its entries do not fit the model's {inputs.signature}")
-    for batch in everything if labelled else ():
-        if first:  # a look at the values waits for the device
-            _refuse_row_numbers(batch)
-        _check_target(batch)
-    return list(filter(None, fitting))
+    return fitting
 
 
 def _refuse_required_labels(inputs: Inputs) -> None:
-    """No ``batch_fn`` is the remedy: logits that the labels steer would void the guarantee."""
+    """Refuse a model that needs the labels: logits that they steer would void the guarantee."""
     if "labels" in inputs.required:
         names = ", ".join(name for name in inputs.required if name != "labels")
         raise ValueError(
@@ -91,141 +87,280 @@ def _refuse_required_labels(inputs: Inputs) -> None:
         )
 
 
-def _is_mask(value: Any) -> bool:
-    """Whether each row is ones with zeros at one end, as an attention mask is."""
-    if not isinstance(value, Tensor) or value.ndim != 2 or ((value != 0) & (value != 1)).any():
-        return False
-    return bool((value.any(dim=1) & (value.long().diff().abs().sum(dim=1) <= 1)).all())
+def _as_inputs(entry: Any, name: str) -> Iterator[Batch]:
+    """Yield the ways for one entry to be all the inputs: spread out if possible, then whole."""
+    if isinstance(entry, Mapping):
+        names = tuple(f"{name}[{key!r}]" for key in entry)
+        yield Batch((), dict(entry), input_names=names)
+    elif isinstance(entry, list | tuple) and not any(isinstance(item, str) for item in entry):
+        names = tuple(f"{name}[{place}]" for place in range(len(entry)))
+        yield Batch(tuple(entry), {}, input_names=names)
+    yield Batch((entry,), {}, input_names=(name,))
 
 
-def _refuse_row_numbers(batch: Batch) -> None:
-    if counts_rows(batch.target) and any(
-        is_numeric(v) and not counts_rows(v) for v in batch.unused_fields.values()
-    ):
-        raise UnreadableError(
-            f"{batch.target_name} counts up, as sample numbers do and targets do not"
-        )
+# Batches that are tuples or lists
 
 
-def _check_target(batch: Batch) -> None:
-    target = batch.target
-    rows = [
-        len(tensor) for _, tensor in named_tensors((batch.args, batch.kwargs), "") if tensor.ndim
-    ]
-    several = isinstance(target, Mapping)
-    if several and "boxes" in target:
-        raise UnreadableError(
-            "its boxes were stacked into one dict; for object detection, keep a dict for each "
-            "image, with collate_fn=lambda samples: tuple(zip(*samples))"
-        )
-    if isinstance(target, list | tuple) and target:
-        columns = getattr(target[0], "ndim", 0) > 0 and bool(rows) and len(target) not in rows
-        several = columns or (target[-1] is None and getattr(target[0], "ndim", 0) > 0)
-    if several:
-        raise UnreadableError(f"its target {outline(target)} is several things")
-
-
-def _calls(value: Any, name: str) -> Iterator[Batch]:
-    """One entry as all the inputs: spread out if it is a container, and then whole."""
-    if isinstance(value, Mapping):
-        yield Batch((), dict(value), input_names=tuple(f"{name}[{key!r}]" for key in value))
-    elif isinstance(value, list | tuple) and not any(isinstance(item, str) for item in value):
-        yield Batch(tuple(value), {}, input_names=tuple(f"{name}[{i}]" for i in range(len(value))))
-    yield Batch((value,), {}, input_names=(name,))
-
-
-def _by_position(given: Any, inputs: Inputs, labelled: bool) -> BatchCandidates:
-    """The inputs come first, the target next, and the rest is left aside."""
-    names = [f"batch[{place}]" for place in range(len(given))]
-
-    def with_rest(batch: Batch, count: int) -> Batch:
-        if count == len(given):
-            return batch
-        unused = dict(zip(names[count + 1 :], given[count + 1 :], strict=True))
-        return batch._replace(target=given[count], target_name=names[count], unused_fields=unused)
-
-    if not given:
+def _by_position(
+    batch: Sequence[Any], inputs: Inputs, class_names: Sequence[str], labelled: bool
+) -> Readings:
+    """Read the first entries as the inputs and the next as the target, and leave the rest aside."""
+    if not batch:
         return []
-    calls = list(_calls(given[0], names[0]))
-    if is_image_list(given[0]) and any(map(holds_boxes, given)):  # one input, however many images
+    names = [f"batch[{place}]" for place in range(len(batch))]
+
+    def with_target(reading: Batch, n_inputs: int) -> Batch:
+        if n_inputs == len(batch):
+            return reading
+        unused = dict(zip(names[n_inputs + 1 :], batch[n_inputs + 1 :], strict=True))
+        return reading._replace(
+            target=batch[n_inputs], target_name=names[n_inputs], unused_fields=unused
+        )
+
+    calls = list(_as_inputs(batch[0], names[0]))
+    if is_image_list(batch[0]) and any(map(holds_boxes, batch)):  # one input, however many images
         calls = calls[-1:]
-    first = [with_rest(call, 1) for call in calls if inputs.accept(call.args, call.kwargs)]
-    counts = range(2, int(min(inputs.most, len(given) - labelled)) + 1)
-    flat = [
-        with_rest(Batch(tuple(given[:count]), {}, input_names=tuple(names[:count])), count)
-        for count in counts
-        if not (first and first[0].input_names != (names[0],))  # it was spread already
-    ]
-    usual = [*first[:1], *flat]
-    if labelled and len(given) > 2:
-        usual = [batch for batch in usual if inputs.may_be_target(batch.target)] or usual
-    if labelled and len(usual) == 2 and inputs.positional[1:2] == ["attention_mask"]:
-        # A mask would also pass for the labels of tokens.
-        usual = usual[1:] if _is_mask(given[1]) and not _is_mask(usual[1].target) else usual
-    whole = with_rest(Batch((given,), {}, input_names=("batch",)), 1)._replace(unused_fields={})
-    return [usual, first[1:], [whole]]
+    of_first_entry = [with_target(c, 1) for c in calls if inputs.accept(c.args, c.kwargs)]
+
+    usual = of_first_entry[:1]
+    first_is_spread = bool(usual) and usual[0].input_names != (names[0],)
+    if not first_is_spread:
+        n_free_entries = len(batch) - int(labelled)
+        for n_inputs in range(2, inputs.most_by_position(n_free_entries) + 1):
+            several = Batch(tuple(batch[:n_inputs]), {}, input_names=tuple(names[:n_inputs]))
+            usual.append(with_target(several, n_inputs))
+    if labelled:
+        usual = _with_likely_targets(usual, batch, inputs, class_names)
+
+    whole = with_target(Batch((batch,), {}, input_names=("batch",)), 1)
+    return [usual, of_first_entry[1:], [whole._replace(unused_fields={})]]
 
 
-def _node_selection(entries: dict[Any, Any], target: Any) -> str | None:
-    """Name the entry by which a graph's training nodes, or a sampler's seed nodes, are known."""
-    nodes = getattr(target, "shape", ())[:1]
-    if nodes and getattr(entries.get("train_mask"), "shape", ())[:1] == nodes:
-        return "train_mask"
-    seeds = entries.get("batch_size") if "edge_index" in entries else None
-    return "batch_size" if nodes and isinstance(seeds, int) and seeds < nodes[0] else None
+def _with_likely_targets(
+    readings: list[Batch], batch: Sequence[Any], inputs: Inputs, class_names: Sequence[str]
+) -> list[Batch]:
+    """Drop the readings whose target looks like paths or an attention mask, if others remain."""
+    if len(batch) > 2:
+        likely = [reading for reading in readings if _may_be_target(reading.target, class_names)]
+        readings = likely or readings
+    takes_a_mask_second = inputs.positional[1:2] == ["attention_mask"]
+    if takes_a_mask_second and len(readings) == 2:
+        with_mask_as_input = readings[1]
+        if _is_attention_mask(batch[1]) and not _is_attention_mask(with_mask_as_input.target):
+            return [with_mask_as_input]
+    return readings
 
 
-def _by_name(
-    given: Any, entries: dict[Any, Any], inputs: Inputs, from_batch_fn: bool, labelled: bool
-) -> BatchCandidates:
-    """Entries go to the arguments of their name, and one left over to one that is missing."""
-    names = {key: name_of(key, given, "batch") for key in entries}
-    targets = [key for key in TARGET_KEYS if key in entries]
-    if labelled and not targets and len(inputs.required) < 2 and entries.keys() & _IMAGE_KEYS:
-        targets = [key for key in _MASK_KEYS if key in entries and key not in inputs.names]
-    if len(targets) > 1:
-        raise UnreadableError(f"both {targets[0]!r} and {targets[1]!r} may be the target")
-    if not from_batch_fn and "inputs" not in entries:
+def _may_be_target(entry: Any, class_names: Sequence[str]) -> bool:
+    """Tell whether an entry holds numbers, boxes or class names."""
+    if holds_text(entry):
+        texts = text_per_sample(entry)  # a multi-label sample has a list of them
+        if any(not isinstance(text, str) or text in class_names for text in texts):
+            return True
+    return is_numeric(entry) or holds_boxes(entry)
+
+
+def _is_attention_mask(entry: Any) -> bool:
+    """Tell whether each sample is ones, with any zeros at one end."""
+    if not isinstance(entry, Tensor) or entry.ndim != 2:
+        return False
+    if ((entry != 0) & (entry != 1)).any():
+        return False
+    n_switches = entry.long().diff().abs().sum(dim=1)
+    return bool((entry.any(dim=1) & (n_switches <= 1)).all())
+
+
+# Batches whose entries have names
+
+
+def _by_name(batch: Any, inputs: Inputs, from_batch_fn: bool, labelled: bool) -> Readings:
+    """Take the target, the groups and the weights by their names, and the others as inputs."""
+    entries = _named_entries(batch, from_batch_fn)
+    names = {key: name_of(key, batch, "batch") for key in entries}
+    target_key = _target_key(entries, inputs, labelled)
+    if not from_batch_fn:
+        _refuse_ambiguous_entries(entries, target_key, inputs)
+
+    without_inputs = Batch((), {})._replace(
+        **{key: entries.pop(key) for key in _RULE_KEYS if key in entries}
+    )
+    if target_key is not None:
+        without_inputs = without_inputs._replace(
+            target=entries.pop(target_key), target_name=names[target_key]
+        )
+
+    if list(entries) == ["inputs"]:
+        tiers = [[call] for call in _as_inputs(entries["inputs"], names["inputs"])]
+    elif from_batch_fn and "inputs" in entries:  # a misspelt "groups" must not pass
+        raise UnreadableError(f"batch_fn gave the unknown keys {sorted(set(entries) - {'inputs'})}")
+    else:
+        tiers = _inputs_by_name(batch, entries, names, inputs, from_batch_fn)
+    return [[_with_inputs_of(call, without_inputs) for call in tier] for tier in tiers]
+
+
+def _with_inputs_of(call: Batch, reading: Batch) -> Batch:
+    return reading._replace(
+        args=call.args,
+        kwargs=call.kwargs,
+        input_names=call.input_names,
+        unused_fields=call.unused_fields,
+    )
+
+
+def _named_entries(batch: Any, from_batch_fn: bool) -> dict[Any, Any]:
+    if getattr(batch, "_fields", ()):
+        return dict(batch._asdict())
+    entries = entries_of(batch)
+    if entries is not None:
+        return entries
+    subject = "it is"
+    if from_batch_fn:
+        subject = f"batch_fn gave {outline(batch)}, which is"
+    raise UnreadableError(f"{subject} neither (inputs, target) nor a mapping")
+
+
+def _target_key(entries: dict[Any, Any], inputs: Inputs, labelled: bool) -> str | None:
+    keys = [key for key in TARGET_KEYS if key in entries]
+    is_one_image = len(inputs.required) < 2 and bool(entries.keys() & _IMAGE_KEYS)
+    if labelled and not keys and is_one_image:
+        keys = [key for key in _MASK_KEYS if key in entries and key not in inputs.names]
+    if len(keys) > 1:
+        raise UnreadableError(f"both {keys[0]!r} and {keys[1]!r} may be the target")
+    return next(iter(keys), None)
+
+
+def _refuse_ambiguous_entries(
+    entries: dict[Any, Any], target_key: str | None, inputs: Inputs
+) -> None:
+    """Refuse a loader's own batch if only a ``batch_fn`` can say what an entry is for."""
+    if "inputs" not in entries:
         if "weights" in entries:
             raise UnreadableError("its 'weights' may be for the loss, or for covariate shift")
         if "groups" in entries and "groups" in inputs.names:
             raise UnreadableError("its 'groups' may be for the model, or for a guarantee in each")
-    if targets and not from_batch_fn and (key := _node_selection(entries, entries[targets[0]])):
+    if target_key is None:
+        return
+    selection = _node_selection(entries, entries[target_key])
+    if selection is not None:
         raise UnreadableError(
-            f"its {key!r} says that only some of its nodes count. Pick their targets in a "
+            f"its {selection!r} says that only some of its nodes count. Pick their targets in a "
             "batch_fn, and their outputs in an output_fn"
         )
-    parts = {key: entries.pop(key) for key in _RULE_KEYS if key in entries}
-    if targets:
-        parts |= {"target": entries.pop(targets[0]), "target_name": names[targets[0]]}
-    if list(entries) == ["inputs"]:
-        return [[call._replace(**parts)] for call in _calls(entries["inputs"], names["inputs"])]
-    if from_batch_fn and "inputs" in entries:  # a misspelt "groups" must not pass
-        raise UnreadableError(f"batch_fn gave the unknown keys {sorted(set(entries) - {'inputs'})}")
 
-    def reading(keys: list[Any], first: Any = None) -> Batch:
-        """With ``keys`` by name, and the entry ``first`` for the argument that has none."""
-        args: tuple[Any, ...] = ()
-        kwargs = {key: entries[key] for key in keys}
-        used = keys if first is None else [first, *keys]
-        if first is not None and missing[0] not in (*inputs.positional[:1], ""):
-            kwargs[missing[0]] = entries[first]
-        elif first is not None:
-            args = (entries[first],)
-        unused = {names[key]: value for key, value in entries.items() if key not in used}
-        return Batch(
-            args, kwargs, input_names=tuple(names[k] for k in used), unused_fields=unused, **parts
+
+def _node_selection(entries: dict[Any, Any], target: Any) -> str | None:
+    """Name the entry by which a graph's training nodes, or a sampler's seed nodes, are known."""
+    shape = getattr(target, "shape", ())
+    if not shape:
+        return None
+    n_nodes = shape[0]
+    if getattr(entries.get("train_mask"), "shape", ())[:1] == (n_nodes,):
+        return "train_mask"
+    n_seeds = entries.get("batch_size")
+    if "edge_index" in entries and isinstance(n_seeds, int) and n_seeds < n_nodes:
+        return "batch_size"
+    return None
+
+
+def _inputs_by_name(
+    batch: Any, entries: dict[Any, Any], names: dict[Any, str], inputs: Inputs, from_batch_fn: bool
+) -> Readings:
+    """List the ways to pass ``entries`` to the model. ``names`` has the expression for each."""
+
+    def call_with(keys: list[Any], args: tuple[Any, ...], kwargs: dict[Any, Any]) -> Batch:
+        unused = {names[key]: value for key, value in entries.items() if key not in keys}
+        input_names = tuple(names[key] for key in keys)
+        return Batch(args, kwargs, input_names=input_names, unused_fields=unused)
+
+    def as_keywords(keys: list[Any]) -> Batch:
+        return call_with(keys, (), {key: entries[key] for key in keys})
+
+    without_ids = [key for key, value in entries.items() if not is_id(key, value)]
+    numeric = [key for key in without_ids if is_numeric(entries[key])]
+    matching = [key for key in entries if key in inputs.names]
+
+    # First all the entries as keywords, and then only those that the model can take.
+    tiers = [[as_keywords(list(entries))]]
+    taken = matching
+    if inputs.takes_any_keyword:
+        taken = [key for key in entries if key in matching or key in numeric]
+    if taken:
+        tiers.append([as_keywords(taken)])
+
+    # Where one argument has no entry of its name, each of the other entries may be meant for it.
+    missing = [name for name in inputs.required if name not in entries]
+    if not missing and not matching:
+        missing = inputs.names[:1] or [""]  # "" stands for *args
+    filling_the_gap = []
+    if len(missing) == 1:
+        is_first = missing[0] in (*inputs.positional[:1], "")
+        kwargs = {key: entries[key] for key in matching}
+        for key in numeric or without_ids or entries:
+            if key in matching:
+                continue
+            keys = [key, *matching]
+            if is_first:
+                filling_the_gap.append(call_with(keys, (entries[key],), dict(kwargs)))
+            else:
+                filling_the_gap.append(call_with(keys, (), {**kwargs, missing[0]: entries[key]}))
+
+    # The model may also take the batch whole, which is likelier for an object such as a graph.
+    if from_batch_fn:
+        return [*tiers, [Batch((entries,), {}, input_names=("batch",))], filling_the_gap]
+    whole = [Batch((batch,), {}, input_names=("batch",))]
+    if isinstance(batch, Mapping):
+        return [*tiers, filling_the_gap, whole]
+    return [*tiers, whole, filling_the_gap]
+
+
+# Whether a reading's target can be one
+
+
+def refuse_sample_numbers(reading: Batch) -> None:
+    """Refuse a target that counts up, if an entry that was left aside could be the labels."""
+    if not _counts_up(reading.target):
+        return
+    if any(is_numeric(entry) and not _counts_up(entry) for entry in reading.unused_fields.values()):
+        raise UnreadableError(
+            f"{reading.target_name} counts up, as sample numbers do and targets do not"
         )
 
-    data = [key for key, value in entries.items() if not is_id(key, value)]
-    numeric = [key for key in data if is_numeric(entries[key])]
-    named = [key for key in entries if key in inputs.names]
-    missing = [name for name in inputs.required if name not in entries]
-    missing = missing or ([] if named else [*inputs.names, ""][:1])
-    left = [key for key in (numeric or data or entries) if key not in named]
-    whole = [Batch((entries if from_batch_fn else given,), {}, input_names=("batch",), **parts)]
-    one_missing = [reading(named, key) for key in left] if len(missing) == 1 else []
-    by_name = [key for key in entries if key in named or (inputs.any_keyword and key in numeric)]
-    groups = [[reading(list(entries))], [reading(by_name)] if by_name else []]
-    prefers_whole = from_batch_fn or not isinstance(given, Mapping)
-    return [*groups, *([whole, one_missing] if prefers_whole else [one_missing, whole])]
+
+def _counts_up(entry: Any) -> bool:
+    if not isinstance(entry, Tensor) or entry.ndim != 1 or entry.dtype != torch.long:
+        return False
+    return len(entry) >= _FEWEST_COUNTING_UP and bool((entry.diff() == 1).all())
+
+
+def refuse_several_targets(reading: Batch) -> None:
+    """Refuse a target that is a mapping, or a tuple of several things for each sample."""
+    target = reading.target
+    if isinstance(target, Mapping) and "boxes" in target:
+        raise UnreadableError(
+            "its boxes were stacked into one dict; for object detection, keep a dict for each "
+            "image, with collate_fn=lambda samples: tuple(zip(*samples))"
+        )
+    if isinstance(target, Mapping) or _is_tuple_of_columns(reading):
+        raise UnreadableError(f"its target {outline(target)} is several things")
+
+
+def _is_tuple_of_columns(reading: Batch) -> bool:
+    """Tell whether the target is several arrays, and not one array for each sample."""
+    target = reading.target
+    if not isinstance(target, list | tuple) or not target or getattr(target[0], "ndim", 0) == 0:
+        return False
+    lengths = [len(tensor) for _, tensor in named_tensors(reading.call, "") if tensor.ndim]
+    return target[-1] is None or (bool(lengths) and len(target) not in lengths)
+
+
+def may_hide_labels(reading: Batch) -> bool:
+    """Tell whether numbers other than IDs are left aside, or reach the model in a whole batch."""
+    aside = {re.findall(r"\w+", name)[-1]: entry for name, entry in reading.unused_fields.items()}
+    if _count_numeric(aside) > 0:
+        return True
+    is_whole = reading.input_names == ("batch",) and isinstance(reading.args[0], Mapping)
+    return is_whole and _count_numeric(reading.args[0]) > 1
+
+
+def _count_numeric(entries: Mapping[Any, Any]) -> int:
+    return sum(is_numeric(entry) and not is_id(key, entry) for key, entry in entries.items())

@@ -1,51 +1,66 @@
 """The inputs that a model takes, as far as its signature tells."""
 
 import inspect
-import math
+import itertools
+from contextlib import suppress
+from inspect import Parameter
 from typing import Any
 
-from .._inputs.boxes import holds_boxes
-from .._inputs.class_names import holds_text, text_per_sample
-from .batches import TARGET_KEYS, is_numeric
+from torch import nn
+
+from .batches import TARGET_KEYS
 
 
 class Inputs:
-    """The inputs that a call takes, as far as its signature tells."""
+    """A model's arguments, sorted by how a batch can fill them. No signature takes anything."""
 
-    def __init__(
-        self, signature: inspect.Signature | None, class_names: list[str] | None = None
-    ) -> None:
-        self.signature, self._class_names = signature, class_names or []
-        all_of = [] if signature is None else list(signature.parameters.values())
-        named = [p for p in all_of if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    def __init__(self, signature: inspect.Signature | None) -> None:
+        self.signature = signature
+        parameters = []
+        if signature is not None:
+            parameters = list(signature.parameters.values())
+        kinds = {parameter.kind for parameter in parameters}
+        starred = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+        named = [parameter for parameter in parameters if parameter.kind not in starred]
+
         self.names = [p.name for p in named]
-        self.positional = [p.name for p in named if p.kind is not p.KEYWORD_ONLY]
-        self.required = [p.name for p in named if p.default is p.empty]
+        self.positional = [p.name for p in named if p.kind is not Parameter.KEYWORD_ONLY]
+        self.required = [p.name for p in named if p.default is Parameter.empty]
         #: Those that may take a tensor. A flag's default is not None, and labels are for a loss.
         self.optional = [p.name for p in named if p.default is None and p.name not in TARGET_KEYS]
-        self.any_keyword = signature is None or any(p.kind is p.VAR_KEYWORD for p in all_of)
-        open_ended = signature is None or any(p.kind is p.VAR_POSITIONAL for p in all_of)
-        usable = [name in (*self.required, *self.optional) for name in self.positional]
-        #: The most inputs that a batch can give by position.
-        self.most = math.inf if open_ended else max(1, [*usable, False].index(False))
+        self.takes_any_keyword = signature is None or Parameter.VAR_KEYWORD in kinds
+        self._takes_any_number = signature is None or Parameter.VAR_POSITIONAL in kinds
 
-    def may_be_target(self, value: Any) -> bool:
-        """Whether an entry holds numbers or class names, and not paths or the like."""
-        named = holds_text(value) and any(
-            not isinstance(row, str) or row in self._class_names for row in text_per_sample(value)
-        )
-        return named or is_numeric(value) or holds_boxes(value)
+    def most_by_position(self, n_entries: int) -> int:
+        """Count how many of a batch's first ``n_entries`` can be inputs."""
+        if self._takes_any_number:
+            return n_entries
+        takes_a_tensor = {*self.required, *self.optional}
+        n_usable = len(list(itertools.takewhile(takes_a_tensor.__contains__, self.positional)))
+        return min(n_entries, max(1, n_usable))
 
     def accept(self, args: tuple[Any, ...], kwargs: dict[Any, Any]) -> bool:
-        """Whether such a call fits."""
+        """Tell whether a call with these arguments fits the signature."""
+        if self.signature is None:
+            return True
         try:
-            if self.signature is not None:
-                self.signature.bind(*args, **kwargs)
+            self.signature.bind(*args, **kwargs)
         except TypeError:
             return False
         return True
 
+    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """Give a call's arguments by name. Those that go to ``*args`` are left out."""
+        return dict(zip(self.positional, args, strict=False)) | kwargs
+
     def unfilled(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[str]:
-        """The optional inputs that such a call leaves out."""
-        given = {*self.positional[: len(args)], *kwargs}
-        return [name for name in self.optional if name not in given]
+        """Name the optional inputs that a call leaves out."""
+        filled = self.by_name(args, kwargs)
+        return [name for name in self.optional if name not in filled]
+
+
+def forward_signature(module: nn.Module) -> inspect.Signature:
+    """Give the signature of a module's ``forward``; an empty one where Python cannot tell."""
+    with suppress(AttributeError, TypeError, ValueError):
+        return inspect.signature(module.forward)
+    return inspect.Signature()

@@ -1,96 +1,165 @@
-"""Choosing among the readings of a batch, and keeping to that choice."""
+"""Choosing among the readings of the first batch, and reading all later batches alike."""
 
 import inspect
-from collections.abc import Callable
+import itertools
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._inputs.containers import is_image_list, outline
 from .batches import BATCH_FN_ADVICE, Batch, BatchFn, is_id, is_numeric
-from .readings import BatchCandidates, UnreadableError, readings
+from .readings import (
+    Readings,
+    UnreadableError,
+    fitting_readings,
+    list_readings,
+    refuse_sample_numbers,
+    refuse_several_targets,
+)
 from .signature import Inputs
 
-#: Gives the model's output for a reading, and raises if that or the target is of no use.
-Trial = Callable[[Batch], Tensor]
+
+class _HasOutput(Protocol):
+    @property
+    def output(self) -> Tensor: ...
+
+
+_Result = TypeVar("_Result", bound=_HasOutput)
+_Result_co = TypeVar("_Result_co", bound=_HasOutput, covariant=True)
+
+
+class Trial(Protocol[_Result_co]):
+    """Runs the model on one reading, and raises if that fails."""
+
+    def __call__(self, batch: Batch, *, check_targets: bool) -> _Result_co:
+        """With ``check_targets``, raise too unless the targets fit the output."""
 
 
 class Unpacker:
-    """Reads batches for a model whose call has ``signature``, all in the way that the first was."""
+    """Unpacks a loader's batches for a model whose call has ``signature``.
+
+    Args:
+        signature: That of the model's call, if Python can tell it.
+        batch_fn: The user's own first step of unpacking, if there is one.
+        class_names: Text that may be a target.
+        input_names: The entries that were the inputs in an earlier fit, if those are known.
+    """
 
     def __init__(
         self,
         signature: inspect.Signature | None,
         batch_fn: BatchFn | None,
-        class_names: list[str] | None = None,
+        class_names: Sequence[str] | None = None,
+        input_names: Sequence[str] = (),
     ) -> None:
         if batch_fn is not None and not callable(batch_fn):
             raise TypeError(f"batch_fn must be a function of one batch, got {batch_fn!r}.")
-        self.inputs, self.batch_fn = Inputs(signature, class_names), batch_fn
-        #: The ``input_names`` of the reading in use.
-        self.choice: tuple[str, ...] = ()
-        #: Which of those inputs it passes by keyword, since two readings may differ only in that.
+        self.inputs = Inputs(signature)
+        self.batch_fn = batch_fn
+        self._class_names = class_names or ()
+        #: The ``input_names`` of the reading that was chosen.
+        self.input_names = tuple(input_names)
+        #: Which of those it passes by keyword, since two readings may differ only in that.
         self._keywords: set[str] | None = None
 
-    def readings(self, raw: Any, *, labelled: bool) -> BatchCandidates:
-        """The readings still in question: one, once a batch of this form has been read."""
-        given = raw if self.batch_fn is None else self.batch_fn(raw)
+    def readings(self, raw: Any, *, labelled: bool) -> Readings:
+        """List the readings of a loader's batch. Once one has been chosen, that is the only one."""
+        batch = raw
+        if self.batch_fn is not None:
+            batch = self.batch_fn(raw)
         try:
-            own = self.batch_fn is not None
-            found = readings(
-                given, self.inputs, labelled=labelled, from_batch_fn=own, first=not self.choice
-            )
+            tiers = self._all_readings(batch, labelled)
         except UnreadableError as reason:
             raise type(reason)(_cannot_read(raw, str(reason))) from None
-        known = [batch for group in found for batch in group if batch.input_names == self.choice]
-        known = [batch for batch in known if set(batch.kwargs) == self._keywords] or known
-        if not labelled and not known and len(found[0]) > 1:
-            # Without labels the target's place may hold an input, so take as many as at the fit.
-            count = len(self.choice) or 1
-            alike = [batch for batch in found[0] if len(batch.input_names) == count]
-            found[0] = alike or found[0]
-        images_alone = found[-1:] if is_image_list(given) and not labelled else []
-        if self._keywords is not None:
-            known = known[:1]
-        return [*([batch] for batch in known), *images_alone] if known else found
 
-    def choose(self, raw: Any, found: BatchCandidates, trial: Trial, check: Trial) -> Batch:
-        """The one reading that works. ``check`` is a stricter ``trial``, to decide among equals."""
+        chosen = self._like_the_choice(tiers)
+        if chosen:
+            chosen_tiers = [[reading] for reading in chosen]
+            if is_image_list(batch) and not labelled:  # it is no (input, target), but the images
+                chosen_tiers.append(tiers[-1])
+            return chosen_tiers
+        if not labelled:
+            # Without labels the target's place may hold an input, so take as many as at the fit.
+            n_inputs = len(self.input_names) or 1
+            as_many = [reading for reading in tiers[0] if len(reading.input_names) == n_inputs]
+            tiers[0] = as_many or tiers[0]
+        return tiers
+
+    def _all_readings(self, batch: Any, labelled: bool) -> Readings:
+        from_batch_fn = self.batch_fn is not None
+        tiers = list_readings(
+            batch, self.inputs, self._class_names, labelled=labelled, from_batch_fn=from_batch_fn
+        )
+        fitting = fitting_readings(batch, tiers, self.inputs, from_batch_fn=from_batch_fn)
+        if labelled:
+            for reading in itertools.chain.from_iterable(tiers):
+                if not self.input_names:  # only once, since a look at values waits for the device
+                    refuse_sample_numbers(reading)
+                refuse_several_targets(reading)
+        return fitting
+
+    def _like_the_choice(self, tiers: Readings) -> list[Batch]:
+        readings = itertools.chain.from_iterable(tiers)
+        same_inputs = [reading for reading in readings if reading.input_names == self.input_names]
+        if self._keywords is None:
+            return same_inputs
+        same_call = [reading for reading in same_inputs if set(reading.kwargs) == self._keywords]
+        return (same_call or same_inputs)[:1]
+
+    def is_settled(self, tiers: Readings) -> bool:
+        """Tell whether the only reading is the chosen one, so that nothing is left to try."""
+        if len(tiers) > 1 or len(tiers[0]) > 1:
+            return False
+        reading = tiers[0][0]
+        return reading.input_names == self.input_names and set(reading.kwargs) == self._keywords
+
+    def choose(self, raw: Any, tiers: Readings, trial: Trial[_Result]) -> tuple[Batch, _Result]:
+        """Find the one reading of ``raw`` that works, and give it with the result of its trial."""
         failures: list[Exception] = []
-        for group in found:
+        for tier in tiers:
             working = []
-            for batch in group:
+            for reading in tier:
                 try:
-                    working.append((batch, (trial if len(group) == 1 else check)(batch)))
+                    working.append((reading, trial(reading, check_targets=len(tier) > 1)))
                 except Exception as error:  # the model's own, which may be of any kind
                     failures.append(error)
             if len(working) > 1:
-                both = " and ".join(f"({batch.in_words()})" for batch, _ in working[:2])
+                both = " and ".join(f"({reading.in_words()})" for reading, _ in working[:2])
                 raise ValueError(_cannot_read(raw, f"the readings {both} both fit"))
             if working:
-                if working[0][0].input_names != self.choice:
-                    self._refuse_dropped_input(raw, *working[0], trial)
-                self.choice, self._keywords = working[0][0].input_names, set(working[0][0].kwargs)
-                return working[0][0]
-        if len(found[0]) == 1:
+                reading, result = working[0]
+                if reading.input_names != self.input_names:
+                    self._refuse_dropped_input(raw, reading, result.output, trial)
+                self.input_names = reading.input_names
+                self._keywords = set(reading.kwargs)
+                return reading, result
+        if len(tiers[0]) == 1:
             raise failures[0]
         reason = f"no reading of it works (the first gave: {failures[0]})"
         raise ValueError(_cannot_read(raw, reason)) from failures[0]
 
-    def _refuse_dropped_input(self, raw: Any, batch: Batch, output: Tensor, trial: Trial) -> None:
-        """Offer the model what was left aside, for an optional input that it did not get."""
-        free = self.inputs.unfilled(batch.args, batch.kwargs)[:1] if self.batch_fn is None else []
-        for name, value in batch.unused_fields.items() if free else ():
+    def _refuse_dropped_input(
+        self, raw: Any, reading: Batch, output: Tensor, trial: Trial[_HasOutput]
+    ) -> None:
+        """Raise if an entry that was left aside changes the output as an optional input."""
+        unfilled = self.inputs.unfilled(reading.args, reading.kwargs)
+        if self.batch_fn is not None or not unfilled:
+            return
+        argument = unfilled[0]
+        for name, entry in reading.unused_fields.items():
             key = name.removeprefix("batch").strip("[]'.")
-            if is_numeric(value) and not is_id(key, value):
-                other = output
-                with suppress(Exception):  # then it is no such input
-                    other = trial(batch._replace(kwargs={**batch.kwargs, free[0]: value}))
-                if other.shape != output.shape or not torch.equal(other, output):
-                    reason = f"{name} may be the model's {free[0]}, since it changes the output"
-                    raise ValueError(_cannot_read(raw, reason))
+            if not is_numeric(entry) or is_id(key, entry):
+                continue
+            with_entry = reading._replace(kwargs={**reading.kwargs, argument: entry})
+            other_output = output
+            with suppress(Exception):  # then it is no such input
+                other_output = trial(with_entry, check_targets=False).output
+            if other_output.shape != output.shape or not torch.equal(other_output, output):
+                reason = f"{name} may be the model's {argument}, since it changes the output"
+                raise ValueError(_cannot_read(raw, reason))
 
 
 def _cannot_read(raw: Any, reason: str) -> str:

@@ -1,4 +1,7 @@
-"""A pipeline's drift monitor: fitting it with the other parts, and judging a test set by it."""
+"""A pipeline's drift monitor: fitting it with the other parts, and judging a test set by it.
+
+The monitor's numbers for each sample travel in the same table as the rule's, under a prefix.
+"""
 
 import copy
 import math
@@ -16,37 +19,41 @@ _PREFIX = "drift: "
 
 
 def with_drift_statistics(
-    kept: SampleStatistics | None, rows: Samples, task: Task
+    statistics: SampleStatistics, samples: Samples, task: Task
 ) -> SampleStatistics:
-    """What a rule keeps of some rows, with what a monitor does. Their output is the answered."""
-    spec = OutputSpec.for_task(rows.output, task)
-    with rows.numbered():
-        found = statistics_of(spec, rows.output, rows.target)
-    kept = kept or SampleStatistics(rows.index, {})
-    columns = {**kept.columns, **{_PREFIX + name: column for name, column in found.items()}}
-    return replace(kept, columns=columns, layout={**kept.layout, _PREFIX: spec})
-
-
-def _own(statistics: SampleStatistics) -> dict[str, Tensor]:
-    named = statistics.columns.items()
-    return {
-        name.removeprefix(_PREFIX): column for name, column in named if name.startswith(_PREFIX)
-    }
+    """Add the monitor's numbers for ``samples``, whose outputs are those that a user would get."""
+    spec = OutputSpec.for_task(samples.output, task)
+    with samples.numbered():
+        watched = statistics_of(spec, samples.output, samples.target)
+    columns = dict(statistics.columns)
+    for name, column in watched.items():
+        columns[_PREFIX + name] = column
+    return replace(statistics, columns=columns, layout={**statistics.layout, _PREFIX: spec})
 
 
 def fit_monitor(
     monitor: DriftMonitor, statistics: SampleStatistics, class_names: list[str] | None
 ) -> SampleStatistics:
-    """Fit it, and give back the rule's part of ``statistics``."""
+    """Fit the monitor, and give back the table as the rule is to get it."""
     layout = dict(statistics.layout)
-    monitor._fit_statistics(layout.pop(_PREFIX), _own(statistics), labelled=True)
+    spec = layout.pop(_PREFIX)
+    monitor._fit_statistics(spec, _drift_columns(statistics), labelled=True)
     monitor._join_pipeline(class_names)
     return replace(statistics, layout=layout)
 
 
-def judge(monitor: DriftMonitor, statistics: SampleStatistics) -> dict[str, float]:
-    """What a fresh copy makes of these rows. They are shuffled, since loaders are often sorted."""
+def drift_metrics(monitor: DriftMonitor, statistics: SampleStatistics) -> dict[str, float]:
+    """Show these samples to a fresh copy of the monitor, and give its alarm and its evidence."""
     fresh = copy.deepcopy(monitor).reset()
+    # They are shuffled, since a loader that is sorted by class would look like drift.
     order = sample_uniforms(monitor.seed, "drift test", statistics.index).argsort()
-    fresh._update_statistics(_own(statistics.take(order)), labelled=True)
+    fresh._update_statistics(_drift_columns(statistics.take(order)), labelled=True)
     return {"drift_alarm": float(fresh.alarm), "drift_log10_evidence": math.log10(fresh.evidence)}
+
+
+def _drift_columns(statistics: SampleStatistics) -> dict[str, Tensor]:
+    return {
+        name.removeprefix(_PREFIX): column
+        for name, column in statistics.columns.items()
+        if name.startswith(_PREFIX)
+    }

@@ -1,144 +1,163 @@
-"""Measuring a fitted pipeline on test rows, as sums that batches and processes can add up."""
+"""Measuring a fitted pipeline on test samples, as sums that batches and processes can add up."""
 
-import functools
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._data.loaders import Loader
 from .._inputs.samples import Samples, SampleStatistics, append_chunk
-from .._model.weights import buffers_kept
-from .._running.loader_outputs import LoaderOutputs
-from .._running.reader import SHOWN_IMAGES, Reader
-from .._tasks.base import Task
+from .._tasks.base import Measure, Task
 from ..metrics.conditional import worst_coverage
 from ..metrics.measures import group_tallies, output_measures
-from .drift import judge, with_drift_statistics
+from .drift import drift_metrics, with_drift_statistics
 from .pipeline import Pipeline
-from .sources import Source
+from .sources import SHOWN_IMAGES, Source
 
-_SHOWN_ROWS = 1000  # intervals kept for the figure
-_SHOWN_POSITIONS = 16
+_SHOWN_INTERVALS = 1000
+_SHOWN_POSITIONS = 16  # of each dense sample among those
 
 
 @dataclass
 class Summary:
-    """Each measure's sums, each group's (covered, count), and a few intervals to draw."""
+    """What an evaluation keeps of some test samples."""
 
+    #: Each measure's sums, by its name.
     sums: dict[str, Tensor] = field(default_factory=dict)
+    #: For each group, how many of its truths were covered and how many there were.
     groups: dict[int | str, Tensor] = field(default_factory=dict)
+    #: For a figure, the first samples of a regression, with their intervals as the output.
     shown: list[Samples] = field(default_factory=list)
-    #: Of images, the first samples whole, with their regions as the output.
+    #: For a figure, the first images, with their regions as the output.
     images: list[Samples] = field(default_factory=list)
-    #: For a drift monitor, a few numbers of every row.
+    #: For a drift monitor, a few numbers of every sample.
     watched: list[SampleStatistics] = field(default_factory=list)
 
-    def add(self, other: "Summary") -> "Summary":
-        """Count the rows of ``other`` too."""
-        for name, value in other.sums.items():
-            own = self.sums.get(name, torch.zeros_like(value))
-            if own.shape != value.shape:  # histograms differ in length
-                own, value = torch.nn.utils.rnn.pad_sequence([own, value], batch_first=True)
-            self.sums[name] = own + value
+    def add(self, other: "Summary") -> None:
+        """Count the samples of ``other`` too."""
+        for name, added in other.sums.items():
+            total = self.sums.get(name, torch.zeros_like(added))
+            if total.shape != added.shape:  # histograms differ in length
+                total, added = torch.nn.utils.rnn.pad_sequence([total, added], batch_first=True)
+            self.sums[name] = total + added
         for group, tally in other.groups.items():
             self.groups[group] = self.groups.get(group, 0) + tally
         self.shown += other.shown
         self.images += other.images
         for statistics in other.watched:
             append_chunk(self.watched, statistics)
-        return self
 
     def group_table(self) -> tuple[list[str], Tensor]:
-        """The groups in sorted order, and their ``(2, groups)`` tallies."""
-        names = sorted(self.groups)
-        return list(map(str, names)), torch.stack([self.groups[name] for name in names], dim=1)
+        """Give the groups' names in sorted order, and their ``(2, groups)`` tallies."""
+        groups = sorted(self.groups)
+        tallies = torch.stack([self.groups[group] for group in groups], dim=1)
+        return [str(group) for group in groups], tallies
 
 
 class Evaluation:
-    """The measures that a pipeline's task and rule name."""
+    """Measures a pipeline by the metrics that its task and its rule name, or by ``only`` some."""
 
     def __init__(self, pipeline: Pipeline, only: Container[str] | None = None) -> None:
-        self.pipeline, rule = pipeline, pipeline.rule
-        has_probabilities = rule is None or not rule._has_plain_scores
-        measures = output_measures(pipeline.task) if has_probabilities else {}
+        self.pipeline = pipeline
+        self.measures: dict[str, Measure] = {}
+        rule = pipeline.rule
+        if rule is None or not rule._has_plain_scores:
+            self.measures |= output_measures(pipeline.task)
         if rule is not None:
-            measures |= rule.measures()
-        self._monitor = pipeline.own_monitor() if only is None else None
-        self.measures = {n: m for n, m in measures.items() if only is None or n in only}
+            self.measures |= rule.measures()
+
+        self._monitor = None
+        if only is None:
+            self._monitor = pipeline.own_monitor()
+        else:
+            self.measures = {name: self.measures[name] for name in self.measures if name in only}
 
     def over(self, source: Source) -> Summary:
-        """The summary of all the rows, in every process."""
-        parts = source.read("Measuring", self.summarise)
-        return functools.reduce(Summary.add, parts, Summary())
+        """Measure all the samples of a source, and give their summary in every process."""
+        with source.open("Measuring") as stream:
+            share = self.summarise(stream)
+        total = Summary()
+        for summary in source.processes.gather(share):
+            total.add(summary)
+        return total
 
     def summarise(self, stream: Iterable[Samples]) -> Summary:
-        """The summary of some rows."""
+        """Measure some batches of samples."""
         summary = Summary()
-        for rows in stream:
-            with rows.numbered():
-                summary.add(self._measure(rows))
-        return summary
-
-    def _measure(self, rows: Samples) -> Summary:
-        pipeline, task = self.pipeline, self.pipeline.task
-        options = pipeline.rule_options(rows.groups, rows.weights)
-        u = None if pipeline.rule is None else pipeline.rule._test_draws(rows)
-        answer = pipeline(rows.output, rows.features, u=u, **options)
-        answer["uncalibrated"] = pipeline.logits(rows.output)
-        if pipeline.rule is not None and pipeline.rule._gives_distributions:
-            u = rows.uniforms(pipeline.seed, "test", task.padding)
-            answer["distribution"] = pipeline.distribution(
-                rows.output, rows.features, u=u, **options
-            )
-        rows = pipeline.in_user_units(rows)
-        sums = {name: m.statistics(answer, rows.target).cpu() for name, m in self.measures.items()}
-        summary, region = Summary(sums), answer.get(task.region_key)
-        if self._monitor is not None:
-            answered = replace(rows, output=answer.get("logits", rows.output))
-            summary.watched = [with_drift_statistics(None, answered, task).to("cpu")]
-        if region is not None and rows.groups is not None and task.region_metrics:
-            summary.groups = group_tallies(task, replace(rows, output=region))
-        if region is not None and task.has_pictures(region):
-            shown, first = replace(rows, output=region, features=None), rows.index < SHOWN_IMAGES
-            summary.images = [shown.take(row).to("cpu") for row in first.nonzero()]
-        if region is not None and task.regression and (early := rows.index < _SHOWN_ROWS).any():
-            shown = replace(rows, output=region, features=None, images=None).take(early)
-            summary.shown = [(_some_positions(shown, task) if region.ndim > 3 else shown).to("cpu")]
+        for samples in stream:
+            with samples.numbered():
+                summary.add(self._measure(samples))
         return summary
 
     def values(self, summary: Summary) -> dict[str, float]:
-        """What is logged."""
-        values = {
-            n: m.value(summary.sums[n])
-            for n, m in self.measures.items()
-            if m.value and summary.sums[n].numel()
-        }
+        """Turn a summary into the metrics that are logged, by name."""
+        values = {}
+        for name, measure in self.measures.items():
+            if measure.value is not None and summary.sums[name].numel():
+                values[name] = float(measure.value(summary.sums[name]))
         if summary.groups:
-            values["worst_group_coverage"] = worst_coverage(summary.group_table()[1])
-        if {"flagged_share", "risk"} <= values.keys():  # these would count whole masks
-            values = {k: v for k, v in values.items() if k not in self.pipeline.task.region_metrics}
-        logged = {name: float(value) for name, value in values.items()}
+            _, tallies = summary.group_table()
+            values["worst_group_coverage"] = float(worst_coverage(tallies))
+        is_of_masks = "flagged_share" in values and "risk" in values
+        if is_of_masks:  # the metrics of sets would count whole masks
+            for name in self.pipeline.task.region_metrics:
+                values.pop(name, None)
         if self._monitor is not None and summary.watched:
-            logged |= judge(self._monitor, SampleStatistics.join(summary.watched))
-        return logged
+            values |= drift_metrics(self._monitor, SampleStatistics.join(summary.watched))
+        return values
+
+    def _measure(self, samples: Samples) -> Summary:
+        task = self.pipeline.task
+        result = self._result(samples)
+        samples = self.pipeline.in_user_units(samples)
+        summary = Summary()
+        for name, measure in self.measures.items():
+            summary.sums[name] = measure.statistics(result, samples.target).cpu()
+
+        if self._monitor is not None:
+            as_served = replace(samples, output=result.get("logits", samples.output))
+            watched = with_drift_statistics(SampleStatistics(samples.index, {}), as_served, task)
+            summary.watched = [watched.to("cpu")]
+
+        if task.region_key not in result:
+            return summary
+        regions = replace(samples, output=result[task.region_key], features=None)
+        if regions.groups is not None and task.region_metrics:
+            summary.groups = group_tallies(task, regions)
+        if task.has_pictures(regions.output):
+            first_places = (regions.index < SHOWN_IMAGES).nonzero()
+            summary.images = [regions.take(place).to("cpu") for place in first_places]
+        if task.regression:
+            summary.shown = _intervals_to_show(regions, task)
+        return summary
+
+    def _result(self, samples: Samples) -> dict[str, Any]:
+        """Give what a wrapper would, with the other entries that measures read."""
+        pipeline = self.pipeline
+        rule = pipeline.rule
+        options = pipeline.rule_options(samples.groups, samples.weights)
+        draws = None
+        if rule is not None:
+            draws = rule._test_draws(samples)
+        result: dict[str, Any] = pipeline(samples.output, samples.features, u=draws, **options)
+        result["uncalibrated"] = pipeline.logits(samples.output)
+        if rule is not None and rule._gives_distributions:
+            draws = samples.uniforms(pipeline.seed, "test", pipeline.task.padding)
+            result["distribution"] = pipeline.distribution(
+                samples.output, samples.features, u=draws, **options
+            )
+        return result
 
 
-def evaluate(reader: Reader, loader: Loader) -> dict[str, float]:
-    """Measure a reader's pipeline on the batches of a loader, and leave its model as it was."""
-    evaluation, reader.alignment.raises_if_ambiguous = Evaluation(reader.pipeline), True
-    with reader.runtime.evaluating(), buffers_kept(reader.network.model):
-        summary = evaluation.over(LoaderOutputs(reader, loader))
-    if not summary.sums:
-        raise ValueError(
-            "The loader gave no samples to measure. A generator can be read only once."
-        )
-    return evaluation.values(summary)
-
-
-def _some_positions(rows: Samples, task: Task) -> Samples:
-    """Keep equally many of each image's intervals, whatever its size."""
-    few = task.some_positions(rows, min(_SHOWN_POSITIONS, rows.target[0].numel()))
-    places = torch.arange(_SHOWN_POSITIONS) % few.target.shape[2]
-    return replace(few, output=few.output[:, :, places], target=few.target[:, :, places])
+def _intervals_to_show(intervals: Samples, task: Task) -> list[Samples]:
+    """Keep those of a batch's intervals that the figure shows, if it has any."""
+    is_shown = intervals.index < _SHOWN_INTERVALS
+    if not is_shown.any():
+        return []
+    shown = replace(intervals, images=None).take(is_shown)
+    if shown.output.ndim > 3:  # keep equally many of each image, whatever its size
+        shown = task.some_positions(shown, min(_SHOWN_POSITIONS, shown.target[0].numel()))
+        places = torch.arange(_SHOWN_POSITIONS) % shown.target.shape[2]
+        shown = replace(shown, output=shown.output[:, :, places], target=shown.target[:, :, places])
+    return [shown.to("cpu")]

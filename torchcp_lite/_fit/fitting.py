@@ -1,37 +1,44 @@
-"""Fitting a pipeline on a stream, with no sample used both to learn and to set the threshold."""
+"""Fitting a pipeline on outputs, with no sample used both to learn and to set the threshold.
 
-import warnings
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+Where nothing learns, a fit is one pass that scores each batch. Where a calibrator, a head or a
+score learns, the first pass holds the outputs in a reservoir. A random share of the samples is
+learnt from, and the others are scored: from the reservoir, or in a second pass if it could not hold
+them all.
+"""
+
+import functools
+from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
 
 from .._errors import warn
 from .._inputs.arguments import check_integer, check_rate
-from .._inputs.precision import Precision, probe_precision
 from .._inputs.samples import Samples, SampleStatistics, append_chunk, n_learning_samples
-from .._inputs.values import check_not_empty, refuse_nan, with_one_wait
+from .._inputs.values import check_not_empty, with_one_wait
 from .._math.arrays import MAX_VALUES
-from .._torch.tensors import is_readable, per_sample, sent
-from ..conformal.base import CONVERTED, TRANSFORMED, TUNING_SHARE
-from .drift import fit_monitor, with_drift_statistics
+from .._torch.processes import Processes
+from ..conformal.base import TUNING_SHARE
+from .output_checks import check_first_outputs, refuse_nan_samples
 from .pipeline import Pipeline
-from .reservoir import Reservoir
+from .reservoir import Reservoir, SecondPass
 from .sources import Source
+from .steps import calibration_scores, fit_head, inspect_units, learn, set_thresholds, start_fit
+from .units import UnitsFit
 
 _HEAD_SHARE = 0.5
-_FEWEST_ROWS = 100
+_FEWEST_FOR_A_CALIBRATOR = 100
 
 
 @dataclass(frozen=True)
 class FitOptions:
-    """What share of the samples a calibrator or a head learns from, and how much is held for it."""
+    """How a fit divides and holds its samples."""
 
+    #: The share of the samples that is learnt from. None leaves it to the parts.
     learn_share: float | None = None
+    #: The most outputs and features, counted in numbers, that are held to learn from.
     max_values: int = MAX_VALUES
+    #: False for an untrained model, whose outputs are not expected to fit the targets.
+    trained: bool = True
 
     def __post_init__(self) -> None:
         if self.learn_share is not None:
@@ -39,162 +46,200 @@ class FitOptions:
         check_integer(self.max_values, "max_values", 1)
 
 
-def learning_share(pipeline: Pipeline, head_has_samples: bool, options: FitOptions) -> float:
-    """Give the share of the calibration set that is kept from the threshold, to learn from."""
-    calibrator, rule = pipeline.calibrator, pipeline.rule
-    needed = max(
-        _HEAD_SHARE if pipeline.head is not None and not head_has_samples else 0.0,
-        calibrator.learn_share if calibrator is not None and calibrator.learns else 0.0,
-        TUNING_SHARE if rule is not None and rule.score.learns else 0.0,
-    )
-    return needed and (options.learn_share or needed)
-
-
-def learning_count(pipeline: Pipeline, total: int, share: float, options: FitOptions) -> int:
-    """Turn that share into a count. Of few samples, a calibrator's share would be too few."""
-    learns = pipeline.calibrator is not None and pipeline.calibrator.learns
-    fewest = min(_FEWEST_ROWS, total // 2) if learns and options.learn_share is None else 0
-    return max(fewest, n_learning_samples(total, share))
-
-
 def fit_pipeline(
-    pipeline: Pipeline, source: Source, head_source: Source | None, options: FitOptions
+    pipeline: Pipeline, source: Source, options: FitOptions, head_source: Source | None = None
 ) -> None:
-    """Fit every part on the outputs of ``source``; the head on ``head_source``, if there is one."""
-    start_fit(pipeline)
-    _Fit(pipeline, source, options).run(head_source)
+    """Fit every part on the outputs of ``source``. If anything fails, the earlier fit stays.
 
-
-class _Fit:
-    """One fit. All that can fail runs within ``all_gather``, so that no process hangs."""
-
-    def __init__(self, pipeline: Pipeline, source: Source, options: FitOptions) -> None:
-        self.pipeline, self.source, self.options = pipeline, source, options
-        self.gather = source.runtime.all_gather
-        self._units: dict[str, Any] | None = None
-        self._learnt = 0
-
-    def run(self, head_source: Source | None) -> None:
-        pipeline, gather = self.pipeline, self.gather
+    The head learns from ``head_source`` instead, if there is one.
+    """
+    processes = source.processes
+    with pipeline._transaction(), torch.inference_mode(False), torch.no_grad():
+        start_fit(pipeline)
         if head_source is not None:
-            head_data = self._reservoir(head_source, "Reading the head's samples")
-            gather(lambda: fit_head(pipeline, head_data.up_to()))
+            reservoir = _hold(pipeline, head_source, options, "Reading the head's samples")
+            with processes.failing_together():
+                fit_head(pipeline, reservoir.up_to())
+
         if not pipeline.needs_unseen_samples:  # a calibrator alone learns from all the samples
-            reservoir = self._reservoir(self.source)
-            gather(lambda: learn(pipeline, reservoir.up_to(), head=False))
+            reservoir = _hold(pipeline, source, options)
+            with processes.failing_together():
+                learn(pipeline, reservoir.up_to(), with_head=False)
             return
-        if share := learning_share(pipeline, head_source is not None, self.options):
-            head = pipeline.head is not None and head_source is None
-            scores = self._learn_then_score(share, head)
+
+        head_has_samples = head_source is not None
+        if learning_share(pipeline, options, head_has_samples=head_has_samples):
+            scores = _learn_then_score(pipeline, source, options, head_has_samples)
         else:
-            shares = self.source.read("Calibrating", self._score)
-            scores = [chunk for chunks in shares for chunk in chunks]
-        check_not_empty(sum(map(len, scores)))
-        gather(lambda: set_thresholds(pipeline, self._joined(scores)))
-        if units := next(filter(None, gather(lambda: self._units)), None):
-            pipeline.fit_metadata = {**pipeline.fit_metadata, "units": units}
+            scores = _score_all(pipeline, source, options)
 
-    def _joined(self, scores: list[SampleStatistics]) -> SampleStatistics:
-        rule = self.pipeline.rule
-        joined = SampleStatistics.join(scores).in_order() if rule is None else rule._joined(scores)
-        return replace(joined, learnt_from=self._learnt)
+        check_not_empty(sum(map(len, scores.chunks)))
+        with processes.failing_together():
+            set_thresholds(pipeline, scores.joined(pipeline))
+        if scores.units is not None:
+            pipeline.add_to_fit({"units": scores.units})
 
-    def _score(self, stream: Iterable[Samples]) -> list[SampleStatistics]:
-        chunks: list[SampleStatistics] = []
-        for rows in filter(len, stream):
-            self._units = self._units or inspect_units(self.pipeline, rows)
-            device = rows.output.device
-            if not chunks:  # they have learnt on the CPU
-                for part in filter(None, (self.pipeline.calibrator, self.pipeline.head)):
-                    part.to(device)
-            scores = with_one_wait(partial(calibration_scores, self.pipeline, rows), device)
-            append_chunk(chunks, scores)
-            del rows  # it may be a view of a whole batch
-        return [chunk.to("cpu") for chunk in chunks]
 
-    def _without_nan(self, rows: Samples) -> Samples:
-        """Refuse NaN here, since the sample may be dropped before a part sees it."""
+def learning_share(pipeline: Pipeline, options: FitOptions, *, head_has_samples: bool) -> float:
+    """Give the share of the calibration set that is learnt from; 0 if nothing learns from it."""
+    default_shares = []
+    if pipeline.head is not None and not head_has_samples:
+        default_shares.append(_HEAD_SHARE)
+    if pipeline.calibrator is not None and pipeline.calibrator.learns:
+        default_shares.append(pipeline.calibrator.learn_share)
+    if pipeline.rule is not None and pipeline.rule.score.learns:
+        default_shares.append(TUNING_SHARE)
 
-        def check() -> None:
-            with rows.numbered():
-                refuse_nan(rows.output, "The output")
-                self.pipeline.task.refuse_nan_targets(rows.target)
+    if not any(default_shares):
+        return 0.0
+    if options.learn_share is not None:
+        return options.learn_share
+    return max(default_shares)
 
-        with_one_wait(check, rows.output.device)
-        return rows
 
-    def _reservoir(self, source: Source, stage: str = "Calibrating") -> Reservoir:
-        """Hold the outputs of one pass, or a uniform sample of them if they exceed the limit."""
-        empty = Reservoir(self.pipeline.seed, self.options.max_values, self.pipeline.task)
-        shares = source.read(
-            stage, lambda rows: empty.extend(map(self._without_nan, rows)).on_cpu()
+def learning_count(
+    pipeline: Pipeline, n_samples: int, options: FitOptions, *, head_has_samples: bool
+) -> int:
+    """Count the samples that are learnt from, out of a calibration set of ``n_samples``."""
+    share = learning_share(pipeline, options, head_has_samples=head_has_samples)
+    if not share:
+        return 0
+    count = n_learning_samples(n_samples, share)
+    if pipeline.calibrator_learns and options.learn_share is None:
+        # Of a small calibration set, the default share would be too few.
+        return max(count, min(_FEWEST_FOR_A_CALIBRATOR, n_samples // 2))
+    return count
+
+
+@dataclass
+class _Scores:
+    """What a fit keeps of the samples that set the threshold."""
+
+    chunks: list[SampleStatistics] = field(default_factory=list)
+    #: What the first samples showed of the ``inverse_transform``, if there is one.
+    units: UnitsFit | None = None
+    #: How many other samples were learnt from.
+    n_learnt: int = 0
+
+    def add(self, pipeline: Pipeline, samples: Samples) -> None:
+        """Score a batch of samples."""
+        if len(samples) == 0:
+            return
+        device = samples.output.device
+        if not self.chunks:
+            self.units = inspect_units(pipeline, samples)
+            for part in (pipeline.calibrator, pipeline.head):
+                if part is not None:
+                    part.to(device)  # it has learnt on the CPU
+        score = functools.partial(calibration_scores, pipeline, samples)
+        append_chunk(self.chunks, with_one_wait(score, device))
+
+    def move_to_cpu(self) -> None:
+        """Fetch the scores from the device. Doing so for each batch would wait for it."""
+        self.chunks = [chunk.to("cpu") for chunk in self.chunks]
+
+    def of_all(self, processes: Processes) -> "_Scores":
+        """Give the scores of all processes together."""
+        total = _Scores(n_learnt=self.n_learnt)
+        for share in processes.gather(self):
+            total.chunks += share.chunks
+            if total.units is None:
+                total.units = share.units
+        return total
+
+    def joined(self, pipeline: Pipeline) -> SampleStatistics:
+        """Give the scores as one table, sorted by the samples' numbers."""
+        if pipeline.rule is None:
+            table = SampleStatistics.join(self.chunks).in_order()
+        else:
+            table = pipeline.rule._joined(self.chunks)
+        return replace(table, learnt_from=self.n_learnt)
+
+
+def _score_all(pipeline: Pipeline, source: Source, options: FitOptions) -> _Scores:
+    """Score every sample in one pass, and keep no output."""
+    scores = _Scores()
+    with source.open("Calibrating") as stream:
+        for samples in stream:
+            if not scores.chunks:
+                check_first_outputs(pipeline, samples, trained=options.trained)
+            scores.add(pipeline, samples)
+            del samples  # or its memory would be held while the next batch is made
+        scores.move_to_cpu()
+    return scores.of_all(source.processes)
+
+
+def _hold(
+    pipeline: Pipeline, source: Source, options: FitOptions, stage: str = "Calibrating"
+) -> Reservoir:
+    """Hold the outputs of one pass, or a uniform sample of them if they exceed the limit."""
+    reservoir = Reservoir(pipeline.seed, options.max_values, pipeline.task)
+    with source.open(stage) as stream:
+        for samples in stream:
+            if reservoir.n_seen == 0:
+                check_first_outputs(pipeline, samples, trained=options.trained)
+            # NaN is refused here, since the reservoir may drop a sample before any part sees it.
+            check = functools.partial(refuse_nan_samples, pipeline, samples)
+            with_one_wait(check, samples.output.device)
+            reservoir.add(samples)
+        reservoir.move_to_cpu()
+    reservoir = Reservoir.merge(source.processes.gather(reservoir))
+    check_not_empty(reservoir.n_seen)
+    return reservoir
+
+
+def _learn_then_score(
+    pipeline: Pipeline, source: Source, options: FitOptions, head_has_samples: bool
+) -> _Scores:
+    """Learn from a share of the samples, and score the others."""
+    processes = source.processes
+    with_head = pipeline.head is not None and not head_has_samples
+    reservoir = _hold(pipeline, source, options)
+
+    if not reservoir.is_complete:
+        wanted = learning_count(
+            pipeline, reservoir.n_seen, options, head_has_samples=head_has_samples
         )
-        reservoir = Reservoir.merge(shares)
-        check_not_empty(reservoir.seen)
-        return reservoir
+        n_learnt = min(len(reservoir), wanted)
+        last_key = reservoir.highest_key(n_learnt)
+        with processes.failing_together():
+            learn(pipeline, reservoir.up_to(last_key), with_head=with_head)
+        scores = _score_in_second_pass(pipeline, source, SecondPass(reservoir, last_key), n_learnt)
+        if scores is not None:
+            return scores
+        _report_other_second_pass(reservoir)
 
-    def _learn(self, reservoir: Reservoir, count: int, head: bool) -> float:
-        """Learn from the first ``count`` samples of the shuffle, and give their highest key."""
-        key, self._learnt = reservoir.highest_key(count), count
-        self.gather(lambda: learn(self.pipeline, reservoir.up_to(key), head=head))
-        return key
-
-    def _learn_then_score(self, share: float, head: bool) -> list[SampleStatistics]:
-        """Learn from a share of the samples, and score the others, in a second pass if need be."""
-        reservoir = self._reservoir(self.source)
-        if not reservoir.complete:
-            wanted = learning_count(self.pipeline, reservoir.seen, share, self.options)
-            count = min(len(reservoir), wanted)
-            replay = _Replay(reservoir, self._learn(reservoir, count, head))
-            passes = self.source.read(
-                "Calibrating", lambda rows: (self._score(replay.others(rows)), replay.tally)
-            )
-            if [sum(tally[i] for _, tally in passes) for i in (0, 1)] == [reservoir.seen, count]:
-                return [chunk for chunks, _ in passes for chunk in chunks]
-            _report_no_replay(reservoir)
-        count = learning_count(self.pipeline, len(reservoir), share, self.options)
-        key = self._learn(reservoir, count, head)
-        rest = (chunk.take(reservoir.keys(chunk) > key) for chunk in reservoir.chunks)
-        return self.source.runtime.on_each_rank(lambda: self._score(rest))
+    n_learnt = learning_count(pipeline, len(reservoir), options, head_has_samples=head_has_samples)
+    last_key = reservoir.highest_key(n_learnt)
+    scores = _Scores(n_learnt=n_learnt)
+    # Every process holds the whole reservoir, so there is nothing to gather.
+    with processes.failing_together():
+        learn(pipeline, reservoir.up_to(last_key), with_head=with_head)
+        for samples in reservoir.after(last_key):
+            scores.add(pipeline, samples)
+        scores.move_to_cpu()
+    return scores
 
 
-class _Replay:
-    """A second pass. If the rows that learnt turn up in their old places, the others are new."""
-
-    def __init__(self, reservoir: Reservoir, key: float) -> None:
-        self.reservoir, self.key = reservoir, key
-        self.index, order = torch.cat([chunk.index for chunk in reservoir.chunks]).sort()
-        self.marks = torch.cat([_marks(chunk) for chunk in reservoir.chunks])[order]
-        self.tally = [0, 0]  # rows met, and rows that learnt and were recognised
-
-    def others(self, stream: Iterator[Samples]) -> Iterator[Samples]:
-        differs = torch.zeros((), dtype=torch.bool)
-        for rows in stream:
-            learnt = self.reservoir.keys(rows) <= self.key
-            if learnt.any():
-                known = self.reservoir.reduced(rows.where(learnt))
-                places = torch.searchsorted(self.index, known.index).clamp(max=len(self.index) - 1)
-                marks = sent(self.marks[places], known.output.device)
-                differs = differs | ~_marks(known).isclose(marks, 1e-3, 1e-5, equal_nan=True).all()
-                if is_readable(differs) and differs:
-                    return
-            self.tally = [self.tally[0] + len(rows), self.tally[1] + int(learnt.sum())]
-            yield rows.where(~learnt)
-        if differs:
-            self.tally = [0, 0]
+def _score_in_second_pass(
+    pipeline: Pipeline, source: Source, second_pass: SecondPass, n_learnt: int
+) -> _Scores | None:
+    """Score the samples that were not learnt from; None if the pass was unlike the first."""
+    scores = _Scores(n_learnt=n_learnt)
+    with source.open("Calibrating") as stream:
+        for samples in second_pass.without_learnt(stream):
+            scores.add(pipeline, samples)
+            del samples  # or its memory would be held while the next batch is made
+        scores.move_to_cpu()
+    n_seen = sum(source.processes.gather(second_pass.n_seen))
+    n_recognised = sum(source.processes.gather(second_pass.n_recognised))
+    if n_seen != second_pass.reservoir.n_seen or n_recognised != n_learnt:
+        return None
+    return scores.of_all(source.processes)
 
 
-def _marks(rows: Samples) -> Tensor:
-    """A few numbers of each row to know it by."""
-    output, target = per_sample(rows.output), per_sample(rows.target)
-    if rows.ragged:  # the width depends on the other samples
-        some = [output[:, 0], output.amax(dim=1)]
-    else:
-        some = [output[:, column] for column in (0, output.shape[1] // 2, -1)]
-    return torch.stack([column.float() for column in (*some, target[:, 0])], dim=1)
-
-
-def _report_no_replay(reservoir: Reservoir) -> None:
+def _report_other_second_pass(reservoir: Reservoir) -> None:
+    """Warn that the fit makes do with the reservoir, or raise if that lacks some positions."""
     problem = (
         f"The outputs exceed max_values={reservoir.max_values:,}, and the loader did not give the "
         "same samples in the same order a second time"
@@ -202,109 +247,9 @@ def _report_no_replay(reservoir: Reservoir) -> None:
     remedy = (
         "Use a loader that repeats itself (no own shuffling or augmentation), or raise max_values."
     )
-    if reservoir.thinned:
+    if reservoir.lacks_positions:
         raise ValueError(f"{problem}, which large dense outputs need. {remedy}")
     warn(
-        f"{problem}. A random subset of {len(reservoir):,} of its {reservoir.seen:,} samples was "
+        f"{problem}. A random subset of {len(reservoir):,} of its {reservoir.n_seen:,} samples was "
         f"split between learning and the threshold instead; the guarantee holds. {remedy}"
     )
-
-
-def start_fit(pipeline: Pipeline) -> None:
-    """Drop the earlier fit, which may have kept the calibrator from the rule's task."""
-    pipeline._forget()
-    if pipeline.calibrator is not None and pipeline.calibrator.learns:
-        pipeline.calibrator._set_task(pipeline.task)
-
-
-def inspect_units(pipeline: Pipeline, rows: Samples) -> dict[str, Any] | None:
-    """Learn from some samples which way an ``inverse_transform`` runs, and where it ends."""
-    units = pipeline.units(rows.output, rows.target)
-    with rows.numbered():
-        return None if units is None else units.inspect(rows.target)
-
-
-def fit_head(pipeline: Pipeline, rows: Samples) -> None:
-    """Fit the quantile head, and remember which layer feeds it."""
-    assert pipeline.head is not None
-    assert pipeline.rule is not None
-    levels = pipeline.head._quantiles_for(pipeline.task.side, pipeline.rule.alpha)
-    target, holes = rows.target, pipeline.task.padding is not None
-    if holes:
-        target = target.double().where(pipeline.task.labelled(target), torch.nan)
-    with rows.numbered():
-        pipeline.head.fit(
-            rows.features,
-            rows.output,
-            target,
-            seed=pipeline.seed,
-            ignore_nan=holes,
-            quantiles=levels,
-        )
-    pipeline.fit_metadata = {
-        **pipeline.fit_metadata,
-        "layer": rows.layout.get("layer", pipeline.head.layer),
-    }
-
-
-def learn(pipeline: Pipeline, rows: Samples, *, head: bool) -> None:
-    """Fit the head, the calibrator and a tuned score, on samples that set no threshold."""
-    if head:
-        fit_head(pipeline, rows)
-    if pipeline.calibrator is not None and pipeline.calibrator.learns:
-        with rows.numbered(), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "These logits look like")  # inspect_first has said so
-            data = pipeline.task.for_calibrator(pipeline.logits(rows.output), rows.target)
-            pipeline.calibrator.fit(*data, weights=rows.weights)
-    if pipeline.rule is not None and pipeline.rule.score.learns:
-        pipeline.rule.tune(_for_rule(pipeline, rows, pipeline.refined(rows.output, rows.features)))
-
-
-def calibration_scores(pipeline: Pipeline, rows: Samples) -> SampleStatistics:
-    """Reduce some samples to the few numbers that the rule and the drift monitor keep."""
-    with rows.numbered():
-        pipeline.task.refuse_nan_targets(rows.target)
-        if pipeline.rule is None or pipeline.head is not None:  # else its score will see them
-            refuse_nan(rows.output, "The output")
-    refined, rule = pipeline.refined(rows.output, rows.features), pipeline.rule
-    kept = None if rule is None else rule._calibration_scores(_for_rule(pipeline, rows, refined))
-    if kept is not None and pipeline.converts_logits:
-        kept = replace(kept, probes=probe_precision(rows.output, rows.index))
-    if (units := pipeline.units(rows.output, rows.target)) is not None:
-        with rows.numbered():
-            units.check_bounds(rows.target)
-    if pipeline.drift is not None:
-        answered = (
-            pipeline.in_user_units(rows)
-            if pipeline.task.regression
-            else replace(rows, output=refined)
-        )
-        kept = with_drift_statistics(kept, answered, pipeline.task)
-    assert kept is not None
-    return kept
-
-
-def _for_rule(pipeline: Pipeline, rows: Samples, refined: Tensor) -> Samples:
-    layout = rows.layout | ({} if pipeline.inverse_transform is None else {TRANSFORMED: True})
-    if pipeline.converts_logits:
-        layout[CONVERTED] = True
-    output = pipeline.for_rule(rows.output, refined)
-    return replace(rows, output=output, features=None, layout=layout)
-
-
-def set_thresholds(pipeline: Pipeline, statistics: SampleStatistics) -> None:
-    """Fit the rule and the drift monitor, from the :func:`calibration_scores` of all samples."""
-    if pipeline.drift is not None:
-        statistics = fit_monitor(pipeline.drift, statistics, pipeline.class_names)
-        pipeline.fit_metadata = {
-            **pipeline.fit_metadata,
-            "drift": pipeline.drift._mark,
-        }
-    if pipeline.converts_logits and statistics.probes is not None:
-        precision = Precision.from_probes(statistics.probes)
-        pipeline.fit_metadata = {**pipeline.fit_metadata, **precision.as_metadata()}
-        statistics = replace(statistics, probes=None)
-    if pipeline.rule is not None:
-        pipeline.rule.calibrate(statistics)
-    if pipeline.rule is not None and pipeline.calibrator is not None:
-        pipeline.rule._warn_of_labels_at_zero(pipeline.calibrator._labels_at_zero)

@@ -10,13 +10,15 @@ from torch.distributions import transforms
 from .._storage.settings import Configured, new_object
 from .._torch.tensors import as_tensor, without_autocast
 
+#: ``["affine", loc, scale]`` or ``["exp"]``, as JSON holds it.
 Step = list[Any]
 
 
 class InverseTransform(Configured):
-    """Steps that can be saved and exported, ``["affine", loc, scale]`` or ``["exp"]``.
+    """A map from the model's units to the user's.
 
-    Without them it is a function of the user's, which is not saved.
+    torch's affine and exponential transforms become ``steps``, which are saved with a fit. Anything
+    else is kept as a ``function``, which is not saved.
     """
 
     function: Callable[[Tensor], Any] | None = None
@@ -24,38 +26,33 @@ class InverseTransform(Configured):
     def __init__(self, steps: list[Step] | None) -> None:
         self.steps = steps
 
-    def __repr__(self) -> str:
-        return repr(self.steps if self.function is None else self.function)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return new_object, (type(self).__name__,), vars(self)  # by name, not by module
-
     @classmethod
-    def read(cls, given: Any) -> "InverseTransform":
-        """Of what the user passed."""
-        if isinstance(given, cls):
-            return given
-        if not callable(given) or isinstance(given, type):
+    def read(cls, transform: Any) -> "InverseTransform":
+        """Check and convert what the user passed."""
+        if isinstance(transform, cls):
+            return transform
+        if not callable(transform) or isinstance(transform, type):
             raise TypeError(
                 f"inverse_transform must be a function or a transform, such as "
-                f"AffineTransform(mean, std) or ExpTransform(), got {given!r}."
+                f"AffineTransform(mean, std) or ExpTransform(), got {transform!r}."
             )
-        own = cls(_steps(given))
-        own.function = given if own.steps is None else None
-        return own
+        converted = cls(_as_steps(transform))
+        if converted.steps is None:
+            converted.function = transform
+        return converted
 
     def __call__(self, values: Tensor) -> Tensor:
-        """Float64 values that are shaped as the model's predictions, in the user's units."""
+        """Map float64 values, shaped as the model's predictions, to the user's units."""
         mapped = values
         if self.function is not None:
             with without_autocast(values.device):
                 mapped = as_tensor(self.function(values.clone()), "What inverse_transform gave")
-        for name, *numbers in self.steps or ():
+        for name, *arguments in self.steps or ():
             if name == "exp":
                 mapped = mapped.exp()
             else:
-                loc, scale = (_constant(number, values) for number in numbers)
-                mapped = loc + scale * mapped
+                loc, scale = arguments
+                mapped = _constant(loc, values) + _constant(scale, values) * mapped
         if mapped.shape != values.shape and mapped.shape != (1, *values.shape):
             raise ValueError(
                 f"inverse_transform made shape {tuple(mapped.shape)} of {tuple(values.shape)}; "
@@ -63,33 +60,49 @@ class InverseTransform(Configured):
             )
         return mapped.reshape(values.shape).to(values)
 
+    def __repr__(self) -> str:
+        if self.function is None:
+            return repr(self.steps)
+        return repr(self.function)
 
-def _constant(number: Any, like: Tensor) -> Tensor:
-    listed = number if isinstance(number, list) else [number]  # ONNX would round a bare number
-    return torch.tensor(listed, dtype=torch.float64).to(like.device, non_blocking=True)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return new_object, (type(self).__name__,), vars(self)  # by name, not by module
 
 
-def _steps(transform: Any) -> list[Step] | None:
+def _constant(value: float | list[Any], like: Tensor) -> Tensor:
+    if not isinstance(value, list):
+        value = [value]  # ONNX would round a bare number
+    return torch.tensor(value, dtype=torch.float64).to(like.device, non_blocking=True)
+
+
+def _as_steps(transform: Any) -> list[Step] | None:
+    """Write one of torch's transforms as steps; None if it cannot be. A subclass may do more."""
     kind = type(transform)
     if kind is transforms.ExpTransform:
         return [["exp"]]
-    if kind is transforms.ComposeTransform:
-        parts = [_steps(part) for part in transform.parts]
-        return None if None in parts else [step for part in parts for step in part or ()]
     if kind is transforms.AffineTransform:
-        return [["affine", *(value.tolist() for value in _numbers(transform))]]
-    inverse = transform.inv if isinstance(transform, transforms.Transform) else None
-    if type(inverse) is transforms.AffineTransform:
-        loc, scale = _numbers(inverse)
+        loc, scale = _loc_and_scale(transform)
+        return [["affine", loc.tolist(), scale.tolist()]]
+    if kind is transforms.ComposeTransform:
+        composed: list[Step] = []
+        for steps in [_as_steps(part) for part in transform.parts]:
+            if steps is None:
+                return None
+            composed += steps
+        return composed
+    is_transform = isinstance(transform, transforms.Transform)
+    if is_transform and type(transform.inv) is transforms.AffineTransform:
+        loc, scale = _loc_and_scale(transform.inv)
         return [["affine", (-loc / scale).tolist(), (1 / scale).tolist()]]
     return None
 
 
-def _numbers(affine: Any) -> list[Tensor]:
-    found = [as_tensor(value, "AffineTransform's number") for value in (affine.loc, affine.scale)]
-    if not all(value.isfinite().all() for value in found):
+def _loc_and_scale(affine: Any) -> tuple[Tensor, Tensor]:
+    loc = as_tensor(affine.loc, "AffineTransform's number")
+    scale = as_tensor(affine.scale, "AffineTransform's number")
+    if not (loc.isfinite().all() and scale.isfinite().all()):
         raise ValueError(
             "inverse_transform has a loc or scale that is not finite. For targets with gaps, take "
             "the mean and the spread of those that are there."
         )
-    return [value.detach().double() for value in found]
+    return loc.detach().double(), scale.detach().double()

@@ -1,4 +1,4 @@
-"""Finding the one tensor in what a model gives."""
+"""Finding the one tensor in whatever a model gives."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,41 +13,46 @@ CLASS_DISTRIBUTIONS = (Bernoulli, Categorical, OneHotCategorical)
 
 
 class ModelOutput(NamedTuple):
-    """A model's output, and if asked for, the input of the layer with this name."""
+    """A model's output for one batch, as a tensor, and what came with it."""
 
     output: Tensor
+    #: For a head, the input of the layer that is named ``layer``.
     features: Tensor | None = None
     layer: str | None = None
     #: For a detector, the dicts that ``output`` was made from.
     detections: Any = None
 
 
+class SeveralOutputsError(TypeError):
+    """The model gave several things, and it is not known which is its prediction."""
+
+
 def find_output(output: Any) -> Tensor:
-    """Find the one tensor in what a model gave."""
+    """Find the logits or the prediction in a tensor, a distribution, or a container."""
     if isinstance(output, Tensor) and output.ndim:
         return output
     if isinstance(output, Distribution):
         return _class_logits(output)
     refuse_detections(output, "The model's output")
-    found = getattr(output, "logits", output)
-    if isinstance(found, Mapping):  # "out" is torchvision's key for segmentation
-        found = found.get("logits", found.get("out"))
-    elif isinstance(found, (list, tuple)):  # (loss, logits) has None or 0 where no labels came
-        others = [x for x in found if not (x is None or isinstance(x, (int, float)))]
-        found = others[0] if len(others) == 1 else found
-    if isinstance(found, Tensor):
-        # A model that ends in squeeze() drops the row axis of a last batch of one row.
-        return found.reshape(1) if found.ndim == 0 else found
-    raise SeveralOutputsError(
-        f"The model gave {outline(output)}; expected a tensor, or something with logits. Pass an "
-        "output_fn that runs the model and returns one tensor (for two quantiles, or a mean and a "
-        "spread, torch.stack them along a last axis). For example:\n\n"
-        "    def output_fn(model, x):\n        return model(x)[0]"
-    )
 
-
-class SeveralOutputsError(TypeError):
-    """The model gave several things, and it is not known which is its prediction."""
+    logits = getattr(output, "logits", output)
+    if isinstance(logits, Mapping):  # "out" is torchvision's key for segmentation
+        logits = logits.get("logits", logits.get("out"))
+    elif isinstance(logits, (list, tuple)):
+        # In (loss, logits), the loss is None or 0 where no labels were given.
+        entries = [x for x in logits if x is not None and not isinstance(x, (int, float))]
+        if len(entries) == 1:
+            logits = entries[0]
+    if not isinstance(logits, Tensor):
+        raise SeveralOutputsError(
+            f"The model gave {outline(output)}; expected a tensor, or something with logits. Pass "
+            "an output_fn that runs the model and returns one tensor (for two quantiles, or a mean "
+            "and a spread, torch.stack them along a last axis). For example:\n\n"
+            "    def output_fn(model, x):\n        return model(x)[0]"
+        )
+    if logits.ndim == 0:  # squeeze() has dropped the sample axis of a batch of one
+        return logits.reshape(1)
+    return logits
 
 
 def _class_logits(output: Distribution) -> Tensor:

@@ -1,7 +1,11 @@
-"""A seeded, uniform and bounded sample of a stream, the same however the stream was divided."""
+"""Holding a bounded, uniform sample of a stream of outputs, and knowing it again in a second pass.
+
+Each sample has a key: a seeded uniform number that follows from the sample's number. The samples
+with the lowest keys are held, so the choice is the same however batches and processes divided them.
+"""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -9,129 +13,211 @@ from torch import Tensor
 from .._inputs.samples import Samples, append_chunk, split_keys
 from .._math.arrays import CHUNK_VALUES, piece_values
 from .._tasks.base import Task
+from .._torch.tensors import is_readable, per_sample, sent
 
-_FEWEST_IMAGES = 256  # a sample of dense outputs is spread over at least this many
+_FEWEST_IMAGES = 256  # the held positions of dense outputs are spread over at least so many samples
 _MOST_PADDING = 8  # times the samples' own values
+_OVERFILL = 1.1  # shrinking at every batch would be slow
 
 
 class Reservoir:
-    """The rows with the lowest seeded keys that fit in ``max_values`` numbers.
+    """The samples with the lowest keys that fit in ``max_values`` numbers.
 
-    Of large dense outputs only some positions are kept.
+    Of large dense outputs, such as masks, only some positions are kept.
     """
 
     def __init__(self, seed: int, max_values: int, task: Task) -> None:
-        self.seed, self.max_values, self.task = seed, max_values, task
+        self.seed = seed
+        self.max_values = max_values
+        self.task = task
         self.chunks: list[Samples] = []
-        self.seen = 0
-        self.thinned = False
-        self._cutoff = math.inf  # rows with this key or a higher one are out
-        self._values = 0
+        #: How many samples were offered, whether or not they are held.
+        self.n_seen = 0
+        #: Whether some of the held samples lack some of their positions.
+        self.lacks_positions = False
+        self._cutoff = math.inf  # samples with this key or a higher one are dropped
+        self._n_values = 0
 
     def __len__(self) -> int:
         return sum(map(len, self.chunks))
 
     @property
-    def complete(self) -> bool:
+    def is_complete(self) -> bool:
         """Whether it holds the whole stream."""
-        return len(self) == self.seen and not self.thinned
+        return len(self) == self.n_seen and not self.lacks_positions
 
-    def keys(self, rows: Samples) -> Tensor:
-        """The place of each row in the seeded shuffle."""
-        return split_keys(self.seed, rows.index)
+    def keys(self, samples: Samples) -> Tensor:
+        """Give each sample's key."""
+        return split_keys(self.seed, samples.index)
 
-    def reduced(self, rows: Samples) -> Samples:
-        """``rows`` as the sample would keep them."""
-        if not len(rows) or (size := self.task.extent(rows)) is None:
-            return rows
-        most = max(1, self.max_values // (_FEWEST_IMAGES * size[1]))
-        return rows if size[0] <= most else _some_positions(rows, self.task, most)
+    def add(self, samples: Samples) -> None:
+        """Offer a batch of samples."""
+        self.n_seen += len(samples)
+        taken = samples.where(self.keys(samples) < self._cutoff)
+        kept = self.with_held_positions(taken)
+        if kept is not taken:
+            self.lacks_positions = True
+        if len(kept):
+            if kept is samples:  # the model may write its next output into the same memory
+                kept = kept.map(torch.clone)
+            append_chunk(self.chunks, kept)
+            self._n_values += len(kept) * kept.values_per_sample
+        if self._n_values > _OVERFILL * self.max_values:
+            self._shrink()
 
-    def extend(self, stream: Iterable[Samples]) -> "Reservoir":
-        """Offer every row of ``stream``."""
-        for rows in stream:
-            self.seen += len(rows)
-            taken = rows.where(self.keys(rows) < self._cutoff)
-            kept = self.reduced(taken)
-            self.thinned |= kept is not taken
-            if len(kept):
-                append_chunk(self.chunks, kept.map(torch.clone) if kept is rows else kept)
-                self._values += len(kept) * kept.values_per_sample
-            if self._values > 1.1 * self.max_values:
-                self._shrink()
-        return self
+    def with_held_positions(self, samples: Samples) -> Samples:
+        """Cut large dense samples down to the positions that are held, and leave others alone."""
+        if len(samples) == 0:
+            return samples
+        extent = self.task.extent(samples)
+        if extent is None:
+            return samples
+        n_positions, values_per_position = extent
+        most_positions = max(1, self.max_values // (_FEWEST_IMAGES * values_per_position))
+        if n_positions <= most_positions:
+            return samples
+        return _some_positions(samples, self.task, most_positions)
 
-    def on_cpu(self) -> "Reservoir":
-        """Move the sample to the CPU. Doing so for each batch would wait for the device."""
+    def move_to_cpu(self) -> None:
+        """Fetch the samples from the device. Doing so for each batch would wait for it."""
         self.chunks = [chunk.to("cpu") for chunk in self.chunks]
-        return self
 
     @staticmethod
-    def merge(samples: Sequence["Reservoir"]) -> "Reservoir":
-        """The sample of the whole, from those of its parts."""
-        whole, *others = samples
+    def merge(shares: Sequence["Reservoir"]) -> "Reservoir":
+        """Merge the reservoirs of all processes into the first, and give that."""
+        merged, *others = shares
         for other in others:
-            whole.chunks += other.chunks
-            whole.seen += other.seen
-            whole.thinned |= other.thinned
-            whole._cutoff = min(whole._cutoff, other._cutoff)
-        if whole.chunks:
-            whole._shrink()
-        return whole
-
-    def _shrink(self) -> None:
-        keys = [self.keys(chunk) for chunk in self.chunks]
-        sizes = torch.cat([torch.full((len(c),), c.values_per_sample) for c in self.chunks])
-        ordered, order = torch.cat(keys).sort()
-        fitting = max(2, int((sizes[order].cumsum(dim=0) <= self.max_values).sum()))
-        if fitting < len(ordered):
-            self._cutoff = min(self._cutoff, float(ordered[fitting]))
-        waiting, self.chunks = self.chunks, []
-        for key in keys:  # one at a time, so that memory never doubles
-            chunk, stays = waiting.pop(0), key < self._cutoff
-            if stays.any():
-                append_chunk(self.chunks, chunk if stays.all() else chunk.take(stays))
-        self._values = sum(len(chunk) * chunk.values_per_sample for chunk in self.chunks)
+            merged.chunks += other.chunks
+            merged.n_seen += other.n_seen
+            merged.lacks_positions |= other.lacks_positions
+            merged._cutoff = min(merged._cutoff, other._cutoff)
+        if merged.chunks:
+            merged._shrink()
+        return merged
 
     def highest_key(self, count: int) -> float:
-        """The key of the last of the first ``count`` rows in the shuffle."""
-        return float(
-            torch.cat([self.keys(chunk) for chunk in self.chunks]).sort().values[count - 1]
-        )
+        """Give the highest key among the ``count`` samples with the lowest."""
+        keys = torch.cat([self.keys(chunk) for chunk in self.chunks])
+        return float(keys.sort().values[count - 1])
 
     def up_to(self, key: float = math.inf) -> Samples:
-        """The rows with keys up to ``key``, joined in stream order."""
-        masks = [self.keys(chunk) <= key for chunk in self.chunks]
-        parts = [
-            c if m.all() else c.take(m) for c, m in zip(self.chunks, masks, strict=True) if m.any()
-        ]
-        parts = _without_widest(parts)
-        sizes = [size for part in parts if (size := self.task.extent(part))]
-        unlike = not all(map(parts[0].alike, parts))  # images and sequences differ in size
-        if len(sizes) == len(parts) and (unlike or parts[0].features is not None):
-            lengths, task = [positions for positions, _ in sizes], self.task
-            room = 2 * self.max_values // (sum(map(len, parts)) * sizes[0][1])
-            count = max(1, min(room, min(lengths) if task.padding is None else max(lengths)))
-            parts = [_some_positions(part, task, count) for part in parts]
-        return Samples.join(parts).in_order()
+        """Give the samples with keys up to ``key``, as one table sorted by their numbers."""
+        tables = [chunk.where(self.keys(chunk) <= key) for chunk in self.chunks]
+        tables = _without_widest([table for table in tables if len(table)])
+        return Samples.join(self._with_equal_positions(tables)).in_order()
+
+    def after(self, key: float) -> Iterator[Samples]:
+        """Yield the samples with keys above ``key``, in chunks."""
+        for chunk in self.chunks:
+            yield chunk.take(self.keys(chunk) > key)
+
+    def _shrink(self) -> None:
+        """Lower the cutoff until the samples fit, and drop those that it leaves out."""
+        chunk_keys = [self.keys(chunk) for chunk in self.chunks]
+        sizes = [torch.full((len(chunk),), chunk.values_per_sample) for chunk in self.chunks]
+        sorted_keys, order = torch.cat(chunk_keys).sort()
+        running_size = torch.cat(sizes)[order].cumsum(dim=0)
+        n_fitting = max(2, int((running_size <= self.max_values).sum()))
+        if n_fitting < len(sorted_keys):
+            self._cutoff = min(self._cutoff, float(sorted_keys[n_fitting]))
+
+        old_chunks = self.chunks
+        self.chunks = []
+        for keys in chunk_keys:
+            chunk = old_chunks.pop(0)  # one at a time, so that memory never doubles
+            stays = keys < self._cutoff
+            if stays.any():
+                append_chunk(self.chunks, chunk.where(stays))
+        self._n_values = sum(len(chunk) * chunk.values_per_sample for chunk in self.chunks)
+
+    def _with_equal_positions(self, tables: list[Samples]) -> list[Samples]:
+        """Give dense samples equally many positions, if they differ in size or have features."""
+        lengths = []
+        position_sizes = []
+        for table in tables:
+            extent = self.task.extent(table)
+            if extent is None:
+                return tables
+            n_positions, values_per_position = extent
+            lengths.append(n_positions)
+            position_sizes.append(values_per_position)
+        if all(map(tables[0].alike, tables)) and tables[0].features is None:
+            return tables
+
+        if self.task.padding is None:
+            length = min(lengths)
+        else:
+            length = max(lengths)  # shorter samples can be filled up
+        n_samples = sum(map(len, tables))
+        affordable = 2 * self.max_values // (n_samples * position_sizes[0])
+        count = max(1, min(affordable, length))
+        return [_some_positions(table, self.task, count) for table in tables]
 
 
-def _without_widest(parts: list[Samples]) -> list[Samples]:
+class SecondPass:
+    """Leaves the samples that were learnt from out of a second pass over the stream.
+
+    They are known by their numbers, which mean the same samples only if the loader repeats itself.
+    So each one is compared with what the reservoir holds of it.
+    """
+
+    def __init__(self, reservoir: Reservoir, last_learnt_key: float) -> None:
+        self.reservoir = reservoir
+        self._last_learnt_key = last_learnt_key
+        self._held_index, order = torch.cat([chunk.index for chunk in reservoir.chunks]).sort()
+        self._held_values = torch.cat([_telling_values(chunk) for chunk in reservoir.chunks])[order]
+        #: How many samples came, and how many of them were recognised as learnt from.
+        self.n_seen = 0
+        self.n_recognised = 0
+
+    def without_learnt(self, stream: Iterator[Samples]) -> Iterator[Samples]:
+        """Yield the other samples. If a learnt one has changed, the counts end up too low."""
+        differs = torch.zeros((), dtype=torch.bool)
+        for samples in stream:
+            is_learnt = self.reservoir.keys(samples) <= self._last_learnt_key
+            if is_learnt.any():
+                differs = differs | self._differs(samples.where(is_learnt))
+                if is_readable(differs) and differs:  # a device is asked only at the end
+                    return
+            self.n_seen += len(samples)
+            self.n_recognised += int(is_learnt.sum())
+            yield samples.where(~is_learnt)
+        if differs:
+            self.n_seen = 0
+            self.n_recognised = 0
+
+    def _differs(self, samples: Samples) -> Tensor:
+        samples = self.reservoir.with_held_positions(samples)
+        places = torch.searchsorted(self._held_index, samples.index)
+        places = places.clamp(max=len(self._held_index) - 1)
+        held = sent(self._held_values[places], samples.output.device)
+        return ~_telling_values(samples).isclose(held, rtol=1e-3, atol=1e-5, equal_nan=True).all()
+
+
+def _telling_values(samples: Samples) -> Tensor:
+    """Pick a few numbers of each sample's output and target, by which to know it again."""
+    output = per_sample(samples.output)
+    if samples.ragged:  # the width depends on the other samples
+        columns = [output[:, 0], output.amax(dim=1)]
+    else:
+        columns = [output[:, 0], output[:, output.shape[1] // 2], output[:, -1]]
+    columns.append(per_sample(samples.target)[:, 0])
+    return torch.stack([column.float() for column in columns], dim=1)
+
+
+def _without_widest(tables: list[Samples]) -> list[Samples]:
     """Leave out the few samples whose width would fill the joined table with padding."""
-    by_width = sorted(parts, key=lambda part: part.ragged_width)
-    count = sum(map(len, parts))
-    own_values = sum(len(part) * part.ragged_width for part in parts)
-    while count * by_width[-1].ragged_width > max(_MOST_PADDING * own_values, CHUNK_VALUES):
+    by_width = sorted(tables, key=lambda table: table.ragged_width)
+    n_samples = sum(map(len, tables))
+    n_values = sum(len(table) * table.ragged_width for table in tables)
+    while n_samples * by_width[-1].ragged_width > max(_MOST_PADDING * n_values, CHUNK_VALUES):
         widest = by_width.pop()
-        count -= len(widest)
-        own_values -= len(widest) * widest.ragged_width
+        n_samples -= len(widest)
+        n_values -= len(widest) * widest.ragged_width
     return by_width
 
 
-def _some_positions(rows: Samples, task: Task, count: int) -> Samples:
-    return Samples.join(
-        [
-            task.some_positions(chunk, count)
-            for chunk in rows.chunks(piece_values(rows.output.device))
-        ]
-    )
+def _some_positions(samples: Samples, task: Task, count: int) -> Samples:
+    """Keep ``count`` positions of each sample, a few samples at a time to bound the memory."""
+    chunks = samples.chunks(piece_values(samples.output.device))
+    return Samples.join([task.some_positions(chunk, count) for chunk in chunks])

@@ -1,45 +1,52 @@
-"""Where a fit or an evaluation gets its outputs: from memory, or from a model with a loader."""
+"""Where a fit or an evaluation gets its outputs from."""
 
+import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 
-import torch
+from torch import Tensor
 
-from .._data.runtime import Result, Runtime
 from .._inputs.samples import Samples
 from .._inputs.values import check_not_empty
+from .._torch.processes import Processes
 
-Consumer = Callable[[Iterator[Samples]], Result]
+#: A source may keep the inputs of the first so many images, for a figure.
+SHOWN_IMAGES = 4
 
 
 class Source(ABC):
     """Numbered samples with their outputs and targets, which several processes may share."""
 
-    runtime: Runtime
+    processes: Processes
 
     @abstractmethod
-    def read(self, stage: str, consume: Consumer[Result]) -> list[Result]:
-        """Go through the samples once, and give what ``consume`` makes of each process's share.
+    def open(self, stage: str) -> AbstractContextManager[Iterator[Samples]]:
+        """Begin a pass over this process's share of the samples, which come in batches.
 
-        ``stage`` names the pass, for the progress bar and for its seed.
+        If the block raises in one process, it raises in all. ``stage`` names the pass, for the
+        progress bar and for its seed.
         """
 
-    def collected(self, stage: str) -> list[Samples]:
-        """Read all the samples into memory, on the CPU. The chunks may differ in shape."""
-        shares = self.read(stage, lambda stream: [rows.map(_copy_on_cpu) for rows in stream])
-        check_not_empty(len(chunks := [chunk for share in shares for chunk in share]))
-        return chunks
+    def read_all(self, stage: str) -> list[Samples]:
+        """Read the samples of all processes into memory, on the CPU, in batches of any shapes."""
+        with self.open(stage) as stream:
+            share = [samples.map(_copy_to_cpu) for samples in stream]
+        batches = list(itertools.chain.from_iterable(self.processes.gather(share)))
+        check_not_empty(len(batches))
+        return batches
 
 
 class HeldOutputs(Source):
     """Outputs that are in memory already, in one table for each size of image."""
 
     def __init__(self, *tables: Samples) -> None:
-        self.tables, self.runtime = tables, Runtime()
+        self.processes = Processes()
+        self._tables = tables
 
-    def read(self, stage: str, consume: Consumer[Result]) -> list[Result]:
-        return [consume(chunk for rows in self.tables for chunk in rows.chunks())]
+    def open(self, stage: str) -> AbstractContextManager[Iterator[Samples]]:
+        return nullcontext(chunk for table in self._tables for chunk in table.chunks())
 
 
-def _copy_on_cpu(column: torch.Tensor) -> torch.Tensor:
+def _copy_to_cpu(column: Tensor) -> Tensor:
     return column.to("cpu", copy=True)

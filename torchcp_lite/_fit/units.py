@@ -2,9 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
@@ -16,183 +15,256 @@ from .._math.draws import sample_uniforms
 from .._math.ties import rounded_outwards
 from .._tasks.base import Task
 from .._torch.tensors import per_sample, widen
-from ..scores import RegressionScore
+from ..scores.bands import RegressionScore
 from .inverse_transform import InverseTransform
 
-_FEWEST_ROWS = 20
+_FEWEST_TARGETS = 20  # to judge which units they are in
+_FEWEST_GRID_POINTS = 9
+_MOST_GRID_POINTS = 1025
+
+
+class UnitsFit(TypedDict, total=False):
+    """What a fit has found out about the ``inverse_transform``."""
+
+    #: Whether the targets came as a column ``(N, 1)``, which the user's function then expects.
+    column: bool
+    #: 1 if the map rises, and -1 if it falls.
+    sign: int
+    #: Its values at minus and at plus infinity, where those are finite.
+    limits: list[float | None]
 
 
 class Units(NamedTuple):
-    """For one batch's ``output``, which ``reader`` reads. The rule's ``score`` has the bounds."""
+    """Converts the predictions, intervals and targets of one batch to the user's units."""
 
     transform: InverseTransform
+    #: The model's output for the batch, and the score that can read it.
     output: Tensor
-    reader: RegressionScore
+    output_score: RegressionScore
+    #: The rule's score, whose bounds are in the user's units.
     score: RegressionScore
     task: Task
-    #: What :meth:`inspect` gave, or before that what is known of it.
-    fit: Mapping[str, Any]
+    fit: UnitsFit
 
     def mapped(self, values: Tensor) -> Tensor:
-        """``(M,)`` or ``(M, ...)`` values of the targets, in float64."""
+        """Map ``(M,)`` or ``(M, ...)`` values of the targets, and give them in float64."""
         values = values.double()
         if self.transform.function is None:
-            return self._call(values)
+            return self.apply(values)
         # A scaler refuses what is not finite, and another function may make anything of it.
-        found, sign = self._call(values.nan_to_num(0, 0, 0)), self.fit.get("sign", 1)
-        for end, limit in zip(
-            (-math.inf, math.inf), self.fit.get("limits", (None, None)), strict=True
-        ):
-            found = found.masked_fill(values == end, sign * end if limit is None else limit)
-        return found.masked_fill(values.isnan(), math.nan)
+        mapped = self.apply(_finite(values))
+        limits = self.fit.get("limits", [None, None])
+        for infinity, limit in zip((-math.inf, math.inf), limits, strict=True):
+            if limit is None:
+                limit = self.fit.get("sign", 1) * infinity
+            mapped = mapped.masked_fill(values == infinity, limit)
+        return mapped.masked_fill(values.isnan(), math.nan)
 
-    def _call(self, values: Tensor) -> Tensor:
-        column = self.fit.get("column") or (self.output.ndim > 1 and self.output.shape[1] == 1)
-        if values.ndim == 1 and column:  # as the model or the loader has them
+    def apply(self, values: Tensor) -> Tensor:
+        """Call the transform itself, on a column if the model or the loader has one."""
+        output_is_column = self.output.ndim > 1 and self.output.shape[1] == 1
+        if values.ndim == 1 and (self.fit.get("column") or output_is_column):
             return self.transform(values[:, None])[:, 0]
         return self.transform(values)
 
     def prediction(self) -> Tensor:
-        """A point, two quantiles, or the mean alone of a mean and a spread."""
-        output, (lower, upper, _) = self.output, self.reader.band(self.output)
-        found = self.mapped(lower)
-        if self.reader._reads_quantiles:
-            other = self.mapped(upper)
-            found = torch.stack([found.minimum(other), found.maximum(other)], dim=-1)
-        if math.prod(found.shape[1:]) == math.prod(output.shape[1:]):
-            found = found.reshape(output.shape)
-        return found.to(widen(output).dtype)
+        """Map the output: a point, two quantiles, or the mean alone of a mean and a spread."""
+        band = self.output_score.band(self.output)
+        prediction = self.mapped(band.lower)
+        if self.output_score._reads_quantiles:
+            other = self.mapped(band.upper)
+            prediction = torch.stack([prediction.minimum(other), prediction.maximum(other)], dim=-1)
+        if math.prod(prediction.shape[1:]) == math.prod(self.output.shape[1:]):
+            prediction = prediction.reshape(self.output.shape)
+        return prediction.to(widen(self.output).dtype)
 
-    def intervals(self, ends: Tensor) -> Tensor:
-        """Their image, rounded outwards and clipped."""
-        given, sign = ends.double().unbind(dim=-1), self.fit["sign"]
-        lower, upper = (self.mapped(end) for end in given[::sign])
+    def intervals(self, intervals: Tensor) -> Tensor:
+        """Map ``(..., 2)`` intervals, round them outwards, and clip them to the score's bounds."""
+        # A falling map makes the lower end out of the upper one.
+        for_lower, for_upper = intervals.double().unbind(dim=-1)[:: self.fit["sign"]]
+        lower = self.mapped(for_lower)
+        upper = self.mapped(for_upper)
         if self.transform.function is not None:
-            # Past the range that was checked it may have no value, or turn back.
-            middle = self.mapped(ends.double().nan_to_num(0, 0, 0).sum(dim=-1) / 2)
-            finite = [end.isfinite() for end in given[::sign]]
-            middle = middle.where(finite[0] & finite[1], lower.where(finite[0], upper))
-            known = ~given[0].isnan()
-            lower = lower.masked_fill((lower.isnan() | (lower > middle)) & known, -math.inf)
-            upper = upper.masked_fill((upper.isnan() | (upper < middle)) & known, math.inf)
-        lower, upper = (
-            rounded_outwards(lower, -1, ends.dtype),
-            rounded_outwards(upper, 1, ends.dtype),
-        )
-        largest = lower.new_full((1,), torch.finfo(ends.dtype).max)
-        found = torch.stack([lower.minimum(largest), upper.maximum(-largest)], dim=-1)
-        return self.score._clipped(found.to(ends.dtype))
-
-    def _shaped(self, target: Tensor) -> tuple[Tensor, Tensor]:
-        """Targets shaped as the band with its edge in their holes, and where they count."""
-        edge = self.reader.band(self.output).lower.detach()
-        self.score._prediction_task().check_targets(edge, target.nan_to_num(0))
-        counted = self.task.labelled(target).reshape(edge.shape)
-        return target.reshape(edge.shape).double().where(counted, edge), counted
+            # Past the range that the fit checked, a user's function may have no value or turn
+            # back. An end that does not lie beyond the mapped middle then becomes infinite.
+            middle = self.mapped(_finite(intervals.double()).sum(dim=-1) / 2)
+            finite_end = lower.where(for_lower.isfinite(), upper)
+            middle = middle.where(for_lower.isfinite() & for_upper.isfinite(), finite_end)
+            is_known = ~intervals[..., 0].isnan()
+            lower = lower.masked_fill((lower.isnan() | (lower > middle)) & is_known, -math.inf)
+            upper = upper.masked_fill((upper.isnan() | (upper < middle)) & is_known, math.inf)
+        lower = rounded_outwards(lower, -1, intervals.dtype)
+        upper = rounded_outwards(upper, 1, intervals.dtype)
+        largest = lower.new_full((1,), torch.finfo(intervals.dtype).max)
+        mapped = torch.stack([lower.minimum(largest), upper.maximum(-largest)], dim=-1)
+        return self.score._clipped(mapped.to(intervals.dtype))
 
     def targets(self, target: Tensor) -> Tensor:
-        """In float64, with their holes as they were."""
-        values, counted = self._shaped(target)
-        found = self.mapped(values)
+        """Map the targets, in float64. Those that mark gaps stay as they are."""
+        values, is_counted = self.filled_targets(target)
+        mapped = self.mapped(values)
         if self.score.bounds != (None, None):  # what only rounding took past them comes back
-            found = found.where(self._outside(values, target.dtype), self.score._clipped(found))
-        return found.where(counted, target.reshape(found.shape).double()).reshape(target.shape)
-
-    def _outside(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        """Which lie past the bounds in the user's units, however they were rounded to ``dtype``."""
-        epsilon = torch.finfo(dtype).eps if dtype.is_floating_point else 0.0
-        room = 4 * max(epsilon, torch.finfo(torch.float32).eps) * values.abs().clamp(min=1)
-        first, second = self.mapped(values + room), self.mapped(values - room)
-        return self.score._outside(first.fmax(second), first.fmin(second))
+            is_outside = self._is_outside_bounds(values, target.dtype)
+            mapped = mapped.where(is_outside, self.score._clipped(mapped))
+        mapped = mapped.where(is_counted, target.reshape(mapped.shape).double())
+        return mapped.reshape(target.shape)
 
     def check_bounds(self, target: Tensor) -> None:
         """Refuse targets past the score's bounds, which are in the user's units."""
         if self.score.bounds != (None, None):
-            values, counted = self._shaped(target)
-            self.score._refuse_outside(self._outside(values, target.dtype) & counted)
+            values, is_counted = self.filled_targets(target)
+            self.score._refuse_outside(self._is_outside_bounds(values, target.dtype) & is_counted)
 
-    def check_model_units(self, target: Tensor) -> None:
-        """Object to targets that seem to be in the user's units already."""
-        values, counted = self._shaped(target)
-        lower, upper, _ = self.reader.band(self.output.detach())
-        middle = (lower + upper) / 2
-        if int(counted.sum()) >= _FEWEST_ROWS:
-            own, other = ((values - m)[counted].abs() for m in (middle, self.mapped(middle)))
-            # On skewed targets, any map that shrinks a mean gains by the median alone.
-            nearer = other.norm() < 0.8 * own.norm()
-            moved = (self.mapped(middle) - middle)[counted].norm()
-            far = moved > 2 * (middle - middle.mean(dim=0))[counted].norm()
-            # A weak model gains little, but a map that moves it this far gains nothing by chance.
-            plain = bool(far and other.median() < 0.8 * own.median())
-            if nearer and (plain or other.median() < own.median() / 2):
-                refuse_or_warn(
-                    "The targets are far nearer to the transformed predictions than to the model's "
-                    "own, but are expected in the model's units, as in training; the guarantee is "
-                    "false otherwise. If they are in yours, convert them in a batch_fn; or leave "
-                    "inverse_transform out, and apply it in an output_fn.",
-                    sure=plain
-                    or bool(other.norm() < own.norm() / 2 or other.median() < own.median() / 4),
-                )
+    def filled_targets(self, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the targets in the prediction's shape, and a mask of those that count.
 
-    def inspect(self, target: Tensor) -> dict[str, Any]:
-        """Refuse a map that is not monotone wherever an interval may end; what to save of it."""
-        values, counted = self._shaped(target)
-        remedy = "Targets are expected in the model's units, and the map must be defined on them."
-        refuse_samples(
-            ~self.mapped(values).isfinite() & counted, "inverse_transform is not finite", remedy
+        The gaps are filled with the prediction, which the transform can map.
+        """
+        prediction = self.output_score.band(self.output).lower.detach()
+        self.score._prediction_task().check_targets(prediction, target.nan_to_num(nan=0))
+        is_counted = self.task.labelled(target).reshape(prediction.shape)
+        values = target.reshape(prediction.shape).double()
+        return values.where(is_counted, prediction), is_counted
+
+    def _is_outside_bounds(self, values: Tensor, dtype: torch.dtype) -> Tensor:
+        """Mark the values that map past the bounds, however they were rounded to ``dtype``."""
+        epsilon = torch.finfo(torch.float32).eps
+        if dtype.is_floating_point:
+            epsilon = max(epsilon, torch.finfo(dtype).eps)
+        tolerance = 4 * epsilon * values.abs().clamp(min=1)
+        above = self.mapped(values + tolerance)
+        below = self.mapped(values - tolerance)
+        return self.score._outside(above.fmax(below), above.fmin(below))
+
+
+def check_model_units(units: Units, target: Tensor) -> None:
+    """Raise or warn if the targets seem to be in the user's units, and not in the model's."""
+    values, is_counted = units.filled_targets(target)
+    band = units.output_score.band(units.output.detach())
+    if int(is_counted.sum()) < _FEWEST_TARGETS:
+        return
+    prediction = (band.lower + band.upper) / 2
+    mapped = units.mapped(prediction)
+    errors = (values - prediction)[is_counted].abs()
+    mapped_errors = (values - mapped)[is_counted].abs()
+
+    # The median alone is no sign: on skewed targets, any map that shrinks a mean improves it.
+    if not mapped_errors.norm() < 0.8 * errors.norm():
+        return
+    # A weak model gains little, but a map that moves it this far gains nothing by chance.
+    shift = (mapped - prediction)[is_counted].norm()
+    spread = (prediction - prediction.mean(dim=0))[is_counted].norm()
+    gains_from_far = bool(shift > 2 * spread and mapped_errors.median() < 0.8 * errors.median())
+    if not (gains_from_far or mapped_errors.median() < errors.median() / 2):
+        return
+    gains_much = bool(
+        mapped_errors.norm() < errors.norm() / 2 or mapped_errors.median() < errors.median() / 4
+    )
+    refuse_or_warn(
+        "The targets are far nearer to the transformed predictions than to the model's "
+        "own, but are expected in the model's units, as in training; the guarantee is "
+        "false otherwise. If they are in yours, convert them in a batch_fn; or leave "
+        "inverse_transform out, and apply it in an output_fn.",
+        sure=gains_from_far or gains_much,
+    )
+
+
+def inspect_transform(units: Units, target: Tensor) -> UnitsFit:
+    """Refuse a map that is not monotone wherever an interval may end, and give what a fit keeps."""
+    values, is_counted = units.filled_targets(target)
+    refuse_samples(
+        ~units.mapped(values).isfinite() & is_counted,
+        "inverse_transform is not finite",
+        "Targets are expected in the model's units, and the map must be defined on them.",
+    )
+    grid = _grid_of_ends(units, values)
+    mapped_grid = per_sample(units.mapped(grid))
+    _refuse_mixing(units, grid, mapped_grid)
+
+    sign = _direction(mapped_grid)
+    if sign is None:
+        raise ValueError(
+            f"inverse_transform is not monotone between {float(grid[0].min()):.3g} and "
+            f"{float(grid[-1].max()):.3g}, where intervals may end; expected it to rise for every "
+            "target, or to fall. Keep it to one branch, as lambda y: y.clamp(min=0) ** 2 does."
         )
-        lower, upper, _ = self.reader.band(self.output.detach())
-        axes = 0 if values.ndim <= 2 else tuple(range(values.ndim))
-        reach = (
-            torch.maximum(lower - values, values - upper).nan_to_num(0, 0, 0).abs().amax(dim=axes)
+    if sign == -1 and units.score.side != "both":
+        raise ValueError(
+            f"inverse_transform falls, so side={units.score.side!r} would bound the other side. "
+            "Use a map that rises, or both sides."
         )
-        edges = torch.cat([lower, upper, values]).nan_to_num(0, 0, 0)
-        low, high = edges.amin(dim=axes) - reach - 1e-3, edges.amax(dim=axes) + reach + 1e-3
-        count = max(9, min(1025, CHUNK_VALUES // values.shape[1:].numel()))
-        shares = torch.linspace(0, 1, count, dtype=low.dtype, device=low.device)
-        grid = low + (high - low) * shares.reshape(-1, *[1] * (values.ndim - 1))
-        grid = grid.expand(count, *values.shape[1:])
-        found = per_sample(self.mapped(grid))
-        self._refuse_mixing(grid, found)
-        steps, noise = found.diff(dim=0), 1e-7 * found[1:].abs().nan_to_num(0, 0, 0)
-        rises, falls = bool((steps > noise).any()), bool((steps < -noise).any())
-        if not (rises or falls):  # an offset may dwarf the steps
-            rises, falls = bool((steps > 0).any()), bool((steps < 0).any())
-        if rises == falls or not (steps.abs() > 0).any(dim=0).all():
-            raise ValueError(
-                f"inverse_transform is not monotone between {float(low.min()):.3g} and "
-                f"{float(high.max()):.3g}, where intervals may end; expected it to rise for every "
-                "target, or to fall. Keep it to one branch, as lambda y: y.clamp(min=0) ** 2 does."
-            )
-        if falls and self.score.side != "both":
-            raise ValueError(
-                f"inverse_transform falls, so side={self.score.side!r} would bound the other side. "
-                "Use a map that rises, or both sides."
-            )
-        sign, one_row = 1 if rises else -1, values[:1]
-        limits = [
-            self._limit(torch.full_like(one_row, end * math.inf), found, sign * end)
-            for end in (-1, 1)
-        ]
-        return {**self.fit, "sign": sign, "limits": limits}
+    limits = []
+    for end in (-1, 1):
+        infinity = torch.full_like(values[:1], end * math.inf)
+        limits.append(_finite_limit(units, infinity, mapped_grid, sign * end))
+    return {**units.fit, "sign": sign, "limits": limits}
 
-    def _refuse_mixing(self, grid: Tensor, found: Tensor) -> None:
-        """Move a pseudo-random half of the values, and see that the others map as before."""
-        kept = sample_uniforms(0, "units", torch.arange(grid.numel())).to(grid.device) < 0.5
-        moved = self.mapped(grid.where(kept.reshape(grid.shape), grid[len(grid) // 3]))
-        before, after = found.flatten()[kept], moved.flatten()[kept]
-        if not torch.isclose(before, after, rtol=1e-6, atol=1e-9, equal_nan=True).all():
-            raise ValueError(
-                "inverse_transform mixes values, as a cumulative sum or a matrix does; expected it "
-                "to act on each value alone, since the ends of intervals are mapped one by one. "
-                "Apply it in an output_fn and to the targets instead."
-            )
 
-    def _limit(self, end: Tensor, inside: Tensor, direction: int) -> float | None:
-        """The one finite value that the map has at that infinite end, as exp has 0."""
-        with suppress(Exception), warnings.catch_warnings():  # the user's own, of any kind
-            warnings.simplefilter("ignore")
-            (limit,) = self._call(end).unique().tolist()
-            if math.isfinite(limit) and not (direction * (inside - limit) > 0).any():
-                return float(limit)
+def _grid_of_ends(units: Units, targets: Tensor) -> Tensor:
+    """Give evenly spaced values along the first axis, over all that an interval's end may be."""
+    band = units.output_score.band(units.output.detach())
+    axes: int | tuple[int, ...] = 0  # each target has a range of its own
+    if targets.ndim > 2:  # but the pixels of an image share one
+        axes = tuple(range(targets.ndim))
+    errors = _finite(torch.maximum(band.lower - targets, targets - band.upper))
+    largest_error = errors.abs().amax(dim=axes)
+    seen = _finite(torch.cat([band.lower, band.upper, targets]))
+    low = seen.amin(dim=axes) - largest_error - 1e-3
+    high = seen.amax(dim=axes) + largest_error + 1e-3
+
+    affordable = CHUNK_VALUES // targets.shape[1:].numel()
+    n_points = max(_FEWEST_GRID_POINTS, min(_MOST_GRID_POINTS, affordable))
+    fractions = torch.linspace(0, 1, n_points, dtype=low.dtype, device=low.device)
+    fractions = fractions.reshape(-1, *[1] * (targets.ndim - 1))
+    return (low + (high - low) * fractions).expand(n_points, *targets.shape[1:])
+
+
+def _refuse_mixing(units: Units, grid: Tensor, mapped_grid: Tensor) -> None:
+    """Change a pseudo-random half of the values, and require that the others map as before."""
+    is_kept = sample_uniforms(0, "units", torch.arange(grid.numel())).to(grid.device) < 0.5
+    changed_grid = grid.where(is_kept.reshape(grid.shape), grid[len(grid) // 3])
+    before = mapped_grid.flatten()[is_kept]
+    after = units.mapped(changed_grid).flatten()[is_kept]
+    if not torch.isclose(before, after, rtol=1e-6, atol=1e-9, equal_nan=True).all():
+        raise ValueError(
+            "inverse_transform mixes values, as a cumulative sum or a matrix does; expected it "
+            "to act on each value alone, since the ends of intervals are mapped one by one. "
+            "Apply it in an output_fn and to the targets instead."
+        )
+
+
+def _direction(mapped_grid: Tensor) -> int | None:
+    """Give 1 if every column rises, -1 if every column falls, and None otherwise."""
+    steps = mapped_grid.diff(dim=0)
+    noise = 1e-7 * _finite(mapped_grid[1:].abs())
+    if not (steps.abs() > noise).any():  # an offset may dwarf the steps
+        noise = torch.zeros_like(noise)
+    rises = bool((steps > noise).any())
+    falls = bool((steps < -noise).any())
+    has_constant_column = not (steps.abs() > 0).any(dim=0).all()
+    if rises == falls or has_constant_column:
         return None
+    if rises:
+        return 1
+    return -1
+
+
+def _finite_limit(
+    units: Units, infinity: Tensor, mapped_grid: Tensor, direction: int
+) -> float | None:
+    """Give the one finite value that the map has at an infinite end, as exp has 0 at -inf.
+
+    ``direction`` is 1 if that must be the map's highest value, and -1 if its lowest.
+    """
+    with suppress(Exception), warnings.catch_warnings():  # the user's own, of any kind
+        warnings.simplefilter("ignore")
+        (limit,) = units.apply(infinity).unique().tolist()
+        is_passed = (direction * (mapped_grid - limit) > 0).any()
+        if math.isfinite(limit) and not is_passed:
+            return float(limit)
+    return None
+
+
+def _finite(values: Tensor) -> Tensor:
+    """Put 0 in place of NaN and of infinities."""
+    return values.nan_to_num(nan=0, posinf=0, neginf=0)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from .._math.digest import digest, inner_tensors
 from .._torch import private
 from .._torch.fsdp import reshard, sharded_modules
-from .checksums import Checksums, has_own_memory
+from .checksums import Checksums
 from .identity import (
     Identity,
     adapter_state,
@@ -20,55 +20,75 @@ from .identity import (
     unwatched,
     with_extra_state,
 )
-from .weights import half_dtypes, weights_of
+from .weights import half_dtypes, has_own_memory, plain_module_name, weights_of
 
 
-class ChangeDetector:
-    """A model's modules and tensors, listed once, and what shows a change to them.
+class ChangeSigns:
+    """A model's modules and tensors, listed once, and what would show a change to them.
 
-    That is another object or address, or a write that torch has counted. For those that it does
-    not count, through ``.data`` or by a fused optimiser, there are the ``checksums``.
+    A change shows as another object or address, or as a write that torch has counted. For writes
+    that it does not count, through ``.data`` or by a fused optimiser, there are the ``checksums``.
     """
 
-    def __init__(self, model: nn.Module, identity: Identity, *, reads: bool = True) -> None:
-        self.modules = list(model.modules())
-        self._sharded = sharded_modules(self.modules)
+    def __init__(
+        self, model: nn.Module, identity: Identity, *, with_checksums: bool = True
+    ) -> None:
         reshard(model)
+        self.modules = list(model.modules())
         self.weights = weights_of(model)
-        self._composed = list(filter(inner_tensors, self.weights.values()))
-        self._inner = self._read_inner()
-        tensors = [*self.weights.values(), *self._inner]
-        self._may_move_itself = True
         self.half_dtypes = half_dtypes(model)
-        self._children = _Tables(map(private.children, self.modules))
-        self._tensors = _Tables(
-            table(module)
-            for module in self.modules
-            for table in (private.parameters, private.buffers)
+        self._sharded_modules = sharded_modules(self.modules)
+
+        # Which objects the modules hold.
+        self._children = _WatchedDicts(map(private.children, self.modules))
+        self._tensors = _WatchedDicts(
+            [*map(private.parameters, self.modules), *map(private.buffers, self.modules)]
         )
-        self._counted = [tensor for tensor in tensors if not tensor.is_inference()]
+        self._composed_weights = list(filter(inner_tensors, self.weights.values()))
+        self._inner_tensors = self._read_inner_tensors()
+        self._other_state_holders = _holders_of_other_state(model)
+        self._held_objects = self._read_held_objects()
+
+        # Whether the tensors were written to or moved.
+        tensors = [*self.weights.values(), *self._inner_tensors]
+        self._versioned = [tensor for tensor in tensors if not tensor.is_inference()]
+        self._versions = self._read_versions()
         self._addressed = list(filter(has_own_memory, tensors))
-        self._adapters = list(filter(is_adapter_layer, self.modules))
-        self._holders = _holders_of_other_state(model)
-        self._extra, self._unwatched = with_extra_state(model), unwatched(identity)
-        self._marks, self._held = self._read_marks(), self._read_held()
-        self.checksums = Checksums(tensors if reads else [])
+        self._addresses = self._read_addresses()
+        self._may_move_itself = True
+        self.checksums = Checksums(tensors if with_checksums else [])
+
+        # The state that is no tensor.
+        self._adapter_layers = list(filter(is_adapter_layer, self.modules))
+        self._adapter_states = list(map(adapter_state, self._adapter_layers))
+        self._with_extra_state = with_extra_state(model)
+        self._unwatched = unwatched(identity)
+        self._extra_state = self._read_extra_state()
 
     def same_modules(self, model: nn.Module) -> bool:
-        """Tell whether ``modules`` still lists ``model``."""
+        """Tell whether ``modules`` still lists the modules of ``model``."""
         return model is self.modules[0] and self._children.unchanged()
 
     def unchanged(self, model: nn.Module) -> bool:
         """Tell whether no cheap sign has changed. Only then may the checksums be read."""
-        for module in self._sharded:
+        for module in self._sharded_modules:
             module.reshard()
-        return (
-            self.same_modules(model)
-            and self._tensors.unchanged()
-            and (not self._composed or _same_objects(self._read_inner(), self._inner))
-            and self._read_marks() == self._marks
-            and (not self._holders or _same_objects(self._read_held(), self._held))
-        )
+        if not (self.same_modules(model) and self._tensors.unchanged()):
+            return False
+        if self._read_versions() != self._versions or self._read_addresses() != self._addresses:
+            return False
+        # Most models have none of what follows, and every call counts here.
+        if self._composed_weights and not _same_objects(
+            self._read_inner_tensors(), self._inner_tensors
+        ):
+            return False
+        if self._other_state_holders and not _same_objects(
+            self._read_held_objects(), self._held_objects
+        ):
+            return False
+        if list(map(adapter_state, self._adapter_layers)) != self._adapter_states:
+            return False
+        return self._read_extra_state() == self._extra_state
 
     def follow_own_moves(self) -> None:
         """After a call, accept that it has moved the weights, as ``flatten_parameters`` does.
@@ -77,42 +97,59 @@ class ChangeDetector:
         """
         if not self._may_move_itself:
             return
-        versions, addresses, *_ = self._read_marks()
-        self._may_move_itself = addresses != self._marks[1]
-        if self._may_move_itself:
-            self._marks[:2] = versions, addresses
-            self.checksums.follow_moves()
+        addresses = self._read_addresses()
+        if addresses == self._addresses:
+            self._may_move_itself = False
+            return
+        self._addresses = addresses
+        self._versions = self._read_versions()
+        self.checksums.follow_moves()
 
-    def _read_inner(self) -> list[Tensor]:
-        return [inner for tensor in self._composed for inner in inner_tensors(tensor)]
+    def _read_versions(self) -> list[int]:
+        return list(map(private.version, self._versioned))
 
-    def _read_marks(self) -> list[Any]:
-        return [
-            list(map(private.version, self._counted)),
-            list(map(Tensor.data_ptr, self._addressed)),
-            list(map(adapter_state, self._adapters)),
-            self._extra and digest(extra_state(self._extra), self._unwatched),
-        ]
+    def _read_addresses(self) -> list[int]:
+        return list(map(Tensor.data_ptr, self._addressed))
 
-    def _read_held(self) -> list[Any]:
-        return [v for module in self._holders for k, v in vars(module).items() if k != "training"]
+    def _read_inner_tensors(self) -> list[Tensor]:
+        return [inner for weight in self._composed_weights for inner in inner_tensors(weight)]
+
+    def _read_held_objects(self) -> list[Any]:
+        held = []
+        for module in self._other_state_holders:
+            held += [value for name, value in vars(module).items() if name != "training"]
+        return held
+
+    def _read_extra_state(self) -> str | None:
+        if not self._with_extra_state:
+            return None
+        return digest(extra_state(self._with_extra_state), self._unwatched)
 
 
-class _Tables:
-    """Live views of some dicts' values, and the objects that were in them."""
+class _WatchedDicts:
+    """Tells whether some dicts still hold the very objects that they held at first."""
 
-    def __init__(self, tables: Iterable[Any]) -> None:
-        views = [t.values() if isinstance(t, dict) else _ScriptedView(t) for t in tables]
-        self._views, self._empty = list(filter(None, views)), [v for v in views if not v]
-        self._objects = list(itertools.chain.from_iterable(self._views))
+    def __init__(self, dicts: Iterable[Any]) -> None:
+        views = [_live_values(table) for table in dicts]
+        # Most are empty, and it is quicker to see that they still are than to go through them.
+        self._filled_views = [view for view in views if view]
+        self._empty_views = [view for view in views if not view]
+        self._objects = list(itertools.chain.from_iterable(self._filled_views))
 
     def unchanged(self) -> bool:
-        now = list(itertools.chain.from_iterable(self._views))
-        return _same_objects(now, self._objects) and not any(self._empty)
+        objects = list(itertools.chain.from_iterable(self._filled_views))
+        return _same_objects(objects, self._objects) and not any(self._empty_views)
 
 
-class _ScriptedView:
-    """TorchScript's tables give a list of their values, which does not follow them."""
+def _live_values(table: Any) -> Iterable[Any]:
+    """Give a view of a dict's values that follows its changes."""
+    if isinstance(table, dict):
+        return table.values()
+    return _ScriptedValues(table)
+
+
+class _ScriptedValues:
+    """Such a view of one of TorchScript's tables, whose own ``values`` is a list made once."""
 
     def __init__(self, table: Any) -> None:
         self._table = table
@@ -126,8 +163,8 @@ def _same_objects(now: list[Any], before: list[Any]) -> bool:
 
 
 def _holders_of_other_state(model: nn.Module) -> list[nn.Module]:
-    """Quantised layers keep their weights in attributes, and our own parts their settings."""
+    """List the modules that keep state in attributes, as quantised layers and our own parts do."""
     keys = [key for key in other_state(model) if not key.endswith(private.EXTRA_STATE)]
     paths = {key.rpartition(".")[0] for key in keys}
-    named = model.named_modules(prefix="model")
-    return [module for path, module in named if private.plain_name(f"{path}.")[:-1] in paths]
+    modules = model.named_modules(prefix="model")
+    return [module for path, module in modules if plain_module_name(path) in paths]

@@ -5,24 +5,24 @@ from collections.abc import Sequence
 from torch import nn
 
 #: By name, the settings of one module that filters detections or region proposals.
-Settings = dict[str, float]
+DetectorSettings = dict[str, float]
 
 _NAMES = ("score_thresh", "nms_thresh", "detections_per_img")
 
 
-def detector_settings(model: nn.Module) -> list[Settings]:
+def detector_settings(model: nn.Module) -> list[DetectorSettings]:
     """List the settings of each module that has any, in the model's order."""
-    found = []
+    all_settings = []
     for module in model.modules():
-        own = vars(module)
-        settings = {name: float(own[name]) for name in _NAMES if own.get(name) is not None}
-        if settings:
-            found.append(settings)
-    return found
+        attributes = vars(module)
+        names = [name for name in _NAMES if attributes.get(name) is not None]
+        if names:
+            all_settings.append({name: float(attributes[name]) for name in names})
+    return all_settings
 
 
 def harmful_change(
-    fitted: Sequence[Settings], present: Sequence[Settings], lowest_kept: float
+    fitted: Sequence[DetectorSettings], present: Sequence[DetectorSettings], lowest_kept: float
 ) -> str | None:
     """Name a changed setting that may drop a detection with a score of ``lowest_kept`` or more."""
     for before, now in zip(fitted, present, strict=False):
@@ -35,7 +35,7 @@ def harmful_change(
     return None
 
 
-def _is_harmless(name: str, before: Settings, value: float, lowest_kept: float) -> bool:
+def _is_harmless(name: str, before: DetectorSettings, value: float, lowest_kept: float) -> bool:
     if value == before[name]:
         return True
     filters_proposals = "nms_thresh" in before and "detections_per_img" not in before

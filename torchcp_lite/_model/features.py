@@ -1,7 +1,8 @@
-"""Catching the input of a model's last layer, from which a head learns."""
+"""Catching a model's features: the input of its last layer, from which a head learns."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -9,40 +10,102 @@ from torch import Tensor, nn
 from .._fit.outputs import ModelOutput
 from .._inputs.containers import outline
 from .._math.positions import is_feature_map
+from .._torch.private import add_input_hook
 from .._torch.tensors import is_tracing, per_sample
+from .network import Network, uncompiled_code
+from .weights import plain_module_name
+
+_LAST_LAYERS = (
+    nn.Linear,
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+)
 
 
 class Features:
-    """The latest input of the hooked layers, in the calling thread only."""
+    """Catches the input of the layer named ``layer``, or else of the last one that runs.
 
-    def __init__(self) -> None:
-        self.thread = None if is_tracing() else threading.get_ident()
-        self.features: Tensor | None = None
-        self.layer: str | None = None
-        self.linear: tuple[Tensor | None, str | None] = None, None
+    Only calls in the thread that made it count.
+    """
 
-    def hook(self, name: str) -> Callable[[nn.Module, tuple[Any, ...]], None]:
+    def __init__(self, network: Network, layer: str | None) -> None:
+        self._network = network
+        self._layer = layer
+        self._thread = None
+        if not is_tracing():
+            self._thread = threading.get_ident()
+        # The input and the name of the last hooked layer that ran, and of the last linear one.
+        self._last_input: Tensor | None = None
+        self._last_name: str | None = None
+        self._linear_input: Tensor | None = None
+        self._linear_name: str | None = None
+
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        """Catch the features of the model's call within the block."""
+        layers = _layers_to_hook(self._network.model, self._layer)
+        removers = [add_input_hook(module, self._hook(name)) for name, module in layers.items()]
+        try:
+            with uncompiled_code(self._network.all_modules()):
+                yield
+        finally:
+            for remove in removers:
+                remove()
+
+    def _hook(self, name: str) -> Callable[[nn.Module, tuple[Any, ...]], None]:
         def record(module: nn.Module, inputs: tuple[Any, ...]) -> None:
-            mine = self.thread is None or self.thread == threading.get_ident()
-            if mine and inputs and isinstance(inputs[0], Tensor):
-                self.features, self.layer = inputs[0].clone(), name  # the layer may work in place
+            is_own_thread = self._thread is None or self._thread == threading.get_ident()
+            if is_own_thread and inputs and isinstance(inputs[0], Tensor):
+                self._last_input = inputs[0].clone()  # the layer may work in place
+                self._last_name = name
                 if isinstance(module, nn.Linear):
-                    self.linear = self.features, name
+                    self._linear_input = self._last_input
+                    self._linear_name = name
 
         return record
 
-    def beside(self, output: Tensor, layer: str | None) -> ModelOutput:
+    def beside(self, output: Tensor) -> ModelOutput:
         """Pair the features that were caught with the output that they led to."""
-        features, name = self.features, self.layer
-        of_linear = name == self.linear[1]
-        if layer is None and (features is None or not is_feature_map(features, output)):
-            (features, name), of_linear = self.linear, True
-        if features is None or features.ndim == 0 or features.shape[0] != output.shape[0]:
-            found = "did not run" if features is None else f"got {outline(features)}"
-            raise ValueError(
-                f"Found no features: {'an nn.Linear' if layer is None else repr(layer)} {found}, "
-                f"and the output is {outline(output)}. Pass layer= with the name of a submodule "
-                "whose input has one entry for each sample."
-            )
-        # A linear layer's input may have the shape of a feature map by chance.
-        return ModelOutput(output, per_sample(features) if of_linear else features, name)
+        features = self._last_input
+        name = self._last_name
+        # A convolution's input serves only if it lies over the positions of a dense output.
+        if self._layer is None and (features is None or not is_feature_map(features, output)):
+            features = self._linear_input
+            name = self._linear_name
+        if features is None:
+            raise self._no_features_error("did not run", output)
+        if features.ndim == 0 or features.shape[0] != output.shape[0]:
+            raise self._no_features_error(f"got {outline(features)}", output)
+        if name == self._linear_name:  # its input may have the shape of a feature map by chance
+            features = per_sample(features)
+        return ModelOutput(output, features, name)
+
+    def _no_features_error(self, problem: str, output: Tensor) -> ValueError:
+        layer = "an nn.Linear" if self._layer is None else repr(self._layer)
+        return ValueError(
+            f"Found no features: {layer} {problem}, and the output is {outline(output)}. Pass "
+            "layer= with the name of a submodule whose input has one entry for each sample."
+        )
+
+
+def _layers_to_hook(model: nn.Module, layer: str | None) -> dict[str, nn.Module]:
+    """Give the layer of this name, or without one all that may be the last, by their names."""
+    if layer is None:
+        return {
+            plain_module_name(name): module
+            for name, module in model.named_modules()
+            # torchvision's auxiliary branch runs last, and does not make the prediction.
+            if isinstance(module, _LAST_LAYERS) and "aux_classifier" not in name
+        }
+    owners = [model]
+    while len(owners) == 1:  # since the fit, the model may have been wrapped, as by DDP
+        try:
+            return {layer: owners[0].get_submodule(layer)}
+        except AttributeError:
+            owners = list(owners[0].children())
+    names = [name for name, _ in model.named_modules()][1:]
+    raise ValueError(f"The model has no submodule named {layer!r}. Its last ones are {names[-8:]}.")

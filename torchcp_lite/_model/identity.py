@@ -1,32 +1,36 @@
-"""Knowing a model again: digests of its ``state_dict``, its adapters and its activations."""
+"""A model's identity: digests of its state, its adapters and its activations, to know it again."""
 
-import itertools
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from .._math.digest import digest, leaves_of, watched_leaves
 from .._storage.fitted_module import FittedModule
 from .._storage.settings import describe
 from .._storage.state_format import HEADER
 from .._torch.fsdp import reshard
-from .._torch.private import (
-    EXTRA_STATE,
-    children,
-    plain_name,
-    uncompiled_name,
-)
+from .._torch.private import EXTRA_STATE, children, plain_name, uncompiled_name
 from .weights import own_weights, weights_of
 
-#: Digests by name of ``weights``, and where a model has them of ``other_state`` and ``adapters``;
-#: one of the ``contents`` of all three, in order and without names; one of the ``activations``.
-#: ``unwatched`` lists what they leave out. ``depth`` is set where the modules around the weights
-#: do more than hand a call on, and is how many of them there must then be.
+#: A model's identity, as it is stored. It has these keys:
+#:
+#: - ``weights``: a digest of the parameters and saved buffers, with their names.
+#: - ``other_state`` and ``adapters``: digests of the rest of the state dict, and of which PEFT
+#:   adapters are active, for a model that has those.
+#: - ``contents``: a digest of all three, in order and without names. It is the same for a model
+#:   that was only wrapped in another module, or unwrapped.
+#: - ``activations``: a digest of the types of the activation and pooling layers.
+#: - ``unwatched``: a JSON list of the extra state that is left out, since calls change it.
+#: - ``depth``: how many modules lie around all the weights. It is set only where those do more than
+#:   hand a call on, so that they may not be taken away.
 Identity = dict[str, str]
+
+#: What a message calls the part of a model that each digest stands for.
 DIFFERENCES = {
     "weights": "weights or BatchNorm statistics",
     "other_state": "quantised weights, extra state or settings",
@@ -38,29 +42,124 @@ IDENTITY_KEYS = (*DIFFERENCES, "contents", "unwatched")
 _ACTIVATIONS = {*nn.modules.activation.__all__, *nn.modules.pooling.__all__}
 
 
+def identify(model: nn.Module, leave_out: Sequence[str] = ()) -> Identity:
+    """Take a model's identity. Widening a dtype, moving or compiling it does not change that."""
+    reshard(model)
+    weights = weights_of(model)
+    checksums: dict[int, str] = {}  # of each weight by its id, so that it is read only once
+    identity = {"weights": digest(sorted(weights.items()), checksums=checksums)}
+    others = other_state(model)
+    if others:
+        identity["other_state"] = digest(sorted(others.items()), leave_out)
+    adapter_layers = list(filter(is_adapter_layer, model.modules()))
+    if adapter_layers:
+        identity["adapters"] = digest([("", [adapter_state(layer) for layer in adapter_layers])])
+
+    contents = [
+        _unnamed_weights(model, checksums),
+        _unnamed_other_state(others, leave_out, weights.values()),
+        _unnamed_adapter_states(adapter_layers),
+    ]
+    identity["contents"] = digest([("", contents)])
+    activations = [name for name in map(_activation_name, model.modules()) if name]
+    identity["activations"] = digest([("", activations)])
+    if leave_out:
+        identity["unwatched"] = json.dumps(leave_out)
+    return identity
+
+
+def compare_identity(model: nn.Module, known: Identity) -> tuple[Identity, str | None]:
+    """Take a model's identity, and say in words how it differs from a ``known`` one, if it does."""
+    present = identify(model, unwatched(known))
+    if "depth" in known:
+        present["depth"] = known["depth"]
+    differing = [key for key in DIFFERENCES if key in known and present.get(key) != known[key]]
+
+    only_names_differ = "weights" in differing and known.get("contents") == present["contents"]
+    if only_names_differ and depth(model) < int(known.get("depth", 0)):
+        differing = ["depth"]
+    elif only_names_differ:
+        differing = [key for key in differing if key == "activations"]
+    elif differing and list(known) == ["weights"]:  # format 1 names checkpointed layers otherwise
+        weights = weights_of(model, rename=uncompiled_name)
+        if digest(sorted(weights.items())) == known["weights"]:
+            differing = []
+
+    if differing:
+        return present, DIFFERENCES[differing[0]]
+    return present, None
+
+
+def unwatched(identity: Identity) -> list[str]:
+    """Name the extra state that an identity leaves out."""
+    names: list[str] = json.loads(identity.get("unwatched", "[]"))
+    return names
+
+
+def depth(model: nn.Module) -> int:
+    """Count the modules, one within another, that each hold all of the model's weights."""
+    module_paths = [name.split(".")[:-1] for name in weights_of(model)]
+    n_shared = 0
+    for names_at_level in zip(*module_paths, strict=False):
+        if len(set(names_at_level)) > 1:
+            break
+        n_shared += 1
+    return n_shared
+
+
+class ExtraStateTracker:
+    """Made before a model is run, to tell which of its extra state only keeps count of its use."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._before = self._digests()
+
+    def identify(self) -> Identity:
+        """Take the model's identity, without the values that running it has changed."""
+        changed = self._before.items() ^ self._digests().items()
+        # A list that grows goes on growing, so it is left out whole.
+        names = {re.sub(r"(\.\d+)+$", "", name) for name, _ in changed}
+        return identify(self._model, sorted(names))
+
+    def _digests(self) -> dict[str, str]:
+        digests = {}
+        for key, state in extra_state(with_extra_state(self._model)):
+            for name, value in leaves_of(key, state):
+                digests[name] = digest([(name, value)])
+        return digests
+
+
+# The state dict, beyond the weights
+
+
 def other_state(model: nn.Module) -> dict[str, Any]:
     """Give what else the state dict holds, such as quantised weights and ``get_extra_state``."""
-    known = weights_of(model, remove_duplicate=False)
-    named = model.named_modules(prefix="model", remove_duplicate=False)
-    modules = {plain_name(f"{path}."): module for path, module in named}
-    # A metric's sums have no part in the model's outputs.
-    idle = tuple(path for path, module in modules.items() if hasattr(type(module), "metric_state"))
     entries = {plain_name(f"model.{key}"): value for key, value in model.state_dict().items()}
-    # Of the headers of our own parts, only the settings: the rest differs between processes.
-    entries |= {
-        path + HEADER: {key: value for key, value in describe(module).items() if key != "automatic"}
-        for path, module in modules.items()
-        if isinstance(module, FittedModule)
-    }
+    metric_prefixes = []
+    for path, module in model.named_modules(prefix="model", remove_duplicate=False):
+        prefix = plain_name(f"{path}.")
+        if is_metric(module):  # its sums have no part in the model's outputs
+            metric_prefixes.append(prefix)
+        if isinstance(module, FittedModule):
+            # Of our own headers only the settings count, since the rest differs between processes.
+            settings = describe(module)
+            settings.pop("automatic", None)
+            entries[prefix + HEADER] = settings
+    weights = weights_of(model, remove_duplicate=False)
     return {
         key: value
         for key, value in entries.items()
-        if key not in known and not key.startswith(idle) and not nn.parameter.is_lazy(value)
+        if key not in weights and not key.startswith(tuple(metric_prefixes)) and not is_lazy(value)
     }
 
 
+def is_metric(module: nn.Module) -> bool:
+    """Tell whether a module is one of torchmetrics', without importing that."""
+    return hasattr(type(module), "metric_state")
+
+
 def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
-    """Give the modules that define ``get_extra_state``, by the name of that entry."""
+    """Give the modules that define ``get_extra_state``, by the key of that entry."""
     return {
         plain_name(path + EXTRA_STATE): module
         for path, module in model.named_modules(prefix="model", remove_duplicate=False)
@@ -68,34 +167,20 @@ def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def extra_state(holders: Mapping[str, nn.Module]) -> list[tuple[str, Any]]:
-    """Give the present entries of modules :func:`with_extra_state`."""
-    return [(name, module.get_extra_state()) for name, module in holders.items()]
+def extra_state(modules: Mapping[str, nn.Module]) -> list[tuple[str, Any]]:
+    """Read the present extra state of the modules that :func:`with_extra_state` gave."""
+    return [(key, module.get_extra_state()) for key, module in modules.items()]
 
 
-class Identifier:
-    """Made before a fit runs the model, to tell which extra state only keeps count of its use."""
-
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._before = self._extra_values()
-
-    def _extra_values(self) -> dict[str, str]:
-        entries = extra_state(with_extra_state(self._model))
-        return {leaf[0]: digest([leaf]) for entry in entries for leaf in leaves_of(*entry)}
-
-    def identity(self) -> Identity:
-        """Give the model's identity, without the values that running it has changed."""
-        changed = self._before.items() ^ self._extra_values().items()
-        # A list that grows goes on growing, so it is left out whole.
-        names = {re.sub(r"(\.\d+)+$", "", name) for name, _ in changed}
-        return identify(self._model, sorted(names))
+# PEFT's adapters
 
 
-def unwatched(identity: Identity) -> list[str]:
-    """Name the values that ``identity`` leaves out."""
-    names: list[str] = json.loads(identity.get("unwatched", "[]"))
-    return names
+class AdapterState(NamedTuple):
+    """Which adapters a layer applies, and how strongly."""
+
+    active: list[str]
+    is_disabled: bool
+    scalings: list[float | None]
 
 
 def is_adapter_layer(module: nn.Module) -> bool:
@@ -103,99 +188,76 @@ def is_adapter_layer(module: nn.Module) -> bool:
     return isinstance(getattr(type(module), "active_adapters", None), property)
 
 
-def adapter_state(layer: Any) -> tuple[Any, ...]:
-    """Say which adapters such a layer applies, and how strongly."""
-    active, own = list(layer.active_adapters), vars(layer)
-    scaling = own.get("scaling") if isinstance(own.get("scaling"), dict) else {}
-    kind = type(layer)
-    off = hasattr(kind, "disable_adapters") and layer.disable_adapters is True
-    off = off or (
-        hasattr(kind, "has_active_enabled_adapter") and not layer.has_active_enabled_adapter
-    )
-    return (active, off, [scaling.get(name) for name in active])
+def adapter_state(layer: Any) -> AdapterState:
+    """Read the state of one of PEFT's layers."""
+    active = list(layer.active_adapters)
+    scaling = vars(layer).get("scaling")
+    if not isinstance(scaling, dict):
+        scaling = {}
+    is_disabled = hasattr(type(layer), "disable_adapters") and layer.disable_adapters is True
+    if not is_disabled and hasattr(type(layer), "has_active_enabled_adapter"):
+        is_disabled = not layer.has_active_enabled_adapter
+    return AdapterState(active, is_disabled, [scaling.get(name) for name in active])
 
 
-def identify(model: nn.Module, leave_out: Sequence[str] = ()) -> Identity:
-    """Take a model's identity. Widening a dtype, moving or compiling it does not change that."""
-    reshard(model)
-    checksums: dict[int, str] = {}
-    identity = {"weights": digest(sorted(weights_of(model).items()), checksums=checksums)}
-    if others := other_state(model):
-        identity["other_state"] = digest(sorted(others.items()), leave_out)
-    layers = list(filter(is_adapter_layer, model.modules()))
-    if layers:
-        identity["adapters"] = digest([("", [adapter_state(layer) for layer in layers])])
-    tensors = [tensor for module in _in_use(model) for _, tensor in sorted(own_weights(module))]
-    contents = [
-        [checksums.get(id(v)) if isinstance(v, Tensor) else v for _, v in leaves_of("", tensors)],
-        _unnamed(others, leave_out, weights_of(model).values()),
-        [state for state in map(_unnamed_adapter_state, layers) if state],
-    ]
-    identity["contents"] = digest([("", contents)])
-    identity["activations"] = digest([("", list(filter(None, map(_activation, model.modules()))))])
-    return identity | ({"unwatched": json.dumps(leave_out)} if leave_out else {})
+# The contents, without names
 
 
-def _in_use(model: nn.Module) -> list[nn.Module]:
+def _unnamed_weights(model: nn.Module, checksums: dict[int, str]) -> list[Any]:
+    """List the checksum of each weight that is in use, in the order of the modules."""
+    modules = _modules_in_use(model)
+    weights = [tensor for module in modules for _, tensor in sorted(own_weights(module))]
+    contents = []
+    for _, value in leaves_of("", weights):  # a quantised weight has plain settings too
+        if isinstance(value, Tensor):
+            value = checksums.get(id(value))
+        contents.append(value)
+    return contents
+
+
+def _modules_in_use(model: nn.Module) -> list[nn.Module]:
     """List the modules, but for a head that PEFT keeps beside its trained copy. It is random."""
-    replaced = [
-        part
-        for layer in model.modules()
-        if is_adapter_layer(layer) and "modules_to_save" in children(layer)
-        if not adapter_state(layer)[1]
-        for part in layer.get_submodule("original_module").modules()
-    ]
+    replaced: list[nn.Module] = []
+    for layer in filter(is_adapter_layer, model.modules()):
+        if "modules_to_save" in children(layer) and not adapter_state(layer).is_disabled:
+            replaced += layer.get_submodule("original_module").modules()
     return [module for module in model.modules() if module not in replaced]
 
 
-def _unnamed(
-    others: dict[str, Any], leave_out: Sequence[str], known: Iterable[Tensor]
+def _unnamed_other_state(
+    others: dict[str, Any], leave_out: Sequence[str], weights: Iterable[Tensor]
 ) -> list[Any]:
-    """List the values in :func:`other_state`. Fabric's wrapper shows the weights there again."""
-    plain = (Tensor, nn.Parameter)
-    places = {t.data_ptr() for t in known if type(t) in plain and t.layout == torch.strided}
-    values = [value for _, value in watched_leaves(others.items(), leave_out)]
+    """List the values of :func:`other_state`, but not the weights, which Fabric repeats there."""
+    addresses = {weight.data_ptr() for weight in weights if _is_plain_tensor(weight)}
     return [
         value
-        for value in values
-        if not (
-            type(value) in plain and value.layout == torch.strided and value.data_ptr() in places
-        )
+        for _, value in watched_leaves(others.items(), leave_out)
+        if not (_is_plain_tensor(value) and value.data_ptr() in addresses)
     ]
 
 
-def _unnamed_adapter_state(layer: nn.Module) -> list[Any] | None:
-    tables = [child for child in layer.children() if isinstance(child, nn.ModuleDict)]
-    names = list(dict.fromkeys(name for table in tables for name in table))
-    active, *rest = adapter_state(layer)
-    return [[name in active for name in names], *rest] if names else None
+def _is_plain_tensor(value: Any) -> bool:
+    return type(value) in (Tensor, nn.Parameter) and value.layout == torch.strided
 
 
-def _activation(module: nn.Module) -> str | None:
+def _unnamed_adapter_states(layers: list[nn.Module]) -> list[list[Any]]:
+    """List the layers' states, with a flag for each adapter in place of the active ones' names."""
+    states = []
+    for layer in layers:
+        tables = [child for child in layer.children() if isinstance(child, nn.ModuleDict)]
+        names = dict.fromkeys(name for table in tables for name in table)
+        state = adapter_state(layer)
+        if names:
+            is_active = [name in state.active for name in names]
+            states.append([is_active, state.is_disabled, state.scalings])
+    return states
+
+
+def _activation_name(module: nn.Module) -> str | None:
     """Name the activation or pooling layer of ``torch.nn`` that a module is, if it is one."""
-    kinds = [
-        kind.__name__ for kind in type(module).__mro__ if kind.__module__.startswith("torch.nn")
-    ]
     if isinstance(module, torch.jit.ScriptModule):
-        kinds = [str(module.original_name)]
-    return next((name for name in kinds if name in _ACTIVATIONS), None)
-
-
-def depth(model: nn.Module) -> int:
-    """Count the modules, one within another, that each hold all of the model's weights."""
-    paths = [name.split(".")[:-1] for name in weights_of(model)]
-    levels = zip(*paths, strict=False)
-    return len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-
-
-def compare_identity(model: nn.Module, known: Identity) -> tuple[Identity, str | None]:
-    """Take a model's identity, and say in words how it differs from a ``known`` one, if it does."""
-    now = identify(model, unwatched(known)) | {k: v for k, v in known.items() if k == "depth"}
-    odd = [key for key in DIFFERENCES if key in known and now.get(key) != known[key]]
-    if known.get("contents") == now["contents"] and "weights" in odd:  # only the names differ
-        unwrapped = depth(model) < int(known.get("depth", 0))
-        odd = ["depth"] if unwrapped else [key for key in odd if key == "activations"]
-    elif list(known) == odd == ["weights"]:  # older states name checkpointed layers otherwise
-        weights = weights_of(model, rename=uncompiled_name)
-        odd = [] if digest(sorted(weights.items())) == known["weights"] else odd
-    return now, DIFFERENCES[odd[0]] if odd else None
+        names = [str(module.original_name)]
+    else:
+        bases = type(module).__mro__
+        names = [base.__name__ for base in bases if base.__module__.startswith("torch.nn")]
+    return next((name for name in names if name in _ACTIVATIONS), None)

@@ -1,63 +1,89 @@
-"""The one way in which a user's model is run, for fitting and for serving alike."""
+"""The one way in which a user's model is called, for fitting and for serving alike."""
 
 import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor, nn
 
-from .._fit.outputs import ModelOutput
+from .._data.batches import Call
 from .._inputs.class_names import check_names
 from .._inputs.containers import map_movable
 from .._torch.modes import eval_mode
 from .._torch.modules import (
-    in_process_group,
     is_lightning_module,
     unwrapped,
     without_buffer_sync,
     without_logging,
     without_own_autocast,
 )
-from .._torch.private import add_input_hook, is_compiled, plain_name, uncompiled
+from .._torch.private import is_compiled, uncompiled
+from .._torch.processes import in_process_group
 from .._torch.tensors import is_tracing
-from .features import Features
 from .text_backbones import TextBackbones, is_pretrained_model
 
 OutputFn = Callable[..., Any]
 
-_LAST_LAYERS = (
-    nn.Linear,
-    nn.Conv1d,
-    nn.Conv2d,
-    nn.Conv3d,
-    nn.ConvTranspose1d,
-    nn.ConvTranspose2d,
-    nn.ConvTranspose3d,
-)
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
+_AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class NoForwardError(ValueError):
+    """A model has no ``forward``, and only a look at its own step can tell what predicts."""
 
 
 class Network(NamedTuple):
-    """A model, and how it is run."""
+    """A model, and how it is called."""
 
     model: nn.Module
     output_fn: OutputFn | None
-    #: All the model's modules, where they are listed already.
+    #: All the model's modules, where they are listed already. That saves a walk at each call.
     modules: list[nn.Module] | None = None
-    #: What to call in a model that has no ``forward``.
+    #: The name of the submodule to call, in a model that has no ``forward``.
     submodule: str | None = None
     #: The Hugging Face backbones to watch during a call, if there are any.
     backbones: TextBackbones | None = None
 
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call the model in eval mode, and give whatever it gives."""
+        with (
+            eval_mode(self.model, self.modules),
+            self._without_logging(),
+            self._without_buffer_sync(),
+            self._with_token_positions((args, kwargs)),
+        ):
+            if self.output_fn is None:
+                return self.callee()(*args, **kwargs)
+            return self.output_fn(self.model, *args, **kwargs)
+
+    def call_without_autocast(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call it in the dtype of its weights. In 16 bits a prediction of 300 is off by up to 1."""
+        for device in _AUTOCAST_DEVICES:
+            if torch.is_autocast_enabled(device):
+                with torch.autocast(device, enabled=False):
+                    return self.call_without_autocast(*self._in_own_dtype((args, kwargs)))
+        if is_tracing():
+            return self.call(args, kwargs)
+        bare_model = without_own_autocast(self.model)
+        if bare_model is self.model:
+            return self.call(args, kwargs)
+        return self._replace(model=bare_model, modules=None).call(args, kwargs)
+
     def callee(self) -> nn.Module:
         """Give the module that predicts."""
-        return self.model if self.submodule is None else self.model.get_submodule(self.submodule)
+        if self.submodule is None:
+            return self.model
+        return self.model.get_submodule(self.submodule)
+
+    def all_modules(self) -> list[nn.Module]:
+        """List the model and every module within it."""
+        return self.modules or list(self.model.modules())
 
     def with_callee(self) -> "Network":
-        """Name the submodule to call, if the model has no ``forward`` and there is no choice."""
+        """Name the submodule to call, if the model has no ``forward`` and only one can be meant."""
         if self.submodule is not None or self.output_fn is not None or has_forward(self.model):
             return self
         names = predicting_children(self.model)
@@ -68,126 +94,81 @@ class Network(NamedTuple):
             "prediction. Define forward, or pass an output_fn(model, *inputs) that gives it."
         )
 
+    def with_backbones(self) -> "Network":
+        """Find the Hugging Face backbones, so that a call gives a causal one its positions."""
+        backbones = TextBackbones(self.all_modules())
+        if backbones.modules:
+            return self._replace(backbones=backbones)
+        return self
+
     def signature(self) -> inspect.Signature | None:
         """Give the arguments that a batch's inputs must fit, where Python can tell."""
         try:
             if self.output_fn is None:
                 return inspect.signature(unwrapped(self.callee()).forward)
-            full = inspect.signature(self.output_fn)
+            signature = inspect.signature(self.output_fn)
         except (TypeError, ValueError):
             return None
-        first, *rest = full.parameters.values()
-        return full if first.kind is first.VAR_POSITIONAL else full.replace(parameters=rest)
+        for_the_model, *for_inputs = signature.parameters.values()
+        if for_the_model.kind is inspect.Parameter.VAR_POSITIONAL:  # it takes the inputs too
+            return signature
+        return signature.replace(parameters=for_inputs)
 
-    def own_names(self) -> list[str] | None:
+    def config_class_names(self) -> list[str] | None:
         """Give the class names in a Hugging Face config. An ``output_fn`` may have others."""
         if self.output_fn is not None:
             return None
-        return _names_in(getattr(unwrapped(self.callee()), "config", None))
+        return _class_names_in(getattr(unwrapped(self.callee()), "config", None))
 
-    def own_config(self) -> dict[str, Any] | None:
+    def head_config(self) -> "HeadConfig | None":
         """Give those settings of a Hugging Face classifier that an adapter's folder lacks."""
-        model = next(filter(is_pretrained_model, self.model.modules()), None)
-        config = getattr(model, "config", None)
-        names = _names_in(config)
+        pretrained = next(filter(is_pretrained_model, self.model.modules()), None)
+        config = getattr(pretrained, "config", None)
+        names = _class_names_in(config)
         if names is None:
             return None
         return {"names": names, "pad_token_id": getattr(config, "pad_token_id", None)}
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Give what the model gives in eval mode, as it comes."""
-        model, eager = self.model, not is_tracing()
-        logs = eager and is_lightning_module(model) and "log" not in vars(model)
-        parallel = eager and in_process_group()
-        with (
-            eval_mode(model, self.modules),
-            without_logging(model) if logs else nullcontext(),
-            without_buffer_sync(self.modules or model.modules()) if parallel else nullcontext(),
-        ):
-            if self.backbones is None:
-                return self._call_as_given(args, kwargs)
-            return self._call_with_positions(self.backbones, args, kwargs)
+    def _without_logging(self) -> AbstractContextManager[Any]:
+        if is_lightning_module(self.model) and not is_tracing() and "log" not in vars(self.model):
+            return without_logging(self.model)
+        return nullcontext()
 
-    def _call_as_given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.output_fn is None:
-            return self.callee()(*args, **kwargs)
-        return self.output_fn(self.model, *args, **kwargs)
+    def _without_buffer_sync(self) -> AbstractContextManager[Any]:
+        if not is_tracing() and in_process_group():
+            return without_buffer_sync(self.all_modules())
+        return nullcontext()
 
-    def _call_with_positions(
-        self, backbones: TextBackbones, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        modules = self.modules or list(self.model.modules())
+    def _with_token_positions(self, call: Call) -> AbstractContextManager[Any]:
+        if self.backbones is None:
+            return nullcontext()
+        modules = self.all_modules()
         # Compiled code would miss the hooks, and is given up only where they are needed.
-        compiled = not is_tracing() and any(map(is_compiled, modules))
-        if compiled and not backbones.may_need_positions((args, kwargs)):
-            return self._call_as_given(args, kwargs)
-        with backbones.watched(), uncompiled_code(modules):
-            return self._call_as_given(args, kwargs)
-
-    def with_backbones(self) -> "Network":
-        """Find the Hugging Face backbones, so that a call gives a causal one its positions."""
-        found = TextBackbones(self.modules or self.model.modules())
-        return self._replace(backbones=found) if found.modules else self
-
-    def call_without_autocast(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Call it in the dtype of its weights. In 16 bits a prediction of 300 is off by up to 1."""
-        for device in _AUTOCAST_DEVICES:
-            if torch.is_autocast_enabled(device):
-                with torch.autocast(device, enabled=False):
-                    return self.call_without_autocast(*self._in_own_dtype((args, kwargs)))
-        bare = self.model if is_tracing() else without_own_autocast(self.model)
-        own = self if bare is self.model else self._replace(model=bare, modules=None)
-        return own.call(args, kwargs)
+        if _runs_compiled_code(modules) and not self.backbones.may_need_positions(call):
+            return nullcontext()
+        return _watching_uncompiled(self.backbones, modules)
 
     def _in_own_dtype(self, inputs: Any) -> Any:
         """Cast inputs as autocast would have done, but to the dtype of the weights."""
-        dtypes = (torch.float16, torch.bfloat16, torch.float32)
-        own = [weight.dtype for weight in self.model.parameters() if weight.dtype in dtypes]
-        dtype = own[0] if own else torch.float32
-        return map_movable(
-            inputs, lambda x: x.to(dtype) if isinstance(x, Tensor) and x.dtype in dtypes else x
-        )
+        dtypes = [weight.dtype for weight in self.model.parameters()]
+        dtypes = [dtype for dtype in dtypes if dtype in _AUTOCAST_DTYPES] + [torch.float32]
 
-    def run_with_features(self, run: Callable[[], Tensor], layer: str | None) -> ModelOutput:
-        """Give what ``run`` gives, and the input of ``layer``, or else of the last layer."""
-        with self.features(layer, seen := Features()):
-            output = run()
-        return seen.beside(output, layer)
+        def cast_input(value: Any) -> Any:
+            if isinstance(value, Tensor) and value.dtype in _AUTOCAST_DTYPES:
+                return value.to(dtypes[0])
+            return value
 
-    @contextmanager
-    def features(self, layer: str | None, seen: "Features") -> Iterator[None]:
-        """Catch that input within the block."""
-        layers = self._layers(layer)
-        removers = [add_input_hook(module, seen.hook(name)) for name, module in layers.items()]
-        try:
-            with uncompiled_code(self.modules or self.model.modules()):
-                yield
-        finally:
-            for remove in removers:
-                remove()
-
-    def _layers(self, layer: str | None) -> dict[str, nn.Module]:
-        if layer is None:
-            named = self.model.named_modules()
-            return {
-                plain_name(f"{name}.")[:-1]: module
-                for name, module in named
-                # torchvision's auxiliary branch runs last, and does not make the prediction.
-                if isinstance(module, _LAST_LAYERS) and "aux_classifier" not in name
-            }
-        owners = [self.model]
-        while len(owners) == 1:  # since the fit, it may have been wrapped, as by DDP
-            try:
-                return {layer: owners[0].get_submodule(layer)}
-            except AttributeError:
-                owners = list(owners[0].children())
-        names = [name for name, _ in self.model.named_modules()][1:]
-        raise ValueError(
-            f"The model has no submodule named {layer!r}. Its last ones are {names[-8:]}."
-        )
+        return map_movable(inputs, cast_input)
 
 
-def _names_in(config: Any) -> list[str] | None:
+class HeadConfig(TypedDict):
+    """The settings of a Hugging Face classifier's last layer."""
+
+    names: list[str]
+    pad_token_id: int | None
+
+
+def _class_names_in(config: Any) -> list[str] | None:
     """Give the class names of a Hugging Face config, if it numbers some from 0."""
     names = getattr(config, "id2label", None)
     if not isinstance(names, dict) or not names or set(names) != set(range(len(names))):
@@ -195,37 +176,52 @@ def _names_in(config: Any) -> list[str] | None:
     return check_names(names)
 
 
+@contextmanager
+def _watching_uncompiled(backbones: TextBackbones, modules: list[nn.Module]) -> Iterator[None]:
+    with backbones.watched(), uncompiled_code(modules):
+        yield
+
+
 def uncompiled_code(modules: Iterable[nn.Module]) -> AbstractContextManager[Any]:
-    """Code that was compiled before a hook was added would run without it."""
-    if not is_tracing() and any(map(is_compiled, modules)):
+    """Switch compiled code off for a block, since it would miss a hook that was added later."""
+    if _runs_compiled_code(modules):
         return torch.compiler.set_stance("force_eager")  # type: ignore[no-any-return]
     return nullcontext()
 
 
+def _runs_compiled_code(modules: Iterable[nn.Module]) -> bool:
+    return not is_tracing() and any(map(is_compiled, modules))
+
+
 def has_forward(model: nn.Module) -> bool:
-    """Tell whether a model defines ``forward``."""
-    own = inspect.unwrap(uncompiled(model).forward)
-    name = getattr(own, "__qualname__", "")
-    return (
-        name != "LightningModule.forward" and getattr(own, "__func__", own) is not nn.Module.forward
-    )
+    """Tell whether a model defines ``forward``, and does not only inherit the placeholder."""
+    forward = inspect.unwrap(uncompiled(model).forward)
+    if getattr(forward, "__qualname__", "") == "LightningModule.forward":
+        return False
+    return getattr(forward, "__func__", forward) is not nn.Module.forward
 
 
 def predicting_children(model: nn.Module) -> list[str]:
     """Name the children with parameters. In a model without ``forward``, one must predict."""
     children = uncompiled(model).named_children()
-    return [name for name, child in children if next(child.parameters(), None) is not None]
+    return [name for name, child in children if has_parameters(child)]
 
 
-class NoForwardError(ValueError):
-    """Only a look at the module's own step can tell which submodule predicts."""
+def has_parameters(module: nn.Module) -> bool:
+    """Tell whether a module, or any within it, has a parameter."""
+    return next(module.parameters(), None) is not None
 
 
 def function_name(function: Any) -> str | None:
     """Name an ``output_fn``, to tell it from another. A lambda has no name to go by."""
-    if isinstance(function, functools.partial):
-        name, given = function_name(function.func), sorted(function.keywords.items())
-        plain = [f"{key}={value!r}" for key, value in given if isinstance(value, int | float | str)]
-        return f"{name}({', '.join(plain)})" if name and plain else name
-    name = getattr(function, "__name__", type(function).__name__)
-    return None if function is None or name == "<lambda>" else str(name)
+    if function is None:
+        return None
+    if not isinstance(function, functools.partial):
+        name = str(getattr(function, "__name__", type(function).__name__))
+        return None if name == "<lambda>" else name
+    inner_name = function_name(function.func)
+    keywords = sorted(function.keywords.items())
+    plain = [f"{key}={value!r}" for key, value in keywords if isinstance(value, int | float | str)]
+    if inner_name and plain:
+        return f"{inner_name}({', '.join(plain)})"
+    return inner_name

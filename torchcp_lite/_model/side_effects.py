@@ -1,43 +1,82 @@
-"""Whether a model stays the same as it runs, and is served at the precision of its fit."""
+"""What running a model may change in it: undoing that, or refusing a model that does it."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from .._data.runtime import Runtime
-from .._errors import StaleCalibrationError, offloaded_error
-from .._fit.pipeline import CallRecord
+from .._errors import offloaded_error
+from .._math.digest import digest
+from .._torch.fsdp import is_shard
 from .._torch.private import buffers, version
-from .._torch.tensors import HALF
-from .checksums import Checksums, has_own_memory
-from .weights import buffers_kept, tensors_of
+from .._torch.processes import Processes
+from .checksums import Checksums
+from .identity import is_metric
+from .weights import copy_to_cpu, has_own_memory, overwrite, state_buffers, state_tensors
 
 _BOOKKEEPING = ("training", "_current_fx_name")
 
 
-def refuse_offloaded(model: nn.Module) -> None:
-    """Refuse a model that runs although weights are missing. Offloading replaces ``forward``."""
-    missing = [parameter.is_meta for parameter in model.parameters()]
-    if any(missing) and (not all(missing) or any("forward" in vars(m) for m in model.modules())):
-        raise offloaded_error()
+@contextmanager
+def buffers_kept(model: nn.Module) -> Iterator[list[str]]:
+    """Undo what the block does to buffers, and to embeddings with ``max_norm``.
+
+    When the block ends, the list gets the names of those that it had changed, as quantisation's
+    observers do.
+    """
+    before = copy_to_cpu(_written_in_eval_mode(model))
+    changed: list[str] = []
+    try:
+        yield changed
+    finally:
+        if before:
+            changed += _put_back(model, before)
+
+
+def _written_in_eval_mode(model: nn.Module) -> dict[str, Tensor]:
+    """Give the tensors that layers are known to write to in eval mode."""
+    tensors = state_buffers(model)
+    for name, layer in model.named_modules():
+        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+            tensors[f"{name}.weight"] = layer.weight
+    return {
+        name: tensor
+        for name, tensor in tensors.items()
+        if tensor.layout == torch.strided and not (is_shard(tensor) or tensor.is_meta)
+    }
+
+
+def _put_back(model: nn.Module, before: dict[str, Tensor]) -> list[str]:
+    changed = []
+    for name, tensor in _written_in_eval_mode(model).items():
+        if name in before and not _same_values(tensor.cpu(), before[name]):
+            changed.append(name)
+            overwrite(tensor, before[name])
+    return changed
+
+
+def _same_values(first: Tensor, second: Tensor) -> bool:
+    # The digests are for NaN, which equals nothing.
+    return torch.equal(first, second) or digest([("", first)]) == digest([("", second)])
 
 
 @contextmanager
-def left_as_it_was(model: nn.Module, runtime: Runtime, *, refuse: bool) -> Iterator[None]:
+def left_as_it_was(model: nn.Module, processes: Processes, *, refuse: bool) -> Iterator[None]:
     """Put back what running the model changes in the block, and ``refuse`` a model that does so."""
-    learnt: list[Tensor] = [
-        p for p in tensors_of(model).values() if isinstance(p, nn.Parameter) and refuse
-    ]
-    addresses = [p.data_ptr() for p in learnt if has_own_memory(p)]
-    checksums = Checksums(learnt)
+    watched: list[Tensor] = []
+    if refuse:
+        watched = [t for t in state_tensors(model).values() if isinstance(t, nn.Parameter)]
+    addresses = _addresses(watched)
+    checksums = Checksums(watched)
     with buffers_kept(model) as changed:
         yield
-    unmoved = addresses == [p.data_ptr() for p in learnt if has_own_memory(p)]
-    if not changed and unmoved and not checksums.all_unchanged():
+    # Checksums can be read only where the tensors have stayed at their addresses.
+    if not changed and _addresses(watched) == addresses and not checksums.all_unchanged():
         changed.append("parameters")
-    names = [name for own in runtime.all_gather(lambda: changed) for name in own]
+    names = list(itertools.chain.from_iterable(processes.gather(changed)))
     if names and refuse:
         raise ValueError(
             f"The model changes its own {names[0]} when it is run in eval mode, so a calibration "
@@ -48,26 +87,29 @@ def left_as_it_was(model: nn.Module, runtime: Runtime, *, refuse: bool) -> Itera
         )
 
 
-def refuse_rounding(call: CallRecord, output: Tensor, half_dtypes: list[str]) -> None:
-    """Refuse intervals from a model that runs in 16 bits, unless it was calibrated so."""
-    causes = [cause for cause in half_dtypes if cause not in call.get("precision", [cause])]
-    if output.dtype in HALF and call.get("dtype") not in (None, str(output.dtype)):
-        causes.append(f"{output.dtype} outputs")
-    if causes:
-        raise StaleCalibrationError(
-            f"The model now has {causes[0]}, but its intervals were calibrated without that "
-            "rounding, and no longer cover as promised. Call fit again at this precision."
-        )
+def _addresses(tensors: list[Tensor]) -> list[int]:
+    return [tensor.data_ptr() for tensor in tensors if has_own_memory(tensor)]
+
+
+def refuse_offloaded(model: nn.Module) -> None:
+    """Refuse a model that runs although weights are missing. Offloading replaces ``forward``."""
+    is_missing = [parameter.is_meta for parameter in model.parameters()]
+    if not any(is_missing):
+        return
+    if not all(is_missing) or any("forward" in vars(module) for module in model.modules()):
+        raise offloaded_error()
 
 
 def plain_attributes(model: nn.Module) -> list[Any]:
-    """List the numbers, words and tensors that modules hold outside their state, to compare."""
-    found: list[Any] = []
+    """List the numbers, words and tensors that modules hold, to see later if a hook changed any."""
+    attributes: list[Any] = []
     for module in model.modules():
-        own = {} if hasattr(type(module), "metric_state") else {**vars(module), **buffers(module)}
-        for name, value in own.items():
+        if is_metric(module):
+            continue
+        for name, value in {**vars(module), **buffers(module)}.items():
             if isinstance(value, Tensor):
-                found.append((name, id(value), value.is_inference() or version(value)))
+                n_writes = 0 if value.is_inference() else version(value)
+                attributes.append((name, id(value), n_writes))
             elif isinstance(value, int | float | str) and name not in _BOOKKEEPING:
-                found.append((name, value))
-    return found
+                attributes.append((name, value))
+    return attributes

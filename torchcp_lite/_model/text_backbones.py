@@ -27,6 +27,7 @@ def _cached_argument_names(kind: Any) -> tuple[str, ...]:
 
 @constant_when_compiled
 def _argument_names(kind: Any) -> tuple[str, ...]:
+    """Name the arguments of a class's ``forward``. A compiler cannot follow the cache itself."""
     return _cached_argument_names(kind)
 
 
@@ -39,6 +40,10 @@ def _takes_text(module: nn.Module) -> bool:
     return is_pretrained_model(module) and "input_ids" in _argument_names(type(module))
 
 
+def _is_innermost(model: nn.Module) -> bool:
+    return sum(_takes_text(module) for module in model.modules()) == 1
+
+
 def _position_tables(backbone: nn.Module) -> list[nn.Embedding]:
     named = backbone.named_modules()
     return [m for name, m in named if isinstance(m, nn.Embedding) and "position" in name]
@@ -49,9 +54,10 @@ class TextBackbones:
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         models: list[Any] = [module for module in modules if _takes_text(module)]
-        self.modules = [m for m in models if sum(_takes_text(inner) for inner in m.modules()) == 1]
+        self.modules = [model for model in models if _is_innermost(model)]
         has_decoder = any(getattr(model.config, "is_encoder_decoder", False) for model in models)
         generates = any(hasattr(type(model), "generate") for model in models)
+        #: Those in which a token sees only the tokens before it, without an encoder beside them.
         self.causal = [
             backbone
             for backbone in self.modules
@@ -64,16 +70,19 @@ class TextBackbones:
         """Tell whether one is causal, and an input looks like a mask that starts with padding."""
         if not self.causal:
             return False
-        tables = (tensor for _, tensor in named_tensors(call, "") if tensor.ndim == 2)
-        return any(not table[:, :1].all() for table in tables)
+        matrices = (tensor for _, tensor in named_tensors(call, "") if tensor.ndim == 2)
+        return any(not matrix[:, :1].all() for matrix in matrices)
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """Within the block and in this thread, note their inputs and give tokens their places."""
-        thread = None if is_tracing() else threading.get_ident()
+        """Within the block and in this thread, note their inputs and give tokens positions."""
+        thread = None
+        if not is_tracing():
+            thread = threading.get_ident()
 
         def hook(module: nn.Module, args: Any, kwargs: Any = None) -> Any:
-            if kwargs is None or (thread is not None and thread != threading.get_ident()):
+            is_other_thread = thread is not None and thread != threading.get_ident()
+            if kwargs is None or is_other_thread:
                 return None
             return args, self._with_positions(module, args, kwargs)
 
@@ -85,14 +94,19 @@ class TextBackbones:
                 remove()
 
     def _with_positions(self, backbone: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Note a backbone's inputs, and give its keywords, with ``position_ids`` if need be."""
         names = _argument_names(type(backbone))
         given = {**dict(zip(names[: len(args)], args, strict=False)), **kwargs}
-        tokens, mask = given.get("input_ids"), given.get("attention_mask")
+        mask = given.get("attention_mask")
+        tokens = given.get("input_ids")
         if tokens is None:
             tokens = given.get("inputs_embeds")
         if not is_tracing():
-            own = {name: given.get(name) for name in ("input_ids", "attention_mask")}
-            self.last_inputs = {k: v for k, v in own.items() if isinstance(v, Tensor)}
+            self.last_inputs = {
+                name: given[name]
+                for name in ("input_ids", "attention_mask")
+                if isinstance(given.get(name), Tensor)
+            }
 
         is_causal = any(backbone is module for module in self.causal)
         if not is_causal or given.get("position_ids") is not None:

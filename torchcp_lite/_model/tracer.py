@@ -1,4 +1,10 @@
-"""What one step computes from its batch: calls of submodules, and the operations around them."""
+"""Recording what a step or a ``forward`` computes: its calls of submodules, and all around them.
+
+The record is a graph. Each tensor of the batch or of a result is a ``Value``, and each call of a
+torch function or of a submodule is an ``Operation``. What happens within a submodule is not
+recorded. A submodule with parameters is called a network, and whatever follows from a network's
+output is *predicted*.
+"""
 
 import functools
 import threading
@@ -14,40 +20,49 @@ from torch.overrides import TorchFunctionMode
 from .._inputs.containers import named_tensors, named_values
 from .._torch.modules import intercepted
 from .._torch.private import mode_suspended
-from .network import uncompiled_code
+from .network import has_parameters, uncompiled_code
 
 _MOST_CALLS = 16  # of one network; each keeps copies of its outputs
 _REARRANGING = {
     *("getitem", "masked_select", "index_select", "narrow", "chunk", "split", "unbind"),
     *("transpose", "permute"),
 }
-_COPYING = threading.local()  # one recording's own operations are none of another's business
+#: In ``output.view_as(y)`` and the like, the values owe nothing to ``y``.
+_TAKING_A_TEMPLATE = ("view_as", "reshape_as", "type_as", "to")
+#: Set while a recording copies a result, so that no other recording takes that for the step's work.
+_COPYING = threading.local()
 
 
 @dataclass(eq=False)
 class Value:
-    """A part of the batch, or of an operation's result. ``path`` is where in that it is."""
+    """An entry of the batch, or a tensor in an operation's result."""
 
+    #: Where in the batch or the result it is, as an expression.
     path: str
+    #: What gave it; None for an entry of the batch.
     operation: "Operation | None" = None
-    #: A copy, if it is a floating-point tensor that follows from a network's output.
-    tensor: Tensor | None = None
     predicted: bool = False
     shape: tuple[int, ...] = ()
-    #: The tensor itself, if it does not follow from a network's output.
+    #: A copy of the tensor, if it is predicted and holds floating-point numbers.
+    prediction: Tensor | None = None
+    #: The tensor itself, if it is not predicted.
     original: Tensor | None = None
 
     @property
     def parents(self) -> list["Value"]:
-        """What it was computed from."""
-        return [] if self.operation is None else self.operation.parents
+        """The values that it was computed from."""
+        if self.operation is None:
+            return []
+        return self.operation.parents
 
 
 @dataclass(eq=False)
 class Operation:
-    """A function of torch, or a submodule by its name, with :class:`Value` for known arguments."""
+    """One call of a torch function or of a submodule."""
 
+    #: The function, or the submodule's name, which is "" for the module itself.
     function: Callable[..., Any] | str
+    #: Its arguments, with a :class:`Value` in place of each that the recording knows.
     args: Any
     kwargs: Any
     parents: list[Value]
@@ -60,118 +75,143 @@ class Operation:
 
     @property
     def name(self) -> str:
-        """The function's, without underscores; for a submodule, the way to it from ``self``."""
+        """The function's name without underscores, or for a submodule one like ``self.net``."""
         if isinstance(self.function, str):
             return f"self.{self.function}".rstrip(".")
         return str(getattr(self.function, "__name__", "")).strip("_")
 
 
 class Recording(TorchFunctionMode):
-    """The operations of a step, in order. It changes none of them."""
+    """The operations that a module applies to a batch, in order. It changes none of them."""
 
-    def __init__(self, module: nn.Module, batch: Any, *, keeps_values: bool = True) -> None:
+    def __init__(self, module: nn.Module, batch: Any, *, keeps_predictions: bool = True) -> None:
         super().__init__()
-        self._keeps_values = keeps_values
-        self.module, self.thread = module, threading.get_ident()
+        self.module = module
         self.operations: list[Operation] = []
-        #: Whether a network was called so often, as to generate text, that recording stopped.
-        self.gave_up, self._calls = False, Counter[str]()
-        self._inside = 0  # what happens within a submodule is its own affair
-        # The objects are kept too, or their ids would be used again.
-        self._known = {
-            id(item): (item, _entry(path, item))
-            for path, item in named_values(batch, "batch")
-            if not isinstance(item, int | float | str | None)
-        }
-        self.entries = [value for _, value in self._known.values()]
         #: The paths of the entries that any operation got.
         self.touched: set[str] = set()
+        #: Whether a network was called so often, as to generate text, that recording stopped.
+        self.gave_up = False
+
+        self._keeps_predictions = keeps_predictions
+        self._thread = threading.get_ident()
+        self._n_calls = Counter[str]()
+        self._is_within_operation = False
+        #: The value that stands for each object, by its ``id``.
+        self._values: dict[int, Value] = {}
+        self._kept_alive: list[Any] = []  # or their ids would be used again
+        for path, item in named_values(batch, "batch"):
+            if isinstance(item, Tensor):
+                self._remember(item, Value(path, shape=item.shape, original=item))
+            elif not isinstance(item, int | float | str | None):
+                self._remember(item, Value(path))
+        #: The values that stand for the batch and all within it.
+        self.entries = list(self._values.values())
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Record the block."""
-        named = self.module.named_modules()
-        calls = {module: functools.partial(self._call, name, module) for name, module in named}
-        with uncompiled_code(calls), intercepted(calls), self:
+        interceptors = {
+            module: functools.partial(self._call_module, name, module)
+            for name, module in self.module.named_modules()
+        }
+        with uncompiled_code(interceptors), intercepted(interceptors), self:
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._run(func, func, args, kwargs or {}, is_network=False)
+        return self._call(func, func, args, kwargs or {}, is_network=False)
 
-    def _call(self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any) -> Any:
-        learns = not name or (not self._inside and next(module.parameters(), None) is not None)
+    def _call_module(
+        self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any
+    ) -> Any:
+        is_network = not self._is_within_operation and (name == "" or has_parameters(module))
         # Under any function mode, torch's transformers take another path, with other results.
         with mode_suspended(self):
-            return self._run(name, forward, args, kwargs, is_network=learns)
+            return self._call(name, forward, args, kwargs, is_network=is_network)
 
-    def _run(self, function: Any, call: Any, args: Any, kwargs: Any, *, is_network: bool) -> Any:
-        if self._inside or getattr(_COPYING, "now", False) or threading.get_ident() != self.thread:
-            return call(*args, **kwargs)
+    def _call(self, function: Any, run: Any, args: Any, kwargs: Any, *, is_network: bool) -> Any:
+        """Give ``run(*args, **kwargs)``, and record it as ``function`` if it is the step's own."""
+        is_other_thread = threading.get_ident() != self._thread
+        if self._is_within_operation or is_other_thread or getattr(_COPYING, "now", False):
+            return run(*args, **kwargs)
         if is_network:
-            self._calls[function] += 1
-            self.gave_up |= self._calls[function] > _MOST_CALLS
+            self._n_calls[function] += 1
+            self.gave_up |= self._n_calls[function] > _MOST_CALLS
         if self.gave_up:
-            return call(*args, **kwargs)
-        self._inside += 1
+            return run(*args, **kwargs)
+
+        self._is_within_operation = True
         try:
-            given = [tensor for _, tensor in named_tensors((args, kwargs), "")]
-            parents = [self._known[id(t)][1] for t in given if id(t) in self._known]
-            known_args, known_kwargs = self._with_values((args, kwargs))
-            operation = Operation(function, known_args, known_kwargs, parents, is_network)
-            self.touched |= {parent.path for parent in parents if parent.operation is None}
-            result = call(*args, **kwargs)
-            operation.returned = result if is_network else None
+            operation = self._begin(function, args, kwargs, is_network)
+            result = run(*args, **kwargs)
+            if is_network:
+                operation.returned = result
             if operation.name in _REARRANGING:
-                operation.replay = lambda first: call(first, *args[1:], **kwargs)
-            _drop_template(operation)
-            self._add(operation, args[0] if operation.name == "setitem" else result)
+                operation.replay = lambda first: run(first, *args[1:], **kwargs)
+            if operation.name == "setitem":  # it returns nothing, and changes its first argument
+                self._finish(operation, args[0])
+            else:
+                self._finish(operation, result)
         finally:
-            self._inside -= 1
+            self._is_within_operation = False
         return result
 
-    def _with_values(self, value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(self._with_values, value))
-        if type(value) is dict:
-            return {key: self._with_values(item) for key, item in value.items()}
-        return self._known[id(value)][1] if id(value) in self._known else value
+    def _begin(self, function: Any, args: Any, kwargs: Any, is_network: bool) -> Operation:
+        tensor_ids = [id(tensor) for _, tensor in named_tensors((args, kwargs), "")]
+        parents = [self._values[key] for key in tensor_ids if key in self._values]
+        self.touched |= {parent.path for parent in parents if parent.operation is None}
+        operation = Operation(
+            function, self._with_values(args), self._with_values(kwargs), parents, is_network
+        )
+        first = next(iter(operation.args), None)
+        if operation.name in _TAKING_A_TEMPLATE and isinstance(first, Value):
+            operation.parents = [first]
+        return operation
 
-    def _add(self, operation: Operation, result: Any) -> None:
+    def _with_values(self, argument: Any) -> Any:
+        if type(argument) in (list, tuple):
+            return type(argument)(map(self._with_values, argument))
+        if type(argument) is dict:
+            return {key: self._with_values(item) for key, item in argument.items()}
+        return self._values.get(id(argument), argument)
+
+    def _finish(self, operation: Operation, result: Any) -> None:
         predicted = operation.is_network or any(parent.predicted for parent in operation.parents)
         _COPYING.now = True
         try:
             for path, tensor in named_tensors(result, ""):
-                wanted = self._keeps_values and predicted and tensor.is_floating_point()
-                kept = tensor.detach().clone() if wanted else None
-                original = None if predicted else tensor
-                value = Value(path, operation, kept, predicted, tensor.shape, original)
+                value = Value(path, operation, predicted, tensor.shape)
+                if not predicted:
+                    value.original = tensor
+                elif self._keeps_predictions and tensor.is_floating_point():
+                    value.prediction = tensor.detach().clone()
                 operation.results.append(value)
-                self._known[id(tensor)] = tensor, operation.results[-1]
+                self._remember(tensor, value)
         finally:
             _COPYING.now = False
         if operation.results or operation.is_network:
             self.operations.append(operation)
 
-
-def _entry(path: str, item: Any) -> Value:
-    return Value(path, shape=item.shape, original=item) if isinstance(item, Tensor) else Value(path)
-
-
-def _drop_template(operation: Operation) -> None:
-    """Forget ``y`` as a source of ``output.view_as(y)``, whose values owe nothing to it."""
-    first = next(iter(operation.args), None)
-    if isinstance(first, Value) and operation.name in ("view_as", "reshape_as", "type_as", "to"):
-        operation.parents = [first]
+    def _remember(self, item: Any, value: Value) -> None:
+        self._values[id(item)] = value
+        self._kept_alive.append(item)
 
 
 def history(value: Value) -> list[Value]:
     """List ``value`` and all that it was computed from, each before what uses it."""
-    found: dict[Value, None] = {}
+    listed: dict[Value, None] = {}  # a set that keeps its order
     waiting = [value]
     while waiting:
-        unseen = [parent for parent in waiting[-1].parents if parent not in found]
-        if unseen:
-            waiting += reversed(unseen)
+        unlisted = [parent for parent in waiting[-1].parents if parent not in listed]
+        if unlisted:
+            waiting += reversed(unlisted)
         else:
-            found[waiting.pop()] = None
-    return list(found)
+            listed[waiting.pop()] = None
+    return list(listed)
+
+
+def sole_submodule(operations: list[Operation]) -> str | None:
+    """Name the submodule, if these operations are one call of it and no more."""
+    if len(operations) != 1 or not operations[0].is_network:
+        return None
+    return str(operations[0].function) or None

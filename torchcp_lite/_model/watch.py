@@ -1,5 +1,6 @@
-"""Telling at every call, and cheaply, whether a model is still the one that was calibrated."""
+"""Telling whether a model is still the one that was calibrated, cheaply enough for every call."""
 
+import enum
 import weakref
 from typing import Any
 
@@ -10,113 +11,127 @@ from .._math.digest import digest
 from .._torch import private
 from .._torch.modes import clear_caches
 from .._torch.tensors import is_tracing
-from .changes import ChangeDetector
-from .identity import (
-    DIFFERENCES,
-    Identity,
-    compare_identity,
-)
+from .changes import ChangeSigns
+from .identity import DIFFERENCES, Identity, compare_identity
 from .weights import own_weights
 
 
+class Look(enum.Enum):
+    """How closely a model is looked at, from the cheapest way to the surest."""
+
+    #: Not at all, as under ``check_weights=False``. What was found after loading still stands.
+    NONE = enum.auto()
+    #: At the cheap signs, and at a few more of the weights with each call.
+    QUICK = enum.auto()
+    #: At the cheap signs and at all the weights.
+    FULL = enum.auto()
+    #: As ``FULL``, for a calibration that has just been loaded. Later looks of ``NONE`` repeat it.
+    AFTER_LOAD = enum.auto()
+    #: The digests are taken anew even without a sign. All ranks of a divided model must do that.
+    REHASH = enum.auto()
+
+
 class ModelWatch:
-    """Knows a model's identity, and hashes it again only after a cheap sign of a change."""
+    """Knows a model's identity, and takes the digests again only after a sign of a change."""
 
     def __init__(self, identity: Identity, model: nn.Module | None = None) -> None:
         """Pass ``model`` only if it is known to have this identity."""
         self.identity = identity
-        #: The last verdict of :meth:`difference`, for traced code, which cannot look.
-        self.found: str | None = None
-        #: The verdict when the calibration was loaded, for a wrapper that does not check weights.
-        self._found_at_load: str | None = None
-        self._detector = self._listed = None if model is None else ChangeDetector(model, identity)
-        #: Whether weights were loaded since the last look. Only compiled code needs to be told.
-        self.loaded_since = False
-        self._hooks: list[Any] = []
+        #: Whether weights were loaded since the model was compiled.
+        self.loaded_since_compiling = False
+        #: What the last digests showed, for traced code, which cannot look.
+        self._last_change: str | None = None
+        self._change_at_load: str | None = None
+        #: The signs as they were when the digests were last taken.
+        self._signs: ChangeSigns | None = None
+        if model is not None:
+            self._signs = ChangeSigns(model, identity)
+        #: For calls that do not look, signs that only serve to list the modules.
+        self._unchecked_signs = self._signs
+        self._load_hooks: list[Any] = []
 
-    def difference(self, model: nn.Module, *, thorough: bool = False) -> str | None:
-        """Say what of ``model`` has changed, after reading all of it.
+    def find_change(self, model: nn.Module, look: Look) -> str | None:
+        """Name what of ``model`` differs from the calibrated one, such as its weights, or None."""
+        if look is Look.QUICK:
+            return self._look_quickly(model)
+        if look is Look.NONE and (self._change_at_load is None or is_tracing()):
+            return self._change_at_load
+        change = self._look_fully(model, rehash=look is Look.REHASH)
+        # NONE gets here after a failed load, since the right weights may have been loaded since.
+        if look is Look.AFTER_LOAD or look is Look.NONE:
+            self._change_at_load = change
+        return change
 
-        If ``thorough``, it is hashed again in any case, as all ranks of a divided model must.
-        """
-        detector = self._detector
-        same = (
-            detector is not None
-            and detector.unchanged(model)
-            and detector.checksums.all_unchanged()
-        )
-        if not same:
-            clear_caches(model)  # they may date from other weights
-        if thorough or not same:
-            now, self.found = compare_identity(model, self.identity)
-            if not same:
-                self._detector = self._listed = ChangeDetector(model, self.identity)
-            if self.found is None:  # an older state knew less, and names may have changed
-                self.identity = now
-        return self.found
-
-    def look_after_loading(self, model: nn.Module) -> str | None:
-        """Say what of ``model`` differs, and keep that for calls that do not look."""
-        self._found_at_load = self.difference(model)
-        return self._found_at_load
-
-    def verdict(self, model: nn.Module, *, look: bool) -> str | None:
-        """Say what has changed, after a quick ``look`` if that is wanted and possible."""
-        if look and torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
-            return self._difference_in_export()
+    def _look_quickly(self, model: nn.Module) -> str | None:
+        if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+            return self._look_during_export()
         if is_tracing():
-            return self.found if look else self._found_at_load
-        if not look:  # the right weights may have been loaded since
-            return self._found_at_load and self.look_after_loading(model)
-        detector = self._detector
-        if (
-            not self.found
-            and detector
-            and detector.unchanged(model)
-            and detector.checksums.next_unchanged()
-        ):
+            return self._last_change
+        signs = self._signs
+        if signs is not None and self._last_change is None:
+            if signs.unchanged(model) and signs.checksums.next_unchanged():
+                return None
+            self._signs = None  # they have shown a change, so reading them all would add nothing
+        return self._look_fully(model)
+
+    def _look_fully(self, model: nn.Module, *, rehash: bool = False) -> str | None:
+        signs = self._signs
+        is_untouched = (
+            signs is not None and signs.unchanged(model) and signs.checksums.all_unchanged()
+        )
+        if is_untouched and not rehash:
+            return self._last_change
+        if not is_untouched:
+            clear_caches(model)  # they may date from other weights
+        present, self._last_change = compare_identity(model, self.identity)
+        if not is_untouched:
+            self._signs = ChangeSigns(model, self.identity)
+            self._unchecked_signs = self._signs
+        if self._last_change is None:  # an older state knew less, and names may have changed
+            self.identity = present
+        return self._last_change
+
+    def _look_during_export(self) -> str | None:
+        """Read the tensors that were listed before, since an exporter has put in stand-ins."""
+        if self._last_change is not None or self._signs is None:
+            return self._last_change
+        with private.outside_export():
+            present = digest(sorted(self._signs.weights.items()))
+        if present == self.identity["weights"]:
             return None
-        self._detector = None if self.found is None else detector
-        return self.difference(model)
+        return DIFFERENCES["weights"]
 
-    def look_before_compiling(self, model: nn.Module) -> None:
-        """Check the model now, and have a later ``load_state_dict`` into any of it noted."""
-        self.difference(model)
-        self.loaded_since = False
-        for handle in self._hooks:
+    def prepare_for_compiling(self, model: nn.Module) -> None:
+        """Look at the model now, and have a later ``load_state_dict`` into any of it noted."""
+        self._look_fully(model)
+        self.loaded_since_compiling = False
+        for handle in self._load_hooks:
             handle.remove()
-        holders = [module for module in model.modules() if own_weights(module)]
-        self._hooks = [
-            m.register_load_state_dict_post_hook(_LoadHook(self)) for m in {model, *holders}
-        ]
+        holders = {model, *(module for module in model.modules() if own_weights(module))}
+        self._load_hooks = [m.register_load_state_dict_post_hook(_LoadHook(self)) for m in holders]
 
-    def _difference_in_export(self) -> str | None:
-        """An exporter has put stand-ins into the model, so this reads the tensors listed before."""
-        if self.found is None and self._detector is not None:
-            with private.outside_export():
-                same = digest(sorted(self._detector.weights.items())) == self.identity["weights"]
-            return None if same else DIFFERENCES["weights"]
-        return self.found
-
-    def detector(self, model: nn.Module, *, checked: bool) -> "ChangeDetector":
-        """Give the lists of ``model``. ``checked`` says that :meth:`verdict` has just seen it."""
-        if checked and self._detector is not None:
-            return self._detector
-        if self._listed is None or not self._listed.same_modules(model):
-            # Kept apart, since nothing vouches for these weights.
-            self._listed = ChangeDetector(model, self.identity, reads=False)
-        return self._listed
+    def signs(self, model: nn.Module, *, just_looked: bool) -> ChangeSigns:
+        """Give the signs of ``model``, whose lists of modules and dtypes save a call some work."""
+        if just_looked and self._signs is not None:
+            return self._signs
+        if self._unchecked_signs is None or not self._unchecked_signs.same_modules(model):
+            # These are kept apart, since nothing vouches for the weights that they have seen.
+            self._unchecked_signs = ChangeSigns(model, self.identity, with_checksums=False)
+        return self._unchecked_signs
 
 
 class _LoadHook:
     """Tells a watch of a load. A copy or a pickle of the model gets one that does nothing."""
 
     def __init__(self, watch: ModelWatch | None = None) -> None:
-        self._watch = watch and weakref.ref(watch)
+        self._watch = None if watch is None else weakref.ref(watch)
 
     def __call__(self, module: nn.Module, keys: object) -> None:
-        if watch := self._watch and self._watch():
-            watch.loaded_since = True
+        if self._watch is None:
+            return
+        watch = self._watch()
+        if watch is not None:
+            watch.loaded_since_compiling = True
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _LoadHook, ()

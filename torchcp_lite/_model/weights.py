@@ -1,19 +1,18 @@
-"""A module's tensors: copying them, keeping them as they are, and sending them to other ranks."""
+"""A model's tensors: listing them, copying them, and sending them to other ranks."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
-from .._data.runtime import Runtime
-from .._math.digest import digest
 from .._torch.fsdp import is_shard, reshard
 from .._torch.private import buffers, parameters, plain_name, unsaved_buffers
-from .._torch.tensors import HALF
+from .._torch.processes import Processes
+from .._torch.tensors import HALF, is_plain_subclass
 from .loading import load_weights
 
 
@@ -29,60 +28,54 @@ def own_weights(module: nn.Module) -> list[tuple[str, Tensor]]:
 def weights_of(
     model: nn.Module, remove_duplicate: bool = True, rename: Callable[[str], str] = plain_name
 ) -> dict[str, Tensor]:
-    """Give a model's parameters and saved buffers, by name."""
+    """Give a model's parameters and saved buffers, by names that begin with ``model.``."""
     return {
         rename(f"{path}.{name}"): tensor
         for path, module in model.named_modules(prefix="model", remove_duplicate=remove_duplicate)
         for name, tensor in own_weights(module)
-        if not nn.parameter.is_lazy(tensor)
+        if not is_lazy(tensor)
     }
 
 
+def state_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Give the parameters and saved buffers, by their plain keys in a state dict."""
+    reshard(model)
+    weights = weights_of(model, remove_duplicate=False)
+    return {name.removeprefix("model."): tensor for name, tensor in weights.items()}
+
+
+def state_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """Give the saved buffers, by their plain keys in a state dict."""
+    tensors = state_tensors(model).items()
+    return {name: tensor for name, tensor in tensors if not isinstance(tensor, nn.Parameter)}
+
+
 def half_dtypes(model: nn.Module) -> list[str]:
-    """Name the 16-bit types among the model's parameters, as a :class:`CallRecord` has them."""
+    """Name the 16-bit types among the model's parameters, as in "bfloat16 weights"."""
     dtypes = {parameter.dtype for parameter in model.parameters()} & set(HALF)
     return sorted(f"{dtype} weights".removeprefix("torch.") for dtype in dtypes)
 
 
-def tensors_of(module: nn.Module) -> dict[str, Tensor]:
-    """Give the parameters and saved buffers, by their plain keys in a state dict."""
-    reshard(module)
-    named = weights_of(module, remove_duplicate=False)
-    return {name.removeprefix("model."): tensor for name, tensor in named.items()}
+def plain_module_name(path: str) -> str:
+    """Strip the marks of compiling and checkpointing from a module's path."""
+    return plain_name(f"{path}.")[:-1]
 
 
-def buffers_of(module: nn.Module) -> dict[str, Tensor]:
-    """Give the saved buffers among those."""
-    return {k: v for k, v in tensors_of(module).items() if not isinstance(v, nn.Parameter)}
+def has_own_memory(tensor: Tensor) -> bool:
+    """Tell whether a tensor is plain values at an address, and no subclass that stands for some."""
+    is_dense = is_plain_subclass(tensor) and tensor.layout == torch.strided
+    return is_dense and not (tensor.is_quantized or tensor.is_meta)
 
 
-def on_host(state: Mapping[str, Any]) -> dict[str, Any]:
+def copy_to_cpu(state: Mapping[str, Any]) -> dict[str, Any]:
     """Copy a state dict to the CPU, where it takes no memory on the device."""
-    return {
-        key: value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.copy(value)
-        for key, value in state.items()
-    }
-
-
-def share_buffers(runtime: Runtime, module: nn.Module) -> None:
-    """Give every rank the BatchNorm statistics of rank 0, which are the ones that get saved."""
-    if runtime.world_size > 1:
-        _share(runtime, {k: v for k, v in buffers_of(module).items() if not is_shard(v)})
-
-
-def _share(runtime: Runtime, tensors: dict[str, Tensor]) -> None:
-    """Broadcast rank 0's, one at a time, so that no rank needs room for a second model."""
-    dense = {k: v for k, v in tensors.items() if v.layout == torch.strided and not v.is_quantized}
-    shapes = runtime.on_rank_zero(lambda: {k: (v.shape, v.dtype) for k, v in dense.items()})
-    for name, (shape, dtype) in shapes.items():
-        with torch.inference_mode(False):
-            sent = torch.empty(shape, dtype=dtype, device=runtime.device)
-            if runtime.rank == 0:
-                sent.copy_(dense[name].detach())
-            if sent.numel():  # as bytes, since backends lack some dtypes
-                dist.broadcast(sent.view(-1).view(torch.uint8), 0)
-        if runtime.rank != 0 and name in dense:
-            overwrite(dense[name], sent)
+    copies = {}
+    for key, value in state.items():
+        if isinstance(value, Tensor):
+            copies[key] = value.detach().to("cpu", copy=True)
+        else:
+            copies[key] = copy.copy(value)
+    return copies
 
 
 def overwrite(tensor: Tensor, values: Tensor) -> None:
@@ -95,50 +88,45 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
             tensor.copy_(values)
 
 
-def share_weights(runtime: Runtime, module: nn.Module) -> None:
+def share_buffers(processes: Processes, model: nn.Module) -> None:
+    """Give every rank the BatchNorm statistics of rank 0, which are the ones that get saved."""
+    if processes.world_size > 1:
+        saved = state_buffers(model).items()
+        _broadcast(processes, {name: tensor for name, tensor in saved if not is_shard(tensor)})
+
+
+def share_weights(processes: Processes, model: nn.Module) -> None:
     """Give every rank all of rank 0's state."""
-    if runtime.world_size == 1 or runtime.is_fsdp:
+    if processes.world_size == 1 or processes.is_fsdp:
         return
-    _share(runtime, tensors := tensors_of(module))
-    state = module.state_dict()
-    rest = {
-        k: v for k, v in state.items() if plain_name(k) not in tensors or v.layout != torch.strided
+    tensors = state_tensors(model)
+    _broadcast(processes, tensors)
+    state = model.state_dict()
+    not_yet_sent = {
+        key: value
+        for key, value in state.items()
+        if plain_name(key) not in tensors or value.layout != torch.strided
     }
-    rest = runtime.broadcast(on_host(rest))
-    sent = bool(rest) and runtime.rank != 0
-    runtime.on_each_rank(lambda: load_weights(module, {**state, **rest}) if sent else None)
+    received = processes.broadcast(copy_to_cpu(not_yet_sent))
+    with processes.failing_together():
+        if received and processes.rank != 0:
+            load_weights(model, {**state, **received})
 
 
-def _self_changing(module: nn.Module) -> dict[str, Tensor]:
-    """Give the tensors that layers are known to write to in eval mode."""
-    found = buffers_of(module)
-    for name, layer in module.named_modules():
-        if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
-            found[f"{name}.weight"] = layer.weight
-    return {
+def _broadcast(processes: Processes, tensors: dict[str, Tensor]) -> None:
+    """Send rank 0's dense tensors one at a time, so that no rank has to hold a second model."""
+    dense = {
         name: tensor
-        for name, tensor in found.items()
-        if tensor.layout == torch.strided and not (is_shard(tensor) or tensor.is_meta)
+        for name, tensor in tensors.items()
+        if tensor.layout == torch.strided and not tensor.is_quantized
     }
-
-
-@contextmanager
-def buffers_kept(module: nn.Module) -> Iterator[list[str]]:
-    """Undo what the block does to buffers, and to embeddings with ``max_norm``.
-
-    The list gets the names of those that it had changed, as quantisation's observers do.
-    """
-    before = on_host(_self_changing(module))
-    changed: list[str] = []
-    try:
-        yield changed
-    finally:
-        for name, tensor in _self_changing(module).items() if before else ():
-            if name in before and not _same_values(tensor, before[name]):
-                changed.append(name)
-                overwrite(tensor, before[name])
-
-
-def _same_values(now: Tensor, before: Tensor) -> bool:
-    now = now.cpu()
-    return torch.equal(now, before) or digest([("", now)]) == digest([("", before)])  # with NaN
+    kinds = processes.broadcast({name: (t.shape, t.dtype) for name, t in dense.items()})
+    for name, (shape, dtype) in kinds.items():
+        with torch.inference_mode(False):
+            values = torch.empty(shape, dtype=dtype, device=processes.device)
+            if processes.rank == 0:
+                values.copy_(dense[name].detach())
+            if values.numel():  # as bytes, since backends lack some dtypes
+                dist.broadcast(values.view(-1).view(torch.uint8), 0)
+        if processes.rank != 0 and name in dense:
+            overwrite(dense[name], values)

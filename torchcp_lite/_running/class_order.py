@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .._data.calibration_set import OPT_OUT_HINT, spread_evenly
-from .._data.indices import by_data_set, sampled_indices
+from .._data.calibration_set import OPT_OUT_HINT
+from .._data.indices import NO_INDICES, Indices, by_data_set, sampled_indices, spread_evenly
 from .._data.loaders import Loader, seeded_loader, with_batches
 from .._inputs.class_names import holds_text
 from .._tasks.classes import Classes
@@ -22,10 +22,11 @@ _TRIED_SAMPLES = 64
 
 def check_class_order(reader: Reader, loader: Loader) -> None:
     """Refuse targets that are a data set's own numbers, where those mean other classes."""
-    names, task = reader.names, reader.pipeline.task
+    names = reader.runner.class_names
+    task = reader.pipeline.task
     if not names or not isinstance(task, Classes) or task.whole_samples or task.padded:
         return
-    data_sets = [drawn.dataset for drawn in by_data_set(loader, np.arange(0)).values()]
+    data_sets = [drawn.dataset for drawn in by_data_set(loader, NO_INDICES).values()]
     if not any(_misnumbered(data_set, names) for data_set in data_sets):
         return
     for index in spread_evenly(sampled_indices(loader), _TRIED_SAMPLES):
@@ -46,13 +47,13 @@ def _misnumbered(data_set: Any, names: list[str]) -> set[int]:
         return set()
     known = set(names)
     shared = {number: name for number, name in enumerate(classes) if name in known}
-    if 2 * len(shared) <= min(len(classes), len(names)):  # the two are in other words
+    if 2 * len(shared) <= min(len(classes), len(names)):  # they use other words for their classes
         return set()
     return {number for number, name in shared.items() if names[number : number + 1] != [name]}
 
 
-def _own_label(data_set: Any, indices: Any) -> int | None:
-    """Give the data set's number for the class of its item, if one index is given."""
+def _own_label(data_set: Any, indices: Indices) -> int | None:
+    """Give the data set's own label for an item. ``indices`` is empty if it is another's item."""
     with suppress(Exception):  # then the data set is of another kind
         (index,) = indices.tolist()
         if hasattr(data_set, "targets"):
@@ -66,8 +67,9 @@ def _own_label(data_set: Any, indices: Any) -> int | None:
 def _target_of(reader: Reader, loader: Loader, index: int) -> int | None:
     """Load one sample as the fit will, and give its target if that is a class index."""
     with suppress(Exception), seeded_loader(with_batches(loader, [[index]]), 0) as batches:
-        batch = reader.runtime.transfer(next(iter(batches)), 0)
-        return int(as_tensor(reader.readings(batch)[0][0].target, "target"))
+        raw = reader.runtime.transfer(next(iter(batches)), 0)
+        best_reading = reader.readings(raw)[0][0]
+        return int(as_tensor(best_reading.target, "target"))
     return None
 
 

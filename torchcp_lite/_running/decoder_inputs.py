@@ -1,15 +1,14 @@
 """The inputs that an encoder-decoder needs beside its source tokens."""
 
 import functools
-import inspect
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import torch
 from torch import nn
 
 from .._data.batches import Batch, is_numeric
-from .._data.signature import Inputs
+from .._data.signature import Inputs, forward_signature
 from .._errors import ClassAxisError
 from .._inputs.samples import Samples
 from .._tasks.classes import PASS_CLASS_AXIS
@@ -21,75 +20,74 @@ _DECODER_INPUTS = frozenset({"labels", "decoder_input_ids", "decoder_inputs_embe
 _NEEDS_LABELS = f"An encoder-decoder makes its logits from the labels. {PASS_CLASS_AXIS}"
 
 
-def signature_of(module: nn.Module) -> inspect.Signature:
-    """That of its ``forward``; an empty one where Python cannot tell."""
-    with suppress(AttributeError, TypeError, ValueError):
-        return inspect.signature(module.forward)
-    return inspect.Signature()
-
-
 class DecoderInputs:
-    """Gives an encoder-decoder the labels, from which it makes its decoder's input."""
+    """Gives an encoder-decoder the labels, from which it makes its decoder's input.
+
+    It does so under ``class_axis=-1``. Under ``class_axis=1`` it says that this option is missing,
+    and with None it does neither.
+    """
 
     def __init__(self, model: nn.Module, inputs: Inputs, class_axis: int | None) -> None:
-        self._model, self._inputs, self._class_axis = model, inputs, class_axis
+        self._model = model
+        self._inputs = inputs
+        self._class_axis = class_axis
+
+    def completed(self, batch: Batch) -> Batch:
+        """Add the labels to a batch's inputs, where the model needs them and takes them."""
+        if self._class_axis != -1 or not self._are_missing(batch):
+            return batch
+        labels = as_tensor(batch.target, "target").to(torch.long, copy=True)
+        kwargs = {**batch.kwargs, "labels": labels}
+        if self._inputs.accept(batch.args, kwargs):
+            return batch._replace(kwargs=kwargs)
+        return batch
+
+    def are_in(self, batch: Batch) -> bool:
+        """Tell whether the model has a decoder, and the call has its input by a known name."""
+        return self._class_axis == -1 and self._has_decoder and self._are_named(batch)
+
+    @contextmanager
+    def explaining_errors(self, batch: Batch) -> Iterator[None]:
+        """Add the remedy to the error of a call that fails for want of them, as T5's does."""
+        try:
+            yield
+        except ValueError as error:
+            if self._class_axis == 1 and self._are_missing(batch):
+                raise ClassAxisError(f"{error}\n\n{_NEEDS_LABELS}") from error
+            raise
+
+    def refuse_unaligned(self, batch: Batch, samples: Samples) -> None:
+        """Raise after a call that made do with the encoder's input instead, as BART's does."""
+        output = samples.output
+        target = samples.target
+        if self._class_axis != 1 or output.ndim != 3 or target.shape[1:] == output.shape[2:]:
+            return
+        if self._are_missing(batch):
+            shapes = f"shape {tuple(output.shape)} and the target {tuple(target.shape)}"
+            raise ClassAxisError(f"The output has {shapes}. {_NEEDS_LABELS}")
 
     @functools.cached_property
     def _has_decoder(self) -> bool:
-        return any(
-            {"labels", "decoder_input_ids"} <= signature_of(module).parameters.keys()
-            for module in self._model.modules()
-            if hasattr(type(module), "generate")
-        )
+        generators = [m for m in self._model.modules() if hasattr(type(m), "generate")]
+        arguments = [forward_signature(module).parameters for module in generators]
+        return any("labels" in names and "decoder_input_ids" in names for names in arguments)
 
-    def _named(self, batch: Batch) -> bool:
-        given = (*self._inputs.positional[: len(batch.args)], *batch.kwargs)
-        return not _DECODER_INPUTS.isdisjoint(given)
+    def _are_named(self, batch: Batch) -> bool:
+        return not _DECODER_INPUTS.isdisjoint(self._inputs.by_name(batch.args, batch.kwargs))
 
-    def are_in(self, batch: Batch) -> bool:
-        """Whether the model has such a decoder, and the call has its input by a known name."""
-        return self._class_axis == -1 and self._has_decoder and self._named(batch)
-
-    def _lacking(self, batch: Batch) -> bool:
-        if not (self._has_decoder and is_numeric(batch.target)) or self._named(batch):
+    def _are_missing(self, batch: Batch) -> bool:
+        """Tell whether the model has a decoder without input, and the target is a text for it."""
+        if not self._has_decoder or not is_numeric(batch.target) or self._are_named(batch):
             return False
         target = as_tensor(batch.target, "target")
         return target.ndim == 2 and not target.is_floating_point()
 
-    def completed(self, batch: Batch) -> Batch:
-        """With the labels among the inputs, where the model needs them and takes them."""
-        if self._class_axis != -1 or not self._lacking(batch):
-            return batch
-        kwargs = {
-            **batch.kwargs,
-            "labels": as_tensor(batch.target, "target").to(torch.long, copy=True),
-        }
-        return batch._replace(kwargs=kwargs) if self._inputs.accept(batch.args, kwargs) else batch
 
-    @contextmanager
-    def explained(self, batch: Batch) -> Iterator[None]:
-        """Around a call that fails for want of them, as T5's does."""
-        try:
-            yield
-        except ValueError as error:
-            if self._class_axis == 1 and self._lacking(batch):
-                raise ClassAxisError(f"{error}\n\n{_NEEDS_LABELS}") from error
-            raise
-
-    def refuse_unaligned(self, batch: Batch, rows: Samples) -> None:
-        """After a call that makes do with the encoder's input instead, as BART's does."""
-        output, target = rows.output, rows.target
-        if self._class_axis != 1 or output.ndim != 3 or target.shape[1:] == output.shape[2:]:
-            return
-        if self._lacking(batch):
-            shapes = f"shape {tuple(output.shape)} and the target {tuple(target.shape)}"
-            raise ClassAxisError(f"The output has {shapes}. {_NEEDS_LABELS}")
-
-
-def require_decoder_inputs(given: Collection[str]) -> None:
-    """``given`` names the arguments of a call."""
-    if _DECODER_INPUTS.isdisjoint(given):
+def require_decoder_inputs(argument_names: Collection[str]) -> None:
+    """Refuse a call of an encoder-decoder whose arguments lack the decoder's input."""
+    if _DECODER_INPUTS.isdisjoint(argument_names):
         raise ValueError(
             "This encoder-decoder was calibrated with the true earlier tokens as its decoder's "
-            f"input, but this call has only {sorted(given)}. Pass decoder_input_ids= or labels=."
+            f"input, but this call has only {sorted(argument_names)}. Pass decoder_input_ids= or "
+            "labels=."
         )

@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Container
-from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -10,80 +9,106 @@ from torch import nn
 
 from .._data.batches import Call
 from .._fit.outputs import ModelOutput
+from .._fit.pipeline import Pipeline
 from .._model.network import Network, predicting_children
-from .._model.tracer import Operation, Recording, Value
+from .._model.tracer import Operation, Recording, Value, sole_submodule
 from .._torch.modules import intercepted
 from .._torch.private import is_compiled
-from .reader import Reader, Run
+from .._torch.processes import Processes
+from .calls import RunModel
 
-_WATCHED_CALLS = 2
+_TRACED_CALLS = 2
 _CASTS = ("to", "float", "type", "contiguous", "detach")
 
 
-def sole_network(operations: list[Operation]) -> str | None:
-    """Name the submodule, if these operations are one call of it and no more."""
-    alone = len(operations) == 1 and operations[0].is_network
-    return (str(operations[0].function) or None) if alone else None
-
-
 class Delegation(NamedTuple):
-    """What a model's ``forward`` did around its submodules in one call."""
+    """What a model's ``forward`` does around its submodules."""
 
-    #: The submodule, if it handed its inputs to that one alone and gave back what that gave.
-    inner: str | None = None
-    #: Whether it computed anything itself, beyond casting.
+    #: The submodule, if it hands its inputs to that one alone and gives back what that gives.
+    submodule: str | None = None
+    #: Whether it computes anything itself, beyond casting.
     computes: bool = False
 
 
-def run_and_watch(
-    run: Run, reader: Reader, call: Call, allowed: Container[str] = ()
+class DelegationTracer:
+    """Runs a model through ``run_model``, and traces the first calls to see if it delegates."""
+
+    def __init__(self, pipeline: Pipeline, run_model: RunModel) -> None:
+        self._pipeline = pipeline
+        self._run_model = run_model
+        self._seen: list[Delegation] = []
+
+    def run(self, network: Network, call: Call) -> ModelOutput:
+        """Run the model."""
+        if len(self._seen) >= _TRACED_CALLS:
+            return self._run_model(network, call)
+        output, delegation = run_traced(self._run_model, self._pipeline, network, call)
+        self._seen.append(delegation)
+        return output
+
+    def delegation(self, processes: Processes) -> Delegation:
+        """Sum up what all the ranks have seen."""
+        seen = list(itertools.chain.from_iterable(processes.gather(self._seen)))
+        computes = any(delegation.computes for delegation in seen)
+        submodules = {delegation.submodule for delegation in seen}
+        if len(submodules) == 1:
+            return Delegation(submodules.pop(), computes)
+        return Delegation(None, computes)
+
+
+def run_traced(
+    run_model: RunModel,
+    pipeline: Pipeline,
+    network: Network,
+    call: Call,
+    ignored_at_first: Container[str] = (),
 ) -> tuple[ModelOutput, Delegation]:
-    """Run the model, and see what its ``forward`` does. ``allowed`` operations may come first."""
-    network, model = reader.network, reader.network.model
-    # While it is watched, torch's encoder would take another path, with other results.
-    opaque = is_compiled(model) or isinstance(model, nn.TransformerEncoder | torch.jit.ScriptModule)
-    if network.output_fn or network.submodule or opaque or not predicting_children(model):
-        return run(network, *call), Delegation(network.submodule)
-    recording = Recording(model, call, keeps_values=False)
+    """Run the model, and see what its ``forward`` does.
+
+    Operations with the names in ``ignored_at_first`` do not count if they come before all others.
+    """
+    if not _can_be_traced(network):
+        return run_model(network, call), Delegation(network.submodule)
+    recording = Recording(network.model, call, keeps_predictions=False)
 
     def recorded(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with recording.running():
             return forward(*args, **kwargs)
 
-    with intercepted({model: recorded}):
-        ran = run(network, *call)
-    operations = list(itertools.dropwhile(lambda step: step.name in allowed, recording.operations))
-    own = [step for step in operations if step.parents and not step.is_network]
-    computes = any(step.name not in _CASTS for step in own)
-    if (name := sole_network(operations)) is not None:
-        given = (*operations[0].args, *operations[0].kwargs.values())
-        with suppress(TypeError):  # it may give several things, of which forward picks one
-            items = [v for own in given for v in (own if type(own) in (list, tuple) else [own])]
-            own_inputs = all(value is None or isinstance(value, Value) for value in items)
-            returned = operations[0].returned
-            same = reader.pipeline.read(returned) is ran.output or returned is ran.detections
-            if own_inputs and same:
-                return ran, Delegation(name)
-    return ran, Delegation(None, computes)
+    with intercepted({network.model: recorded}):
+        output = run_model(network, call)
+
+    operations = recording.operations
+    while operations and operations[0].name in ignored_at_first:
+        operations = operations[1:]
+    submodule = sole_submodule(operations)
+    if submodule is not None and _only_hands_on(operations[0], output, pipeline):
+        return output, Delegation(submodule)
+    own_work = [step for step in operations if step.parents and not step.is_network]
+    return output, Delegation(None, computes=any(step.name not in _CASTS for step in own_work))
 
 
-class InnerNetwork:
-    """Watches a reader's first calls of its model."""
+def _can_be_traced(network: Network) -> bool:
+    model = network.model
+    if network.output_fn or network.submodule or not predicting_children(model):
+        return False
+    # While it is traced, torch's encoder would take another path, with other results.
+    is_opaque = isinstance(model, nn.TransformerEncoder | torch.jit.ScriptModule)
+    return not (is_opaque or is_compiled(model))
 
-    def __init__(self, reader: Reader, run: Run) -> None:
-        self._reader, self._plain_run = reader, run
-        self._seen: list[Delegation] = []
 
-    def run(self, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
-        """Run the model, for the reader."""
-        if len(self._seen) >= _WATCHED_CALLS:
-            return self._plain_run(network, args, kwargs)
-        ran, seen = run_and_watch(self._plain_run, self._reader, (args, kwargs))
-        self._seen.append(seen)
-        return ran
-
-    def found(self) -> Delegation:
-        """Sum up what all the ranks have seen."""
-        seen = [one for own in self._reader.runtime.all_gather(lambda: self._seen) for one in own]
-        names = {one.inner for one in seen}
-        return Delegation(names.pop() if len(names) == 1 else None, any(o.computes for o in seen))
+def _only_hands_on(operation: Operation, output: ModelOutput, pipeline: Pipeline) -> bool:
+    """Tell whether a submodule's call got nothing but the inputs, and gave the very output."""
+    arguments = []
+    for argument in (*operation.args, *operation.kwargs.values()):
+        if type(argument) in (list, tuple):
+            arguments += argument
+        else:
+            arguments.append(argument)
+    try:
+        returned_tensor = pipeline.output_tensor(operation.returned)
+    except TypeError:  # it gives several things, of which forward picks one
+        return False
+    got_only_inputs = all(argument is None or isinstance(argument, Value) for argument in arguments)
+    gave_the_output = returned_tensor is output.output or operation.returned is output.detections
+    return got_only_inputs and gave_the_output

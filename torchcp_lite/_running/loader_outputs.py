@@ -1,30 +1,34 @@
-"""The outputs that a model gives for the batches of a loader."""
+"""The outputs that a model gives for the batches of a loader, as a source for a fit."""
 
+import functools
 from collections.abc import Generator, Iterator, Sized
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
+from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
 from .._data.loaders import Loader, seeded_loader
 from .._data.readings import NoTargetError
-from .._data.runtime import Result
-from .._data.shares import Shard
-from .._fit.sources import Consumer, Source
+from .._data.shares import Share, take_share
+from .._fit.sources import Source
 from .._inputs.samples import PaddingTally, Samples
 from .._math.arrays import CHUNK_VALUES
 from .._math.draws import stage_seed
 from .._torch.modes import eval_mode
-from .reader import Reader, in_pieces, is_large, row_count
+from .batch_runner import is_large
+from .calls import RunModel, run_model
+from .reader import Reader, count_samples
 
 
 class LoaderOutputs(Source):
-    """What a reader's model gives for the batches of a loader.
+    """Runs a reader's model over a loader, of which each process takes its share.
 
     Args:
-        reader: Runs the model on each batch.
+        reader: Unpacks each batch, and runs the model on it.
         loader: The batches.
-        most_batches: How many of them all the processes read together, if not all.
+        run: How the model is run, if not by :func:`run_model`.
+        most_batches: How many batches all the processes read together, if not all.
         loader_index: Its place among several test loaders, for the training loop's hooks.
         needs_labels: Whether a loader without labels is an error, or only gives no samples.
     """
@@ -33,73 +37,126 @@ class LoaderOutputs(Source):
         self,
         reader: Reader,
         loader: Loader,
+        *,
+        run: RunModel | None = None,
         most_batches: int | None = None,
         loader_index: int = 0,
         needs_labels: bool = True,
     ) -> None:
-        self.reader, self.loader, self.runtime = reader, loader, reader.runtime
-        self._most_batches, self._loader_index = most_batches, loader_index
+        self.processes = reader.runtime
+        self._reader = reader
+        self._loader = loader
+        self._run = run or functools.partial(run_model, reader.pipeline)
+        self._most_batches = most_batches
+        self._loader_index = loader_index
         self._needs_labels = needs_labels
 
-    def read(self, stage: str, consume: Consumer[Result]) -> list[Result]:
-        seed = stage_seed(self.reader.pipeline.seed, stage)
-        shard = self.runtime.shard(self.loader, seed, self._most_batches)
+    @contextmanager
+    def open(self, stage: str) -> Iterator[Iterator[Samples]]:
+        reader = self._reader
+        seed = stage_seed(reader.pipeline.seed, stage)
+        share = take_share(reader.runtime, self._loader, seed, self._most_batches)
+        piece_size = 8 * CHUNK_VALUES
+        if reader.pipeline.calibrator is not None:
+            piece_size = CHUNK_VALUES  # it copies each piece, and small copies stay in the cache
+        with (
+            reader.runtime.failing_together(),
+            eval_mode(reader.network.model),  # once, and not for each batch
+            reader.runner.lockstep.together(),
+            seeded_loader(share.batches, share.seed) as batches,
+            closing(self._read_batches(batches, share, stage)) as stream,
+        ):
+            yield _regrouped(stream, piece_size)
 
-        def work() -> Result:
-            with (
-                eval_mode(self.reader.network.model),  # once, and not for each batch
-                self.reader.lockstep.together(),
-                seeded_loader(shard.batches, shard.seed) as batches,
-                closing(self._rows(shard._replace(batches=batches), stage)) as rows,
-            ):
-                # A calibrator copies each piece, and small copies stay in the cache.
-                copies = self.reader.pipeline.calibrator is not None
-                return consume(_grouped(rows, CHUNK_VALUES * (1 if copies else 8)))
-
-        return self.runtime.all_gather(work)
-
-    def _rows(self, shard: Shard, stage: str) -> Generator[Samples, None, None]:
-        total, seen, hidden = None, 0, not self.runtime.progress
-        with suppress(TypeError):  # a loader of an iterable data set may have no length
-            total = len(shard.batches) if isinstance(shard.batches, Sized) else None
-        with tqdm(total=total, desc=stage, unit="batch", leave=False, disable=hidden) as bar:
-            for number, raw in enumerate(shard.batches):
+    def _read_batches(
+        self, batches: Loader, share: Share, stage: str
+    ) -> Generator[Samples, None, None]:
+        reader = self._reader
+        n_before = 0
+        with _progress_bar(batches, stage, shown=reader.runtime.progress) as bar:
+            for number, raw in enumerate(batches):
                 with torch.no_grad():
-                    raw = self.runtime.transfer(raw, self._loader_index)
+                    raw = reader.runtime.transfer(raw, self._loader_index)
                     try:
-                        candidates = self.reader.readings(raw)
+                        readings = reader.readings(raw)
                     except NoTargetError:
                         if self._needs_labels:
                             raise
-                        break
-                    index = shard.numbers_of(number, seen, count := row_count(candidates))
-                    mine = number % shard.turn[1] == shard.turn[0] and count > 0
-                    rows = self.reader.read(raw, candidates, index)[1] if mine else None
-                if rows is not None:
-                    yield rows
-                del rows  # before the model makes the next
-                seen += count
+                        return
+                n_samples = count_samples(readings)
+                if n_samples > 0 and share.is_own_turn(number):
+                    index = share.numbers_of(number, n_before, n_samples)
+                    with torch.no_grad():
+                        _, samples = reader.read(raw, readings, index, self._run)
+                    yield samples
+                    del samples  # or its memory would be held while the next batch is made
+                n_before += n_samples
                 bar.update()
-                if number + 1 == shard.most_batches:
-                    break
+                if number + 1 == share.most_batches:
+                    return
 
 
-def _grouped(stream: Iterator[Samples], budget: int) -> Iterator[Samples]:
-    """Join small batches, to spread the cost of each step over more samples."""
-    waiting: list[Samples] = []
-    values, padding = 0, PaddingTally()
-    for rows in stream:
-        size = len(rows), rows.ragged_width
-        is_cheap_to_join = not is_large(rows) and padding.can_add(*size)
-        if waiting and not (is_cheap_to_join and rows.alike(waiting[0])):
-            yield Samples.join(waiting)
-            waiting, values, padding = [], 0, PaddingTally()
-        waiting.append(rows)
-        values += len(rows) * rows.values_per_sample
-        padding.add(*size)
-        if values >= CHUNK_VALUES or is_large(rows):
-            yield from in_pieces(Samples.join(waiting), budget)
-            waiting, values, padding = [], 0, PaddingTally()
-        del rows  # before the model makes the next
-    if waiting:
-        yield Samples.join(waiting)
+def _progress_bar(batches: Loader, stage: str, *, shown: bool) -> "tqdm[Any]":
+    total = None
+    if isinstance(batches, Sized):
+        with suppress(TypeError):  # a loader of an iterable data set may have no length
+            total = len(batches)
+    return tqdm(total=total, desc=stage, unit="batch", leave=False, disable=not shown)
+
+
+def _regrouped(stream: Iterator[Samples], piece_size: int) -> Iterator[Samples]:
+    """Join small batches to spread the cost of each step, and cut large ones :func:`in_pieces`."""
+    waiting = _Waiting()
+    for samples in stream:
+        if not waiting.can_add(samples):
+            yield waiting.take_joined()
+        waiting.add(samples)
+        if waiting.n_values >= CHUNK_VALUES or is_large(samples):
+            yield from in_pieces(waiting.take_joined(), piece_size)
+        del samples  # or its memory would be held while the next batch is made
+    if waiting.batches:
+        yield waiting.take_joined()
+
+
+class _Waiting:
+    """Small batches that wait to be joined."""
+
+    def __init__(self) -> None:
+        self._clear()
+
+    def _clear(self) -> None:
+        self.batches: list[Samples] = []
+        self.n_values = 0
+        self._padding = PaddingTally()
+
+    def can_add(self, samples: Samples) -> bool:
+        """Tell whether a batch can join the others, without a large copy or much padding."""
+        if not self.batches:
+            return True
+        if is_large(samples) or not samples.alike(self.batches[0]):
+            return False
+        return self._padding.can_add(len(samples), samples.ragged_width)
+
+    def add(self, samples: Samples) -> None:
+        self.batches.append(samples)
+        self.n_values += len(samples) * samples.values_per_sample
+        self._padding.add(len(samples), samples.ragged_width)
+
+    def take_joined(self) -> Samples:
+        joined = Samples.join(self.batches)
+        self._clear()
+        return joined
+
+
+def in_pieces(samples: Samples, piece_size: int = CHUNK_VALUES) -> Iterator[Samples]:
+    """Yield a large batch on the CPU in pieces of about so many values, and any other whole."""
+    if not (samples.output.is_cpu and is_large(samples)):
+        yield samples
+        return
+    n_last = max(1, CHUNK_VALUES // samples.values_per_sample)
+    if len(samples) < 4 * n_last:
+        yield from samples.chunks(piece_size)
+        return
+    yield from samples.take(slice(-n_last)).chunks(piece_size)
+    # The last piece is a copy: whoever held a view would keep the whole batch during the next.
+    yield samples.take(slice(-n_last, None)).map(torch.clone)

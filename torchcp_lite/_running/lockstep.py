@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 
@@ -13,26 +14,19 @@ from .._torch.fsdp import reshard
 
 
 class Lockstep:
-    """Keeps the ranks calling a divided model together: one without work repeats another's call."""
+    """Makes every rank take part in each call of a divided model, since each holds some of it.
+
+    A rank without a batch of its own repeats another's call. For other models this does nothing.
+    """
 
     def __init__(self, runtime: Runtime, network: Network) -> None:
-        self._runtime, self._network = runtime, network
+        self._runtime = runtime
+        self._network = network
 
-    def announce(self, call: Call | None) -> bool:
-        """Announce a call, or with None join in another rank's. Tell whether any rank had one."""
-        runtime = self._runtime
-        if not runtime.is_fsdp:
-            return False
-        busy = runtime.all_gather(lambda: call is not None)
-        if any(busy) and not all(busy):
-            leader = busy.index(True)
-            own = moved(call, torch.device("cpu")) if runtime.rank == leader else None
-            shared = runtime.broadcast(own, leader)
-            if call is None:
-                # If it fails, it does so on the leader too, which reports it.
-                with suppress(Exception), torch.no_grad(), runtime.autocast():
-                    self._network.call(*moved(shared, runtime.device))
-        return any(busy)
+    def announce(self, call: Call) -> None:
+        """Tell the other ranks that this one is about to call the model."""
+        if self._runtime.is_fsdp:
+            self._take_part(call)
 
     @contextmanager
     def together(self) -> Iterator[None]:
@@ -40,7 +34,24 @@ class Lockstep:
         try:
             yield
         finally:
-            while self.announce(None):
-                pass
             if self._runtime.is_fsdp:
+                while self._take_part(None):
+                    pass
                 reshard(self._network.model)
+
+    def _take_part(self, own_call: Call | None) -> bool:
+        """Take part in the next call, with or without one of its own. Tell if there was one."""
+        runtime = self._runtime
+        has_call = runtime.gather(own_call is not None)
+        if all(has_call) or not any(has_call):
+            return any(has_call)
+        leader = has_call.index(True)
+        leaders_call: Any = None
+        if runtime.rank == leader:
+            leaders_call = moved(own_call, torch.device("cpu"))
+        leaders_call = runtime.broadcast(leaders_call, leader)
+        if own_call is None:
+            # If it fails, it does so on the leader too, which reports it.
+            with suppress(Exception), torch.no_grad(), runtime.autocast():
+                self._network.call(*moved(leaders_call, runtime.device))
+        return True

@@ -1,90 +1,117 @@
-"""A model's own loss for some labels, and how far it lies from our log loss."""
+"""A model's own loss for some token labels, and how far it lies from our log loss."""
 
 import functools
+import inspect
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from .._data.batches import Batch
+from .._data.signature import forward_signature
 from .._inputs.containers import named_tensors
 from .._model.network import uncompiled_code
 from .._tasks.base import PADDING
 from .._tasks.classes import Classes
 from .._torch.generators import isolated_generators
 from .._torch.modules import intercepted
-from .decoder_inputs import signature_of
+from .batch_runner import BatchRunner
 
 _AUXILIARY_SHARE = 0.02  # what a second loss that it reports, such as a router's, may add
+_CPU_TOLERANCE = 1e-4
+_DEVICE_TOLERANCE = 2e-3  # TF32 is coarser
 
 
-class Loss(NamedTuple):
-    """A model's own loss, and the relative error that is no disagreement with ours."""
+class OwnLoss(NamedTuple):
+    """A loss that the model has computed itself."""
 
     value: float
+    #: The relative gap to our log loss that is still no disagreement.
     tolerance: float
     #: Whether it came with the very logits that are calibrated.
     of_our_logits: bool
 
 
-def own_losses(
-    model: nn.Module, call: Callable[[], object], labels: Tensor, logits: Tensor
-) -> list[Loss]:
-    """Collect the losses of the modules that take ``labels``, when one call hands them these."""
-    takers = {m: s for m in model.modules() if "labels" in (s := signature_of(m)).parameters}
-    found: list[Loss] = []
+def own_losses(runner: BatchRunner, batch: Batch, labels: Tensor, logits: Tensor) -> list[OwnLoss]:
+    """Run the model on a batch once more, with these labels for each module that takes ``labels``.
 
-    def with_labels(module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        given = takers[module].bind_partial(*args, **kwargs).arguments
-        if given.get("labels") is None and ("labels" in kwargs or "labels" not in given):
+    It gives the losses that those modules return. ``logits`` are ours for the same batch.
+    """
+    model = runner.network.model
+    losses: list[OwnLoss] = []
+
+    def with_labels(signature: inspect.Signature, forward: Any, args: Any, kwargs: Any) -> Any:
+        arguments = signature.bind_partial(*args, **kwargs).arguments
+        is_given_by_position = "labels" in arguments and "labels" not in kwargs
+        if arguments.get("labels") is None and not is_given_by_position:
             kwargs = {**kwargs, "labels": labels.clone()}
         result = forward(*args, **kwargs)
-        tensors = [t for _, t in named_tensors(result, "") if t.is_floating_point()]
-        # A backbone's loss may be about other classes.
-        if any(logits.shape[1] in t.shape[1:] for t in tensors) or len(tensors) == 1:
-            losses = [float(t) for t in tensors if t.ndim == 0 and t.isfinite()]
-            epsilon = max(torch.finfo(t.dtype).eps for t in (*tensors, logits))
-            floor = 1e-4 if logits.device.type == "cpu" else 2e-3  # TF32 is coarser
-            tolerance = max(floor, 4 * epsilon, _AUXILIARY_SHARE * (len(losses) > 1))
-            ours = any(_same_logits(tensor, logits, tolerance) for tensor in tensors)
-            found.extend(Loss(loss, tolerance, ours) for loss in losses)
+        losses.extend(_losses_in(result, logits))
         return result
 
-    if takers:
-        routes = {module: functools.partial(with_labels, module) for module in takers}
-        # Labels that it cannot take, or a result that the code around it does not expect.
+    interceptors = {}
+    for module in model.modules():
+        signature = forward_signature(module)
+        if "labels" in signature.parameters:
+            interceptors[module] = functools.partial(with_labels, signature)
+    if interceptors:
+        # It may fail on labels that it cannot take, or on a result that it does not expect.
         with (
             suppress(Exception),
             isolated_generators(),
-            intercepted(routes),
+            intercepted(interceptors),
             uncompiled_code(model.modules()),
         ):
-            call()
-    return found
+            runner.run_for_hooks(batch)
+    return losses
 
 
-def _same_logits(given: Tensor, logits: Tensor, tolerance: float) -> bool:
-    forms = [form for form in (logits, logits.movedim(1, -1)) if form.shape == given.shape]
-    return any(torch.allclose(form.to(given), given, tolerance, tolerance) for form in forms)
+def _losses_in(result: Any, logits: Tensor) -> list[OwnLoss]:
+    """Take the single finite numbers in a module's result for its losses."""
+    tensors = [tensor for _, tensor in named_tensors(result, "") if tensor.is_floating_point()]
+    has_our_classes = any(logits.shape[1] in tensor.shape[1:] for tensor in tensors)
+    if len(tensors) != 1 and not has_our_classes:  # a backbone's loss may be about other classes
+        return []
+    values = [float(tensor) for tensor in tensors if tensor.ndim == 0 and tensor.isfinite()]
+
+    epsilon = max(torch.finfo(tensor.dtype).eps for tensor in (*tensors, logits))
+    tolerance = max(_CPU_TOLERANCE, 4 * epsilon)
+    if logits.device.type != "cpu":
+        tolerance = max(tolerance, _DEVICE_TOLERANCE)
+    if len(values) > 1:
+        tolerance = max(tolerance, _AUXILIARY_SHARE)
+    of_our_logits = any(_are_our_logits(tensor, logits, tolerance) for tensor in tensors)
+    return [OwnLoss(value, tolerance, of_our_logits) for value in values]
 
 
-def log_loss(logits: Tensor, labels: Tensor) -> tuple[float, float]:
+def _are_our_logits(tensor: Tensor, logits: Tensor, tolerance: float) -> bool:
+    forms = [form for form in (logits, logits.movedim(1, -1)) if form.shape == tensor.shape]
+    return any(torch.allclose(form.to(tensor), tensor, tolerance, tolerance) for form in forms)
+
+
+def mean_and_total_loss(logits: Tensor, labels: Tensor) -> tuple[float, float]:
     """Give the mean and the sum of the log loss of the labels that are no padding."""
-    total, count = 0.0, 0
+    total = 0.0
+    count = 0
     for block in Classes(PADDING).read(logits, labels).blocks():
         total += float(cross_entropy(block.values, block.labels, reduction="sum"))
         count += len(block.labels)
-    return (total / count, total) if count else (math.inf, math.inf)
+    if count == 0:
+        return math.inf, math.inf
+    return total / count, total
 
 
-def loss_error(logits: Tensor, ways: list[Tensor], own: list[Loss]) -> float:
-    """Give the least gap between our log loss and the model's, where 1 is what rounding does."""
-    ours = [value for labels in ways for value in log_loss(logits, labels)]
+def loss_gap(logits: Tensor, label_variants: list[Tensor], losses: list[OwnLoss]) -> float:
+    """Give the least gap between our log loss, for any of these labels, and any of the model's.
+
+    It is counted in tolerances, so that up to 1 is an agreement.
+    """
+    ours = [value for labels in label_variants for value in mean_and_total_loss(logits, labels)]
     return min(
         abs(value - loss.value) / (loss.tolerance * abs(loss.value) + 1e-5)
         for value in ours
-        for loss in own
+        for loss in losses
     )

@@ -1,10 +1,13 @@
 """What a fit notes about its tokenised texts, so that a pipeline can read new ones alike."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
 import torch
 from torch import Tensor
+
+from .._torch.processes import Processes
 
 
 class TextRecord(TypedDict):
@@ -18,49 +21,51 @@ class TextRecord(TypedDict):
     has_unlabelled_pieces: bool
 
 
+@dataclass
 class TextTally:
     """Collects the lengths of texts batch by batch, without waiting for the device."""
 
-    def __init__(self) -> None:
-        self._numbers: list[Tensor] = []
-        self._lengths: list[Tensor] = []
-        self._gaps: list[Tensor] = []
+    #: For each batch, its samples' numbers and their lengths.
+    numbers: list[Tensor] = field(default_factory=list)
+    lengths: list[Tensor] = field(default_factory=list)
+    #: For each batch with token labels, whether any text had a gap between its labels.
+    has_gaps: list[Tensor] = field(default_factory=list)
 
-    def add(self, inputs: Mapping[str, Any], numbers: Tensor, labelled: Tensor) -> None:
+    def add(self, inputs: Mapping[str, Any], index: Tensor, is_labelled: Tensor) -> None:
         """Note a batch: its inputs by name, its samples' numbers, and its tokens with labels."""
-        tokens, mask = inputs.get("input_ids"), inputs.get("attention_mask")
-        if not isinstance(tokens, Tensor) or tokens.ndim != 2 or len(tokens) != len(numbers):
+        tokens = inputs.get("input_ids")
+        if not isinstance(tokens, Tensor) or tokens.ndim != 2 or len(tokens) != len(index):
             return
+        mask = inputs.get("attention_mask")
         if not isinstance(mask, Tensor) or mask.shape != tokens.shape:
             mask = torch.ones_like(tokens)
-        self._numbers.append(numbers)
-        self._lengths.append((mask != 0).sum(dim=1))
-        if labelled.shape == tokens.shape:
-            starts = labelled[:, 1:] & ~labelled[:, :-1]
-            runs = starts.sum(dim=1) + labelled[:, 0]
-            self._gaps.append((runs > 1).any())
+        self.numbers.append(index)
+        self.lengths.append((mask != 0).sum(dim=1))
+        if is_labelled.shape == tokens.shape:
+            starts_a_run = is_labelled[:, 1:] & ~is_labelled[:, :-1]
+            n_runs = starts_a_run.sum(dim=1) + is_labelled[:, 0]
+            self.has_gaps.append((n_runs > 1).any())
 
-    def on_cpu(self) -> "TextTally":
-        """Give what was noted in a form that can be sent to another process."""
-        copy = TextTally()
-        if self._numbers:
-            copy._numbers = [torch.cat(self._numbers).cpu()]
-            copy._lengths = [torch.cat(self._lengths).cpu()]
-        if self._gaps:
-            copy._gaps = [torch.stack(self._gaps).any().cpu()]
-        return copy
-
-    @staticmethod
-    def record(tallies: Sequence["TextTally"]) -> TextRecord | None:
+    def record(self, processes: Processes) -> TextRecord | None:
         """Sum up the tallies of all processes. None means that the inputs were no texts."""
-        if not any(tally._numbers for tally in tallies):
+        tallies = processes.gather(self._on_cpu())
+        if not any(tally.numbers for tally in tallies):
             return None
-        numbers = torch.cat([own for tally in tallies for own in tally._numbers])
-        lengths = torch.cat([own for tally in tallies for own in tally._lengths])
+        index = torch.cat([batch for tally in tallies for batch in tally.numbers])
+        lengths = torch.cat([batch for tally in tallies for batch in tally.lengths])
         longest = int(lengths.max())
-        return {  # a fit may read each text twice
+        return {  # a fit may read each text twice, so their numbers are counted
             "longest": longest,
-            "n_longest": len(numbers[lengths == longest].unique()),
-            "n_one_shorter": len(numbers[lengths == longest - 1].unique()),
-            "has_unlabelled_pieces": any(gap for tally in tallies for gap in tally._gaps),
+            "n_longest": len(index[lengths == longest].unique()),
+            "n_one_shorter": len(index[lengths == longest - 1].unique()),
+            "has_unlabelled_pieces": any(gap for tally in tallies for gap in tally.has_gaps),
         }
+
+    def _on_cpu(self) -> "TextTally":
+        on_cpu = TextTally()
+        if self.numbers:
+            on_cpu.numbers = [torch.cat(self.numbers).cpu()]
+            on_cpu.lengths = [torch.cat(self.lengths).cpu()]
+        if self.has_gaps:
+            on_cpu.has_gaps = [torch.stack(self.has_gaps).any().cpu()]
+        return on_cpu

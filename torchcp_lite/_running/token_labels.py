@@ -1,4 +1,4 @@
-"""Which label each token's logits are for, as the model's own loss shows it.
+"""Which label each token's logits are for: that of their own position, or that of the next.
 
 On the first batch the model runs once more with ``labels=``, and its loss is compared with our log
 loss, against the labels as they are and shifted by one. The nearer wins, so label smoothing and
@@ -6,166 +6,231 @@ class weights do no harm. Without a loss, labels that equal the input are shifte
 clearly better at the next token, and stay if it copies its input; else that is an error.
 """
 
-import functools
-from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.parameter import is_lazy
 
 from .._data.batches import Batch
 from .._errors import ClassAxisError, warn
-from .._fit.pipeline import Pipeline
 from .._inputs.containers import named_tensors
 from .._inputs.samples import Samples
 from .._math.arrays import CHUNK_VALUES
 from .._tasks.base import PADDING
 from .._tasks.classes import Classes, classes_last_error
-from .own_loss import log_loss, loss_error, own_losses
+from .batch_runner import BatchRunner
+from .own_loss import OwnLoss, loss_gap, mean_and_total_loss, own_losses
 
 _MOST_CUT = 2  # positions that an output_fn may have cut off, such as [CLS] and [SEP]
 _FEWEST_REPEATS = 4  # fewer labels may equal their inputs by chance
-_MOST_MARKS = 4
+_MOST_TRIED_LABELS = 4  # that the model's loss may ignore
 _CLEARLY_LOWER = 0.8
+_CLEAR_SHARE = 0.25  # a loss that is off by less may be the nearer or the farther by chance
 _OTHER_LOGITS = (
     "The model's own loss is not the log loss of the logits and labels that are calibrated, and "
     "those logits are not the model's as they come. Check that each position's logits are for its "
     "label, and that an encoder-decoder gets its labels: class_axis=-1 sees to both, without an "
     "output_fn."
 )
-_CLEAR_SHARE = 0.25  # a loss that is off by less may be the nearer or the farther by chance
 
 
-class Alignment:
-    """Decides on the first batch with labels whether they belong to the position before."""
+class TokenLabels:
+    """Decides once whether a model's logits are for the next token, and shifts labels to match.
 
-    def __init__(self, model: nn.Module, pipeline: Pipeline) -> None:
-        self.model, self.pipeline = model, pipeline
-        self._shift: bool | None = None
-        self._repeated = 0
-        #: Whether to refuse labels that may be for either position. An untrained model's all may.
-        self.raises_if_ambiguous = False
+    Doubts are reported only if the model ``is_trained``, since an untrained one fits no labels.
+    """
 
-    def _has_tokens(self, rows: Samples) -> bool:
-        output, task = rows.output, self.pipeline.task
+    def __init__(self, runner: BatchRunner, *, is_trained: bool) -> None:
+        self._runner = runner
+        self._pipeline = runner.pipeline
+        self._is_trained = is_trained
+        #: None until a batch has settled it.
+        self._needs_shift: bool | None = None
+        self._n_labels_like_inputs = 0
+
+    def is_undecided(self, samples: Samples) -> bool:
+        """Tell whether these are tokens, and no batch has yet settled how they are labelled."""
+        if self._needs_shift is not None or not self._are_tokens(samples):
+            return False
+        # Another call would initialise a lazy module.
+        return not any(map(is_lazy, self._runner.network.model.parameters()))
+
+    def decide(self, samples: Samples, batch: Batch) -> None:
+        """Decide by the ``samples`` of ``batch``, if they tell. That may run the model again."""
+        samples, batch = self._fullest_few(samples, self._runner.as_called(batch))
+        self._needs_shift = self._judge(samples, batch)
+
+    def aligned(self, samples: Samples, attention_mask: Any) -> Samples:
+        """Move each label to the position whose logits predict it."""
+        if self._needs_shift and self._are_tokens(samples):
+            samples = replace(samples, target=_shifted(samples.target, self._pipeline.task.padding))
+        if self._runner.is_causal and isinstance(attention_mask, Tensor):
+            samples = self._without_labels_at_padding(samples, attention_mask)
+        return samples
+
+    def _without_labels_at_padding(self, samples: Samples, mask: Tensor) -> Samples:
+        """Leave out what a causal model predicts from padding, such as a text's first token."""
+        task = self._pipeline.task
+        target = samples.target
+        if task.padding is None or task.regression or samples.output.ndim != 3:
+            return samples
+        # An output_fn may have dropped the last position, which has no next token.
+        if target.shape not in (mask.shape, mask[:, :-1].shape):
+            return samples
+        is_padding = mask[:, : target.shape[1]].to(target.device) == 0
+        return replace(samples, target=target.long().masked_fill(is_padding, task.padding))
+
+    def _are_tokens(self, samples: Samples) -> bool:
+        task = self._pipeline.task
+        output = samples.output
         if output.ndim != 3 or not isinstance(task, Classes) or task.is_sigmoid(output):
             return False
-        return rows.target.shape == output[:, 0].shape
+        return samples.target.shape == output[:, 0].shape
 
-    def is_undecided(self, rows: Samples) -> bool:
-        """Tell whether these are tokens, and :meth:`decide` has yet to be given some that tell."""
-        if self._shift is not None or not self._has_tokens(rows):
-            return False
-        return not any(map(is_lazy, self.model.parameters()))  # a call would initialise them
+    def _is_counted(self, target: Tensor) -> Tensor:
+        padding = self._pipeline.task.padding
+        if padding is None:
+            padding = PADDING
+        return (target >= 0) & (target.long() != padding)
 
-    def decide(self, rows: Samples, batch: Batch, call: Callable[[Batch], object]) -> None:
-        """Decide on the ``rows`` of ``batch``. ``call`` runs the model once more."""
-        self._shift = self._needs_shift(*self._few(rows, batch), call)
-
-    def aligned(self, rows: Samples) -> Samples:
-        """Move each label to the position whose logits predict it."""
-        if not (self._shift and self._has_tokens(rows)):
-            return rows
-        return replace(rows, target=_shifted(rows.target, self.pipeline.task.padding))
-
-    def _few(self, rows: Samples, batch: Batch) -> tuple[Samples, Batch]:
+    def _fullest_few(self, samples: Samples, batch: Batch) -> tuple[Samples, Batch]:
+        """Cut a large batch down to the samples with the most labels, if its inputs allow."""
+        count = max(1, CHUNK_VALUES // samples.values_per_sample)
         inputs = (*batch.args, *batch.kwargs.values())
-        count = max(1, CHUNK_VALUES // rows.values_per_sample)
-        if count >= len(rows) or not all(
-            isinstance(value, Tensor) and value.shape[:1] == (len(rows),) for value in inputs
-        ):
-            return rows, batch
-        fullest = self._counted(rows.target).sum(dim=1).topk(count).indices.cpu()
+        can_be_cut = all(isinstance(x, Tensor) and x.shape[:1] == (len(samples),) for x in inputs)
+        if count >= len(samples) or not can_be_cut:
+            return samples, batch
+        fullest = self._is_counted(samples.target).sum(dim=1).topk(count).indices.cpu()
         args = tuple(value[fullest] for value in batch.args)
         kwargs = {name: value[fullest] for name, value in batch.kwargs.items()}
-        return rows.take(fullest), batch._replace(args=args, kwargs=kwargs)
+        return samples.take(fullest), batch._replace(args=args, kwargs=kwargs)
 
-    def _counted(self, target: Tensor) -> Tensor:
-        mark = self.pipeline.task.padding
-        return (target >= 0) & (target.long() != (PADDING if mark is None else mark))
-
-    def _needs_shift(
-        self, rows: Samples, batch: Batch, call: Callable[[Batch], object]
-    ) -> bool | None:
-        """Tell whether the labels are for the position before; None if this batch cannot."""
-        logits, target = self.pipeline.logits(rows.output), rows.target.long()
-        counted, classes = self._counted(target), logits.shape[1]
-        if not counted.any() or logits.isnan().any():
+    def _judge(self, samples: Samples, batch: Batch) -> bool | None:
+        """Tell whether the logits are for the next position's label; None if this batch cannot."""
+        logits = self._pipeline.logits(samples.output)
+        target = samples.target.long()
+        is_counted = self._is_counted(target)
+        if not is_counted.any() or logits.isnan().any():
             return None
-        # Another mark may be out of range for the model's loss, which on a GPU ends the process.
-        labels = target.where((target == PADDING) | ((target >= 0) & (target < classes)), 0)
-        inputs = [t.to(target.device) for t in _token_inputs(batch)]
-        repeats, ahead = (_are_inputs(target, counted, inputs, step) for step in (0, 1))
-        ways = [labels, labels.where(counted, PADDING)]  # its loss may or may not know the mark
-        tried = _as_long_as(labels, inputs, batch)
-        if ahead := ahead and not repeats:  # the data set has shifted them, and a loss may again
-            tried += [pad(tried[0][:, :-1], (1, 0), value=PADDING)] * (len(tried) == 1)
-            ways += [pad(way[:, :-1], (0, 1), value=PADDING) for way in ways]
-        run = functools.partial(call, batch)
-        own = [loss for given in tried for loss in own_losses(self.model, run, given, logits)]
-        if not own:
-            return self._without_loss(logits, ways[1], repeats)
-        later = [_shifted(way, PADDING) for way in ways]
-        plain, shifted = loss_error(logits, ways, own), loss_error(logits, later, own)
-        near, far = sorted((plain, shifted))
-        clear = far > 1 if near <= 1 else far > max(4 * near, _CLEAR_SHARE / own[0].tolerance)
-        # Where the losses cannot tell, as of an untrained model, the labels do.
-        shift = not ahead and (shifted < plain if clear else repeats)
-        matches = (shifted if shift else plain) <= 1
-        if not matches:
-            square = classes == logits.shape[2] and self.pipeline.class_axis == 1
-            if square and loss_error(logits.transpose(1, 2), ways + later, own) <= 1:
-                raise classes_last_error(logits, target)
-            self._refuse_ignored_label(run, logits, (later if shift else ways)[1], tried[0], shift)
+        labels = _Labels(target, is_counted, batch, n_classes=logits.shape[1])
+        losses = []
+        for for_model in labels.for_model:
+            losses += own_losses(self._runner, batch, for_model, logits)
+        if not losses:
+            return self._judge_without_loss(logits, labels)
+
+        plain_gap = loss_gap(logits, labels.plain, losses)
+        shifted_gap = loss_gap(logits, labels.shifted, losses)
+        is_clear = _differ_clearly(plain_gap, shifted_gap, losses[0].tolerance)
+        if labels.are_next_inputs:  # the data set has shifted them already
+            needs_shift = False
+        elif is_clear:
+            needs_shift = shifted_gap < plain_gap
+        else:  # the losses of an untrained model cannot tell, but the labels can
+            needs_shift = labels.are_inputs
+
+        gap = shifted_gap if needs_shift else plain_gap
+        losses_agree = gap <= 1
+        if not losses_agree:
+            self._refuse_classes_last(logits, labels, losses)
+            self._refuse_ignored_label(batch, logits, labels, needs_shift)
             # Of the same logits, a loss that differs has only smoothing or class weights.
-            if self.raises_if_ambiguous and not any(loss.of_our_logits for loss in own):
+            if self._is_trained and not any(loss.of_our_logits for loss in losses):
                 warn(_OTHER_LOGITS)
-        return shift and self._may_shift(sure=matches and clear)
+        return needs_shift and self._may_shift(is_sure=losses_agree and is_clear)
 
-    def _may_shift(self, *, sure: bool) -> bool:
-        if self.pipeline.class_axis == 1 and (sure or self.raises_if_ambiguous):
-            raise ClassAxisError(
-                "Each position's logits are for the next label, as in a causal language model, but "
-                "here they would meet the same position's. Pass class_axis=-1 with the logits as "
-                "they come."
-            )
-        return self.pipeline.class_axis == -1
-
-    def _refuse_ignored_label(
-        self, run: Callable[[], object], logits: Tensor, labels: Tensor, given: Tensor, shift: bool
-    ) -> None:
-        """Try the labels at the sequences' ends: of one that it ignores, a loss is NaN or 0."""
-
-        def losses(label: int) -> list[float]:
-            found = own_losses(self.model, run, torch.full_like(given, label), logits)
-            return [loss.value for loss in found if loss.value]
-
-        ends = labels[:, [0, -1 - shift]]
-        marks, counts = ends[ends != PADDING].unique(return_counts=True)
-        usual = sum(bool(loss.value) for loss in own_losses(self.model, run, given, logits))
-        for mark in marks[counts.argsort(descending=True)[:_MOST_MARKS]].tolist():
-            if len(losses(mark)) < usual:
-                raise ValueError(ignored_label_problem("The model's own loss", mark))
-
-    def _without_loss(self, logits: Tensor, labels: Tensor, repeats: bool) -> bool | None:
-        """Where the labels are the inputs, see whether it is better at those or at the next."""
-        if not repeats:
+    def _judge_without_loss(self, logits: Tensor, labels: "_Labels") -> bool | None:
+        """Where the labels are the inputs, see whether the model is better at those or the next."""
+        if not labels.are_inputs:
             return False
-        self._repeated += int((labels != PADDING).sum())
-        if self._repeated < _FEWEST_REPEATS:
+        self._n_labels_like_inputs += int((labels.counted != PADDING).sum())
+        if self._n_labels_like_inputs < _FEWEST_REPEATS:
             return None
-        same, following = (log_loss(logits, way)[0] for way in (labels, _shifted(labels, PADDING)))
-        if following < _CLEARLY_LOWER * same:
-            return self._may_shift(sure=False)
-        if 2 * same > following and self.raises_if_ambiguous:
+        plain_loss, _ = mean_and_total_loss(logits, labels.counted)
+        shifted_loss, _ = mean_and_total_loss(logits, _shifted(labels.counted, PADDING))
+        if shifted_loss < _CLEARLY_LOWER * plain_loss:
+            return self._may_shift(is_sure=False)
+        if self._is_trained and 2 * plain_loss > shifted_loss:
             raise ValueError(
                 "The labels equal the model's input, and neither a loss of its own nor its logits "
                 "show which position they are for. If it predicts the next token, pass a batch_fn "
                 f"whose target is torch.nn.functional.pad(labels[:, 1:], (0, 1), value={PADDING})."
             )
         return False
+
+    def _may_shift(self, *, is_sure: bool) -> bool:
+        """Tell whether the user has allowed a shift by ``class_axis=-1``, or else ask for that."""
+        if self._pipeline.class_axis == 1 and (is_sure or self._is_trained):
+            raise ClassAxisError(
+                "Each position's logits are for the next label, as in a causal language model, but "
+                "here they would meet the same position's. Pass class_axis=-1 with the logits as "
+                "they come."
+            )
+        return self._pipeline.class_axis == -1
+
+    def _refuse_classes_last(
+        self, logits: Tensor, labels: "_Labels", losses: list[OwnLoss]
+    ) -> None:
+        """Raise if the losses agree once classes and positions, of equal number, change axes."""
+        if logits.shape[1] != logits.shape[2] or self._pipeline.class_axis != 1:
+            return
+        if loss_gap(logits.transpose(1, 2), labels.plain + labels.shifted, losses) <= 1:
+            raise classes_last_error(logits, labels.counted)
+
+    def _refuse_ignored_label(
+        self, batch: Batch, logits: Tensor, labels: "_Labels", needs_shift: bool
+    ) -> None:
+        """Raise if the model's loss ignores a label that is common at the sequences' ends.
+
+        Where all labels are one that it ignores, a loss is NaN or 0.
+        """
+
+        def count_losses(for_model: Tensor) -> int:
+            losses = own_losses(self._runner, batch, for_model, logits)
+            return sum(loss.value != 0 for loss in losses)
+
+        if needs_shift:
+            ends = _shifted(labels.counted, PADDING)[:, [0, -2]]  # a shift pads the last position
+        else:
+            ends = labels.counted[:, [0, -1]]
+        end_labels, counts = ends[ends != PADDING].unique(return_counts=True)
+        commonest = end_labels[counts.argsort(descending=True)[:_MOST_TRIED_LABELS]]
+        n_usual_losses = count_losses(labels.for_model[0])
+        for label in commonest.tolist():
+            if count_losses(torch.full_like(labels.for_model[0], label)) < n_usual_losses:
+                raise ValueError(ignored_label_problem("The model's own loss", label))
+
+
+class _Labels:
+    """A batch's token labels, in each form that the model's loss may take or mean."""
+
+    def __init__(self, target: Tensor, is_counted: Tensor, batch: Batch, n_classes: int) -> None:
+        # Another mark may be out of range for the model's loss, which on a GPU ends the process.
+        is_valid = (target == PADDING) | ((target >= 0) & (target < n_classes))
+        valid = target.where(is_valid, 0)
+        #: With -100 wherever the calibration leaves a label out.
+        self.counted = valid.where(is_counted, PADDING)
+
+        inputs = [tokens.to(target.device) for tokens in _token_inputs(batch)]
+        #: Whether every label is the input token of its own position, or else of the next.
+        self.are_inputs = _equal_inputs(target, is_counted, inputs, offset=0)
+        self.are_next_inputs = not self.are_inputs and _equal_inputs(
+            target, is_counted, inputs, offset=1
+        )
+
+        #: What to give the model as ``labels``.
+        self.for_model = _as_long_as_inputs(valid, inputs, batch)
+        #: What to take our log loss against. The model's loss may or may not know our padding.
+        self.plain = [valid, self.counted]
+        if self.are_next_inputs:
+            # A loss that shifts by itself needs them shifted back, and then lacks the last.
+            if len(self.for_model) == 1:
+                self.for_model.append(pad(self.for_model[0][:, :-1], (1, 0), value=PADDING))
+            self.plain += [pad(labels[:, :-1], (0, 1), value=PADDING) for labels in self.plain]
+        self.shifted = [_shifted(labels, PADDING) for labels in self.plain]
 
 
 def ignored_label_problem(loss: str, label: int) -> str:
@@ -176,38 +241,48 @@ def ignored_label_problem(loss: str, label: int) -> str:
     )
 
 
-def _shifted(labels: Tensor, mark: float | None) -> Tensor:
-    wide = labels if labels.is_floating_point() else labels.long()
-    return pad(wide[:, 1:], (0, 1), value=PADDING if mark is None else mark)
+def _differ_clearly(first_gap: float, second_gap: float, tolerance: float) -> bool:
+    """Tell whether one of two gaps to the model's loss is so much smaller that it decides."""
+    near, far = sorted((first_gap, second_gap))
+    if near <= 1:
+        return far > 1
+    return far > max(4 * near, _CLEAR_SHARE / tolerance)
+
+
+def _shifted(labels: Tensor, padding: float | None) -> Tensor:
+    """Move each label one position to the front, and pad the last position."""
+    if padding is None:
+        padding = PADDING
+    if not labels.is_floating_point():
+        labels = labels.long()  # a narrower dtype may not hold the padding
+    return pad(labels[:, 1:], (0, 1), value=padding)
 
 
 def _token_inputs(batch: Batch) -> list[Tensor]:
     """List the integer ``(N, L)`` inputs, but for labels and masks."""
-    return [
-        tensor
-        for name, tensor in named_tensors((batch.args, batch.kwargs), "")
-        if tensor.ndim == 2
-        and tensor.dtype in (torch.int32, torch.int64)
-        and "label" not in name
-        and (tensor > 1).any()
-    ]
+    tokens = []
+    for name, tensor in named_tensors(batch.call, ""):
+        is_integer_matrix = tensor.ndim == 2 and tensor.dtype in (torch.int32, torch.int64)
+        if is_integer_matrix and "label" not in name and (tensor > 1).any():
+            tokens.append(tensor)
+    return tokens
 
 
-def _are_inputs(target: Tensor, counted: Tensor, inputs: list[Tensor], step: int) -> bool:
-    """Tell whether every label is the input token ``step`` positions on."""
+def _equal_inputs(target: Tensor, is_counted: Tensor, inputs: list[Tensor], offset: int) -> bool:
+    """Tell whether every counted label is the token ``offset`` positions on, in any one input."""
     for tokens in inputs:
-        length = min(target.shape[1], tokens.shape[1] - step)
-        mask = counted[:, :length]
-        if len(tokens) == len(target) and mask.any():
-            same = target[:, :length] == tokens[:, step : step + length]
-            if same[mask].all():
+        length = min(target.shape[1], tokens.shape[1] - offset)
+        is_compared = is_counted[:, :length]
+        if len(tokens) == len(target) and is_compared.any():
+            is_equal = target[:, :length] == tokens[:, offset : offset + length]
+            if is_equal[is_compared].all():
                 return True
     return False
 
 
-def _as_long_as(labels: Tensor, inputs: list[Tensor], batch: Batch) -> list[Tensor]:
-    """Pad the labels in each way that makes up for positions which were cut off."""
-    cut = min((t.shape[1] - labels.shape[1] for t in inputs), key=abs, default=0)
-    if "labels" in batch.kwargs or not 0 < cut <= _MOST_CUT:
+def _as_long_as_inputs(labels: Tensor, inputs: list[Tensor], batch: Batch) -> list[Tensor]:
+    """Pad the labels in each way that makes up for positions which an ``output_fn`` cut off."""
+    n_cut = min((tokens.shape[1] - labels.shape[1] for tokens in inputs), key=abs, default=0)
+    if "labels" in batch.kwargs or not 0 < n_cut <= _MOST_CUT:
         return [labels]
-    return [pad(labels, (before, cut - before), value=PADDING) for before in range(cut + 1)]
+    return [pad(labels, (before, n_cut - before), value=PADDING) for before in range(n_cut + 1)]

@@ -83,7 +83,7 @@ class FittedModule(Configured, nn.Module):
 
     def __init__(self) -> None:
         nn.Module.__init__(self)
-        self.fit_metadata: Any = {}
+        self.fit_metadata: FitMetadata = {}
         load_hooks(self)[_LOAD_HOOK_KEY] = _after_load
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -182,7 +182,7 @@ class FittedModule(Configured, nn.Module):
 
         The dicts ``others``, such as the attributes of its owner, are put back too.
         """
-        dicts: list[dict[str, Any]] = []
+        dicts: list[Any] = []
         for part in self._parts():
             dicts += [vars(part), buffers(part), part.fit_metadata]
         dicts += others
@@ -313,9 +313,9 @@ class FittedModule(Configured, nn.Module):
         except (AttributeError, IndexError, KeyError, TypeError) as error:
             raise damaged(f"{prefix}{HEADER} lacks some of its fit ({error})") from error
 
-    def _current_metadata(self, header: dict[str, Any]) -> dict[str, Any]:
+    def _current_metadata(self, header: dict[str, Any]) -> FitMetadata:
         """Give the ``fit_metadata`` in its present form, from a header of any format version."""
-        metadata: dict[str, Any] = header["facts"]
+        metadata: FitMetadata = header["facts"]
         return metadata
 
     def _check_loaded(

@@ -4,9 +4,10 @@ import importlib
 import sys
 import types
 from collections import OrderedDict
+from collections.abc import Mapping
 from typing import Any
 
-#: The fingerprint in a state whose parts had been fitted again elsewhere.
+#: Stands for the weights' digest in a state whose parts had been fitted again elsewhere.
 NO_MODEL = "those of another model"
 
 #: By the name that a pickle has for a module, the module that holds its classes and functions now.
@@ -46,7 +47,7 @@ _REPLACED = {
     "wrappers.base:_watch_after_load": "_storage.older_formats:_former_hook",
     "wrappers.pipeline:_seal_after_load": "_storage.older_formats:_former_hook",
 }
-# Arguments that older states do not name, with the value that they had in effect.
+#: Arguments that older states do not name, with the value that they had in effect.
 LATER_SETTINGS = {
     "include_last": False,
     "skip_empty": False,
@@ -59,6 +60,11 @@ LATER_SETTINGS = {
     "symmetric": True,
     "side": "both",
     "bounds": [None, None],
+}
+#: What older pickles of a callback hold of its last run, or now keep elsewhere.
+_FORMER_CALLBACK_STATE = {
+    *("_averaged", "_compared", "_loaded_at_epoch", "_refusal", "_run", "_saves", "_submodule"),
+    *("_told_of_hooks", "_tried_a_batch", "_warned_of_alignment", "_keeper", "class_names"),
 }
 
 
@@ -93,69 +99,105 @@ class _Former:
 
 
 def _weight_watch(fingerprint: str) -> Any:
+    """Stand in for the class that knew a model's weights in format 1."""
     return types.SimpleNamespace(identity={"weights": fingerprint})
 
 
 def _former_hook(*arguments: Any) -> None:
-    """Stands in for the load hooks that pickles name, until they are dropped below."""
+    """Stand in for the load hooks that pickles name, until they are dropped below."""
 
 
 def upgraded_attributes(old: dict[str, Any]) -> dict[str, Any]:
-    """Give a fitted module's attributes, from a pickle that held them without a header."""
+    """Give a fitted module's attributes, from a pickle of format 1, which had no header.
+
+    There, ``revision`` named a module's fit. ``made_with`` held that and the digest of the model's
+    weights, and ``_revisions`` those of the parts within. A wrapper had a ``_watch``.
+    """
     gone = ("facts", "made_with", "_revisions", "_watch", "_bound_revision", "_device")
     state = {name: value for name, value in old.items() if name not in gone}
-    hooks = old["_load_state_dict_post_hooks"].items()
-    state["_load_state_dict_post_hooks"] = OrderedDict(h for h in hooks if h[1] is not _former_hook)
-    metadata, parts, mark = dict(old["facts"]), old["_modules"], old["made_with"]
-    if mark and mark[0] == old["revision"]:
-        state["fitted_for"] = {"model": {"weights": mark[1]}}
-    if old.get("_revisions") not in (None, [getattr(p, "revision", None) for p in parts.values()]):
-        metadata["stale"] = "A calibrator, head or rule was fitted again elsewhere"
+    hooks = old["_load_state_dict_post_hooks"]
+    state["_load_state_dict_post_hooks"] = OrderedDict(
+        (key, hook) for key, hook in hooks.items() if hook is not _former_hook
+    )
+    if old["made_with"]:
+        revision, weights = old["made_with"][:2]
+        if revision == old["revision"]:
+            state["fitted_for"] = {"model": {"weights": weights}}
+
     if "_watch" in old:
-        metadata = {"weights": None} if old["_watch"] is None else old["_watch"].identity
-        if old["_bound_revision"] not in (None, parts["pipeline"].revision):
-            metadata = {"weights": NO_MODEL}
+        metadata = _wrapper_identity(old)
+    else:
+        metadata = dict(old["facts"])
+        revisions = [getattr(part, "revision", None) for part in old["_modules"].values()]
+        if old.get("_revisions") not in (None, revisions):
+            metadata["stale"] = "A calibrator, head or rule was fitted again elsewhere"
     return {**state, "_fit": {"format": 1, "facts": metadata}}
 
 
+def _wrapper_identity(old: dict[str, Any]) -> dict[str, Any]:
+    if old["_bound_revision"] not in (None, old["_modules"]["pipeline"].revision):
+        return {"weights": NO_MODEL}
+    if old["_watch"] is None:
+        return {"weights": None}
+    identity: dict[str, Any] = old["_watch"].identity
+    return identity
+
+
 def upgraded_head(state: dict[str, Any], usual_quantiles: tuple[float, ...]) -> dict[str, Any]:
-    """Give a head's attributes. Format 1 does not say whether its levels were the default."""
-    return {"_automatic": ("quantiles",) if state["quantiles"] == usual_quantiles else (), **state}
+    """Give a head's attributes. Format 1 does not say whether its quantiles were the default."""
+    if state["quantiles"] == usual_quantiles:
+        return {"_automatic": ("quantiles",), **state}
+    return {"_automatic": (), **state}
 
 
 def upgraded_last_layer(old: dict[str, Any]) -> dict[str, Any]:
     """Give a ``LastLayerModel``'s attributes, also from a pickle that held a watch alone."""
     state = dict(old)
     if "_watch" in state:
-        watch, pipeline = state.pop("_watch"), _find("_fit.pipeline:Pipeline")()
-        state["_calibration"] = _calibration(pipeline, watch and watch.identity)
+        identity = getattr(state.pop("_watch"), "identity", None)
+        state["_calibration"] = _calibration(_find("_fit.pipeline:Pipeline")(), identity)
     return state
 
 
 def upgraded_callback(old: dict[str, Any]) -> dict[str, Any]:
-    """Give a callback's attributes, also from a pickle that held its calibration in a keeper."""
+    """Give a callback's pickled attributes in their present form."""
+    state = {name: value for name, value in old.items() if name not in _FORMER_CALLBACK_STATE}
     if "_keeper" not in old:
-        return old
+        return state
+
+    # In format 1, an object called the keeper held the calibration.
     keeper = vars(old["_keeper"])
-    pipeline, identity = keeper["_pipeline"], keeper.get("identity")
+    pipeline = keeper["_pipeline"]
+    given_names = keeper.get("_given_names")
+    saved = _saved_by_keeper(keeper)
     if keeper.get("_weights"):
-        refitted = keeper["_revision"] != pipeline.revision
-        identity = {"weights": NO_MODEL if refitted else keeper["_weights"]}
         add_precision(pipeline.fit_metadata, keeper["run"])
     if old.get("class_names") and not pipeline.task.regression:
         pipeline.name_classes(old["class_names"])
-        keeper["_given_names"] = pipeline.class_names
-    inner = {"inner": keeper["_inner"]} if keeper.get("_inner") else {}
-    saved = identity and {**identity, **inner, "run": keeper["run"]}
+        given_names = pipeline.class_names
     failure = (keeper.get("_failure") or {}).get("failure")
-    gone = ("_keeper", "_run", "class_names", "_warned_of_alignment")
     return {
-        **{name: value for name, value in old.items() if name not in gone},
+        **state,
         "_own_calibration": _calibration(pipeline, saved, failure, keeper["_refusal"]),
         "_check_weights": keeper.get("_check_weights", True),
-        "_given_names": keeper.get("_given_names"),
+        "_given_names": given_names,
         "_handoff": keeper["handoff"],
     }
+
+
+def _saved_by_keeper(keeper: dict[str, Any]) -> dict[str, Any] | None:
+    """Give the model's identity and the record of the fit; None if there was no fit."""
+    identity = keeper.get("identity")
+    if keeper.get("_weights"):
+        identity = {"weights": keeper["_weights"]}
+        if keeper["_revision"] != keeper["_pipeline"].revision:
+            identity = {"weights": NO_MODEL}
+    if not identity:
+        return None
+    saved = {**identity, "run": keeper["run"]}
+    if keeper.get("_inner"):
+        saved["inner"] = keeper["_inner"]
+    return saved
 
 
 def _calibration(
@@ -166,14 +208,20 @@ def _calibration(
     return calibration
 
 
-def add_precision(metadata: dict[str, Any], run: dict[str, Any] | None) -> None:
-    """Complete a fit that saved only the Trainer's name for its precision."""
-    if name := (run or {}).get("precision"):
-        dtype = "bfloat16" if "bf16" in name else "float16"
-        rounding = [f"{dtype} weights" if "true" in name else f"autocast to {dtype}"]
-        metadata.setdefault("precision", rounding if "16" in name else [])
+def add_precision(call_record: Any, run: Mapping[str, Any] | None) -> None:
+    """Complete the record of a fit that saved only the Trainer's name for its precision."""
+    trainer_precision = (run or {}).get("precision")
+    if not trainer_precision or "precision" in call_record:
+        return
+    dtype = "bfloat16" if "bf16" in trainer_precision else "float16"
+    if "16" not in trainer_precision:
+        call_record["precision"] = []
+    elif "true" in trainer_precision:
+        call_record["precision"] = [f"{dtype} weights"]
+    else:
+        call_record["precision"] = [f"autocast to {dtype}"]
 
 
-def used_autocast(metadata: dict[str, Any]) -> bool:
-    """Tell whether intervals were fitted under autocast, as they once could be."""
-    return any("autocast" in cause for cause in metadata.get("precision", ()))
+def used_autocast(call_record: Mapping[str, Any]) -> bool:
+    """Tell whether intervals were fitted under autocast, which format 1 allowed."""
+    return any("autocast" in cause for cause in call_record.get("precision", ()))

@@ -10,7 +10,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from .private import has_accelerate_forward, uncompiled
@@ -54,11 +53,6 @@ def without_own_autocast(model: nn.Module) -> nn.Module:
     if type(model).__module__.startswith(("lightning.fabric", "lightning_fabric")):
         return inner
     return model
-
-
-def in_process_group() -> bool:
-    """Tell whether this is one of several processes of ``torch.distributed``."""
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 @contextmanager

@@ -13,10 +13,10 @@ from ..calibration import Calibrator
 from ..conformal import DriftMonitor, Rule
 from ..heads import QuantileHead
 from ..wrappers import CalibratedModel, ConformalModel
-from .measuring.metrics import MeasuringCallback
+from .base import PipelineCallback
 
 
-class CalibrationCallback(MeasuringCallback):
+class CalibrationCallback(PipelineCallback):
     """Calibrated probabilities for any LightningModule.
 
     It calibrates when ``fit`` ends, and stores that in every checkpoint of the run. ``test`` logs
@@ -66,9 +66,16 @@ class CalibrationCallback(MeasuringCallback):
         drift: DriftMonitor | None = None,
     ) -> None:
         check_calibrator(calibrator)
+        pipeline = Pipeline(
+            calibrator=calibrator,
+            from_logits=from_logits,
+            uses_output_fn=output_fn is not None,
+            drift=drift,
+            class_axis=class_axis,
+        )
         super().__init__(
-            Pipeline(None, calibrator, None, from_logits, output_fn is not None, drift, class_axis),
-            FitOptions(None, max_values),
+            pipeline,
+            FitOptions(max_values=max_values),
             name=name,
             dataloader=dataloader,
             head_loader=None,
@@ -79,9 +86,9 @@ class CalibrationCallback(MeasuringCallback):
             figures=figures,
             check_weights=check_weights,
             check_data=check_data,
+            log_validation=log_validation,
             class_names=class_names,
         )
-        self.log_validation = bool(log_validation)
 
     def wrap(self, model: nn.Module) -> CalibratedModel:
         """The fitted wrapper around ``model``, whose weights must be the calibrated ones.
@@ -92,7 +99,7 @@ class CalibrationCallback(MeasuringCallback):
         return cast("CalibratedModel", self._wrap(model))
 
 
-class ConformalCallback(MeasuringCallback):
+class ConformalCallback(PipelineCallback):
     """Prediction sets or intervals for any LightningModule.
 
     It calibrates when ``fit`` ends, and stores that in every checkpoint of the run. ``test`` logs
@@ -155,17 +162,18 @@ class ConformalCallback(MeasuringCallback):
         inverse_transform: Callable[..., Any] | None = None,
     ) -> None:
         check_rule(rule)
+        pipeline = Pipeline(
+            rule,
+            calibrator,
+            head,
+            from_logits=from_logits,
+            uses_output_fn=output_fn is not None,
+            drift=drift,
+            class_axis=class_axis,
+            inverse_transform=inverse_transform,
+        )
         super().__init__(
-            Pipeline(
-                rule,
-                calibrator,
-                head,
-                from_logits,
-                output_fn is not None,
-                drift,
-                class_axis,
-                inverse_transform,
-            ),
+            pipeline,
             FitOptions(learn_share, max_values),
             name=name,
             dataloader=dataloader,
@@ -177,19 +185,19 @@ class ConformalCallback(MeasuringCallback):
             figures=figures,
             check_weights=check_weights,
             check_data=check_data,
+            log_validation=log_validation,
             class_names=class_names,
         )
-        self.log_validation = bool(log_validation)
 
     @property
     def rule(self) -> Rule:
         """The rule, fitted to the weights that were last calibrated or loaded."""
-        return cast("Rule", self._calibration.pipeline.rule)
+        return cast("Rule", self._stored.calibration.pipeline.rule)
 
     @property
     def head(self) -> QuantileHead | None:
         """The head, if there is one."""
-        return self._calibration.pipeline.head
+        return self._stored.calibration.pipeline.head
 
     def wrap(self, model: nn.Module) -> ConformalModel:
         """The fitted wrapper around ``model``, whose weights must be the calibrated ones.

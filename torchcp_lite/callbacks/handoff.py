@@ -19,38 +19,43 @@ class Handoff:
 
     def __init__(self) -> None:
         self._path = Path(tempfile.gettempdir()) / f"torchcp_lite-{uuid.uuid4().hex}.pt"
+        #: The :meth:`_stamp` of the file that this process has last read or written.
         self._taken: tuple[int, int] | None = None
         weakref.finalize(self, _remove, self._path, os.getpid())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Handoff":
-        return Handoff()
+        return Handoff()  # the copy of a callback must not get the original's calibration
 
     def send(self, trainer: Trainer, record: Record) -> None:
         """Leave ``record`` for the launcher, if this process will not outlive the call."""
-        if trainer.local_rank == 0 and ends_with_the_call(trainer):
-            descriptor, name = tempfile.mkstemp(dir=self._path.parent, prefix=self._path.stem)
-            try:
-                with os.fdopen(descriptor, "wb") as file:
-                    torch.save(record, file)
-                Path(name).replace(self._path)
-            finally:
-                Path(name).unlink(missing_ok=True)
-            self._taken = self._stamp()
-
-    def _stamp(self) -> tuple[int, int] | None:
-        status = self._path.stat() if self._path.exists() else None
-        return None if status is None else (status.st_ino, status.st_mtime_ns)
+        if trainer.local_rank != 0 or not ends_with_the_call(trainer):
+            return
+        descriptor, draft = tempfile.mkstemp(dir=self._path.parent, prefix=self._path.stem)
+        try:
+            with os.fdopen(descriptor, "wb") as file:
+                torch.save(record, file)
+            Path(draft).replace(self._path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+        self._taken = self._stamp()
 
     def receive(self) -> Record | None:
         """Give the record that was left since the last look, if any."""
         stamp = self._stamp()
-        if stamp in (None, self._taken):
+        if stamp is None or stamp == self._taken:
             return None
         self._taken = stamp
         record: Record = torch.load(self._path, weights_only=True)
         return record
 
+    def _stamp(self) -> tuple[int, int] | None:
+        """Give what tells this version of the file from others; None if there is no file."""
+        if not self._path.exists():
+            return None
+        status = self._path.stat()
+        return status.st_ino, status.st_mtime_ns
 
-def _remove(path: Path, owner: int) -> None:
-    if os.getpid() == owner:
+
+def _remove(path: Path, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # a forked rank must leave it for the launcher
         path.unlink(missing_ok=True)

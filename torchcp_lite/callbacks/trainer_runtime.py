@@ -13,7 +13,7 @@ from .._data.runtime import RunRecord, Runtime
 from .._inputs.containers import moved, named_tensors
 from .._model.loading import overrides
 from .._torch.modes import eval_mode
-from .lightning_private import before_batch_transfer, lineage
+from .lightning_private import before_batch_transfer, class_names_of
 
 _BATCH_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
 
@@ -22,44 +22,51 @@ class TrainerRuntime(Runtime):
     """Runs a LightningModule outside the Trainer's loops, as those loops would."""
 
     def __init__(self, trainer: Trainer, sharded: bool | None = None) -> None:
+        self.trainer = trainer
+        self.module = trainer.lightning_module
         bar = trainer.progress_bar_callback
-        shown = bar is not None and trainer.is_global_zero and getattr(bar, "is_enabled", True)
+        shows_bar = bar is not None and getattr(bar, "is_enabled", True)
+        hook_owners = (self.module, datamodule_of(trainer))
         super().__init__(
             device=trainer.strategy.root_device,
-            progress=shown,
             rank=trainer.global_rank,
             world_size=trainer.world_size,
-            is_fsdp="ModelParallelStrategy" in lineage(trainer.strategy),
+            is_fsdp="ModelParallelStrategy" in class_names_of(trainer.strategy),
+            progress=shows_bar and trainer.is_global_zero,
             sharded=sharded,
+            has_hooks=any(overrides(owner, hook) for owner in hook_owners for hook in _BATCH_HOOKS),
         )
-        self.trainer, self.module = trainer, trainer.lightning_module
-        owners = (self.module, getattr(trainer, "datamodule", None))
-        self.has_hooks = any(overrides(owner, hook) for owner in owners for hook in _BATCH_HOOKS)
-        self._made: list[Tensor] = []
-
-    def made_by_hooks(self) -> list[Tensor]:
-        return self._made
+        self._made_by_hooks: list[Tensor] = []
 
     def transfer(self, batch: Any, loader_index: int) -> Any:
         """Cast the batch and run the hooks, in Lightning's order, but let targets stay exact."""
-        strategy, convert = self.trainer.strategy, self.trainer.precision_plugin.convert_input
+        strategy = self.trainer.strategy
         if not self.has_hooks:
             return strategy.batch_to_device(batch, dataloader_idx=loader_index)
-        given = [tensor.clone() for _, tensor in named_tensors(batch, "")]  # hooks may edit it
+        loaded = [tensor.clone() for _, tensor in named_tensors(batch, "")]  # hooks may edit it
         with eval_mode(self.module):  # or they might augment
-            batch = before_batch_transfer(self.module, convert(batch), loader_index)
+            batch = self.trainer.precision_plugin.convert_input(batch)
+            batch = before_batch_transfer(self.module, batch, loader_index)
             batch = strategy.batch_to_device(batch, dataloader_idx=loader_index)
-        sources = {id(t): _source(t, given) for _, t in named_tensors(batch, "")}
-        self._made = [t for _, t in named_tensors(batch, "") if sources[id(t)] is None]
 
-        def unrounded(tensor: Tensor) -> Tensor:
-            source = sources.get(id(tensor))
-            if source is None or not source.dtype != tensor.dtype == convert(source).dtype:
-                return tensor
-            return source.to(tensor.device)
+        tensors = [tensor for _, tensor in named_tensors(batch, "")]
+        originals = {id(tensor): _original_of(tensor, loaded) for tensor in tensors}
+        self._made_by_hooks = [tensor for tensor in tensors if originals[id(tensor)] is None]
+        if not rounds_batches(self.trainer):
+            return batch
+        return apply_to_collection(batch, Tensor, self._unrounded, originals)
 
-        rounds = str(self.trainer.precision).endswith("16-true")
-        return apply_to_collection(batch, Tensor, unrounded) if rounds else batch
+    def _unrounded(self, tensor: Tensor, originals: dict[int, Tensor | None]) -> Tensor:
+        """Give the loader's own tensor in place of one that only the Trainer has rounded."""
+        original = originals.get(id(tensor))
+        if original is None or original.dtype == tensor.dtype:
+            return tensor
+        if self.trainer.precision_plugin.convert_input(original).dtype != tensor.dtype:
+            return tensor  # a hook has cast it
+        return original.to(tensor.device)
+
+    def made_by_hooks(self) -> list[Tensor]:
+        return self._made_by_hooks
 
     def cast(self, inputs: Any) -> Any:
         return self.trainer.precision_plugin.convert_input(moved(inputs, None))
@@ -70,7 +77,8 @@ class TrainerRuntime(Runtime):
     @contextmanager
     def evaluating(self) -> Iterator[None]:
         """Also put the module on its device, and set a stage at which hooks do not augment."""
-        stage, device = self.trainer.state.stage, self.module.device
+        stage = self.trainer.state.stage
+        device = self.module.device
         if self.trainer.training:
             self.trainer.validating = True
         try:
@@ -94,28 +102,40 @@ class TrainerRuntime(Runtime):
         }
 
 
-def _source(tensor: Tensor, given: list[Tensor]) -> Tensor | None:
-    """Find the tensor of which ``tensor`` is only a copy or a cast."""
-    for other in given:
-        if other.shape == tensor.shape and other.layout == tensor.layout == torch.strided:
-            cast = other.to(tensor)
-            if ((cast == tensor) | (cast.isnan() & tensor.isnan())).all():
-                return other
+def datamodule_of(trainer: Trainer) -> Any:
+    """Give the Trainer's datamodule, or None."""
+    return getattr(trainer, "datamodule", None)
+
+
+def rounds_batches(trainer: Trainer) -> bool:
+    """Tell whether the Trainer casts every number of a batch to 16 bits, targets included."""
+    return str(trainer.precision).endswith("16-true")
+
+
+def _original_of(tensor: Tensor, loaded: list[Tensor]) -> Tensor | None:
+    """Find the one among the ``loaded`` tensors of which ``tensor`` is only a copy or a cast."""
+    for original in loaded:
+        if original.shape == tensor.shape and original.layout == tensor.layout == torch.strided:
+            values = original.to(tensor)
+            if ((values == tensor) | (values.isnan() & tensor.isnan())).all():
+                return original
     return None
 
 
 def check_strategy(trainer: Trainer) -> None:
     """Refuse all strategies but one device, DDP and FSDP2."""
-    kinds, name = lineage(trainer.strategy), type(trainer.strategy).__name__
+    kinds = class_names_of(trainer.strategy)
     if kinds & {"SingleDeviceStrategy", "DDPStrategy"} and "DeepSpeedStrategy" not in kinds:
         return
-    mesh = (
-        getattr(trainer.strategy, "device_mesh", None) if "ModelParallelStrategy" in kinds else None
-    )
+    name = type(trainer.strategy).__name__
+    mesh = None
+    if "ModelParallelStrategy" in kinds:
+        mesh = getattr(trainer.strategy, "device_mesh", None)
     if mesh is not None:
-        if (size := mesh["tensor_parallel"].size()) == 1:
+        tensor_parallel_size = mesh["tensor_parallel"].size()
+        if tensor_parallel_size == 1:
             return
-        name += f" with tensor_parallel_size={size}"
+        name += f" with tensor_parallel_size={tensor_parallel_size}"
     raise ValueError(
         f"{name} is not supported; expected one device, DDP, or FSDP2 through "
         "ModelParallelStrategy(data_parallel_size=..., tensor_parallel_size=1). Otherwise train "

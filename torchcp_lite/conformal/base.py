@@ -333,8 +333,8 @@ class Rule(FittedModule, ABC):
         """Whether the fit is of format 1, which holds only for draws that are truly random."""
         return "format_1" in self.fit_metadata
 
-    def _current_metadata(self, header: dict[str, Any]) -> dict[str, Any]:
-        metadata = super()._current_metadata(header)
+    def _current_metadata(self, header: dict[str, Any]) -> RuleMetadata:
+        metadata = cast("RuleMetadata", super()._current_metadata(header))
         if metadata and header["format"] == 1:
             return {**metadata, "format_1": True}
         return metadata

@@ -31,7 +31,7 @@ class LogitsProcessor(transformers.LogitsProcessor):
                 "Use RiskControl(LAC(), miscoverage_rate)."
             )
         refuse_output_fn(wrapped.pipeline.uses_output_fn or not wrapped.pipeline.from_logits)
-        wrapped._require_fit_parts()
+        wrapped._require_fitted_parts()
         self.wrapped = wrapped
 
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Any:

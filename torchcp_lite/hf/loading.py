@@ -8,7 +8,8 @@ from typing import Any
 import torch
 import transformers
 
-from .._binding.records import has_rule, read_record, saved_settings
+from .._binding.files import read_record
+from .._binding.records import has_rule, saved_settings
 from .._errors import StaleCalibrationError
 from .._storage.state_format import read_header
 from ..calibration import Calibrator

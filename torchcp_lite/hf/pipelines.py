@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._errors import inform
+from .._running.calls import call_record
 from .._running.texts import TextRecord
 from ..wrappers.files import WrapperWithFiles
 
@@ -43,7 +44,7 @@ class CalibratedPipeline(_Pipeline):  # type: ignore[misc,valid-type]
 
     def cut_as_calibrated(self) -> None:
         """Cut new texts at the length at which those of the calibration were cut, if they were."""
-        texts = self.wrapped.pipeline.call.get("texts")
+        texts = call_record(self.wrapped.pipeline).get("texts")
         if texts is not None and self._were_cut(texts):
             self.cut_length = texts["longest"]
             inform(

@@ -8,6 +8,7 @@ import transformers
 from torch.nn.functional import pad
 from transformers.pipelines import AggregationStrategy
 
+from .._running.calls import call_record
 from .._running.texts import TextRecord
 from .pipelines import CalibratedPipeline, Result, with_negative_class
 
@@ -94,7 +95,7 @@ class TokenPipeline(CalibratedPipeline, _TokenPipeline):  # type: ignore[misc]
         )
         if "sets" not in chunk:
             return tokens
-        texts = self.wrapped.pipeline.call.get("texts")
+        texts = call_record(self.wrapped.pipeline).get("texts")
         were_unlabelled = texts is not None and texts["has_unlabelled_pieces"]
         by_first_piece = were_unlabelled or strategy == AggregationStrategy.FIRST
         sets, values = chunk["sets"][0].tolist(), logits.tolist()

@@ -11,16 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._binding.calibration import Calibration
-from .._data.batches import BatchFn
+from .._data.batches import BatchFn, Call
 from .._data.indices import repeat_problem
 from .._data.loaders import Loader, check_loader
 from .._data.runtime import Runtime
 from .._errors import CalibrationWarning, warn
 from .._fit.evaluation import Evaluation, Summary
-from .._fit.fitting import FitOptions
-from .._fit.output_checks import inspect_first
-from .._fit.outputs import CLASS_DISTRIBUTIONS, ModelOutput
+from .._fit.fitting import FitOptions, fit_pipeline
+from .._fit.output_checks import check_first_outputs
+from .._fit.outputs import CLASS_DISTRIBUTIONS, ModelOutput, find_output
 from .._fit.pipeline import Pipeline
 from .._fit.sources import HeldOutputs
 from .._inputs.arguments import check_instance, check_integer, check_rate
@@ -28,7 +27,7 @@ from .._inputs.class_names import check_names, numbers_for_names
 from .._inputs.samples import Samples
 from .._math.draws import shuffled
 from .._model.network import Network, OutputFn
-from .._model.weights import buffers_kept
+from .._model.side_effects import buffers_kept
 from .._running.loader_outputs import LoaderOutputs
 from .._running.process_group import plain_loader
 from .._running.reader import Reader
@@ -37,12 +36,12 @@ from .._torch.modes import clear_caches
 from .._torch.modules import device_of
 from .._torch.tensors import ArrayLike, as_tensor
 from ..scores import ScaledResidual
-from ..scores.base import read_output
 from .comparison import Comparison, Result
 from .methods import Method, given_methods, usual_methods
 
 _MOST_REPEATS = 1000
-_PAIR = ScaledResidual()  # reads pairs and distributions
+_FEWEST_SAMPLES = 4
+_PAIR_SCORE = ScaledResidual()  # reads pairs and distributions
 
 
 def collect_outputs(
@@ -70,27 +69,37 @@ def collect_outputs(
     """
     check_instance(model, "model", nn.Module, "your trained network")
     check_loader(loader, "loader")
-    if problem := repeat_problem(loader):
+    problem = repeat_problem(loader)
+    if problem is not None:
         warn(problem)
     clear_caches(model)
 
-    def run(network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
-        output = network.call(args, kwargs)
-        of_classes = isinstance(output, CLASS_DISTRIBUTIONS)
-        return ModelOutput(read_output(output if of_classes else _PAIR._from_model(output)))
-
     pipeline = Pipeline()
     pipeline.name_classes(class_names)
-    reader = Reader(pipeline, Network(model, output_fn), Runtime(device_of(model)), batch_fn)
-    reader.run = run
+    runtime = Runtime(device=device_of(model))
+    reader = Reader(pipeline, Network(model, output_fn), runtime, batch_fn)
     with buffers_kept(model):
-        chunks = LoaderOutputs(reader, plain_loader(loader)).collected("Reading")
-    if chunks[0].output.ndim > 2 and not all(map(chunks[0].alike, chunks)):
-        return [one for c in chunks for one in c.output], [one for c in chunks for one in c.target]
-    if chunks[0].output.ndim == 2 and chunks[0].target.ndim == 1:
-        chunks = [replace(chunk, ragged={"output": -math.inf}) for chunk in chunks]
-    rows = Samples.join(chunks)
-    return rows.output, rows.target
+        batches = LoaderOutputs(reader, plain_loader(loader), run=_run_any_model).read_all(
+            "Reading"
+        )
+
+    first = batches[0]
+    if first.output.ndim > 2 and not all(map(first.alike, batches)):  # images of several sizes
+        outputs = [output for batch in batches for output in batch.output]
+        targets = [target for batch in batches for target in batch.target]
+        return outputs, targets
+    if first.output.ndim == 2 and first.target.ndim == 1:  # logits, perhaps of several widths
+        batches = [replace(batch, ragged={"output": -math.inf}) for batch in batches]
+    samples = Samples.join(batches)
+    return samples.output, samples.target
+
+
+def _run_any_model(network: Network, call: Call) -> ModelOutput:
+    """Run a model, and read its output without knowing whether it classifies or regresses."""
+    output = network.call(*call)
+    if not isinstance(output, CLASS_DISTRIBUTIONS):
+        output = _PAIR_SCORE._from_model(output)
+    return ModelOutput(find_output(output))
 
 
 def compare(
@@ -124,112 +133,168 @@ def compare(
         >>> list(compare(torch.zeros(400), y, repeats=2).to_dict())
         ['Residual']
     """
-    level, names = check_rate(alpha, "alpha"), check_names(class_names)
-    repeats, seed = check_integer(repeats, "repeats", 1, _MOST_REPEATS), check_integer(seed, "seed")
+    alpha = check_rate(alpha, "alpha")
+    names = check_names(class_names)
+    repeats = check_integer(repeats, "repeats", 1, _MOST_REPEATS)
+    seed = check_integer(seed, "seed")
     tables = _by_size(output, numbers_for_names(target, names), groups)
-    if (count := sum(map(len, tables))) < 4:
-        raise ValueError(f"Got {count} samples; expected at least 4, and better some hundreds.")
+    n_samples = sum(map(len, tables))
+    if n_samples < _FEWEST_SAMPLES:
+        raise ValueError(f"Got {n_samples} samples; expected at least 4, and better some hundreds.")
+
     if methods is None:
         tables = [replace(t, target=Classes().indices(t.output, t.target)) for t in tables]
-    rows = max(tables, key=len)
-    tried = usual_methods(rows, level) if methods is None else given_methods(methods, level)
+        tried = usual_methods(max(tables, key=len), alpha)
+    else:
+        tried = given_methods(methods, alpha)
     tried = {name: method._replace(from_logits=bool(from_logits)) for name, method in tried.items()}
-    task = next(iter(tried.values())).rule.task
-    task.check_names(names, rows.output)
-    # On all the rows, so that an error gives a row's own number and a warning comes once.
-    for method in list(tried.values())[: 1 if methods is None else None]:
-        inspect_first(_pipeline(method), _pipeline(method).in_layout(rows))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", CalibrationWarning)
-            _fitted(method, list(map(_pipeline(method).in_layout, tables)))
-    orders = [shuffled(count, seed, f"compare {repeat}") for repeat in range(repeats)]
+
+    checked = list(tried.values())
+    if methods is None:  # the usual ones all take the same outputs
+        checked = checked[:1]
+    checked[0].rule.task.check_names(names, max(tables, key=len).output)
+    for method in checked:
+        _check_method(method, tables)
+
+    orders = [shuffled(n_samples, seed, f"compare {repeat}") for repeat in range(repeats)]
     results = {name: _result(method, tables, orders) for name, method in tried.items()}
-    return Comparison(results, count, repeats, names)
+    return Comparison(results, n_samples, repeats, names)
 
 
 def _by_size(output: ArrayLike, target: ArrayLike, groups: ArrayLike | None) -> list[Samples]:
-    """Give the samples as one table, or as one for each size where they are such images."""
-    shapes = [np.shape(one) for one in output] if isinstance(output, list | tuple) else []
+    """Give the samples as one table, or if they are images of several sizes, as one for each."""
+    shapes = []
+    if isinstance(output, list | tuple):
+        shapes = [tuple(np.shape(image)) for image in output]
     if len(set(shapes)) < 2 or min(map(len, shapes)) < 2:
         return [Samples.read(as_tensor(output, "output").cpu(), target, groups)]
+
+    # With numbers in place of the images, this checks the lengths and the groups.
     numbered = Samples.read(torch.arange(len(output)), torch.arange(len(target)), groups)
-    places: dict[tuple[int, ...], list[int]] = {}
-    for place, shape in enumerate(shapes):
-        places.setdefault(tuple(shape), []).append(place)
-
-    def stacked(values: Any, own: list[int], name: str) -> Tensor:
-        return as_tensor([as_tensor(values[place], name) for place in own], name).detach().cpu()
-
+    numbers_by_shape: dict[tuple[int, ...], list[int]] = {}
+    for number, shape in enumerate(shapes):
+        numbers_by_shape.setdefault(shape, []).append(number)
     return [
         replace(
-            numbered.take(torch.tensor(own)),
-            output=stacked(output, own, "output"),
-            target=stacked(target, own, "target"),
+            numbered.take(torch.tensor(same_shape)),
+            output=_stacked(output, same_shape, "output"),
+            target=_stacked(target, same_shape, "target"),
         )
-        for own in places.values()
+        for same_shape in numbers_by_shape.values()
     ]
 
 
-def _half(tables: list[Samples], chosen: Tensor) -> list[Samples]:
-    """Take the samples with these numbers, and number them anew in that order."""
-    places = torch.full((sum(map(len, tables)),), -1).index_put(
-        (chosen,), torch.arange(len(chosen))
-    )
-    renumbered = (replace(rows, index=places[rows.index]) for rows in tables)
-    return list(filter(len, (rows.take(rows.index >= 0).in_order() for rows in renumbered)))
+def _stacked(images: Any, chosen: list[int], name: str) -> Tensor:
+    return as_tensor([as_tensor(images[number], name) for number in chosen], name).detach().cpu()
 
 
-def _pipeline(method: Method) -> Pipeline:
-    rule, calibrator = copy.deepcopy(
-        method[:2], {id(loss := getattr(method.rule, "loss", None)): loss}
-    )
-    return Pipeline(rule, calibrator, None, method.from_logits, False)
+def _check_method(method: Method, tables: list[Samples]) -> None:
+    """Fit on all the samples, so that errors name the right sample and warnings come once."""
+    pipeline = _new_pipeline(method)
+    tables = [pipeline.in_layout(table) for table in tables]
+    check_first_outputs(pipeline, max(tables, key=len))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", CalibrationWarning)
+        _fitted(method, tables)
+
+
+def _new_pipeline(method: Method) -> Pipeline:
+    """Make a pipeline of copies of the method's parts. A user's loss is not copied."""
+    loss = getattr(method.rule, "loss", None)
+    rule, calibrator = copy.deepcopy((method.rule, method.calibrator), {id(loss): loss})
+    return Pipeline(rule, calibrator, from_logits=method.from_logits)
 
 
 def _fitted(method: Method, tables: list[Samples]) -> Pipeline:
-    calibration = Calibration(_pipeline(method))
-    own = [rows if method.grouped else replace(rows, groups=None) for rows in tables]
-    calibration.fit_outputs(HeldOutputs(*own), FitOptions())
-    return calibration.pipeline
+    pipeline = _new_pipeline(method)
+    if not method.grouped:
+        tables = [replace(table, groups=None) for table in tables]
+    fit_pipeline(pipeline, HeldOutputs(*tables), FitOptions())
+    return pipeline
+
+
+def _subset(tables: list[Samples], chosen: Tensor) -> list[Samples]:
+    """Take the samples with the ``chosen`` numbers, and number them anew in that order."""
+    new_numbers = torch.full((sum(map(len, tables)),), -1)
+    new_numbers[chosen] = torch.arange(len(chosen))
+    subset = []
+    for table in tables:
+        renumbered = replace(table, index=new_numbers[table.index])
+        taken = renumbered.take(renumbered.index >= 0).in_order()
+        if len(taken):
+            subset.append(taken)
+    return subset
 
 
 def _result(method: Method, tables: list[Samples], orders: list[Tensor]) -> Result:
-    found, total, first, tables = [], Summary(), None, [*map(_pipeline(method).in_layout, tables)]
+    """Fit a method on the first half of each order of the samples, and measure it on the second."""
+    pipeline = _new_pipeline(method)
+    tables = [pipeline.in_layout(table) for table in tables]
+    values_by_split = []
+    total = Summary()
+    first_split = None  # for the figures
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", CalibrationWarning)
         for order in orders:
-            old, new = (_half(tables, half) for half in order.chunk(2))
-            evaluation = Evaluation(_fitted(method, old))
-            summary = evaluation.over(HeldOutputs(*new))
-            found.append(evaluation.values(summary))
-            first = first or (evaluation, summary)
+            to_fit, to_test = order.chunk(2)
+            evaluation = Evaluation(_fitted(method, _subset(tables, to_fit)))
+            summary = evaluation.over(HeldOutputs(*_subset(tables, to_test)))
+            values_by_split.append(evaluation.values(summary))
             total.add(replace(summary, shown=[], images=[]))
-    table = {key: np.array([values[key] for values in found]) for key in found[0]}
-    with np.errstate(invalid="ignore"):  # widths may be infinite
-        means = {key: float(column.mean()) for key, column in table.items()}
-        spreads = {key: float(column.std(ddof=len(found) > 1)) for key, column in table.items()}
-    # The worst of one split is low by chance alone, so take the worst of the means.
-    tallies = {"worst_class_coverage": total.sums.get("worst_class_coverage")}
-    tallies["worst_group_coverage"] = total.group_table()[1] if total.groups else None
-    most = 1.0
-    for key, tally in tallies.items():
-        if tally is not None and tally[1].any():
-            means[key], spreads[key], bound = _worst_cell(tally, len(orders))
-            most = min(most, bound)
+            if first_split is None:
+                first_split = (evaluation, summary)
+    assert first_split is not None
+
+    means, spreads = _means_and_spreads(values_by_split)
+    # The worst of one split is low by chance alone, so the worst of the means is reported.
+    worst_bound = 1.0
+    for name, tally in _cell_tallies(total).items():
+        if tally[1].any():
+            means[name], spreads[name], bound = _worst_cell(tally, len(orders))
+            worst_bound = min(worst_bound, bound)
     notes = [str(w.message) for w in caught if issubclass(w.category, CalibrationWarning)]
-    assert first is not None
-    return Result(method, means, spreads, most, notes[:1], *first)
+    return Result(method, means, spreads, worst_bound, notes[:1], *first_split)
 
 
-def _worst_cell(tally: Tensor, splits: int) -> tuple[float, float, float]:
-    """The lowest coverage, its standard error, and an upper bound that allows for many cells."""
+def _means_and_spreads(
+    values_by_split: list[dict[str, float]],
+) -> tuple[dict[str, float], dict[str, float]]:
+    means = {}
+    spreads = {}
+    ddof = min(1, len(values_by_split) - 1)
+    for name in values_by_split[0]:
+        column = np.array([values[name] for values in values_by_split])
+        with np.errstate(invalid="ignore"):  # widths may be infinite
+            means[name] = float(column.mean())
+            spreads[name] = float(column.std(ddof=ddof))
+    return means, spreads
+
+
+def _cell_tallies(total: Summary) -> dict[str, Tensor]:
+    """Give the covered and the counted truths of each class and of each group, by their metric."""
+    tallies = {}
+    if "worst_class_coverage" in total.sums:
+        tallies["worst_class_coverage"] = total.sums["worst_class_coverage"]
+    if total.groups:
+        _, tallies["worst_group_coverage"] = total.group_table()
+    return tallies
+
+
+def _worst_cell(tally: Tensor, n_splits: int) -> tuple[float, float, float]:
+    """Give the lowest coverage, its standard error, and an upper bound that allows for many cells.
+
+    ``tally`` has a column for each class or group: its covered truths, its counted truths, and for
+    dense outputs the sum of each sample's squared count.
+    """
     from scipy.stats import beta
 
-    covered, counted, *squares = tally[:, tally[1] > 0].numpy()
-    rates = covered / counted
-    # Splits share their rows, and an image's pixels may all be missed together.
-    rows = np.maximum(1, counted**2 / (squares[0] if squares else counted) * 2 / splits)
-    bounds = beta.isf(0.025 / len(rates), rates * rows + 1, np.maximum((1 - rates) * rows, 1e-9))
-    worst = rates.argmin()
-    error = np.sqrt(rates[worst] * (1 - rates[worst]) / rows[worst])
-    return float(rates[worst]), float(error), float(bounds.min())
+    covered, counted, *rest = tally[:, tally[1] > 0].numpy()
+    squared_counts = rest[0] if rest else counted
+    coverages = covered / counted
+    # Splits share their samples, and an image's pixels may all be missed together.
+    n_effective = np.maximum(1, counted**2 / squared_counts * 2 / n_splits)
+    n_missed = np.maximum((1 - coverages) * n_effective, 1e-9)
+    bounds = beta.isf(0.025 / len(coverages), coverages * n_effective + 1, n_missed)
+    worst = coverages.argmin()
+    error = np.sqrt(coverages[worst] * (1 - coverages[worst]) / n_effective[worst])
+    return float(coverages[worst]), float(error), float(bounds.min())

@@ -9,19 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from .._binding.calibration import CONVERT_HINT
-from .._binding.records import (
-    Record,
-    has_rule,
-    pick_record,
-    read_record,
-    rebuild_parts,
-    write_record,
-)
+from .._binding.checkpoints import change_after_load, pick_record, restore_model
+from .._binding.files import read_record, write_record
+from .._binding.records import Record, has_rule, rebuild_parts
 from .._errors import StaleCalibrationError, inform
 from .._inputs.arguments import check_rate
 from .._inputs.groups import as_groups
-from .._model.loading import inner_weights, restore_model
+from .._model.loading import submodule_weights
 from .._model.network import OutputFn
+from .._running.calls import call_record
 from .._storage.checkpoints import read_checkpoint
 from .._torch.modules import device_of
 from .._torch.tensors import as_tensor
@@ -37,45 +33,10 @@ INPUT_HOOKS = (
     "what forward takes, so apply the hook's work to its inputs when serving, or move that work "
     "into forward."
 )
-_PARTS = ("rule", "calibrator", "head", "inverse_transform")
 
 
 class WrapperWithFiles(Wrapper):
     """Adds the methods that read and write files."""
-
-    @classmethod
-    def _from_record(
-        cls: type[_Self],
-        record: Record,
-        model: nn.Module,
-        given: dict[str, Any],
-        output_fn: OutputFn | None,
-        check_weights: bool,
-    ) -> _Self:
-        """Build the wrapper that a stored record describes. The model is not checked yet."""
-        if not cls._has_rule:
-            if any(part is not None for name, part in given.items() if name != "calibrator"):
-                inform(
-                    f"{cls.__name__} has no rule or head and no inverse_transform, so those have "
-                    "no effect. Leave them out."
-                )
-            given = {"calibrator": given["calibrator"]}
-        parts = rebuild_parts(record, **given, drift=None)
-        wrapper = cls(model, **parts, output_fn=output_fn, check_weights=check_weights)
-        wrapper._calibration.from_record(record)
-        return wrapper
-
-    def _ready(self: _Self, remedy: str) -> _Self:
-        """Refuse a model that a loaded calibration is not for, and else get ready to serve."""
-        if difference := self._difference():
-            raise StaleCalibrationError(
-                f"The model's {difference} are not those that this calibration was made with. "
-                f"{remedy} If the weights have changed, calibrate again. {CONVERT_HINT}"
-            )
-        self.pipeline.to(device_of(self.model))
-        with suppress(NotImplementedError):  # a module from torch.export has no modes
-            self.eval()
-        return self
 
     @classmethod
     def from_checkpoint(
@@ -109,18 +70,27 @@ class WrapperWithFiles(Wrapper):
             inverse_transform: Needed if the callback had a function of your own.
         """
         checkpoint = read_checkpoint(path, weights_only)
-        record = pick_record(checkpoint, name, cls._has_rule)
-        given = dict(zip(_PARTS, (rule, calibrator, head, inverse_transform), strict=True))
-        wrapper = cls._from_record(record, model, given, output_fn, check_weights)
-        inner = record.get("inner", {}).get("name")
-        if weights := inner and inner_weights(checkpoint.get("state_dict", {}), inner, model):
-            checkpoint = {"state_dict": weights}
-            wrapper._calibration.narrow_to_inner()
-        with_hook = record.get("run", {}).get("load_hook", False)
-        if record.get("run", {}).get("input_hooks"):
+        wrapper = cls._from_record(
+            pick_record(checkpoint, name, with_rule=cls._has_rule),
+            model,
+            output_fn,
+            check_weights,
+            rule=rule,
+            calibrator=calibrator,
+            head=head,
+            inverse_transform=inverse_transform,
+        )
+        calibration = wrapper._calibration
+        if calibration.inner_submodule:
+            saved = checkpoint.get("state_dict", {})
+            weights = submodule_weights(saved, calibration.inner_submodule, model)
+            if weights:  # the model is that submodule alone
+                checkpoint = {"state_dict": weights}
+                calibration.narrow_to_submodule()
+        if calibration.run.get("input_hooks"):
             inform(INPUT_HOOKS)
-        restore_model(model, checkpoint, lambda: not wrapper._difference(), with_hook)
-        return wrapper._ready(
+        restore_model(model, checkpoint, calibration)
+        return wrapper._ready_to_serve(
             "Pass the trained class in float32 (cast the wrapper afterwards), and with the base "
             "model's weights where the file holds only some."
         )
@@ -133,7 +103,7 @@ class WrapperWithFiles(Wrapper):
                 be. Either may be a URL. A new path is taken for a folder unless it ends in an
                 extension. A file that is no calibration is never overwritten.
         """
-        self._require_fit_parts()
+        self._require_fitted_parts()
         record = self._calibration.to_file_record(self.model, check_weights=self.check_weights)
         write_record(path, record)
 
@@ -167,17 +137,63 @@ class WrapperWithFiles(Wrapper):
         """
         record = read_record(path)
         if has_rule(record) != cls._has_rule:
-            other = "CalibratedModel" if cls._has_rule else "ConformalModel"
+            other = "ConformalModel" if has_rule(record) else "CalibratedModel"
             raise ValueError(
                 f"{os.fspath(path)} was saved by a {other}; use {other}.load_calibration."
             )
-        given = dict(zip(_PARTS, (rule, calibrator, head, inverse_transform), strict=True))
-        wrapper = cls._from_record(record, model, given, output_fn, check_weights)
-        if "inner" in record and wrapper._difference():
-            wrapper._calibration.narrow_to_inner()
-        return wrapper._ready(
+        wrapper = cls._from_record(
+            record,
+            model,
+            output_fn,
+            check_weights,
+            rule=rule,
+            calibrator=calibrator,
+            head=head,
+            inverse_transform=inverse_transform,
+        )
+        calibration = wrapper._calibration
+        if calibration.inner_submodule and change_after_load(model, calibration):
+            calibration.narrow_to_submodule()  # the model may be that submodule alone
+        return wrapper._ready_to_serve(
             "Load the weights that were saved with it, in their dtype, before this call."
         )
+
+    @classmethod
+    def _from_record(
+        cls: type[_Self],
+        record: Record,
+        model: nn.Module,
+        output_fn: OutputFn | None,
+        check_weights: bool,
+        *,
+        calibrator: Calibrator | None,
+        **conformal_parts: Any,
+    ) -> _Self:
+        """Build the wrapper that a stored record describes. The model is not checked yet."""
+        if not cls._has_rule:
+            if any(part is not None for part in conformal_parts.values()):
+                inform(
+                    f"{cls.__name__} has no rule or head and no inverse_transform, so those have "
+                    "no effect. Leave them out."
+                )
+            conformal_parts = {}
+        arguments = rebuild_parts(record, **conformal_parts, calibrator=calibrator, drift=None)
+        wrapper = cls(model, **arguments, output_fn=output_fn, check_weights=check_weights)
+        wrapper._calibration.load_record(record)
+        return wrapper
+
+    def _ready_to_serve(self: _Self, remedy: str) -> _Self:
+        """Refuse a model that a loaded calibration is not for, and else switch to eval mode."""
+        change = change_after_load(self.model, self._calibration)
+        if change is not None:
+            raise StaleCalibrationError(
+                f"The model's {change} are not those that this calibration was made with. "
+                f"{remedy} If the weights have changed, calibrate again. {CONVERT_HINT}"
+            )
+        self.pipeline.to(device_of(self.model))
+        with suppress(NotImplementedError):  # a module from torch.export has no modes
+            self.eval()
+        return self
 
     def to_onnx(
         self, path: str | os.PathLike[str], /, *example_inputs: Any, **keywords: Any
@@ -198,31 +214,35 @@ class WrapperWithFiles(Wrapper):
                 such as ``alpha``, are fixed. Named groups become an input of indices into the list
                 that the metadata has as ``groups``; any other index is an unseen group.
         """
-        if self.pipeline.rule is not None:
-            self.pipeline.rule._check_exportable()
-        self._current().check_before_writing(self.model, check_weights=self.check_weights)
-        example_inputs, named = self._model_call(example_inputs, {})
-        rule, alpha, keywords = self.pipeline.rule, None, named | keywords
+        rule = self.pipeline.rule
         if rule is not None:
-            alpha = rule.alpha
-            own = "alpha" not in self.pipeline.call.get("model_arguments", {})
-            if own and keywords.get("alpha") is not None:
-                alpha = keywords["alpha"] = check_rate(keywords["alpha"], "alpha")
-        metadata: dict[str, Any] = {"class_names": self.class_names, "alpha": alpha}
+            rule._check_exportable()
+        calibration = self._calibration_in_use()
+        calibration.refuse_if_stale(self.model, calibration.look_for_writing(self.check_weights))
+        args, kwargs = self._read_call(example_inputs, {})
+        kwargs |= keywords
+
+        metadata: dict[str, Any] = {"class_names": self.class_names}
+        if rule is not None:
+            metadata["alpha"] = rule.alpha
+            model_takes_alpha = "alpha" in call_record(self.pipeline).get("model_arguments", {})
+            if kwargs.get("alpha") is not None and not model_takes_alpha:
+                kwargs["alpha"] = check_rate(kwargs["alpha"], "alpha")
+                metadata["alpha"] = kwargs["alpha"]
         group_names = [name for name in getattr(rule, "groups", ()) if isinstance(name, str)]
-        if group_names and keywords.get("groups") is not None:
+        if group_names and kwargs.get("groups") is not None:
             metadata["groups"] = group_names
-            keywords["groups"] = _group_places(keywords["groups"], group_names)
+            kwargs["groups"] = _group_indices(kwargs["groups"], group_names)
         for name in ("groups", "weights", "u"):  # a list would be fixed in the graph
-            if not isinstance(keywords.get(name), Tensor | float | int | None):
-                keywords[name] = as_tensor(keywords[name], name)
-        tokens = self.pipeline.class_axis == -1
-        write_onnx(self, path, (example_inputs, keywords), self._input_names(), metadata, tokens)
+            if not isinstance(kwargs.get(name), Tensor | float | int | None):
+                kwargs[name] = as_tensor(kwargs[name], name)
+        are_tokens = self.pipeline.class_axis == -1
+        write_onnx(self, path, (args, kwargs), self._input_names(), metadata, are_tokens=are_tokens)
 
 
-def _group_places(groups: Any, names: list[str]) -> Tensor:
-    """Give each sample's place among the names, or -1. A tensor holds such places already."""
+def _group_indices(groups: Any, names: list[str]) -> Tensor:
+    """Give each group's index among the names, or -1. A tensor holds such indices already."""
     if isinstance(groups, Tensor):
         return groups
-    place_of = {name: place for place, name in enumerate(names)}
-    return torch.tensor([place_of.get(name, -1) for name in as_groups(groups, len(groups))])
+    indices = {name: index for index, name in enumerate(names)}
+    return torch.tensor([indices.get(name, -1) for name in as_groups(groups, len(groups))])

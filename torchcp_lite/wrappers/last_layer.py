@@ -6,51 +6,24 @@ import torch
 from torch import Tensor, nn
 
 from .._binding.calibration import Calibration
-from .._data.batches import BatchFn
-from .._data.loaders import Loader
+from .._binding.fitting import ModelRun
+from .._data.batches import BatchFn, Call
+from .._data.calibration_set import check_calibration_set
+from .._data.loaders import Loader, check_loader
 from .._errors import NotFittedError, StaleCalibrationError
-from .._fit.fitting import FitOptions
 from .._fit.outputs import ModelOutput, find_output
 from .._fit.pipeline import Pipeline
-from .._fit.sources import Source
 from .._inputs.arguments import check_instance
 from .._inputs.containers import from_arrays
 from .._inputs.samples import Samples
+from .._model.features import Features
 from .._model.network import Network, OutputFn
+from .._model.side_effects import refuse_offloaded
+from .._model.watch import Look
 from .._running.process_group import plain_loader, require_one_model, runtime_for
-from .._storage import older_formats
+from .._storage.older_formats import upgraded_last_layer
 from .._torch.tensors import per_sample
 from ..resampling import JackknifePlus, Resampler, Ridge
-
-
-def _features(
-    layer: str | None, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> ModelOutput:
-    call = network.call_without_autocast
-    ran = network.run_with_features(lambda: find_output(call(args, kwargs)), layer)
-    assert ran.features is not None
-    return ModelOutput(per_sample(ran.features))
-
-
-class _LastLayerCalibration(Calibration):
-    """Fits a resampling method, in place of a pipeline's parts, to the input of a layer."""
-
-    def __init__(self, method: Resampler, layer: str | None) -> None:
-        super().__init__(Pipeline())
-        self._method, self._layer = method, layer
-
-    def _run(self, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
-        return _features(self._layer, network, args, kwargs)
-
-    def _fit_parts(self, source: Source, head_source: Source | None, options: FitOptions) -> None:
-        rows = (
-            Samples.join(source.collected("Reading features"))
-            .in_order()
-            .to(source.runtime.device or "cpu")
-        )
-        if rows.groups is not None or rows.weights is not None:
-            raise ValueError("LastLayerModel takes no groups or weights; use ConformalModel.")
-        self._method.fit(rows.output, rows.target)
 
 
 class LastLayerModel:
@@ -67,6 +40,7 @@ class LastLayerModel:
         output_fn: ``output_fn(model, *inputs, **kwargs)``, if ``model(...)`` is not one tensor.
     """
 
+    #: That of the method's fit, to notice if it is fitted again elsewhere.
     _fit_id: str | None = None
 
     def __init__(
@@ -78,13 +52,18 @@ class LastLayerModel:
         output_fn: OutputFn | None = None,
     ) -> None:
         check_instance(model, "model", nn.Module, "a pretrained network")
-        self.method = JackknifePlus(Ridge()) if method is None else method
-        check_instance(self.method, "method", Resampler, "JackknifePlus(Ridge())")
-        self.model, self.layer, self.output_fn = model, layer, output_fn
+        if method is None:
+            method = JackknifePlus(Ridge())
+        check_instance(method, "method", Resampler, "JackknifePlus(Ridge())")
+        self.method = method
+        self.model = model
+        self.layer = layer
+        self.output_fn = output_fn
+        # Its pipeline has no parts, so it only knows the model that the method was fitted to.
         self._calibration = Calibration(Pipeline())
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(older_formats.upgraded_last_layer(state))
+        vars(self).update(upgraded_last_layer(state))
 
     def fit(
         self,
@@ -106,14 +85,27 @@ class LastLayerModel:
             check_data: False skips the checks for repeated and for randomly augmented samples.
             sharded: Whether each process reads its own share, as in ``ConformalModel.fit``.
         """
-        calibration = _LastLayerCalibration(self.method, self.layer)
         runtime = runtime_for(self.model, loader, progress=progress, sharded=sharded)
         require_one_model(runtime, self.model)
-        network, loader = Network(self.model, self.output_fn), plain_loader(loader)
-        calibration.fit(
-            network, runtime, loader, batch_fn=batch_fn, options=FitOptions(), check_data=check_data
-        )
-        self._calibration, self._fit_id = calibration, self.method._fit_id
+        refuse_offloaded(self.model)
+        loader = plain_loader(loader)
+        with runtime.failing_together():
+            check_loader(loader, "The calibration loader")
+        calibration = Calibration(Pipeline())
+        network = Network(self.model, self.output_fn)
+        model_run = ModelRun(calibration.pipeline, network, runtime, batch_fn, run=self._features)
+        if check_data:
+            check_calibration_set(runtime, loader)
+
+        with model_run.running(check_weights=True):
+            batches = model_run.outputs(loader).read_all("Reading features")
+            samples = Samples.join(batches).in_order().to(runtime.device or "cpu")
+            if samples.groups is not None or samples.weights is not None:
+                raise ValueError("LastLayerModel takes no groups or weights; use ConformalModel.")
+            self.method.fit(samples.output, samples.target)
+        model_run.bind(calibration)
+        self._calibration = calibration
+        self._fit_id = self.method._fit_id
         return self
 
     @torch.no_grad()
@@ -124,18 +116,25 @@ class LastLayerModel:
             inputs: The model's positional arguments.
             model_kwargs: The model's keyword arguments.
         """
-        if self._calibration.watch is None:
+        if not self._calibration.is_bound:
             raise NotFittedError("This LastLayerModel is not fitted. Call fit first.")
-        self._calibration.check(self.model, look=True)
+        self._calibration.refuse_if_stale(self.model, Look.QUICK)
         if self.method._fit_id != self._fit_id:
             raise StaleCalibrationError(
                 "The method was fitted again elsewhere. Give each LastLayerModel its own, and fit "
                 "again."
             )
         network = Network(self.model, self.output_fn).with_callee()
-        features = _features(
-            self.layer, network, *from_arrays(inputs, model_kwargs, self.model)
-        ).output
+        features = self._features(network, from_arrays(inputs, model_kwargs, self.model)).output
         region = self.method(features)
-        kind = "sets" if region.dtype == torch.bool else "intervals"
-        return {"prediction": self.method.predict(features), kind: region}
+        region_key = "sets" if region.dtype == torch.bool else "intervals"
+        return {"prediction": self.method.predict(features), region_key: region}
+
+    def _features(self, network: Network, call: Call) -> ModelOutput:
+        """Run the model, and give its features in place of its output."""
+        catcher = Features(network, self.layer)
+        with catcher.catching():
+            output = find_output(network.call_without_autocast(*call))
+        features = catcher.beside(output).features
+        assert features is not None
+        return ModelOutput(per_sample(features))

@@ -10,12 +10,15 @@ from .._binding.calibration import Calibration
 from .._fit.outputs import ModelOutput
 from .._fit.parts import check_calibrator, check_rule
 from .._fit.pipeline import Pipeline
+from .._fit.units import check_model_units
 from .._inputs.samples import Samples
 from .._model.network import OutputFn
+from .._running.calls import call_record
 from .._torch.tensors import ArrayLike
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor, Rule
 from ..conformal.split.predictive import PredictiveDistribution
+from ..conformal.streams.base import StreamRule
 from ..heads import QuantileHead
 from .export_signature import exportable
 from .files import WrapperWithFiles
@@ -57,7 +60,11 @@ class CalibratedModel(WrapperWithFiles):
     ) -> None:
         check_calibrator(calibrator)
         pipeline = Pipeline(
-            None, calibrator, None, from_logits, output_fn is not None, drift, class_axis
+            calibrator=calibrator,
+            from_logits=from_logits,
+            uses_output_fn=output_fn is not None,
+            drift=drift,
+            class_axis=class_axis,
         )
         pipeline.name_classes(class_names)
         super().__init__(model, Calibration(pipeline), output_fn, check_weights)
@@ -80,9 +87,9 @@ class CalibratedModel(WrapperWithFiles):
         """
         return cast("Tensor", self._postprocess(output, {}))
 
-    def _result(self, ran: ModelOutput, options: dict[str, Any]) -> Tensor:
+    def _result(self, model_output: ModelOutput, options: dict[str, Any]) -> Tensor:
         pipeline = self.pipeline
-        output = pipeline.task.from_model_layout(ran.output)
+        output = pipeline.task.from_model_layout(model_output.output)
         return pipeline.task.to_model_layout(pipeline.refined(output, None))
 
 
@@ -135,11 +142,11 @@ class ConformalModel(WrapperWithFiles):
             rule,
             calibrator,
             head,
-            from_logits,
-            output_fn is not None,
-            drift,
-            class_axis,
-            inverse_transform,
+            from_logits=from_logits,
+            uses_output_fn=output_fn is not None,
+            drift=drift,
+            class_axis=class_axis,
+            inverse_transform=inverse_transform,
         )
         pipeline.name_classes(class_names)
         super().__init__(model, Calibration(pipeline), output_fn, check_weights)
@@ -209,11 +216,18 @@ class ConformalModel(WrapperWithFiles):
         options = {"groups": groups, "weights": weights, "alpha": alpha, "u": u}
         return cast("dict[str, Tensor]", self._postprocess(output, options))
 
-    def _hand_to_model(self, options: dict[str, Any], given: int, kwargs: dict[str, Any]) -> None:
-        for name, (place, shared) in self.pipeline.call.get("model_arguments", {}).items():
-            if options.get(name) is not None and (place is None or place >= given):
-                kwargs[name] = options[name]
-                options[name] = options[name] if shared else None
+    def _hand_to_model(
+        self, options: dict[str, Any], n_positional: int, model_kwargs: dict[str, Any]
+    ) -> None:
+        """Move those of the rule's ``options`` into ``model_kwargs`` that the model took at fit."""
+        model_arguments = call_record(self.pipeline).get("model_arguments", {})
+        for name, (position, rule_got_it_too) in model_arguments.items():
+            is_given_by_position = position is not None and position < n_positional
+            if options.get(name) is None or is_given_by_position:
+                continue
+            model_kwargs[name] = options[name]
+            if not rule_got_it_too:
+                options[name] = None
 
     def distribution(
         self,
@@ -241,17 +255,18 @@ class ConformalModel(WrapperWithFiles):
         options = {"groups": groups, "weights": weights, "u": u}
         self._hand_to_model(options, len(inputs), model_kwargs)
         with torch.no_grad():
-            ran = self._run(inputs, model_kwargs)
-            return self.pipeline.distribution(ran.output, ran.features, **options)
+            model_output = self._run(inputs, model_kwargs)
+            return self.pipeline.distribution(model_output.output, model_output.features, **options)
 
-    def _result(self, ran: ModelOutput, options: dict[str, Any]) -> Any:
+    def _result(self, model_output: ModelOutput, options: dict[str, Any]) -> Any:
         pipeline = self.pipeline
         if pipeline.class_axis == 1:
-            result = pipeline.forward(ran.output, ran.features, **options)
+            result = pipeline.forward(model_output.output, model_output.features, **options)
             calibrated = pipeline.calibrator is not None
-            return self.rule._for_caller(result, ran.detections, calibrated=calibrated)
-        answer = pipeline.forward(pipeline.task.from_model_layout(ran.output), None, **options)
-        return {key: pipeline.task.to_model_layout(value) for key, value in answer.items()}
+            return self.rule._for_caller(result, model_output.detections, calibrated=calibrated)
+        task = pipeline.task
+        result = pipeline.forward(task.from_model_layout(model_output.output), None, **options)
+        return {key: task.to_model_layout(value) for key, value in result.items()}
 
     def update(
         self, *inputs: Any, target: ArrayLike, region: ArrayLike, **model_kwargs: Any
@@ -270,16 +285,20 @@ class ConformalModel(WrapperWithFiles):
                 "update needs an AdaptiveConformal rule or a QuantileTracker, but this is "
                 f"{type(rule).__name__}. Call fit to calibrate afresh."
             )
+        pipeline = self.pipeline
+        stream_rule = cast("StreamRule", rule)
         with torch.no_grad():
-            ran = self._run(inputs, model_kwargs)
-            target = self.pipeline.task.from_names(target, self.class_names, ran.output)
-            refined = self.pipeline.refined(ran.output, ran.features)
-            refined = self.pipeline.for_rule(ran.output, refined)
-            if (units := self.pipeline.units(ran.output)) is None:
-                cast("Any", rule).update(refined, target, region=region)
-            else:
-                rows = Samples.read(refined, target)
-                units.check_model_units(rows.target)
-                units.check_bounds(rows.target)
-                cast("Any", rule)._update_samples(rows, region, units.targets(rows.target))
+            model_output = self._run(inputs, model_kwargs)
+            output = model_output.output
+            target = pipeline.task.from_names(target, self.class_names, output)
+            refined = pipeline.for_rule(output, pipeline.refined(output, model_output.features))
+            units = pipeline.units(output)
+            if units is None:
+                stream_rule.update(refined, target, region=region)
+                return self
+            # The scores are in the model's units, and the issued regions in the user's.
+            samples = Samples.read(refined, target)
+            check_model_units(units, samples.target)
+            units.check_bounds(samples.target)
+            stream_rule._update_samples(samples, region, units.targets(samples.target))
         return self

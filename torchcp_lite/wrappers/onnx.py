@@ -1,4 +1,8 @@
-"""An ONNX file that a runtime can serve on its own: named outputs, dynamic sizes, metadata."""
+"""An ONNX file that a runtime can serve on its own: named outputs, dynamic sizes, metadata.
+
+The batch axis is always dynamic. Another axis of the inputs is made so if the model takes other
+sizes along it, and the exported graph then gives what the model gives.
+"""
 
 import functools
 import importlib.util
@@ -6,173 +10,235 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
 
+from .._data.batches import Call
 from .._errors import inform
 from .._inputs.containers import map_movable, named_tensors
 from .._storage.files import Path, write_file
 from .._torch.modes import eval_mode
 from ..conformal.split.grouping import GroupPlaces
+from .export_signature import positional_names
 
-#: An axis of the inputs, by its place and its size in the example. Inputs that share both, such as
-#: tokens and their mask, change together.
-_Axis = tuple[int, int]
-#: Inputs of another size, and the wrapper's first output for them.
-_Trial = tuple[tuple[Tensor, ...], Tensor]
 _TOLERANCE = 5e-3  # of the largest output; TF32 and float16 stay within it
 
 
-class _TensorsOnly(nn.Module):
-    """Takes the tensors of one call in a row, and keeps the rest of it as constants."""
+class _Axis(NamedTuple):
+    """An axis of the inputs. Inputs that share one, like tokens and mask, change together."""
 
-    def __init__(self, wrapper: nn.Module, call: Any, named_groups: bool) -> None:
+    position: int
+    size_in_example: int
+
+
+class _Trial(NamedTuple):
+    """Inputs of another size than the example's, and the wrapper's first output for them."""
+
+    inputs: tuple[Tensor, ...]
+    output: Tensor
+
+
+def write_onnx(
+    wrapper: nn.Module,
+    path: Path,
+    call: Call,
+    model_names: list[str],
+    metadata: dict[str, Any],
+    *,
+    are_tokens: bool,
+) -> None:
+    """Export a wrapper on an example ``call``. ``model_names`` are the model's positional ones."""
+    example = _Example(wrapper, _as_example(call), has_named_groups="groups" in metadata)
+    with eval_mode(example), torch.no_grad():
+        output_names = list(example.result(example.tensors))
+        input_names = _input_names(model_names, example.call, set(output_names))
+        export = functools.partial(_export, example, input_names, output_names)
+
+        token_axes = set()
+        if are_tokens:  # their length is dynamic in any case
+            token_axes = {
+                _Axis(1, tensor.shape[1]) for tensor in example.tensors if tensor.ndim > 1
+            }
+        trials = _try_other_sizes(example, token_axes)
+        try:
+            program = export({*token_axes, *trials})
+            free_axes = {axis for axis in trials if all(_agrees(program, t) for t in trials[axis])}
+        except torch.onnx.OnnxExporterError:
+            if not trials:
+                raise
+            free_axes = set()
+        fixed_axes = sorted(trials.keys() - free_axes)
+        if fixed_axes:
+            inform(
+                f"The input's axes {[axis.position for axis in fixed_axes]} keep the example's "
+                "size: at another the graph would not follow the model, as with adaptive pooling "
+                "or a branch on a size. To choose the axes yourself, call torch.onnx.export."
+            )
+            program = export(token_axes | free_axes)
+
+    for graph_input, name in zip(program.model.graph.inputs, input_names, strict=True):
+        graph_input.name = name  # torch 2.9 renames an input that is an output too
+    for key, value in metadata.items():
+        if value is not None:
+            program.model.metadata_props[key] = json.dumps(value)
+    _save(program, path)
+
+
+class _Example(nn.Module):
+    """A wrapper and one call of it, as a module of that call's tensors. The rest is constant."""
+
+    def __init__(self, wrapper: nn.Module, call: Call, *, has_named_groups: bool) -> None:
         super().__init__()
-        self.wrapper, self._call, self._named_groups = wrapper, call, named_groups
+        self.wrapper = wrapper
+        self.call = call
+        self.tensors = tuple(tensor for _, tensor in named_tensors(call, ""))
+        self._n_samples = _count_samples(call)
+        self._has_named_groups = has_named_groups
+
+    def is_batched(self, tensor: Tensor) -> bool:
+        """Tell whether one of the example's tensors has an entry for each sample."""
+        return tensor.shape[:1] == (self._n_samples,)
 
     def result(self, tensors: tuple[Tensor, ...]) -> dict[str, Tensor]:
         """Call the wrapper with these in place of the example's tensors."""
         remaining = iter(tensors)
-        args, kwargs = _map_tensors(self._call, lambda _: next(remaining))
-        if self._named_groups:
+        args, kwargs = _map_tensors(self.call, lambda _: next(remaining))
+        if self._has_named_groups:
             kwargs["groups"] = GroupPlaces(kwargs["groups"])
-        return _named(self.wrapper(*args, **kwargs))
+        result = self.wrapper(*args, **kwargs)
+        if isinstance(result, dict):
+            return result
+        return {"logits": result}
 
     def forward(self, tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
         return tuple(self.result(tensors).values())
 
 
-def _map_tensors(call: Any, function: Any) -> Any:
-    def convert(value: Any) -> Any:  # a BatchEncoding has .to of its own
-        if isinstance(value, Mapping):
+def _as_example(call: Call) -> Call:
+    """Copy a call, with tensors for its NumPy arrays and with at least two samples."""
+    call = map_movable(call, lambda value: value)
+    n_samples = _count_samples(call)
+    if n_samples == 0:
+        raise ValueError(
+            "to_onnx got no samples; pass an example of the model's inputs after the path."
+        )
+
+    def copy_tensor(tensor: Tensor) -> Tensor:
+        if n_samples == 1 and tensor.shape[:1] == (1,):  # torch would take 1 for a constant
+            return torch.cat([tensor, tensor])
+        return tensor.clone()  # or a tensor that is passed twice would become one input
+
+    example: Call = _map_tensors(call, copy_tensor)
+    return example
+
+
+def _count_samples(call: Call) -> int:
+    return next((len(tensor) for _, tensor in named_tensors(call, "") if tensor.ndim), 0)
+
+
+def _map_tensors(call: Any, function: Callable[[Tensor], Tensor]) -> Any:
+    def convert(value: Any) -> Any:
+        if isinstance(value, Mapping):  # a BatchEncoding, which has a .to of its own
             return cast("Any", type(value))(_map_tensors(dict(value), function))
-        return function(value) if isinstance(value, Tensor) else value
+        if isinstance(value, Tensor):
+            return function(value)
+        return value
 
     return map_movable(call, convert)
 
 
-def _named(answer: Any) -> dict[str, Tensor]:
-    return answer if isinstance(answer, dict) else {"logits": answer}
+def _input_names(model_names: list[str], call: Call, output_names: set[str]) -> list[str]:
+    """Name each tensor of a call as the model does, with its keys if it is within a container."""
+    args, kwargs = call
+    positional = zip(positional_names(model_names, len(args)), args, strict=True)
+    names = []
+    for argument, value in (*positional, *kwargs.items()):
+        for expression, _ in named_tensors(value, argument):
+            name = expression.replace("[", ".").replace("]", "").replace("'", "")
+            if name in output_names:
+                name += "_in"
+            names.append(name)
+    return names
 
 
-def _input_names(names: list[str], args: Any, kwargs: Any, taken: set[str]) -> list[str]:
-    """The model's own names; a tensor within a container is called by its key."""
-    names = [*names, *(f"input_{place}" for place in range(len(names), len(args)))]
-    found = []
-    for name, value in (*zip(names, args, strict=False), *kwargs.items()):
-        for path, _ in named_tensors(value, name):
-            path = path.replace("[", ".").translate(dict.fromkeys(map(ord, "]'")))
-            found.append(f"{path}_in" if path in taken else path)
-    return found
-
-
-def _other_sizes(
-    module: _TensorsOnly, tensors: tuple[Tensor, ...], batch: int, known: set[_Axis]
-) -> dict[_Axis, list[_Trial]]:
+def _try_other_sizes(example: _Example, skipped: set[_Axis]) -> dict[_Axis, list[_Trial]]:
     """Find the axes along which the model takes other sizes, and what it then gives."""
-    few = [t[:2] if t.shape[:1] == (batch,) else t for t in tensors]
-    batched = [t for t in tensors if t.shape[:1] == (batch,)]
-    axes = {(i, n) for t in batched for i, n in enumerate(t.shape) if i and n > 1} - known
+    batched = [tensor for tensor in example.tensors if example.is_batched(tensor)]
+    axes = {_Axis(*axis) for tensor in batched for axis in enumerate(tensor.shape)}
     trials: dict[_Axis, list[_Trial]] = {}
-    for place, size in sorted(axes):
-        # On a GPU, a position past the end of an embedding table would end the process.
-        for other in {size - 1, size // 2} | ({2 * size} if batched[0].is_cpu else set()):
-            inputs = tuple(
-                t.index_select(place, torch.arange(other, device=t.device) % size)
-                if whole.shape[:1] == (batch,) and t.shape[place : place + 1] == (size,)
-                else t
-                for t, whole in zip(few, tensors, strict=True)
-            )
+    for axis in sorted(axes - skipped):
+        size = axis.size_in_example
+        if axis.position == 0 or size <= 1:
+            continue
+        other_sizes = {size - 1, size // 2}
+        if batched[0].is_cpu:  # on a GPU, an index past an embedding table ends the process
+            other_sizes.add(2 * size)
+        for other_size in other_sizes:
+            inputs = _resized_inputs(example, axis, other_size)
             with suppress(Exception):  # the model's own way to refuse that size
-                output = module(tuple(map(torch.clone, inputs)))[0]
-                trials.setdefault((place, size), []).append((inputs, output))
+                outputs = example(tuple(map(torch.clone, inputs)))
+                trials.setdefault(axis, []).append(_Trial(inputs, outputs[0]))
     if trials and importlib.util.find_spec("onnxruntime") is None:
         inform("Without onnxruntime no other size can be checked, so only the batch is dynamic.")
         return {}
     return trials
 
 
-def _agrees(program: Any, inputs: tuple[Tensor, ...], output: Tensor) -> bool:
-    """Run the graph at another size. It may hold what was true only of the example's, unchecked."""
+def _resized_inputs(example: _Example, axis: _Axis, size: int) -> tuple[Tensor, ...]:
+    """Give two of the example's samples, cut or repeated to another size along an axis."""
+    inputs = []
+    for tensor in example.tensors:
+        if example.is_batched(tensor):
+            tensor = tensor[:2]
+            if axis in enumerate(tensor.shape):
+                indices = torch.arange(size, device=tensor.device) % axis.size_in_example
+                tensor = tensor.index_select(axis.position, indices)
+        inputs.append(tensor)
+    return tuple(inputs)
+
+
+def _export(
+    example: _Example, input_names: list[str], output_names: list[str], dynamic_axes: set[_Axis]
+) -> Any:
+    shapes: list[dict[int, Any] | None] = []
+    for tensor in example.tensors:
+        if not example.is_batched(tensor):
+            shapes.append(None)
+            continue
+        dynamic = [_Axis(*axis) for axis in enumerate(tensor.shape) if axis in dynamic_axes]
+        shapes.append({0: "batch"} | {axis.position: torch.export.Dim.AUTO for axis in dynamic})
+    return torch.onnx.export(
+        example,
+        (example.tensors,),
+        input_names=input_names,
+        output_names=output_names,
+        dynamic_shapes=(tuple(shapes),),
+        dynamo=True,
+        verbose=False,
+    )
+
+
+def _agrees(program: Any, trial: _Trial) -> bool:
+    """Tell whether the graph gives the model's output at another size than it was traced at."""
     with suppress(Exception):
-        found = program(*(t.cpu() for t in inputs))[0].double()
-        expected = output.cpu().double()
-        spread = float(expected.nan_to_num(0, 0, 0).abs().max())
-        close = torch.isclose(found, expected, rtol=0, atol=_TOLERANCE * spread, equal_nan=True)
-        return found.shape == expected.shape and bool(close.all())
+        output = program(*(tensor.cpu() for tensor in trial.inputs))[0].double()
+        expected = trial.output.cpu().double()
+        largest = float(expected.nan_to_num(nan=0, posinf=0, neginf=0).abs().max())
+        is_close = output.isclose(expected, rtol=0, atol=_TOLERANCE * largest, equal_nan=True)
+        return output.shape == expected.shape and bool(is_close.all())
     return False
 
 
-def write_onnx(
-    wrapper: nn.Module,
-    path: Path,
-    call: tuple[tuple[Any, ...], dict[str, Any]],
-    positional: list[str],
-    metadata: dict[str, Any],
-    any_length: bool,
-) -> None:
-    """Export one ``call`` of a wrapper. ``positional`` has the names of the model's arguments."""
-    call = map_movable(call, lambda value: value)  # NumPy arrays become tensors
-    rows = next((len(t) for _, t in named_tensors(call, "") if t.ndim), 0)
-    if not rows:
-        raise ValueError(
-            "to_onnx got no samples; pass an example of the model's inputs after the path."
-        )
-    if rows == 1:  # torch would take that size for a constant
-        call = _map_tensors(call, lambda t: torch.cat([t, t]) if t.shape[:1] == (1,) else t)
-    call = _map_tensors(call, torch.clone)  # and one tensor that is passed twice for one input
-    tensors = tuple(tensor for _, tensor in named_tensors(call, ""))
-    module, batch = _TensorsOnly(wrapper, call, "groups" in metadata), max(rows, 2)
-
-    def export(axes: Container[_Axis]) -> Any:
-        shapes = [
-            {0: "batch"}
-            | {i: torch.export.Dim.AUTO for i, n in enumerate(t.shape) if (i, n) in axes}
-            if t.shape[:1] == (batch,)
-            else None
-            for t in tensors
-        ]
-        return torch.onnx.export(
-            module,
-            (tensors,),
-            input_names=names,
-            output_names=outputs,
-            dynamic_shapes=(tuple(shapes),),
-            dynamo=True,
-            verbose=False,
-        )
-
-    with eval_mode(module), torch.no_grad():
-        outputs = list(module.result(tensors))
-        names = _input_names(positional, call[0], call[1], set(outputs))
-        lengths = {(1, t.shape[1]) for t in tensors if any_length and t.ndim > 1}
-        trials = _other_sizes(module, tensors, batch, lengths)
-        try:
-            program = export({*lengths, *trials})
-            right = {axis for axis, own in trials.items() if all(_agrees(program, *t) for t in own)}
-        except torch.onnx.OnnxExporterError:
-            if not trials:
-                raise
-            right = set()
-        if wrong := sorted(trials.keys() - right):
-            inform(
-                f"The input's axes {[place for place, _ in wrong]} keep the example's size: at "
-                "another the graph would not follow the model, as with adaptive pooling or a "
-                "branch on a size. To choose the axes yourself, call torch.onnx.export."
-            )
-            program = export(lengths | right)
-    for value, name in zip(program.model.graph.inputs, names, strict=True):
-        value.name = name  # torch 2.9 renames an input that is an output too
-    known = {key: json.dumps(value) for key, value in metadata.items() if value is not None}
-    program.model.metadata_props.update(known)
+def _save(program: Any, path: Path) -> None:
+    """Write the graph to a path or URL. Past 2 GB its weights go into a second file, first."""
     name = os.path.basename(path)
     with tempfile.TemporaryDirectory() as folder:
-        program.save(os.path.join(folder, name))  # past 2 GB the weights go into a second file
-        for part in sorted(os.listdir(folder), reverse=True):
-            with open(os.path.join(folder, part), "rb") as made:
-                target = os.fspath(path).removesuffix(name) + part
-                write_file(target, functools.partial(shutil.copyfileobj, made))
+        program.save(os.path.join(folder, name))
+        for file_name in sorted(os.listdir(folder), reverse=True):
+            target = os.fspath(path).removesuffix(name) + file_name
+            with open(os.path.join(folder, file_name), "rb") as file:
+                write_file(target, functools.partial(shutil.copyfileobj, file))

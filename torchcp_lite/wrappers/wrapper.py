@@ -9,11 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from .._binding.calibration import Calibration
-from .._binding.conversion import ATOL, convert
-from .._data.batches import Batch, BatchFn, Call
+from .._binding.conversion import ATOL, convert_model
+from .._binding.fitting import CalibrationData, fit_to_model
+from .._binding.records import Record
+from .._data.batches import BatchFn, Call
 from .._data.loaders import Loader, check_loader
 from .._data.signature import Inputs
-from .._errors import NotFittedError, inform, warn
+from .._errors import NotFittedError, warn
 from .._fit.fitting import FitOptions
 from .._fit.outputs import ModelOutput
 from .._inputs.arguments import check_instance
@@ -21,13 +23,17 @@ from .._inputs.class_names import to_names
 from .._inputs.containers import copied, from_arrays, requires_grad
 from .._math.arrays import MAX_VALUES
 from .._model.network import Network, OutputFn, function_name
-from .._model.side_effects import refuse_rounding
+from .._model.side_effects import buffers_kept
+from .._model.watch import Look, ModelWatch
 from .._model.weights import weights_of
+from .._running.calls import call_record, refuse_rounding, run_model
 from .._running.class_order import check_class_order
 from .._running.decoder_inputs import require_decoder_inputs
+from .._running.loader_outputs import LoaderOutputs
 from .._running.process_group import plain_loader, require_one_model, runtime_for
-from .._running.reader import Reader
+from .._running.reader import Reader, ReadingNotice
 from .._storage.fitted_module import FittedModule
+from .._tasks.base import Task
 from .._torch.modes import switch_mode
 from .._torch.modules import device_of, tell_lightning_modules
 from .._torch.private import constant_when_compiled, is_exporting
@@ -36,7 +42,7 @@ from ..calibration import Calibrator
 from ..conformal import DriftMonitor
 
 _Self = TypeVar("_Self", bound="Wrapper")
-#: By ``id``, since a function that runs while compiling takes only plain values.
+#: Every wrapper by its ``id``, since code that runs while compiling takes only plain values.
 _WRAPPERS: "weakref.WeakValueDictionary[int, Wrapper]" = weakref.WeakValueDictionary()
 
 
@@ -45,11 +51,14 @@ def _look_before_compiling(wrapper_id: int) -> None:
     """Check the model for real while its call is traced. The graph itself cannot look."""
     wrapper = _WRAPPERS[wrapper_id]
     if wrapper._calibration.watch is not None and not is_exporting():
-        wrapper._calibration.watch.look_before_compiling(wrapper.model)
+        wrapper._calibration.watch.prepare_for_compiling(wrapper.model)
 
 
 class Wrapper(FittedModule):
-    """A model and its :class:`Calibration`, as one module."""
+    """A model and its :class:`Calibration`, as one module.
+
+    ``WrapperWithFiles`` adds saving and loading, and the two public classes add what a call gives.
+    """
 
     _has_rule: ClassVar[bool]
     _unpickled = (*FittedModule._unpickled, "_calibration")
@@ -67,15 +76,18 @@ class Wrapper(FittedModule):
         if output_fn is not None and not callable(output_fn):
             raise TypeError(f"output_fn must be a function of (model, *inputs), got {output_fn!r}.")
         # The pipeline comes first, so that a state which it refuses leaves the weights alone.
-        self.pipeline, self.model, self.output_fn = calibration.pipeline, model, output_fn
-        self._calibration, self.check_weights = calibration, bool(check_weights)
+        self.pipeline = calibration.pipeline
+        self.model = model
+        self.output_fn = output_fn
+        self.check_weights = bool(check_weights)
+        self._calibration = calibration
         _WRAPPERS[id(self)] = self
 
     def __setattr__(self, name: str, value: Any) -> None:
-        calibration = vars(self).get("_calibration")
-        if name == "output_fn" and calibration and calibration.watch and value != self.output_fn:
-            self.pipeline.fit_metadata["stale"] = "output_fn was changed after the fit"
         if name == "output_fn":
+            is_fitted = "_calibration" in vars(self) and self._calibration.is_bound
+            if is_fitted and value != self.output_fn:
+                self.pipeline.mark_stale("output_fn was changed after the fit")
             self.pipeline.output_fn_name = function_name(value)
         super().__setattr__(name, value)
 
@@ -114,11 +126,15 @@ class Wrapper(FittedModule):
             raise ValueError(
                 "There are no class names. Pass class_names= to the wrapper or callback."
             )
-        members = as_tensor(sets["sets"] if isinstance(sets, Mapping) else sets, "sets")
-        if self.pipeline.class_axis == -1 and members.ndim > 2:
-            each = [None] * len(members) if probs is None else probs
-            return [self.to_names(*pair) for pair in zip(members, each, strict=True)]
-        return to_names(members, self.class_names, probs)
+        if isinstance(sets, Mapping):  # a whole result
+            sets = sets["sets"]
+        members = as_tensor(sets, "sets")
+        are_tokens = self.pipeline.class_axis == -1 and members.ndim > 2
+        if not are_tokens:
+            return to_names(members, self.class_names, probs)
+        if probs is None:
+            return [self.to_names(sequence) for sequence in members]
+        return [self.to_names(*pair) for pair in zip(members, probs, strict=True)]
 
     def fit(
         self: _Self,
@@ -154,19 +170,13 @@ class Wrapper(FittedModule):
         """
         runtime = runtime_for(self.model, loader, progress=progress, sharded=sharded)
         require_one_model(runtime, self.model)
-
-        def report(batch: Batch) -> None:
-            if (progress or batch.unused_fields) and runtime.rank == 0:
-                inform(f"{type(self).__name__} reads {batch.in_words()}.")
-
-        self._calibration.fit(
+        fit_to_model(
+            self._calibration,
             self._network(),
             runtime,
-            plain_loader(loader),
-            plain_loader(head_loader),
-            batch_fn=batch_fn,
-            options=FitOptions(learn_share, max_values),
-            report=report,
+            CalibrationData(plain_loader(loader), plain_loader(head_loader), batch_fn),
+            FitOptions(learn_share, max_values),
+            notice=ReadingNotice(type(self).__name__, always=progress),
             check_weights=self.check_weights,
             check_data=check_data,
         )
@@ -194,17 +204,28 @@ class Wrapper(FittedModule):
             check_data: False skips the check of the order of the data set's classes.
             sharded: Whether each process reads its own share, as in ``ConformalModel.fit``.
         """
-        from .._fit.evaluation import evaluate  # it loads torchmetrics
+        from .._fit.evaluation import Evaluation  # it loads torchmetrics
 
         runtime = runtime_for(self.model, loader, progress=progress, sharded=sharded)
-        runtime.on_each_rank(self._require_fit_parts)
-        runtime.on_each_rank(lambda: check_loader(loader, "loader", self.pipeline.needs_targets))
-        runtime.on_each_rank(lambda: self._current().check(self.model, look=self.check_weights))
-        reader = Reader(self.pipeline, self._network(), runtime, batch_fn)
+        with runtime.failing_together():
+            self._require_fitted_parts()
+            check_loader(loader, "loader", self.pipeline.needs_targets)
+        with runtime.failing_together():
+            self._calibration.refuse_if_stale(self.model, self._look_at_calls)
+        reader = Reader(self.pipeline, self._network(), runtime, batch_fn, is_trained=True)
         loader = plain_loader(loader)
         if check_data:
-            runtime.on_each_rank(lambda: check_class_order(reader, loader))
-        return evaluate(reader, loader)
+            with runtime.failing_together():
+                check_class_order(reader, loader)
+
+        evaluation = Evaluation(self.pipeline)
+        with runtime.evaluating(), buffers_kept(self.model):
+            summary = evaluation.over(LoaderOutputs(reader, loader))
+        if not summary.sums:
+            raise ValueError(
+                "The loader gave no samples to measure. A generator can be read only once."
+            )
+        return evaluation.values(summary)
 
     def convert(
         self: _Self,
@@ -227,11 +248,11 @@ class Wrapper(FittedModule):
         """
         if not (example_inputs or example_keywords):
             raise TypeError("convert got no inputs; pass a batch of them after the function.")
-        self._require_fit_parts()
+        self._require_fitted_parts()
         with torch.no_grad():
-            call = self._model_call(example_inputs, example_keywords)
+            call = self._read_call(example_inputs, example_keywords)
             self._run(*copied(call))  # it checks the model and the call
-        model, calibration = convert(self._calibration, self._network(), function, call, atol)
+        model, calibration = convert_model(self._calibration, self._network(), function, call, atol)
         wrapper = self._around(model, calibration, self.output_fn, self.check_weights)
         wrapper.training = self.training
         return wrapper
@@ -250,116 +271,146 @@ class Wrapper(FittedModule):
         calibration.pipeline.to(device_of(model))
         return wrapper
 
-    def _require_fit_parts(self) -> None:
-        unfitted = any(part._learns and not part.fitted for part in self.pipeline.parts())
-        if self._current().watch is None and unfitted:
-            raise NotFittedError(f"This {type(self).__name__} is not fitted. Call fit first.")
+    # Whether it is fitted, and whether that still holds
 
     @property
     def stale(self) -> bool:
         """Whether the model, the calibrator, the head or the rule has changed since the fit."""
-        calibration = self._current()
-        return bool(calibration.watch and calibration.problem(self.model, thorough=False))
+        return self._calibration_in_use().staleness(self.model, Look.FULL) is not None
 
-    def _current(self) -> Calibration:
+    @property
+    def _look_at_calls(self) -> Look:
+        if self.check_weights:
+            return Look.QUICK
+        return Look.NONE
+
+    def _calibration_in_use(self) -> Calibration:
         """Give the calibration, which parts that were fitted elsewhere may have brought along."""
         calibration = self._calibration
         if calibration.watch is None and not torch.compiler.is_dynamo_compiling():
             calibration.inherit()
         return calibration
 
-    def _network(self, modules: list[nn.Module] | None = None) -> Network:
-        call = self.pipeline.call
-        network = Network(self.model, self.output_fn, modules, call.get("submodule"))
-        return network.with_backbones() if "causal" in call else network
+    def _require_fitted_parts(self) -> None:
+        has_unfitted_part = any(part._learns and not part.fitted for part in self.pipeline.parts())
+        if not self._calibration_in_use().is_bound and has_unfitted_part:
+            raise NotFittedError(f"This {type(self).__name__} is not fitted. Call fit first.")
 
-    def _input_names(self) -> list[str]:
-        """Name the model's positional arguments, as far as Python can tell."""
-        return Inputs(self._network().signature()).positional
+    # Predicting
 
     def _predict(
         self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any], options: dict[str, Any]
     ) -> Any:
-        """Give what a call gives, with the model's arguments and the rule's ``options`` apart."""
+        """Give what a call gives. The model's arguments come apart from the rule's ``options``."""
         if torch.is_grad_enabled() and not _needs_graph((inputs, model_kwargs)):
             with torch.no_grad():
                 return self._predict(inputs, model_kwargs, options)
         if self._calibration.watch is None and self.pipeline.rule is not None:
             self.pipeline.rule._require_fit()
-        return self._result(self._run(inputs, model_kwargs, options.get("alpha")), options)
+        model_output = self._run(inputs, model_kwargs, options.get("alpha"))
+        return self._result(model_output, options)
 
-    def _result(self, ran: ModelOutput, options: dict[str, Any]) -> Any:
+    def _result(self, model_output: ModelOutput, options: dict[str, Any]) -> Any:
         """Turn the model's output into what a call gives."""
         raise NotImplementedError
 
+    def _run(
+        self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any], alpha: float | None = None
+    ) -> ModelOutput:
+        """Check the calibration, and run the model as it was run during the fit."""
+        calibration = self._calibration_in_use()
+        pipeline = calibration.pipeline
+        watch = calibration.watch
+        if self.check_weights and watch is not None and torch.compiler.is_dynamo_compiling():
+            _look_before_compiling(id(self))
+            # The graph is guarded by this flag, and so is compiled again once it is true.
+            assert not watch.loaded_since_compiling
+        calibration.refuse_if_stale(self.model, self._look_at_calls, alpha)
+
+        call = (inputs, model_kwargs)
+        if not is_tracing():
+            call = self._read_call(inputs, model_kwargs)
+        if "decoder_inputs" in call_record(pipeline):
+            require_decoder_inputs(self._argument_names(call))
+        if is_tracing():
+            return run_model(pipeline, self._network(), call)
+        if watch is None:
+            return run_model(pipeline, self._network().with_callee(), call)
+        return self._run_watched(watch, call)
+
+    def _run_watched(self, watch: ModelWatch, call: Call) -> ModelOutput:
+        """Run the model, let the watch learn from that, and check the precision of intervals."""
+        pipeline = self.pipeline
+        signs = watch.signs(self.model, just_looked=self.check_weights)
+        start = time.perf_counter()
+        model_output = run_model(pipeline, self._network(signs.modules), call)
+        signs.checksums.add_model_time(time.perf_counter() - start)
+        if self.check_weights:
+            signs.follow_own_moves()
+        if pipeline.task.regression:
+            rounded_to = self._calibration.record.get("rounded")
+            if rounded_to is None:
+                refuse_rounding(call_record(pipeline), model_output.output, signs.half_dtypes)
+            else:
+                warn(f"Intervals were cast to {rounded_to} after the fit; fit again.")
+        return model_output
+
     def _postprocess(self, output: Any, options: dict[str, Any]) -> Any:
+        """Give what a call gives, for an output that the model gave elsewhere."""
         pipeline = self.pipeline
         if pipeline.head is not None:
             raise TypeError(
                 "A head reads the model's features, which its output does not hold. Call the "
                 "wrapper itself, or export it whole with to_onnx."
             )
-        self._require_fit_parts()
-        self._calibration.check(self.model, look=self.check_weights)
-        # A list of arrays is a runtime's outputs, unless they are vectors: one for each sample.
-        first = output[0] if isinstance(output, list) and output else None
-        vectors = (
-            getattr(first, "ndim", 0) == 1 and len(output) > 1 and not pipeline.task.regression
-        )
-        is_plain = vectors or isinstance(first, list | float | int)
-        ran = pipeline.model_output(as_tensor(output, "output") if is_plain else output)
+        self._require_fitted_parts()
+        self._calibration.refuse_if_stale(self.model, self._look_at_calls)
+        if _is_list_of_samples(output, pipeline.task):
+            output = as_tensor(output, "output")
+        model_output = pipeline.model_output(output)
         if pipeline.task.regression:
-            refuse_rounding(pipeline.call, ran.output, [])
-        return self._result(ran._replace(output=ran.output.detach()), options)
+            refuse_rounding(call_record(pipeline), model_output.output, half_dtypes=[])
+        return self._result(model_output._replace(output=model_output.output.detach()), options)
 
-    def _model_call(self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any]) -> Call:
+    def _network(self, modules: list[nn.Module] | None = None) -> Network:
+        record = call_record(self.pipeline)
+        network = Network(self.model, self.output_fn, modules, record.get("submodule"))
+        if "causal" in record:
+            return network.with_backbones()
+        return network
+
+    def _read_call(self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any]) -> Call:
         """Read a call as a batch is read: NumPy arrays as tensors, a tokenizer's output by name."""
-        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
-            takes, named = Inputs(self._network().signature()), {**inputs[0], **model_kwargs}
-            if set(takes.names) & set(inputs[0]) and takes.accept((), named):
-                try:  # a model may take the mapping whole, although it has a key of that name
-                    self._network().call(*copied((inputs, model_kwargs)))
-                except Exception:
-                    inputs, model_kwargs = (), named
+        is_one_mapping = len(inputs) == 1 and isinstance(inputs[0], Mapping)
+        if is_one_mapping and self._takes_as_keywords(inputs[0], model_kwargs):
+            return from_arrays((), {**inputs[0], **model_kwargs}, self.model)
         return from_arrays(inputs, model_kwargs, self.model)
 
-    def _run(
-        self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any], alpha: float | None = None
-    ) -> ModelOutput:
-        """Check the calibration, and run the model as it was run during the fit."""
-        calibration, model, pipeline = self._current(), self.model, self.pipeline
-        if self.check_weights and torch.compiler.is_dynamo_compiling() and calibration.watch:
-            _look_before_compiling(id(self))
-            assert not calibration.watch.loaded_since  # the graph is compiled again once it is true
-        calibration.check(model, look=self.check_weights, alpha=alpha)
-        if not is_tracing():
-            inputs, model_kwargs = self._model_call(inputs, model_kwargs)
-        if "decoder_inputs" in pipeline.call:
-            places = self._input_names()[: len(inputs)] if inputs else []
-            require_decoder_inputs(
-                [*places, *(k for k, v in model_kwargs.items() if v is not None)]
-            )
-        if is_tracing():
-            return pipeline.run(self._network(), inputs, model_kwargs)
-        if calibration.watch is None:
-            return pipeline.run(self._network().with_callee(), inputs, model_kwargs)
-        detector = calibration.watch.detector(model, checked=self.check_weights)
-        start = time.perf_counter()
-        ran = pipeline.run(self._network(detector.modules), inputs, model_kwargs)
-        detector.checksums.allow_for(time.perf_counter() - start)
-        if self.check_weights:
-            detector.follow_own_moves()
-        if pipeline.task.regression and "rounded" in calibration.record:
-            warn(
-                f"Intervals were cast to {calibration.record['rounded']} after the fit; fit again."
-            )
-        elif pipeline.task.regression:
-            refuse_rounding(pipeline.call, ran.output, detector.half_dtypes)
-        return ran
+    def _takes_as_keywords(self, mapping: Mapping[str, Any], model_kwargs: dict[str, Any]) -> bool:
+        """Tell whether the model takes a mapping's entries by name, and cannot take it whole."""
+        inputs = Inputs(self._network().signature())
+        names_an_argument = bool(set(inputs.names) & set(mapping))
+        if not (names_an_argument and inputs.accept((), {**mapping, **model_kwargs})):
+            return False
+        try:
+            self._network().call(*copied(((mapping,), model_kwargs)))
+        except Exception:
+            return True
+        return False
 
-    def _difference(self) -> str | None:
-        watch = self._calibration.watch
-        return None if watch is None else watch.look_after_loading(self.model)
+    def _input_names(self) -> list[str]:
+        """Name the model's positional arguments, as far as Python can tell."""
+        return Inputs(self._network().signature()).positional
+
+    def _argument_names(self, call: Call) -> list[str]:
+        """Name the arguments that a call fills."""
+        args, kwargs = call
+        names = [name for name, value in kwargs.items() if value is not None]
+        if args:
+            names = self._input_names()[: len(args)] + names
+        return names
+
+    # As an nn.Module: modes, casts, saving and loading
 
     def train(self: _Self, mode: bool = True) -> _Self:
         """Set the mode as any module does, but never call a ``train`` that runs a training.
@@ -373,45 +424,61 @@ class Wrapper(FittedModule):
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Wrapper":
-        current, dtypes = self._current().watch and not self.stale, _dtypes(self.model)
+        was_valid = self._calibration_in_use().is_bound and not self.stale
+        dtypes_before = _dtypes(self.model)
         super()._apply(fn, recurse)
         tell_lightning_modules(self.model, fn)
         if device_of(self.model) == torch.device("meta"):
             self._calibration.clear()
             for part in self.pipeline.parts():
                 part._fitted_for = None
-        elif current:
-            rounding = (_dtypes(self.model) - dtypes) & set(HALF)
-            self._calibration.follow_conversion(self.model, rounded=bool(rounding))
+        elif was_valid:
+            new_dtypes = _dtypes(self.model) - dtypes_before
+            self._calibration.follow_cast(self.model, rounded=not new_dtypes.isdisjoint(HALF))
         return self
 
     def _saved_metadata(self) -> dict[str, Any]:
-        return self._current().saved_identity()
+        return self._calibration_in_use().saved_identity()
 
     def __getstate__(self) -> dict[str, Any]:
-        inner = self._calibration.record.get("inner", {}).get("name")
-        return {**super().__getstate__(), "inner": inner}
+        return {**super().__getstate__(), "inner": self._calibration.inner_submodule}
 
     def _check_loaded(
         self, shapes: dict[str, list[int]], state: Mapping[str, Tensor], prefix: str
     ) -> None:
-        """A state may hold the pipeline or the model alone; the calibration then notices."""
+        """Allow a state with only the pipeline or only the model. The calibration then notices."""
 
     def _loaded(self, *, unpickled: bool) -> None:
-        saved, self.fit_metadata, _WRAPPERS[id(self)] = self.fit_metadata, {}, self
+        _WRAPPERS[id(self)] = self
+        # Loading has put what _saved_metadata gave here, and the calibration takes it over.
+        saved: Record = dict(self.fit_metadata)
+        self.fit_metadata = {}
         if saved:  # else a partial load brought no header, and the old calibration goes on
-            inner = vars(self).pop("inner", None)
+            inner_submodule = vars(self).pop("inner", None)
+            if inner_submodule:
+                saved["inner"] = {"name": inner_submodule}
             # A new object, so that a load which fails later on can put the old one back.
             self._calibration = Calibration(self.pipeline)
-            self._calibration.bind_saved(saved | ({"inner": {"name": inner}} if inner else {}))
+            self._calibration.bind_saved(saved)
         if not unpickled:
             self.pipeline.to(device_of(self.model))
-            self._difference()  # hashes now, and not at the first prediction
+            # The digests are taken now, and not at the first prediction.
+            self._calibration.staleness(self.model, Look.AFTER_LOAD)
 
 
-def _needs_graph(call: Any) -> bool:
+def _needs_graph(call: Call) -> bool:
     """Tell whether an input requires grad. An exporter's graph is left as the caller has set it."""
     return is_exporting() or requires_grad(call)
+
+
+def _is_list_of_samples(output: Any, task: Task) -> bool:
+    """Tell a list with an entry for each sample from a list of another runtime's outputs."""
+    if not isinstance(output, list) or not output:
+        return False
+    if isinstance(output[0], list | float | int):
+        return True
+    are_vectors = getattr(output[0], "ndim", 0) == 1
+    return are_vectors and len(output) > 1 and not task.regression
 
 
 def _dtypes(model: nn.Module) -> set[torch.dtype]:

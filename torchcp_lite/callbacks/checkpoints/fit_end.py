@@ -6,16 +6,16 @@ Under DDP, rank 0 reads each file and broadcasts it tensor by tensor.
 """
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from ..._binding.calibration import Calibration
+from ..._binding.checkpoints import state_key
 from ..._binding.records import Record, failure_record, identity_in, settings_difference
 from ..._errors import warn
 from ..._model.identity import compare_identity
 from ..._model.weights import share_buffers
-from ..handoff import Handoff
-from ..trainer_runtime import TrainerRuntime
+from ..fitter import Fitter
+from ..run_state import RunState
 from .file import CheckpointFile
 from .save_log import SaveLog
 from .swapping import WeightSwap
@@ -23,74 +23,116 @@ from .swapping import WeightSwap
 _TRAINED = "the trained weights"
 
 
-def _in_words(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}".rstrip(". :")
-
-
 class FitEnd:
-    """Every rank runs it. Whatever can fail does so on all ranks at once, so that none waits."""
+    """The work at the end of a fit. Every rank runs it, and what fails does so on all at once."""
 
-    def __init__(
-        self,
-        runtime: TrainerRuntime,
-        calibration: Calibration,
-        key: str,
-        saves: SaveLog,
-        calibrate: Callable[[], None],
-    ) -> None:
-        """``calibrate`` fits ``calibration`` to the module as it is."""
-        self._runtime, self._module, self._key, self._saves = runtime, runtime.module, key, saves
-        self._calibration, self._calibrate = calibration, calibrate
+    def __init__(self, state: RunState, fitter: Fitter, saves: SaveLog) -> None:
+        self._state = state
+        self._fitter = fitter
+        self._saves = saves
+        self._runtime = state.runtime()
+        self._calibration = state.calibration
+        self._key = state_key(state.settings.name)
         #: By cause, what is left without a calibration that can be used.
         self._problems: dict[str, list[str]] = {}
-        self._records: dict[str, Record] = {}  # by identity: one pass for each set of weights
+        #: The record of each set of weights so far, so that each takes only one pass.
+        self._records: dict[str, Record] = {}
 
-    def run(self, handoff: Handoff) -> None:
+    def calibrate_all(self) -> None:
         """Calibrate the trained weights, then each checkpoint, and then go back to the former."""
         runtime = self._runtime
-        with self._collecting_errors("the checkpoints"), ExitStack() as stack:
+        with self._noting_errors("the checkpoints"), ExitStack() as on_exit:
             try:
-                runtime.on_each_rank(lambda: stack.enter_context(runtime.evaluating()))
-                share_buffers(runtime, self._module)
-                live = self._record_for(_TRAINED)
+                with runtime.failing_together():
+                    on_exit.enter_context(runtime.evaluating())
+                share_buffers(runtime, self._state.module)
+                trained = self._record_of_module(_TRAINED)
             except Exception as error:
-                live = self._failed(_TRAINED, error)
-            stack.callback(self._calibration.from_record, live)
-            with self._collecting_errors("the launching process"):
-                runtime.on_each_rank(lambda: handoff.send(runtime.trainer, live))
-            if kept := runtime.on_rank_zero(self._saves.kept):
-                swap = WeightSwap(runtime, self._module, self._saves.baseline)
-                stack.callback(self._restore, swap)
-                for path, step in kept.items():
-                    with self._collecting_errors(path):
+                trained = self._failure(_TRAINED, error)
+            on_exit.callback(self._calibration.load_record, trained)
+            with self._noting_errors("the launching process"), runtime.failing_together():
+                self._state.stored.handoff.send(runtime.trainer, trained)
+
+            steps_by_path = runtime.on_rank_zero(self._saves.kept_files)
+            if steps_by_path:
+                swap = WeightSwap(runtime, self._state.module, self._saves.baseline)
+                on_exit.callback(self._restore, swap)
+                for path, step in steps_by_path.items():
+                    with self._noting_errors(path):
                         self._calibrate_checkpoint(swap, path, step)
         if runtime.rank == 0:
-            self._name_the_rest()
+            self._report_skipped_checkpoints()
 
-    def _restore(self, swap: WeightSwap) -> None:
-        with self._collecting_errors("the module, which may now hold some of a checkpoint's state"):
-            swap.restore()
+    def warn_of_problems(self) -> None:
+        """Give one warning for all that is left without a calibration."""
+        if not self._problems or self._runtime.rank != 0:
+            return
+        callback = f"{self._state.callback_class} {self._state.settings.name!r}"
+        lines = [f"- {', '.join(names)}: {cause}" for cause, names in self._problems.items()]
+        warn(
+            f"Training has finished, but {callback} left these without a calibration:\n"
+            + "\n".join(lines)
+            + "\nOnce the cause is mended, trainer.test(model, ckpt_path=path) calibrates "
+            "one, and trainer.save_checkpoint(new_path) keeps that."
+        )
 
-    def _failed(self, name: str, error: Exception) -> Record:
-        self._note(name, _in_words(error))
-        return failure_record(self._calibration.pipeline, _in_words(error))
+    def _calibrate_checkpoint(self, swap: WeightSwap, path: str, saved_step: int | None) -> None:
+        """Add a calibration to one file, which this run saved at ``saved_step``, if known."""
+        runtime = self._runtime
+        file = None
+        step = saved_step
+        stored: Record = {}
+        with runtime.failing_together():
+            if runtime.holds_weights:
+                file = CheckpointFile(runtime, path)
+                step = file.contents.get("global_step", saved_step)
+                stored = file.record(self._key)
+        step, stored = runtime.broadcast((step, stored))
+        if saved_step is not None and step != saved_step:
+            self._note(path, "another writer has replaced it since this run saved it")
+            return
 
-    def _record_for(
+        try:
+            lacking = swap.load(file)
+            # A load hook may make another model of the same weights, so then each step counts.
+            record = self._record_of_module(path, stored, step if swap.has_hook else None)
+        except Exception as error:
+            lacking = []
+            record = self._failure(path, error)
+        if lacking:
+            self._note(
+                path, f"it lacks trained weights such as {lacking[0]}, so no new model can match"
+            )
+
+        # A valid calibration from before a resume is never overwritten with a failure.
+        would_lose_a_fit = "failure" in record and "state" in stored
+        if record is stored or would_lose_a_fit:
+            return
+        with runtime.failing_together():
+            if runtime.rank == 0 and file is not None:
+                file.add(self._key, record)
+        self._saves.rewritten.append(path)
+
+    def _record_of_module(
         self, name: str, stored: Record | None = None, step: int | None = None
     ) -> Record:
-        """Give the record of the module's present weights. ``stored`` serves if it is theirs.
+        """Give the record for the module's present weights, which messages call ``name``.
 
-        ``step`` tells apart equal weights with which a hook has loaded other things.
+        A ``stored`` one serves if it is theirs. Equal weights share a record at equal ``step``.
         """
         pipeline = self._calibration.pipeline
-        known = identity_in(stored or {})
-        look = functools.partial(compare_identity, self._module, known)
-        identity, difference = self._runtime.on_ranks_with_weights(look)
-        if stored and known and not (difference or settings_difference(stored, pipeline)):
+        stored_identity = identity_in(stored or {})
+        identity, difference = self._runtime.on_ranks_with_weights(
+            functools.partial(compare_identity, self._state.module, stored_identity)
+        )
+        is_for_these_weights = bool(stored_identity) and difference is None
+        if stored and is_for_these_weights and not settings_difference(stored, pipeline):
             return stored
-        if (key := f"{identity} {step}") not in self._records:
+
+        key = f"{identity} {step}"
+        if key not in self._records:
             try:
-                self._calibrate()
+                self._fitter.calibrate()
                 self._records[key] = self._calibration.to_record()
             except Exception as error:
                 self._records[key] = failure_record(pipeline, _in_words(error))
@@ -99,57 +141,33 @@ class FitEnd:
             self._note(name, record["failure"])
         return record
 
-    def _calibrate_checkpoint(self, swap: WeightSwap, path: str, step: int | None) -> None:
-        runtime, opened = self._runtime, []
+    def _restore(self, swap: WeightSwap) -> None:
+        with self._noting_errors("the module, which may now hold some of a checkpoint's state"):
+            swap.restore()
 
-        def read() -> tuple[int | None, Record]:
-            opened.append(CheckpointFile(runtime, path))
-            return opened[0].contents.get("global_step", step), opened[0].record(self._key)
-
-        found, stored = runtime.on_ranks_with_weights(read)
-        if step not in (None, found):
-            self._note(path, "another writer has replaced it since this run saved it")
-            return
-        try:
-            lacking = swap.load(lambda: opened[0].with_weights())
-            record = self._record_for(path, stored, found if swap.has_hook else None)
-        except Exception as error:
-            lacking, record = [], self._failed(path, error)
-        if lacking:
-            self._note(
-                path, f"it lacks trained weights such as {lacking[0]}, so no new model can match"
-            )
-        # Never overwrite a valid calibration, from before a resume, with a failure record.
-        if record is not stored and not ("failure" in record and "state" in stored):
-            runtime.on_rank_zero(lambda: opened[0].add(self._key, record))
-            self._saves.rewritten.append(path)
-
-    def _name_the_rest(self) -> None:
-        with self._collecting_errors("the files from before the resume"):
-            for path in self._saves.not_found():
+    def _report_skipped_checkpoints(self) -> None:
+        with self._noting_errors("the files from before the resume"):
+            for path in self._saves.missing_files():
                 self._note(path, "the Trainer's CheckpointIO wrote nothing under that path")
-            for path in self._saves.doubtful():
-                with self._collecting_errors(path):
+            for path in self._saves.doubtful_files():
+                with self._noting_errors(path):
                     if "state" not in CheckpointFile(self._runtime, path).record(self._key):
                         self._note(path, "this run is not known to own it, so it was left alone")
+
+    def _failure(self, name: str, error: Exception) -> Record:
+        self._note(name, _in_words(error))
+        return failure_record(self._calibration.pipeline, _in_words(error))
 
     def _note(self, name: str, cause: str) -> None:
         self._problems.setdefault(cause, []).append(name)
 
     @contextmanager
-    def _collecting_errors(self, name: str) -> Iterator[None]:
+    def _noting_errors(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             self._note(name, _in_words(error))
 
-    def report(self, callback: str) -> None:
-        """Give one warning for all that is left without a calibration."""
-        if self._problems and self._runtime.rank == 0:
-            lines = [f"- {', '.join(names)}: {cause}" for cause, names in self._problems.items()]
-            warn(
-                f"Training has finished, but {callback} left these without a calibration:\n"
-                + "\n".join(lines)
-                + "\nOnce the cause is mended, trainer.test(model, ckpt_path=path) calibrates "
-                "one, and trainer.save_checkpoint(new_path) keeps that."
-            )
+
+def _in_words(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".rstrip(". :")

@@ -19,37 +19,8 @@ from .swapping import Baseline
 
 #: Under this key a checkpoint lists the files that its run had written by then.
 LOG_KEY = "torchcp_lite/saved"
-#: The same for each Trainer whose fit was interrupted, since another call goes on with its run.
+#: That list for each Trainer whose fit was interrupted, since another call goes on with its run.
 _UNFINISHED: "weakref.WeakKeyDictionary[Trainer, dict[str, Any]]" = weakref.WeakKeyDictionary()
-
-
-def canonical(path: Any) -> str:
-    """One spelling for each local file, with links resolved."""
-    path = os.fspath(path)
-    return os.path.realpath(locate(path)[1]) if is_local(path) else str(path)
-
-
-def _exists(path: str) -> bool:
-    return bool(get_filesystem(path).exists(path))
-
-
-def _checkpoints_in(folder: Any) -> list[str]:
-    if folder is None or not _exists(folder := canonical(folder)):
-        return []
-    names = map(os.path.basename, get_filesystem(folder).ls(folder, detail=False))
-    paths = [canonical(f"{folder}/{name}") for name in names if name.endswith(".ckpt")]
-    return list(filter(_exists, paths))
-
-
-def is_within(path: str, saver: Any) -> bool:
-    """Whether a :func:`canonical` path lies in a ``ModelCheckpoint``'s folder."""
-    folder = getattr(saver, "dirpath", None)
-    return folder is not None and path.startswith(os.path.join(canonical(folder), ""))
-
-
-def _tracked(saver: Any) -> list[str]:
-    single = [getattr(saver, name, "") for name in ("best_model_path", "last_model_path")]
-    return [canonical(path) for path in (*getattr(saver, "best_k_models", ()), *single) if path]
 
 
 class SaveLog:
@@ -59,117 +30,172 @@ class SaveLog:
     """
 
     def __init__(self, trainer: Trainer) -> None:
-        self._trainer, self._save = trainer, trainer.save_checkpoint
+        self._trainer = trainer
+        self._save = trainer.save_checkpoint
         self._shadowed = vars(trainer).get("save_checkpoint")
-        #: The global step at which each path was last written, in this call and before a resume.
-        self.steps: dict[str, int] = {}
-        self.earlier: dict[str, int] | None = None
+        #: The global step at which each path was last written in this call, oldest first.
+        self._steps: dict[str, int] = {}
+        #: The same from before a resume; None if the resumed checkpoint has no such list.
+        self._earlier_steps: dict[str, int] | None = None
         #: The checkpoints that were in its folders when the run first began.
-        self.strangers: list[str] = []
+        self._files_of_others: list[str] = []
+        #: The module before training. :meth:`begin` sets it.
         self.baseline: Baseline
         #: The files to which a callback has added its calibration.
         self.rewritten: list[str] = []
 
     @classmethod
     def attach(cls, trainer: Trainer) -> "SaveLog":
-        """The trainer's log, which all callbacks share."""
-        if not isinstance(vars(trainer).get("save_checkpoint"), cls):
-            vars(trainer)["save_checkpoint"] = new = cls(trainer)
-            new.resume_from(_UNFINISHED.get(trainer, {}))
-        log: SaveLog = vars(trainer)["save_checkpoint"]
+        """Give the Trainer's log, which all callbacks share, and put one in place if need be."""
+        log = vars(trainer).get("save_checkpoint")
+        if not isinstance(log, SaveLog):
+            log = cls(trainer)
+            log.resume_from(_UNFINISHED.get(trainer, {}))
+            vars(trainer)["save_checkpoint"] = log
         return log
 
+    def begin(self) -> None:
+        """Before training, note the module's state and the files that are not this run's."""
+        trainer = self._trainer
+        self.baseline = Baseline(TrainerRuntime(trainer), trainer.lightning_module)
+        is_resumed = trainer.ckpt_path is not None or self._earlier_steps is not None
+        if is_resumed or not trainer.is_global_zero:
+            return
+        folders = [getattr(saver, "dirpath", None) for saver in trainer.checkpoint_callbacks]
+        with suppress(OSError):  # a store may allow writing and not listing
+            self._files_of_others = [path for f in folders for path in _checkpoints_in(f)]
+
+    def __call__(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
+        # Only the folder's links are resolved, since a save replaces a link and not its target.
+        folder, name = os.path.split(os.fspath(filepath))
+        path = os.path.join(canonical(folder or "."), name)
+        # It is noted before the save, so that the file lists itself.
+        self._steps.pop(path, None)
+        self._steps[path] = self._trainer.global_step
+        self._save(filepath, *args, **kwargs)
+
     def finish(self) -> None:
-        """Training has come to its end."""
+        """Detach it from a Trainer whose training has come to its end."""
         self.detach()
         _UNFINISHED.pop(self._trainer, None)
 
     def detach(self) -> None:
-        """Give the trainer its own method back."""
+        """Give the Trainer its own method back, and remember the files in case it goes on."""
         if vars(self._trainer).get("save_checkpoint") is self:
-            if self.steps:
+            if self._steps:
                 self.save_into(_UNFINISHED.setdefault(self._trainer, {}))
             restore(self._trainer, "save_checkpoint", self._shadowed)
 
-    def __call__(self, filepath: Any, *args: Any, **kwargs: Any) -> None:
-        # Noted first, so that it lists itself. The save replaces a link, and not what it points to.
-        folder, name = os.path.split(os.fspath(filepath))
-        path = os.path.join(canonical(folder or "."), name)
-        self.steps.pop(path, None)
-        self.steps[path] = self._trainer.global_step
-        self._save(filepath, *args, **kwargs)
-
-    def begin(self) -> None:
-        """Before training, note what is not the run's doing."""
-        self.baseline = Baseline(TrainerRuntime(self._trainer), self._trainer.lightning_module)
-        if (
-            self._trainer.ckpt_path is None
-            and self.earlier is None
-            and self._trainer.is_global_zero
-        ):
-            folders = [getattr(s, "dirpath", None) for s in self._trainer.checkpoint_callbacks]
-            with suppress(OSError):  # a store may allow writing and not listing
-                self.strangers = [path for folder in folders for path in _checkpoints_in(folder)]
-
     def save_into(self, checkpoint: dict[str, Any]) -> None:
-        """For a run that resumes from ``checkpoint``."""
-        own = {path: step for path, step in self.steps.items() if self._is_in_own_folder(path)}
-        steps = {**(self.earlier or {}), **own}
-        checkpoint[LOG_KEY] = {"steps": steps, "strangers": self.strangers}
+        """List the run's files in a checkpoint, for a run that resumes from it."""
+        steps = dict(self._earlier_steps or {})
+        for path, step in self._steps.items():
+            if self._is_in_own_folder(path):
+                steps[path] = step
+        checkpoint[LOG_KEY] = {"steps": steps, "strangers": self._files_of_others}
 
     def resume_from(self, checkpoint: dict[str, Any]) -> None:
         """Take what :meth:`save_into` left."""
         if LOG_KEY in checkpoint:
-            log = checkpoint[LOG_KEY]
-            self.earlier, self.strangers = log["steps"], log["strangers"]
+            self._earlier_steps = checkpoint[LOG_KEY]["steps"]
+            self._files_of_others = checkpoint[LOG_KEY]["strangers"]
+
+    def kept_files(self) -> dict[str, int | None]:
+        """Give the run's remaining files, oldest first, with the step of each if known."""
+        earlier: dict[str, int | None] = {**(self._earlier_steps or {})}
+        if self._trainer.ckpt_path is not None:  # these may have been written again since
+            earlier |= dict.fromkeys(self._files_of_savers())
+        steps = {
+            path: step
+            for path, step in earlier.items()
+            if self._is_in_own_folder(path) and path not in self._steps
+        }
+        for path, step in self._steps.items():
+            resolved = canonical(path)
+            steps.pop(resolved, None)
+            is_a_link = resolved != path
+            steps[resolved] = None if is_a_link else step
+        return {path: step for path, step in steps.items() if _exists(path)}
+
+    def missing_files(self) -> list[str]:
+        """List the paths that were saved and not removed, under which there is nothing."""
+        expected = set(self._files_of_savers()) & set(self._steps)
+        return [path for path in expected if not _exists(path)]
+
+    def doubtful_files(self) -> list[str]:
+        """List the older files that may be this run's, but not so surely as to be rewritten."""
+        paths = set(filter(_exists, [*self._files_of_savers(), *(self._earlier_steps or ())]))
+        if self._trainer.ckpt_path:
+            resumed = canonical(self._trainer.ckpt_path)
+            for saver in self._trainer.checkpoint_callbacks:
+                if is_within(resumed, saver):
+                    paths |= self._files_beside(resumed, saver)
+        return sorted(paths - set(self.kept_files()))
+
+    def _files_beside(self, resumed: str, saver: Any) -> set[str]:
+        """Give the checkpoints beside the resumed one, but for those from before the run."""
+        keeps_all = getattr(saver, "save_top_k", 1) == -1
+        if self._earlier_steps is None and not keeps_all:
+            return set(filter(_exists, [resumed]))
+        return set(_checkpoints_in(os.path.dirname(resumed))) - set(self._files_of_others)
 
     def _is_in_own_folder(self, path: str) -> bool:
         return any(is_within(path, saver) for saver in self._trainer.checkpoint_callbacks)
 
-    def _tracked(self) -> list[str]:
-        return [path for saver in self._trainer.checkpoint_callbacks for path in _tracked(saver)]
-
-    def kept(self) -> dict[str, int | None]:
-        """The run's files that are still there, oldest first, with the step of each if known."""
-        before: dict[str, int | None] = {**(self.earlier or {})}
-        if self._trainer.ckpt_path is not None:  # these may have been written again since
-            before |= dict.fromkeys(self._tracked())
-        own = {path: step for path, step in before.items() if self._is_in_own_folder(path)}
-        own = {path: step for path, step in own.items() if path not in self.steps}
-        for path, step in self.steps.items():
-            own.pop(canonical(path), None)
-            own[canonical(path)] = step if path == canonical(path) else None
-        return {path: step for path, step in own.items() if _exists(path)}
-
-    def not_found(self) -> list[str]:
-        """Paths that were saved and not removed, under which there is nothing."""
-        return [path for path in set(self._tracked()) & set(self.steps) if not _exists(path)]
-
-    def doubtful(self) -> list[str]:
-        """Files from before this call that may be the run's, but not so surely as to rewrite."""
-        found = set(filter(_exists, [*self._tracked(), *(self.earlier or ())]))
-        resumed = canonical(self._trainer.ckpt_path) if self._trainer.ckpt_path else ""
+    def _files_of_savers(self) -> list[str]:
+        """List the files that the Trainer's ``ModelCheckpoint`` callbacks keep track of."""
+        paths: list[str] = []
         for saver in self._trainer.checkpoint_callbacks:
-            if is_within(resumed, saver):
-                found |= self._neighbours(saver, resumed)
-        return sorted(found - set(self.kept()))
-
-    def _neighbours(self, saver: Any, resumed: str) -> set[str]:
-        """The checkpoints beside the resumed one, but for those that were there before the run."""
-        if self.earlier is None and getattr(saver, "save_top_k", 1) != -1:
-            return set(filter(_exists, [resumed]))
-        return set(_checkpoints_in(os.path.dirname(resumed))) - set(self.strangers)
+            paths += getattr(saver, "best_k_models", ())
+            paths += [getattr(saver, name, "") for name in ("best_model_path", "last_model_path")]
+        return [canonical(path) for path in paths if path]
 
 
 class WeightsOnlySave:
     """Stands in for ``strategy.save_checkpoint``, since ``weights_only`` leaves callbacks out."""
 
     def __init__(self, strategy: Any, callbacks: list[Any]) -> None:
-        self._strategy, self._callbacks = strategy, callbacks
+        self._strategy = strategy
+        self._callbacks = callbacks
+
+    @classmethod
+    def attach(cls, strategy: Any, callbacks: list[Any]) -> None:
+        """Put one in place for these callbacks, unless the strategy has a stand-in already."""
+        vars(strategy).setdefault("save_checkpoint", cls(strategy, callbacks))
 
     def __call__(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         if "callbacks" not in checkpoint:
-            states = {callback.state_key: callback.state_dict() for callback in self._callbacks}
-            if states := {key: state for key, state in states.items() if state}:
-                checkpoint["callbacks"] = states
+            for callback in self._callbacks:
+                record = callback.state_dict()
+                if record:
+                    checkpoint.setdefault("callbacks", {})[callback.state_key] = record
         type(self._strategy).save_checkpoint(self._strategy, checkpoint, *args, **kwargs)
+
+
+def canonical(path: Any) -> str:
+    """Give one spelling for each local file, with links resolved. A URL stays as it is."""
+    if not is_local(path):
+        return str(os.fspath(path))
+    _, name = locate(path)
+    return os.path.realpath(name)
+
+
+def is_within(path: str, saver: Any) -> bool:
+    """Tell whether a :func:`canonical` path lies in the folder of a ``ModelCheckpoint``."""
+    folder = getattr(saver, "dirpath", None)
+    return folder is not None and path.startswith(os.path.join(canonical(folder), ""))
+
+
+def _exists(path: str) -> bool:
+    return bool(get_filesystem(path).exists(path))
+
+
+def _checkpoints_in(folder: Any) -> list[str]:
+    if folder is None:
+        return []
+    folder = canonical(folder)
+    if not _exists(folder):
+        return []
+    names = map(os.path.basename, get_filesystem(folder).ls(folder, detail=False))
+    paths = [canonical(f"{folder}/{name}") for name in names if name.endswith(".ckpt")]
+    return list(filter(_exists, paths))

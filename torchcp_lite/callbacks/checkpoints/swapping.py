@@ -1,52 +1,166 @@
 """Loading checkpoints into the live module as Lightning would, and putting the trained one back."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from torch import Tensor, nn
 
-from ..._data.runtime import Runtime
-from ..._model.loading import edited_by_hook, load_weights, names_in, overrides
-from ..._model.weights import buffers_of, on_host, overwrite, share_weights, tensors_of
+from ..._model.loading import load_weights, overrides, plain_keys, weights_after_load_hook
+from ..._model.weights import copy_to_cpu, overwrite, share_weights, state_buffers, state_tensors
 from ..._torch import private
 from ..._torch.fsdp import is_shard, reshard
 from ..._torch.modes import clear_caches
+from ..._torch.processes import Processes
+from .file import CheckpointFile
 
-
-def _sample(tensor: Any) -> list[Any]:
-    flat = (tensor.to_local() if is_shard(tensor) else tensor).detach().to_dense().flatten()
-    return list(flat[:: 1 + len(flat) // 64].tolist())
+_COMPARED_VALUES = 64  # of each parameter, to tell whether training has changed it
 
 
 class Baseline:
     """The module before training, which stands in for what a checkpoint leaves out."""
 
-    def __init__(self, runtime: Runtime, module: nn.Module) -> None:
-        tensors = tensors_of(module) if runtime.holds_weights else {}
-        learning = {name for name, tensor in tensors.items() if isinstance(tensor, nn.Parameter)}
-        self.buffers = on_host({k: v for k, v in tensors.items() if k not in learning})
-        self._samples = {name: _sample(tensors[name]) for name in learning}
+    def __init__(self, processes: Processes, module: nn.Module) -> None:
+        self.buffers: dict[str, Tensor] = {}
+        self._parameter_values: dict[str, list[Any]] = {}
+        if not processes.holds_weights:
+            return
+        self.buffers = copy_to_cpu(state_buffers(module))
+        for name, tensor in state_tensors(module).items():
+            if name not in self.buffers:
+                self._parameter_values[name] = _some_values(tensor)
 
-    def changed(self, tensors: dict[str, Tensor]) -> list[str]:
-        """Name those of the tensors that training has changed or added, as pruning does."""
-        learnt = {name: tensor for name, tensor in tensors.items() if name not in self.buffers}
-        return [
-            name for name, tensor in learnt.items() if self._samples.get(name) != _sample(tensor)
-        ]
+    def was_trained(self, name: str, tensor: Tensor) -> bool:
+        """Tell whether training has changed a parameter, or has added a tensor, as pruning does."""
+        return name not in self.buffers and self._parameter_values.get(name) != _some_values(tensor)
 
 
-class _Attributes:
-    """All that ``on_load_checkpoint`` may change beside the weights."""
+def _some_values(tensor: Any) -> list[Any]:
+    if is_shard(tensor):
+        tensor = tensor.to_local()
+    flat = tensor.detach().to_dense().flatten()
+    return list(flat[:: 1 + len(flat) // _COMPARED_VALUES].tolist())
+
+
+class WeightSwap:
+    """Puts checkpoints' weights into a module, one after another. Every rank calls each method."""
+
+    def __init__(self, processes: Processes, module: nn.Module, baseline: Baseline) -> None:
+        self._processes = processes
+        self._module = module
+        self._baseline = baseline
+        #: Whether the module has an ``on_load_checkpoint``, which may load more than weights.
+        self.has_hook = overrides(module, "on_load_checkpoint")
+        self._trained_state: dict[str, Any] = {}
+        self._trained_buffers: dict[str, Tensor] = {}
+        self._before_hook: _StateBeforeHook | None = None
+        with processes.failing_together():
+            reshard(module)
+            if processes.holds_weights:
+                self._trained_state = copy_to_cpu(module.state_dict())
+                self._trained_buffers = copy_to_cpu(state_buffers(module))
+            if self.has_hook:
+                self._before_hook = _StateBeforeHook(module)
+
+    def load(self, file: CheckpointFile | None) -> list[str]:
+        """Load a file as onto the untrained module, and name the trained parameters that it lacks.
+
+        A rank that does not hold the weights passes None.
+        """
+        processes = self._processes
+        tensors = state_tensors(self._module)
+        checkpoint: Mapping[str, Any] = {}
+        with processes.failing_together():
+            for name, initial in self._baseline.buffers.items():
+                if name in tensors and tensors[name].shape == initial.shape:
+                    overwrite(tensors[name], initial)
+            if file is not None:
+                checkpoint = file.contents_with_weights()
+        versions = {name: private.version(t) for name, t in tensors.items() if not t.is_inference()}
+
+        weights = checkpoint.get("state_dict", {})
+        if self._before_hook is not None:
+            checkpoint = self._on_all_ranks(checkpoint)
+            self._before_hook.complete_from(checkpoint)
+            with processes.failing_together():
+                weights = weights_after_load_hook(self._module, checkpoint)
+
+        lacking = []
+        with processes.failing_together():
+            if processes.holds_weights:
+                load_weights(self._module, weights, must_fit=not self.has_hook)
+                lacking = self._trained_but_not_loaded(weights, tensors, versions)
+        share_weights(processes, self._module)
+        clear_caches(self._module)
+        return lacking
+
+    def _trained_but_not_loaded(
+        self, weights: Mapping[str, Any], tensors: dict[str, Tensor], versions: dict[str, int]
+    ) -> list[str]:
+        """Name the trained tensors that neither ``weights`` had nor a hook has written to."""
+        loaded_ids = {id(tensors[name]) for name in plain_keys(weights) & set(tensors)}
+        lacking = []
+        for name, version_before in versions.items():
+            tensor = tensors[name]
+            was_loaded = id(tensor) in loaded_ids or private.version(tensor) != version_before
+            if not was_loaded and self._baseline.was_trained(name, tensor):
+                lacking.append(name)
+        return lacking
+
+    def _on_all_ranks(self, checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Send rank 0's checkpoint to the others, for their hooks.
+
+        They see their own weights in it, and are sent those of the file afterwards.
+        """
+        processes = self._processes
+        if processes.world_size == 1 or processes.is_fsdp:
+            return checkpoint
+        module_state = self._module.state_dict()
+        without_weights = dict(checkpoint.get("state_dict", {}))
+        for key in without_weights.keys() & module_state.keys():
+            without_weights[key] = None
+        received = processes.broadcast(
+            {**checkpoint, "state_dict": without_weights, "optimizer_states": []}
+        )
+        if processes.rank == 0:
+            return checkpoint
+        state = {key: module_state.get(key, value) for key, value in received["state_dict"].items()}
+        return {**received, "state_dict": state}
+
+    def restore(self) -> None:
+        """Put back what training left."""
+        module = self._module
+        try:
+            with self._processes.failing_together():
+                if self._before_hook is not None:  # first, since the hook may edit the weights
+                    self._before_hook.restore()
+                reshard(module)
+                if self._trained_state:
+                    load_weights(module, self._trained_state)
+                for name, buffer in state_buffers(module).items():  # state_dict may leave them out
+                    overwrite(buffer, self._trained_buffers.get(name, buffer))
+        finally:
+            share_weights(self._processes, module)
+            clear_caches(module)
+
+
+class _StateBeforeHook:
+    """All that a module's ``on_load_checkpoint`` may change beside the weights."""
 
     def __init__(self, module: Any) -> None:
         self._module = module
-        kinds = (vars, private.children, private.parameters, private.buffers)
-        tables = [kind(part) for part in module.modules() for kind in kinds]
-        self._tables = [(table, dict(table)) for table in tables if isinstance(table, dict)]
-        self._learning = [(p, p.requires_grad) for p in module.parameters()]
+        #: Each module's dicts of attributes, children and tensors, with a copy of each.
+        self._tables: list[tuple[dict[str, Any], dict[str, Any]]] = []
+        for layer in module.modules():
+            for table_of in (vars, private.children, private.parameters, private.buffers):
+                table = table_of(layer)
+                if isinstance(table, dict):
+                    self._tables.append((table, dict(table)))
+        self._requires_grad = [(p, p.requires_grad) for p in module.parameters()]
+
         # What the hook changes within an object, such as an average, only the hook can put back.
+        # So it is later given a checkpoint of this moment.
         self._checkpoint: dict[str, Any] = {
             "epoch": module.current_epoch,
             "global_step": module.global_step,
@@ -56,109 +170,23 @@ class _Attributes:
             "lr_schedulers": [],
             "callbacks": {},
         }
-        usual = set(self._checkpoint)
+        usual_keys = set(self._checkpoint)
         with suppress(Exception):
             module.on_save_checkpoint(self._checkpoint)
-            self._checkpoint |= copy.deepcopy(
-                {k: v for k, v in self._checkpoint.items() if k not in usual}
-            )
+            added = {key: item for key, item in self._checkpoint.items() if key not in usual_keys}
+            self._checkpoint |= copy.deepcopy(added)
 
     def complete_from(self, checkpoint: Mapping[str, Any]) -> None:
-        """Take whatever else the hook may read."""
+        """Take from a real checkpoint whatever other entries the hook may read."""
         self._checkpoint = {**checkpoint, **self._checkpoint}
 
     def restore(self) -> None:
-        """Before the weights are put back, which the hook may edit."""
+        """Put it all back."""
         with suppress(Exception):
-            edited_by_hook(self._module, self._checkpoint)
+            weights_after_load_hook(self._module, self._checkpoint)
         reshard(self._module)
         for table, before in self._tables:
             table.clear()
             table.update(before)
-        for parameter, requires_grad in self._learning:
+        for parameter, requires_grad in self._requires_grad:
             parameter.requires_grad_(requires_grad)
-
-
-class WeightSwap:
-    """Puts checkpoints' weights into a module, one after another. Every rank calls each method."""
-
-    def __init__(self, runtime: Runtime, module: nn.Module, baseline: Baseline) -> None:
-        self._runtime, self._module, self._baseline = runtime, module, baseline
-        self._trained: dict[str, Any] = {}
-        self._trained_buffers: dict[str, Tensor] = {}
-        self._attributes: _Attributes | None = None
-        #: Whether files may differ in more than their weights.
-        self.has_hook = overrides(module, "on_load_checkpoint")
-        runtime.on_each_rank(self._keep_trained)
-
-    def _keep_trained(self) -> None:
-        reshard(module := self._module)
-        if self._runtime.holds_weights:
-            self._trained = on_host(module.state_dict())
-            self._trained_buffers = on_host(buffers_of(module))
-        if self.has_hook:
-            self._attributes = _Attributes(module)
-
-    def load(self, read: Callable[[], Mapping[str, Any]]) -> list[str]:
-        """Load as onto a new base model, and name the trained parameters that the file lacks."""
-        runtime, module, tensors = self._runtime, self._module, tensors_of(self._module)
-
-        def start() -> Mapping[str, Any]:
-            for name, initial in self._baseline.buffers.items():
-                if name in tensors and tensors[name].shape == initial.shape:
-                    overwrite(tensors[name], initial)
-            return read() if runtime.holds_weights else {}
-
-        checkpoint = runtime.on_each_rank(start)
-        writes = {name: private.version(t) for name, t in tensors.items() if not t.is_inference()}
-        weights = checkpoint.get("state_dict", {})
-        if self._attributes is not None:
-            checkpoint = self._on_all_ranks(checkpoint)
-            self._attributes.complete_from(checkpoint)
-            weights = runtime.on_each_rank(lambda: edited_by_hook(module, checkpoint))
-
-        def finish() -> list[str]:
-            load_weights(module, weights, must_fit=not self.has_hook)
-            given = {id(tensors[name]) for name in names_in(weights) & set(tensors)}
-            idle = [
-                name for name, count in writes.items() if private.version(tensors[name]) == count
-            ]
-            return self._baseline.changed(
-                {n: tensors[n] for n in idle if id(tensors[n]) not in given}
-            )
-
-        lacking = runtime.on_ranks_with_weights(finish)
-        share_weights(runtime, module)
-        clear_caches(module)
-        return lacking
-
-    def _on_all_ranks(self, checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
-        """For the hook. Other ranks see their own weights in it, and are sent the file's later."""
-        if self._runtime.world_size == 1 or self._runtime.is_fsdp:
-            return checkpoint
-        own = self._module.state_dict()
-        weights = {k: None if k in own else v for k, v in checkpoint.get("state_dict", {}).items()}
-        sent = self._runtime.broadcast(
-            {**checkpoint, "state_dict": weights, "optimizer_states": []}
-        )
-        sent["state_dict"] = {key: own.get(key, value) for key, value in sent["state_dict"].items()}
-        return checkpoint or sent
-
-    def restore(self) -> None:
-        """Put back what training left."""
-        module = self._module
-
-        def put_back() -> None:
-            if self._attributes is not None:
-                self._attributes.restore()
-            reshard(module)
-            if self._trained:
-                load_weights(module, self._trained)
-            for name, tensor in buffers_of(module).items():  # state_dict may leave them out
-                overwrite(tensor, self._trained_buffers.get(name, tensor))
-
-        try:
-            self._runtime.on_each_rank(put_back)
-        finally:
-            share_weights(self._runtime, module)
-            clear_caches(module)

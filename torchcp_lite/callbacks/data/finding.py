@@ -1,8 +1,9 @@
-"""Finding the calibration set among a Trainer's data."""
+"""Finding the calibration and the training loaders among a Trainer's data."""
 
 import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader
 from ..._data.loaders import Loader, check_loader, is_stream, with_own_workers
 from ..._torch.generators import isolated_generators
 from ..lightning_private import training_source, validation_source
+from ..trainer_runtime import datamodule_of
 
 NO_DATA = (
     "Pass dataloader= to the callback, or define calibration_dataloader() on the datamodule or "
@@ -23,43 +25,15 @@ SET_UP_HERE: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictiona
 
 
 class Found(NamedTuple):
-    """A loader, and whether it is the one that validates the model."""
+    """A calibration loader, and whether it is the one that validates the model."""
 
     loader: Loader
     is_validation: bool = False
 
 
-def loaders_in(value: Any) -> list[Any]:
-    """List the loaders in what a ``*_dataloader`` hook returned."""
-    value = getattr(value, "flattened", value)  # a CombinedLoader
-    items = list(value.values()) if isinstance(value, Mapping) else value
-    if isinstance(items, Sequence) and any(isinstance(item, DataLoader) for item in items):
-        return list(items)
-    return [value]
-
-
-def one_loader(value: Any, name: str) -> Loader:
-    """Require a single loader in ``value``, which can be gone through more than once."""
-    loader, *others = loaders_in(value)
-    if others:
-        raise ValueError(f"{name} is {len(others) + 1} loaders; expected one. {NO_DATA}")
-    check_loader(loader, name)
-    if (
-        isinstance(loader, Iterator)
-        and iter(loader) is loader
-        and not isinstance(loader, DataLoader)
-    ):
-        raise TypeError(
-            f"{name} is an iterator, which is used up after one pass, and the callback needs "
-            "several. Pass a DataLoader or a list of batches."
-        )
-    found: Loader = loader
-    return found
-
-
-def find_calibration_rows(trainer: Trainer) -> Found | None:
+def find_calibration_loader(trainer: Trainer) -> Found | None:
     """Ask the datamodule or the module for ``calibration_dataloader()``, else for validation."""
-    for owner in (getattr(trainer, "datamodule", None), trainer.lightning_module):
+    for owner in (datamodule_of(trainer), trainer.lightning_module):
         hook = getattr(owner, "calibration_dataloader", None)
         if hook is not None:
             return Found(_request(trainer, owner, hook, "calibration_dataloader()"))
@@ -70,7 +44,7 @@ def find_calibration_rows(trainer: Trainer) -> Found | None:
     return Found(_bounded(loader, trainer.limit_val_batches), is_validation=True)
 
 
-def find_training_rows(trainer: Trainer) -> Loader:
+def find_training_loader(trainer: Trainer) -> Loader:
     """Ask for the training loader, for ``head_loader="train"``."""
     source = training_source(trainer)
     if not source.is_defined():
@@ -82,34 +56,47 @@ def find_training_rows(trainer: Trainer) -> Loader:
     return _bounded(loader, trainer.limit_train_batches)
 
 
-@dataclass(frozen=True)
-class _FirstBatches:
-    loader: Loader
-    count: int
+def prepared_training_loaders(datamodule: Any) -> list[Loader]:
+    """Give a datamodule's training loaders, if its present stage has prepared them."""
+    with suppress(Exception), isolated_generators():
+        loaders = loaders_in(datamodule.train_dataloader())
+        return [loader for loader in loaders if _has_data(loader)]
+    return []
 
-    def __iter__(self) -> Iterator[Any]:
-        return itertools.islice(with_own_workers(self.loader), self.count)
+
+def loaders_in(value: Any) -> list[Any]:
+    """List the loaders in what a ``*_dataloader`` hook returned."""
+    value = getattr(value, "flattened", value)  # a CombinedLoader
+    items = value
+    if isinstance(value, Mapping):
+        items = list(value.values())
+    # A list without a DataLoader is one loader, made of its batches.
+    if isinstance(items, Sequence) and any(isinstance(item, DataLoader) for item in items):
+        return list(items)
+    return [value]
 
 
-def _bounded(loader: Loader, limit: int | float) -> Loader:
-    """A stream may be endless, so it keeps the Trainer's limit. Other loaders are read whole."""
-    return (
-        _FirstBatches(loader, limit)
-        if is_stream(loader) and isinstance(limit, int) and limit
-        else loader
-    )
+def one_loader(value: Any, name: str) -> Loader:
+    """Require a single loader in ``value``, which can be gone through more than once."""
+    loaders: list[Loader] = loaders_in(value)
+    if len(loaders) > 1:
+        raise ValueError(f"{name} is {len(loaders)} loaders; expected one. {NO_DATA}")
+    loader = loaders[0]
+    check_loader(loader, name)
+    is_iterator = isinstance(loader, Iterator) and iter(loader) is loader
+    if is_iterator and not isinstance(loader, DataLoader):
+        raise TypeError(
+            f"{name} is an iterator, which is used up after one pass, and the callback needs "
+            "several. Pass a DataLoader or a list of batches."
+        )
+    return loader
 
 
 def _request(trainer: Trainer, owner: Any, hook: Callable[[], Any], name: str) -> Loader:
-    def attempt() -> Loader:
-        loader = one_loader(hook(), name)
-        if getattr(loader, "dataset", loader) is None:
-            raise ValueError(f"{name} has a data set of None. Build it in setup().")
-        return loader
-
+    """Call a hook of ``owner`` that gives a loader, after setting its data up if need be."""
     with isolated_generators():
         try:
-            return attempt()
+            return _loader_from(hook, name)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             if trainer.state.fn == "fit" or not hasattr(owner, "setup"):
                 raise
@@ -121,4 +108,31 @@ def _request(trainer: Trainer, owner: Any, hook: Callable[[], Any], name: str) -
         # Under test and predict, Lightning has set up the data of that stage only.
         owner.setup("fit")
         SET_UP_HERE[id(owner)] = owner
-        return attempt()
+        return _loader_from(hook, name)
+
+
+def _loader_from(hook: Callable[[], Any], name: str) -> Loader:
+    loader = one_loader(hook(), name)
+    if not _has_data(loader):
+        raise ValueError(f"{name} has a data set of None. Build it in setup().")
+    return loader
+
+
+def _has_data(loader: Any) -> bool:
+    return getattr(loader, "dataset", loader) is not None
+
+
+def _bounded(loader: Loader, limit: int | float) -> Loader:
+    """Hold a stream, which may be endless, to the Trainer's limit. Other loaders are read whole."""
+    if is_stream(loader) and isinstance(limit, int) and limit > 0:
+        return _FirstBatches(loader, limit)
+    return loader
+
+
+@dataclass(frozen=True)
+class _FirstBatches:
+    loader: Loader
+    count: int
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.islice(with_own_workers(self.loader), self.count)

@@ -1,127 +1,190 @@
-"""The part of a callback that finds its calibration set, and keeps that apart from training.
+"""A callback's calibration set: finding it in each call, and keeping it apart from training."""
 
-To tell a split that was drawn anew, ``setup`` runs on a deep copy of the datamodule with another
-seed. A set that matches the fingerprint in ``checkpoint["torchcp_lite/samples"]`` needs no such
-trial. Without one, these are missed: a ``setup`` that splits only at its first call, the module's
-own ``setup``, and a datamodule that holds over 1 GB of arrays or cannot be copied.
-"""
-
-import copy
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-import torch
-from lightning.pytorch import Trainer
-from torch import Tensor
-from torch.utils.data import Dataset, Subset
+from torch import nn
 
+from ..._binding.fitting import CalibrationData
 from ..._data.calibration_set import OPT_OUT_HINT, Fingerprint, check_calibration_set
 from ..._data.indices import share_indices
-from ..._data.loaders import Loader, reachable
+from ..._data.loaders import Loader
 from ..._errors import warn
-from ..._math.draws import stage_seed
-from ..._model.loading import overrides
-from ..._torch.generators import isolated_generators
-from ..both_packages import Callback
-from ..lightning_private import validation_source
-from ..trainer_runtime import TrainerRuntime
-from .finding import NO_DATA, SET_UP_HERE, Found, find_calibration_rows, loaders_in, one_loader
-from .overlap import TrainingOverlap, is_split_anew, overlap_error
+from ..._model.network import NoForwardError
+from ..._running.class_order import check_class_order
+from ..run_state import RunState
+from ..trainer_runtime import TrainerRuntime, datamodule_of
+from .finding import (
+    NO_DATA,
+    SET_UP_HERE,
+    Found,
+    find_calibration_loader,
+    find_training_loader,
+    loaders_in,
+    prepared_training_loaders,
+)
+from .new_split import was_drawn_anew
+from .overlap import TrainingOverlap, overlap_error
 
 #: Under this key a checkpoint has the fingerprint of each callback's calibration set.
 SAMPLES_KEY = "torchcp_lite/samples"
-_MOST_COPIED_BYTES = 1 << 30
 
 
 class RedrawnError(ValueError):
     """The calibration set is not the one that was held out from training."""
 
 
-class DataCallback(Callback):
-    """Knows which samples to calibrate on."""
+@dataclass
+class HeldOut:
+    """What a callback remembers of its calibration set from one call of a Trainer to the next."""
 
-    name: str
-    dataloader: Loader | None
-    sharded: bool | None
-    check_data = True
-    #: The calibration set of the last fit or calibration, and the one that this call has checked.
-    _rows: Found | None = None
-    _checked: Found | None = None
-    _loaded_at_epoch = 0
-    #: The calibration set that was held out from training the present weights, if that is known.
-    _held_out_fingerprint: Fingerprint | None = None
-    _trained_module: int | None = None
-    _overlap: TrainingOverlap | None = None
-    _compared = False
-    #: Why this call must not calibrate, where raising at once would have cost the training.
-    _refusal: str | None = None
+    #: The calibration set of the last fit or calibration.
+    found: Found | None = None
+    #: That of the set which was held out from training a module, and the ``id`` of that module.
+    fingerprint: Fingerprint | None = None
+    module_id: int | None = None
 
-    def _runtime(self, trainer: Trainer) -> TrainerRuntime:
-        return TrainerRuntime(trainer, self.sharded)
+    def forget_unless_for(self, module: nn.Module) -> None:
+        """Drop the fingerprint if it is about another module's training."""
+        if id(module) != self.module_id:
+            self.fingerprint = None
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._refusal, self._loaded_at_epoch, self._compared = None, 0, False
-        if id(pl_module) != self._trained_module:
-            self._held_out_fingerprint = None
+    def save_into(self, checkpoint: dict[str, Any], callback_name: str) -> None:
+        """Put the fingerprint into a checkpoint."""
+        if self.fingerprint is not None:
+            checkpoint.setdefault(SAMPLES_KEY, {})[callback_name] = list(self.fingerprint)
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._checked = self._overlap = None
+    def load_from(self, checkpoint: dict[str, Any], callback_name: str, module: nn.Module) -> None:
+        """Take the fingerprint of a checkpoint that is loaded into ``module``."""
+        saved = checkpoint.get(SAMPLES_KEY, {}).get(callback_name)
+        self.module_id = id(module)
+        self.fingerprint = None
+        if saved:
+            self.fingerprint = Fingerprint(*saved)
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if self._held_out_fingerprint is not None:
-            checkpoint.setdefault(SAMPLES_KEY, {})[self.name] = list(self._held_out_fingerprint)
 
-    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        stored = checkpoint.get(SAMPLES_KEY, {}).get(self.name)
-        self._held_out_fingerprint, self._trained_module = (
-            stored and Fingerprint(*stored),
-            id(pl_module),
-        )
+class CalibrationSet:
+    """Finds and checks the samples to calibrate on, during one call of a Trainer."""
 
-    def _find_rows(self, trainer: Trainer, remembered: bool, quiet: bool = False) -> Found | None:
-        """Find the calibration set. If ``remembered``, the last one will do."""
-        if self.dataloader is not None:
-            return Found(self.dataloader)
-        found = self._runtime(trainer).on_each_rank(lambda: find_calibration_rows(trainer))
-        found = found or (self._rows if remembered else None)
-        if found is not None and found.is_validation and trainer.is_global_zero and not quiet:
-            warn(
-                f"{type(self).__name__} is calibrating on the validation loader. Samples that "
-                f"chose the checkpoint or the settings make the guarantee approximate. {NO_DATA}"
-            )
-        return found
+    def __init__(self, state: RunState, held_out: HeldOut) -> None:
+        self._state = state
+        self._trainer = state.trainer
+        self._settings = state.settings
+        self._held_out = held_out
+        #: The calibration set that has passed :meth:`check` in this call.
+        self._checked: Found | None = None
+        self._loaded_at_epoch = 0
+        self._overlap: TrainingOverlap | None = None
+        self._has_compared = False
 
-    def _find_held_out(self, trainer: Trainer) -> bool:
+    # Finding it
+
+    def data(self) -> CalibrationData:
+        """Give the loaders to fit on, once the calibration set has been found."""
+        assert self._held_out.found is not None
+        head_loader = self._settings.head_loader
+        if self._settings._head_learns_from_training:
+            with self._state.runtime().failing_together():
+                head_loader = find_training_loader(self._trainer)
+        return CalibrationData(self._held_out.found.loader, head_loader, self._settings.batch_fn)
+
+    def find_for_fit(self) -> None:
+        """Find the calibration set of a training that is about to start, or raise."""
+        self._held_out.found = self._find()
+        if self._held_out.found is None:
+            raise ValueError(f"{self._state.callback_class} found no calibration data. {NO_DATA}")
+        self._warn_if_validation()
+
+    def find_held_out(self) -> bool:
         """Find and check the calibration set for ``test`` or ``predict``; tell if there is one."""
-        earlier, self._rows = self._rows, self._find_rows(trainer, remembered=True)
+        earlier = self._held_out.found
+        self._held_out.found = self._find() or earlier
+        self._warn_if_validation()
         try:
-            self._check_samples(trainer)
+            self.check()
         except RedrawnError:
-            self._rows, runtime = earlier, self._runtime(trainer)
-            # That of a fit in this process is still held out.
-            known = earlier and check_calibration_set(runtime, earlier.loader)
-            if known is None or any(
-                runtime.all_gather(lambda: known != self._held_out_fingerprint)
-            ):
+            self._held_out.found = earlier
+            if earlier is None or not self._was_held_out(earlier):
                 raise
             self._checked = earlier
-        return self._rows is not None
+        return self._held_out.found is not None
 
-    def _check_samples(self, trainer: Trainer) -> None:
-        """Check the calibration set, unless this call has done so already."""
-        rows, first = self._rows, self._checked is None
-        if rows is None or rows is self._checked or not self.check_data:
+    def reload_if_due(self) -> None:
+        """Ask for the calibration loader again whenever the Trainer reloads its own."""
+        trainer: Any = self._trainer
+        period = trainer.reload_dataloaders_every_n_epochs
+        if not period or trainer.current_epoch - self._loaded_at_epoch < period:
             return
-        runtime, fitting = self._runtime(trainer), trainer.state.fn == "fit"
+        self._loaded_at_epoch = trainer.current_epoch
+        try:
+            self._held_out.found = self._find() or self._held_out.found
+        except Exception as error:  # the user's own, of any kind
+            self._state.refusal = f"The calibration loader could not be reloaded ({error!r})"
+        if self._settings.check_data and self._shares_samples(loaders_in(trainer.train_dataloader)):
+            self._state.refusal = (
+                f"Reloaded calibration samples are also training samples. {OPT_OUT_HINT}"
+            )
+
+    def _find(self) -> Found | None:
+        if self._settings.dataloader is not None:
+            return Found(self._settings.dataloader)
+        with self._state.runtime().failing_together():
+            return find_calibration_loader(self._trainer)
+
+    def _warn_if_validation(self) -> None:
+        found = self._held_out.found
+        if found is not None and found.is_validation and self._trainer.is_global_zero:
+            warn(
+                f"{self._state.callback_class} is calibrating on the validation loader. Samples "
+                "that chose the checkpoint or the settings make the guarantee approximate. "
+                f"{NO_DATA}"
+            )
+
+    def _was_held_out(self, found: Found) -> bool:
+        """Tell whether the loader of an earlier call holds the samples that training left out."""
+        runtime = self._state.runtime()
+        fingerprint = check_calibration_set(runtime, found.loader)
+        return all(runtime.gather(fingerprint == self._held_out.fingerprint))
+
+    # Checking it
+
+    def check(self) -> None:
+        """Check the calibration set, unless this call has done so already."""
+        found = self._held_out.found
+        if found is None or found is self._checked or not self._settings.check_data:
+            return
+        runtime = self._state.runtime()
         with runtime.evaluating():
-            now = check_calibration_set(runtime, rows.loader)
-        runtime.on_each_rank(lambda: self._check_labels(trainer, rows.loader))
-        training = [] if fitting else _training_loaders(getattr(trainer, "datamodule", None))
-        if any(runtime.all_gather(lambda: any(share_indices(rows.loader, t) for t in training))):
+            fingerprint = check_calibration_set(runtime, found.loader)
+        with runtime.failing_together(), suppress(NoForwardError), runtime.evaluating():
+            check_class_order(self._state.reader(), found.loader)
+
+        is_fitting = self._trainer.state.fn == "fit"
+        if not is_fitting:  # a fit compares with the batches that it trains on
+            self._refuse_training_samples(runtime)
+        is_trained = self._trainer.global_step > 0 or not is_fitting
+        comes_from_a_hook = self._settings.dataloader is None
+        if is_trained and comes_from_a_hook and self._checked is None:
+            self._refuse_new_split(runtime, found, fingerprint)
+
+        self._checked = found
+        if is_fitting:
+            self._held_out.fingerprint = fingerprint
+            self._held_out.module_id = id(self._state.module)
+            SET_UP_HERE.pop(id(datamodule_of(self._trainer)), None)
+
+    def _refuse_training_samples(self, runtime: TrainerRuntime) -> None:
+        training = prepared_training_loaders(datamodule_of(self._trainer))
+        with runtime.failing_together():
+            shares_samples = self._shares_samples(training)
+        if any(runtime.gather(shares_samples)):
             raise overlap_error("Some of the calibration samples are also training samples")
-        trained = first and (trainer.global_step > 0 or not fitting) and self.dataloader is None
-        if trained and was_drawn_anew(runtime, rows, now, self._held_out_fingerprint):
+
+    def _refuse_new_split(
+        self, runtime: TrainerRuntime, found: Found, fingerprint: Fingerprint
+    ) -> None:
+        if was_drawn_anew(runtime, found, fingerprint, self._held_out.fingerprint):
             raise RedrawnError(
                 "The split is drawn at random, and this call has drawn it anew since the model was "
                 "trained. So calibration samples may well have been training samples, and the "
@@ -130,118 +193,40 @@ class DataCallback(Callback):
                 "samples as dataloader=. If it is the same split, as a global seed may make it, "
                 "pass check_data=False."
             )
-        self._checked = rows
-        if fitting:
-            self._held_out_fingerprint, self._trained_module = now, id(runtime.module)
-            SET_UP_HERE.pop(id(getattr(trainer, "datamodule", None)), None)
 
-    def _check_labels(self, trainer: Trainer, loader: Loader) -> None:
-        """Refuse a loader whose labels do not mean the model's classes."""
-        raise NotImplementedError
+    def _shares_samples(self, loaders: list[Loader]) -> bool:
+        found = self._held_out.found
+        return found is not None and any(share_indices(found.loader, other) for other in loaders)
 
-    def _compare_with_training(self, trainer: Trainer, batch: Any) -> None:
+    def compare_with_training(self, batch: Any) -> None:
         """Refuse training samples among the calibration samples, early in the first epoch."""
-        if self._compared or self._checked is None:
+        if self._has_compared or self._checked is None:
             return
         if self._overlap is None:
-            runtime, training = self._runtime(trainer), loaders_in(trainer.train_dataloader)
+            runtime = self._state.runtime()
+            training = loaders_in(self._trainer.train_dataloader)
             with runtime.evaluating():
                 self._overlap = TrainingOverlap(runtime, self._checked.loader, training)
-        if self._overlap.add(batch):
-            self._overlap, self._compared = None, True
+        self._overlap.add(batch)
+        if self._overlap.has_seen_enough:
+            self._overlap = None
+            self._has_compared = True
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        if self._overlap is not None:
-            overlap, self._overlap, self._compared = self._overlap, None, True
+    def finish_comparing(self) -> None:
+        """At the end of the first epoch, judge by all the training batches that have come."""
+        overlap = self._overlap
+        if overlap is not None:
+            self._overlap = None
+            self._has_compared = True
             overlap.raise_if_leaked()
 
-    def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        period = trainer.reload_dataloaders_every_n_epochs
-        if period and trainer.current_epoch - self._loaded_at_epoch >= period:
-            self._loaded_at_epoch = trainer.current_epoch
-            try:
-                self._rows = self._find_rows(trainer, remembered=True, quiet=True)
-            except Exception as error:  # the user's own, of any kind
-                self._refusal = f"The calibration loader could not be reloaded ({error!r})"
-            training = loaders_in(trainer.train_dataloader) if self.check_data else []
-            if self._rows and any(share_indices(self._rows.loader, other) for other in training):
-                self._refusal = (
-                    f"Reloaded calibration samples are also training samples. {OPT_OUT_HINT}"
-                )
-
-
-def _training_loaders(datamodule: Any) -> list[Loader]:
-    """Give a datamodule's training loaders, if its present stage has prepared them."""
-    with suppress(Exception), isolated_generators():
-        loaders = loaders_in(datamodule.train_dataloader())
-        return [own for own in loaders if getattr(own, "dataset", own) is not None]
-    return []
-
-
-def was_drawn_anew(
-    runtime: TrainerRuntime, rows: Found, now: Fingerprint, trained_with: Fingerprint | None
-) -> bool:
-    """Tell by the calibration set of the training, if it is known, and by a trial of ``setup``."""
-    trainer, gather = runtime.trainer, runtime.all_gather
-    if trained_with is not None and all(gather(lambda: now == trained_with and now.sizes != "[]")):
-        return False
-    owner = getattr(trainer, "datamodule", None)
-    hook = "val_dataloader" if rows.is_validation else "calibration_dataloader"
-    if rows.is_validation and validation_source(trainer).instance is not owner:
-        owner = None
-    # A module's setup may build layers, so it is never run again.
-    twin: Any = (
-        _copy_of(owner, trainer) if hasattr(owner, hook) and overrides(owner, "setup") else None
-    )
-    found = None
-    if not any(gather(lambda: twin is None)):
-        # Without one of these signs, a setup that skips its work the second time has not run anew.
-        afresh = id(owner) in SET_UP_HERE or trained_with is not None
-        with suppress(Exception):  # the user's own, of any kind; then the trial shows nothing
-            stage = None if afresh else trainer.state.fn
-            again = runtime.on_each_rank(lambda: _set_up_again(twin, hook, stage))
-            found = is_split_anew(runtime, [rows.loader, *_training_loaders(owner)], again)
-    if found is None:
-        found = trained_with is not None and now.is_other_split(trained_with)
-    return any(gather(lambda: found))
-
-
-def _set_up_again(datamodule: Any, hook: str, stage: str | None) -> list[Loader]:
-    """Run ``setup`` with another seed, and give the calibration loader and any training loaders.
-
-    Without a ``stage`` it is run as for a first ``fit``.
-    """
-    for value in vars(datamodule).values():
-        if isinstance(value, torch.Generator):  # it may have been seeded in __init__
-            value.manual_seed(value.initial_seed())
-    with isolated_generators(stage_seed(0, "another split")):
-        if stage is None:
-            _forget_splits(
-                datamodule, [hook, "train_dataloader", "val_dataloader", "test_dataloader"]
+    def warn_if_tested_on(self) -> None:
+        """Warn if the test loaders hold calibration samples."""
+        found = self._held_out.found
+        if found is None or not self._settings.check_data:
+            return
+        tested = loaders_in(self._trainer.test_dataloaders)
+        if any(loader is found.loader for loader in tested) or self._shares_samples(tested):
+            warn(
+                "The test samples are also calibration samples, so the test metrics are optimistic."
             )
-        datamodule.setup(stage or "fit")
-        return [one_loader(getattr(datamodule, hook)(), hook), *_training_loaders(datamodule)]
-
-
-def _copy_of(datamodule: Any, trainer: Trainer) -> Any:
-    """Copy a datamodule, whose ``setup`` may work in place; None if that is costly or fails."""
-    own = {name: value for name, value in vars(datamodule).items() if value is not trainer}
-    arrays = [item for item in reachable(own) if isinstance(item, Tensor | np.ndarray)]
-    with suppress(Exception):  # it may hold an open file, say
-        if sum(array.nbytes for array in arrays) < _MOST_COPIED_BYTES:
-            shared = (trainer, trainer.lightning_module)
-            return copy.deepcopy(datamodule, {id(item): item for item in shared})
-    return None
-
-
-def _forget_splits(datamodule: Any, hooks: list[str]) -> None:
-    """Drop the data sets by which a ``setup`` may see that it has run already."""
-    loaded = set()
-    for hook in hooks:
-        with suppress(Exception):
-            loaded.add(id(getattr(datamodule, hook)().dataset))
-    for name, value in vars(datamodule).items():
-        items = value.values() if isinstance(value, dict) else value
-        first = next(iter(items), None) if isinstance(value, list | tuple | dict) else value
-        if isinstance(first, Subset) or (isinstance(first, Dataset) and id(first) in loaded):
-            vars(datamodule)[name] = {} if isinstance(value, dict) else None

@@ -1,79 +1,98 @@
-"""What ``log_validation`` logs: metrics of the validation rows alone, which store nothing."""
+"""What ``log_validation`` logs: metrics of the validation samples alone, which change no fit."""
 
 import math
 import warnings
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
-from ..._binding.calibration import Calibration
 from ..._errors import CalibrationWarning, warn
 from ..._fit.evaluation import Evaluation, Summary
-from ..._fit.fitting import FitOptions
+from ..._fit.fitting import FitOptions, fit_pipeline
 from ..._fit.pipeline import Pipeline
 from ..._fit.reservoir import Reservoir
 from ..._fit.sources import HeldOutputs
 from ..._inputs.samples import Samples
+from ..._torch.processes import Processes
 from ...metrics.measures import output_measures
 
-_OF_OUTPUTS, _OF_REGIONS = ("ece", "brier", "log_loss"), ("set_size", "interval_width")
+_OUTPUT_METRICS = ("ece", "brier", "log_loss")
+_REGION_METRICS = ("set_size", "interval_width")
 
 
 class ValidationTally:
-    """Sums over the model's own probabilities, and a bounded sample of rows for the regions."""
+    """Sums over the model's own probabilities, and a bounded sample of outputs for the regions.
+
+    It does not hold the pipeline, so that it can be sent to other processes.
+    """
 
     def __init__(self, pipeline: Pipeline, options: FitOptions) -> None:
-        self.pipeline, self.options, self.summary = pipeline, options, Summary()
-        self.sample = Reservoir(pipeline.seed, options.max_values, pipeline.task)
-        self.diverged = False
+        self._summary = Summary()
+        self._reservoir = Reservoir(pipeline.seed, options.max_values, pipeline.task)
+        self._has_diverged = False
 
-    def extend(self, stream: Iterable[Samples]) -> "ValidationTally":
-        """Count some rows."""
-        pipeline, measures = self.pipeline, output_measures(self.pipeline.task)
-        for rows in stream:
-            # A run that diverges is EarlyStopping's to end, and not ours.
-            self.diverged |= not rows.output.nan_to_num(math.inf, math.inf, 0).isfinite().all()
-            if self.diverged:
+    def add(self, pipeline: Pipeline, stream: Iterable[Samples]) -> None:
+        """Count some batches of samples."""
+        measures = output_measures(pipeline.task)
+        names = [name for name in _OUTPUT_METRICS if name in measures]
+        has_region_sizes = any(name in pipeline.task.region_metrics for name in _REGION_METRICS)
+        for samples in stream:
+            # A run that diverges is EarlyStopping's to end, and not ours. Minus infinity is a mask.
+            unmasked = samples.output.nan_to_num(nan=math.inf, posinf=math.inf, neginf=0)
+            self._has_diverged |= not unmasked.isfinite().all()
+            if self._has_diverged:
                 continue
-            answer = {"logits": pipeline.logits(rows.output)}
-            with rows.numbered():
-                wanted = [name for name in _OF_OUTPUTS if name in measures]
-                sums = {n: measures[n].statistics(answer, rows.target).cpu() for n in wanted}
-            self.summary.add(Summary(sums))
-            if pipeline.rule is not None and set(_OF_REGIONS) & set(pipeline.task.region_metrics):
-                self.sample.extend([rows])
-        return self
+            result = {"logits": pipeline.logits(samples.output)}
+            with samples.numbered():
+                sums = {n: measures[n].statistics(result, samples.target).cpu() for n in names}
+            self._summary.add(Summary(sums))
+            if pipeline.rule is not None and has_region_sizes:
+                self._reservoir.add(samples)
 
-    def __getstate__(self) -> dict[str, object]:
-        # Only the sums and the sample cross processes.
-        return {**vars(self), "pipeline": None, "sample": self.sample.on_cpu()}
+    def of_all(self, processes: Processes) -> "ValidationTally":
+        """Give the tally of all processes together."""
+        self._reservoir.move_to_cpu()
+        total, *others = processes.gather(self)
+        for other in others:
+            total._summary.add(other._summary)
+            total._has_diverged |= other._has_diverged
+        total._reservoir = Reservoir.merge([share._reservoir for share in (total, *others)])
+        return total
 
-    def values(self, parts: list["ValidationTally"]) -> dict[str, float]:
-        """The metrics of all processes' tallies, by name; NaN where they cannot be had."""
-        task, measures = self.pipeline.task, output_measures(self.pipeline.task)
-        rule_measures = {} if self.pipeline.rule is None else self.pipeline.rule.measures()
-        names = [
-            n for n in (*_OF_OUTPUTS, *_OF_REGIONS) if n in (*task.output_metrics, *rule_measures)
-        ]
-        values = dict.fromkeys(names, math.nan)
-        if not any(part.diverged for part in parts):
-            total = Summary()
-            for part in parts:
-                total.add(part.summary)
-            values |= {name: float(measures[name].value(sums)) for name, sums in total.sums.items()}  # type: ignore[misc]
-            sample = Reservoir.merge([part.sample.on_cpu() for part in parts])
-            values |= self._region_sizes(sample.up_to()) if len(sample) else {}
-        return {f"val_{name}": values[name] for name in names}
+    def values(self, pipeline: Pipeline, options: FitOptions) -> dict[str, float]:
+        """Give the metrics by the names that they are logged under; NaN where there is none."""
+        available = set(pipeline.task.output_metrics)
+        if pipeline.rule is not None:
+            available |= set(pipeline.rule.measures())
+        values: dict[str, float] = {}
+        if not self._has_diverged:
+            values |= self._output_metrics(pipeline)
+            values |= self._region_sizes(pipeline, options)
+        names = [name for name in (*_OUTPUT_METRICS, *_REGION_METRICS) if name in available]
+        return {f"val_{name}": values.get(name, math.nan) for name in names}
 
-    def _region_sizes(self, rows: Samples) -> dict[str, float]:
-        """Fit a copy of the pipeline on these rows, and measure its regions on them."""
-        trial = Calibration(self.pipeline.copy())
+    def _output_metrics(self, pipeline: Pipeline) -> dict[str, float]:
+        values = {}
+        for name, measure in output_measures(pipeline.task).items():
+            if name in self._summary.sums and measure.value is not None:
+                values[name] = float(measure.value(self._summary.sums[name]))
+        return values
+
+    def _region_sizes(self, pipeline: Pipeline, options: FitOptions) -> dict[str, float]:
+        """Fit a copy of the pipeline on the held samples, and measure its regions on them."""
+        self._reservoir.move_to_cpu()
+        reservoir = Reservoir.merge([self._reservoir])  # which trims it to its limit
+        if len(reservoir) == 0:
+            return {}
+        samples = reservoir.up_to()
+        trial = pipeline.copy()
         try:
             with warnings.catch_warnings(), torch.inference_mode(False):
                 warnings.simplefilter("ignore", CalibrationWarning)  # about a fit that is not kept
-                source = HeldOutputs(rows.map(torch.clone))
-                trial.fit_outputs(source, self.options, trained=False)
-                evaluation = Evaluation(trial.pipeline, _OF_REGIONS)
+                source = HeldOutputs(samples.map(torch.clone))
+                fit_pipeline(trial, source, replace(options, trained=False))
+                evaluation = Evaluation(trial, only=_REGION_METRICS)
                 return evaluation.values(evaluation.over(source))
         except ValueError as error:
             warn(f"The validation samples give no size of regions, so it is logged as NaN: {error}")

@@ -1,7 +1,14 @@
-"""Where a recorded step compares a prediction with the truth, and whether that is our output."""
+"""Where a recorded step compares a prediction with the truth, and whether that is our output.
 
+The words are those of ``_model/tracer.py``. An operation only *reads* a prediction if it leaves it
+the same prediction, as softmax, argmax and reshaping do.
+"""
+
+import functools
+import itertools
 import math
-from collections.abc import Collection, Iterator
+from collections import Counter
+from collections.abc import Collection
 from typing import NamedTuple
 
 import torch
@@ -16,102 +23,94 @@ _CONVERSIONS = {
     *("div", "idiv", "truediv", "itruediv", "log", "log1p", "log2", "log10", "sqrt", "asinh"),
     *("exp", "expm1"),
 }
-#: After one of these a prediction is another one. Softmax, argmax and reshaping only read it.
-_ARITHMETIC = {
+#: The operations that make another prediction out of one.
+_CHANGING = {
     *("add", "radd", "iadd", "sub", "rsub", "isub", "mul", "rmul", "imul", "neg", "pow"),
     *("div", "truediv", "rtruediv", "itruediv", "rdiv", "idiv", "maximum", "minimum", "lerp"),
     *("matmul", "mm", "bmm", "linear", "einsum", "mean", "sum", "stack", "cat", "logsumexp"),
     *("flip", "interpolate", "masked_fill", "normalize"),
 }
-_UNITS = {
+#: These do so too for a regressor, whose units they change.
+_CHANGING_UNITS = {
     *("exp", "expm1", "log", "log1p", "sigmoid", "softplus", "relu", "tanh", "abs"),
     *("clamp", "clamp_min", "clamp_max", "clip", "square", "sinh"),
 }
-_PROBABILITIES = {"softmax", "log_softmax", "sigmoid", "logsigmoid", "log_sigmoid"}
+_GIVING_PROBABILITIES = {"softmax", "log_softmax", "sigmoid", "logsigmoid", "log_sigmoid"}
 
 
-class Comparison(NamedTuple):
-    """A prediction, the batch's entry that it meets, and what changed that entry's units first."""
+class TruthComparison(NamedTuple):
+    """A place where a prediction meets something that follows from an entry of the batch."""
 
     prediction: Value
+    #: The entry's path, and the names of the operations that have changed its units on the way.
     path: str
-    #: The names of the operations that changed them.
     conversions: list[str]
     #: The operation in which they meet, and the form of the entry that it got.
     operation: Operation
     truth: Value
 
 
-def comparisons(recording: Recording, paths: Collection[str]) -> list[Comparison]:
+# Finding the step's predictions
+
+
+def comparisons(recording: Recording, paths: Collection[str]) -> list[TruthComparison]:
     """List where the step compares a prediction with the batch's entries at ``paths``."""
+    # For each value that follows from such an entry: its path, and the conversions so far.
     truths: dict[Value, tuple[str, list[str]]] = {
         entry: (entry.path, []) for entry in recording.entries if entry.path in paths
     }
-    found: list[Comparison] = []
+    listed = []
     for operation in recording.operations:
         truth = next((parent for parent in operation.parents if parent in truths), None)
         # A network may be given the labels, and still predicts unless it gives only a loss.
-        if truth is None or (operation.is_network and any(map(has_rows, operation.results))):
+        predicts = operation.is_network and any(map(has_samples, operation.results))
+        if truth is None or predicts:
             continue
         path, conversions = truths[truth]
         predicted = [parent for parent in operation.parents if parent.predicted]
-        found += [
-            Comparison(p, path, conversions, operation, truth) for p in predicted if p not in truths
-        ]
-        if not predicted and _converts(recording, operation):
+        for prediction in predicted:
+            if prediction not in truths:
+                listed.append(TruthComparison(prediction, path, conversions, operation, truth))
+        if not predicted and _converts_units(recording, operation):
             conversions = [*conversions, operation.name]
-        truths |= dict.fromkeys(operation.results, (path, conversions))
-    return found
+        for result in operation.results:
+            truths[result] = (path, conversions)
+    return listed
 
 
-def _converts(recording: Recording, operation: Operation) -> bool:
+def _converts_units(recording: Recording, operation: Operation) -> bool:
     if not isinstance(operation.function, str):
         return operation.name in _CONVERSIONS
-    # A scaler keeps its statistics in buffers.
-    return next(recording.module.get_submodule(operation.function).buffers(), None) is not None
+    submodule = recording.module.get_submodule(operation.function)
+    return next(submodule.buffers(), None) is not None  # a scaler keeps its statistics in buffers
 
 
-def endings(recording: Recording, paths: Collection[str]) -> list[Value]:
-    """List the predictions that the step computes no more from, unless ``paths`` made them."""
+def last_predictions(recording: Recording, paths: Collection[str]) -> list[Value]:
+    """List the predicted values that the step computes no more from.
+
+    Losses are left out, which are single numbers that follow from the entries at ``paths``.
+    """
     used = {parent for operation in recording.operations for parent in operation.parents}
-    results = [value for operation in recording.operations for value in operation.results]
-    last = [value for value in results if value.predicted and value not in used]
-    return [v for v in last if has_rows(v) or not set(entries_behind(v)) & set(paths)]
+    last = []
+    for operation in recording.operations:
+        for value in operation.results:
+            if not value.predicted or value in used:
+                continue
+            if has_samples(value) or set(entries_behind(value)).isdisjoint(paths):
+                last.append(value)
+    return last
+
+
+def main_prediction(candidates: list[Value], task: Task) -> Value | None:
+    """Choose the first candidate with the most of the network behind it, before it is read."""
+    sources = [_with_what_it_reads(value, task)[-1] for value in candidates]
+    with_samples = filter(has_samples, sources)
+    return max(with_samples, key=lambda value: len(network_calls(value)), default=None)
 
 
 def entries_behind(value: Value) -> list[str]:
     """Give the paths of the batch's entries that ``value`` was computed from."""
     return [earlier.path for earlier in history(value) if earlier.operation is None]
-
-
-def has_rows(value: Value) -> bool:
-    """Tell whether it may be a prediction, and not a loss or a class."""
-    return value.tensor is not None and value.tensor.ndim > 0
-
-
-def readouts(value: Value, task: Task) -> Iterator[Value]:
-    """Yield ``value``, and then each earlier one that it only reads."""
-    while True:
-        yield value
-        parents = [parent for parent in value.parents if parent.predicted]
-        if value.operation is None or not parents or _changes(value, parents[0], task):
-            return
-        value = parents[0]
-
-
-def _changes(value: Value, parent: Value, task: Task) -> bool:
-    operation = value.operation
-    assert operation is not None
-    if operation.name == "getitem" and value.tensor is not None and parent.tensor is not None:
-        before, after = parent.tensor, value.tensor
-        if before.ndim == after.ndim == 2 and not task.regression:  # some of the network's classes
-            own = parent.operation is not None and parent.operation.is_network
-            return own and 1 < after.shape[1] < before.shape[1]
-        if isinstance(operation.args[1], Value) and after.shape[:1] != before.shape[:1]:
-            return False  # a mask of the tokens that count
-        return before.ndim > 2 and after.ndim < before.ndim  # a time step
-    changing = _ARITHMETIC | _UNITS if task.regression else _ARITHMETIC
-    return operation.is_network or operation.name in changing
 
 
 def network_calls(value: Value) -> list[Operation]:
@@ -120,94 +119,163 @@ def network_calls(value: Value) -> list[Operation]:
     return [operation for operation in operations if operation and operation.is_network]
 
 
-def main_prediction(candidates: list[Value], task: Task) -> Value | None:
-    """Choose the first with the most of the network behind it, as it is before it is read out."""
-    sources = [list(readouts(value, task))[-1] for value in candidates]
-    return max(filter(has_rows, sources), key=lambda v: len(network_calls(v)), default=None)
+def has_samples(value: Value) -> bool:
+    """Tell whether a value may be a prediction for each sample, and is no loss or class."""
+    return value.prediction is not None and value.prediction.ndim > 0
+
+
+def _with_what_it_reads(value: Value, task: Task) -> list[Value]:
+    """List ``value``, and then each earlier prediction that it only reads."""
+    chain = [value]
+    while True:
+        source = next((parent for parent in chain[-1].parents if parent.predicted), None)
+        if source is None or _changes(chain[-1], source, task):
+            return chain
+        chain.append(source)
+
+
+def _changes(value: Value, source: Value, task: Task) -> bool:
+    """Tell whether the operation that made ``value`` from ``source`` does more than read it."""
+    operation = value.operation
+    assert operation is not None
+    before = source.prediction
+    after = value.prediction
+    if operation.name == "getitem" and before is not None and after is not None:
+        if before.ndim == after.ndim == 2 and not task.regression:
+            is_of_a_network = source.operation is not None and source.operation.is_network
+            picks_some_classes = 1 < after.shape[1] < before.shape[1]
+            return is_of_a_network and picks_some_classes
+        is_indexed_by_tensor = isinstance(operation.args[1], Value)
+        if is_indexed_by_tensor and after.shape[:1] != before.shape[:1]:
+            return False  # it picks the tokens that count
+        return before.ndim > 2 and after.ndim < before.ndim  # it picks a time step
+    if task.regression and operation.name in _CHANGING_UNITS:
+        return True
+    return operation.is_network or operation.name in _CHANGING
+
+
+# Comparing them with our output
 
 
 def agrees(candidates: list[Value], output: Tensor, task: Task) -> bool:
     """Tell whether any of the step's predictions reads the logits, or the values, ``output``."""
     # Where it combines several calls of one network, that is its predictor, whatever else it logs.
-    combined = [value for value in candidates if _calls_twice(value)]
-    starts = [v for value in combined or candidates for v in (value, *_probabilities(value, task))]
-    read = (earlier.tensor for value in starts for earlier in readouts(value, task))
-    return any(tensor is not None and same_prediction(tensor, output, task) for tensor in read)
+    combined = [value for value in candidates if _calls_a_network_twice(value)]
+    for candidate in combined or candidates:
+        for start in (candidate, *_last_probabilities(candidate, task)):
+            for value in _with_what_it_reads(start, task):
+                if value.prediction is not None and _is_output(value.prediction, output, task):
+                    return True
+    return False
 
 
-def _calls_twice(value: Value) -> bool:
-    calls = [call for call in network_calls(value) if not any(p.predicted for p in call.parents)]
+def _calls_a_network_twice(value: Value) -> bool:
+    on_inputs = [c for c in network_calls(value) if not any(p.predicted for p in c.parents)]
+    return _has_repeats(on_inputs)
+
+
+def _has_repeats(calls: list[Operation]) -> bool:
     return len({call.name for call in calls}) < len(calls)
 
 
-def _probabilities(value: Value, task: Task) -> list[Value]:
-    """Find the last probabilities behind ``value``. The rest is then a loss, such as focal."""
-    found = [v for v in history(value) if v.operation and v.operation.name in _PROBABILITIES]
-    calls = len(network_calls(value))
-    return [] if task.regression else [v for v in found if len(network_calls(v)) == calls]
+def _last_probabilities(value: Value, task: Task) -> list[Value]:
+    """Find the probabilities after the last network. What follows is a loss, such as focal."""
+    if task.regression:
+        return []
+    n_calls = len(network_calls(value))
+    return [
+        earlier
+        for earlier in history(value)
+        if earlier.operation and earlier.operation.name in _GIVING_PROBABILITIES
+        if len(network_calls(earlier)) == n_calls
+    ]
 
 
-def same_prediction(seen: Tensor, output: Tensor, task: Task) -> bool:
-    """Tell whether ``seen`` is ``output``, its probabilities or one side of a pair."""
+def _is_output(seen: Tensor, output: Tensor, task: Task) -> bool:
+    """Tell whether ``seen`` is ``output``, its probabilities, or one side of a pair."""
     if not output.is_floating_point():
         output = output.double()
-    rounding = 2 * max(torch.finfo(tensor.dtype).eps for tensor in (seen, output))
-    seen, output = seen.to(output.device).float(), output.float()
-
-    def close(first: Tensor, second: Tensor) -> bool:
-        first, second = first.flatten().nan_to_num(0, 1e4, -1e4), second.flatten()
-        second = second.nan_to_num(0, 1e4, -1e4)
-        room = rounding * second.abs() + 1e-3 * second.std(correction=0) + 1e-6
-        return bool(((first - second).abs() <= room + rounding * second.abs().median()).all())
+    rounding = 2 * max(torch.finfo(seen.dtype).eps, torch.finfo(output.dtype).eps)
+    is_close = functools.partial(_is_close, rounding=rounding)
+    seen = seen.to(output.device).float()
+    output = output.float()
 
     if task.regression and output.shape[-1] == 2 and 2 * seen.numel() == output.numel():
-        return any(close(seen, side) for side in output.unbind(dim=-1))
+        return any(is_close(seen, side) for side in output.unbind(dim=-1))
     if seen.numel() != output.numel():
         return False
     seen = seen.reshape(output.shape)
-    if close(seen, output) or task.regression:
-        return close(seen, output)
+    if is_close(seen, output):
+        return True
+    if task.regression:
+        return False
     if task.is_sigmoid(output):
-        return close(seen.sigmoid(), output.sigmoid()) or close(seen, output.sigmoid())
-    log_probs = (logits.log_softmax(dim=1).clamp(min=-30) for logits in (seen, output))
-    return close(*log_probs) or close(seen, output.softmax(dim=1))
+        return is_close(seen.sigmoid(), output.sigmoid()) or is_close(seen, output.sigmoid())
+    seen_log_probs = seen.log_softmax(dim=1).clamp(min=-30)
+    log_probs = output.log_softmax(dim=1).clamp(min=-30)
+    return is_close(seen_log_probs, log_probs) or is_close(seen, output.softmax(dim=1))
 
 
-def cause(prediction: Value) -> str:
-    """Say what the step does to get ``prediction``."""
-    calls, earlier = network_calls(prediction), history(prediction)
-    names = [call.name for call in calls]
-
-    def operations(predicted: bool) -> str:
-        found = (v.operation for v in earlier if v.predicted == predicted and v.operation)
-        return ", ".join(dict.fromkeys(o.name for o in found if o and not o.is_network))
-
-    parts = [f"prepares the input ({operations(False)})"] if operations(False) else []
-    counted = (f"{n} {names.count(n)} times" if names.count(n) > 1 else n for n in names)
-    parts.append(f"calls {' and '.join(dict.fromkeys(counted))}")
-    parts += [f"computes more from that ({operations(True)})"] if operations(True) else []
-    return ", then ".join(parts) + " with other arguments" * (
-        parts == ["calls self"] and not prediction.path
-    )
+def _is_close(seen: Tensor, expected: Tensor, rounding: float) -> bool:
+    seen = seen.flatten().nan_to_num(nan=0, posinf=1e4, neginf=-1e4)
+    expected = expected.flatten().nan_to_num(nan=0, posinf=1e4, neginf=-1e4)
+    tolerance = rounding * expected.abs() + 1e-3 * expected.std(correction=0) + 1e-6
+    tolerance = tolerance + rounding * expected.abs().median()
+    return bool(((seen - expected).abs() <= tolerance).all())
 
 
-def can_be_followed(prediction: Value, inputs: list[Tensor]) -> bool:
-    """Tell whether a prediction comes from calls on the whole batch, as ours does.
+def is_of_whole_batch(prediction: Value, inputs: list[Tensor]) -> bool:
+    """Tell whether a prediction comes from calls on the whole batch, so that it can equal ours.
 
     It does not where the step slides a window, goes through chunks or feeds outputs back in.
     """
-    calls, sizes = network_calls(prediction), {tensor.numel() for tensor in inputs}
-    repeated = len({call.name for call in calls}) < len(calls)
+    calls = network_calls(prediction)
+    batch_sizes = {tensor.shape[:1] for tensor in inputs}
     for call in calls:
-        earlier = [c.name for parent in call.parents for c in network_calls(parent)]
-        shapes = [parent.shape for parent in call.parents]
-        pieces = not earlier and not sizes & set(map(math.prod, shapes))
-        other_samples = not {tensor.shape[:1] for tensor in inputs} & {s[:1] for s in shapes}
-        # Several views of the whole batch in one call are no pieces.
-        pieces = pieces and not any(
-            s[1:] == t.shape[1:] and s[:1] > t.shape[:1] for s in shapes for t in inputs
-        )
-        if call.name in earlier or (pieces and (repeated or other_samples)):
+        earlier_calls = [c.name for parent in call.parents for c in network_calls(parent)]
+        if call.name in earlier_calls:
             return False
-    operations = [v.operation for v in history(prediction) if v.predicted and v.operation]
-    return not any(operation.name == "setitem" for operation in operations)
+        shapes = [parent.shape for parent in call.parents]
+        if earlier_calls or not _are_pieces(shapes, inputs):
+            continue
+        has_other_samples = batch_sizes.isdisjoint(shape[:1] for shape in shapes)
+        if _has_repeats(calls) or has_other_samples:
+            return False
+    operations = [value.operation for value in history(prediction) if value.predicted]
+    return not any(operation and operation.name == "setitem" for operation in operations)
+
+
+def _are_pieces(shapes: list[tuple[int, ...]], inputs: list[Tensor]) -> bool:
+    """Tell whether no argument of these shapes is a whole input, or several views of one."""
+    for shape, tensor in itertools.product(shapes, inputs):
+        is_several_views = shape[1:] == tensor.shape[1:] and shape[:1] > tensor.shape[:1]
+        if math.prod(shape) == tensor.numel() or is_several_views:
+            return False
+    return True
+
+
+def how_it_is_made(prediction: Value) -> str:
+    """Say what the step does to get a prediction, as in "calls self.net 2 times, then ..."."""
+    calls = []
+    for name, count in Counter(call.name for call in network_calls(prediction)).items():
+        calls.append(name if count == 1 else f"{name} {count} times")
+    clauses = [f"calls {' and '.join(calls)}"]
+    before = _operation_names(prediction, predicted=False)
+    if before:
+        clauses.insert(0, f"prepares the input ({before})")
+    after = _operation_names(prediction, predicted=True)
+    if after:
+        clauses.append(f"computes more from that ({after})")
+    if clauses == ["calls self"] and not prediction.path:  # as we do, so only this can differ
+        return "calls self with other arguments"
+    return ", then ".join(clauses)
+
+
+def _operation_names(prediction: Value, *, predicted: bool) -> str:
+    """Name the torch functions on the way to a prediction, either before or after the network."""
+    names = []
+    for value in history(prediction):
+        operation = value.operation
+        if value.predicted == predicted and operation is not None and not operation.is_network:
+            names.append(operation.name)
+    return ", ".join(dict.fromkeys(names))

@@ -1,9 +1,8 @@
 """Standing in for the module's own step methods for a while, and leaving no trace."""
 
 import inspect
-from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
@@ -11,12 +10,13 @@ from torch import Tensor, nn
 from ..._data.batches import Batch
 from ..._data.unpacker import Unpacker
 from ..._inputs.containers import named_tensors
+from ..._running.calls import call_record
 from ..._running.decoder_inputs import DecoderInputs
 from ..._torch.modules import restore
 from ...wrappers.wrapper import Wrapper
+from ..run_state import RunState
 
 STEPS = ("training_step", "validation_step", "test_step")
-Predict = Callable[[Any], Any]
 
 
 class NextStep:
@@ -25,10 +25,27 @@ class NextStep:
     def __init__(
         self, module: nn.Module, name: str, contexts: list[AbstractContextManager[Any]]
     ) -> None:
-        self._module, self._name, self._contexts = module, name, contexts
-        self._step, self._shadowed = getattr(module, name), vars(module).get(name)
+        self._module = module
+        self._name = name
+        self._contexts = contexts
+        self._step = getattr(module, name)
+        self._shadowed = vars(module).get(name)
         self.__wrapped__ = getattr(self._step, "__wrapped__", self._step)  # for its signature
-        vars(module)[name] = self
+
+    @classmethod
+    def attach(
+        cls, module: nn.Module, name: str, contexts: list[AbstractContextManager[Any]]
+    ) -> None:
+        """Have the next call of the step ``name`` run within the contexts."""
+        vars(module)[name] = cls(module, name, contexts)
+
+    @classmethod
+    def withdraw(cls, module: nn.Module) -> None:
+        """Take back any that was never called."""
+        attributes = vars(module)
+        for name in STEPS:
+            while isinstance(attributes.get(name), cls):  # each callback may have added one
+                restore(module, name, attributes[name]._shadowed)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         restore(self._module, self._name, self._shadowed)
@@ -37,52 +54,73 @@ class NextStep:
                 stack.enter_context(context)
             return self._step(*args, **kwargs)
 
-    @classmethod
-    def withdraw(cls, module: nn.Module) -> None:
-        """Take back any that was never called."""
-        for name in STEPS:
-            while isinstance(waiting := vars(module).get(name), cls):
-                restore(module, name, waiting._shadowed)
-
 
 class PredictStep:
-    """Gives one callback's prediction, or with several callbacks a dict of them by name."""
+    """Takes the place of Lightning's default ``predict_step``.
+
+    It gives one callback's result, or with several callbacks a dict of them by name.
+    """
 
     def __init__(self, shadowed: Any) -> None:
         self._shadowed = shadowed  # torch.compile leaves a method on the instance
-        self._predictors: dict[str, Predict] = {}
+        self._predictors: dict[str, BatchPredictor] = {}
 
     @classmethod
-    def attach(cls, module: LightningModule, name: str, predict: Predict) -> None:
-        """Take over, unless the module has a ``predict_step`` of its own."""
-        step = module.predict_step
-        if not isinstance(step, cls):
-            if getattr(inspect.unwrap(step), "__qualname__", "") != "LightningModule.predict_step":
+    def attach(cls, module: LightningModule, name: str, predictor: "BatchPredictor") -> None:
+        """Add a callback's predictor, unless the module has a ``predict_step`` of its own."""
+        attributes = vars(module)
+        if not isinstance(module.predict_step, cls):
+            step_name = getattr(inspect.unwrap(module.predict_step), "__qualname__", "")
+            if step_name != "LightningModule.predict_step":
                 return
-            vars(module)["predict_step"] = cls(vars(module).get("predict_step"))
-        vars(module)["predict_step"]._predictors[name] = predict
+            attributes["predict_step"] = cls(attributes.get("predict_step"))
+        attributes["predict_step"]._predictors[name] = predictor
 
     @classmethod
     def detach(cls, module: LightningModule) -> None:
         """Leave the module as it was."""
-        if isinstance(vars(module).get("predict_step"), cls):
-            restore(module, "predict_step", vars(module)["predict_step"]._shadowed)
+        step = vars(module).get("predict_step")
+        if isinstance(step, cls):
+            restore(module, "predict_step", step._shadowed)
 
     def __call__(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
-        answers = {name: predict(batch) for name, predict in self._predictors.items()}
-        return next(iter(answers.values())) if len(answers) == 1 else answers
+        results = {name: predictor.predict(batch) for name, predictor in self._predictors.items()}
+        if len(results) == 1:
+            return next(iter(results.values()))
+        return results
 
 
-def predict(wrapper: Wrapper, unpack: Unpacker, decoder: DecoderInputs, raw: Any) -> Any:
-    """Give the wrapper's result for a batch, with or without labels."""
-    answers: dict[int, Any] = {}
+class _Prediction(NamedTuple):
+    result: Any
+    #: The result's first tensor, by which two readings of a batch are compared.
+    output: Tensor
 
-    def trial(batch: Batch) -> Tensor:
-        options = wrapper.pipeline.rule_options(batch.groups, batch.weights)
-        call = batch
-        if "decoder_inputs" in wrapper.pipeline.call:
-            call = decoder.completed(batch)
-        answer = answers[id(batch)] = wrapper._predict(call.args, call.kwargs, options)
-        return next(tensor for _, tensor in named_tensors(answer, ""))
 
-    return answers[id(unpack.choose(raw, unpack.readings(raw, labelled=False), trial, trial))]
+class BatchPredictor:
+    """Gives a wrapper's result for the batches of a loader, with or without labels."""
+
+    def __init__(self, state: RunState, wrapper: Wrapper) -> None:
+        self._wrapper = wrapper
+        runner = state.reader().runner
+        self._unpacker = Unpacker(
+            runner.inputs.signature,
+            state.settings.batch_fn,
+            runner.class_names,
+            input_names=state.calibration.run.get("inputs", ()),
+        )
+        self._decoder = DecoderInputs(state.module, runner.inputs, class_axis=-1)
+
+    def predict(self, raw: Any) -> Any:
+        """Unpack a loader's batch, and give the result for it."""
+        readings = self._unpacker.readings(raw, labelled=False)
+        _, prediction = self._unpacker.choose(raw, readings, self._try_reading)
+        return prediction.result
+
+    def _try_reading(self, batch: Batch, *, check_targets: bool) -> _Prediction:
+        pipeline = self._wrapper.pipeline
+        options = pipeline.rule_options(batch.groups, batch.weights)
+        if "decoder_inputs" in call_record(pipeline):
+            batch = self._decoder.completed(batch)
+        result = self._wrapper._predict(batch.args, batch.kwargs, options)
+        _, first_tensor = next(named_tensors(result, ""))
+        return _Prediction(result, first_tensor)

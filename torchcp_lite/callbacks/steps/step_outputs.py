@@ -1,9 +1,10 @@
-"""Taking outputs from the steps that a training loop runs anyway, where they are ours.
+"""Taking the model's outputs from the steps that a Trainer runs anyway, to save a second call.
 
-A step's output is used once it has equalled a second call on a loader's first batch. Else the model
+A step's output is used once it has equalled our own call on a loader's first batch. Else the model
 runs twice for each batch: with an ``output_fn``, a compiled module, or a step that does more.
 """
 
+import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -17,9 +18,10 @@ from ..._inputs.containers import copied, named_tensors, named_values
 from ..._inputs.samples import Samples
 from ..._model.features import Features
 from ..._model.network import Network, predicting_children
-from ..._model.weights import buffers_kept
-from ..._running.delegation import run_and_watch
-from ..._running.reader import Reader, row_count
+from ..._model.side_effects import buffers_kept
+from ..._running.calls import RunModel, run_model
+from ..._running.delegation import run_traced
+from ..._running.reader import Reader, count_samples
 from ..._torch.generators import isolated_generators
 from ..._torch.modules import intercepted
 from ..._torch.private import compiles_its_call, has_output_hooks, is_compiled
@@ -27,160 +29,195 @@ from ..._torch.private import compiles_its_call, has_output_hooks, is_compiled
 _RESHAPES = ("view", "reshape", "flatten")
 
 
-class _Calls:
-    """Copies of what one module was given, and gave, at each of its calls."""
+class _CaughtCalls:
+    """Copies of what one module was given, and gave, at each of its calls in a step."""
 
     def __init__(self) -> None:
-        self.inputs: list[Call] = []
+        self.calls: list[Call] = []
         self.results: list[Any] = []
 
     def catch(self, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self.inputs.append(copied((args, kwargs)))
+        self.calls.append(copied((args, kwargs)))
         result = forward(*args, **kwargs)
         self.results.append(copied(result))
         return result
 
 
 class StepOutputs:
-    """Gives the model's outputs for the batch of a step that has just run.
-
-    For the first batch it calls the model itself. Only if the step's own call gave the same are
-    those of later steps taken.
-    """
+    """Gives the model's outputs for the batch of a step that has just run."""
 
     def __init__(self, reader: Reader, *, in_training: bool) -> None:
-        self.reader, self.pipeline, self.network = reader, reader.pipeline, reader.network
-        self._in_training, reader.run = in_training, self._run
-        self._calls: dict[nn.Module, _Calls] = {}
+        self.reader = reader
+        self._pipeline = reader.pipeline
+        self._network = reader.network
+        self._in_training = in_training
+        #: What the watched modules did in the last step.
+        self._caught: dict[nn.Module, _CaughtCalls] = {}
         self._features: Features | None = None
-        #: Whether the model was seen to change as it runs, so that two calls need not agree.
-        self.changes_buffers = False
-        self._distrust()
+        self._compare_anew()
 
-    def _distrust(self) -> None:
-        model = self.network.model
+    def _compare_anew(self) -> None:
+        """Use no step's output until one has again been compared with our own call."""
+        model = self._network.model
         children = map(model.get_submodule, predicting_children(model))
-        self._compared = False
-        self._watched = list(filter(self._can_watch, {self.network.callee(), *children}))
+        self._has_compared = False
+        #: The modules whose output may be ours. The comparison leaves at most one.
+        self._watched = list(filter(self._can_watch, {self._network.callee(), *children}))
 
     def _can_watch(self, module: nn.Module) -> bool:
         # Within compiled code, each batch's new forward would have it compiled again.
-        compiled = is_compiled(self.network.model) or compiles_its_call(module)
+        if is_compiled(self._network.model) or compiles_its_call(module):
+            return False
         # A divided model is called again on every rank, since they might not all decide alike.
-        divided = self.reader.runtime.is_fsdp
-        return not (compiled or divided or has_output_hooks(module) or self.network.output_fn)
+        if self.reader.runtime.is_fsdp:
+            return False
+        return self._network.output_fn is None and not has_output_hooks(module)
 
-    def contexts(self, *, first: bool) -> list[AbstractContextManager[Any]]:
-        """Give the contexts that must surround the next step, which may be a loader's ``first``."""
-        if first:
-            self._distrust()
-        self._calls, self._features = {module: _Calls() for module in self._watched}, None
-        if not self._calls:
+    def contexts_for_step(self, *, is_first: bool) -> list[AbstractContextManager[Any]]:
+        """Give the contexts that must surround the next step, which may be a loader's first."""
+        if is_first:
+            self._compare_anew()
+        self._caught = {module: _CaughtCalls() for module in self._watched}
+        self._features = None
+        if not self._caught:
             return []
-        caught = intercepted({module: calls.catch for module, calls in self._calls.items()})
-        if self.pipeline.head is None:
-            return [caught]
-        self._features = Features()
-        return [caught, self.network.features(self.pipeline.layer, self._features)]
+        catching = intercepted({module: caught.catch for module, caught in self._caught.items()})
+        if self._pipeline.head is None:
+            return [catching]
+        self._features = Features(self._network, self._pipeline.layer)
+        return [catching, self._features.catching()]
 
-    def rows(self, raw: Any, first: int, seed: int | None = None) -> tuple[Batch, Samples]:
-        """Read a copy of the batch from before the step, and number its samples from ``first``."""
-        candidates = self.reader.readings(raw)
-        index = torch.arange(first, first + row_count(candidates))
+    def read(self, raw: Any, first_number: int) -> tuple[Batch, Samples]:
+        """Read a copy of the batch from before the step, and number its samples from there on."""
+        batch, samples = self._read(raw, first_number, self._reuse_or_run, seed=None)
+        self._caught = {}
+        return batch, samples
+
+    def run_as_in_the_step(self, raw: Any, seed: int) -> tuple[Tensor, bool]:
+        """Give the output of a plain call under the step's autocast, and if it changed buffers."""
+        with buffers_kept(self._network.model) as changed_buffers:
+            _, samples = self._read(copied(raw), 0, self._run_plainly, seed)
+        return samples.output, bool(changed_buffers)
+
+    def _read(
+        self, raw: Any, first_number: int, run: RunModel, seed: int | None
+    ) -> tuple[Batch, Samples]:
+        readings = self.reader.readings(raw)
+        index = torch.arange(first_number, first_number + count_samples(readings))
         with isolated_generators(seed), torch.no_grad():
-            found = self.reader.read(raw, candidates, index)
-        self._calls = {}
-        return found
+            return self.reader.read(raw, readings, index, run)
 
-    def twice_as_in_the_step(self, raw: Any) -> list[Tensor]:
-        """Call the model with two seeds, and under the step's autocast even for intervals."""
+    def _run_plainly(self, network: Network, call: Call) -> ModelOutput:
+        output = network._replace(backbones=None).call(*call)
+        return ModelOutput(self._pipeline.output_tensor(output))
 
-        def run(network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
-            with buffers_kept(network.model) as changed:
-                output = self.pipeline.read(network._replace(backbones=None).call(args, kwargs))
-            self.changes_buffers = bool(changed)
-            return ModelOutput(output)
+    def _reuse_or_run(self, network: Network, call: Call) -> ModelOutput:
+        """Give the step's output if it is known to be ours, and else run the model."""
+        if network.backbones is not None and network.backbones.may_need_positions(call):
+            self._caught = {}  # the step's call gave the tokens other positions
+        if self._caught and not self._has_compared:
+            return self._run_and_compare(network, call)
+        for module in self._caught:
+            output = self._caught_output(module, call)
+            if output is not None:
+                return output
+        with self._leaving_training_alone():
+            return run_model(self._pipeline, network, copied(call))
 
-        self.reader.run = run
-        try:
-            return [self.rows(copied(raw), 0, seed)[1].output for seed in (0, 1)]
-        finally:
-            self.reader.run = self._run
-
-    def _run(self, network: Network, args: tuple[Any, ...], kwargs: dict[str, Any]) -> ModelOutput:
-        if network.backbones and network.backbones.may_need_positions((args, kwargs)):
-            self._calls = {}  # the step's call gave the tokens other positions
-        for module in self._calls if self._compared else ():
-            if (caught := self._caught(module, (args, kwargs))) is not None:
-                return caught
-        call = copied((args, kwargs))
-        with buffers_kept(network.model) if self._in_training else nullcontext():
-            if self._compared or not self._calls:
-                return self.pipeline.run(network, *call)
-            ours, (inner, _) = run_and_watch(self.pipeline.run, self.reader, call, _RESHAPES)
+    def _run_and_compare(self, network: Network, call: Call) -> ModelOutput:
+        """Run the model, and from now on watch the module that gave the same in the step."""
+        run = functools.partial(run_model, self._pipeline)
+        with self._leaving_training_alone():
+            ours, delegation = run_traced(run, self._pipeline, network, copied(call), _RESHAPES)
         # A submodule counts only if forward hands on its very output: a clamp may be idle so far.
-        alike = [network.callee(), *([network.model.get_submodule(inner)] if inner else [])]
-        caught_by = {m: self._caught(m, (args, kwargs)) for m in alike if m in self._calls}
-        self._watched = [m for m, theirs in caught_by.items() if _same_output(theirs, ours)][:1]
-        self._compared = True
+        candidates = [network.callee()]
+        if delegation.submodule:
+            candidates.append(network.model.get_submodule(delegation.submodule))
+        self._has_compared = True
+        self._watched = []
+        for module in candidates:
+            if module in self._caught and _same_output(self._caught_output(module, call), ours):
+                self._watched = [module]
+                break
         return ours
 
-    def _caught(self, module: nn.Module, call: Call) -> ModelOutput | None:
+    def _leaving_training_alone(self) -> AbstractContextManager[Any]:
+        if self._in_training:
+            return buffers_kept(self._network.model)
+        return nullcontext()
+
+    def _caught_output(self, module: nn.Module, call: Call) -> ModelOutput | None:
         """Give the module's output in the step, if it ran once, in eval mode, on ``call``."""
-        calls = self._calls[module]
-        if len(calls.results) != 1 or any(part.training for part in module.modules()):
+        caught = self._caught[module]
+        if len(caught.results) != 1 or any(layer.training for layer in module.modules()):
             return None
-        names = self.reader.unpack.inputs.positional
-        if module is self.network.callee():
-            same = _same_call(_by_name(names, *calls.inputs[0]), _by_name(names, *call))
+        if module is self._network.callee():
+            got_our_inputs = _same_call(caught.calls[0], call, self.reader.runner.inputs.positional)
         else:
-            same = _same_values(calls.inputs[0], call)
+            got_our_inputs = _same_tensors(caught.calls[0], call)
+        if not got_our_inputs:
+            return None
         try:
-            output = self.pipeline.read(calls.results[0]) if same else None
+            output = self._pipeline.output_tensor(caught.results[0])
         except SeveralOutputsError:  # the step's labels have added a loss
             return None
-        if output is None or self._features is None:
-            return None if output is None else ModelOutput(output)
-        return self._features.beside(output, self.pipeline.layer)
+        if self._features is None:
+            return ModelOutput(output)
+        return self._features.beside(output)
 
 
-def _same_output(theirs: ModelOutput | None, ours: ModelOutput) -> bool:
-    if theirs is None:
+def _same_output(of_step: ModelOutput | None, ours: ModelOutput) -> bool:
+    if of_step is None or not _same_form(of_step.output, ours.output):
         return False
-    first, second = theirs.output, ours.output
-    alike = (first.shape, first.dtype) == (second.shape, second.dtype)
-    return alike and torch.allclose(first, second, rtol=1e-5, atol=1e-6)
+    return torch.allclose(of_step.output, ours.output, rtol=1e-5, atol=1e-6)
 
 
-def _by_name(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[Any, Any]:
-    keys = [*names, *range(len(args))]
+def _same_call(of_step: Call, ours: Call, positional_names: list[str]) -> bool:
+    """Tell whether a call had our arguments and no others but labels, which only add a loss."""
+    step_arguments = _by_name(of_step, positional_names)
+    our_arguments = _by_name(ours, positional_names)
+    if "labels" not in our_arguments:
+        step_arguments.pop("labels", None)
+    step_values = dict(named_values(step_arguments, ""))
+    our_values = dict(named_values(our_arguments, ""))
+    if step_values.keys() != our_values.keys():
+        return False
+    return all(_same_value(step_values[key], our_values[key]) for key in step_values)
+
+
+def _by_name(call: Call, positional_names: list[str]) -> dict[Any, Any]:
+    """Give a call's arguments by name, and by number those that go to ``*args``."""
+    args, kwargs = call
+    keys = [*positional_names, *range(len(args))]
     return {**dict(zip(keys, args, strict=False)), **kwargs}
 
 
-def _same_call(given: dict[Any, Any], ours: dict[Any, Any]) -> bool:
-    """Whether a call had our arguments and no others, but for labels, which only add a loss."""
-    given = {key: value for key, value in given.items() if key in ours or key != "labels"}
-    first, second = (dict(named_values(call, "")) for call in (given, ours))
-
-    def same(a: Any, b: Any) -> bool:
-        if isinstance(a, Tensor) or isinstance(b, Tensor):
-            return (
-                isinstance(a, Tensor)
-                and isinstance(b, Tensor)
-                and (a.shape, a.dtype) == (b.shape, b.dtype)
-                and _equal(a, b)
-            )
-        return a == b if isinstance(a, int | float | str | None) else type(a) is type(b)
-
-    return first.keys() == second.keys() and all(same(first[key], second[key]) for key in first)
+def _same_value(first: Any, second: Any) -> bool:
+    """Compare two values. Of containers only the type counts, since their entries come next."""
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return _same_form(first, second) and _same_numbers(first, second)
+    if isinstance(first, Tensor) or isinstance(second, Tensor):
+        return False
+    if isinstance(first, int | float | str | None):
+        return bool(first == second)
+    return type(first) is type(second)
 
 
-def _same_values(given: Any, ours: Any) -> bool:
-    """Whether a submodule got our tensors, however shaped."""
-    first, second = ([tensor for _, tensor in named_tensors(call, "")] for call in (given, ours))
-    return len(first) == len(second) and all(any(_equal(a, b) for b in second) for a in first)
+def _same_tensors(of_step: Call, ours: Call) -> bool:
+    """Tell whether a submodule got our tensors, in whatever shapes and order."""
+    step_tensors = [tensor for _, tensor in named_tensors(of_step, "")]
+    our_tensors = [tensor for _, tensor in named_tensors(ours, "")]
+    if len(step_tensors) != len(our_tensors):
+        return False
+    return all(any(_same_numbers(a, b) for b in our_tensors) for a in step_tensors)
 
 
-def _equal(first: Tensor, second: Tensor) -> bool:
-    alike = first.numel() == second.numel() and first.layout == second.layout == torch.strided
-    return alike and torch.equal(first.flatten(), second.flatten().to(first))
+def _same_form(first: Tensor, second: Tensor) -> bool:
+    return first.shape == second.shape and first.dtype == second.dtype
+
+
+def _same_numbers(first: Tensor, second: Tensor) -> bool:
+    are_dense = first.layout == second.layout == torch.strided
+    if not are_dense or first.numel() != second.numel():
+        return False
+    return torch.equal(first.flatten(), second.flatten().to(first))

@@ -1,4 +1,7 @@
-"""Which of a batch's targets a recorded step measures, and whether it takes them as they are."""
+"""Which of a batch's targets a recorded step measures, and whether it takes them as they are.
+
+To tell, each number of the target is followed through the step by its flat position in the target.
+"""
 
 import math
 
@@ -11,97 +14,143 @@ from ..._inputs.samples import Samples
 from ..._model.tracer import Operation, Recording, Value
 from ..._running.token_labels import ignored_label_problem
 from ..._tasks.base import PADDING, Task
-from .agreement import Comparison
+from .agreement import TruthComparison
 
-_LEFT_OUT = -1
+_LEFT_OUT = -1  # in place of a position that a loss or a mask has dropped
+
+
+def target_problem(
+    recording: Recording,
+    compared: list[TruthComparison],
+    target: Tensor,
+    samples: Samples,
+    task: Task,
+) -> str | None:
+    """Say how the targets that a step measures differ from the labelled ones among ``samples``."""
+    positions = {
+        value: value_positions.to(target.device)
+        for value, value_positions in _follow_positions(recording, compared[0].path).items()
+    }
+    is_labelled = task.labelled(target)
+    if not task.regression:
+        is_labelled = is_labelled & (target.long() != PADDING)
+    if task.padded:  # no loss can count a truth that is not among the candidates
+        is_labelled = is_labelled & ~is_missing(target)
+
+    for comparison in compared:
+        ignored = _ignored_label(recording, comparison.operation)
+        if ignored is None:
+            continue
+        if (is_labelled & (target == ignored)).any():
+            return ignored_label_problem("has a loss that", ignored)
+        if _is_relabelled(comparison.truth, positions.get(comparison.truth), target, ignored):
+            return "gives its loss other labels than the batch has. Convert them in a batch_fn."
+
+    is_measured = _measured_positions(recording, positions, target)
+    if is_measured is None:
+        return None
+    n_measured = int((is_measured & is_labelled.flatten()).sum())
+    n_labelled = int(is_labelled.sum())
+    if samples.target.numel() == target.numel():  # we too drop some, where labels are shifted
+        n_labelled = min(n_labelled, int(task.labelled(samples.target).sum()))
+    if n_measured >= n_labelled:
+        return None
+    return (
+        f"compares only {n_measured} of the batch's {n_labelled} labelled outputs, and the "
+        "calibration would use all. Pick the same targets in a batch_fn, and the same outputs in "
+        "an output_fn; or give the others the label that you pass as ignore_index."
+    )
+
+
+def _is_relabelled(truth: Value, positions: Tensor | None, target: Tensor, ignored: int) -> bool:
+    """Tell whether most of the labels that a loss got differ from the batch's at their places."""
+    labels = truth.original
+    if labels is None or positions is None or positions.shape != labels.shape:
+        return False
+    if labels.is_floating_point() or labels.numel() <= 1:
+        return False
+    labels = labels.to(target.device)
+    differs = (labels != ignored) & (labels != target.flatten()[positions])
+    return bool(2 * differs.sum() > labels.numel())
+
+
+def _measured_positions(
+    recording: Recording, positions: dict[Value, Tensor], target: Tensor
+) -> Tensor | None:
+    """Mark the target's flat positions that reach the step's end; None if it computes no metric."""
+    used = {parent for operation in recording.operations for parent in operation.parents}
+    last_values = [value for value in positions if value not in used]
+    if not any(value.predicted and not value.shape for value in last_values):
+        return None  # it may only show a few samples
+    # The extra entry at the end is where _LEFT_OUT points.
+    is_measured = torch.zeros(target.numel() + 1, dtype=torch.bool, device=target.device)
+    for value in last_values:
+        keeps_all_targets = math.prod(value.shape) == target.numel()
+        if value.predicted or keeps_all_targets:
+            is_measured[positions[value].flatten()] = True
+    return is_measured[:-1]
+
+
+def _follow_positions(recording: Recording, path: str) -> dict[Value, Tensor]:
+    """For each value that follows from the entry at ``path``, give the positions that it holds.
+
+    They have the value's own shape for as long as that can be followed. In doubt, none is dropped.
+    """
+    entry = next(entry for entry in recording.entries if entry.path == path)
+    device = getattr(entry.original, "device", None)
+    positions = {entry: torch.arange(math.prod(entry.shape), device=device).view(entry.shape)}
+    for operation in recording.operations:
+        parents = [parent for parent in operation.parents if parent in positions]
+        if not parents:
+            continue
+        incoming = positions[parents[0]]
+        rearranged = {}
+        if not all(torch.equal(positions[other], incoming) for other in parents[1:]):
+            incoming = torch.cat([positions[parent].flatten() for parent in parents]).unique()
+        elif operation.replay and len(parents) == 1 and operation.args[0] is parents[0]:
+            if incoming.shape == parents[0].shape:
+                rearranged = dict(named_tensors(operation.replay(incoming), ""))
+        else:
+            incoming = _without_dropped(incoming, _kept_mask(recording, operation, parents))
+
+        for result in operation.results:
+            if result.path in rearranged:
+                positions[result] = rearranged[result.path]
+            elif incoming.numel() == math.prod(result.shape):
+                positions[result] = incoming.reshape(result.shape)
+            else:
+                positions[result] = incoming
+    return positions
+
+
+def _without_dropped(positions: Tensor, is_kept: Tensor | None) -> Tensor:
+    if is_kept is None or is_kept.numel() != positions.numel():
+        return positions
+    return positions.where(is_kept.to(positions.device).reshape(positions.shape), _LEFT_OUT)
+
+
+def _kept_mask(recording: Recording, operation: Operation, truths: list[Value]) -> Tensor | None:
+    """Give the mask of a loss that ignores some labels, or of a product with ones and zeros."""
+    ignored = _ignored_label(recording, operation)
+    if ignored is not None:
+        labels = truths[0].original
+        return None if labels is None else labels != ignored
+    others = [p.original for p in operation.parents if p not in truths and p.original is not None]
+    if operation.name not in ("mul", "rmul") or not others:
+        return None
+    factor = others[0]
+    if ((factor == 0) | (factor == 1)).all():
+        return factor != 0
+    return None
 
 
 def _ignored_label(recording: Recording, operation: Operation) -> int | None:
     """Give the ``ignore_index`` of a cross-entropy, and None for any other operation."""
     if isinstance(operation.function, str):
-        loss = recording.module.get_submodule(operation.function)
-        return loss.ignore_index if isinstance(loss, nn.CrossEntropyLoss | nn.NLLLoss) else None
-    is_loss = operation.name in ("cross_entropy", "nll_loss")
-    return operation.kwargs.get("ignore_index", PADDING) if is_loss else None
-
-
-def _places(recording: Recording, path: str) -> dict[Value, Tensor]:
-    """For all that follows from the entry at ``path``, give the places in it that it depends on.
-
-    They have the value's own shape as long as that can be followed. In doubt there are more.
-    """
-    entry = next(entry for entry in recording.entries if entry.path == path)
-    device = None if entry.original is None else entry.original.device
-    found = {entry: torch.arange(math.prod(entry.shape), device=device).view(entry.shape)}
-    for operation in recording.operations:
-        if not (parents := [parent for parent in operation.parents if parent in found]):
-            continue
-        places, several = found[parents[0]], len(parents) > 1
-        replayed = {}
-        if several and not all(torch.equal(found[parent], places) for parent in parents):
-            places = torch.cat([found[parent].flatten() for parent in parents]).unique()
-        elif operation.replay and operation.args[0] is parents[0] and not several:
-            known = places.shape == parents[0].shape
-            replayed = dict(named_tensors(operation.replay(places), "")) if known else {}
-        elif (kept := _kept(recording, operation, parents)) is not None:
-            fits = kept.numel() == places.numel()
-            places = (
-                places.where(kept.to(places.device).reshape(places.shape), _LEFT_OUT)
-                if fits
-                else places
-            )
-        for result in operation.results:
-            alike = places.numel() == math.prod(result.shape)
-            found[result] = replayed.get(
-                result.path, places.reshape(result.shape) if alike else places
-            )
-    return found
-
-
-def _kept(recording: Recording, operation: Operation, truths: list[Value]) -> Tensor | None:
-    """Give the mask of a loss that ignores some labels, or of a product with ones and zeros."""
-    if (mark := _ignored_label(recording, operation)) is not None:
-        labels = truths[0].original
-        return None if labels is None else labels != mark
-    masks = [p.original for p in operation.parents if p not in truths and p.original is not None]
-    if operation.name in ("mul", "rmul") and masks and ((masks[0] == 0) | (masks[0] == 1)).all():
-        return masks[0] != 0
+        submodule = recording.module.get_submodule(operation.function)
+        if isinstance(submodule, nn.CrossEntropyLoss | nn.NLLLoss):
+            return submodule.ignore_index
+    elif operation.name in ("cross_entropy", "nll_loss"):
+        ignore_index: int = operation.kwargs.get("ignore_index", PADDING)
+        return ignore_index
     return None
-
-
-def target_problem(
-    recording: Recording, compared: list[Comparison], target: Tensor, rows: Samples, task: Task
-) -> str | None:
-    """Say how the targets that a step measures differ from the labelled ones among ``rows``."""
-    places = {k: v.to(target.device) for k, v in _places(recording, compared[0].path).items()}
-    labelled = task.labelled(target) & (task.regression or target.long() != PADDING)
-    if task.padded:  # no loss can count a truth that is not among the candidates
-        labelled &= ~is_missing(target)
-    for comparison in compared:
-        mark, given = _ignored_label(recording, comparison.operation), comparison.truth.original
-        if mark is not None and (labelled & (target == mark)).any():
-            return ignored_label_problem("has a loss that", mark)
-        own = places.get(comparison.truth)
-        if mark is not None and given is not None and own is not None and own.shape == given.shape:
-            given = given.to(target.device)
-            relabelled = (given != mark) & (given != target.flatten()[own])
-            if not given.is_floating_point() and 2 * relabelled.sum() > given.numel() > 1:
-                return "gives its loss other labels than the batch has. Convert them in a batch_fn."
-    used = {parent for operation in recording.operations for parent in operation.parents}
-    ends = [value for value in places if value not in used]
-    if not any(value.predicted and not value.shape for value in ends):
-        return None  # it measures nothing here, and may only show a few samples
-    seen = torch.zeros(target.numel() + 1, dtype=torch.bool, device=target.device)
-    for value in ends:
-        if value.predicted or math.prod(value.shape) == target.numel():  # or it keeps them all
-            seen[places[value].flatten()] = True
-    # We too leave some out, where labels are shifted to the position before.
-    ours = task.labelled(rows.target) if rows.target.numel() == target.numel() else labelled
-    count = int((seen[:_LEFT_OUT] & labelled.flatten()).sum())
-    if count >= (total := int(min(ours.sum(), labelled.sum()))):
-        return None
-    return (
-        f"compares only {count} of the batch's {total} labelled outputs, and the calibration "
-        "would use all. Pick the same targets in a batch_fn, and the same outputs in an "
-        "output_fn; or give the others the label that you pass as ignore_index."
-    )

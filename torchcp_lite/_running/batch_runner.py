@@ -1,0 +1,197 @@
+"""Running the model on one unpacked batch, and pairing its outputs with the targets."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from .._data.batches import Batch
+from .._data.runtime import Runtime
+from .._data.signature import Inputs
+from .._errors import offloaded_error
+from .._fit.outputs import ModelOutput
+from .._fit.pipeline import Pipeline
+from .._fit.sources import SHOWN_IMAGES
+from .._inputs.boxes import refuse_detections
+from .._inputs.containers import copied, is_image_list, named_values
+from .._inputs.samples import Samples, numbered_as
+from .._math.arrays import CHUNK_VALUES
+from .._model.network import Network, function_name
+from .._model.side_effects import buffers_kept
+from .._model.weights import half_dtypes
+from .._torch.tensors import as_tensor
+from .calls import RULE_ARGUMENTS, CallRecord, RunModel
+from .decoder_inputs import DecoderInputs
+from .lockstep import Lockstep
+
+#: An output of more values is not copied, and so must be used before the model makes the next.
+LARGE_BATCH = CHUNK_VALUES
+
+
+class BatchRunner:
+    """Turns an unpacked batch into samples with outputs, in the layout that the parts take.
+
+    Args:
+        pipeline: Says how outputs and targets are read.
+        network: The model, and how to call it.
+        runtime: The device, the precision and the processes.
+        keeps_images: Whether the first samples of a dense task keep their input, for a figure.
+    """
+
+    def __init__(
+        self, pipeline: Pipeline, network: Network, runtime: Runtime, *, keeps_images: bool
+    ) -> None:
+        self.pipeline = pipeline
+        self.network = network
+        self.runtime = runtime
+        self.lockstep = Lockstep(runtime, network)
+        self.inputs = Inputs(network.signature())
+        #: Those that were given, or else the model's own for as long as they fit its output.
+        self.class_names = pipeline.class_names
+        if not self.class_names and pipeline.parts():
+            self.class_names = network.config_class_names()
+        #: How the model was last called. It is empty until a batch has gone through.
+        self.last_call: CallRecord = {}
+        self.is_causal = network.backbones is not None and bool(network.backbones.causal)
+        self._keeps_images = keeps_images
+        self._half_dtypes = half_dtypes(network.model)
+        class_axis = pipeline.class_axis if pipeline.parts() else None
+        self._decoder = DecoderInputs(network.model, self.inputs, class_axis)
+
+    def run(
+        self, batch: Batch, *, index: Tensor, run_model: RunModel, check_targets: bool = False
+    ) -> Samples:
+        """Run the model through ``run_model``, and give the samples, numbered by ``index``."""
+        batch = self.as_called(batch)
+        self.lockstep.announce(batch.call)
+        if self.network.backbones is not None:  # a step's output may be taken without a call
+            self.network.backbones.last_inputs = {}
+        with self._decoder.explaining_errors(batch), self.runtime.autocast():
+            model_output = run_model(self.network, batch.call)
+
+        samples = self._with_targets(model_output.output, batch, index)
+        self._decoder.refuse_unaligned(batch, samples)
+        samples = self.pipeline.in_layout(samples)
+        self.last_call = self._call_record(batch, samples.output)
+        if check_targets:
+            self.pipeline.task.check_targets(samples.output, samples.target)
+        return self._completed(_copied(samples), batch, model_output, index)
+
+    def as_called(self, batch: Batch) -> Batch:
+        """Give the batch with the very arguments that the model gets."""
+        args, kwargs = self.runtime.cast(self._decoder.completed(batch).call)
+        return batch._replace(args=args, kwargs=kwargs)
+
+    def run_for_hooks(self, batch: Batch) -> None:
+        """Call the model once more on a batch :meth:`as_called`, for hooks to look at the call."""
+        self.lockstep.announce(batch.call)
+        with buffers_kept(self.network.model), self.runtime.autocast():
+            self.network.call(*copied(batch.call))
+
+    def _with_targets(self, output: Tensor, batch: Batch, index: Tensor) -> Samples:
+        task = self.pipeline.task
+        if output.is_meta:
+            raise offloaded_error()
+        if len(index) == 1 and len(output) != 1:  # squeeze() took the sample axis of a batch of one
+            output = output[None]
+        names_are_the_models = not self.pipeline.class_names
+        if self.class_names and names_are_the_models and not task.fits(self.class_names, output):
+            self.class_names = None
+        with numbered_as(index):
+            if batch.target is None:  # all are negatives
+                target = torch.zeros_like(output, dtype=torch.bool)
+            else:
+                target = task.from_names(batch.target, self.class_names, output)
+            refuse_detections(target, "The target")
+            target = torch.atleast_1d(as_tensor(target, "target"))
+            return Samples.read(output, target, batch.groups, batch.weights)
+
+    def _completed(
+        self, samples: Samples, batch: Batch, model_output: ModelOutput, index: Tensor
+    ) -> Samples:
+        """Add the samples' numbers, and what a head or a figure needs."""
+        features = model_output.features
+        if features is not None:
+            features = as_tensor(features, "features")
+        layout = {}
+        if model_output.layer is not None:
+            layout["layer"] = model_output.layer
+        images = None
+        if self._keeps_images and samples.target.ndim > 2 and (index < SHOWN_IMAGES).any():
+            images = _input_images(batch, len(samples))
+        return replace(samples, index=index, features=features, layout=layout, images=images)
+
+    def _call_record(self, batch: Batch, output: Tensor) -> CallRecord:
+        record: CallRecord = {"dtype": None, "precision": self._half_dtypes}
+        if self.pipeline.rule is not None:
+            record["dtype"] = str(output.dtype)
+        output_fn_name = function_name(self.network.output_fn)
+        if output_fn_name:
+            record["output_fn"] = output_fn_name
+        if self.network.submodule is not None:
+            record["submodule"] = self.network.submodule
+        model_arguments = self._rule_arguments_taken(batch)
+        if model_arguments:
+            record["model_arguments"] = model_arguments
+        if self.is_causal:
+            record["causal"] = True
+        if self._decoder.are_in(batch) and output.ndim > 2:
+            record["decoder_inputs"] = True
+        return record
+
+    def _rule_arguments_taken(self, batch: Batch) -> dict[str, list[Any]]:
+        """Describe the model's own arguments that are named like a rule's, for the record."""
+        arguments = self.inputs.by_name(batch.args, batch.kwargs)
+        positions = {name: position for position, name in enumerate(self.inputs.positional)}
+        taken = {}
+        for name in RULE_ARGUMENTS:
+            if name in arguments:
+                rule_got_it_too = getattr(batch, name, None) is not None
+                taken[name] = [positions.get(name), rule_got_it_too]
+        return taken
+
+
+def is_large(samples: Samples) -> bool:
+    """Tell whether a batch's output is so large that it is left as the model's own tensor."""
+    return samples.output.numel() > LARGE_BATCH
+
+
+def _copied(samples: Samples) -> Samples:
+    """Copy all but a large output, since a model or a loader may reuse its buffers."""
+
+    def copy_column(column: Tensor) -> Tensor:
+        if column is samples.output and is_large(samples):
+            return column
+        return column.clone()
+
+    return samples.map(copy_column)
+
+
+def _input_images(batch: Batch, n_samples: int) -> Tensor | None:
+    """Find the first input that holds an image for each sample, and keep one or three channels."""
+    for _, value in named_values(batch.call, ""):
+        if is_image_list(value) and len(value) == n_samples and value is not batch.args:
+            value = _stacked_with_nan(value)
+        if not (isinstance(value, Tensor) and value.ndim in (3, 4) and len(value) == n_samples):
+            continue
+        images = value.detach()
+        if images.ndim == 3:
+            images = images[:, None]
+        is_colour = images.shape[1] in (3, 4)
+        n_channels = 3 if is_colour else 1
+        return images[:, :n_channels].clone()
+    return None
+
+
+def _stacked_with_nan(images: Sequence[Tensor]) -> Tensor:
+    """Stack images of several sizes. A figure cuts off the NaN that fills up the smaller ones."""
+    height = max(image.shape[1] for image in images)
+    width = max(image.shape[2] for image in images)
+    padded = []
+    for image in images:
+        margins = (0, width - image.shape[2], 0, height - image.shape[1])
+        padded.append(pad(image.float(), margins, value=torch.nan))
+    return torch.stack(padded)

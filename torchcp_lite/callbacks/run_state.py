@@ -1,0 +1,88 @@
+"""What a callback's collaborators share during one call of a Trainer."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from lightning.pytorch import LightningModule, Trainer
+
+from .._binding.calibration import Calibration
+from .._data.batches import BatchFn
+from .._data.loaders import Loader
+from .._model.network import Network, OutputFn, has_forward
+from .._running.calls import call_record
+from .._running.reader import Reader
+from .stored import StoredCalibration
+from .trainer_runtime import TrainerRuntime
+
+
+class Settings(Protocol):
+    """The callback's own attributes. They are read when needed, since users may change them."""
+
+    name: str
+    dataloader: Loader | None
+    head_loader: Loader | None
+    batch_fn: BatchFn | None
+    output_fn: OutputFn | None
+    sharded: bool | None
+    recalibrate: bool
+    figures: bool
+    check_data: bool
+    log_validation: bool
+    #: Whether it was given ``head_loader="train"``.
+    _head_learns_from_training: bool
+
+
+@dataclass
+class RunState:
+    """The state of one ``fit``, ``validate``, ``test`` or ``predict``, for one callback."""
+
+    trainer: Trainer
+    settings: Settings
+    stored: StoredCalibration
+    #: In a module without ``forward``, the submodule that its step was seen to predict with.
+    submodule: str | None = None
+    #: Whether the module has no ``forward``, and a step has yet to show that submodule.
+    awaits_step: bool = False
+    #: Why this call must not calibrate, where raising at once would have cost the training.
+    refusal: str | None = None
+
+    @property
+    def module(self) -> LightningModule:
+        """The module that the Trainer runs."""
+        return self.trainer.lightning_module
+
+    @property
+    def calibration(self) -> Calibration:
+        """The callback's calibration."""
+        return self.stored.calibration
+
+    @property
+    def callback_class(self) -> str:
+        """The name of the callback's class, for messages."""
+        return type(self.settings).__name__
+
+    def runtime(self) -> TrainerRuntime:
+        """Give the Trainer's device, precision and processes, as they are now."""
+        return TrainerRuntime(self.trainer, self.settings.sharded)
+
+    def network(self) -> Network:
+        """Give the module, and how to call it. It raises ``NoForwardError`` if that is unknown."""
+        output_fn = self.settings.output_fn
+        if output_fn is not None or has_forward(self.module):
+            return Network(self.module, output_fn)
+        submodule = self.submodule
+        if submodule is None and self.calibration.is_bound:
+            submodule = call_record(self.calibration.pipeline).get("submodule")
+        network = Network(self.module, None, submodule=submodule).with_callee()
+        self.submodule = network.submodule
+        return network
+
+    def reader(self) -> Reader:
+        """Make a reader of this module's batches."""
+        return Reader(
+            self.calibration.pipeline,
+            self.network(),
+            self.runtime(),
+            self.settings.batch_fn,
+            keeps_images=self.settings.figures and self.trainer.testing,
+        )
