@@ -175,7 +175,7 @@ def test_the_private_names_of_torch_exist():
     assert torch_private.buffers(layer)["cache"] is layer.cache
     assert torch_private.unsaved_buffers(layer) == {"cache"}
     assert torch_private.load_hooks(layer) == {handle.id: print}
-    assert torch_private.version(torch.zeros(1).add_(1)) == 1
+    assert torch_private.write_count(torch.zeros(1).add_(1)) == 1
     compiled = torch.compile(layer, backend="eager")
     assert torch_private.uncompiled(compiled) is layer
     assert torch_private.is_compiled(compiled)

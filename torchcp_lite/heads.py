@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
 from ._inputs.arguments import check_integer, check_rate
-from ._inputs.targets import real_targets
+from ._inputs.targets import regression_targets
 from ._inputs.values import check_not_empty, check_same_length, refuse_non_finite
-from ._math.arrays import MAX_VALUES, classes_last, map_rows, pinball
-from ._math.draws import shuffled
+from ._math.arrays import MAX_VALUES, classes_last, map_in_chunks, pinball
+from ._math.draws import seeded_permutation
 from ._math.positions import at_positions, by_position, chosen_positions, is_feature_map
 from ._storage import older_formats
 from ._storage.fitted_module import FitMetadata, FittedModule
@@ -146,11 +146,13 @@ class QuantileHead(FittedModule):
 
         def for_some_images(point: Tensor, maps: Tensor) -> Tensor:
             # Each pixel becomes a sample, and then (N · pixels, D, Q) becomes (N, D, pixels, Q).
-            quantiles = map_rows(self._for_samples, *map(classes_last, by_position(maps, point)))
+            quantiles = map_in_chunks(
+                self._for_samples, *map(classes_last, by_position(maps, point))
+            )
             quantiles = quantiles.reshape(point.shape[0], -1, *quantiles.shape[1:]).transpose(1, 2)
             return quantiles.reshape(*point.shape, len(self.quantiles))
 
-        return map_rows(for_some_images, prediction, features)
+        return map_in_chunks(for_some_images, prediction, features)
 
     def _for_samples(self, features: Tensor, prediction: Tensor) -> Tensor:
         """Give the ``(N, D, Q)`` quantiles of the fitted network."""
@@ -321,7 +323,7 @@ def _training_data(
     It also tells whether the output is dense, in which case the M samples are pixels.
     """
     output = as_tensor(prediction, "prediction").detach()
-    truth = real_targets(target, tuple(output.shape), output, ignore_nan)
+    truth = regression_targets(target, tuple(output.shape), output, ignore_nan)
     refuse_non_finite(output, "The output")
     feature_values = as_tensor(features, "features").detach().to(output.device)
     check_same_length(feature_values, output, "features")
@@ -372,7 +374,7 @@ def _train(
     generator = torch.Generator().manual_seed(seed % 2**63)
     levels = residuals.new_tensor(quantiles)
     initial = _initial_layers(inputs, residuals, levels, generator)
-    order = shuffled(len(inputs), seed, "head").to(inputs.device)
+    order = seeded_permutation(len(inputs), seed, "head").to(inputs.device)
     held_out, training = order.tensor_split([int(len(inputs) * _HELD_OUT_SHARE)])
     if len(held_out) < _FEWEST_HELD_OUT:
         return initial

@@ -20,7 +20,7 @@ from tests.support.data import (
 )
 from tests.support.modules import classifier_net
 from torchcp_lite import metrics
-from torchcp_lite._math.draws import shuffled
+from torchcp_lite._math.draws import seeded_permutation
 from torchcp_lite.report import collect_outputs, compare
 
 pytestmark = pytest.mark.slow
@@ -77,7 +77,9 @@ def test_the_numbers_are_those_of_the_splits():
     ]
     assert not rule.fitted
     rows = []
-    for old, new in (shuffled(1000, 0, f"compare {repeat}").chunk(2) for repeat in range(3)):
+    for old, new in (
+        seeded_permutation(1000, 0, f"compare {repeat}").chunk(2) for repeat in range(3)
+    ):
         sets = rule.fit(LOGITS[old], LABELS[old])(LOGITS[new])
         rows.append((sets, LABELS[new], groups[new]))
     sizes = torch.stack([metrics.set_size(sets) for sets, _, _ in rows])

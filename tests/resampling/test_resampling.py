@@ -23,7 +23,7 @@ from tests.support.assertions import assert_mean_between, covered, refused
 from tests.support.data import loader
 from tests.support.modules import Regressor, quiet_trainer
 from torchcp_lite.resampling import interval_ends, plus
-from torchcp_lite.resampling.folds import held_out_rows
+from torchcp_lite.resampling.folds import held_out_samples
 
 
 def mean_learner(x, y):
@@ -215,7 +215,7 @@ def test_cross_validated_cqr_follows_the_definition(symmetric):
 
 def test_folds_are_seeded_and_stratified():
     y = torch.tensor([0] * 40 + [1] * 5)
-    first, again, other = (held_out_rows(5, None, y, seed, stratify=True) for seed in (0, 0, 1))
+    first, again, other = (held_out_samples(5, None, y, seed, stratify=True) for seed in (0, 0, 1))
     assert [y[rows].bincount().tolist() for rows in first] == [[8, 1]] * 5
     assert torch.equal(torch.cat(first), torch.cat(again))
     assert not torch.equal(torch.cat(first), torch.cat(other))

@@ -12,7 +12,7 @@ import torchcp_lite as cp
 from tests.support.data import calibrated_logits
 from torchcp_lite._math import arrays, ties
 from torchcp_lite.scores import cpu_kernels
-from torchcp_lite.scores.kernels import row_size
+from torchcp_lite.scores.kernels import logit_sizes
 
 SCORES = {
     "LAC": cp.LAC,
@@ -60,7 +60,7 @@ def test_scores_and_sets_are_those_of_the_formula(name, kind, classes):
         near = 3e-6 * abs(threshold) if math.isfinite(threshold) else 0
         near += 1e-6 * name.startswith("RAPS")  # there the threshold may be a difference near 0
         lowest = logits.where(entries <= threshold + near, math.inf).amin(1, keepdim=True)
-        outside = logits < lowest - 1.1 * ties.gap_error(row_size(logits))  # not even a near tie
+        outside = logits < lowest - 1.1 * ties.gap_error(logit_sizes(logits))  # not even a near tie
         rows = zip(logits[:12].split(1), u[:12].split(1), strict=True)
         alone = torch.cat([score.region(row, threshold, draw) for row, draw in rows])
         for sets in (score.region(logits, threshold, u), alone):
@@ -202,7 +202,9 @@ def test_the_room_of_one_row_is_that_of_a_batch(threshold):
     for top, bottom in [(0.01, 0.0), (3.0, -4.0), (-50.0, -math.inf), (1e6, 0.0)]:
         size = ties.logit_size(*torch.tensor([top, bottom], dtype=torch.float64))
         expected = ties.highest_with_tolerance(threshold, ties.score_tolerance(size, False))
-        assert ties.highest_in_row(threshold, top, bottom) == pytest.approx(float(expected), 1e-12)
+        assert ties.highest_for_one_sample(threshold, top, bottom) == pytest.approx(
+            float(expected), 1e-12
+        )
 
 
 def test_many_floats_are_put_in_order_by_their_bits(monkeypatch):

@@ -145,7 +145,7 @@ class Calibration:
     def _changed_parts(self) -> str | None:
         if self.pipeline._fit_id != self._bound_fit_id:
             return "The rule or the calibrator was fitted again elsewhere"
-        return self.pipeline._changed_part()
+        return self.pipeline._change_since_fit()
 
     def _changed_detector_setting(self, model: nn.Module, alpha: float | None) -> str | None:
         fitted = call_record(self.pipeline).get("detector")
@@ -155,7 +155,7 @@ class Calibration:
         if present == fitted:
             return None
         rule = cast("DetectionControl", self.pipeline.rule)
-        return harmful_change(fitted, present, rule._lowest_kept(alpha))
+        return harmful_change(fitted, present, rule._lowest_kept_score(alpha))
 
     # Tying it to a model
 
@@ -170,7 +170,7 @@ class Calibration:
         self.watch = ModelWatch(identity, model)
         self.record = record
         self._bound_fit_id = pipeline._fit_id
-        if pipeline._changed_part() is not None:  # it was stale when it was saved, and stays so
+        if pipeline._change_since_fit() is not None:  # it was stale when it was saved, and stays so
             return
         pipeline._take_snapshot()
         origin: _Origin = {

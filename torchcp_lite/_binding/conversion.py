@@ -19,7 +19,7 @@ from .._model.side_effects import buffers_kept
 from .._model.weights import plain_module_name, weights_of
 from .._running.calls import call_record, run_model
 from .._torch.modes import clear_caches, eval_mode
-from .._torch.tensors import HALF, per_sample
+from .._torch.tensors import HALF_DTYPES, per_sample
 from .calibration import Calibration
 
 ATOL = 1e-4
@@ -127,7 +127,7 @@ def _without_tf32() -> Iterator[None]:
 
 def _coarsest_epsilon(tensors: Iterable[Tensor]) -> float:
     """Give the relative rounding of the 16-bit types among these, or 0 if there are none."""
-    dtypes = {tensor.dtype for tensor in tensors} & set(HALF)
+    dtypes = {tensor.dtype for tensor in tensors} & set(HALF_DTYPES)
     return max((torch.finfo(dtype).eps for dtype in dtypes), default=0.0)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import torch
 
-from .._storage.files import HoldsCodeError, Path, locate, read_file, write_file
+from .._storage.files import HoldsCodeError, PathOrUrl, locate, read_file, write_file
 from .records import Record
 
 _FILE_NAME = "calibration.pt"
@@ -15,7 +15,7 @@ _FILE_NAME = "calibration.pt"
 _FILE_ENDING = re.compile(r"[^/]\.(pt|gz|[a-z]{3,})$", re.IGNORECASE)
 
 
-def read_record(path: Path) -> Record:
+def read_record(path: PathOrUrl) -> Record:
     """Read a calibration file, or the one in a folder."""
     path = _calibration_file(path)
     files, name = locate(path)
@@ -33,7 +33,7 @@ def read_record(path: Path) -> Record:
     return dict(record)
 
 
-def write_record(path: Path, record: Record) -> None:
+def write_record(path: PathOrUrl, record: Record) -> None:
     """Write a calibration file, unless that would overwrite a file of another kind."""
     target = _calibration_file(path)
     files, name = locate(target)
@@ -50,7 +50,7 @@ def write_record(path: Path, record: Record) -> None:
     write_file(target, lambda file: file.write(buffer.getbuffer()))
 
 
-def _calibration_file(path: Path) -> Path:
+def _calibration_file(path: PathOrUrl) -> PathOrUrl:
     """Give the path itself if it means a file, or else that of the file in this folder."""
     files, name = locate(path)
     text = os.fspath(path)

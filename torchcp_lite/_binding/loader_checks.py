@@ -40,4 +40,4 @@ def check_enough_samples(
         return
     head_has_samples = head_loader is not None
     n_learnt = learning_count(pipeline, n_samples, options, head_has_samples=head_has_samples)
-    pipeline.rule._check_reachable(n_samples - n_learnt)
+    pipeline.rule._check_enough_samples(n_samples - n_learnt)

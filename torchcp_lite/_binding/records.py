@@ -19,7 +19,7 @@ from .._fit.pipeline import Pipeline
 from .._model.identity import IDENTITY_KEYS, Identity
 from .._model.weights import copy_to_cpu
 from .._storage.settings import describe, first_difference, rebuild
-from .._storage.state_format import FORMAT_VERSION, check_format, damaged, read_header
+from .._storage.state_format import FORMAT_VERSION, check_format, damaged_state, read_header
 
 #: A calibration as it is stored: ``format``, the model's identity, a :class:`FitRecord`, ``state``.
 Record = dict[str, Any]
@@ -71,7 +71,7 @@ def check_record(record: Record) -> None:
         needed = {"format", "part"}
     missing = sorted(needed - set(record))
     if missing:
-        raise damaged(f"the checkpoint's calibration lacks {missing}")
+        raise damaged_state(f"the checkpoint's calibration lacks {missing}")
 
 
 def saved_settings(record: Record) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._inputs.class_names import holds_text, is_all_blank, text_per_sample
+from .._inputs.class_names import has_only_empty_lists, holds_text, text_per_sample
 from .._inputs.containers import named_values
 from .._torch.tensors import as_tensor
 
@@ -63,7 +63,7 @@ class Batch(NamedTuple):
                 if getattr(value, "ndim", 0):
                     return len(value)
             return 1
-        if holds_text(target) or is_all_blank(target):
+        if holds_text(target) or has_only_empty_lists(target):
             return len(text_per_sample(target))
         if isinstance(target, list | tuple) and isinstance(
             target[0], Mapping

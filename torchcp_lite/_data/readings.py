@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from .._inputs.boxes import holds_boxes
 from .._inputs.class_names import holds_text, text_per_sample
-from .._inputs.containers import entries_of, is_image_list, name_of, named_tensors, outline
+from .._inputs.containers import entries_of, entry_expression, is_image_list, named_tensors, outline
 from .batches import TARGET_KEYS, Batch, is_id, is_numeric
 from .signature import Inputs
 
@@ -176,7 +176,7 @@ def _is_attention_mask(entry: Any) -> bool:
 def _by_name(batch: Any, inputs: Inputs, from_batch_fn: bool, labelled: bool) -> Readings:
     """Take the target, the groups and the weights by their names, and the others as inputs."""
     entries = _named_entries(batch, from_batch_fn)
-    names = {key: name_of(key, batch, "batch") for key in entries}
+    names = {key: entry_expression(key, batch, "batch") for key in entries}
     target_key = _target_key(entries, inputs, labelled)
     if not from_batch_fn:
         _refuse_ambiguous_entries(entries, target_key, inputs)

@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 import torch
 from torch import Tensor
 
-from .._inputs.containers import moved
+from .._inputs.containers import moved_to
 from .._torch.processes import Processes
 
 
@@ -47,7 +47,7 @@ class Runtime(Processes):
 
     def cast(self, inputs: Any) -> Any:
         """Give the model's inputs its device and dtype. Targets keep their precision."""
-        return moved(inputs, self.device)
+        return moved_to(inputs, self.device)
 
     def autocast(self) -> AbstractContextManager[Any]:
         """Give the context in which the model is called."""

@@ -157,7 +157,7 @@ def _intervals_to_show(intervals: Samples, task: Task) -> list[Samples]:
         return []
     shown = replace(intervals, images=None).take(is_shown)
     if shown.output.ndim > 3:  # keep equally many of each image, whatever its size
-        shown = task.some_positions(shown, min(_SHOWN_POSITIONS, shown.target[0].numel()))
+        shown = task.keep_positions(shown, min(_SHOWN_POSITIONS, shown.target[0].numel()))
         places = torch.arange(_SHOWN_POSITIONS) % shown.target.shape[2]
         shown = replace(shown, output=shown.output[:, :, places], target=shown.target[:, :, places])
     return [shown.to("cpu")]

@@ -153,7 +153,7 @@ class _Scores:
             table = SampleStatistics.join(self.chunks).in_order()
         else:
             table = pipeline.rule._joined(self.chunks)
-        return replace(table, learnt_from=self.n_learnt)
+        return replace(table, n_learnt_from=self.n_learnt)
 
 
 def _score_all(pipeline: Pipeline, source: Source, options: FitOptions) -> _Scores:

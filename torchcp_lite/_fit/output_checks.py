@@ -33,11 +33,11 @@ def check_first_outputs(pipeline: Pipeline, samples: Samples, *, trained: bool =
         return
 
     score = pipeline.output_score
-    score._inspect(samples.output, samples.target)
+    score._check_targets(samples.output, samples.target)
     if not trained:
         return
     if task.regression:
-        score._inspect_outputs(samples.output, samples.target)
+        score._check_outputs(samples.output, samples.target)
     units = pipeline.units(samples.output, samples.target)
     if units is not None:
         check_model_units(units, samples.target)
@@ -70,8 +70,8 @@ def dry_run(pipeline: Pipeline, samples: Samples) -> None:
     with warnings.catch_warnings(), suppress(NoSamplesError):
         warnings.simplefilter("ignore", CalibrationWarning)
         to_learn_from = tried
-        if pipeline.task.extent(tried):
-            to_learn_from = pipeline.task.some_positions(tried, 1)
+        if pipeline.task.position_counts(tried):
+            to_learn_from = pipeline.task.keep_positions(tried, 1)
         learn(trial, to_learn_from, with_head=pipeline.head is not None)
         if pipeline.rule is None:
             trial.refined(tried.output, None)

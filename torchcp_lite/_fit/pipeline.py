@@ -13,7 +13,7 @@ from .._errors import NotFittedError, StaleCalibrationError
 from .._inputs.arguments import check_class_axis, check_instance
 from .._inputs.boxes import holds_boxes
 from .._inputs.class_names import check_names
-from .._inputs.containers import with_tensors
+from .._inputs.containers import output_to_tensors
 from .._inputs.precision import Precision
 from .._inputs.samples import Samples
 from .._storage.fitted_module import FitMetadata, FittedModule
@@ -224,7 +224,7 @@ class Pipeline(FittedModule):
     def output_tensor(self, output: Any) -> Tensor:
         """Turn what the model gave into the tensor that the parts take."""
         if not isinstance(output, Tensor) and not is_tracing():
-            output = with_tensors(output)
+            output = output_to_tensors(output)
         if self.rule is not None and not isinstance(output, Tensor):
             output = self.output_score._from_model(output)
         tensor = find_output(output)
@@ -303,13 +303,13 @@ class Pipeline(FittedModule):
         """Apply the rule, so that it holds even if ``output`` is not at the fit's precision."""
         precision = Precision.saved_in(self.fit_metadata)
         if precision is None or precision.is_full_like(output):
-            return rule._in_layout(self.for_rule(output, refined), **options)
+            return rule._result_in_layout(self.for_rule(output, refined), **options)
 
         def predict(rounded: Tensor, u: Any) -> Tensor:
             logits = refined
             if rounded is not output:
                 logits = self.refined(rounded, None)
-            return rule._in_layout(self.for_rule(rounded, logits), **{**options, "u": u})
+            return rule._result_in_layout(self.for_rule(rounded, logits), **{**options, "u": u})
 
         return rule._at_precision(precision, predict, output, options.get("u"))
 
@@ -386,7 +386,9 @@ class Pipeline(FittedModule):
             return {**saved, "class_names": self.class_names}
         return saved
 
-    def _adopt(self, header: dict[str, Any], state: Mapping[str, Tensor], prefix: str) -> None:
+    def _adopt_state(
+        self, header: dict[str, Any], state: Mapping[str, Tensor], prefix: str
+    ) -> None:
         difference = self.other_names(header["facts"])
         if difference:
             raise ValueError(
@@ -394,15 +396,15 @@ class Pipeline(FittedModule):
                 "was saved: with the same class_names or none, and an output_fn of the same name."
             )
         saved_names = header["facts"].pop("class_names", None)
-        super()._adopt(header, state, prefix)
+        super()._adopt_state(header, state, prefix)
         self.class_names = self.class_names or saved_names
 
-    def _loaded(self, *, unpickled: bool) -> None:
+    def _finish_loading(self, *, unpickled: bool) -> None:
         if not hasattr(self, "drift"):  # a pickle of format 1
             vars(self)["drift"] = None
         self._take_task_from_parts()
         self.fit_metadata.pop("class_names", None)  # a pickle has them as an attribute too
-        super()._loaded(unpickled=unpickled)
+        super()._finish_loading(unpickled=unpickled)
 
 
 def _for_tokens(

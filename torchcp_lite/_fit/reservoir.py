@@ -13,7 +13,7 @@ from torch import Tensor
 from .._inputs.samples import Samples, append_chunk, split_keys
 from .._math.arrays import CHUNK_VALUES, piece_values
 from .._tasks.base import Task
-from .._torch.tensors import is_readable, per_sample, sent
+from .._torch.tensors import is_readable, per_sample, to_device_async
 
 _FEWEST_IMAGES = 256  # the held positions of dense outputs are spread over at least so many samples
 _MOST_PADDING = 8  # times the samples' own values
@@ -69,7 +69,7 @@ class Reservoir:
         """Cut large dense samples down to the positions that are held, and leave others alone."""
         if len(samples) == 0:
             return samples
-        extent = self.task.extent(samples)
+        extent = self.task.position_counts(samples)
         if extent is None:
             return samples
         n_positions, values_per_position = extent
@@ -135,13 +135,13 @@ class Reservoir:
         lengths = []
         position_sizes = []
         for table in tables:
-            extent = self.task.extent(table)
+            extent = self.task.position_counts(table)
             if extent is None:
                 return tables
             n_positions, values_per_position = extent
             lengths.append(n_positions)
             position_sizes.append(values_per_position)
-        if all(map(tables[0].alike, tables)) and tables[0].features is None:
+        if all(map(tables[0].can_join, tables)) and tables[0].features is None:
             return tables
 
         if self.task.padding is None:
@@ -190,7 +190,7 @@ class SecondPass:
         samples = self.reservoir.with_held_positions(samples)
         places = torch.searchsorted(self._held_index, samples.index)
         places = places.clamp(max=len(self._held_index) - 1)
-        held = sent(self._held_values[places], samples.output.device)
+        held = to_device_async(self._held_values[places], samples.output.device)
         return ~_telling_values(samples).isclose(held, rtol=1e-3, atol=1e-5, equal_nan=True).all()
 
 
@@ -220,4 +220,4 @@ def _without_widest(tables: list[Samples]) -> list[Samples]:
 def _some_positions(samples: Samples, task: Task, count: int) -> Samples:
     """Keep ``count`` positions of each sample, a few samples at a time to bound the memory."""
     chunks = samples.chunks(piece_values(samples.output.device))
-    return Samples.join([task.some_positions(chunk, count) for chunk in chunks])
+    return Samples.join([task.keep_positions(chunk, count) for chunk in chunks])

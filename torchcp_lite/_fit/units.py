@@ -14,7 +14,7 @@ from .._math.arrays import CHUNK_VALUES
 from .._math.draws import sample_uniforms
 from .._math.ties import rounded_outwards
 from .._tasks.base import Task
-from .._torch.tensors import per_sample, widen
+from .._torch.tensors import at_least_float32, per_sample
 from ..scores.bands import RegressionScore
 from .inverse_transform import InverseTransform
 
@@ -76,7 +76,7 @@ class Units(NamedTuple):
             prediction = torch.stack([prediction.minimum(other), prediction.maximum(other)], dim=-1)
         if math.prod(prediction.shape[1:]) == math.prod(self.output.shape[1:]):
             prediction = prediction.reshape(self.output.shape)
-        return prediction.to(widen(self.output).dtype)
+        return prediction.to(at_least_float32(self.output).dtype)
 
     def intervals(self, intervals: Tensor) -> Tensor:
         """Map ``(..., 2)`` intervals, round them outwards, and clip them to the score's bounds."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._errors import warn
-from .._torch.tensors import ArrayLike, as_tensor, widen
+from .._torch.tensors import ArrayLike, as_tensor, at_least_float32
 from .logits import MASK_GAP
 from .targets import class_labels
 
@@ -37,7 +37,7 @@ def masked(output: Tensor, multilabel: bool = False) -> Tensor:
             "candidates). Stack each sample's logits with torch.nn.utils.rnn.pad_sequence(logits, "
             "batch_first=True, padding_value=-inf)."
         )
-    logits = widen(output)
+    logits = at_least_float32(output)
     top = _top_logit(logits, multilabel)
     finite_top = top.where(top.isfinite(), _LOWEST_LOGIT)
     limit = (finite_top - MASK_GAP).clamp(min=_LOWEST_LOGIT)

@@ -38,7 +38,7 @@ def _as_text(name: Any) -> str:
     return str(name)
 
 
-def count_problem(names: list[str], output: Tensor, multilabel: bool) -> str | None:
+def name_count_problem(names: list[str], output: Tensor, multilabel: bool) -> str | None:
     """Say why there are too many or too few names for an output's classes, or else give None."""
     n_columns = 1
     if output.ndim > 1:
@@ -146,7 +146,7 @@ def text_per_sample(target: Any) -> list[Any]:
 
 def holds_names(target: Any, names: list[str] | None) -> bool:
     """Tell whether a target is text or, given ``names``, a multi-label batch without any."""
-    return holds_text(target) or (bool(names) and is_all_blank(target))
+    return holds_text(target) or (bool(names) and has_only_empty_lists(target))
 
 
 def holds_text(target: Any) -> bool:
@@ -165,7 +165,7 @@ def holds_text(target: Any) -> bool:
     return may_be_text and holds_text(array.tolist())
 
 
-def is_all_blank(target: Any) -> bool:
+def has_only_empty_lists(target: Any) -> bool:
     """Tell whether a target is a multi-label batch in which every sample's list is empty."""
     if not isinstance(target, list | tuple) and getattr(target, "dtype", None) != np.dtype(object):
         return False

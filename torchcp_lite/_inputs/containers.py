@@ -40,7 +40,7 @@ def entries_of(value: Any) -> dict[Any, Any] | None:
     return None
 
 
-def name_of(key: Any, container: Any, name: str) -> str:
+def entry_expression(key: Any, container: Any, name: str) -> str:
     """Write the expression for an entry of a container called ``name``, such as ``batch['x']``."""
     if isinstance(container, Mapping) or isinstance(key, int):
         return f"{name}[{key!r}]"
@@ -56,7 +56,7 @@ def named_values(value: Any, name: str, depth: int = 6) -> Iterator[tuple[str, A
     if entries is None:
         return
     for key, item in entries.items():
-        yield from named_values(item, name_of(key, value, name), depth - 1)
+        yield from named_values(item, entry_expression(key, value, name), depth - 1)
 
 
 def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
@@ -135,13 +135,13 @@ def map_movable(value: Any, function: Callable[[Any], Any]) -> Any:
         for name, item in fields.items():
             object.__setattr__(mapped, name, map_movable(item, function))  # it may be frozen
         return mapped
-    tensor = from_array(value)
+    tensor = array_to_tensor(value)
     if tensor is value:
         return value
     return function(tensor)
 
 
-def moved(value: Any, device: torch.device | None) -> Any:
+def moved_to(value: Any, device: torch.device | None) -> Any:
     """Move all within ``value`` to ``device``, if there is one. NumPy arrays become tensors."""
     if device is None:
         return map_movable(value, lambda item: item)
@@ -162,7 +162,7 @@ def _copy(value: Any) -> Any:
 # NumPy arrays among a model's inputs and outputs
 
 
-def from_array(value: Any, model: nn.Module | None = None) -> Any:
+def array_to_tensor(value: Any, model: nn.Module | None = None) -> Any:
     """Copy a numeric NumPy array into a tensor on the device of ``model``. Leave anything else."""
     if not (isinstance(value, np.ndarray) and value.dtype.kind in NUMERIC_KINDS):
         return value
@@ -172,19 +172,19 @@ def from_array(value: Any, model: nn.Module | None = None) -> Any:
     return tensor.to(device_of(model))
 
 
-def from_arrays(
+def arguments_to_tensors(
     args: tuple[Any, ...], kwargs: dict[str, Any], model: nn.Module
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """Turn the NumPy arrays among a call's arguments into tensors, as is done in batches."""
-    kwargs = {name: from_array(value, model) for name, value in kwargs.items()}
-    args = tuple(from_array(value, model) for value in args)
+    kwargs = {name: array_to_tensor(value, model) for name, value in kwargs.items()}
+    args = tuple(array_to_tensor(value, model) for value in args)
     return args, kwargs
 
 
-def with_tensors(output: Any) -> Any:
+def output_to_tensors(output: Any) -> Any:
     """Turn the NumPy arrays that another runtime gives, alone or in a container, into tensors."""
     if type(output) in (list, tuple):
-        return type(output)(map(from_array, output))
+        return type(output)(map(array_to_tensor, output))
     if type(output) is dict:
-        return {key: from_array(item) for key, item in output.items()}
-    return from_array(output)
+        return {key: array_to_tensor(item) for key, item in output.items()}
+    return array_to_tensor(output)

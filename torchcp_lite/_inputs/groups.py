@@ -12,7 +12,7 @@ from .class_names import holds_text
 from .values import refuse_nan, refuse_samples
 
 #: The most groups or classes that one message lists.
-MOST_NAMED = 20
+MOST_LISTED = 20
 
 
 def as_groups(groups: ArrayLike, n_samples: int) -> np.ndarray[Any, Any]:
@@ -56,7 +56,7 @@ def _as_integers(groups: ArrayLike) -> np.ndarray[Any, Any]:
     return numbers.long().numpy()
 
 
-def distinct_places(groups: np.ndarray[Any, Any]) -> tuple[list[Any], np.ndarray[Any, Any]]:
+def distinct_with_indices(groups: np.ndarray[Any, Any]) -> tuple[list[Any], np.ndarray[Any, Any]]:
     """Give the distinct groups in sorted order, and the index among them of each sample's group."""
     if groups.dtype.kind != "O":
         numbers, indices = np.unique(groups, return_inverse=True)
@@ -69,7 +69,7 @@ def distinct_places(groups: np.ndarray[Any, Any]) -> tuple[list[Any], np.ndarray
     return plain_names, indices
 
 
-def name_some(names: list[str], total: int | None = None, most: int = MOST_NAMED) -> str:
+def list_in_words(names: list[str], total: int | None = None, most: int = MOST_LISTED) -> str:
     """Join names for a message, and cut a long list short with "and 3 more".
 
     ``total`` is the length of the whole list, if ``names`` is only its start.

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._errors import refuse_or_warn, warn
 from .._math.arrays import classes_last, indices_between
-from .._torch.tensors import is_readable, widen
+from .._torch.tensors import at_least_float32, is_readable
 from .logits import RANGE_SLACK, SUM_SLACK, bad_sums, is_sigmoid, may_be_probabilities
 
 _LIKE_PROBABILITIES = (
@@ -82,7 +82,7 @@ def look_like_probabilities(logits: Tensor, multilabel: bool) -> Tensor:
     else:
         first_position = logits.as_strided(logits.shape[:2], logits.stride()[:2])
     # The first class rules out most samples, and the last few classes nearly all the rest.
-    suspects = indices_between(widen(first_position[:, 0].detach()), 0, 1 + RANGE_SLACK)
+    suspects = indices_between(at_least_float32(first_position[:, 0].detach()), 0, 1 + RANGE_SLACK)
     last_classes = first_position[:, -4:].index_select(0, suspects)
     suspects = suspects[_all_probabilities(last_classes, multilabel=True)]  # range, and not sum
     suspects = suspects[_all_probabilities(logits[suspects], multilabel)]
@@ -129,7 +129,7 @@ def check_still_logits(logits: Tensor, multilabel: bool, usual_share: float | No
             return len(first_values.unique()) >= _MANY_DISTINCT_VALUES
         return _sum_exactly(values)
 
-    if not is_mistaken(logits, usual_share, suspects, beyond_chance):
+    if not all_look_wrong(logits, usual_share, suspects, beyond_chance):
         return
     if not is_sigmoid(logits, multilabel):
         n_free_values = logits.numel() - logits[:, 0].numel()  # the sum fixes one class
@@ -139,7 +139,7 @@ def check_still_logits(logits: Tensor, multilabel: bool, usual_share: float | No
         _report_sigmoid(logits)
 
 
-def is_mistaken(
+def all_look_wrong(
     output: Tensor,
     usual_share: float | None,
     suspects: Callable[[Tensor], Tensor],

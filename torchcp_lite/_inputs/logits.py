@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._math.arrays import log_sigmoid, map_rows
+from .._math.arrays import log_sigmoid, map_in_chunks
 from .._torch.tensors import ArrayLike, as_float, on_device_of
 from .values import ADD_A_BATCH_AXIS, all_finite, check_sample_axis, refuse_nan, refuse_samples
 
@@ -107,7 +107,7 @@ def top_log_odds(logits: Tensor) -> Tensor:
 
     Unlike p, it does not saturate.
     """
-    return map_rows(_top_log_odds, with_class_axis(logits))
+    return map_in_chunks(_top_log_odds, with_class_axis(logits))
 
 
 def _top_log_odds(logits: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._torch.tensors import ArrayLike, is_readable, is_tracing, sent, widen
+from .._torch.tensors import ArrayLike, at_least_float32, is_readable, is_tracing, to_device_async
 from .logits import MASK_GAP, is_sigmoid
 
 #: The significant bits of each 16-bit type, with the coarser first.
@@ -124,7 +124,7 @@ class Precision(NamedTuple):
         if bits >= self.bits:
             return predictor(self.rounded(output), u)
 
-        values = widen(output.detach())
+        values = at_least_float32(output.detach())
         hashes = _hashes(values, bits)
         tie_chance = self.tie_chances[str(bits)]
         if tie_chance < _RARE_TIES:  # move the top logit by up to half a step either way
@@ -160,7 +160,7 @@ def probe_precision(output: Tensor, index: Tensor) -> Tensor | None:
         output = output[..., 0]
     if output.ndim == 1:
         output = output[:, None]
-    values = output[:, :_PROBED_CLASSES][sent(probed, output.device)].double()
+    values = output[:, :_PROBED_CLASSES][to_device_async(probed, output.device)].double()
     probes = []
     for dtype, bits in _BITS.items():
         steps = _in_steps(values, bits)
@@ -248,7 +248,7 @@ def _grid_step(values: Tensor, bits: int) -> Tensor:
 
 def _rounded(values: Tensor, bits: int) -> Tensor:
     """Round to so many significant bits, and keep float32's range."""
-    values = widen(values)
+    values = at_least_float32(values)
     if bits == _BITS[torch.bfloat16] and not is_tracing():  # a compiler would drop the two casts
         return values.bfloat16().to(values.dtype)
     step = _grid_step(values, bits)
@@ -268,7 +268,7 @@ def _hashes(values: Tensor, bits: int) -> Tensor:
     exponents = _grid_step(probed, bits).log2().round().where(steps != 0, 0)
     grid_points = steps.round() + exponents * 2 ** (bits + 2)  # each has its own whole number
     turns = torch.tensor(_TURNS, dtype=torch.float64, device="cpu")[: probed.shape[1]]
-    turns = sent(turns, probed.device).reshape(-1, *[1] * (probed.ndim - 2))
+    turns = to_device_async(turns, probed.device).reshape(-1, *[1] * (probed.ndim - 2))
     total = (grid_points * turns).sum(dim=1, keepdim=True)
     hashes: Tensor = total - total.floor()
     return hashes

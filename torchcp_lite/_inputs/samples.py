@@ -18,9 +18,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._errors import BadSamplesError
-from .._math.arrays import CHUNK_VALUES, row_slices
-from .._math.draws import labelled_uniforms, sample_uniforms
-from .._torch.tensors import ArrayLike, as_tensor, sent
+from .._math.arrays import CHUNK_VALUES, chunk_slices
+from .._math.draws import sample_uniforms, uniforms_by_label_and_output
+from .._torch.tensors import ArrayLike, as_tensor, to_device_async
 from .groups import as_groups
 from .values import check_same_length, check_sample_axis, check_weights
 
@@ -74,7 +74,7 @@ class SampleTable(ABC):
         if len(tables) == 1:
             return first
         for table in tables:
-            if not first.alike(table):
+            if not first.can_join(table):
                 raise ValueError(
                     f"The batches do not agree: one gave {first._outline()} and another "
                     f"{table._outline()}. Every batch must hold the same things, in the same "
@@ -93,7 +93,7 @@ class SampleTable(ABC):
         index = torch.cat([table.index for table in tables])
         return replace(first._with_tensors(columns), index=index, groups=groups)
 
-    def alike(self, other: "SampleTable") -> bool:
+    def can_join(self, other: "SampleTable") -> bool:
         """Tell whether the two tables can be joined."""
         return self._outline() == other._outline()
 
@@ -126,7 +126,7 @@ class SampleTable(ABC):
         else:
             if which.dtype == torch.bool:
                 which = which.nonzero()[:, 0]
-            taken = self.map(lambda column: column[sent(which, column.device)])
+            taken = self.map(lambda column: column[to_device_async(which, column.device)])
             array_index = which.numpy()
         groups = None
         if self.groups is not None:
@@ -141,7 +141,7 @@ class SampleTable(ABC):
 
     def chunks(self: _Table, budget: int = CHUNK_VALUES) -> Iterator[_Table]:
         """Yield views of consecutive samples, with about ``budget`` numbers in each."""
-        return map(self.take, row_slices(len(self), self.values_per_sample, budget))
+        return map(self.take, chunk_slices(len(self), self.values_per_sample, budget))
 
     def in_order(self: _Table) -> _Table:
         """Sort the samples by their index."""
@@ -208,8 +208,10 @@ class Samples(SampleTable):
         return count
 
     def uniforms(self, seed: int, stage: str, padding: float | None = None) -> Tensor:
-        """Give each sample's :func:`labelled_uniforms`, on the device of the output."""
-        draws = labelled_uniforms(seed, stage, self.index, self.output, self.target, padding)
+        """Give each sample's :func:`uniforms_by_label_and_output`, on the device of the output."""
+        draws = uniforms_by_label_and_output(
+            seed, stage, self.index, self.output, self.target, padding
+        )
         return draws.to(self.output.device)
 
     def numbered(self) -> AbstractContextManager[None]:
@@ -237,7 +239,7 @@ class SampleStatistics(SampleTable):
     groups: np.ndarray[Any, Any] | None = None
     layout: dict[str, Any] = field(default_factory=dict)
     #: How many other calibration samples went to the parts that learn.
-    learnt_from: int = 0
+    n_learnt_from: int = 0
     ragged: Mapping[str, float] = field(default_factory=dict)
     #: What ``probe_precision`` gave for the first samples of the calibration set, in any order.
     probes: Tensor | None = None
@@ -310,7 +312,7 @@ def _should_merge(earlier: SampleTable, later: SampleTable) -> bool:
     if len(earlier) > 2 * len(later):  # or a large chunk would be copied again for every batch
         return False
     n_values = len(earlier) * earlier.values_per_sample + len(later) * later.values_per_sample
-    if n_values > CHUNK_VALUES or not later.alike(earlier):
+    if n_values > CHUNK_VALUES or not later.can_join(earlier):
         return False
     padding = PaddingTally()
     padding.add(len(earlier), earlier.ragged_width)

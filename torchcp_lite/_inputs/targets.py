@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._math.arrays import map_rows
+from .._math.arrays import map_in_chunks
 from .._torch.tensors import ArrayLike, as_tensor
 from .values import (
     all_finite,
@@ -120,7 +120,7 @@ def _check_label_values(labels: Tensor, n_classes: int, ignore_index: int | None
         return _is_no_class(chunk, n_classes, ignore_index).reshape(len(chunk), -1).any(dim=1)
 
     refuse_samples(
-        map_rows(has_bad_label, labels),
+        map_in_chunks(has_bad_label, labels),
         f"target ranges from {low:g} to {high:g}, outside the classes 0 to {n_classes - 1},",
         _range_remedy(low, high, n_classes, labels.ndim),
     )
@@ -142,7 +142,7 @@ def _range_remedy(low: float, high: float, n_classes: int, n_axes: int) -> str:
 # Regression targets
 
 
-def real_targets(
+def regression_targets(
     target: ArrayLike, shape: tuple[int, ...], output: Tensor, ignore_nan: bool = False
 ) -> Tensor:
     """Check regression targets, and give them in ``shape`` and in their own dtype.

@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._torch.tensors import is_readable, is_tracing, viewed
+from .._torch.tensors import is_readable, is_tracing, numpy_view
 
 #: How many numbers a piece of work holds, wherever memory would otherwise grow with the data.
 CHUNK_VALUES = 1 << 20
@@ -39,7 +39,7 @@ _HAS_RADIX_SORT = torch.backends.cpu.get_cpu_capability().startswith("AVX")
 # Working in chunks
 
 
-def map_rows(
+def map_in_chunks(
     function: Callable[..., Tensor], first: Tensor, *others: Tensor, chunks_at_once: int = 1
 ) -> Tensor:
     """Compute ``function(first, *others)`` in chunks of rows, to bound the size of temporaries.
@@ -54,7 +54,7 @@ def map_rows(
     n_rows = first.shape[0]
 
     def pieces() -> Iterator[tuple[slice, Tensor]]:
-        for rows in row_slices(n_rows, first.numel() // n_rows, budget):
+        for rows in chunk_slices(n_rows, first.numel() // n_rows, budget):
             yield rows, function(first[rows], *(other[rows] for other in others))
 
     return assemble(pieces(), n_rows)
@@ -74,7 +74,7 @@ def piece_values(device: torch.device) -> int:
     return _CHUNKS_IN_A_PIECE * _DEVICE_CHUNK
 
 
-def row_slices(n_rows: int, values_per_sample: int, budget: int) -> Iterator[slice]:
+def chunk_slices(n_rows: int, values_per_sample: int, budget: int) -> Iterator[slice]:
     """Give consecutive slices of about ``budget`` values each, and of one row at least."""
     step = max(1, budget // max(1, values_per_sample))
     return (slice(start, start + step) for start in range(0, n_rows, step))
@@ -97,7 +97,7 @@ def assemble(pieces: Iterable[tuple[slice, Tensor]], n_rows: int) -> Tensor:
 # The largest values of each row
 
 
-def for_reducing(values: Tensor) -> Tensor:
+def in_column_order(values: Tensor) -> Tensor:
     """Give ``(M, K)`` values in column order, if that makes sums and maxima along K faster."""
     if not is_readable(values):
         return values
@@ -106,12 +106,12 @@ def for_reducing(values: Tensor) -> Tensor:
         return values
     if values.requires_grad or values.dtype == torch.bfloat16 or values.stride(0) == 1:
         return values.T.contiguous().T  # NumPy cannot take them, or they may need no copy
-    return torch.from_numpy(np.array(viewed(values), order="F"))  # twice as fast
+    return torch.from_numpy(np.array(numpy_view(values), order="F"))  # twice as fast
 
 
-def top_gaps(logits: Tensor) -> Tensor:
+def minus_top_logit(logits: Tensor) -> Tensor:
     """Subtract from ``(M, K)`` logits the largest of each row, into a new tensor."""
-    logits = for_reducing(logits)
+    logits = in_column_order(logits)
     return logits - logits.amax(dim=1, keepdim=True)
 
 
@@ -124,7 +124,7 @@ def top_two(values: Tensor) -> tuple[Tensor, Tensor]:
         top = values.topk(2, dim=1).values
         return top[:, :1], top[:, 1:]
     # The CPU's topk takes several times as long as either way below.
-    array = viewed(values.detach())
+    array = numpy_view(values.detach())
     if array.shape[1] <= FEW_COLUMNS:
         first = array[:, 0].copy()
         second = np.full(len(array), -np.inf, array.dtype)
@@ -161,7 +161,7 @@ def not_below(values: Tensor, bound: Tensor) -> Tensor:
 def indices_between(values: Tensor, low: float, high: float) -> Tensor:
     """Give the indices at which ``(M,)`` values lie in [low, high]."""
     if is_readable(values):
-        array = np.ascontiguousarray(viewed(values))
+        array = np.ascontiguousarray(numpy_view(values))
         return torch.from_numpy(np.flatnonzero((array >= low) & (array <= high)))
     return ((values >= low) & (values <= high)).nonzero()[:, 0]
 
@@ -225,7 +225,7 @@ def pinball(shortfall: Tensor, levels: Tensor) -> Tensor:
     return torch.maximum(levels * shortfall, (levels - 1) * shortfall)
 
 
-def middle_levels(count: int, axes: int, device: torch.device) -> Tensor:
+def midpoint_levels(count: int, axes: int, device: torch.device) -> Tensor:
     """Give the midpoints of ``count`` equal parts of [0, 1], followed by ``axes`` unit axes."""
     midpoints = (torch.arange(count, device=device).double() + 0.5) / count
     return midpoints.reshape(-1, *[1] * axes)

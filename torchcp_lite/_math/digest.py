@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.fsdp import gathered, is_shard
+from .._torch.fsdp import full_tensor, is_shard
 
 #: The types whose ``repr`` says all about a value, and is the same in every process.
 _PLAIN_TYPES = (bool, int, float, str, bytes, torch.dtype, enum.Enum, type(None))
@@ -33,7 +33,7 @@ def digest(
             ``id``. That saves the caller from fetching the values a second time.
     """
     sha = hashlib.sha256()
-    for name, value in watched_leaves(entries, leave_out):
+    for name, value in leaves_except(entries, leave_out):
         if isinstance(value, Tensor):
             values = _comparable_values(value)
             memory = values.reshape(-1).contiguous().numpy().data
@@ -50,14 +50,14 @@ def digest(
 
 def _comparable_values(tensor: Tensor) -> Tensor:
     """Give a tensor's values whole, dense and on the CPU, with any floats as float32."""
-    values = gathered(tensor).detach().cpu()
+    values = full_tensor(tensor).detach().cpu()
     values = values.dequantize() if values.is_quantized else values.to_dense()
     if values.is_floating_point():
         return values.float()
     return values
 
 
-def watched_leaves(
+def leaves_except(
     entries: Iterable[tuple[str, Any]], leave_out: Sequence[str]
 ) -> Iterator[tuple[str, Any]]:
     """Yield the :func:`leaves_of` all entries, except those at or under a name in ``leave_out``."""

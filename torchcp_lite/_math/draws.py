@@ -20,8 +20,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._torch.tensors import sent, widen
-from .arrays import row_slices, top_two
+from .._torch.tensors import at_least_float32, to_device_async
+from .arrays import chunk_slices, top_two
 from .ties import gap_error
 
 # The multiples of these irrationals spread evenly over [0, 1), modulo 1.
@@ -39,8 +39,8 @@ _HIDDEN_SIZE = 20.0
 
 #: The steps in each unit of gap, for :func:`coarse_draws`.
 _COARSE_STEPS = 256
-#: :func:`labelled_uniforms` has this many steps in each unit of gap, up to a gap of about this
-#: size. Past that, a step grows with the gap.
+#: :func:`uniforms_by_label_and_output` has this many steps in each unit of gap, up to a gap of
+#: about this size. Past that, a step grows with the gap.
 _GAP_STEPS = 16
 #: Keeps round gaps, such as 0, off the edge of a step.
 _STEP_OFFSET = 0.3
@@ -89,7 +89,7 @@ def coarse_draws(output: Tensor) -> Tensor:
     """
     if output.ndim > 2:
         output = output.flatten(2)[..., 0]
-    values = widen(output)
+    values = at_least_float32(output)
     if values.ndim == 1:
         values = values[:, None]
     if values.shape[1] > 1:
@@ -135,7 +135,7 @@ def stage_seed(seed: int, stage: str) -> int:
     return int(sample_uniforms(seed, stage, torch.zeros(1, dtype=torch.long)) * 2**53)
 
 
-def shuffled(count: int, seed: int, stage: str) -> Tensor:
+def seeded_permutation(count: int, seed: int, stage: str) -> Tensor:
     """Give a seeded permutation of ``range(count)``."""
     return sample_uniforms(seed, stage, torch.arange(count)).argsort()
 
@@ -143,16 +143,16 @@ def shuffled(count: int, seed: int, stage: str) -> Tensor:
 # Seeded draws that also depend on the data
 
 
-def label_uniforms(seed: int, stage: str, index: Tensor, labels: Tensor) -> Tensor:
+def uniforms_by_label(seed: int, stage: str, index: Tensor, labels: Tensor) -> Tensor:
     """Give :func:`sample_uniforms` shifted by the labels, on their device.
 
-    It is for a caller that adds its own shift by the output; see :func:`labelled_uniforms`.
+    The caller adds its own shift by the output, as :func:`uniforms_by_label_and_output` does.
     """
-    uniforms = sent(sample_uniforms(seed, stage, index), labels.device)
+    uniforms = to_device_async(sample_uniforms(seed, stage, index), labels.device)
     return uniforms.add_(labels.flatten(), alpha=_LABEL_TURN).frac_()
 
 
-def labelled_uniforms(
+def uniforms_by_label_and_output(
     seed: int,
     stage: str,
     index: Tensor,
@@ -183,7 +183,7 @@ def labelled_uniforms(
     labels = labels.sum(dim=1, keepdim=True)
     pieces = [
         _shifted_uniforms(seed, stage, index[chunk], logits[chunk], labels[chunk])
-        for chunk in row_slices(max(1, n_samples), 1, _SAMPLES_IN_CACHE)
+        for chunk in chunk_slices(max(1, n_samples), 1, _SAMPLES_IN_CACHE)
     ]
     return torch.cat(pieces)
 

@@ -62,7 +62,7 @@ def merge_ties(counts: Tally, tolerance: float) -> tuple[Tally, Floats]:
     return merged, scores[firsts[is_tie]]
 
 
-def pool(weights: Floats, positives: Floats) -> tuple[NDArray[np.intp], Floats, Floats]:
+def isotonic_blocks(weights: Floats, positives: Floats) -> tuple[NDArray[np.intp], Floats, Floats]:
     """Fit the best non-decreasing rate of positives to the columns of a :class:`Tally`.
 
     The fit is constant in blocks. Give each block's first index, its weight and its rate.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from .._torch.tensors import sent
+from .._torch.tensors import to_device_async
 from .draws import sample_uniforms
 
 #: How much more one side of a feature map may have shrunk than another, since strides round.
@@ -59,7 +59,9 @@ def chosen_positions(index: Tensor, counted: Tensor, most: int) -> Tensor:
     """
     positions = torch.arange(counted.shape[1])
     # Each pair of a sample and a position has its own key, with the sample in the upper bits.
-    draws = sent(sample_uniforms(0, "positions", index[:, None] << 32 | positions), counted.device)
+    draws = to_device_async(
+        sample_uniforms(0, "positions", index[:, None] << 32 | positions), counted.device
+    )
     return (draws + ~counted).topk(most, dim=1, largest=False).indices
 
 

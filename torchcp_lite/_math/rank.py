@@ -15,10 +15,10 @@ def conformal_rank(n: int, alpha: float | Fraction, delta: float | None = None) 
     samples, so with ``delta`` it is the first k whose share falls below 1 − α with probability ≤ δ.
     """
     if delta is None:
-        return math.ceil((n + 1) * (1 - exact(alpha)))
+        return math.ceil((n + 1) * (1 - as_typed_decimal(alpha)))
     from scipy.special import betainc
 
-    coverage = float(1 - exact(alpha))
+    coverage = float(1 - as_typed_decimal(alpha))
 
     def is_high_enough(rank: int) -> bool:
         return bool(betainc(rank, n + 1 - rank, coverage) <= delta)
@@ -30,11 +30,11 @@ def conformal_rank(n: int, alpha: float | Fraction, delta: float | None = None) 
 def fewest_samples(alpha: float | Fraction, delta: float | None = None) -> int:
     """Give the smallest ``n`` for which :func:`conformal_rank` is at most ``n``."""
     if delta is None:
-        return math.ceil(1 / exact(alpha)) - 1
+        return math.ceil(1 / as_typed_decimal(alpha)) - 1
     return math.ceil(math.log(delta) / math.log1p(-float(alpha)) - _ROUNDING_TOLERANCE)
 
 
-def exact(rate: float | Fraction) -> Fraction:
+def as_typed_decimal(rate: float | Fraction) -> Fraction:
     """Give the decimal that was typed: 7/10 for 0.7, and not the nearest binary fraction."""
     if isinstance(rate, Fraction):
         return rate

@@ -39,7 +39,7 @@ def logit_size(top: _Size, bottom: _Size) -> _Size:
     return abs(top) + _at_most(top - bottom, _DEEPEST_GAP)
 
 
-def free_logit_size(logits: Tensor) -> Tensor:
+def sigmoid_logit_size(logits: Tensor) -> Tensor:
     """Give the ``(M, 1)`` size of ``(M, K)`` logits that each stand alone, and may be infinite."""
     return logits.abs().amax(dim=1, keepdim=True).clamp(max=_DEEPEST_GAP).double()
 
@@ -92,19 +92,19 @@ def score_tolerance(size: _Size, randomized: bool) -> _Size:
 # Applying a tolerance
 
 
-def with_tolerance(scores: Tensor, tolerance: Tensor | float = SCORE_TOLERANCE) -> Tensor:
+def lowered_by_tolerance(scores: Tensor, tolerance: Tensor | float = SCORE_TOLERANCE) -> Tensor:
     """Lower scores by the share ``tolerance``; above 1, where they are log-odds, by that amount."""
     size = finite_size(scores)
     return scores - torch.minimum(tolerance * size, tolerance + SCORE_TOLERANCE * size)
 
 
 def highest_with_tolerance(threshold: _Size, tolerance: _Size) -> _Size:
-    """Give the highest positive score that :func:`with_tolerance` lowers to ``threshold``."""
+    """Give the highest positive score that :func:`lowered_by_tolerance` lowers to ``threshold``."""
     absolute = (threshold + tolerance) / (1 - SCORE_TOLERANCE)
     return _at_most(threshold / (1 - tolerance), absolute)
 
 
-def highest_in_row(threshold: float, top: float, bottom: float) -> float:
+def highest_for_one_sample(threshold: float, top: float, bottom: float) -> float:
     """Give :func:`highest_with_tolerance` for one sample's logits, and a score without draws.
 
     This is ``highest_with_tolerance(threshold, score_tolerance(logit_size(top, bottom), False))``,

@@ -106,7 +106,7 @@ class ChangeSigns:
         self.checksums.follow_moves()
 
     def _read_versions(self) -> list[int]:
-        return list(map(private.version, self._versioned))
+        return list(map(private.write_count, self._versioned))
 
     def _read_addresses(self) -> list[int]:
         return list(map(Tensor.data_ptr, self._addressed))

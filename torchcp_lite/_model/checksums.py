@@ -16,7 +16,7 @@ from torch import Tensor
 from .._math.arrays import CHUNK_VALUES
 from .._math.digest import inner_tensors
 from .._torch.fsdp import is_shard
-from .._torch.tensors import viewed
+from .._torch.tensors import numpy_view
 from .weights import has_own_memory
 
 _TIME_SHARE = 0.02  # of the model's own time
@@ -182,7 +182,7 @@ def _packed(
 def _cpu_views(tensors: list[Tensor]) -> list[memoryview]:
     """View the bytes of the tensors that are on the CPU, for as long as they keep their address."""
     on_cpu = [tensor for tensor in tensors if tensor.is_cpu and has_own_memory(tensor)]
-    return [viewed(_as_integers(tensor).view(torch.uint8)).data for tensor in on_cpu]
+    return [numpy_view(_as_integers(tensor).view(torch.uint8)).data for tensor in on_cpu]
 
 
 def _as_integers(tensor: Tensor) -> Tensor:

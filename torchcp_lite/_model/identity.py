@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from .._math.digest import digest, leaves_of, watched_leaves
+from .._math.digest import digest, leaves_except, leaves_of
 from .._storage.fitted_module import FittedModule
 from .._storage.settings import describe
 from .._storage.state_format import HEADER
@@ -231,7 +231,7 @@ def _unnamed_other_state(
     addresses = {weight.data_ptr() for weight in weights if _is_plain_tensor(weight)}
     return [
         value
-        for _, value in watched_leaves(others.items(), leave_out)
+        for _, value in leaves_except(others.items(), leave_out)
         if not (_is_plain_tensor(value) and value.data_ptr() in addresses)
     ]
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .._errors import offloaded_error
 from .._math.digest import digest
 from .._torch.fsdp import is_shard
-from .._torch.private import buffers, version
+from .._torch.private import buffers, write_count
 from .._torch.processes import Processes
 from .checksums import Checksums
 from .identity import is_metric
@@ -108,7 +108,7 @@ def plain_attributes(model: nn.Module) -> list[Any]:
             continue
         for name, value in {**vars(module), **buffers(module)}.items():
             if isinstance(value, Tensor):
-                n_writes = 0 if value.is_inference() else version(value)
+                n_writes = 0 if value.is_inference() else write_count(value)
                 attributes.append((name, id(value), n_writes))
             elif isinstance(value, int | float | str) and name not in _BOOKKEEPING:
                 attributes.append((name, value))

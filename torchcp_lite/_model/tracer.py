@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .._inputs.containers import named_tensors, named_values
-from .._torch.modules import intercepted
+from .._torch.modules import intercepted_forwards
 from .._torch.private import mode_suspended
 from .network import has_parameters, uncompiled_code
 
@@ -115,7 +115,7 @@ class Recording(TorchFunctionMode):
             module: functools.partial(self._call_module, name, module)
             for name, module in self.module.named_modules()
         }
-        with uncompiled_code(interceptors), intercepted(interceptors), self:
+        with uncompiled_code(interceptors), intercepted_forwards(interceptors), self:
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

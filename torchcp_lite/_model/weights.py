@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 from .._torch.fsdp import is_shard, reshard
 from .._torch.private import buffers, parameters, plain_name, unsaved_buffers
 from .._torch.processes import Processes
-from .._torch.tensors import HALF, is_plain_subclass
+from .._torch.tensors import HALF_DTYPES, is_plain_subclass
 from .loading import load_weights
 
 
@@ -52,7 +52,7 @@ def state_buffers(model: nn.Module) -> dict[str, Tensor]:
 
 def half_dtypes(model: nn.Module) -> list[str]:
     """Name the 16-bit types among the model's parameters, as in "bfloat16 weights"."""
-    dtypes = {parameter.dtype for parameter in model.parameters()} & set(HALF)
+    dtypes = {parameter.dtype for parameter in model.parameters()} & set(HALF_DTYPES)
     return sorted(f"{dtype} weights".removeprefix("torch.") for dtype in dtypes)
 
 

@@ -98,7 +98,11 @@ class BatchRunner:
         if len(index) == 1 and len(output) != 1:  # squeeze() took the sample axis of a batch of one
             output = output[None]
         names_are_the_models = not self.pipeline.class_names
-        if self.class_names and names_are_the_models and not task.fits(self.class_names, output):
+        if (
+            self.class_names
+            and names_are_the_models
+            and not task.has_one_name_per_class(self.class_names, output)
+        ):
             self.class_names = None
         with numbered_as(index):
             if batch.target is None:  # all are negatives

@@ -13,7 +13,7 @@ from .._model.detector_settings import DetectorSettings
 from .._model.features import Features
 from .._model.network import HeadConfig, Network
 from .._storage.older_formats import used_autocast
-from .._torch.tensors import HALF
+from .._torch.tensors import HALF_DTYPES
 from .texts import TextRecord
 
 #: Runs a network on the arguments of one call. :func:`run_model` is the usual way.
@@ -78,7 +78,7 @@ def refuse_rounding(record: CallRecord, output: Tensor, half_dtypes: list[str]) 
     causes = []
     if "precision" in record:  # format 1 does not say
         causes = [dtype for dtype in half_dtypes if dtype not in record["precision"]]
-    if output.dtype in HALF and record.get("dtype") not in (None, str(output.dtype)):
+    if output.dtype in HALF_DTYPES and record.get("dtype") not in (None, str(output.dtype)):
         causes.append(f"{output.dtype} outputs")
     if causes:
         raise StaleCalibrationError(

@@ -12,7 +12,7 @@ from .._fit.outputs import ModelOutput
 from .._fit.pipeline import Pipeline
 from .._model.network import Network, predicting_children
 from .._model.tracer import Operation, Recording, Value, sole_submodule
-from .._torch.modules import intercepted
+from .._torch.modules import intercepted_forwards
 from .._torch.private import is_compiled
 from .._torch.processes import Processes
 from .calls import RunModel
@@ -75,7 +75,7 @@ def run_traced(
         with recording.running():
             return forward(*args, **kwargs)
 
-    with intercepted({network.model: recorded}):
+    with intercepted_forwards({network.model: recorded}):
         output = run_model(network, call)
 
     operations = recording.operations

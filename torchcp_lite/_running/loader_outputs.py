@@ -133,7 +133,7 @@ class _Waiting:
         """Tell whether a batch can join the others, without a large copy or much padding."""
         if not self.batches:
             return True
-        if is_large(samples) or not samples.alike(self.batches[0]):
+        if is_large(samples) or not samples.can_join(self.batches[0]):
             return False
         return self._padding.can_add(len(samples), samples.ragged_width)
 

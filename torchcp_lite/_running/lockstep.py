@@ -8,7 +8,7 @@ import torch
 
 from .._data.batches import Call
 from .._data.runtime import Runtime
-from .._inputs.containers import moved
+from .._inputs.containers import moved_to
 from .._model.network import Network
 from .._torch.fsdp import reshard
 
@@ -48,10 +48,10 @@ class Lockstep:
         leader = has_call.index(True)
         leaders_call: Any = None
         if runtime.rank == leader:
-            leaders_call = moved(own_call, torch.device("cpu"))
+            leaders_call = moved_to(own_call, torch.device("cpu"))
         leaders_call = runtime.broadcast(leaders_call, leader)
         if own_call is None:
             # If it fails, it does so on the leader too, which reports it.
             with suppress(Exception), torch.no_grad(), runtime.autocast():
-                self._network.call(*moved(leaders_call, runtime.device))
+                self._network.call(*moved_to(leaders_call, runtime.device))
         return True

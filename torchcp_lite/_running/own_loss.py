@@ -17,7 +17,7 @@ from .._model.network import uncompiled_code
 from .._tasks.base import PADDING
 from .._tasks.classes import Classes
 from .._torch.generators import isolated_generators
-from .._torch.modules import intercepted
+from .._torch.modules import intercepted_forwards
 from .batch_runner import BatchRunner
 
 _AUXILIARY_SHARE = 0.02  # what a second loss that it reports, such as a router's, may add
@@ -62,7 +62,7 @@ def own_losses(runner: BatchRunner, batch: Batch, labels: Tensor, logits: Tensor
         with (
             suppress(Exception),
             isolated_generators(),
-            intercepted(interceptors),
+            intercepted_forwards(interceptors),
             uncompiled_code(model.modules()),
         ):
             runner.run_for_hooks(batch)

@@ -4,15 +4,15 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from .files import UNREADABLE, Path, damaged_file, locate, read_file
+from .files import UNREADABLE, PathOrUrl, damaged_file, locate, read_file
 
 #: Where in a sharded checkpoint's folder Lightning keeps all but the weights and the optimisers.
 SHARDED_META = "meta.pt"
 
 
-def read_checkpoint(path: Path, weights_only: bool) -> Mapping[str, Any]:
+def read_checkpoint(path: PathOrUrl, weights_only: bool) -> Mapping[str, Any]:
     """Read a Lightning checkpoint, which may be a folder of shards, on the CPU."""
-    if is_folder(path):
+    if is_sharded_checkpoint(path):
         return _read_folder(os.fspath(path), weights_only)
     checkpoint: Mapping[str, Any] = read_file(path, weights_only)
     is_checkpoint = isinstance(checkpoint, Mapping) and (
@@ -26,7 +26,7 @@ def read_checkpoint(path: Path, weights_only: bool) -> Mapping[str, Any]:
     return checkpoint
 
 
-def is_folder(path: Path) -> bool:
+def is_sharded_checkpoint(path: PathOrUrl) -> bool:
     """Tell whether a path is the folder of a sharded checkpoint."""
     filesystem, name = locate(path)
     return not filesystem.isfile(name) and bool(filesystem.isfile(f"{name}/{SHARDED_META}"))

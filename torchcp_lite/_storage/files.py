@@ -16,7 +16,7 @@ import torch
 from fsspec.implementations.local import LocalFileSystem
 
 #: A local path, or a URL that fsspec knows.
-Path = str | os.PathLike[str]
+PathOrUrl = str | os.PathLike[str]
 #: What torch raises for a file that it cannot read.
 UNREADABLE = (pickle.UnpicklingError, EOFError, IndexError, KeyError, OSError, RuntimeError)
 #: What reading a damaged archive may raise.
@@ -29,7 +29,7 @@ class HoldsCodeError(ValueError):
     """An undamaged file holds more than ``weights_only=True`` loads."""
 
 
-def locate(path: Path) -> tuple[Any, str]:
+def locate(path: PathOrUrl) -> tuple[Any, str]:
     """Give the fsspec file system of a path, and the name within it.
 
     ``fsspec.open`` would not do, since it reads a name with "[1]" as a pattern.
@@ -42,13 +42,13 @@ def locate(path: Path) -> tuple[Any, str]:
     return filesystem, name.replace(placeholder, "::")
 
 
-def is_local(path: Path) -> bool:
+def is_local(path: PathOrUrl) -> bool:
     """Tell whether a path is on the local file system, with or without ``file://``."""
     filesystem, _ = locate(path)
     return isinstance(filesystem, LocalFileSystem)
 
 
-def read_file(path: Path, weights_only: bool, *, verify_tensors: bool = False) -> Any:
+def read_file(path: PathOrUrl, weights_only: bool, *, verify_tensors: bool = False) -> Any:
     """Give what ``torch.save`` wrote to a path or URL, on the CPU.
 
     torch does not compare the archive's checksums, so that is done here. Those of the tensors take
@@ -83,7 +83,7 @@ def _verify_archive(file: Any, verify_tensors: bool) -> None:
                 archive.read(entry)  # this compares the checksum
 
 
-def damaged_file(path: Path) -> ValueError:
+def damaged_file(path: PathOrUrl) -> ValueError:
     """Make the error for a file that cannot be read."""
     return ValueError(
         f"{os.fspath(path)} is damaged or cut short, or was not written by torch. Copy it again, "
@@ -91,7 +91,7 @@ def damaged_file(path: Path) -> ValueError:
     )
 
 
-def write_file(path: Path, write: Callable[[Any], object]) -> None:
+def write_file(path: PathOrUrl, write: Callable[[Any], object]) -> None:
     """Replace ``path`` all at once by what ``write`` puts into an open binary file.
 
     Missing folders are made.
@@ -106,7 +106,7 @@ def write_file(path: Path, write: Callable[[Any], object]) -> None:
     replace_file(path, write_draft)
 
 
-def replace_file(path: Path, write: Callable[[str], None]) -> None:
+def replace_file(path: PathOrUrl, write: Callable[[str], None]) -> None:
     """Have ``write`` make a draft beside ``path``, and put that in its place all at once.
 
     So a failure or an interrupt leaves the old file whole. ``write`` gets the draft's path or URL.

@@ -7,8 +7,8 @@ A subclass may override these hooks:
 
 - ``_derive`` works out from the fit what prediction looks up, also after loading.
 - ``_expected_shapes`` and ``_check_loaded`` refuse a damaged state.
-- ``_saved_metadata`` and ``_current_metadata`` convert the metadata on its way out and in.
-- ``_loaded`` runs once a module and all within it are loaded.
+- ``_saved_metadata`` and ``_upgraded_metadata`` convert the metadata on its way out and in.
+- ``_finish_loading`` runs once a module and all within it are loaded.
 """
 
 import itertools
@@ -30,7 +30,7 @@ from .snapshot import Snapshot
 from .state_format import (
     HEADER,
     check_format,
-    damaged,
+    damaged_state,
     read_header,
     verify_checksum,
     with_checksum,
@@ -118,7 +118,7 @@ class FittedModule(Configured, nn.Module):
                 f"This {type(self).__name__} is not fitted. Call fit on held-out samples first, or "
                 "load a fitted state with load_state_dict."
             )
-        change = self._changed_part()
+        change = self._change_since_fit()
         if change is not None:
             raise StaleCalibrationError(
                 f"{change}, so this {type(self).__name__} no longer holds. Give it objects of its "
@@ -129,7 +129,7 @@ class FittedModule(Configured, nn.Module):
         """Note that the parts within, as they are now, belong to this fit."""
         self._snapshot = Snapshot(self)
 
-    def _changed_part(self) -> str | None:
+    def _change_since_fit(self) -> str | None:
         """Say how the parts within have changed since the fit, or give None if they have not."""
         change_before_saving: str | None = self.fit_metadata.get("stale")
         if change_before_saving:
@@ -258,7 +258,7 @@ class FittedModule(Configured, nn.Module):
 
     def _saved_metadata(self) -> dict[str, Any]:
         """Give the ``fit_metadata`` as it is to be saved."""
-        change = self._changed_part()
+        change = self._change_since_fit()
         if change is None:
             return cast("dict[str, Any]", self.fit_metadata)
         # Loading takes a new snapshot, which would hide the change.
@@ -286,13 +286,15 @@ class FittedModule(Configured, nn.Module):
         if header_key in state_dict:
             header = read_header(state_dict, prefix)
             with self._transaction():  # a module of the user's may be loading this one
-                self._adopt(header, state_dict, prefix)
+                self._adopt_state(header, state_dict, prefix)
         else:
             missing_keys.append(header_key)
         tensors = {key: value for key, value in state_dict.items() if key != header_key}
         super()._load_from_state_dict(tensors, prefix, local_metadata, strict, missing_keys, *rest)
 
-    def _adopt(self, header: dict[str, Any], state: Mapping[str, Tensor], prefix: str) -> None:
+    def _adopt_state(
+        self, header: dict[str, Any], state: Mapping[str, Tensor], prefix: str
+    ) -> None:
         """Replace this module's own fit by the saved one, if their settings agree."""
         difference = first_difference(header["part"], describe(self))
         if difference is not None:
@@ -303,7 +305,7 @@ class FittedModule(Configured, nn.Module):
         self._adopt_settings(header["part"])
         buffers(self).clear()
         self.store(**{name: state[prefix + name].to(self._device) for name in header["tensors"]})
-        self.fit_metadata = self._current_metadata(header)
+        self.fit_metadata = self._upgraded_metadata(header)
         self._snapshot = None
         if not self.fit_metadata:
             return
@@ -311,9 +313,9 @@ class FittedModule(Configured, nn.Module):
             self._check_loaded(header.get("shapes", {}), state, prefix)
             self._derive()
         except (AttributeError, IndexError, KeyError, TypeError) as error:
-            raise damaged(f"{prefix}{HEADER} lacks some of its fit ({error})") from error
+            raise damaged_state(f"{prefix}{HEADER} lacks some of its fit ({error})") from error
 
-    def _current_metadata(self, header: dict[str, Any]) -> FitMetadata:
+    def _upgraded_metadata(self, header: dict[str, Any]) -> FitMetadata:
         """Give the ``fit_metadata`` in its present form, from a header of any format version."""
         metadata: FitMetadata = header["facts"]
         return metadata
@@ -325,7 +327,7 @@ class FittedModule(Configured, nn.Module):
         for name, expected in (*shapes.items(), *self._expected_shapes().items()):
             shape = tuple(self.get_buffer(name).shape)
             if shape != tuple(expected):
-                raise damaged(f"{prefix}{name} has shape {shape}; expected {tuple(expected)}")
+                raise damaged_state(f"{prefix}{name} has shape {shape}; expected {tuple(expected)}")
         # Verify the states of the parts within now, before any of them is put to use.
         for name, module in self.named_modules():
             if module is not self and isinstance(module, FittedModule):
@@ -338,7 +340,7 @@ class FittedModule(Configured, nn.Module):
         """
         return {}
 
-    def _loaded(self, *, unpickled: bool) -> None:
+    def _finish_loading(self, *, unpickled: bool) -> None:
         """Finish loading, once this part and those within it have their fits."""
         # A snapshot that is still there means that the state had nothing for this part.
         if self.fit_metadata and self._snapshot is None:
@@ -372,11 +374,11 @@ class FittedModule(Configured, nn.Module):
         verify_checksum(header, state["_buffers"], f"the pickled {type(self).__name__}")
         super().__setstate__(state)  # type: ignore[no-untyped-call]
         load_hooks(self)[_LOAD_HOOK_KEY] = _after_load
-        self.fit_metadata = self._current_metadata(header)
+        self.fit_metadata = self._upgraded_metadata(header)
         if self.fit_metadata:
             self._derive()
         self._fitted_for = fitted_for  # only now, since each of the two steps above resets it
-        self._loaded(unpickled=True)
+        self._finish_loading(unpickled=True)
 
 
 def device_only(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
@@ -390,7 +392,7 @@ def device_only(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tenso
 
 
 def _after_load(module: FittedModule, incompatible_keys: Any) -> None:
-    module._loaded(unpickled=False)
+    module._finish_loading(unpickled=False)
 
 
 def _without_own_hook(hooks: dict[int, Any]) -> dict[int, Any]:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .._torch.private import children, version
+from .._torch.private import children, write_count
 from .settings import Configured, is_built_in
 
 #: Settings of these types can change in place, so a snapshot keeps a copy of them.
@@ -55,7 +55,7 @@ class Snapshot:
             return
         for value in (*part.parameters(), *part.settings().values()):
             if isinstance(value, Tensor) and not value.is_inference():  # those count no writes
-                self._tensors.append((part, value, version(value)))
+                self._tensors.append((part, value, write_count(value)))
 
     def change(self) -> str | None:
         """Say in words what is no longer as it was, or give None if all is."""
@@ -69,7 +69,7 @@ class Snapshot:
             if now is not before and not _equal(now, before):
                 return f"{type(part).__name__}.{name} was changed after the fit"
         for part, tensor, n_writes in self._tensors:
-            if version(tensor) != n_writes:
+            if write_count(tensor) != n_writes:
                 return f"A tensor of {type(part).__name__} was changed after the fit"
         for module, live_children, children_before in self._children:
             if list(live_children.values()) != children_before:

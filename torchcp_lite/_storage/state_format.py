@@ -42,14 +42,14 @@ def read_header(state: Mapping[str, Tensor], prefix: str = "") -> dict[str, Any]
         header: dict[str, Any] = json.loads(bytes(state[header_key].tolist()))
         version = int(header["format"])
     except (KeyError, TypeError, ValueError) as error:
-        raise damaged(f"{header_key} is missing, or not the JSON that was saved") from error
+        raise damaged_state(f"{header_key} is missing, or not the JSON that was saved") from error
     check_format(version)
     if not all(isinstance(header.get(key), dict) for key in ("part", "facts", "tensors")):
-        raise damaged(f"{header_key} lacks an entry")
+        raise damaged_state(f"{header_key} lacks an entry")
     for name, saved_dtype in header["tensors"].items():
         dtype = str(getattr(state.get(prefix + name), "dtype", "missing"))
         if dtype != saved_dtype:
-            raise damaged(f"{prefix}{name} is {dtype}; expected {saved_dtype}")
+            raise damaged_state(f"{prefix}{name} is {dtype}; expected {saved_dtype}")
     tensors = {name: state[prefix + name] for name in header["tensors"]}
     verify_checksum(header, tensors, header_key)
     return header
@@ -64,7 +64,7 @@ def check_format(version: int) -> None:
         )
 
 
-def damaged(problem: str) -> ValueError:
+def damaged_state(problem: str) -> ValueError:
     """Make the error for a state that is not as it was saved."""
     return ValueError(
         f"This state is damaged: {problem}. Load a whole copy, saved without casting or editing "
@@ -90,7 +90,7 @@ def verify_checksum(header: Mapping[str, Any], tensors: Mapping[str, Any], name:
         return
     checksum = _checksum(header, tensors)
     if checksum is not None and checksum != saved:
-        raise damaged(f"{name} or one of its tensors does not match the checksum")
+        raise damaged_state(f"{name} or one of its tensors does not match the checksum")
 
 
 def _checksum(header: Mapping[str, Any], tensors: Mapping[str, Any]) -> int | None:

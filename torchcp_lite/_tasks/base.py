@@ -14,7 +14,7 @@ from .._inputs.samples import Samples
 from .._inputs.targets import without_nan
 from .._inputs.values import refuse_nan
 from .._math.positions import at_positions, chosen_positions
-from .._torch.tensors import ArrayLike, per_sample, widen
+from .._torch.tensors import ArrayLike, at_least_float32, per_sample
 from .regions import counted_positions, hits
 
 WrapperResult = Mapping[str, Tensor]
@@ -106,7 +106,7 @@ class Task:
     def check_names(self, names: list[str] | None, output: Tensor | None = None) -> None:
         """Raise unless ``names`` can be the class names, and those of ``output`` if it is given."""
 
-    def fits(self, names: list[str], output: Tensor) -> bool:
+    def has_one_name_per_class(self, names: list[str], output: Tensor) -> bool:
         """Tell whether there is one name for each class of an output in the model's layout."""
         return False
 
@@ -114,7 +114,7 @@ class Task:
 
     def to_logits(self, probs: Tensor) -> Tensor:
         """Convert a classifier's probabilities to logits, without a look at their values."""
-        return unchecked_logits(widen(probs), self.multilabel)
+        return unchecked_logits(at_least_float32(probs), self.multilabel)
 
     def is_sigmoid(self, logits: Tensor) -> bool:
         """Tell whether each logit stands alone, as opposed to sharing a softmax with others."""
@@ -178,7 +178,7 @@ class Task:
         return self.multilabel
 
     @property
-    def marks(self) -> dict[str, Any]:
+    def ignore_arguments(self) -> dict[str, Any]:
         """The arguments with which a metric leaves out the same targets."""
         arguments: dict[str, Any] = {"ignore_index": self.ignore_index}
         if self.ignore_nan:
@@ -218,17 +218,17 @@ class Task:
 
     # Pixels and tokens
 
-    def extent(self, samples: Samples) -> tuple[int, int] | None:
+    def position_counts(self, samples: Samples) -> tuple[int, int] | None:
         """For pixels or tokens, count a sample's positions and the numbers that each holds."""
         return None
 
     def by_position(self, samples: Samples) -> Samples:
-        """View samples that have an :meth:`extent` as ``(N, channels, positions)``."""
+        """View samples that have an :meth:`position_counts` as ``(N, channels, positions)``."""
         output = samples.output.flatten(2)
         target = samples.target.reshape(len(samples), -1, output.shape[2])
         return replace(samples, output=output, target=target)
 
-    def some_positions(self, samples: Samples, count: int) -> Samples:
+    def keep_positions(self, samples: Samples, count: int) -> Samples:
         """Keep ``count`` pseudo-random positions of each such sample, the labelled ones first.
 
         Samples with fewer positions are filled up with :attr:`padding`.

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._inputs import candidates
 from .._inputs.logits import to_probs
 from .._inputs.samples import Samples
-from .._torch.tensors import ArrayLike, as_tensor, per_sample, widen
+from .._torch.tensors import ArrayLike, as_tensor, at_least_float32, per_sample
 from .base import PADDING
 from .classes import Classes, Labels
 from .labelled import Labelled
@@ -39,7 +39,7 @@ class Candidates(Classes):
         if names is not None:
             raise fixed_classes_error("class_names")
 
-    def fits(self, names: list[str], output: Tensor) -> bool:
+    def has_one_name_per_class(self, names: list[str], output: Tensor) -> bool:
         return False
 
     def check_scale(self, output: Tensor, *, from_logits: bool, any_scale: bool) -> None:
@@ -71,7 +71,7 @@ class Candidates(Classes):
         return Labelled.read(logits, labels, weights, self.multilabel, mark)
 
     def to_logits(self, probs: Tensor) -> Tensor:
-        probs = widen(probs).clamp(min=0)
+        probs = at_least_float32(probs).clamp(min=0)
         if self.multilabel:
             return super().to_logits(probs)
         return probs.log()

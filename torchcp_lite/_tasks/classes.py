@@ -6,11 +6,11 @@ from typing import Any
 from torch import Tensor
 
 from .._errors import ClassAxisError
-from .._inputs.class_names import count_problem, from_names, holds_names, require_names
+from .._inputs.class_names import from_names, holds_names, name_count_problem, require_names
 from .._inputs.logit_checks import check_not_probabilities
 from .._inputs.logits import check_probabilities, class_count, to_probs
 from .._inputs.samples import Samples
-from .._torch.tensors import ArrayLike, widen
+from .._torch.tensors import ArrayLike, at_least_float32
 from .base import PADDING, SMALLEST_IMAGE, Task
 from .labelled import Labelled
 
@@ -86,12 +86,12 @@ class Classes(Task):
     def check_names(self, names: list[str] | None, output: Tensor | None = None) -> None:
         if names is None or output is None:
             return
-        problem = count_problem(names, output, self.multilabel)
+        problem = name_count_problem(names, output, self.multilabel)
         if problem:
             raise ValueError(problem)
 
-    def fits(self, names: list[str], output: Tensor) -> bool:
-        return count_problem(names, self.from_model_layout(output), self.multilabel) is None
+    def has_one_name_per_class(self, names: list[str], output: Tensor) -> bool:
+        return name_count_problem(names, self.from_model_layout(output), self.multilabel) is None
 
     def check_targets(self, output: Tensor, target: Tensor) -> None:
         self.read(output, target)
@@ -110,14 +110,14 @@ class Classes(Task):
         return samples.target.flatten().int()
 
     def result_entries(self, output: Tensor, refined: Tensor) -> dict[str, Tensor]:
-        logits = widen(refined)
+        logits = at_least_float32(refined)
         return {"logits": logits, "probs": to_probs(logits, self.multilabel)}
 
     def has_pictures(self, region: Tensor) -> bool:
         is_mask = region.ndim == 4 or (region.ndim == 3 and self.multilabel)
         return is_mask and self.class_axis == 1 and min(region.shape[-2:]) >= SMALLEST_IMAGE
 
-    def extent(self, samples: Samples) -> tuple[int, int] | None:
+    def position_counts(self, samples: Samples) -> tuple[int, int] | None:
         if samples.output.ndim <= 2:
             return None
         position_shape = samples.output.shape[2:]

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from .._inputs.targets import class_labels
 from .._inputs.values import check_sample_axis, check_weights
-from .._math.arrays import chunk_values, classes_last, classes_second, map_rows, row_slices
+from .._math.arrays import chunk_slices, chunk_values, classes_last, classes_second, map_in_chunks
 from .._math.positions import chosen_positions
-from .._torch.tensors import ArrayLike, as_tensor, widen
+from .._torch.tensors import ArrayLike, as_tensor, at_least_float32
 
 #: In a multi-label :class:`Block`, a label that does not count.
 IGNORED = -1
@@ -112,7 +112,7 @@ class Labelled:
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "Labelled":
         """Apply a function of ``(M, K)`` values to every position."""
-        values = map_rows(function, widen(classes_last(self.values)))
+        values = map_in_chunks(function, at_least_float32(classes_last(self.values)))
         return replace(self, values=classes_second(values, self.values))
 
     def blocks(self) -> Iterator["Block"]:
@@ -120,12 +120,12 @@ class Labelled:
         n_samples, n_classes, n_positions = self.values.shape
         budget = chunk_values(self.values.device)
         values_per_sample = n_classes * n_positions
-        for sample_slice in row_slices(n_samples, values_per_sample, budget):
+        for sample_slice in chunk_slices(n_samples, values_per_sample, budget):
             # Slicing takes time, so it is skipped where it would keep everything.
             samples = self
             if self.values.numel() > budget:
                 samples = self.rows(sample_slice)
-            for position_slice in row_slices(n_positions, n_classes, budget):
+            for position_slice in chunk_slices(n_positions, n_classes, budget):
                 chunk = samples
                 if values_per_sample > budget:
                     chunk = samples.positions(position_slice)
@@ -143,7 +143,7 @@ class Labelled:
         if self.weights is not None:
             n_positions = self.values.shape[2]
             weights = self.weights.repeat_interleave(n_positions)
-        block = Block(widen(classes_last(self.values)), labels, weights)
+        block = Block(at_least_float32(classes_last(self.values)), labels, weights)
 
         if self.ignore_index is not None and self.multilabel:
             block = block._replace(labels=labels.masked_fill(labels == self.ignore_index, IGNORED))

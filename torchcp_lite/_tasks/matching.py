@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._inputs.boxes import BOX, CROWD, LABEL, PRESENT, SCORE, sides
-from .._math.arrays import CHUNK_VALUES, row_slices
+from .._math.arrays import CHUNK_VALUES, chunk_slices
 
 #: About how many numbers it takes to compare one detection with one object.
 _VALUES_PER_PAIR = 4
@@ -25,7 +25,7 @@ class Matches(NamedTuple):
     #: ``(N, detections)``: whether the detection counts as either right or wrong.
     judged: Tensor
 
-    def of_finder(self, detections: Tensor) -> Tensor:
+    def of_finding_detections(self, detections: Tensor) -> Tensor:
         """Give for each object the table row of the detection that found it; zeros if none did."""
         n_columns = detections.shape[2]
         finders = self.found_by.clamp(min=0)[..., None].expand(-1, -1, n_columns)
@@ -53,7 +53,7 @@ def match(detections: Tensor, objects: Tensor, iou: float) -> Matches:
 
     n_objects = objects.shape[1]
     values_per_image = _VALUES_PER_PAIR * detections.shape[1] * n_objects
-    for images in row_slices(len(objects), values_per_image, CHUNK_VALUES):
+    for images in chunk_slices(len(objects), values_per_image, CHUNK_VALUES):
         pairs, overlaps, in_crowd[images] = _close_pairs(detections[images], objects[images], iou)
         chosen = _choose_greedily(pairs, overlaps, detections[images, :, SCORE], n_objects)
         image, detection, target = pairs[chosen].T
@@ -81,7 +81,7 @@ def _close_pairs(detections: Tensor, objects: Tensor, iou: float) -> tuple[Tenso
     overlaps = []
     # A crowded image is compared a few detections at a time.
     values_per_detection = _VALUES_PER_PAIR * counted.numel()
-    for chunk in row_slices(max(1, detections.shape[1]), values_per_detection, CHUNK_VALUES):
+    for chunk in chunk_slices(max(1, detections.shape[1]), values_per_detection, CHUNK_VALUES):
         overlap = _overlap_within_classes(detections[:, chunk], objects)
         if is_crowd.any():
             area = sides(detections[:, chunk]).prod(-1)[..., None]

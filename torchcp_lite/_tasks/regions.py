@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .._inputs.candidates import NOT_A_CANDIDATE, is_missing
-from .._inputs.targets import class_labels, real_targets
+from .._inputs.targets import class_labels, regression_targets
 from .._inputs.values import check_same_length, refuse_nan, refuse_samples
 from .._torch.tensors import ArrayLike, as_tensor
 
@@ -38,7 +38,7 @@ def as_intervals(region: ArrayLike) -> Tensor:
 
 def interval_targets(intervals: Tensor, target: ArrayLike, ignore_nan: bool = False) -> Tensor:
     """Check that there is one target for each interval, and give them in float64."""
-    return real_targets(target, tuple(intervals.shape[:-1]), intervals, ignore_nan).double()
+    return regression_targets(target, tuple(intervals.shape[:-1]), intervals, ignore_nan).double()
 
 
 def hits(

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from .._inputs.samples import Samples
-from .._inputs.targets import real_targets, refuse_nan_targets
+from .._inputs.targets import refuse_nan_targets, regression_targets
 from .._math.positions import by_position, is_feature_map
 from .base import SMALLEST_IMAGE, Task
 
@@ -48,7 +48,7 @@ class Regression(Task):
         ends_in_pairs = output.ndim > 1 and output.shape[-1] == 2
         if ends_in_pairs and output.numel() == 2 * target.numel():  # such as two quantiles each
             shape = shape[:-1]
-        real_targets(target, shape, output, self.ignore_nan)
+        regression_targets(target, shape, output, self.ignore_nan)
 
     def has_pictures(self, region: Tensor) -> bool:
         # The intervals of images are (N, H, W, 2) or (N, C, H, W, 2).
@@ -58,7 +58,7 @@ class Regression(Task):
         if not self.ignore_nan:
             refuse_nan_targets(target)
 
-    def extent(self, samples: Samples) -> tuple[int, int] | None:
+    def position_counts(self, samples: Samples) -> tuple[int, int] | None:
         n_outputs = samples.output.shape[1:].numel()
         n_targets = samples.target.shape[1:].numel()
         outputs_per_target, remainder = divmod(n_outputs, n_targets)

@@ -29,7 +29,7 @@ def is_shard(value: Any) -> bool:
     return hasattr(value, "full_tensor")
 
 
-def gathered(tensor: Any) -> Tensor:
+def full_tensor(tensor: Any) -> Tensor:
     """Give the whole of a tensor. For a shard, every process must call this at the same time."""
     if not is_shard(tensor):
         return tensor  # type: ignore[no-any-return]

@@ -70,7 +70,7 @@ def without_buffer_sync(modules: Iterable[nn.Module]) -> Iterator[None]:
 
 
 @contextmanager
-def intercepted(interceptors: Mapping[nn.Module, Interceptor]) -> Iterator[None]:
+def intercepted_forwards(interceptors: Mapping[nn.Module, Interceptor]) -> Iterator[None]:
     """Route each module's ``forward`` through its interceptor, within the block.
 
     Hooks would not do, since they miss a direct call of ``self.forward(x)``.
@@ -82,7 +82,7 @@ def intercepted(interceptors: Mapping[nn.Module, Interceptor]) -> Iterator[None]
         yield
     finally:
         for module, forward in shadowed.items():
-            restore(module, "forward", forward)
+            restore_attribute(module, "forward", forward)
 
 
 class _InterceptedForward:
@@ -101,7 +101,7 @@ class _InterceptedForward:
         return operator.getitem, ((self._forward,), 0)  # unpickling evaluates (forward,)[0]
 
 
-def restore(owner: object, name: str, shadowed: Any) -> None:
+def restore_attribute(owner: object, name: str, shadowed: Any) -> None:
     """Put back the instance attribute ``shadowed``, or remove the attribute if that is None."""
     if shadowed is None:
         vars(owner).pop(name, None)
@@ -124,7 +124,7 @@ def without_logging(module: nn.Module) -> Iterator[None]:
         vars(module).pop("log", None)
 
 
-def tell_lightning_modules(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+def update_lightning_modules(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """Update the ``device`` and ``dtype`` of the LightningModules in a model that was converted.
 
     They update those in their own ``to``, which a parent's conversion does not call. ``convert``

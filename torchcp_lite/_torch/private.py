@@ -28,7 +28,7 @@ load_hooks: Callable[[nn.Module], dict[int, Any]] = operator.attrgetter(
     "_load_state_dict_post_hooks"
 )
 #: Gives the number of in-place writes to a tensor that torch has counted.
-version: Callable[[Tensor], int] = operator.attrgetter("_version")
+write_count: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def uncompiled_name(key: str) -> str:

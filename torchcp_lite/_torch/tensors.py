@@ -11,7 +11,7 @@ from torch import Tensor
 #: A tensor, a NumPy array, a pandas column or frame, or nested lists.
 ArrayLike: TypeAlias = Any
 #: The floating-point types of 16 bits.
-HALF = (torch.float16, torch.bfloat16)
+HALF_DTYPES = (torch.float16, torch.bfloat16)
 #: NumPy's letters for the dtypes of real numbers: bool, signed, unsigned and floating-point.
 NUMERIC_KINDS = "biuf"
 
@@ -120,10 +120,10 @@ def _from_numpy(array: np.ndarray[Any, Any]) -> Tensor:
 
 def as_float(value: ArrayLike, name: str) -> Tensor:
     """Give ``value`` as a float32 or float64 tensor."""
-    return widen(as_tensor(value, name))
+    return at_least_float32(as_tensor(value, name))
 
 
-def widen(values: Tensor) -> Tensor:
+def at_least_float32(values: Tensor) -> Tensor:
     """Give ``values`` in float32 at least, since half precision is too coarse to compute in."""
     if values.dtype in (torch.float32, torch.float64):
         return values
@@ -137,7 +137,7 @@ def per_sample(values: Tensor) -> Tensor:
     return values.flatten(1)
 
 
-def viewed(values: Tensor) -> np.ndarray[Any, Any]:
+def numpy_view(values: Tensor) -> np.ndarray[Any, Any]:
     """Give a read-only NumPy view of a caller's CPU tensor.
 
     ``.numpy()`` would forbid the caller ever to resize that tensor.
@@ -159,7 +159,7 @@ class _DLPackExport:
         return torch.to_dlpack(self.values)  # type: ignore[attr-defined]
 
 
-def sent(values: Tensor, device: torch.device) -> Tensor:
+def to_device_async(values: Tensor, device: torch.device) -> Tensor:
     """Move a tensor to a device. From the host, that does not wait for the device's other work."""
     return values.to(device, non_blocking=values.is_cpu and device.type != "mps")
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._errors import CalibrationWarning
 from .._inputs.arguments import check_integer
 from .._inputs.logits import to_log_probs
-from .._math.draws import shuffled
+from .._math.draws import seeded_permutation
 from .._tasks.labelled import Labelled
 from .base import Calibrator, CalibratorMetadata
 from .curve import AfterCurve, along_curve, fit_curve
@@ -196,7 +196,9 @@ class AutoCalibration(Calibrator):
         The log-probabilities are ``(M, len(tried))``. The weights are ``(M,)``, and sum to 1.
         """
         n_folds = min(self.folds, len(data))
-        fold_of_sample = (shuffled(len(data), self.seed, "folds") % n_folds).to(data.values.device)
+        fold_of_sample = (seeded_permutation(len(data), self.seed, "folds") % n_folds).to(
+            data.values.device
+        )
         all_log_probs = []
         all_weights = []
         for fold in range(n_folds):

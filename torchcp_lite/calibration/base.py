@@ -16,7 +16,7 @@ from .._inputs.arguments import check_instance, check_integer
 from .._inputs.logit_checks import check_still_logits, look_like_probabilities, suspect_share
 from .._inputs.logits import check_logits, check_same_classes, is_sigmoid, with_class_axis
 from .._inputs.values import check_not_empty, check_sample_axis
-from .._math.arrays import classes_last, classes_second, map_rows
+from .._math.arrays import classes_last, classes_second, map_in_chunks
 from .._storage.fitted_module import FitMetadata, FittedModule
 from .._tasks.base import Task
 from .._tasks.candidates import classification, fixed_classes_error
@@ -25,9 +25,9 @@ from .._tasks.labelled import Labelled
 from .._torch.tensors import (
     ArrayLike,
     as_tensor,
+    at_least_float32,
     is_readable,
     on_device_of,
-    widen,
     without_autocast,
 )
 from . import zeros
@@ -265,7 +265,7 @@ class Calibrator(FittedModule, ABC):
             return {"zero_floor": default_floor, **of_zeros}
 
         few = data.sample(max(1, _FLOOR_POSITIONS // data.classes))
-        typical_logits = self._before_floor(widen(classes_last(few.values)))
+        typical_logits = self._before_floor(at_least_float32(classes_last(few.values)))
         if data.sigmoid:
             typical_logits = with_class_axis(typical_logits.reshape(-1, 1))
         log_probs, weights = true_log_probs(data, self._before_floor)
@@ -295,7 +295,7 @@ class Calibrator(FittedModule, ABC):
         lacks_class_axis = values.ndim == 1
         if lacks_class_axis:
             values = values[:, None]
-        result = map_rows(self._calibrated, classes_last(values))
+        result = map_in_chunks(self._calibrated, classes_last(values))
         result = classes_second(result, values)
         if lacks_class_axis:
             result = result[:, 0]
@@ -324,7 +324,7 @@ class Calibrator(FittedModule, ABC):
 
     def _calibrated(self, logits: Tensor) -> Tensor:
         """Calibrate ``(M, K)`` logits, and raise their zeros to the floor."""
-        logits = self._before_floor(widen(logits))
+        logits = self._before_floor(at_least_float32(logits))
         if "zero_floor" in self.fit_metadata:
             floor = self.fit_metadata["zero_floor"]
         elif self.fitted:

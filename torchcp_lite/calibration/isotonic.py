@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._math.arrays import search_sorted
-from .._math.isotonic import Floats, Tally, pool
+from .._math.isotonic import Floats, Tally, isotonic_blocks
 from .one_vs_rest import A_HANDFUL, Columns, StepFit, padded_rows
 
 _MOST_LOG_ODDS = 15.0  # their float32 sigmoid is still short of 1
@@ -92,7 +92,7 @@ class IsotonicCalibration(StepFit):
 
 def _step_ends(tally: Tally) -> tuple[Floats, Floats]:
     """Give the scores at both ends of every step of the isotonic fit, and the probability there."""
-    starts, _, rates = pool(tally.weights, tally.positives)
+    starts, _, rates = isotonic_blocks(tally.weights, tally.positives)
     ends = np.r_[starts[1:], len(tally.scores)] - 1
     knots = tally.scores[np.column_stack([starts, ends]).ravel()]
     return knots, rates.clip(_LEAST_RATE, 1 - _LEAST_RATE).repeat(2)
@@ -100,11 +100,11 @@ def _step_ends(tally: Tally) -> tuple[Floats, Floats]:
 
 def _step_centres(tally: Tally) -> tuple[Floats, Floats]:
     """Give the score at the centre of every step of the isotonic fit, and the log-odds there."""
-    starts, weights, rates = pool(tally.weights, tally.positives)
+    starts, weights, rates = isotonic_blocks(tally.weights, tally.positives)
     # A step at 0 or 1 gets half a sample of the other kind, which may merge it with its neighbour.
     doubt = 0.5 * ((rates == 0) | (rates == 1))
     positives = weights * rates + doubt * (rates == 0)
-    merged_starts, _, rates = pool(weights + doubt, positives)
+    merged_starts, _, rates = isotonic_blocks(weights + doubt, positives)
 
     # A centre is the median, since one far-out logit would drag a mean to the edge of its step.
     weight_before_step = np.r_[0, np.cumsum(weights)[:-1]]

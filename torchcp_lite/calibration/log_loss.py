@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._inputs.logits import with_class_axis
-from .._math.arrays import top_gaps
+from .._math.arrays import minus_top_logit
 from .._tasks.labelled import IGNORED, Block, Labelled
 
 
@@ -55,4 +55,4 @@ def count_mistakes(data: Labelled, most: int) -> int:
 
 def class_gaps(block: Block) -> Tensor:
     """Give each logit less the top one of its sample: ``(M, K)``, or ``(M, 2)`` for one logit."""
-    return top_gaps(with_class_axis(block.values))
+    return minus_top_logit(with_class_axis(block.values))

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._math.arrays import log_sigmoid, map_rows, search_sorted
+from .._math.arrays import log_sigmoid, map_in_chunks, search_sorted
 from .._math.isotonic import Floats, Tally, merge_ties, tally
-from .._math.ties import free_logit_size, logit_tolerance
+from .._math.ties import logit_tolerance, sigmoid_logit_size
 from .._tasks.labelled import IGNORED, Labelled
 from .._torch.private import buffers
 from .base import Calibrator
@@ -146,7 +146,7 @@ class OneAgainstRest(Calibrator):
             return logits
         if logits.shape[1] == 2:
             return logits[:, 1:] - logits[:, :1]
-        return map_rows(_odds_against_rest, logits)
+        return map_in_chunks(_odds_against_rest, logits)
 
     def _as_columns(self, data: Labelled) -> Columns:
         logits, labels, weights = data.flat()
@@ -204,7 +204,9 @@ class StepFit(OneAgainstRest):
 
     def _tallies(self, groups: list[Columns]) -> Iterator[Tally]:
         """Yield each column's tally with its ties merged, and after the last store those ties."""
-        tolerances = torch.cat([logit_tolerance(free_logit_size(group.odds.T)) for group in groups])
+        tolerances = torch.cat(
+            [logit_tolerance(sigmoid_logit_size(group.odds.T)) for group in groups]
+        )
         tallies = (column for group in groups for column in group.tallies())
         all_tied = []
         for column, tolerance in zip(tallies, tolerances[:, 0].tolist(), strict=True):

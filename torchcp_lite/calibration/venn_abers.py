@@ -10,7 +10,7 @@ from torch import Tensor
 from .._math.arrays import classes_last, search_sorted
 from .._math.isotonic import Floats
 from .._tasks.labelled import Labelled
-from .._torch.tensors import ArrayLike, on_device_of, widen
+from .._torch.tensors import ArrayLike, at_least_float32, on_device_of
 from .base import CalibratorMetadata
 from .one_vs_rest import A_HANDFUL, Columns, StepFit
 
@@ -104,7 +104,7 @@ class VennAbers(StepFit):
         Args:
             logits: Logits of shape ``(N, K)``, or ``(N,)`` for one logit.
         """
-        values = widen(self._read(logits))
+        values = at_least_float32(self._read(logits))
         if values.ndim == 1:
             values = values[:, None]
         odds = self._log_odds(classes_last(values))

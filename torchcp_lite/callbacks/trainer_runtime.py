@@ -10,7 +10,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from .._data.runtime import RunRecord, Runtime
-from .._inputs.containers import moved, named_tensors
+from .._inputs.containers import moved_to, named_tensors
 from .._model.loading import overrides
 from .._torch.modes import eval_mode
 from .lightning_private import before_batch_transfer, class_names_of
@@ -69,7 +69,7 @@ class TrainerRuntime(Runtime):
         return self._made_by_hooks
 
     def cast(self, inputs: Any) -> Any:
-        return self.trainer.precision_plugin.convert_input(moved(inputs, None))
+        return self.trainer.precision_plugin.convert_input(moved_to(inputs, None))
 
     def autocast(self) -> AbstractContextManager[Any]:
         return self.trainer.precision_plugin.forward_context()

@@ -32,7 +32,7 @@ from .._torch.private import buffers
 from .._torch.tensors import ArrayLike, is_readable
 from ..scores import RegressionScore, Score, SetScore
 from ..scores.base import read_output
-from ..scores.own import check_own_score
+from ..scores.custom import check_custom_score
 from .columns import shared_columns, target_scores, warn_if_one_class
 from .horizons import with_one_horizon
 
@@ -103,7 +103,7 @@ class Rule(FittedModule, ABC):
     #: The columns of ``_summarise`` whose width depends on the samples. They are padded with 0.
     _ragged: tuple[str, ...] = ()
     #: Those among them that are 0 just where an entry is padding.
-    _in_use: tuple[str, ...] = ()
+    _nonzero_columns: tuple[str, ...] = ()
 
     # Settings
 
@@ -207,8 +207,8 @@ class Rule(FittedModule, ABC):
         check_not_empty(len(samples))
         if self.task.regression:
             samples = self.task.in_layout(samples)
-        self.score._inspect(samples.output, samples.target)
-        self.score._inspect_outputs(samples.output, samples.target)
+        self.score._check_targets(samples.output, samples.target)
+        self.score._check_outputs(samples.output, samples.target)
         self.score._warn_of_other_units(samples.output, samples.target)
         with self._transaction():
             if self.score.learns:
@@ -236,7 +236,7 @@ class Rule(FittedModule, ABC):
             columns = self._summarise(samples)
             self._check_bounds(samples)
         target = task.without_gaps(samples.target)
-        check_own_score(self.score, samples.output, target, self.ignore_index)
+        check_custom_score(self.score, samples.output, target, self.ignore_index)
         columns |= shared_columns(self.score, task, samples)
         if suspects is not None:
             columns["suspect"] = suspects
@@ -283,8 +283,8 @@ class Rule(FittedModule, ABC):
         """Join what :meth:`_calibration_scores` gave, for :meth:`calibrate`."""
         if self.ignore_nan:
             chunks = with_one_horizon(chunks)
-        if self._in_use:
-            return SampleStatistics.join_unpadded(chunks, self._in_use)
+        if self._nonzero_columns:
+            return SampleStatistics.join_unpadded(chunks, self._nonzero_columns)
         return SampleStatistics.join(chunks).in_order()
 
     def calibrate(self, statistics: SampleStatistics) -> None:
@@ -333,8 +333,8 @@ class Rule(FittedModule, ABC):
         """Whether the fit is of format 1, which holds only for draws that are truly random."""
         return "format_1" in self.fit_metadata
 
-    def _current_metadata(self, header: dict[str, Any]) -> RuleMetadata:
-        metadata = cast("RuleMetadata", super()._current_metadata(header))
+    def _upgraded_metadata(self, header: dict[str, Any]) -> RuleMetadata:
+        metadata = cast("RuleMetadata", super()._upgraded_metadata(header))
         if metadata and header["format"] == 1:
             return {**metadata, "format_1": True}
         return metadata
@@ -353,7 +353,7 @@ class Rule(FittedModule, ABC):
                 raise _other_shape_error(values, fitted_shape)
         elif self.fit_metadata["classes"] is not None:
             check_same_classes(values, self.fit_metadata["classes"])
-        self.score._inspect_new(values, self.fit_metadata.get("suspect_share"))
+        self.score._warn_if_suspect(values, self.fit_metadata.get("suspect_share"))
         if self.padded:
             return candidates.as_classes_of_same_dtype(values, self._is_multilabel)
         return values
@@ -500,7 +500,7 @@ class Rule(FittedModule, ABC):
         """Give this rule for tokens whose padding is ``mark``, if it takes tokens at all."""
         return self
 
-    def _check_reachable(self, n_samples: int) -> None:
+    def _check_enough_samples(self, n_samples: int) -> None:
         """Raise if it cannot be fitted on so few samples, whatever they hold."""
 
     def _check_exportable(self) -> None:
@@ -520,7 +520,7 @@ class Rule(FittedModule, ABC):
             return samples.uniforms(self.seed, "test", self.ignore_index)
         return None
 
-    def _in_layout(self, output: Tensor, **options: Any) -> Tensor:
+    def _result_in_layout(self, output: Tensor, **options: Any) -> Tensor:
         """Give its result for an output in the engine's layout; for most rules, that of a call."""
         result: Tensor = self(output, **options)
         return result

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from .._errors import warn
-from .._inputs.groups import MOST_NAMED, name_some
-from .._math.arrays import map_rows, search_sorted, sort_rows
-from .._math.rank import conformal_rank, exact, fewest_samples, level_in_words
+from .._inputs.groups import MOST_LISTED, list_in_words
+from .._math.arrays import map_in_chunks, search_sorted, sort_rows
+from .._math.rank import as_typed_decimal, conformal_rank, fewest_samples, level_in_words
 from .._storage.fitted_module import FitMetadata, FittedModule
 from .._torch.private import constant_when_compiled
 from .._torch.tensors import is_tracing
@@ -185,7 +185,7 @@ class ScoreCells(FittedModule):
         device = cell.device
         start = self.starts.to(device)[cell]
         size = self.sizes.to(device)[cell]
-        n_below = map_rows(self._count_below, *torch.broadcast_tensors(scores, start, size))
+        n_below = map_in_chunks(self._count_below, *torch.broadcast_tensors(scores, start, size))
         if new_weight is None:
             return (size - n_below + 1).double() / (size + 1)
 
@@ -261,8 +261,8 @@ class ScoreCells(FittedModule):
                 return f"got {counts[position]}"
             return f"{' '.join(names)} has {counts[position]}"
 
-        described = [describe(position) for position in too_small[:MOST_NAMED].tolist()]
-        shortfall = name_some(described, len(too_small))
+        described = [describe(position) for position in too_small[:MOST_LISTED].tolist()]
+        shortfall = list_in_words(described, len(too_small))
         _warn_of_too_few_samples(alpha, delta, tails, shortfall, n_learnt_from)
         return True
 
@@ -291,7 +291,7 @@ def running_sums(values: Tensor, owner: Tensor, longest: int) -> Tensor:
 @constant_when_compiled
 def _ranks(sizes: list[int], alpha: float, delta: float | None, tails: int) -> list[int]:
     """Give the conformal rank for each number of scores n, which is n + 1 if they are too few."""
-    tail_alpha = exact(alpha) / tails
+    tail_alpha = as_typed_decimal(alpha) / tails
     if delta is not None:
         delta = delta / tails
     return [min(conformal_rank(n, tail_alpha, delta), n + 1) for n in sizes]
@@ -300,7 +300,7 @@ def _ranks(sizes: list[int], alpha: float, delta: float | None, tails: int) -> l
 def _samples_needed(alpha: float, delta: float | None, tails: int) -> int:
     if delta is not None:
         delta = delta / tails
-    return fewest_samples(exact(alpha) / tails, delta)
+    return fewest_samples(as_typed_decimal(alpha) / tails, delta)
 
 
 def _warn_of_too_few_samples(

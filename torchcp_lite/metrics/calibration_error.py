@@ -13,7 +13,7 @@ from .._inputs.arguments import check_choice, check_integer
 from .._inputs.logits import are_probabilities, class_count
 from .._math.arrays import FEW_COLUMNS
 from .._tasks.labelled import IGNORED
-from .._torch.tensors import ArrayLike, as_tensor, is_readable, viewed
+from .._torch.tensors import ArrayLike, as_tensor, is_readable, numpy_view
 from .base import MOST_CELLS, ExactMetric
 from .forecasts import Forecasts, bin_sums, equal_mass_edges, equal_width_edges
 
@@ -167,8 +167,8 @@ def _numpy_bin_sums(preds: ArrayLike, target: ArrayLike, n_bins: int) -> Tensor 
         return None
     if preds.dtype not in (torch.float32, torch.float64) or target.dtype != torch.int64:
         return None
-    probs = viewed(preds)
-    labels = viewed(target)
+    probs = numpy_view(preds)
+    labels = numpy_view(target)
     if probs.ndim != 2 or labels.shape != probs.shape[:1]:
         return None
     n_classes = probs.shape[1]

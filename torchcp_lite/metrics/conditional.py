@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._inputs.arguments import check_choice, check_integer, check_positive
-from .._inputs.groups import as_groups, distinct_places
+from .._inputs.groups import as_groups, distinct_with_indices
 from .._inputs.logits import class_count
 from .._inputs.values import refuse_samples
 from .._tasks.regions import as_intervals, as_sets, hits
@@ -180,7 +180,7 @@ class GroupCoverage(ConditionalCoverage):
 
     def _cells_of(self, groups: ArrayLike, n_samples: int) -> Tensor:
         """Give the index of each sample's cell, or -1 if its group is unknown."""
-        present, index_in_present = distinct_places(as_groups(groups, n_samples))
+        present, index_in_present = distinct_with_indices(as_groups(groups, n_samples))
         cells = [self._places.get(str(name), -1) for name in present]
         return torch.tensor(cells, dtype=torch.long)[torch.from_numpy(index_in_present)]
 
@@ -258,5 +258,5 @@ def size_coverage(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor
 
 def distinct_groups(groups: ArrayLike) -> list[Any]:
     """List the groups that occur, in sorted order."""
-    names, _ = distinct_places(as_groups(groups, len(groups)))
+    names, _ = distinct_with_indices(as_groups(groups, len(groups)))
     return names

@@ -164,7 +164,7 @@ def _class_recall_sums(objects: Tensor, matches: Matches) -> Tensor:
 
 def _box_coverage_sums(detections: Tensor, objects: Tensor, matches: Matches) -> Tensor:
     """Sum each image's share of found objects that lie within their detection's outer box."""
-    outer = matches.of_finder(detections)[..., OUTER]
+    outer = matches.of_finding_detections(detections)[..., OUTER]
     true = objects[..., BOX]
     is_found = matches.found_by >= 0
     is_inside = (outer[..., :2] <= true[..., :2]) & (true[..., 2:] <= outer[..., 2:])

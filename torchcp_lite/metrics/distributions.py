@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution
 
-from .._inputs.targets import real_targets
+from .._inputs.targets import regression_targets
 from .._inputs.values import check_not_empty, refuse_nan
-from .._math.arrays import CHUNK_VALUES, middle_levels, pinball, row_slices
+from .._math.arrays import CHUNK_VALUES, chunk_slices, midpoint_levels, pinball
 from .._tasks.base import Measure, WrapperResult
 from .._torch.tensors import ArrayLike, as_tensor, on_device_of
 from .base import ExactMetric, option_settings, resolve_reduction, sums_shape, target_sums
@@ -58,7 +58,7 @@ class CRPS(ExactMetric):
         for levels, quantiles in _even_quantiles(preds, as_tensor(target, "target").device):
             if truth is None:  # the first chunk tells which shape the target must have
                 shape = tuple(quantiles.shape[1:])
-                truth = real_targets(target, shape, quantiles[0], self.ignore_nan).double()
+                truth = regression_targets(target, shape, quantiles[0], self.ignore_nan).double()
             losses = pinball(truth - quantiles, levels).sum(dim=0)
             total = losses if total is None else total + losses
             n_levels += len(levels)
@@ -80,8 +80,8 @@ def _even_quantiles(preds: Any, device: torch.device) -> Iterator[tuple[Tensor, 
 def _quantiles_by_icdf(
     distribution: Distribution, device: torch.device
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    levels = middle_levels(_N_LEVELS, len(distribution.batch_shape), device)
-    for chunk in row_slices(_N_LEVELS, distribution.batch_shape.numel(), CHUNK_VALUES):
+    levels = midpoint_levels(_N_LEVELS, len(distribution.batch_shape), device)
+    for chunk in chunk_slices(_N_LEVELS, distribution.batch_shape.numel(), CHUNK_VALUES):
         try:
             yield levels[chunk], distribution.icdf(levels[chunk]).detach()
         except NotImplementedError:
@@ -98,7 +98,7 @@ def _quantiles_of_draws(draws: Tensor) -> tuple[Tensor, Tensor]:
             "of shape (N, S) or (N, D, S)."
         )
     refuse_nan(draws, "A sample")
-    levels = middle_levels(draws.shape[-1], draws.ndim - 1, draws.device)
+    levels = midpoint_levels(draws.shape[-1], draws.ndim - 1, draws.device)
     return levels, draws.sort(dim=-1).values.movedim(-1, 0)
 
 

@@ -50,7 +50,7 @@ def region_measures(task: Task, alpha: float) -> dict[str, Measure]:
     """Give the measures of coverage and size, and the sums behind the figures of sets."""
     adapter = _adapter_for(task)
     task = adapter.regions_task
-    marks = task.marks
+    marks = task.ignore_arguments
     layout: dict[str, Any] = {"multilabel": task.multilabel, "class_axis": 1}
     width_side = task.side if task.open_ended else "both"
     metrics = {
@@ -159,7 +159,7 @@ def group_tallies(task: Task, samples: Samples) -> dict[int | str, Tensor]:
     """Count each group's covered truths and all its truths. ``samples.output`` holds regions."""
     names = distinct_groups(samples.groups)
     metric = GroupCoverage(
-        names, joint=task.whole_samples, multilabel=task.multilabel, **task.marks
+        names, joint=task.whole_samples, multilabel=task.multilabel, **task.ignore_arguments
     )
     region, target = _adapter_for(task).convert_regions(samples.output, samples.target)
     tally = metric.statistics(region, target, samples.groups)

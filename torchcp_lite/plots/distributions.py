@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from .._inputs.arguments import check_instance, check_integer
-from .._inputs.targets import real_targets
+from .._inputs.targets import regression_targets
 from .._inputs.values import check_not_empty
 from .._torch.tensors import ArrayLike, per_sample
 from ..metrics.drawing import new_axes, plain_legend
@@ -55,7 +55,7 @@ def plot_distribution(
     for index, curve in enumerate(curves):
         ax.plot(curve.numpy(), levels.numpy(), color=colours[index], label=f"sample {index}")
     if target is not None:
-        truth = real_targets(target, shape, quantiles[0], ignore_nan=True)
+        truth = regression_targets(target, shape, quantiles[0], ignore_nan=True)
         # A distribution may refuse NaN. Such a truth has no dot, whatever its height.
         heights = distribution.cdf(truth.nan_to_num(nan=0)).detach()
         x = shown(truth).numpy()

@@ -122,7 +122,7 @@ def _add_intervals(add_figure: _AddFigure, summary: Summary, evaluation: Evaluat
     shown = Samples.join(summary.shown).in_order()
     ax = add_figure("intervals")
     logged = evaluation.values(summary)
-    plot_intervals(shown.output, shown.target, **task.marks, ax=ax)
+    plot_intervals(shown.output, shown.target, **task.ignore_arguments, ax=ax)
     # The title is about all the samples and targets, though only some are drawn.
     size = "margin" if task.open_ended else "width"
     ax.set_title(f"Coverage {logged['coverage']:.3f}, mean {size} {logged['interval_width']:.3g}")
@@ -148,10 +148,12 @@ def _add_images(
     targets = [sample.target[0] for sample in samples]
     if task.regression:
         ax = add_figure("image_intervals")
-        plot_image_intervals(images, regions, targets, ax=ax, **task.marks)
+        plot_image_intervals(images, regions, targets, ax=ax, **task.ignore_arguments)
     elif all(map(_has_mask_as_target, samples)):
         ax = add_figure("mask_sets")
-        plot_mask_sets(images, regions, targets, multilabel=task.multilabel, ax=ax, **task.marks)
+        plot_mask_sets(
+            images, regions, targets, multilabel=task.multilabel, ax=ax, **task.ignore_arguments
+        )
 
 
 def _input_image(sample: Samples) -> Tensor | None:

@@ -11,7 +11,7 @@ from .._inputs.arguments import check_integer, check_rate
 from .._inputs.class_names import check_names
 from .._inputs.logit_checks import check_not_probabilities
 from .._inputs.values import check_not_empty
-from .._math.isotonic import Floats, pool, tally
+from .._math.isotonic import Floats, isotonic_blocks, tally
 from .._tasks.candidates import classification
 from .._tasks.labelled import Labelled
 from .._torch.tensors import ArrayLike, as_tensor
@@ -326,7 +326,7 @@ def _reference_briers(forecasts: Forecasts, data: Labelled) -> tuple[float, floa
     uncertainty = 0.0
     for probs, is_class in by_class:
         _, counts, positives = tally(np.ascontiguousarray(probs), is_class)
-        _, block_counts, rates = pool(counts, positives)
+        _, block_counts, rates = isotonic_blocks(counts, positives)
         recalibrated += float(block_counts @ (rates * (1 - rates))) / len(is_class)
         base_rate = is_class.mean()
         uncertainty += float(base_rate * (1 - base_rate))

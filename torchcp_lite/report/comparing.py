@@ -25,7 +25,7 @@ from .._fit.sources import HeldOutputs
 from .._inputs.arguments import check_instance, check_integer, check_rate
 from .._inputs.class_names import check_names, numbers_for_names
 from .._inputs.samples import Samples
-from .._math.draws import shuffled
+from .._math.draws import seeded_permutation
 from .._model.network import Network, OutputFn
 from .._model.side_effects import buffers_kept
 from .._running.loader_outputs import LoaderOutputs
@@ -37,7 +37,7 @@ from .._torch.modules import device_of
 from .._torch.tensors import ArrayLike, as_tensor
 from ..scores import ScaledResidual
 from .comparison import Comparison, Result
-from .methods import Method, given_methods, usual_methods
+from .methods import Method, read_methods, usual_methods
 
 _MOST_REPEATS = 1000
 _FEWEST_SAMPLES = 4
@@ -84,7 +84,7 @@ def collect_outputs(
         )
 
     first = batches[0]
-    if first.output.ndim > 2 and not all(map(first.alike, batches)):  # images of several sizes
+    if first.output.ndim > 2 and not all(map(first.can_join, batches)):  # images of several sizes
         outputs = [output for batch in batches for output in batch.output]
         targets = [target for batch in batches for target in batch.target]
         return outputs, targets
@@ -146,7 +146,7 @@ def compare(
         tables = [replace(t, target=Classes().indices(t.output, t.target)) for t in tables]
         tried = usual_methods(max(tables, key=len), alpha)
     else:
-        tried = given_methods(methods, alpha)
+        tried = read_methods(methods, alpha)
     tried = {name: method._replace(from_logits=bool(from_logits)) for name, method in tried.items()}
 
     checked = list(tried.values())
@@ -156,7 +156,7 @@ def compare(
     for method in checked:
         _check_method(method, tables)
 
-    orders = [shuffled(n_samples, seed, f"compare {repeat}") for repeat in range(repeats)]
+    orders = [seeded_permutation(n_samples, seed, f"compare {repeat}") for repeat in range(repeats)]
     results = {name: _result(method, tables, orders) for name, method in tried.items()}
     return Comparison(results, n_samples, repeats, names)
 

@@ -163,7 +163,7 @@ def _classification_methods(alpha: float) -> dict[str, Method]:
     }
 
 
-def given_methods(methods: Mapping[str, Any] | Sequence[Any], alpha: float) -> dict[str, Method]:
+def read_methods(methods: Mapping[str, Any] | Sequence[Any], alpha: float) -> dict[str, Method]:
     """Read the user's methods, from a dict or a list. Those of a list are named by their code."""
     if not isinstance(methods, Mapping | list | tuple) or not methods:
         raise TypeError(f"methods must be a non-empty dict or list, got {methods!r}.")

@@ -229,11 +229,11 @@ class Resampler(Refitter):
     def __call__(
         self, x: ArrayLike, *, alpha: float | None = None, u: ArrayLike | None = None
     ) -> Tensor:
-        """The region of each new row."""
+        """The region of each new sample."""
 
     @abstractmethod
     def predict(self, x: ArrayLike) -> Tensor:
-        """The learner's own output for new rows."""
+        """The learner's own output for new samples."""
 
     @property
     def _has_closed_form(self) -> bool:

@@ -12,7 +12,7 @@ from .._inputs.samples import Samples
 from .._torch.tensors import ArrayLike, on_device_of
 from ..calibration import Calibrator
 from .base import MAX_REFITS, Learner, Refitter, check_unchanged, count_classes
-from .folds import Folds, held_out_rows, reusable, training_samples
+from .folds import Folds, held_out_samples, reusable, training_samples
 from .tables import Table, take
 
 #: A shuffled fold lacks a class of which it should have so many samples six times in a million.
@@ -59,7 +59,7 @@ class CrossCalibrated(Refitter):
         n_classes = None
         if self._has_one_class_each:
             n_classes = count_classes(target)
-        folds = held_out_rows(self.folds, x, target, self.seed, stratify=n_classes is not None)
+        folds = held_out_samples(self.folds, x, target, self.seed, stratify=n_classes is not None)
         self._check_refits(len(folds), "fewer folds, and a calibrator fitted on one held-out split")
         if n_classes is not None and self.calibrator.learns:
             _refuse_folds_lacking_classes(target, folds)

@@ -11,7 +11,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._math.arrays import CHUNK_VALUES, kth_smallest, row_slices
+from .._math.arrays import CHUNK_VALUES, chunk_slices, kth_smallest
 from .._torch.tensors import ArrayLike
 from .ridge import RidgeFit
 
@@ -21,7 +21,7 @@ def exact_intervals(fit: RidgeFit, x: ArrayLike, rank: int) -> Tensor:
     centred = fit.centred(x)
     residuals = fit.residuals[:, 0]
     intervals = centred.new_empty(len(centred), 2)
-    for chunk in row_slices(len(centred), 4 * fit.n, CHUNK_VALUES):
+    for chunk in chunk_slices(len(centred), 4 * fit.n, CHUNK_VALUES):
         coordinates = fit.coordinates(centred[chunk])
         leverage = fit.leverage(centred[chunk])[:, None]
         weights = coordinates @ fit.basis.T

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._inputs.arguments import check_integer
 from .._inputs.groups import as_groups
-from .._math.draws import shuffled
+from .._math.draws import seeded_permutation
 from .._torch.tensors import as_tensor
 
 #: A count, each sample's fold, (train, held-out) index pairs, or a scikit-learn splitter.
@@ -23,7 +23,7 @@ def reusable(folds: Folds) -> Folds:
     return folds
 
 
-def held_out_rows(folds: Folds, x: Any, y: Tensor, seed: int, stratify: bool) -> list[Tensor]:
+def held_out_samples(folds: Folds, x: Any, y: Tensor, seed: int, stratify: bool) -> list[Tensor]:
     """Give the indices of each fold's samples.
 
     Every sample is held out in exactly one fold, and trains the models of all the others.
@@ -57,7 +57,7 @@ def _random_folds(n_folds: int, y: Tensor, seed: int, stratify: bool) -> list[Te
         raise ValueError(
             f"folds={n_folds} needs at least {n_folds} samples, but got {len(y)}. Use fewer."
         )
-    order = shuffled(len(y), seed, "folds")
+    order = seeded_permutation(len(y), seed, "folds")
     if stratify:
         labels = y.cpu().flatten().long()
         order = order[labels[order].argsort(stable=True)]

@@ -9,11 +9,11 @@ from .._errors import inform, warn
 from .._inputs.samples import Samples
 from .._inputs.targets import needs_float64
 from .._inputs.values import read_draws, refuse_non_finite
-from .._math.draws import shuffled
-from .._math.ties import with_tolerance
+from .._math.draws import seeded_permutation
+from .._math.ties import lowered_by_tolerance
 from .._torch.tensors import ArrayLike, as_tensor, on_device_of
 from ..scores import Score
-from ..scores.own import check_own_score
+from ..scores.custom import check_custom_score
 from .base import MAX_REFITS, Learner, Outputs, Resampler, count_classes, ridge_tolerance
 from .exact_full import exact_intervals
 from .ridge import RidgeFit
@@ -98,9 +98,9 @@ class FullConformal(Resampler):
         predictor = self._train(x, y)
         output = predictor(x)
         self.score(output, target, torch.zeros(len(target)))  # raises now if the two do not fit
-        self.score._inspect(output, target)
-        self.score._inspect_outputs(output, target)
-        check_own_score(self.score, output, target)
+        self.score._check_targets(output, target)
+        self.score._check_outputs(output, target)
+        check_custom_score(self.score, output, target)
         if self._is_regression:
             grid = self._candidate_values(target.cpu())
         else:
@@ -204,7 +204,9 @@ class FullConformal(Resampler):
         """Count for each candidate the training samples that score lower than the new sample."""
         n_train = count_samples(self._x)
         # The order is as good as random over data sets, and yet the same for the same input.
-        order = shuffled(n_train + 1, self.seed, f"{as_text(new_sample)} {as_text(self._y)}")
+        order = seeded_permutation(
+            n_train + 1, self.seed, f"{as_text(new_sample)} {as_text(self._y)}"
+        )
         new_index = int(order.argmax())  # where the shuffle puts the new sample, which was last
         x = take(append(self._x, new_sample), order)
         train_target = as_tensor(self._y, "y")
@@ -244,7 +246,7 @@ class FullConformal(Resampler):
         else:
             band = self._regression_score.band(new_output)
             tolerance = (self._room.tie_tolerance(band.size()) / band.scale)[0]
-            new_score = with_tolerance(scores[new_index]) - tolerance
+            new_score = lowered_by_tolerance(scores[new_index]) - tolerance
         is_lower = scores < new_score
         is_lower[new_index] = False
         return int(is_lower.sum(dim=0).max())  # of two tails, either can rule the candidate out

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from torch.nn.utils.rnn import pad_sequence
 
-from .._math.arrays import CHUNK_VALUES, assemble, kth_smallest, row_slices, sort_rows
+from .._math.arrays import CHUNK_VALUES, assemble, chunk_slices, kth_smallest, sort_rows
 
 #: How many new samples share one choice of the scores that matter.
 _SAMPLES_AT_ONCE = 256
@@ -81,7 +81,7 @@ def kth_of_folds(
         values = centres[chunk][:, fold].addcmul(scales[chunk][:, fold], scores, value=-1)
         return kth_smallest(values, k)
 
-    chunks = row_slices(max(1, len(centres)), len(scores), CHUNK_VALUES)
+    chunks = chunk_slices(max(1, len(centres)), len(scores), CHUNK_VALUES)
     return assemble(((chunk, kth_of_all_values(chunk)) for chunk in chunks), len(centres))
 
 
@@ -145,7 +145,7 @@ def kth_of_ridge(
         near_changes = changes[:, is_near]
         near_scores = scores[is_near]
         rank_among_near = k - int(is_below.sum())
-        for chunk in row_slices(len(batch), len(near_scores), CHUNK_VALUES):
+        for chunk in chunk_slices(len(batch), len(near_scores), CHUNK_VALUES):
             index = batch[chunk]
             values = (
                 torch.addmm(centres[index, None], coordinates[index], near_changes) - near_scores

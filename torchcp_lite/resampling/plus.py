@@ -10,12 +10,12 @@ from torch import Tensor
 from .._inputs.logits import check_same_classes, class_count
 from .._inputs.samples import Samples
 from .._inputs.targets import needs_float64
-from .._math.arrays import CHUNK_VALUES, assemble, kth_smallest, row_slices
+from .._math.arrays import CHUNK_VALUES, assemble, chunk_slices, kth_smallest
 from .._torch.tensors import ArrayLike, on_device_of
 from ..conformal.base import warn_if_impossible
 from ..scores import Score
 from ..scores.bands import Band
-from ..scores.own import check_own_score
+from ..scores.custom import check_custom_score
 from .base import (
     MAX_REFITS,
     Learner,
@@ -26,7 +26,7 @@ from .base import (
     count_classes,
     ridge_tolerance,
 )
-from .folds import Folds, held_out_rows, reusable, training_samples
+from .folds import Folds, held_out_samples, reusable, training_samples
 from .interval_ends import (
     FoldPredictions,
     RidgePredictions,
@@ -99,7 +99,7 @@ class CVPlus(Resampler):
         self.folds = reusable(folds)
 
     def _split_into_folds(self, x: Table, target: Tensor) -> list[Tensor]:
-        return held_out_rows(self.folds, x, target, self.seed, self._has_one_class_each)
+        return held_out_samples(self.folds, x, target, self.seed, self._has_one_class_each)
 
     def _fit(self, x: Table, y: Table, target: Tensor) -> None:
         self._check_bounds(target)
@@ -164,9 +164,9 @@ class CVPlus(Resampler):
 
         check_unchanged(predictors[0], take(x, folds[0]), fold_samples[0].output)
         joined = Samples.join(fold_samples)
-        self.score._inspect(joined.output, joined.target)
-        self.score._inspect_outputs(joined.output, joined.target)
-        check_own_score(self.score, joined.output, joined.target)
+        self.score._check_targets(joined.output, joined.target)
+        self.score._check_outputs(joined.output, joined.target)
+        check_custom_score(self.score, joined.output, joined.target)
         return _CrossFit(
             _Refits(predictors),
             torch.cat(fold_scores),
@@ -218,7 +218,7 @@ class CVPlus(Resampler):
             _LEAST_VALUES_PER_SAMPLE, self._refits.values_per_sample(self._sizes, n_outputs)
         )
         index = torch.arange(count_samples(table))
-        chunks = list(row_slices(max(1, len(index)), values_per_sample, CHUNK_VALUES))
+        chunks = list(chunk_slices(max(1, len(index)), values_per_sample, CHUNK_VALUES))
         results = (
             (chunk, function(take(table, index[chunk])))
             for chunk in self._with_progress(chunks, "chunk")
@@ -242,7 +242,7 @@ class CVPlus(Resampler):
             _interval_end(predictions, upper, scale, upper_scores, rank, sign=-1),
         ]
         intervals = self._room.widen(torch.stack(ends, dim=-1), size)
-        intervals = _uncrossed(self._regression_score._opened(intervals))
+        intervals = _uncrossed(self._regression_score._with_open_end(intervals))
         intervals = intervals.masked_fill(~is_defined[..., None], math.nan)
         return self._finish_intervals(intervals, self._float64)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._errors import warn
 from .._inputs.arguments import check_choice, check_number
-from .._inputs.targets import real_targets
+from .._inputs.targets import regression_targets
 from .._inputs.values import refuse_non_finite, refuse_samples
 from .._math.ties import finite_size, relative_error, rounded_outwards
 from .._storage.fitted_module import FitMetadata
@@ -150,7 +150,7 @@ class RegressionScore(Score):
         return output[..., 0], output[..., 1]
 
     def forward(self, output: ArrayLike, target: ArrayLike, u: ArrayLike | None = None) -> Tensor:
-        """:meth:`per_target`, or for ``joint`` the worst of them in each sample.
+        """Give the score of each target, or for ``joint`` the worst of them in each sample.
 
         Args:
             output: The model's outputs.
@@ -169,7 +169,7 @@ class RegressionScore(Score):
         """Score each target value. Unless ``symmetric``, a last axis holds the two ends."""
         values = read_output(output)
         lower, upper, scale = self.band(values)
-        truth = real_targets(target, tuple(lower.shape), values).double()
+        truth = regression_targets(target, tuple(lower.shape), values).double()
         refuse_non_finite(values, "The output")
         refuse_samples(
             ~((scale > 0) & scale.isfinite()),
@@ -254,7 +254,7 @@ class RegressionScore(Score):
         for_lower, for_upper = self._end_thresholds(read_threshold(threshold, output), band.lower)
         below = band.widening(for_lower, error, typical_size)
         above = band.widening(for_upper, error, typical_size)
-        ends = self._opened(torch.stack([band.lower - below, band.upper + above], dim=-1))
+        ends = self._with_open_end(torch.stack([band.lower - below, band.upper + above], dim=-1))
         lower = rounded_outwards(ends[..., 0], -1, dtype)
         upper = rounded_outwards(ends[..., 1], 1, dtype)
 
@@ -304,7 +304,7 @@ class RegressionScore(Score):
         size = centres.abs() + finite_size(threshold)
         return threshold + relative_error(torch.float64) * size
 
-    def _opened(self, ends: Tensor) -> Tensor:
+    def _with_open_end(self, ends: Tensor) -> Tensor:
         """Move the end of each interval that ``side`` leaves out to infinity."""
         if self.side == "both":
             return ends
@@ -344,7 +344,7 @@ class RegressionScore(Score):
         remedy = "Clipped intervals could never hold it. Widen the bounds, or mend those samples."
         refuse_samples(outside, f"target is outside bounds={self.bounds}", remedy)
 
-    def _inspect(self, output: Tensor, target: Tensor) -> None:
+    def _check_targets(self, output: Tensor, target: Tensor) -> None:
         if target.is_floating_point() or not ((target == 0) | (target == 1)).all():
             return
         # Rare counts are 0 or 1 too, but Poisson counts with many 1s would have shown some 2s.

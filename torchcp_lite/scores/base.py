@@ -17,13 +17,13 @@ from .._inputs.logits import MASK_GAP, check_logits, is_sigmoid, with_class_axis
 from .._inputs.samples import Samples
 from .._inputs.targets import class_labels
 from .._inputs.values import all_finite, check_sample_axis, read_draws
-from .._math.arrays import classes_last, classes_second, for_reducing, map_rows
-from .._math.draws import coarse_draws, label_uniforms, output_draws
-from .._math.ties import with_tolerance
+from .._math.arrays import classes_last, classes_second, in_column_order, map_in_chunks
+from .._math.draws import coarse_draws, output_draws, uniforms_by_label
+from .._math.ties import lowered_by_tolerance
 from .._storage.fitted_module import FittedModule
 from .._tasks.base import Task
 from .._tasks.candidates import classification
-from .._torch.tensors import ArrayLike, as_tensor, on_device_of, widen
+from .._torch.tensors import ArrayLike, as_tensor, at_least_float32, on_device_of
 from .kernels import Kernel, RankedKernel, undefined_samples
 
 _ENTRY_MARGIN = 2e-5  # twice the tolerance for the rounding of a score's own arithmetic
@@ -89,7 +89,7 @@ class Score(FittedModule, ABC):
 
     @property
     def learns(self) -> bool:
-        """Whether :meth:`tune` must see some rows, which then cannot set the threshold."""
+        """Whether :meth:`tune` must see some samples, which then cannot set the threshold."""
         return False
 
     @property
@@ -103,10 +103,10 @@ class Score(FittedModule, ABC):
         """A threshold in the units of the score's paper. Only for reading: it may saturate."""
         return threshold
 
-    def _inspect(self, output: Tensor, target: Tensor) -> None:
+    def _check_targets(self, output: Tensor, target: Tensor) -> None:
         """Object to targets or shapes that it cannot score, whatever the outputs' values."""
 
-    def _inspect_outputs(self, output: Tensor, target: Tensor) -> None:
+    def _check_outputs(self, output: Tensor, target: Tensor) -> None:
         """Object to a trained model's outputs if many samples show them to be of another kind."""
 
     def _warn_of_other_units(self, output: Tensor, target: Tensor) -> None:
@@ -116,7 +116,7 @@ class Score(FittedModule, ABC):
         """Mark the ``(N,)`` samples that look like another kind of output, if that can be told."""
         return None
 
-    def _inspect_new(self, output: Tensor, usual_share: float | None) -> None:
+    def _warn_if_suspect(self, output: Tensor, usual_share: float | None) -> None:
         """Warn if new outputs are all suspect, although only ``usual_share`` were at ``fit``."""
 
     def _inputs(
@@ -169,15 +169,15 @@ class SetScore(Score):
 
     def _label_scores(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
         """Give each label's score: a threshold that puts it in the region even after rounding."""
-        return -with_tolerance(-self.entry_thresholds(output, u), _ENTRY_MARGIN)
+        return -lowered_by_tolerance(-self.entry_thresholds(output, u), _ENTRY_MARGIN)
 
-    def _inspect_outputs(self, output: Tensor, target: Tensor) -> None:
+    def _check_outputs(self, output: Tensor, target: Tensor) -> None:
         check_not_probabilities(output, self.multilabel, any_scale=self.multilabel)
 
     def _suspect_samples(self, output: Tensor) -> Tensor:
         return look_like_probabilities(output, self.multilabel)
 
-    def _inspect_new(self, output: Tensor, usual_share: float | None) -> None:
+    def _warn_if_suspect(self, output: Tensor, usual_share: float | None) -> None:
         check_still_logits(output, self.multilabel, usual_share)
 
 
@@ -239,12 +239,12 @@ class ClassScore(SetScore):
 
         def score_twice(logits: Tensor, shifts: Tensor, labels: Tensor) -> Tensor:
             """Score with both draws in one pass. A uniform shift makes a draw independent."""
-            logits = for_reducing(logits)
+            logits = in_column_order(logits)
             from_outputs, _ = output_draws(logits)
             draws = torch.cat([from_outputs, (from_outputs + shifts).frac_()], dim=1)
             return kernel.true_scores(logits, draws, labels)
 
-        shifts = label_uniforms(seed, "calibrate", samples.index, labels)
+        shifts = uniforms_by_label(seed, "calibrate", samples.index, labels)
         return self._checked_scores(score_twice, samples.output, shifts, labels)
 
     def entry_thresholds(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
@@ -296,7 +296,7 @@ class ClassScore(SetScore):
             others = (_for_each_position(draws[:, None], logits), *others)
 
         def of_chunk(chunk: Tensor, *arguments: Tensor) -> Tensor:
-            chunk = with_class_axis(widen(chunk))
+            chunk = with_class_axis(at_least_float32(chunk))
             if not draws_from_logits:  # then they are the first of the arguments
                 return function(chunk, *arguments)
             if lenient is not None and isinstance(kernel, RankedKernel):
@@ -310,7 +310,9 @@ class ClassScore(SetScore):
             return lenient(with_lower, with_higher)
 
         chunks_at_once = kernel.chunks_at_once(logits.shape[1])
-        result = map_rows(of_chunk, classes_last(logits), *others, chunks_at_once=chunks_at_once)
+        result = map_in_chunks(
+            of_chunk, classes_last(logits), *others, chunks_at_once=chunks_at_once
+        )
         return classes_second(result, logits)
 
 
@@ -332,7 +334,7 @@ def read_threshold(threshold: ArrayLike, output: Tensor) -> Tensor:
 
 def _without_masks(logits: Tensor) -> Tensor:
     """Draw extreme logits in so far that no class counts as impossible."""
-    logits = widen(logits)
+    logits = at_least_float32(logits)
     if is_sigmoid(logits):
         return logits.clamp(-MASK_GAP / 2, MASK_GAP / 2)
     return logits.maximum(logits.amax(dim=1, keepdim=True) - MASK_GAP / 2)

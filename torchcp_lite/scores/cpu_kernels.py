@@ -18,9 +18,9 @@ from torch import Tensor
 
 from .._inputs.logits import MASK_GAP
 from .._math import ties
-from .._math.arrays import LOG2_E, for_reducing, not_below, sort_rows, top_two
+from .._math.arrays import LOG2_E, in_column_order, not_below, sort_rows, top_two
 from .._math.draws import draw_from_gap
-from .._torch.tensors import is_readable, viewed
+from .._torch.tensors import is_readable, numpy_view
 from .kernels import (
     FLOAT32_TRUSTED,
     APSKernel,
@@ -58,7 +58,7 @@ class CpuLACKernel(LACKernel):
             return super().true_scores(logits, u, labels)
         laid_out = logits
         if logits.stride(0) != 1:
-            laid_out = for_reducing(logits)
+            laid_out = in_column_order(logits)
         top = laid_out.amax(dim=1, keepdim=True)
         label_gap = logits.gather(1, labels) - top
         # The label's own odds stay out of the sum, so that they cannot swallow the others.
@@ -85,7 +85,7 @@ class CpuLACKernel(LACKernel):
             return None
         return sets
 
-    def one_row(self, row: NDArray[Any], u: float | None, threshold: float) -> Tensor | None:
+    def one_sample(self, row: NDArray[Any], u: float | None, threshold: float) -> Tensor | None:
         top_class = row.argmax()
         top = row.item(top_class)
         bottom = row.item(row.argmin())  # faster than min
@@ -98,7 +98,7 @@ class CpuLACKernel(LACKernel):
         top_odds = odds.item(top_class)
         odds[0, top_class] = 0  # it would swallow the others
         top_score = math.log1p(odds.dot(_ones(row.size)).item() / top_odds)
-        depth = ties.highest_in_row(threshold, top, bottom) - top_score
+        depth = ties.highest_for_one_sample(threshold, top, bottom) - top_score
         if depth < 0:
             return torch.from_numpy(np.zeros(row.shape, bool))
         if depth < _ENDLESS_DEPTH:
@@ -117,7 +117,7 @@ class CpuAPSKernel(APSKernel):
     def true_scores(self, logits: Tensor, u: Tensor, labels: Tensor) -> Tensor:
         if not is_readable(logits) or logits.dtype != torch.float32:
             return super().true_scores(logits, u, labels)
-        laid_out = for_reducing(logits)
+        laid_out = in_column_order(logits)
         label_logit = logits.gather(1, labels)
         top = laid_out.amax(dim=1, keepdim=True)
         odds = float32_odds(laid_out - top)
@@ -173,7 +173,7 @@ class CpuAPSKernel(APSKernel):
         sets = not_below(logits, cutoff)
         return _redo_unsure(sets, unsure[:, 0], super().region, logits, u, threshold)
 
-    def one_row(self, row: NDArray[Any], u: float | None, threshold: float) -> Tensor | None:
+    def one_sample(self, row: NDArray[Any], u: float | None, threshold: float) -> Tensor | None:
         """Find the cut-off by bisection, which works out the entries of only a few classes."""
         ascending = row[0].copy()
         ascending.sort()
@@ -226,7 +226,7 @@ def _moderate_lac_sets(logits: Tensor, threshold: Any) -> tuple[Tensor | None, A
     It also gives a mask of the unsure samples, or None if there are none. Unless all the logits are
     moderate, the sets are None too.
     """
-    laid_out = for_reducing(logits)
+    laid_out = in_column_order(logits)
     top: Any = laid_out.amax(dim=1).numpy()
     bottom: Any = laid_out.amin(dim=1).numpy()
     # For small arrays, argmin and item together are faster than min.
@@ -248,7 +248,7 @@ def _moderate_lac_sets(logits: Tensor, threshold: Any) -> tuple[Tensor | None, A
         cutoff[depth < 0] = math.inf
         # The tolerance covers the sum's rounding, but for a top class that scores about 0.
         unsure = ~(abs(depth) > _SUM_ERROR)
-    return torch.from_numpy(viewed(logits) >= cutoff[:, None]), unsure
+    return torch.from_numpy(numpy_view(logits) >= cutoff[:, None]), unsure
 
 
 def _scratch(like: Tensor) -> Tensor:
@@ -293,7 +293,7 @@ def _likely_logits(logits: Tensor, unlikely: Tensor, n_likely: Tensor, width: in
     """Pack each sample's likely logits into a row of ``width``, padded with -inf."""
     packed = logits.new_full((len(logits), width), -math.inf)
     flat_indices = np.flatnonzero(unlikely.numpy() == 0)
-    packed.numpy()[np.arange(width) < n_likely.numpy()] = viewed(logits).take(flat_indices)
+    packed.numpy()[np.arange(width) < n_likely.numpy()] = numpy_view(logits).take(flat_indices)
     return packed
 
 

@@ -8,7 +8,7 @@ from torch.distributions import Distribution
 
 from .._errors import refuse_or_warn, warn
 from .._inputs.arguments import check_choice
-from .._inputs.logit_checks import is_mistaken
+from .._inputs.logit_checks import all_look_wrong
 from .._torch.tensors import per_sample
 from .bands import Band, Bounds, RegressionScore, Side, in_columns_by_unit
 
@@ -98,7 +98,7 @@ class ScaledResidual(RegressionScore):
             spread = spread.log()
         return _stack_if_pair((output.mean, spread))
 
-    def _inspect_outputs(self, output: Tensor, target: Tensor) -> None:
+    def _check_outputs(self, output: Tensor, target: Tensor) -> None:
         """Object if the columns seem to be (spread, mean)."""
         mean, spread = self._split_pair(output.double(), "a mean and a spread")
         if target.numel() != mean.numel() or mean.numel() < _FEWEST_TO_BE_SURE:
@@ -165,7 +165,7 @@ class CQR(RegressionScore):
     def _from_model(self, output: Any) -> Any:
         return _stack_if_pair(output)
 
-    def _inspect_outputs(self, output: Tensor, target: Tensor) -> None:
+    def _check_outputs(self, output: Tensor, target: Tensor) -> None:
         """Object if the columns seem to be (upper, lower)."""
         band = self.band(output)
         if len(output) < _FEWEST_TO_WARN or target.numel() != band.lower.numel():
@@ -191,8 +191,8 @@ class CQR(RegressionScore):
         lower, upper, _ = self.band(output)
         return per_sample(lower > upper).any(dim=1)
 
-    def _inspect_new(self, output: Tensor, usual_share: float | None) -> None:
-        if is_mistaken(output, usual_share, self._suspect_samples):
+    def _warn_if_suspect(self, output: Tensor, usual_share: float | None) -> None:
+        if all_look_wrong(output, usual_share, self._suspect_samples):
             warn(_SWAPPED)
 
 

@@ -25,7 +25,7 @@ from torch import Tensor
 
 from .._inputs.logits import MASK_GAP
 from .._math import ties
-from .._math.arrays import LOG2_E, for_reducing, not_below, search_sorted, sort_rows
+from .._math.arrays import LOG2_E, in_column_order, not_below, search_sorted, sort_rows
 from .._math.draws import draw_from_gap
 from .._torch.tensors import is_readable, is_tracing
 
@@ -59,17 +59,19 @@ class Kernel:
 
     def entries(self, logits: Tensor, u: Tensor) -> Tensor:
         """Give the ``(M, K)`` entries."""
-        size = row_size(logits)
+        size = logit_sizes(logits)
         scores = self.formula(logits, u).double()
         tolerance = ties.score_tolerance(size, self.randomized)
-        entries = ties.with_tolerance(self._lowest_if_rounded(logits, u, scores, size), tolerance)
+        entries = ties.lowered_by_tolerance(
+            self._lowest_if_rounded(logits, u, scores, size), tolerance
+        )
         if not self.include_last:
             return entries
         # A class is also in once the threshold reaches the next lower score. The best is always in.
         ascending = scores.sort(dim=1).values
         n_lower = search_sorted(ascending, scores)
         next_lower = ascending.gather(1, (n_lower - 1).clamp(min=0))
-        next_lower = -ties.with_tolerance(-next_lower, tolerance)
+        next_lower = -ties.lowered_by_tolerance(-next_lower, tolerance)
         entries = infinite_if_masked(torch.minimum(entries, next_lower), logits)
         return entries.masked_fill(n_lower == 0, -math.inf)
 
@@ -90,7 +92,7 @@ class Kernel:
         """Give the ``(M, K)`` sets, for a threshold of ``(M, 1)`` or ``(M, K)``."""
         return (self.entries(logits, u) <= threshold) | undefined_samples(logits)
 
-    def one_row(self, row: NDArray[Any], u: float | None, threshold: float) -> Tensor | None:
+    def one_sample(self, row: NDArray[Any], u: float | None, threshold: float) -> Tensor | None:
         """Give the set of one sample's ``(1, K)`` logits by NumPy, or None if there is no way."""
         return None
 
@@ -108,16 +110,16 @@ class LACKernel(Kernel):
         return 2
 
     def true_scores(self, logits: Tensor, u: Tensor, labels: Tensor) -> Tensor:
-        laid_out = for_reducing(logits)
+        laid_out = in_column_order(logits)
         top = laid_out.amax(dim=1, keepdim=True)
         return _top_score(laid_out, top) - (logits.gather(1, labels) - top)
 
     def entries(self, logits: Tensor, u: Tensor) -> Tensor:
         scores = -log_softmax(logits)
-        return ties.with_tolerance(scores, ties.score_tolerance(row_size(logits), False))
+        return ties.lowered_by_tolerance(scores, ties.score_tolerance(logit_sizes(logits), False))
 
     def region(self, logits: Tensor, u: Tensor, threshold: Tensor) -> Tensor:
-        logits = for_reducing(logits)
+        logits = in_column_order(logits)
         top = logits.amax(dim=1, keepdim=True)
         size = ties.logit_size(top, logits.amin(dim=1, keepdim=True)).double()
         highest_score = ties.highest_with_tolerance(threshold, ties.score_tolerance(size, False))
@@ -158,7 +160,7 @@ class RankedKernel(Kernel):
 
     def _sort_and_score(self, logits: Tensor, u: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Give the logits in ascending order, their entries in that order, and their size."""
-        ascending = for_reducing(sort_rows(logits))
+        ascending = in_column_order(sort_rows(logits))
         top = ascending[:, -1:]
         size = ties.logit_size(top, ascending[:, :1]).double()
         tolerance = ties.score_tolerance(size, self.randomized)
@@ -204,7 +206,7 @@ class APSKernel(RankedKernel):
         self.cost = cost
 
     def true_scores(self, logits: Tensor, u: Tensor, labels: Tensor) -> Tensor:
-        logits = for_reducing(logits)
+        logits = in_column_order(logits)
         top = logits.amax(dim=1, keepdim=True)
         label_logit = logits.gather(1, labels)
         odds = _float64_odds(logits, top)
@@ -262,10 +264,10 @@ class SAPSKernel(RankedKernel):
 
     def _sorted_entries(self, ascending: Tensor, u: Tensor, tolerance: Tensor) -> Tensor:
         scores = self.score_of_rank(ascending, _sorted_ranks(ascending), u)
-        return ties.with_tolerance(scores, tolerance)
+        return ties.lowered_by_tolerance(scores, tolerance)
 
 
-def row_size(logits: Tensor) -> Tensor:
+def logit_sizes(logits: Tensor) -> Tensor:
     """Give the ``(M, 1)`` size of each sample's logits, which the tolerance for ties follows."""
     top = logits.amax(dim=1, keepdim=True)
     bottom = logits.amin(dim=1, keepdim=True)
@@ -292,7 +294,7 @@ def undefined_samples(logits: Tensor) -> Tensor:
 
 def log_softmax(logits: Tensor) -> Tensor:
     """Give log p in float64, with full relative precision even where p rounds to 1."""
-    logits = for_reducing(logits)
+    logits = in_column_order(logits)
     top = logits.amax(dim=1, keepdim=True)
     return (logits - top) - _top_score(logits, top)
 

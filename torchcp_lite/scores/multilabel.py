@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._inputs.logits import check_logits, class_count
 from .._inputs.targets import class_labels
-from .._math.ties import free_logit_size, logit_tolerance, with_tolerance
+from .._math.ties import logit_tolerance, lowered_by_tolerance, sigmoid_logit_size
 from .._torch.tensors import ArrayLike, on_device_of, per_sample
 from .base import SetScore, read_output, read_threshold
 
@@ -46,8 +46,8 @@ class MultiLabel(SetScore):
 
     def entry_thresholds(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
         scores = -read_output(output).double()
-        tolerance = logit_tolerance(free_logit_size(per_sample(scores)))
-        entries = with_tolerance(scores) - _along_samples(tolerance, scores)
+        tolerance = logit_tolerance(sigmoid_logit_size(per_sample(scores)))
+        entries = lowered_by_tolerance(scores) - _along_samples(tolerance, scores)
         has_nan = _along_samples(per_sample(scores).isnan().any(dim=1), scores)
         return on_device_of(output, entries.masked_fill(has_nan, -math.inf))  # they get every label
 

@@ -10,7 +10,7 @@ from .._inputs.arguments import check_positive, in_class_order
 from .._inputs.logits import check_logits, with_class_axis
 from .._math.arrays import classes_last
 from .._storage.fitted_module import FitMetadata
-from .._torch.tensors import sent
+from .._torch.tensors import to_device_async
 from .base import ClassScore
 from .kernels import Formula, Kernel, LACKernel, log_softmax
 
@@ -96,7 +96,7 @@ class PAS(ClassScore):
                 f"PAS has a prevalence for {len(self.log_prevalence)} classes, but the output has "
                 f"{logits.shape[1]}. Pass one for each class."
             )
-        return sent(self.log_prevalence, logits.device)
+        return to_device_async(self.log_prevalence, logits.device)
 
     def all_scores(self, logits: Tensor, u: Tensor) -> Tensor:
         return self._offsets(logits) - log_softmax(logits)

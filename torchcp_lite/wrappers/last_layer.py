@@ -14,7 +14,7 @@ from .._errors import NotFittedError, StaleCalibrationError
 from .._fit.outputs import ModelOutput, find_output
 from .._fit.pipeline import Pipeline
 from .._inputs.arguments import check_instance
-from .._inputs.containers import from_arrays
+from .._inputs.containers import arguments_to_tensors
 from .._inputs.samples import Samples
 from .._model.features import Features
 from .._model.network import Network, OutputFn
@@ -125,7 +125,9 @@ class LastLayerModel:
                 "again."
             )
         network = Network(self.model, self.output_fn).with_callee()
-        features = self._features(network, from_arrays(inputs, model_kwargs, self.model)).output
+        features = self._features(
+            network, arguments_to_tensors(inputs, model_kwargs, self.model)
+        ).output
         region = self.method(features)
         region_key = "sets" if region.dtype == torch.bool else "intervals"
         return {"prediction": self.method.predict(features), region_key: region}

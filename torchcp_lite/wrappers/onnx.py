@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from .._data.batches import Call
 from .._errors import inform
 from .._inputs.containers import map_movable, named_tensors
-from .._storage.files import Path, write_file
+from .._storage.files import PathOrUrl, write_file
 from .._torch.modes import eval_mode
 from ..conformal.split.grouping import GroupPlaces
 from .export_signature import positional_names
@@ -44,7 +44,7 @@ class _Trial(NamedTuple):
 
 def write_onnx(
     wrapper: nn.Module,
-    path: Path,
+    path: PathOrUrl,
     call: Call,
     model_names: list[str],
     metadata: dict[str, Any],
@@ -233,7 +233,7 @@ def _agrees(program: Any, trial: _Trial) -> bool:
     return False
 
 
-def _save(program: Any, path: Path) -> None:
+def _save(program: Any, path: PathOrUrl) -> None:
     """Write the graph to a path or URL. Past 2 GB its weights go into a second file, first."""
     name = os.path.basename(path)
     with tempfile.TemporaryDirectory() as folder:

@@ -20,7 +20,7 @@ from .._fit.fitting import FitOptions
 from .._fit.outputs import ModelOutput
 from .._inputs.arguments import check_instance
 from .._inputs.class_names import to_names
-from .._inputs.containers import copied, from_arrays, requires_grad
+from .._inputs.containers import arguments_to_tensors, copied, requires_grad
 from .._math.arrays import MAX_VALUES
 from .._model.network import Network, OutputFn, function_name
 from .._model.side_effects import buffers_kept
@@ -35,9 +35,9 @@ from .._running.reader import Reader, ReadingNotice
 from .._storage.fitted_module import FittedModule
 from .._tasks.base import Task
 from .._torch.modes import switch_mode
-from .._torch.modules import device_of, tell_lightning_modules
+from .._torch.modules import device_of, update_lightning_modules
 from .._torch.private import constant_when_compiled, is_exporting
-from .._torch.tensors import HALF, ArrayLike, as_tensor, is_tracing
+from .._torch.tensors import HALF_DTYPES, ArrayLike, as_tensor, is_tracing
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor
 
@@ -383,8 +383,8 @@ class Wrapper(FittedModule):
         """Read a call as a batch is read: NumPy arrays as tensors, a tokenizer's output by name."""
         is_one_mapping = len(inputs) == 1 and isinstance(inputs[0], Mapping)
         if is_one_mapping and self._takes_as_keywords(inputs[0], model_kwargs):
-            return from_arrays((), {**inputs[0], **model_kwargs}, self.model)
-        return from_arrays(inputs, model_kwargs, self.model)
+            return arguments_to_tensors((), {**inputs[0], **model_kwargs}, self.model)
+        return arguments_to_tensors(inputs, model_kwargs, self.model)
 
     def _takes_as_keywords(self, mapping: Mapping[str, Any], model_kwargs: dict[str, Any]) -> bool:
         """Tell whether the model takes a mapping's entries by name, and cannot take it whole."""
@@ -427,14 +427,16 @@ class Wrapper(FittedModule):
         was_valid = self._calibration_in_use().is_bound and not self.stale
         dtypes_before = _dtypes(self.model)
         super()._apply(fn, recurse)
-        tell_lightning_modules(self.model, fn)
+        update_lightning_modules(self.model, fn)
         if device_of(self.model) == torch.device("meta"):
             self._calibration.clear()
             for part in self.pipeline.parts():
                 part._fitted_for = None
         elif was_valid:
             new_dtypes = _dtypes(self.model) - dtypes_before
-            self._calibration.follow_cast(self.model, rounded=not new_dtypes.isdisjoint(HALF))
+            self._calibration.follow_cast(
+                self.model, rounded=not new_dtypes.isdisjoint(HALF_DTYPES)
+            )
         return self
 
     def _saved_metadata(self) -> dict[str, Any]:
@@ -448,7 +450,7 @@ class Wrapper(FittedModule):
     ) -> None:
         """Allow a state with only the pipeline or only the model. The calibration then notices."""
 
-    def _loaded(self, *, unpickled: bool) -> None:
+    def _finish_loading(self, *, unpickled: bool) -> None:
         _WRAPPERS[id(self)] = self
         # Loading has put what _saved_metadata gave here, and the calibration takes it over.
         saved: Record = dict(self.fit_metadata)

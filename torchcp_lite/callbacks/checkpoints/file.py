@@ -9,7 +9,7 @@ from lightning.fabric.plugins import TorchCheckpointIO
 
 from ..._binding.records import Record
 from ..._model.weights import state_tensors
-from ..._storage.checkpoints import SHARDED_META, is_folder
+from ..._storage.checkpoints import SHARDED_META, is_sharded_checkpoint
 from ..._storage.files import replace_file
 from ..lightning_private import class_names_of
 from ..trainer_runtime import TrainerRuntime
@@ -24,7 +24,7 @@ class CheckpointFile:
         #: The folder of a sharded checkpoint, in which ``_path`` holds all but the weights.
         self._folder: str | None = None
         self._io: Any = runtime.trainer.strategy.checkpoint_io
-        if runtime.is_fsdp and is_folder(path):
+        if runtime.is_fsdp and is_sharded_checkpoint(path):
             self._folder = path
             self._path = f"{path}/{SHARDED_META}"
             self._io = TorchCheckpointIO()

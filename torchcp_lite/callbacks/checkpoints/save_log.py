@@ -13,7 +13,7 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
 
 from ..._storage.files import is_local, locate
-from ..._torch.modules import restore
+from ..._torch.modules import restore_attribute
 from ..trainer_runtime import TrainerRuntime
 from .swapping import Baseline
 
@@ -84,7 +84,7 @@ class SaveLog:
         if vars(self._trainer).get("save_checkpoint") is self:
             if self._steps:
                 self.save_into(_UNFINISHED.setdefault(self._trainer, {}))
-            restore(self._trainer, "save_checkpoint", self._shadowed)
+            restore_attribute(self._trainer, "save_checkpoint", self._shadowed)
 
     def save_into(self, checkpoint: dict[str, Any]) -> None:
         """List the run's files in a checkpoint, for a run that resumes from it."""

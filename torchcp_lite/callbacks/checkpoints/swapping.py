@@ -77,7 +77,9 @@ class WeightSwap:
                     overwrite(tensors[name], initial)
             if file is not None:
                 checkpoint = file.contents_with_weights()
-        versions = {name: private.version(t) for name, t in tensors.items() if not t.is_inference()}
+        versions = {
+            name: private.write_count(t) for name, t in tensors.items() if not t.is_inference()
+        }
 
         weights = checkpoint.get("state_dict", {})
         if self._before_hook is not None:
@@ -103,7 +105,7 @@ class WeightSwap:
         lacking = []
         for name, version_before in versions.items():
             tensor = tensors[name]
-            was_loaded = id(tensor) in loaded_ids or private.version(tensor) != version_before
+            was_loaded = id(tensor) in loaded_ids or private.write_count(tensor) != version_before
             if not was_loaded and self._baseline.was_trained(name, tensor):
                 lacking.append(name)
         return lacking

@@ -12,7 +12,7 @@ from ..._data.unpacker import Unpacker
 from ..._inputs.containers import named_tensors
 from ..._running.calls import call_record
 from ..._running.decoder_inputs import DecoderInputs
-from ..._torch.modules import restore
+from ..._torch.modules import restore_attribute
 from ...wrappers.wrapper import Wrapper
 from ..run_state import RunState
 
@@ -45,10 +45,10 @@ class NextStep:
         attributes = vars(module)
         for name in STEPS:
             while isinstance(attributes.get(name), cls):  # each callback may have added one
-                restore(module, name, attributes[name]._shadowed)
+                restore_attribute(module, name, attributes[name]._shadowed)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        restore(self._module, self._name, self._shadowed)
+        restore_attribute(self._module, self._name, self._shadowed)
         with ExitStack() as stack:
             for context in self._contexts:
                 stack.enter_context(context)
@@ -81,7 +81,7 @@ class PredictStep:
         """Leave the module as it was."""
         step = vars(module).get("predict_step")
         if isinstance(step, cls):
-            restore(module, "predict_step", step._shadowed)
+            restore_attribute(module, "predict_step", step._shadowed)
 
     def __call__(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
         results = {name: predictor.predict(batch) for name, predictor in self._predictors.items()}

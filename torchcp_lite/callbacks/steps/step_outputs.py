@@ -23,7 +23,7 @@ from ..._running.calls import RunModel, run_model
 from ..._running.delegation import run_traced
 from ..._running.reader import Reader, count_samples
 from ..._torch.generators import isolated_generators
-from ..._torch.modules import intercepted
+from ..._torch.modules import intercepted_forwards
 from ..._torch.private import compiles_its_call, has_output_hooks, is_compiled
 
 _RESHAPES = ("view", "reshape", "flatten")
@@ -81,7 +81,9 @@ class StepOutputs:
         self._features = None
         if not self._caught:
             return []
-        catching = intercepted({module: caught.catch for module, caught in self._caught.items()})
+        catching = intercepted_forwards(
+            {module: caught.catch for module, caught in self._caught.items()}
+        )
         if self._pipeline.head is None:
             return [catching]
         self._features = Features(self._network, self._pipeline.layer)

@@ -13,7 +13,7 @@ from ..._inputs.logits import check_logits, may_be_probabilities
 from ..._inputs.samples import Samples, SampleStatistics
 from ..._inputs.targets import class_labels
 from ..._math import ties
-from ..._math.rank import exact
+from ..._math.rank import as_typed_decimal
 from ..._tasks.base import Measure
 from ..._torch.tensors import ArrayLike, as_tensor, on_device_of, per_sample
 from ...scores import MultiLabel
@@ -105,7 +105,7 @@ class OperatingPoint(DecisionRule):
         if goal == "false_positive_rate":
             self.alpha = rates[goal]
         else:
-            self.alpha = float(1 - exact(rates[goal]))
+            self.alpha = float(1 - as_typed_decimal(rates[goal]))
         self.precision = rates.get("precision")
         self.recall = rates.get("recall")
         self.false_positive_rate = rates.get("false_positive_rate")
@@ -168,7 +168,7 @@ class OperatingPoint(DecisionRule):
         return {
             "log_odds": _finite_scores(samples.output),
             "positive": per_sample(labels) != 0,
-            "size": ties.free_logit_size(per_sample(samples.output))[:, 0],
+            "size": ties.sigmoid_logit_size(per_sample(samples.output))[:, 0],
         }
 
     def _calibrate(self, statistics: SampleStatistics) -> None:
@@ -294,7 +294,7 @@ class OperatingPoint(DecisionRule):
 class LabelLogits(MultiLabel):
     """The score of ``OperatingPoint``. It says what to do if given a softmax model's logits."""
 
-    def _inspect(self, output: Tensor, target: Tensor) -> None:
+    def _check_targets(self, output: Tensor, target: Tensor) -> None:
         has_several_logits = output.ndim == 2 and output.shape[1] > 1
         if has_several_logits and target.numel() == len(output):
             raise ValueError(
@@ -304,7 +304,7 @@ class LabelLogits(MultiLabel):
                 "output_fn(model, *inputs, **kwargs):\n        logits = model(*inputs, "
                 "**kwargs)\n        return logits[:, 1] - logits[:, 0]"
             )
-        super()._inspect(output, target)
+        super()._check_targets(output, target)
 
 
 def _finite_scores(output: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._errors import warn
-from ..._inputs.groups import MOST_NAMED, name_some
+from ..._inputs.groups import MOST_LISTED, list_in_words
 from ..._math.rank import fewest_samples, level_in_words
 from ..risk import class_risk
 from .score import CalibrationObjects
@@ -97,10 +97,10 @@ def checked_thresholds(
     _refuse_unreachable(is_unreachable, curves, budgets, alpha, by_class)
     rare_labels = is_uncertified.nonzero()[:, 0].tolist()
     if rare_labels:
-        named = [f"class {k} is in {curves.n_images[k]}" for k in rare_labels[:MOST_NAMED]]
+        named = [f"class {k} is in {curves.n_images[k]}" for k in rare_labels[:MOST_LISTED]]
         warn(
             f"Too few images show some classes to certify {level_in_words(alpha, delta)}: "
-            f"{name_some(named, len(rare_labels))}. These keep all their detections, and their "
+            f"{list_in_words(named, len(rare_labels))}. These keep all their detections, and their "
             "recall is not guaranteed."
         )
     return thresholds
@@ -128,7 +128,7 @@ def _refuse_unreachable(
         return
     least_loss = curves.least_loss()
     recalls = []
-    for label in labels[:MOST_NAMED]:
+    for label in labels[:MOST_LISTED]:
         n_images = curves.n_images[label]
         reached = 1 - least_loss[label] / n_images
         needed = 1 - budgets[label].clamp(min=0) / n_images
@@ -138,7 +138,7 @@ def _refuse_unreachable(
         )
     message = (
         f"A recall of {1 - alpha:g} cannot be reached: with all its detections kept, the "
-        f"detector reaches {name_some(recalls, len(labels))}. {_LOWER_THE_THRESHOLD}"
+        f"detector reaches {list_in_words(recalls, len(labels))}. {_LOWER_THE_THRESHOLD}"
     )
     if float(least_loss.sum()) > _SUSPECT_MISSED_SHARE * int(curves.n_images.sum()):
         message += " Check too that boxes and labels are in the targets' units and numbering."
@@ -163,7 +163,7 @@ def warn_if_barely_reached(
     if recalls:
         warn(
             f"With all its detections kept, the detector's recall is "
-            f"{name_some(recalls[:MOST_NAMED], len(recalls))}, within sampling error of the target "
+            f"{list_in_words(recalls[:MOST_LISTED], len(recalls))}, within sampling error of the target "
             f"{1 - alpha:g}. The guarantee assumes that it can be reached. "
             f"{_LOWER_THE_THRESHOLD}"
         )

@@ -82,7 +82,7 @@ class DetectionControl(Rule):
     class_rows: Tensor
     class_ends: Tensor
     _ragged = ("scores", "labels", "counted", "margins")
-    _in_use = ("counted",)
+    _nonzero_columns = ("counted",)
 
     def __init__(
         self,
@@ -143,7 +143,7 @@ class DetectionControl(Rule):
         self.calibrate(self._joined(chunks))
         return self
 
-    def _check_reachable(self, n_samples: int) -> None:
+    def _check_enough_samples(self, n_samples: int) -> None:
         # Asking for a budget raises if the images are too few.
         if not self.by_class:
             loss_budget(n_samples, 0.0, self.alpha, self.delta)
@@ -159,7 +159,7 @@ class DetectionControl(Rule):
         detections = samples.output.double()
         objects = samples.target
         matches = match(detections, objects, self.iou)
-        finders = matches.of_finder(detections)
+        finders = matches.of_finding_detections(detections)
         return {
             # For each object:
             "scores": object_scores(finders),
@@ -221,10 +221,12 @@ class DetectionControl(Rule):
             alpha: Another miss rate than the fitted one. It needs no new fit, unless there is a
                 ``box_alpha``.
         """
-        table = self._in_layout(boxes.detection_table(detections), alpha=alpha)
+        table = self._result_in_layout(boxes.detection_table(detections), alpha=alpha)
         return self._kept_detections(table, detections, calibrated=False)
 
-    def _in_layout(self, output: Tensor, *, alpha: float | None = None, **options: Any) -> Tensor:
+    def _result_in_layout(
+        self, output: Tensor, *, alpha: float | None = None, **options: Any
+    ) -> Tensor:
         """Give the table with outer boxes, and only the kept detections as present."""
         self._require_fit()
         self._refuse_options(groups=options.get("groups"), weights=options.get("weights"))
@@ -268,7 +270,7 @@ class DetectionControl(Rule):
     def _for_caller(self, result: dict[str, Tensor], given: Any, *, calibrated: bool) -> Any:
         return self._kept_detections(result["detections"], given or [], calibrated=calibrated)
 
-    def _lowest_kept(self, alpha: float | None) -> float:
+    def _lowest_kept_score(self, alpha: float | None) -> float:
         """Give the lowest score that is kept at a level, in the classes that the fit has seen."""
         thresholds = self.thresholds
         if alpha is not None:

@@ -41,7 +41,7 @@ class FinderScore(Score):
         return boxes.detection_table(output)
 
     def forward(self, output: Tensor, target: Tensor, u: ArrayLike | None = None) -> Tensor:
-        finders = match(output, target, self.iou).of_finder(output)
+        finders = match(output, target, self.iou).of_finding_detections(output)
         return object_scores(finders)
 
     def region(self, output: Tensor, threshold: Tensor, u: ArrayLike | None = None) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._inputs.logits import check_logits, is_sigmoid, top_log_odds
-from ..._inputs.targets import class_labels, real_targets
+from ..._inputs.targets import class_labels, regression_targets
 from ..._inputs.values import refuse_nan
 from ..._math.arrays import classes_last
 from ..._tasks.base import Task
@@ -106,7 +106,7 @@ class OutputSpec(NamedTuple):
         prediction = output
         if output.numel() == 2 * target.numel():
             prediction = output[..., 0]
-        truth = real_targets(target, tuple(prediction.shape), output, self.ignore_nan)
+        truth = regression_targets(target, tuple(prediction.shape), output, self.ignore_nan)
         return per_sample(truth.double() - _finite_float64(prediction))
 
     def _true_log_odds(self, output: Tensor, target: Tensor) -> Tensor:
@@ -184,7 +184,7 @@ def _error_of_either_kind(output: Tensor, target: Tensor) -> Tensor:
     A truth of 0 or 1 is taken for a label, and gives the log-odds against it. Any other truth gives
     the residual.
     """
-    truth = per_sample(real_targets(target, tuple(output.shape), output)).double()
+    truth = per_sample(regression_targets(target, tuple(output.shape), output)).double()
     values = _finite_float64(per_sample(output))
     is_label = (truth == 0) | (truth == 1)
     return torch.where(is_label, (1 - 2 * truth) * values, truth - values)

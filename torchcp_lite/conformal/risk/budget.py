@@ -2,7 +2,7 @@
 
 import math
 
-from ..._math.rank import exact, fewest_samples
+from ..._math.rank import as_typed_decimal, fewest_samples
 from ..._torch.private import constant_when_compiled
 
 #: A total loss is a rounded sum, so the budget has this much to spare for each sample.
@@ -25,7 +25,7 @@ def loss_budget(n: int, least_loss: float, alpha: float, delta: float | None) ->
             "needed. Give more calibration samples, or raise alpha."
         )
     if delta is None:
-        budget = float(exact(alpha) * (n + 1) - 1)
+        budget = float(as_typed_decimal(alpha) * (n + 1) - 1)
     else:
         budget = _hoeffding_bentkus_budget(n, alpha, delta)
     budget += _ROUNDING_TOLERANCE * n

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..._errors import warn
-from ..._inputs.groups import MOST_NAMED, name_some
+from ..._inputs.groups import MOST_LISTED, list_in_words
 from ..._math.arrays import sort_rows
 from ..._math.rank import fewest_samples, level_in_words
 from ..._torch.private import constant_when_compiled
@@ -180,10 +180,10 @@ def warn_of_rare_classes(
     rare = [label for label, size in enumerate(class_sizes) if size < n_needed]
     if not rare:
         return False
-    described = [f"class {label} is in {class_sizes[label]}" for label in rare[:MOST_NAMED]]
+    described = [f"class {label} is in {class_sizes[label]}" for label in rare[:MOST_LISTED]]
     message = (
         f"At {level_in_words(alpha, delta)}, a class must be in {n_needed} calibration samples for "
-        f"a finite threshold, but {name_some(described, len(rare))}. Such a class is in every set."
+        f"a finite threshold, but {list_in_words(described, len(rare))}. Such a class is in every set."
     )
     if n_learnt_from:
         message += f" Another {n_learnt_from:,} samples went to the calibrator or score."

@@ -19,7 +19,7 @@ from ..._inputs.arguments import check_integer, check_rate
 from ..._inputs.candidates import miss_rate
 from ..._inputs.logits import class_count
 from ..._inputs.samples import Samples, SampleStatistics, numbered_as
-from ..._math.arrays import classes_last, piece_values, row_slices
+from ..._math.arrays import chunk_slices, classes_last, piece_values
 from ..._math.rank import fewest_samples
 from ..._tasks.base import Measure, WrapperResult
 from ..._tasks.regions import truth_classes
@@ -104,7 +104,7 @@ class RiskControl(Rule):
     skip_empty = False
     by_class = False
     _ragged = (*_STEP_COLUMNS, *(name + FOR_U for name in _STEP_COLUMNS))
-    _in_use = ("falls", "step_falls", "falls" + FOR_U, "step_falls" + FOR_U)
+    _nonzero_columns = ("falls", "step_falls", "falls" + FOR_U, "step_falls" + FOR_U)
 
     def __init__(
         self,
@@ -197,7 +197,7 @@ class RiskControl(Rule):
         if not self._has_own_loss:
             region, target = task.sets_as_classes(region, target)
         marks = {}
-        for name, mark in task.marks.items():
+        for name, mark in task.ignore_arguments.items():
             if mark is not None and takes_argument(loss, name):
                 marks[name] = mark
         return torch.as_tensor(loss(region, target, **marks))
@@ -227,7 +227,7 @@ class RiskControl(Rule):
             return list(self._derived["class_sizes"])
         return None
 
-    def _check_reachable(self, n_samples: int) -> None:
+    def _check_enough_samples(self, n_samples: int) -> None:
         if not self.by_class:  # there, too few samples only cost a warning
             loss_budget(n_samples, 0.0, self.alpha, self.delta)
 
@@ -271,7 +271,7 @@ class RiskControl(Rule):
         samples = replace(samples, features=None)
         budget = piece_values(samples.output.device)
         pieces = []
-        for piece_slice in row_slices(len(samples), self._working_values(samples), budget):
+        for piece_slice in chunk_slices(len(samples), self._working_values(samples), budget):
             piece = samples.take(piece_slice)
             with numbered_as(torch.arange(len(samples))[piece_slice]):
                 columns = self._steps_for_all_draws(piece)
@@ -357,7 +357,7 @@ class RiskControl(Rule):
             else:
                 self._store_total_curve(statistics, suffix)
             self.store(**{"thresholds" + suffix: self._threshold_at(self.alpha, suffix)})
-        self._warn_of_full_sets(self.thresholds.cpu(), self.alpha, statistics.learnt_from)
+        self._warn_of_full_sets(self.thresholds.cpu(), self.alpha, statistics.n_learnt_from)
 
     def _store_total_curve(self, statistics: SampleStatistics, suffix: str) -> None:
         """Add up the staircases of all the samples."""

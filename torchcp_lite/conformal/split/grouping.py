@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._errors import warn
-from ..._inputs.groups import as_groups, distinct_places, name_some
+from ..._inputs.groups import as_groups, distinct_with_indices, list_in_words
 from ..._inputs.values import one_per_sample
 from ..._math.arrays import search_sorted
 from ..._storage.fitted_module import FitMetadata, FittedModule
@@ -42,7 +42,7 @@ class GroupIndex(FittedModule):
 
     def learn(self, groups: np.ndarray[Any, Any], device: torch.device) -> Tensor:
         """Remember the distinct groups, and give the ``(N,)`` slot of each sample."""
-        names, slots = distinct_places(groups)
+        names, slots = distinct_with_indices(groups)
         self._forget()
         self.fit_metadata = {"names": names, "numbered": groups.dtype.kind == "i"}
         if self.fit_metadata["numbered"]:
@@ -89,7 +89,7 @@ class GroupIndex(FittedModule):
     def _warn_of_unseen(self, unseen_groups: list[Any]) -> None:
         if not unseen_groups:
             return
-        listing = name_some([repr(group) for group in unseen_groups])
+        listing = list_in_words([repr(group) for group in unseen_groups])
         reported = self._derived["reported"]
         if len(reported) < _MOST_REPORTS:
             reported.add(listing)

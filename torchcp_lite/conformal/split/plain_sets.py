@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._inputs.logits import may_be_probabilities
 from ..._inputs.precision import FULL_BITS, Precision, may_have_16_bits
 from ..._inputs.values import one_draw
-from ..._torch.tensors import ArrayLike, viewed
+from ..._torch.tensors import ArrayLike, numpy_view
 from ...scores import ClassScore
 from ...scores.kernels import Kernel
 
@@ -32,7 +32,7 @@ class PlainSets(NamedTuple):
         """Give the sets, or None for an output that the full path must convert or refuse."""
         if output.dtype not in _FLOATS:
             return None
-        values = viewed(output)
+        values = numpy_view(output)
         if values.shape[1:] != (self.n_classes,) or len(values) == 0:
             return None
 
@@ -40,7 +40,7 @@ class PlainSets(NamedTuple):
         first = values.item(0)
         last = values.item(-1)
         if may_be_probabilities(first, last):
-            self.score._inspect_new(output.detach(), self.suspect_share)
+            self.score._warn_if_suspect(output.detach(), self.suspect_share)
         precision = self.precision
         if precision is not None:
             may_be_rounded = may_have_16_bits(first) and may_have_16_bits(last)
@@ -48,13 +48,13 @@ class PlainSets(NamedTuple):
                 return None
             if precision.bits < FULL_BITS:
                 output = precision.rounded(output)
-                values = viewed(output)
+                values = numpy_view(output)
 
         kernel = self.kernel
         threshold = self.threshold if u is None else self.threshold_for_u
         if len(values) == 1:
             draw = one_draw(u) if kernel.randomized else 1.0
-            return kernel.one_row(values, draw, threshold)
+            return kernel.one_sample(values, draw, threshold)
         if output.requires_grad:
             output = output.detach()
         sets = kernel.small_batch(output, threshold)

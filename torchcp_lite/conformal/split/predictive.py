@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.distributions import Distribution, constraints
 
 from ..._inputs.values import refuse_samples
-from ..._math.arrays import CHUNK_VALUES, middle_levels, row_slices
+from ..._math.arrays import CHUNK_VALUES, chunk_slices, midpoint_levels
 from ..._math.ties import finite_size, rounded_outwards
 from ..._torch.tensors import ArrayLike, as_tensor, is_readable, on_device_of
 from ..quantiles import ScoreCells
@@ -157,8 +157,8 @@ class PredictiveDistribution(Distribution):
         n_levels = _MOST_LEVELS
         if len(cell_sizes) == 1 and self._weights is None:
             n_levels = min(max(cell_sizes), _MOST_LEVELS)
-        levels = middle_levels(n_levels, len(self.batch_shape), self._location.device)
-        for chunk in row_slices(n_levels, self._location.numel(), CHUNK_VALUES):
+        levels = midpoint_levels(n_levels, len(self.batch_shape), self._location.device)
+        for chunk in chunk_slices(n_levels, self._location.numel(), CHUNK_VALUES):
             yield levels[chunk], self._empirical_quantiles(levels[chunk])
 
     @property
@@ -267,7 +267,7 @@ class PredictiveDistribution(Distribution):
         # Offsets from a central target keep the variance from cancelling out.
         centre = self._clip(self._targets(residuals[start + size // 2]))
         power_sums = centre.new_zeros(3, *centre.shape)
-        for chunk in row_slices(len(ranks), centre.numel(), CHUNK_VALUES):
+        for chunk in chunk_slices(len(ranks), centre.numel(), CHUNK_VALUES):
             entry = start + ranks[chunk].minimum(size)  # a cell's last entry has a share of 0
             share = shares[entry]
             offset = (self._clip(self._targets(residuals[entry])) - centre).where(share > 0, 0)

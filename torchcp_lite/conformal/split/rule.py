@@ -21,8 +21,8 @@ from ..._inputs.samples import Samples, SampleStatistics
 from ..._inputs.values import one_per_sample
 from ..._math.ties import gap_error, logit_size
 from ..._storage.settings import is_built_in
-from ..._storage.state_format import damaged, read_header
-from ..._torch.private import buffers, version
+from ..._storage.state_format import damaged_state, read_header
+from ..._torch.private import buffers, write_count
 from ..._torch.tensors import ArrayLike, is_readable, on_device_of, per_sample
 from ...scores import ClassScore, Score, SetScore
 from ..base import FOR_U, Rule, RuleMetadata
@@ -198,7 +198,7 @@ class SplitConformal(Rule):
         self._note_impossible(scores)
         if self.padded:
             self.fit_metadata["missed"] = miss_rates(scores[:, 0], weights, group, self.groups)
-        if not self._warn_if_out_of_reach(self.alpha, statistics.learnt_from):
+        if not self._warn_if_out_of_reach(self.alpha, statistics.n_learnt_from):
             self._warn_if_impossible(self.thresholds[: self._n_group_slots - 1].cpu(), self.alpha)
         if "widths" in statistics.columns:
             least_alpha = collapsing_alpha(
@@ -324,7 +324,7 @@ class SplitConformal(Rule):
         # ``cells`` is loaded after this rule, so its counts are read from the state.
         n_cells = len(read_header(state, f"{prefix}cells.")["facts"]["counts"])
         if len(self.thresholds) * self.fit_metadata["width"] != n_cells:
-            raise damaged(f"{prefix}thresholds lacks the samples of some groups")
+            raise damaged_state(f"{prefix}thresholds lacks the samples of some groups")
 
     # Prediction
 
@@ -495,7 +495,7 @@ class SplitConformal(Rule):
         if thresholds.is_inference():  # such a tensor does not count its writes
             this_fit = (self._fit_id, -1)
         else:
-            this_fit = (self._fit_id, version(thresholds))
+            this_fit = (self._fit_id, write_count(thresholds))
         prepared_for, plain_sets = self._plain
         if prepared_for != this_fit:
             plain_sets = self._prepare_plain_sets()

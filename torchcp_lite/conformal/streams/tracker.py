@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._inputs.arguments import check_positive
-from ..._math.rank import conformal_rank, exact
+from ..._math.rank import as_typed_decimal, conformal_rank
 from ..._torch.tensors import per_sample
 from ...scores import Score
 from ..base import IMPOSSIBLE
@@ -83,7 +83,7 @@ class QuantileTracker(StreamRule):
         quantiles = []
         for column in per_sample(scores).T:
             ordered = column[~column.isnan()].sort().values.tolist()
-            rank = conformal_rank(len(ordered), exact(self.alpha) / self.score.tails)
+            rank = conformal_rank(len(ordered), as_typed_decimal(self.alpha) / self.score.tails)
             if not ordered:
                 plain_rank(0, self.alpha, self.score.tails)  # warns of too few samples
             quantile = math.inf

@@ -11,7 +11,7 @@ _SAMPLES_TRIED = 16
 _MARGIN = 1e-6  # the share by which the threshold lies above the highest score
 
 
-def check_own_score(
+def check_custom_score(
     score: Score, output: Tensor, target: Tensor, ignore_index: int | None = None
 ) -> None:
     """Refuse a user's score whose regions disagree with it, as when only ``forward`` is its own.
