@@ -51,25 +51,32 @@ def check_parts(
     if rule is None:
         return
     check_rule(rule)
-    score = type(rule.score).__name__
+    score_name = type(rule.score).__name__
     if rule.task.regression and (calibrator is not None or not from_logits):
         raise ValueError(
-            f"calibrator= and from_logits=False are for classifiers, but {score} is a score for "
-            "regression. Leave them out, or use LAC() or APS()."
+            f"calibrator= and from_logits=False are for classifiers, but {score_name} is a score "
+            "for regression. Leave them out, or use LAC() or APS()."
         )
     if calibrator is not None and calibrator.task.multilabel and not rule.task.multilabel:
-        raise ValueError(f"The calibrator is multi-label, but {score} is not; use MultiLabel().")
-    if calibrator is not None and calibrator.padded and not rule.padded:
+        raise ValueError(
+            f"The calibrator is multi-label, but {score_name} is not; use MultiLabel()."
+        )
+    if calibrator is not None and calibrator.task.padded and not rule.task.padded:
         raise ValueError("The calibrator has padded=True, but the rule has not. Pass it to both.")
     if head is not None:
-        check_instance(head, "head", QuantileHead, "QuantileHead()")
-        if not rule.score._reads_quantiles or len(head.quantiles) < 2:
-            raise ValueError(
-                f"head= needs the CQR score and two quantiles or more, but got {score} and "
-                f"{head.quantiles}. Use SplitConformal(CQR()) with QuantileHead()."
-            )
-        if head.in_features is not None or head.n_targets != 1:
-            inform(
-                "As head=, a QuantileHead takes its sizes from the network and is fitted afresh, "
-                "so in_features and n_targets have no effect. Leave them out."
-            )
+        _check_head(head, rule)
+
+
+def _check_head(head: QuantileHead, rule: Rule) -> None:
+    check_instance(head, "head", QuantileHead, "QuantileHead()")
+    if not rule.score._reads_quantiles or len(head.quantiles) < 2:
+        raise ValueError(
+            "head= needs the CQR score and two quantiles or more, but got "
+            f"{type(rule.score).__name__} and {head.quantiles}. Use SplitConformal(CQR()) with "
+            "QuantileHead()."
+        )
+    if head.in_features is not None or head.n_targets != 1:
+        inform(
+            "As head=, a QuantileHead takes its sizes from the network and is fitted afresh, "
+            "so in_features and n_targets have no effect. Leave them out."
+        )

@@ -219,10 +219,10 @@ class Rule(FittedModule, ABC):
             self.calibrate(self._joined([self._calibration_scores(samples)]))
         return self
 
-    def tune(self, rows: Samples) -> None:
+    def tune(self, samples: Samples) -> None:
         """Let the score learn from samples that will not set the threshold."""
-        with rows.numbered():
-            samples = self._as_classes(rows)
+        with samples.numbered():
+            samples = self._as_classes(samples)
             u = samples.uniforms(self.seed, "tune")
             self.score.tune(samples.output, samples.target, self.alpha, u)
 

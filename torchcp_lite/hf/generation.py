@@ -41,7 +41,9 @@ class LogitsProcessor(transformers.LogitsProcessor):
             input_ids: The tokens so far.
             scores: The logits of the next token.
         """
-        logits = scores[:, None] if self.wrapped.pipeline.class_axis == -1 else scores
+        logits = scores
+        if self.wrapped.pipeline.class_axis == -1:
+            logits = scores[:, None]  # a sequence of one token
         inside = self.wrapped.postprocess(logits)["sets"].reshape(scores.shape)
         inside = inside.scatter(1, scores.argmax(dim=1, keepdim=True), True)
         return scores.masked_fill(~inside, -torch.inf)

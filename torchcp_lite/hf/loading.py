@@ -3,7 +3,7 @@
 import functools
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -11,6 +11,7 @@ import transformers
 from .._binding.files import read_record
 from .._binding.records import has_rule, saved_settings
 from .._errors import StaleCalibrationError
+from .._running.calls import CallRecord
 from .._storage.state_format import read_header
 from ..calibration import Calibrator
 from ..conformal import Rule
@@ -73,7 +74,7 @@ def pipeline(
 
     options = {**_own_preprocessors(Path(folder)), **kwargs, "alpha": alpha}
     asked_dtype = _pop_dtype(options)
-    fit = read_header(record["state"])["facts"]
+    fit = cast("CallRecord", read_header(record["state"])["facts"])
     try:
         loaded = _load(task, Path(folder), fit, options | {"dtype": _calibrated_dtype(fit)})
         wrapped = wrap(loaded.model)
@@ -111,36 +112,38 @@ def _own_preprocessors(folder: Path) -> dict[str, Any]:
 
 def _pop_dtype(options: dict[str, Any]) -> torch.dtype | None:
     """Take the dtype that was asked for out of the options, wherever transformers accepts one."""
-    model_options = options["model_kwargs"] = dict(options.get("model_kwargs") or {})
-    given = [
-        place.pop(name, None)
-        for place in (options, model_options)
-        for name in ("dtype", "torch_dtype")
-    ]
-    for dtype in given:
-        if dtype not in (None, "auto"):
-            found: torch.dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
-            return found
-    return None
+    options["model_kwargs"] = dict(options.get("model_kwargs") or {})
+    asked = []
+    for place in (options, options["model_kwargs"]):
+        asked += [place.pop("dtype", None), place.pop("torch_dtype", None)]
+    dtype: Any = next((dtype for dtype in asked if dtype not in (None, "auto")), None)
+    if isinstance(dtype, str):
+        dtype = getattr(torch, dtype)
+    return cast("torch.dtype | None", dtype)
 
 
-def _calibrated_dtype(fit: dict[str, Any]) -> str:
+def _calibrated_dtype(fit: CallRecord) -> str:
     """Name the dtype that the weights had during the fit."""
     half_dtypes = fit.get("precision")
     if half_dtypes is None or len(half_dtypes) > 1:
         return "auto"
-    return half_dtypes[0].removesuffix(" weights") if half_dtypes else "float32"
+    if not half_dtypes:
+        return "float32"
+    return half_dtypes[0].removesuffix(" weights")
 
 
 def _load(
     task: str,
     folder: Path,
-    fit: dict[str, Any],
+    fit: CallRecord,
     options: dict[str, Any],
     *,
     widens_adapter: bool = True,
 ) -> Any:
-    """Load the pipeline. PEFT keeps an adapter in float32 by default, and transformers does not."""
+    """Load transformers' pipeline from a folder that holds a whole model or a PEFT adapter.
+
+    With ``widens_adapter``, the adapter is kept in float32, as PEFT keeps it during training.
+    """
     load: Any = functools.partial(transformers.pipeline, task, pipeline_class=_PIPELINES[task])
     model_options = dict(options["model_kwargs"])  # transformers edits them
     if not (folder / "adapter_config.json").exists():
@@ -156,7 +159,7 @@ def _load(
     return loaded
 
 
-def _head_options(fit: dict[str, Any]) -> dict[str, Any]:
+def _head_options(fit: CallRecord) -> dict[str, Any]:
     """Give the settings of an adapter's last layer, which may differ from the base model's."""
     if "config" not in fit:
         return {}
@@ -185,11 +188,11 @@ def _add_saved_tokens(model: Any, saved: dict[str, torch.Tensor]) -> None:
 
 
 def _refuse_unservable(task: str, wrapped: WrapperWithFiles) -> None:
-    of_tokens, own_task = _PIPELINES[task] is TokenPipeline, wrapped.pipeline.task
-    if own_task.regression or of_tokens != (own_task.class_axis == -1):
+    class_axis = -1 if _PIPELINES[task] is TokenPipeline else 1
+    if wrapped.pipeline.task.regression or wrapped.pipeline.class_axis != class_axis:
         raise ValueError(
             f"The calibration is not for {task}, which needs one of classes made with "
-            f"class_axis={-1 if of_tokens else 1}."
+            f"class_axis={class_axis}."
         )
     if getattr(wrapped.pipeline.rule, "groups", None):
         raise ValueError(

@@ -29,7 +29,7 @@ else:
 
 
 class CalibratedPipeline(_Pipeline):  # type: ignore[misc,valid-type]
-    """Calibrates the logits of each batch. It stands before one of transformers' own pipelines."""
+    """Calibrates the logits of each batch. It is mixed into one of transformers' own pipelines."""
 
     wrapped: WrapperWithFiles
     #: The length in tokens at which the calibration texts were cut, if they were.
@@ -53,10 +53,11 @@ class CalibratedPipeline(_Pipeline):  # type: ignore[misc,valid-type]
             )
 
     def _class_names(self) -> list[str]:
-        own = self.model.config.id2label
-        return self.wrapped.class_names or [own[k] for k in range(len(own))]
+        in_config = self.model.config.id2label
+        return self.wrapped.class_names or [in_config[label] for label in range(len(in_config))]
 
     def _were_cut(self, texts: TextRecord) -> bool:
+        """Tell by how many calibration texts had just the greatest length."""
         return texts["n_longest"] >= _FEWEST_CUT_TEXTS
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
@@ -66,10 +67,10 @@ class CalibratedPipeline(_Pipeline):  # type: ignore[misc,valid-type]
         super().save_pretrained(save_directory, **kwargs)
 
     def _sanitize_parameters(self, **options: Any) -> Any:
-        """Sort a call's options. transformers would hand ``alpha`` to the tokenizer."""
-        own = {"alpha": options.pop("alpha")} if "alpha" in options else {}
-        before, forward, after = super()._sanitize_parameters(**options)
-        return before, forward | own, after
+        """Divide options among the steps. transformers would hand ``alpha`` to the tokenizer."""
+        ours = pop_option(options, "alpha")
+        for_preprocess, for_forward, for_postprocess = super()._sanitize_parameters(**options)
+        return for_preprocess, for_forward | ours, for_postprocess
 
     def _calibrated(self, logits: Tensor, alpha: float | None) -> dict[str, Tensor]:
         """Give a batch's calibrated ``logits``, and the rule's result for it."""
@@ -84,19 +85,29 @@ class CalibratedPipeline(_Pipeline):  # type: ignore[misc,valid-type]
         stand_in.model = types.SimpleNamespace(config=self._config)
         return stand_in
 
-    def _set_names(self, members: Sequence[bool], logits: Sequence[float]) -> list[str]:
+    def _names_in_set(self, members: Sequence[bool], logits: Sequence[float]) -> list[str]:
         """Name the members of one set, likeliest first."""
         names = self._names
         if len(members) > len(logits):  # one logit stands for two classes
             logits = [0.0, *logits]
             names = with_negative_class(names)
-        inside = [k for k, is_member in enumerate(members) if is_member]
-        return [names[k] for k in sorted(inside, key=lambda k: -logits[k])]
+        labels = [label for label, is_member in enumerate(members) if is_member]
+        labels.sort(key=lambda label: -logits[label])
+        return [names[label] for label in labels]
+
+
+def pop_option(options: dict[str, Any], name: str) -> dict[str, Any]:
+    """Take one option out of a call's, as a dict that is empty if it was not given."""
+    if name in options:
+        return {name: options.pop(name)}
+    return {}
 
 
 def with_negative_class(names: list[str]) -> list[str]:
     """Give two names for a model with one logit, whose config names only the positive class."""
-    return [f"not {names[0]}", names[0]] if len(names) == 1 else names
+    if len(names) == 1:
+        return [f"not {names[0]}", names[0]]
+    return names
 
 
 class SamplePipeline(CalibratedPipeline):
@@ -110,16 +121,16 @@ class SamplePipeline(CalibratedPipeline):
         logits = output["logits"]
         added = {key: output[key].tolist()[0] for key in _DECISIONS if key in output}
         if "sets" in output:
-            added["set"] = self._set_names(output["sets"].tolist()[0], logits.tolist()[0])
+            added["set"] = self._names_in_set(output["sets"].tolist()[0], logits.tolist()[0])
         if logits.shape[-1] < len(self._names):  # one logit, and a name for each class
             logits = pad(logits, (1, 0))
         is_sigmoid = self.wrapped.pipeline.task.is_sigmoid(logits)
         options.setdefault("function_to_apply", "sigmoid" if is_sigmoid else "softmax")
-        usual = super(SamplePipeline, self._with_class_names()).postprocess
-        found = usual({"logits": logits}, **options)
-        if isinstance(found, dict):
-            return found | added
-        return [one | added for one in found]
+        plain_postprocess = super(SamplePipeline, self._with_class_names()).postprocess
+        result = plain_postprocess({"logits": logits}, **options)
+        if isinstance(result, dict):
+            return result | added
+        return [of_label | added for of_label in result]  # with top_k, one for each label
 
 
 class ImagePipeline(SamplePipeline, _ImagePipeline):  # type: ignore[misc,valid-type]

@@ -10,7 +10,7 @@ from transformers.pipelines import AggregationStrategy
 
 from .._running.calls import call_record
 from .._running.texts import TextRecord
-from .pipelines import CalibratedPipeline, Result, with_negative_class
+from .pipelines import CalibratedPipeline, Result, pop_option, with_negative_class
 
 _BY_TOKEN = (AggregationStrategy.NONE, AggregationStrategy.SIMPLE)
 
@@ -27,14 +27,15 @@ class TokenPipeline(CalibratedPipeline, _TokenPipeline):  # type: ignore[misc]
         return with_negative_class(super()._class_names())
 
     def _were_cut(self, texts: TextRecord) -> bool:
-        """Ask for more texts at the greatest length than chance gives: cutting loses entities."""
-        longest, shorter = texts["n_longest"], texts["n_one_shorter"]
-        return super()._were_cut(texts) and longest - shorter > 2 * math.sqrt(longest + shorter)
+        """Ask for stronger evidence than for whole texts, since cutting a text loses entities."""
+        excess = texts["n_longest"] - texts["n_one_shorter"]
+        standard_error = math.sqrt(texts["n_longest"] + texts["n_one_shorter"])
+        return super()._were_cut(texts) and excess > 2 * standard_error
 
     def _sanitize_parameters(self, **options: Any) -> Any:
-        own = {"max_length": options.pop("max_length")} if "max_length" in options else {}
-        before, forward, after = super()._sanitize_parameters(**options)
-        return before | own, forward, after
+        ours = pop_option(options, "max_length")
+        for_preprocess, for_forward, for_postprocess = super()._sanitize_parameters(**options)
+        return for_preprocess | ours, for_forward, for_postprocess
 
     def preprocess(self, sentence: Any, **options: Any) -> Any:
         """Tokenise a text. It is cut, or divided by a ``stride``, at the calibration's length."""
@@ -42,11 +43,11 @@ class TokenPipeline(CalibratedPipeline, _TokenPipeline):  # type: ignore[misc]
         tokenizer_options = dict(options.pop("tokenizer_params", {}))
         if length is not None:
             stride = tokenizer_options.get("stride", 0)
-            words = length - self.tokenizer.num_special_tokens_to_add()
-            if stride >= words:
+            n_text_tokens = length - self.tokenizer.num_special_tokens_to_add()
+            if stride >= n_text_tokens:
                 raise ValueError(
-                    f"stride is {stride}, but texts are cut at {length} tokens, of which {words} "
-                    "are text. Pass a smaller stride, or another max_length."
+                    f"stride is {stride}, but texts are cut at {length} tokens, of which "
+                    f"{n_text_tokens} are text. Pass a smaller stride, or another max_length."
                 )
             tokenizer_options["max_length"] = length
         return super().preprocess(sentence, tokenizer_params=tokenizer_options, **options)
@@ -62,15 +63,18 @@ class TokenPipeline(CalibratedPipeline, _TokenPipeline):  # type: ignore[misc]
         ignore_labels: list[str] | None = None,
     ) -> list[Result]:
         """List the entities of one text, which a ``stride`` may have divided into ``chunks``."""
-        ignored = {"O"} if ignore_labels is None else set(ignore_labels)
-        named = self._with_class_names()
+        if ignore_labels is None:
+            ignore_labels = ["O"]
+        with_names = self._with_class_names()
         entities: list[Result] = []
-        doubtful: list[Result] = []
+        doubtful: list[Result] = []  # words with an ignored tag, whose sets hold another
         for chunk in chunks:
             tokens = self._tokens(chunk, chunks[0], aggregation_strategy)
-            found, left_out = named._entities(tokens, aggregation_strategy, ignored)
-            entities += found
-            doubtful += left_out
+            chunk_entities, chunk_doubtful = with_names._entities(
+                tokens, aggregation_strategy, set(ignore_labels)
+            )
+            entities += chunk_entities
+            doubtful += chunk_doubtful
         if len(chunks) > 1:
             entities = self.aggregate_overlapping_entities(entities)
             doubtful = _outside(self.aggregate_overlapping_entities(doubtful), entities)
@@ -80,36 +84,46 @@ class TokenPipeline(CalibratedPipeline, _TokenPipeline):  # type: ignore[misc]
         """Give transformers' description of each token, with its ``set`` where there is a rule."""
         if chunk["offset_mapping"] is None:
             raise ValueError("The tokenizer gives no offsets. Save a fast tokenizer in the folder.")
-        logits, offsets = chunk["logits"][0].float(), chunk["offset_mapping"][0]
+        offsets = chunk["offset_mapping"][0]
+        if not isinstance(offsets, list):
+            offsets = offsets.tolist()
+        logits = chunk["logits"][0].float()
         if logits.shape[-1] == 1:  # one logit stands for two classes
             logits = pad(logits, (1, 0))
         tokens: list[Result] = self.gather_pre_entities(
             first_chunk["sentence"],
             chunk["input_ids"][0].tolist(),
             logits.softmax(dim=-1).numpy(),
-            offsets if isinstance(offsets, list) else offsets.tolist(),
+            offsets,
             chunk["special_tokens_mask"][0].tolist(),
             strategy,
             word_ids=chunk.get("word_ids"),
             word_to_chars_map=first_chunk.get("word_to_chars_map"),
         )
-        if "sets" not in chunk:
-            return tokens
-        texts = call_record(self.wrapped.pipeline).get("texts")
-        were_unlabelled = texts is not None and texts["has_unlabelled_pieces"]
-        by_first_piece = were_unlabelled or strategy == AggregationStrategy.FIRST
-        sets, values = chunk["sets"][0].tolist(), logits.tolist()
-        names, word_ids = None, chunk.get("word_ids")
-        for token in tokens:
-            is_later_piece, place = token["is_subword"], token["index"]
-            if word_ids and place > 0:  # the caller has said what the words are
-                is_later_piece = word_ids[place] == word_ids[place - 1]
-            # Nothing is known about a piece that had no label, so it has the set of its word.
-            token["has_own_set"] = names is None or not (by_first_piece and is_later_piece)
-            if token["has_own_set"]:
-                names = self._set_names(sets[place], values[place])
-            token["set"] = names
+        if "sets" in chunk:
+            self._add_sets(tokens, chunk, logits.tolist(), strategy)
         return tokens
+
+    def _add_sets(
+        self, tokens: list[Result], chunk: Any, logits: list[Any], strategy: AggregationStrategy
+    ) -> None:
+        """Give each token its ``set``, and note in ``has_own_set`` if that is not its word's."""
+        texts = call_record(self.wrapped.pipeline).get("texts")
+        # Nothing is known about a later piece of a word if such pieces had no labels at the fit.
+        were_unlabelled = texts is not None and texts["has_unlabelled_pieces"]
+        first_piece_decides = were_unlabelled or strategy == AggregationStrategy.FIRST
+        sets = chunk["sets"][0].tolist()
+        word_ids = chunk.get("word_ids")
+        names = None
+        for token in tokens:
+            position = token["index"]
+            is_later_piece = token["is_subword"]
+            if word_ids and position > 0:  # the caller has said what the words are
+                is_later_piece = word_ids[position] == word_ids[position - 1]
+            token["has_own_set"] = names is None or not (first_piece_decides and is_later_piece)
+            if token["has_own_set"]:
+                names = self._names_in_set(sets[position], logits[position])
+            token["set"] = names
 
     def _entities(
         self, tokens: list[Result], strategy: AggregationStrategy, ignored: set[str]
@@ -127,14 +141,15 @@ class TokenPipeline(CalibratedPipeline, _TokenPipeline):  # type: ignore[misc]
         else:
             groups = [word | {"words": [word]} for word in words]
 
-        entities, doubtful = [], []
+        entities = []
+        doubtful = []
         for group in groups:
-            if group["entity_group" if is_grouped else "entity"] not in ignored:
+            if _tag_of(group, is_grouped) not in ignored:
                 entities.append(self._result(group, group["words"], is_grouped))
                 continue
             for word in group["words"]:  # leaving it out would say that its set holds nothing else
-                is_judged = word["tokens"][0].get("has_own_set", False)
-                if is_judged and not ignored.issuperset(self._tags([word], is_grouped)):
+                has_own_set = word["tokens"][0].get("has_own_set", False)
+                if has_own_set and not ignored.issuperset(self._tags([word], is_grouped)):
                     doubtful.append(self._result(_alone(word, group), [word], is_grouped))
         return entities, doubtful
 
@@ -154,11 +169,17 @@ class TokenPipeline(CalibratedPipeline, _TokenPipeline):  # type: ignore[misc]
         return list(dict.fromkeys(names))
 
     def _result(self, entity: Result, words: list[Result], is_grouped: bool) -> Result:
+        """Give an entity as the user gets it: without our notes, and with its label and set."""
         result = {key: value for key, value in entity.items() if key not in ("tokens", "words")}
-        result["label"] = entity["entity_group" if is_grouped else "entity"]
+        result["label"] = _tag_of(entity, is_grouped)
         if "set" in words[0]["tokens"][0]:
             result["set"] = self._tags(words, is_grouped)
         return result
+
+
+def _tag_of(entity: Result, is_grouped: bool) -> str:
+    tag: str = entity["entity_group" if is_grouped else "entity"]
+    return tag
 
 
 def _alone(word: Result, group: Result) -> Result:

@@ -161,10 +161,10 @@ def warn_if_barely_reached(
         for label in is_close.nonzero()[:, 0].tolist()
     ]
     if recalls:
+        listed = list_in_words(recalls[:MOST_LISTED], len(recalls))
         warn(
-            f"With all its detections kept, the detector's recall is "
-            f"{list_in_words(recalls[:MOST_LISTED], len(recalls))}, within sampling error of the target "
-            f"{1 - alpha:g}. The guarantee assumes that it can be reached. "
+            f"With all its detections kept, the detector's recall is {listed}, within sampling "
+            f"error of the target {1 - alpha:g}. The guarantee assumes that it can be reached. "
             f"{_LOWER_THE_THRESHOLD}"
         )
 

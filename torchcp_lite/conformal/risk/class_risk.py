@@ -181,9 +181,10 @@ def warn_of_rare_classes(
     if not rare:
         return False
     described = [f"class {label} is in {class_sizes[label]}" for label in rare[:MOST_LISTED]]
+    listed = list_in_words(described, len(rare))
     message = (
         f"At {level_in_words(alpha, delta)}, a class must be in {n_needed} calibration samples for "
-        f"a finite threshold, but {list_in_words(described, len(rare))}. Such a class is in every set."
+        f"a finite threshold, but {listed}. Such a class is in every set."
     )
     if n_learnt_from:
         message += f" Another {n_learnt_from:,} samples went to the calibrator or score."

@@ -233,8 +233,7 @@ class RiskControl(Rule):
 
     # Reducing samples to staircases
 
-    def tune(self, rows: Samples) -> None:
-        samples = rows
+    def tune(self, samples: Samples) -> None:
         if not isinstance(self.score, SetScore):
             may_have_holes = self.ignore_nan or self.ignore_index is not None
             if may_have_holes and not self.task.labelled(samples.target).all():
