@@ -12,7 +12,12 @@ import torch
 from torch import nn
 
 import torchcp_lite as cp
-from tests.support.assertions import assert_coverage, assert_same_state, covered
+from tests.support.assertions import (
+    assert_coverage,
+    assert_same_state,
+    covered,
+    weak_model_is_allowed,
+)
 from tests.support.builders import conformal
 from tests.support.data import calibrated_logits, class_rows, loader
 from tests.support.modules import classifier_net
@@ -173,6 +178,7 @@ def fit_until(wrapped, rows, calls):
     return len(made)
 
 
+@weak_model_is_allowed
 def test_an_interrupt_at_any_point_of_a_fit_leaves_the_earlier_one():
     wrapped = conformal(classifier_net(), calibrator=cp.TemperatureScaling()).fit([(X, Y)])
     expected, rows = wrapped(X), [(3 * X, Y)]

@@ -102,12 +102,21 @@ def test_intervals_mark_the_misses_and_survive_infinity(ax):
     assert ax.get_title() == "Coverage 0.667, mean width inf"
 
 
+class FigureBoard:
+    """Takes figures as TensorBoard's writer does, and keeps them by their tags."""
+
+    def __init__(self):
+        self.figures = {}
+
+    def add_figure(self, tag, figure, step, close):
+        self.figures[tag] = figure
+
+
 @pytest.fixture
 def drawn(monkeypatch):
-    figures = {}
-    monkeypatch.setattr(
-        "torchcp_lite.callbacks.measuring.loggers.log_figures", lambda _, new: figures.update(new)
-    )
+    board = FigureBoard()
+    figures = board.figures
+    monkeypatch.setattr(DummyLogger, "experiment", board)
 
     def test(rule, calibration, rows):
         callback = ConformalCallback(rule, dataloader=loader(*calibration, batch_size=500))
