@@ -157,3 +157,13 @@ def test_usual_batches_are_read_with_a_last_batch_of_one_row(model, pack, batch_
     batches = [pack(*batch) for batch in loader(logits, labels, batch_size=20)]
     wrapped = conformal(model).fit(batches, batch_fn=batch_fn)
     assert wrapped.rule.threshold == cp.SplitConformal(cp.LAC()).fit(logits, labels).threshold
+
+
+def test_nan_outputs_are_not_blamed_on_an_entry_that_was_left_aside():
+    class Diverged(nn.Module):
+        def forward(self, x, mask=None):
+            return x * torch.nan
+
+    batch = {"x": torch.randn(30, 3), "y": torch.arange(30) % 3, "age": torch.rand(30)}
+    with pytest.raises(ValueError, match="NaN"):
+        cp.ConformalModel(Diverged(), cp.SplitConformal(cp.LAC())).fit([batch])

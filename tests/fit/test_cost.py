@@ -3,6 +3,8 @@
 Sizes are counted, and not timed: the largest tensor that a fit makes stands for its cost.
 """
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -93,3 +95,16 @@ def test_one_long_group_name():
     assert (
         rule.threshold[0] == cp.SplitConformal(cp.LAC()).fit(logits[20::2], labels[20::2]).threshold
     )
+
+
+def test_no_earlier_batch_is_alive_while_the_model_runs():
+    inputs, alive = weakref.WeakValueDictionary(), []
+
+    def batches():
+        for number in range(5):
+            yield inputs.setdefault(number, torch.randn(20, 3)), torch.arange(20) % 3
+
+    model = torch.nn.Linear(3, 3)
+    model.register_forward_pre_hook(lambda *_: alive.append(len(inputs)))
+    cp.ConformalModel(model, cp.SplitConformal(cp.LAC())).fit(batches())
+    assert alive[2:] == [1, 1, 1]  # the first two calls are traced

@@ -1,6 +1,7 @@
 """An argument that is legal but probably a mistake is warned of."""
 
 import pytest
+import torch
 
 import torchcp_lite as cp
 
@@ -21,3 +22,7 @@ def test_an_alpha_that_looks_like_a_coverage(make):
     assert len(heard) == 1
     assert make(0.05).alpha == 0.05
     assert cp.OperatingPoint(recall=0.1).recall == 0.1
+
+
+def test_a_level_may_be_a_bfloat16_tensor():
+    assert cp.SplitConformal(cp.LAC(), torch.tensor(0.25, dtype=torch.bfloat16)).alpha == 0.25

@@ -221,3 +221,12 @@ def test_a_legend_hides_no_data():
     ax.figure.canvas.draw()
     legend = ax.get_legend().get_window_extent()
     assert 0 <= legend.y0 < legend.y1 <= ax.xaxis.label.get_window_extent().y0
+
+
+@pytest.mark.parametrize(
+    ("sets", "message"),
+    [(torch.ones(3), r"expected \(N, K\)"), (torch.ones(2, 3), "3 samples but sets has 2")],
+)
+def test_image_sets_that_do_not_fit_the_images_are_refused(sets, message):
+    with pytest.raises(ValueError, match=message):
+        cp.plots.plot_image_sets(torch.rand(3, 8, 8), sets.bool())

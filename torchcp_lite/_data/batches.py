@@ -81,6 +81,11 @@ def is_numeric(value: Any) -> bool:
     return isinstance(value, Tensor | numbers.Number)
 
 
+def key_in(expression: str) -> str:
+    """Give the key or the attribute that an expression such as ``batch['image_id']`` names."""
+    return expression.removeprefix("batch").strip("[]'.")
+
+
 def is_id(key: Any, value: Any) -> bool:
     """Tell whether an entry only says which samples these are, as ``image_id`` does."""
     return bool(_ID_NAME.fullmatch(str(key))) and getattr(value, "ndim", 1) <= 1

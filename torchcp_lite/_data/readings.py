@@ -20,6 +20,7 @@ from .batches import TARGET_KEYS, Batch, is_id, is_numeric
 from .signature import Inputs
 
 #: The readings of a batch in tiers of equal standing. A later tier counts if the earlier all fail.
+#: For a tuple or a list, the last tier takes the whole batch for one input.
 Readings = list[list[Batch]]
 
 #: Beside an image, and for want of any of the ``TARGET_KEYS``, a mask is the target.

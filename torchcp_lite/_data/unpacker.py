@@ -3,14 +3,12 @@
 import inspect
 import itertools
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
-import torch
 from torch import Tensor
 
 from .._inputs.containers import is_image_list, outline
-from .batches import BATCH_FN_ADVICE, Batch, BatchFn, is_id, is_numeric
+from .batches import BATCH_FN_ADVICE, Batch, BatchFn, is_id, is_numeric, key_in
 from .readings import (
     Readings,
     UnreadableError,
@@ -62,11 +60,12 @@ class Unpacker:
         self._class_names = class_names or ()
         #: The ``input_names`` of the reading that was chosen.
         self.input_names = tuple(input_names)
-        #: Which of those it passes by keyword, since two readings may differ only in that.
+        #: The model's arguments that it fills by keyword, since two readings may differ only in
+        #: those. None means that no trial has chosen a reading yet.
         self._keywords: set[str] | None = None
 
     def readings(self, raw: Any, *, labelled: bool) -> Readings:
-        """List the readings of a loader's batch. Once one has been chosen, that is the only one."""
+        """List the readings of a loader's batch, or only the chosen one if this batch has it."""
         batch = raw
         if self.batch_fn is not None:
             batch = self.batch_fn(raw)
@@ -75,33 +74,43 @@ class Unpacker:
         except UnreadableError as reason:
             raise type(reason)(_cannot_read(raw, str(reason))) from None
 
-        chosen = self._like_the_choice(tiers)
+        chosen = self._matching_the_choice(tiers)
         if chosen:
             chosen_tiers = [[reading] for reading in chosen]
-            if is_image_list(batch) and not labelled:  # it is no (input, target), but the images
-                chosen_tiers.append(tiers[-1])
+            # A list of images without labels looks like (input, target), but is one input.
+            if is_image_list(batch) and not labelled:
+                whole_batch_as_input = tiers[-1]
+                chosen_tiers.append(whole_batch_as_input)
             return chosen_tiers
         if not labelled:
-            # Without labels the target's place may hold an input, so take as many as at the fit.
+            # Without labels, the target's place may hold another input. So prefer the readings
+            # with as many inputs as the fit had.
             n_inputs = len(self.input_names) or 1
             as_many = [reading for reading in tiers[0] if len(reading.input_names) == n_inputs]
             tiers[0] = as_many or tiers[0]
         return tiers
 
     def _all_readings(self, batch: Any, labelled: bool) -> Readings:
+        """List the readings that fit the model, and raise if a target cannot be one."""
         from_batch_fn = self.batch_fn is not None
         tiers = list_readings(
             batch, self.inputs, self._class_names, labelled=labelled, from_batch_fn=from_batch_fn
         )
         fitting = fitting_readings(batch, tiers, self.inputs, from_batch_fn=from_batch_fn)
+        is_first_batch = not self.input_names
         if labelled:
+            # A doubtful target makes the whole batch doubtful, even in a reading that does not fit.
             for reading in itertools.chain.from_iterable(tiers):
-                if not self.input_names:  # only once, since a look at values waits for the device
+                if is_first_batch:  # only once, since a look at values waits for the device
                     refuse_sample_numbers(reading)
                 refuse_several_targets(reading)
         return fitting
 
-    def _like_the_choice(self, tiers: Readings) -> list[Batch]:
+    def _matching_the_choice(self, tiers: Readings) -> list[Batch]:
+        """Pick the reading that was chosen before.
+
+        There may be several if only an earlier fit's ``input_names`` are known, and no keywords.
+        """
         readings = itertools.chain.from_iterable(tiers)
         same_inputs = [reading for reading in readings if reading.input_names == self.input_names]
         if self._keywords is None:
@@ -120,10 +129,13 @@ class Unpacker:
         """Find the one reading of ``raw`` that works, and give it with the result of its trial."""
         failures: list[Exception] = []
         for tier in tiers:
+            # Among several, the targets may tell which is meant. A lone reading's targets are
+            # checked later, by the parts, whose messages say more.
+            has_rivals = len(tier) > 1
             working = []
             for reading in tier:
                 try:
-                    working.append((reading, trial(reading, check_targets=len(tier) > 1)))
+                    working.append((reading, trial(reading, check_targets=has_rivals)))
                 except Exception as error:  # the model's own, which may be of any kind
                     failures.append(error)
             if len(working) > 1:
@@ -136,7 +148,7 @@ class Unpacker:
                 self.input_names = reading.input_names
                 self._keywords = set(reading.kwargs)
                 return reading, result
-        if len(tiers[0]) == 1:
+        if len(tiers[0]) == 1:  # with one usual reading, the model's own error says the most
             raise failures[0]
         reason = f"no reading of it works (the first gave: {failures[0]})"
         raise ValueError(_cannot_read(raw, reason)) from failures[0]
@@ -150,16 +162,22 @@ class Unpacker:
             return
         argument = unfilled[0]
         for name, entry in reading.unused_fields.items():
-            key = name.removeprefix("batch").strip("[]'.")
-            if not is_numeric(entry) or is_id(key, entry):
+            if not is_numeric(entry) or is_id(key_in(name), entry):
                 continue
             with_entry = reading._replace(kwargs={**reading.kwargs, argument: entry})
-            other_output = output
-            with suppress(Exception):  # then it is no such input
+            try:
                 other_output = trial(with_entry, check_targets=False).output
-            if other_output.shape != output.shape or not torch.equal(other_output, output):
+            except Exception:  # then it is no such input
+                continue
+            if not _same_output(other_output, output):
                 reason = f"{name} may be the model's {argument}, since it changes the output"
                 raise ValueError(_cannot_read(raw, reason))
+
+
+def _same_output(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape:
+        return False
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 def _cannot_read(raw: Any, reason: str) -> str:

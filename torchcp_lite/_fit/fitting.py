@@ -182,6 +182,7 @@ def _hold(
             check = functools.partial(refuse_nan_samples, pipeline, samples)
             with_one_wait(check, samples.output.device)
             reservoir.add(samples)
+            del samples, check  # or their memory would be held while the next batch is made
         reservoir.move_to_cpu()
     reservoir = Reservoir.merge(source.processes.gather(reservoir))
     check_not_empty(reservoir.n_seen)

@@ -21,12 +21,15 @@ def check_number(value: Any, name: str) -> float:
             return float(torch.fx.experimental.symbolic_shapes.guard_scalar(value))
         return value
     if isinstance(value, Tensor) and value.numel() == 1:
+        if value.dtype == torch.bfloat16:  # NumPy has no such type
+            value = value.float()
         value = value.detach().cpu().numpy().reshape(())[()]  # a NumPy scalar of the same dtype
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number, got {value!r}.")
     if isinstance(value, numbers.Rational):
         return float(value)
-    return float(str(value))  # it prints as the shortest decimal that its own dtype rounds to it
+    # The text of a NumPy float is the shortest decimal that gives the same number in its dtype.
+    return float(str(value))
 
 
 def check_rate(value: Any, name: str) -> float:

@@ -48,7 +48,7 @@ def entry_expression(key: Any, container: Any, name: str) -> str:
 
 
 def named_values(value: Any, name: str, depth: int = 6) -> Iterator[tuple[str, Any]]:
-    """Yield ``value`` and all within it, to ``depth`` levels, each after its expression."""
+    """Yield ``value`` and all within it, as pairs like ``("batch['x']", tensor)``."""
     yield name, value
     if depth == 0:
         return
@@ -60,7 +60,7 @@ def named_values(value: Any, name: str, depth: int = 6) -> Iterator[tuple[str, A
 
 
 def named_tensors(value: Any, name: str) -> Iterator[tuple[str, Tensor]]:
-    """Give the tensors within ``value``, each after the expression that reaches it."""
+    """Yield the tensors within ``value``, as pairs like ``("batch['x']", tensor)``."""
     return ((path, item) for path, item in named_values(value, name) if isinstance(item, Tensor))
 
 
@@ -73,7 +73,7 @@ def requires_grad(value: Any) -> bool:
         return any(requires_grad(item) for item in value.values())
     if isinstance(value, (list, tuple)):
         return any(requires_grad(item) for item in value)
-    if is_tracing():
+    if is_tracing():  # a compiler cannot look into other objects, so they count as having no grad
         return False
     return any(tensor.requires_grad for _, tensor in named_tensors(value, ""))
 
@@ -110,7 +110,9 @@ def outline(value: Any) -> str:
 def map_movable(value: Any, function: Callable[[Any], Any]) -> Any:
     """Apply ``function`` to all within ``value`` that has ``.to``, and keep the containers' types.
 
-    Numeric NumPy arrays become tensors first. Lightning's ``apply_to_collection`` would not do: it
+    It enters lists, tuples, mappings and dataclasses, and numeric NumPy arrays become tensors.
+
+    Lightning's ``apply_to_collection`` would not do: it
     refuses frozen dataclasses, and calls a mapping's constructor, which may take other arguments.
     """
     if callable(getattr(value, "to", None)):
@@ -126,7 +128,7 @@ def map_movable(value: Any, function: Callable[[Any], Any]) -> Any:
     if isinstance(value, Mapping):
         keeps_its_type = type(value) is not dict and isinstance(value, MutableMapping)
         mapped: Any = copy.copy(value) if keeps_its_type else dict(value)
-        for key, item in value.items():  # Hugging Face's outputs forbid update
+        for key, item in value.items():  # key by key, since Hugging Face's outputs refuse update()
             mapped[key] = map_movable(item, function)
         return mapped
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
@@ -149,7 +151,10 @@ def moved_to(value: Any, device: torch.device | None) -> Any:
 
 
 def copied(value: Any) -> Any:
-    """Make a copy that no later edit of the tensors in ``value`` can reach."""
+    """Copy ``value`` with the tensors within, so that later edits in place do not reach the copy.
+
+    NumPy arrays become tensors. An object that :func:`map_movable` does not enter is not copied.
+    """
     return map_movable(value, _copy)
 
 
@@ -182,7 +187,7 @@ def arguments_to_tensors(
 
 
 def output_to_tensors(output: Any) -> Any:
-    """Turn the NumPy arrays that another runtime gives, alone or in a container, into tensors."""
+    """Turn an output of NumPy arrays, such as onnxruntime gives, into one of tensors."""
     if type(output) in (list, tuple):
         return type(output)(map(array_to_tensor, output))
     if type(output) is dict:

@@ -82,7 +82,7 @@ class Network(NamedTuple):
         """List the model and every module within it."""
         return self.modules or list(self.model.modules())
 
-    def with_callee(self) -> "Network":
+    def with_sole_submodule(self) -> "Network":
         """Name the submodule to call, if the model has no ``forward`` and only one can be meant."""
         if self.submodule is not None or self.output_fn is not None or has_forward(self.model):
             return self

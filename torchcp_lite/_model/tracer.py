@@ -2,8 +2,8 @@
 
 The record is a graph. Each tensor of the batch or of a result is a ``Value``, and each call of a
 torch function or of a submodule is an ``Operation``. What happens within a submodule is not
-recorded. A submodule with parameters is called a network, and whatever follows from a network's
-output is *predicted*.
+recorded. A *layer* is the module itself or any submodule with parameters, and whatever follows from
+a layer's output is *predicted*.
 """
 
 import functools
@@ -22,7 +22,7 @@ from .._torch.modules import intercepted_forwards
 from .._torch.private import mode_suspended
 from .network import has_parameters, uncompiled_code
 
-_MOST_CALLS = 16  # of one network; each keeps copies of its outputs
+_MOST_CALLS = 16  # of one layer; each keeps copies of its outputs
 _REARRANGING = {
     *("getitem", "masked_select", "index_select", "narrow", "chunk", "split", "unbind"),
     *("transpose", "permute"),
@@ -66,9 +66,10 @@ class Operation:
     args: Any
     kwargs: Any
     parents: list[Value]
-    is_network: bool = False
+    #: Whether it calls a layer, and not a function or a submodule without parameters.
+    is_layer_call: bool = False
     results: list[Value] = field(default_factory=list)
-    #: What a network returned, as it came.
+    #: What a layer returned, as it came.
     returned: Any = None
     #: For one that picks or rearranges values, the same operation on another first argument.
     replay: Callable[[Tensor], Any] | None = None
@@ -90,7 +91,7 @@ class Recording(TorchFunctionMode):
         self.operations: list[Operation] = []
         #: The paths of the entries that any operation got.
         self.touched: set[str] = set()
-        #: Whether a network was called so often, as to generate text, that recording stopped.
+        #: Whether a layer was called so often, as to generate text, that recording stopped.
         self.gave_up = False
 
         self._keeps_predictions = keeps_predictions
@@ -119,22 +120,22 @@ class Recording(TorchFunctionMode):
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self._call(func, func, args, kwargs or {}, is_network=False)
+        return self._call(func, func, args, kwargs or {}, is_layer_call=False)
 
     def _call_module(
         self, name: str, module: nn.Module, forward: Any, args: Any, kwargs: Any
     ) -> Any:
-        is_network = not self._is_within_operation and (name == "" or has_parameters(module))
+        is_layer_call = not self._is_within_operation and (name == "" or has_parameters(module))
         # Under any function mode, torch's transformers take another path, with other results.
         with mode_suspended(self):
-            return self._call(name, forward, args, kwargs, is_network=is_network)
+            return self._call(name, forward, args, kwargs, is_layer_call=is_layer_call)
 
-    def _call(self, function: Any, run: Any, args: Any, kwargs: Any, *, is_network: bool) -> Any:
+    def _call(self, function: Any, run: Any, args: Any, kwargs: Any, *, is_layer_call: bool) -> Any:
         """Give ``run(*args, **kwargs)``, and record it as ``function`` if it is the step's own."""
         is_other_thread = threading.get_ident() != self._thread
         if self._is_within_operation or is_other_thread or getattr(_COPYING, "now", False):
             return run(*args, **kwargs)
-        if is_network:
+        if is_layer_call:
             self._n_calls[function] += 1
             self.gave_up |= self._n_calls[function] > _MOST_CALLS
         if self.gave_up:
@@ -142,9 +143,9 @@ class Recording(TorchFunctionMode):
 
         self._is_within_operation = True
         try:
-            operation = self._begin(function, args, kwargs, is_network)
+            operation = self._begin(function, args, kwargs, is_layer_call)
             result = run(*args, **kwargs)
-            if is_network:
+            if is_layer_call:
                 operation.returned = result
             if operation.name in _REARRANGING:
                 operation.replay = lambda first: run(first, *args[1:], **kwargs)
@@ -156,12 +157,12 @@ class Recording(TorchFunctionMode):
             self._is_within_operation = False
         return result
 
-    def _begin(self, function: Any, args: Any, kwargs: Any, is_network: bool) -> Operation:
+    def _begin(self, function: Any, args: Any, kwargs: Any, is_layer_call: bool) -> Operation:
         tensor_ids = [id(tensor) for _, tensor in named_tensors((args, kwargs), "")]
         parents = [self._values[key] for key in tensor_ids if key in self._values]
         self.touched |= {parent.path for parent in parents if parent.operation is None}
         operation = Operation(
-            function, self._with_values(args), self._with_values(kwargs), parents, is_network
+            function, self._with_values(args), self._with_values(kwargs), parents, is_layer_call
         )
         first = next(iter(operation.args), None)
         if operation.name in _TAKING_A_TEMPLATE and isinstance(first, Value):
@@ -176,7 +177,7 @@ class Recording(TorchFunctionMode):
         return self._values.get(id(argument), argument)
 
     def _finish(self, operation: Operation, result: Any) -> None:
-        predicted = operation.is_network or any(parent.predicted for parent in operation.parents)
+        predicted = operation.is_layer_call or any(parent.predicted for parent in operation.parents)
         _COPYING.now = True
         try:
             for path, tensor in named_tensors(result, ""):
@@ -189,7 +190,7 @@ class Recording(TorchFunctionMode):
                 self._remember(tensor, value)
         finally:
             _COPYING.now = False
-        if operation.results or operation.is_network:
+        if operation.results or operation.is_layer_call:
             self.operations.append(operation)
 
     def _remember(self, item: Any, value: Value) -> None:
@@ -212,6 +213,6 @@ def history(value: Value) -> list[Value]:
 
 def sole_submodule(operations: list[Operation]) -> str | None:
     """Name the submodule, if these operations are one call of it and no more."""
-    if len(operations) != 1 or not operations[0].is_network:
+    if len(operations) != 1 or not operations[0].is_layer_call:
         return None
     return str(operations[0].function) or None

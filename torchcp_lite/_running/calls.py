@@ -56,7 +56,7 @@ def call_record(pipeline: Pipeline) -> CallRecord:
 
 def keep_call_record(pipeline: Pipeline, record: CallRecord) -> None:
     """Add the record to a pipeline's fit."""
-    pipeline.add_to_fit(cast("PipelineMetadata", record))
+    pipeline.replace_fit(cast("PipelineMetadata", {**record, **pipeline.copy_of_fit()}))
 
 
 def run_model(pipeline: Pipeline, network: Network, call: Call) -> ModelOutput:

@@ -24,9 +24,9 @@ _CASTS = ("to", "float", "type", "contiguous", "detach")
 class Delegation(NamedTuple):
     """What a model's ``forward`` does around its submodules."""
 
-    #: The submodule, if it hands its inputs to that one alone and gives back what that gives.
+    #: The name of the one submodule to which it passes its inputs, and whose output it returns.
     submodule: str | None = None
-    #: Whether it computes anything itself, beyond casting.
+    #: Whether it was seen to compute anything itself, beyond casting. False if it cannot be traced.
     computes: bool = False
 
 
@@ -61,11 +61,12 @@ def run_traced(
     pipeline: Pipeline,
     network: Network,
     call: Call,
-    ignored_at_first: Container[str] = (),
+    allowed_before: Container[str] = (),
 ) -> tuple[ModelOutput, Delegation]:
     """Run the model, and see what its ``forward`` does.
 
-    Operations with the names in ``ignored_at_first`` do not count if they come before all others.
+    Operations that are named in ``allowed_before``, such as a reshape of the input, do not count
+    if they come before all others.
     """
     if not _can_be_traced(network):
         return run_model(network, call), Delegation(network.submodule)
@@ -79,13 +80,17 @@ def run_traced(
         output = run_model(network, call)
 
     operations = recording.operations
-    while operations and operations[0].name in ignored_at_first:
+    while operations and operations[0].name in allowed_before:
         operations = operations[1:]
     submodule = sole_submodule(operations)
     if submodule is not None and _only_hands_on(operations[0], output, pipeline):
         return output, Delegation(submodule)
-    own_work = [step for step in operations if step.parents and not step.is_network]
-    return output, Delegation(None, computes=any(step.name not in _CASTS for step in own_work))
+    return output, Delegation(None, computes=any(map(_is_own_work, operations)))
+
+
+def _is_own_work(operation: Operation) -> bool:
+    """Tell whether an operation computes from the inputs, outside the layers and beyond a cast."""
+    return bool(operation.parents) and not operation.is_layer_call and operation.name not in _CASTS
 
 
 def _can_be_traced(network: Network) -> bool:
@@ -109,6 +114,7 @@ def _only_hands_on(operation: Operation, output: ModelOutput, pipeline: Pipeline
         returned_tensor = pipeline.output_tensor(operation.returned)
     except TypeError:  # it gives several things, of which forward picks one
         return False
+    # No other operation came before, so each recorded value is one of the inputs.
     got_only_inputs = all(argument is None or isinstance(argument, Value) for argument in arguments)
     gave_the_output = returned_tensor is output.output or operation.returned is output.detections
     return got_only_inputs and gave_the_output

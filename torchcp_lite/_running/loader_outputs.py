@@ -87,9 +87,9 @@ class LoaderOutputs(Source):
                 if n_samples > 0 and share.is_own_turn(number):
                     index = share.numbers_of(number, n_before, n_samples)
                     with torch.no_grad():
-                        _, samples = reader.read(raw, readings, index, self._run)
+                        batch, samples = reader.read(raw, readings, index, self._run)
                     yield samples
-                    del samples  # or its memory would be held while the next batch is made
+                    del batch, samples  # or their memory would be held during the next call
                 n_before += n_samples
                 bar.update()
                 if number + 1 == share.most_batches:

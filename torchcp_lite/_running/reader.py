@@ -57,7 +57,7 @@ class Reader:
         texts: TextTally | None = None,
     ) -> None:
         self.pipeline = pipeline
-        self.network = network.with_callee().with_backbones()
+        self.network = network.with_sole_submodule().with_backbones()
         self.runtime = runtime
         self.runner = BatchRunner(pipeline, self.network, runtime, keeps_images=keeps_images)
         self.unpacker = Unpacker(self.runner.inputs.signature, batch_fn, self.runner.class_names)

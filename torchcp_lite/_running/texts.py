@@ -48,7 +48,9 @@ class TextTally:
 
     def record(self, processes: Processes) -> TextRecord | None:
         """Sum up the tallies of all processes. None means that the inputs were no texts."""
-        tallies = processes.gather(self._on_cpu())
+        with processes.failing_together():
+            on_cpu = self._on_cpu()
+        tallies = processes.gather(on_cpu)
         if not any(tally.numbers for tally in tallies):
             return None
         index = torch.cat([batch for tally in tallies for batch in tally.numbers])

@@ -37,13 +37,14 @@ class RunState:
     """The state of one ``fit``, ``validate``, ``test`` or ``predict``, for one callback."""
 
     trainer: Trainer
+    #: The callback itself, of which only these attributes are read.
     settings: Settings
     stored: StoredCalibration
     #: In a module without ``forward``, the submodule that its step was seen to predict with.
     submodule: str | None = None
-    #: Whether the module has no ``forward``, and a step has yet to show that submodule.
+    #: For such a module, True until a step has shown which submodule predicts.
     awaits_step: bool = False
-    #: Why this call must not calibrate, where raising at once would have cost the training.
+    #: A reason not to calibrate. It is kept here and raised later, so that training can finish.
     refusal: str | None = None
 
     @property
@@ -66,14 +67,17 @@ class RunState:
         return TrainerRuntime(self.trainer, self.settings.sharded)
 
     def network(self) -> Network:
-        """Give the module, and how to call it. It raises ``NoForwardError`` if that is unknown."""
+        """Give the module and how to call it, and remember the ``submodule`` that predicts.
+
+        It raises ``NoForwardError`` if the module has no ``forward``, and that is not yet known.
+        """
         output_fn = self.settings.output_fn
         if output_fn is not None or has_forward(self.module):
             return Network(self.module, output_fn)
         submodule = self.submodule
         if submodule is None and self.calibration.is_bound:
             submodule = call_record(self.calibration.pipeline).get("submodule")
-        network = Network(self.module, None, submodule=submodule).with_callee()
+        network = Network(self.module, None, submodule=submodule).with_sole_submodule()
         self.submodule = network.submodule
         return network
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from .._inputs.arguments import check_integer
 from .._inputs.class_names import check_names, from_names, holds_text, to_names
 from .._inputs.targets import class_labels
-from .._inputs.values import check_not_empty, check_same_length
+from .._inputs.values import check_not_empty
 from .._tasks.regions import as_sets
 from .._torch.tensors import ArrayLike, as_tensor
 from ..metrics.drawing import PLAIN, new_axes
@@ -36,7 +36,7 @@ def plot_image_sets(
     max_images: int = 24,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """A grid of images under their sets, chosen from the smallest sets to the largest.
+    """A grid of images, each titled with its set. They span all set sizes, from small to large.
 
     Args:
         images: A tensor or array, or a data set whose items are or begin with an image. Each is
@@ -48,13 +48,16 @@ def plot_image_sets(
         ax: Where to draw; each image gets one of its ``child_axes``.
     """
     sets = as_sets(sets).cpu()
-    if sets.ndim > 2:
+    if sets.ndim != 2:
         raise ValueError(
             f"sets has shape {tuple(sets.shape)}; expected (N, K). For the sets of a "
             "segmentation, use plot_mask_sets."
         )
     check_not_empty(len(sets))
-    check_same_length(torch.empty(len(images)), sets, "images")
+    if len(images) != len(sets):
+        raise ValueError(
+            f"images has {len(images)} samples but sets has {len(sets)}; pass one set for each."
+        )
     names = _names_or_numbers(class_names, sets)
     if holds_text(target):
         target = from_names(target, names, multilabel=False)
@@ -144,6 +147,6 @@ def as_picture(item: Any) -> Tensor:
 
 def _begins_with_image(item: Any) -> bool:
     """Tell an item such as ``(image, label)`` from an image itself."""
-    if isinstance(item, list):  # it may be an image, whose rows or channels all have one shape
+    if isinstance(item, list):  # the entries of a nested-list image have one shape, unlike a pair's
         return np.shape(item[0]) != np.shape(item[-1])
     return isinstance(item, tuple)

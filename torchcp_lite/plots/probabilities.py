@@ -50,7 +50,7 @@ def plot_risk_coverage(
     ax: "Axes | None" = None,
     **options: Any,
 ) -> "Axes":
-    """The error among the surest samples, against their share; each curve with its AURC.
+    """The error rate of the most confident samples against the share that is kept, with AURC.
 
     Args:
         prediction: Probabilities, or several by name.

@@ -14,7 +14,9 @@ _MARGIN = 1e-6  # the share by which the threshold lies above the highest score
 def check_custom_score(
     score: Score, output: Tensor, target: Tensor, ignore_index: int | None = None
 ) -> None:
-    """Refuse a user's score whose regions disagree with it, as when only ``forward`` is its own.
+    """Refuse a user's score whose ``region`` does not match its ``forward``.
+
+    That happens where a subclass overrides only ``forward``.
 
     At a threshold just above the highest score of a few samples, all their targets must be covered.
     """

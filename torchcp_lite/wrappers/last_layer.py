@@ -124,7 +124,7 @@ class LastLayerModel:
                 "The method was fitted again elsewhere. Give each LastLayerModel its own, and fit "
                 "again."
             )
-        network = Network(self.model, self.output_fn).with_callee()
+        network = Network(self.model, self.output_fn).with_sole_submodule()
         features = self._features(
             network, arguments_to_tensors(inputs, model_kwargs, self.model)
         ).output

@@ -335,7 +335,7 @@ class Wrapper(FittedModule):
         if is_tracing():
             return run_model(pipeline, self._network(), call)
         if watch is None:
-            return run_model(pipeline, self._network().with_callee(), call)
+            return run_model(pipeline, self._network().with_sole_submodule(), call)
         return self._run_watched(watch, call)
 
     def _run_watched(self, watch: ModelWatch, call: Call) -> ModelOutput:

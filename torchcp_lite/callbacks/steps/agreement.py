@@ -62,8 +62,8 @@ def comparisons(recording: Recording, paths: Collection[str]) -> list[TruthCompa
     listed = []
     for operation in recording.operations:
         truth = next((parent for parent in operation.parents if parent in truths), None)
-        # A network may be given the labels, and still predicts unless it gives only a loss.
-        predicts = operation.is_network and any(map(has_samples, operation.results))
+        # A layer may be given the labels, and still predicts unless it gives only a loss.
+        predicts = operation.is_layer_call and any(map(has_samples, operation.results))
         if truth is None or predicts:
             continue
         path, conversions = truths[truth]
@@ -102,10 +102,10 @@ def last_predictions(recording: Recording, paths: Collection[str]) -> list[Value
 
 
 def main_prediction(candidates: list[Value], task: Task) -> Value | None:
-    """Choose the first candidate with the most of the network behind it, before it is read."""
+    """Choose the first candidate with the most layers behind it, before it is read."""
     sources = [_with_what_it_reads(value, task)[-1] for value in candidates]
     with_samples = filter(has_samples, sources)
-    return max(with_samples, key=lambda value: len(network_calls(value)), default=None)
+    return max(with_samples, key=lambda value: len(layer_calls(value)), default=None)
 
 
 def entries_behind(value: Value) -> list[str]:
@@ -113,10 +113,10 @@ def entries_behind(value: Value) -> list[str]:
     return [earlier.path for earlier in history(value) if earlier.operation is None]
 
 
-def network_calls(value: Value) -> list[Operation]:
-    """List the calls of modules with parameters that lead to ``value``."""
+def layer_calls(value: Value) -> list[Operation]:
+    """List the calls of layers that lead to ``value``."""
     operations = dict.fromkeys(earlier.operation for earlier in history(value))
-    return [operation for operation in operations if operation and operation.is_network]
+    return [operation for operation in operations if operation and operation.is_layer_call]
 
 
 def has_samples(value: Value) -> bool:
@@ -142,16 +142,16 @@ def _changes(value: Value, source: Value, task: Task) -> bool:
     after = value.prediction
     if operation.name == "getitem" and before is not None and after is not None:
         if before.ndim == after.ndim == 2 and not task.regression:
-            is_of_a_network = source.operation is not None and source.operation.is_network
+            is_of_a_layer = source.operation is not None and source.operation.is_layer_call
             picks_some_classes = 1 < after.shape[1] < before.shape[1]
-            return is_of_a_network and picks_some_classes
+            return is_of_a_layer and picks_some_classes
         is_indexed_by_tensor = isinstance(operation.args[1], Value)
         if is_indexed_by_tensor and after.shape[:1] != before.shape[:1]:
             return False  # it picks the tokens that count
         return before.ndim > 2 and after.ndim < before.ndim  # it picks a time step
     if task.regression and operation.name in _CHANGING_UNITS:
         return True
-    return operation.is_network or operation.name in _CHANGING
+    return operation.is_layer_call or operation.name in _CHANGING
 
 
 # Comparing them with our output
@@ -159,8 +159,8 @@ def _changes(value: Value, source: Value, task: Task) -> bool:
 
 def agrees(candidates: list[Value], output: Tensor, task: Task) -> bool:
     """Tell whether any of the step's predictions reads the logits, or the values, ``output``."""
-    # Where it combines several calls of one network, that is its predictor, whatever else it logs.
-    combined = [value for value in candidates if _calls_a_network_twice(value)]
+    # Where it combines several calls of one layer, that is its predictor, whatever else it logs.
+    combined = [value for value in candidates if _calls_a_layer_twice(value)]
     for candidate in combined or candidates:
         for start in (candidate, *_last_probabilities(candidate, task)):
             for value in _with_what_it_reads(start, task):
@@ -169,8 +169,8 @@ def agrees(candidates: list[Value], output: Tensor, task: Task) -> bool:
     return False
 
 
-def _calls_a_network_twice(value: Value) -> bool:
-    on_inputs = [c for c in network_calls(value) if not any(p.predicted for p in c.parents)]
+def _calls_a_layer_twice(value: Value) -> bool:
+    on_inputs = [c for c in layer_calls(value) if not any(p.predicted for p in c.parents)]
     return _has_repeats(on_inputs)
 
 
@@ -179,15 +179,15 @@ def _has_repeats(calls: list[Operation]) -> bool:
 
 
 def _last_probabilities(value: Value, task: Task) -> list[Value]:
-    """Find the probabilities after the last network. What follows is a loss, such as focal."""
+    """Find the probabilities after the last layer. What follows is a loss, such as focal."""
     if task.regression:
         return []
-    n_calls = len(network_calls(value))
+    n_calls = len(layer_calls(value))
     return [
         earlier
         for earlier in history(value)
         if earlier.operation and earlier.operation.name in _GIVING_PROBABILITIES
-        if len(network_calls(earlier)) == n_calls
+        if len(layer_calls(earlier)) == n_calls
     ]
 
 
@@ -229,10 +229,10 @@ def is_of_whole_batch(prediction: Value, inputs: list[Tensor]) -> bool:
 
     It does not where the step slides a window, goes through chunks or feeds outputs back in.
     """
-    calls = network_calls(prediction)
+    calls = layer_calls(prediction)
     batch_sizes = {tensor.shape[:1] for tensor in inputs}
     for call in calls:
-        earlier_calls = [c.name for parent in call.parents for c in network_calls(parent)]
+        earlier_calls = [c.name for parent in call.parents for c in layer_calls(parent)]
         if call.name in earlier_calls:
             return False
         shapes = [parent.shape for parent in call.parents]
@@ -257,7 +257,7 @@ def _are_pieces(shapes: list[tuple[int, ...]], inputs: list[Tensor]) -> bool:
 def how_it_is_made(prediction: Value) -> str:
     """Say what the step does to get a prediction, as in "calls self.net 2 times, then ..."."""
     calls = []
-    for name, count in Counter(call.name for call in network_calls(prediction)).items():
+    for name, count in Counter(call.name for call in layer_calls(prediction)).items():
         calls.append(name if count == 1 else f"{name} {count} times")
     clauses = [f"calls {' and '.join(calls)}"]
     before = _operation_names(prediction, predicted=False)
@@ -272,10 +272,10 @@ def how_it_is_made(prediction: Value) -> str:
 
 
 def _operation_names(prediction: Value, *, predicted: bool) -> str:
-    """Name the torch functions on the way to a prediction, either before or after the network."""
+    """Name the torch functions on the way to a prediction, either before or after the layers."""
     names = []
     for value in history(prediction):
         operation = value.operation
-        if value.predicted == predicted and operation is not None and not operation.is_network:
+        if value.predicted == predicted and operation is not None and not operation.is_layer_call:
             names.append(operation.name)
     return ", ".join(dict.fromkeys(names))

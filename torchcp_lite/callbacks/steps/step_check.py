@@ -22,8 +22,8 @@ from .agreement import (
     how_it_is_made,
     is_of_whole_batch,
     last_predictions,
+    layer_calls,
     main_prediction,
-    network_calls,
 )
 from .step_outputs import StepOutputs
 from .targets import target_problem
@@ -150,7 +150,7 @@ class StepPrediction:
         """Name the submodule behind the step's prediction, if there is only one."""
         if self._main is None:
             return None
-        return sole_submodule(network_calls(self._main))
+        return sole_submodule(layer_calls(self._main))
 
     def advice(self, step: str) -> str | None:
         """Say how the step's prediction differs from the callback's, and what to do about it."""
@@ -189,10 +189,10 @@ def _with_source(last: Value, size: int) -> list[Value]:
     """Give a step's last value, and if that is a summary, the prediction of ``size`` behind it."""
     if last.prediction is not None and last.prediction.numel() >= size:
         return [last]
-    n_calls = len(network_calls(last))
+    n_calls = len(layer_calls(last))
     for earlier in reversed(history(last)):
         has_that_size = earlier.prediction is not None and earlier.prediction.numel() == size
-        if has_that_size and len(network_calls(earlier)) == n_calls:
+        if has_that_size and len(layer_calls(earlier)) == n_calls:
             return [last, earlier]
     return [last]
 
@@ -201,7 +201,7 @@ def _other_reading(recording: Recording, ours: Batch, *, outputs_agree: bool) ->
     """Say which entries the step takes, if it reads its batch otherwise than we do."""
     if recording.gave_up:
         return None
-    calls = [operation for operation in recording.operations if operation.is_network]
+    calls = [operation for operation in recording.operations if operation.is_layer_call]
     fed_entries = _entries_of(calls)
     if _takes_for_target(recording, calls, ours.target_name):
         target = ours.target_name
@@ -232,7 +232,7 @@ def _gives_a_loss(operation: Operation) -> bool:
 
 
 def _takes_for_target(recording: Recording, calls: list[Operation], path: str) -> bool:
-    """Tell whether the step uses the entry at ``path``, other than as a network's input."""
+    """Tell whether the step uses the entry at ``path``, other than as a layer's input."""
     if path not in _entries_of(calls):
         return path in recording.touched
     return path in _entries_of(filter(_gives_a_loss, calls)) or bool(comparisons(recording, [path]))

@@ -27,7 +27,8 @@ ROUNDING_TOLERANCE = relative_error(torch.float32)
 class FinderScore(Score):
     """An object's score is minus that of the detection which finds it; infinite if none does.
 
-    Outputs and targets are the padded tables of ``_inputs/boxes.py``: ``(images, boxes, columns)``.
+    Outputs and targets are the padded tables of ``_inputs/boxes.py``: ``(images, boxes, columns)``,
+    always on the CPU.
     """
 
     def __init__(self, iou: float) -> None:
@@ -46,6 +47,7 @@ class FinderScore(Score):
 
     def region(self, output: Tensor, threshold: Tensor, u: ArrayLike | None = None) -> Tensor:
         """Mark the detections that are kept. ``threshold`` is one number, or one for each class."""
+        # Thresholds are negative, so moving one towards 0 keeps a little more.
         limit = _threshold_of_each(output[..., LABEL], threshold) * (1 - ROUNDING_TOLERANCE)
         is_dropped = -output[..., SCORE] > limit  # this way round, NaN is kept
         return (output[..., PRESENT] != 0) & ~is_dropped
@@ -70,9 +72,9 @@ class CalibrationObjects(NamedTuple):
 
     #: The number of the object's image, among the calibration images.
     images: Tensor
-    #: Its class, or 0 without ``by_class``.
+    #: Its class, or 0 unless ``DetectionControl`` has ``by_class=True``.
     labels: Tensor
     #: Its score, which is infinite if no detection finds it.
     scores: Tensor
-    #: The least margin at which the detection that finds it also contains it.
+    #: How much its finder's box must grow to contain it, as a share of that box's sides.
     margins: Tensor
