@@ -65,9 +65,8 @@ class Batch(NamedTuple):
             return 1
         if holds_text(target) or has_only_empty_lists(target):
             return len(text_per_sample(target))
-        if isinstance(target, list | tuple) and isinstance(
-            target[0], Mapping
-        ):  # each image's boxes
+        is_list = isinstance(target, list | tuple)
+        if is_list and (not target or isinstance(target[0], Mapping)):  # each image's boxes
             return len(target)
         return len(torch.atleast_1d(as_tensor(target, "target")))
 
