@@ -26,8 +26,11 @@ from .weights import half_dtypes, has_own_memory, plain_module_name, weights_of
 class ChangeSigns:
     """A model's modules and tensors, listed once, and what would show a change to them.
 
-    A change shows as another object or address, or as a write that torch has counted. For writes
-    that it does not count, through ``.data`` or by a fused optimiser, there are the ``checksums``.
+    A change shows as another object or address, or as a write that torch has counted. Torch does
+    not count writes through ``.data`` or by a fused optimiser; the ``checksums`` find those.
+
+    ``identity`` only says which extra state to ignore. Without ``with_checksums`` the checksums
+    cover no tensor, and so cost nothing.
     """
 
     def __init__(
@@ -44,6 +47,7 @@ class ChangeSigns:
         self._tensors = _WatchedDicts(
             [*map(private.parameters, self.modules), *map(private.buffers, self.modules)]
         )
+        # A composed weight stands for inner tensors, as a quantised one for integers and scales.
         self._composed_weights = list(filter(inner_tensors, self.weights.values()))
         self._inner_tensors = self._read_inner_tensors()
         self._other_state_holders = _holders_of_other_state(model)
@@ -55,7 +59,7 @@ class ChangeSigns:
         self._versions = self._read_versions()
         self._addressed = list(filter(has_own_memory, tensors))
         self._addresses = self._read_addresses()
-        self._may_move_itself = True
+        self._may_move_itself = True  # until a call has left every address as it was
         self.checksums = Checksums(tensors if with_checksums else [])
 
         # The state that is no tensor.
@@ -70,14 +74,18 @@ class ChangeSigns:
         return model is self.modules[0] and self._children.unchanged()
 
     def unchanged(self, model: nn.Module) -> bool:
-        """Tell whether no cheap sign has changed. Only then may the checksums be read."""
+        """Tell whether no cheap sign has changed.
+
+        Only then may the checksums be read, since they view the memory at the old addresses.
+        """
+        # After a call, FSDP may still show gathered copies in place of the listed tensors.
         for module in self._sharded_modules:
             module.reshard()
         if not (self.same_modules(model) and self._tensors.unchanged()):
             return False
         if self._read_versions() != self._versions or self._read_addresses() != self._addresses:
             return False
-        # Most models have none of what follows, and every call counts here.
+        # This runs at every prediction, so it skips quickly what most models do not have.
         if self._composed_weights and not _same_objects(
             self._read_inner_tensors(), self._inner_tensors
         ):
@@ -91,9 +99,10 @@ class ChangeSigns:
         return self._read_extra_state() == self._extra_state
 
     def follow_own_moves(self) -> None:
-        """After a call, accept that it has moved the weights, as ``flatten_parameters`` does.
+        """Accept that the model's last call has moved its weights, as ``flatten_parameters`` does.
 
-        The checksums go on comparing their values. A model that stays in place is not asked again.
+        The checksums go on comparing the weights' values. Once a call has moved nothing, this
+        method does nothing any more.
         """
         if not self._may_move_itself:
             return
@@ -149,7 +158,7 @@ def _live_values(table: Any) -> Iterable[Any]:
 
 
 class _ScriptedValues:
-    """Such a view of one of TorchScript's tables, whose own ``values`` is a list made once."""
+    """A live view of the values of TorchScript's stand-in for a dict, whose ``values`` copies."""
 
     def __init__(self, table: Any) -> None:
         self._table = table
@@ -163,7 +172,7 @@ def _same_objects(now: list[Any], before: list[Any]) -> bool:
 
 
 def _holders_of_other_state(model: nn.Module) -> list[nn.Module]:
-    """List the modules that keep state in attributes, as quantised layers and our own parts do."""
+    """List the modules that keep state in attributes, as quantised layers and calibrators do."""
     keys = [key for key in other_state(model) if not key.endswith(private.EXTRA_STATE)]
     paths = {key.rpartition(".")[0] for key in keys}
     modules = model.named_modules(prefix="model")

@@ -1,7 +1,8 @@
 """Finding writes that torch does not count, by reading a little of the weights at each call.
 
-The weights are cut into blocks, each with a checksum. A call reads the next few blocks, and earns
-the right to read more by the time that the model has run. That budget is counted in bytes.
+The weights are cut into *blocks*, each with a checksum. A block is a list of *stretches*, each a
+slice of one tensor's memory. Each prediction reads the next few blocks, as far as a budget of bytes
+allows. The budget grows with the time that the model runs, so reading takes a small share of that.
 """
 
 import functools
@@ -23,9 +24,11 @@ _TIME_SHARE = 0.02  # of the model's own time
 _BYTES_PER_SECOND = 2e9  # about the speed of the CPU's checksum
 _LEAST_BYTES = 1 << 14  # for each call, however fast the model is
 _MOST_CPU_BLOCKS = 4096
-#: Off the CPU a block costs its few launches of kernels, whatever its size.
+#: What a block on a device takes from the budget. Its time goes into launching a few kernels,
+#: whatever its size.
 _DEVICE_BLOCK_COST = 4 * _LEAST_BYTES
-_DEVICE_BLOCK_TENSORS = 8
+_DEVICE_BLOCK_TENSORS = 8  # the most stretches in a block on a device
+#: By an element's size in bytes. Larger elements are read as int32.
 _INTEGERS_BY_SIZE = {1: torch.uint8, 2: torch.int16}
 
 
@@ -40,7 +43,7 @@ class Checksums:
         with torch.inference_mode(False):
             self._cpu_views = _cpu_views(self._readable)
             self._blocks = list(_blocks(self._readable, self._cpu_views))
-            # A device writes here whether a block differs when it gets to it, so nothing waits.
+            # A flag for each block. A device sets it in its own time, so the CPU need not wait.
             self._differs_on_device = torch.zeros(
                 len(self._blocks),
                 dtype=torch.bool,
@@ -100,7 +103,7 @@ def _is_capturing_cuda_graph() -> bool:
 
 
 class _CpuBlock:
-    """Some stretches of memory. Each is given by the number of one of ``views``, and a slice."""
+    """Some stretches of CPU memory, each as an index into ``views`` and a slice of that view."""
 
     def __init__(self, views: list[memoryview], stretches: list[tuple[int, slice]]) -> None:
         self._views = views
@@ -119,7 +122,10 @@ class _CpuBlock:
 
 
 class _DeviceBlock:
-    """Some stretches of tensors. It holds no view, which would keep a moved tensor's memory."""
+    """Some stretches of tensors on one device.
+
+    It holds the tensors themselves, since a view would keep a moved tensor's old memory alive.
+    """
 
     cost = _DEVICE_BLOCK_COST
 
@@ -163,7 +169,10 @@ def _blocks(tensors: list[Tensor], views: list[memoryview]) -> Iterator[_CpuBloc
 def _packed(
     sizes: list[int], block_size: int, most_stretches: float
 ) -> Iterator[list[tuple[int, slice]]]:
-    """Cut and group arrays of these sizes into blocks, which list arrays' numbers and slices."""
+    """Cut large arrays and group small ones into blocks of at most ``block_size`` elements.
+
+    Each block is a list of pairs: an array's index in ``sizes``, and a slice of that array.
+    """
     block: list[tuple[int, slice]] = []
     filled = 0
     for number, size in enumerate(sizes):
@@ -180,7 +189,7 @@ def _packed(
 
 
 def _cpu_views(tensors: list[Tensor]) -> list[memoryview]:
-    """View the bytes of the tensors that are on the CPU, for as long as they keep their address."""
+    """View the bytes of the tensors on the CPU. A view is valid only until its tensor moves."""
     on_cpu = [tensor for tensor in tensors if tensor.is_cpu and has_own_memory(tensor)]
     return [numpy_view(_as_integers(tensor).view(torch.uint8)).data for tensor in on_cpu]
 

@@ -24,7 +24,10 @@ def detector_settings(model: nn.Module) -> list[DetectorSettings]:
 def harmful_change(
     fitted: Sequence[DetectorSettings], present: Sequence[DetectorSettings], lowest_kept: float
 ) -> str | None:
-    """Name a changed setting that may drop a detection with a score of ``lowest_kept`` or more."""
+    """Describe a changed setting that may drop a detection which the rule would keep, or give None.
+
+    ``lowest_kept`` is the lowest confidence score that the rule keeps.
+    """
     for before, now in zip(fitted, present, strict=False):
         for name in before.keys() & now.keys():
             if not _is_harmless(name, before, now[name], lowest_kept):
@@ -38,10 +41,12 @@ def harmful_change(
 def _is_harmless(name: str, before: DetectorSettings, value: float, lowest_kept: float) -> bool:
     if value == before[name]:
         return True
+    # Unlike the modules that give detections, a proposal network has no detections_per_img.
     filters_proposals = "nms_thresh" in before and "detections_per_img" not in before
     # Other proposals, or another suppression, give other detections at every score.
     if filters_proposals or name == "nms_thresh":
         return False
     if name == "detections_per_img":
         return value > before[name]
+    # The score_thresh may fall, or rise as long as it stays below what the rule keeps.
     return value < max(before[name], lowest_kept)

@@ -27,9 +27,10 @@ _LAST_LAYERS = (
 
 
 class Features:
-    """Catches the input of the layer named ``layer``, or else of the last one that runs.
+    """Catches the input of the layer named ``layer``, or else of the last layer that runs.
 
-    Only calls in the thread that made it count.
+    Without a name, only linear layers and convolutions are candidates. Calls of the model from
+    other threads than the one that made this object are ignored.
     """
 
     def __init__(self, network: Network, layer: str | None) -> None:
@@ -80,7 +81,8 @@ class Features:
             raise self._no_features_error("did not run", output)
         if features.ndim == 0 or features.shape[0] != output.shape[0]:
             raise self._no_features_error(f"got {outline(features)}", output)
-        if name == self._linear_name:  # its input may have the shape of a feature map by chance
+        # Flatten a linear layer's input, which may have the shape of a feature map by chance.
+        if name == self._linear_name:
             features = per_sample(features)
         return ModelOutput(output, features, name)
 
@@ -93,7 +95,7 @@ class Features:
 
 
 def _layers_to_hook(model: nn.Module, layer: str | None) -> dict[str, nn.Module]:
-    """Give the layer of this name, or without one all that may be the last, by their names."""
+    """Give, by name, the layer called ``layer``, or for None all layers that may be the last."""
     if layer is None:
         return {
             plain_module_name(name): module
@@ -102,7 +104,8 @@ def _layers_to_hook(model: nn.Module, layer: str | None) -> dict[str, nn.Module]
             if isinstance(module, _LAST_LAYERS) and "aux_classifier" not in name
         }
     owners = [model]
-    while len(owners) == 1:  # since the fit, the model may have been wrapped, as by DDP
+    # The model may have been wrapped since the fit, as by DDP, so look within an only child too.
+    while len(owners) == 1:
         try:
             return {layer: owners[0].get_submodule(layer)}
         except AttributeError:

@@ -26,11 +26,12 @@ from .weights import own_weights, weights_of
 #:   that was only wrapped in another module, or unwrapped.
 #: - ``activations``: a digest of the types of the activation and pooling layers.
 #: - ``unwatched``: a JSON list of the extra state that is left out, since calls change it.
-#: - ``depth``: how many modules lie around all the weights. It is set only where those do more than
-#:   hand a call on, so that they may not be taken away.
+#: - ``depth``: how many nested modules lie around all the weights. The fit adds it where those
+#:   outer modules may not be taken away: they compute something themselves, or the fit refers to a
+#:   submodule by its path.
 Identity = dict[str, str]
 
-#: What a message calls the part of a model that each digest stands for.
+#: For each key of an identity, the words by which a message says that it differs.
 DIFFERENCES = {
     "weights": "weights or BatchNorm statistics",
     "other_state": "quantised weights, extra state or settings",
@@ -43,10 +44,13 @@ _ACTIVATIONS = {*nn.modules.activation.__all__, *nn.modules.pooling.__all__}
 
 
 def identify(model: nn.Module, leave_out: Sequence[str] = ()) -> Identity:
-    """Take a model's identity. Widening a dtype, moving or compiling it does not change that."""
+    """Take a model's identity, without the extra state that is named in ``leave_out``.
+
+    The identity stays the same when the model is moved, compiled or cast to a wider dtype.
+    """
     reshard(model)
     weights = weights_of(model)
-    checksums: dict[int, str] = {}  # of each weight by its id, so that it is read only once
+    checksums: dict[int, str] = {}  # by each weight's id; digest fills it, to save a second read
     identity = {"weights": digest(sorted(weights.items()), checksums=checksums)}
     others = other_state(model)
     if others:
@@ -71,16 +75,17 @@ def identify(model: nn.Module, leave_out: Sequence[str] = ()) -> Identity:
 def compare_identity(model: nn.Module, known: Identity) -> tuple[Identity, str | None]:
     """Take a model's identity, and say in words how it differs from a ``known`` one, if it does."""
     present = identify(model, unwatched(known))
-    if "depth" in known:
+    if "depth" in known:  # identify does not set it; it is compared below
         present["depth"] = known["depth"]
     differing = [key for key in DIFFERENCES if key in known and present.get(key) != known[key]]
 
     only_names_differ = "weights" in differing and known.get("contents") == present["contents"]
     if only_names_differ and depth(model) < int(known.get("depth", 0)):
         differing = ["depth"]
-    elif only_names_differ:
+    elif only_names_differ:  # that is allowed, but the contents say nothing of the activations
         differing = [key for key in differing if key == "activations"]
-    elif differing and list(known) == ["weights"]:  # format 1 names checkpointed layers otherwise
+    elif differing and list(known) == ["weights"]:
+        # This identity is of format 1, whose names kept the prefix of activation checkpointing.
         weights = weights_of(model, rename=uncompiled_name)
         if digest(sorted(weights.items())) == known["weights"]:
             differing = []
@@ -108,7 +113,10 @@ def depth(model: nn.Module) -> int:
 
 
 class ExtraStateTracker:
-    """Made before a model is run, to tell which of its extra state only keeps count of its use."""
+    """Finds the extra state that changes whenever a model runs, such as a count of its calls.
+
+    Make it before the model is run, and call :meth:`identify` afterwards.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -117,7 +125,7 @@ class ExtraStateTracker:
     def identify(self) -> Identity:
         """Take the model's identity, without the values that running it has changed."""
         changed = self._before.items() ^ self._digests().items()
-        # A list that grows goes on growing, so it is left out whole.
+        # A list that grows goes on growing, so it is left out whole: "log.3" becomes "log".
         names = {re.sub(r"(\.\d+)+$", "", name) for name, _ in changed}
         return identify(self._model, sorted(names))
 
@@ -138,12 +146,13 @@ def other_state(model: nn.Module) -> dict[str, Any]:
     metric_prefixes = []
     for path, module in model.named_modules(prefix="model", remove_duplicate=False):
         prefix = plain_name(f"{path}.")
-        if is_metric(module):  # its sums have no part in the model's outputs
+        if is_metric(module):  # its sums do not affect the model's outputs
             metric_prefixes.append(prefix)
         if isinstance(module, FittedModule):
-            # Of our own headers only the settings count, since the rest differs between processes.
+            # The model holds one of our modules, such as a calibrator. Replace its header in the
+            # state dict by its settings alone, since the rest differs between processes.
             settings = describe(module)
-            settings.pop("automatic", None)
+            settings.pop("automatic", None)  # the names of the arguments that were left at None
             entries[prefix + HEADER] = settings
     weights = weights_of(model, remove_duplicate=False)
     return {
@@ -216,7 +225,10 @@ def _unnamed_weights(model: nn.Module, checksums: dict[int, str]) -> list[Any]:
 
 
 def _modules_in_use(model: nn.Module) -> list[nn.Module]:
-    """List the modules, but for a head that PEFT keeps beside its trained copy. It is random."""
+    """List the modules, without any that PEFT has replaced by a trained copy.
+
+    PEFT keeps the original, such as a classifier's last layer, whose weights are random.
+    """
     replaced: list[nn.Module] = []
     for layer in filter(is_adapter_layer, model.modules()):
         if "modules_to_save" in children(layer) and not adapter_state(layer).is_disabled:
@@ -241,11 +253,11 @@ def _is_plain_tensor(value: Any) -> bool:
 
 
 def _unnamed_adapter_states(layers: list[nn.Module]) -> list[list[Any]]:
-    """List the layers' states, with a flag for each adapter in place of the active ones' names."""
+    """List the layers' states without adapter names: a flag says whether each adapter is active."""
     states = []
     for layer in layers:
-        tables = [child for child in layer.children() if isinstance(child, nn.ModuleDict)]
-        names = dict.fromkeys(name for table in tables for name in table)
+        adapter_dicts = [child for child in layer.children() if isinstance(child, nn.ModuleDict)]
+        names = dict.fromkeys(name for adapters in adapter_dicts for name in adapters)
         state = adapter_state(layer)
         if names:
             is_active = [name in state.active for name in names]

@@ -26,7 +26,8 @@ def load_weights(model: nn.Module, saved: Mapping[str, Any], *, must_fit: bool =
             "was trained."
         )
     present = dict(state)
-    state.clear()  # the object is reused, since it carries the versions that some layers read
+    # Refill this very dict, since its _metadata holds the versions that some layers read.
+    state.clear()
     for saved_key, value in saved.items():
         key = keys.get(plain_name(saved_key), saved_key)
         if is_shard(present.get(key)) and not is_shard(value):
@@ -56,13 +57,14 @@ def submodule_weights(
 
 
 def overrides(owner: object, hook: str) -> bool:
-    """Tell whether a module or a datamodule has a version of its own of a hook of Lightning's."""
+    """Tell whether a module or a datamodule overrides Lightning's hook of this name."""
+    # A hook that is missing counts as Lightning's own.
     defined_in = getattr(getattr(owner, hook, None), "__module__", "lightning.")
     return not defined_in.startswith(("lightning.", "pytorch_lightning."))
 
 
 def weights_after_load_hook(model: Any, checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
-    """Run the model's ``on_load_checkpoint`` on a copy, and give the weights as it leaves them."""
+    """Run ``on_load_checkpoint`` on a copy of the checkpoint, and give that copy's weights."""
     edited = dict(checkpoint)
     if "state_dict" in edited:
         edited["state_dict"] = dict(edited["state_dict"])

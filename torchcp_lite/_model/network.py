@@ -32,7 +32,7 @@ _AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class NoForwardError(ValueError):
-    """A model has no ``forward``, and only a look at its own step can tell what predicts."""
+    """A model has no ``forward``, and only its Lightning step can show what predicts."""
 
 
 class Network(NamedTuple):
@@ -60,7 +60,11 @@ class Network(NamedTuple):
             return self.output_fn(self.model, *args, **kwargs)
 
     def call_without_autocast(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Call it in the dtype of its weights. In 16 bits a prediction of 300 is off by up to 1."""
+        """Call the model in the dtype of its weights, whatever autocast is in force.
+
+        Intervals need that: in bfloat16, a prediction of 300 is off by up to 1.
+        """
+        # Each pass of this recursion switches autocast off for one type of device.
         for device in _AUTOCAST_DEVICES:
             if torch.is_autocast_enabled(device):
                 with torch.autocast(device, enabled=False):
@@ -115,7 +119,10 @@ class Network(NamedTuple):
         return signature.replace(parameters=for_inputs)
 
     def config_class_names(self) -> list[str] | None:
-        """Give the class names in a Hugging Face config. An ``output_fn`` may have others."""
+        """Give the class names in the model's Hugging Face config, if it has any.
+
+        With an ``output_fn`` it gives None, since that function may give other classes.
+        """
         if self.output_fn is not None:
             return None
         return _class_names_in(getattr(unwrapped(self.callee()), "config", None))
@@ -143,7 +150,8 @@ class Network(NamedTuple):
         if self.backbones is None:
             return nullcontext()
         modules = self.all_modules()
-        # Compiled code would miss the hooks, and is given up only where they are needed.
+        # Hooks add the positions, and compiled code would miss them. So compiled code is switched
+        # off, but only for a call that may need positions.
         if _runs_compiled_code(modules) and not self.backbones.may_need_positions(call):
             return nullcontext()
         return _watching_uncompiled(self.backbones, modules)
@@ -151,6 +159,7 @@ class Network(NamedTuple):
     def _in_own_dtype(self, inputs: Any) -> Any:
         """Cast inputs as autocast would have done, but to the dtype of the weights."""
         dtypes = [weight.dtype for weight in self.model.parameters()]
+        # The first of these is taken, which is float32 for a model without such weights.
         dtypes = [dtype for dtype in dtypes if dtype in _AUTOCAST_DTYPES] + [torch.float32]
 
         def cast_input(value: Any) -> Any:
@@ -169,7 +178,7 @@ class HeadConfig(TypedDict):
 
 
 def _class_names_in(config: Any) -> list[str] | None:
-    """Give the class names of a Hugging Face config, if it numbers some from 0."""
+    """Give the names in a Hugging Face config's ``id2label``, if its keys are 0, 1, 2 and so on."""
     names = getattr(config, "id2label", None)
     if not isinstance(names, dict) or not names or set(names) != set(range(len(names))):
         return None

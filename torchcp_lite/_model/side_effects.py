@@ -17,6 +17,7 @@ from .checksums import Checksums
 from .identity import is_metric
 from .weights import copy_to_cpu, has_own_memory, overwrite, state_buffers, state_tensors
 
+#: Attributes in which torch and Lightning note the mode and the running hook.
 _BOOKKEEPING = ("training", "_current_fx_name")
 
 
@@ -24,8 +25,8 @@ _BOOKKEEPING = ("training", "_current_fx_name")
 def buffers_kept(model: nn.Module) -> Iterator[list[str]]:
     """Undo what the block does to buffers, and to embeddings with ``max_norm``.
 
-    When the block ends, the list gets the names of those that it had changed, as quantisation's
-    observers do.
+    It yields an empty list. When the block ends, that list gets the names of the tensors that were
+    changed and put back, such as the buffers of quantisation's observers.
     """
     before = copy_to_cpu(_written_in_eval_mode(model))
     changed: list[str] = []
@@ -50,6 +51,7 @@ def _written_in_eval_mode(model: nn.Module) -> dict[str, Tensor]:
 
 
 def _put_back(model: nn.Module, before: dict[str, Tensor]) -> list[str]:
+    """Give the tensors their values from ``before``, and name those that had changed."""
     changed = []
     for name, tensor in _written_in_eval_mode(model).items():
         if name in before and not _same_values(tensor.cpu(), before[name]):
@@ -65,7 +67,11 @@ def _same_values(first: Tensor, second: Tensor) -> bool:
 
 @contextmanager
 def left_as_it_was(model: nn.Module, processes: Processes, *, refuse: bool) -> Iterator[None]:
-    """Put back what running the model changes in the block, and ``refuse`` a model that does so."""
+    """Undo the block's changes as :func:`buffers_kept` does.
+
+    With ``refuse``, raise afterwards if buffers or parameters were changed on any process. Other
+    parameters than those of embeddings with ``max_norm`` are only checked, and not put back.
+    """
     watched: list[Tensor] = []
     if refuse:
         watched = [t for t in state_tensors(model).values() if isinstance(t, nn.Parameter)]
@@ -92,7 +98,11 @@ def _addresses(tensors: list[Tensor]) -> list[int]:
 
 
 def refuse_offloaded(model: nn.Module) -> None:
-    """Refuse a model that runs although weights are missing. Offloading replaces ``forward``."""
+    """Refuse a model whose weights are offloaded, and so appear to be on the meta device.
+
+    A model with all its parameters there may just be empty. It counts as offloaded only if some
+    module's ``forward`` has been replaced, as offloading does.
+    """
     is_missing = [parameter.is_meta for parameter in model.parameters()]
     if not any(is_missing):
         return
@@ -101,7 +111,7 @@ def refuse_offloaded(model: nn.Module) -> None:
 
 
 def plain_attributes(model: nn.Module) -> list[Any]:
-    """List the numbers, words and tensors that modules hold, to see later if a hook changed any."""
+    """List the modules' numbers, strings and tensors, to see later if a hook changed any."""
     attributes: list[Any] = []
     for module in model.modules():
         if is_metric(module):

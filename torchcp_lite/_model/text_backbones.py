@@ -1,5 +1,8 @@
 """The Hugging Face backbones within a model: what they are given, and where their tokens stand.
 
+A *backbone* is the innermost transformers model that takes ``input_ids``, such as the ``GPT2Model``
+within a ``GPT2LMHeadModel``.
+
 A causal model numbers its tokens from the first column, padding included. ``generate`` makes up for
 that with ``position_ids``, and a plain call does not. So we add them as ``generate`` does. That
 happens at the backbone, since the code around it may name and pack its inputs in any way.
@@ -44,7 +47,7 @@ def _is_innermost(model: nn.Module) -> bool:
     return sum(_takes_text(module) for module in model.modules()) == 1
 
 
-def _position_tables(backbone: nn.Module) -> list[nn.Embedding]:
+def _position_embeddings(backbone: nn.Module) -> list[nn.Embedding]:
     named = backbone.named_modules()
     return [m for name, m in named if isinstance(m, nn.Embedding) and "position" in name]
 
@@ -57,17 +60,17 @@ class TextBackbones:
         self.modules = [model for model in models if _is_innermost(model)]
         has_decoder = any(getattr(model.config, "is_encoder_decoder", False) for model in models)
         generates = any(hasattr(type(model), "generate") for model in models)
-        #: Those in which a token sees only the tokens before it, without an encoder beside them.
+        #: The backbones in which a token sees only earlier tokens. An encoder-decoder has none.
         self.causal = [
             backbone
             for backbone in self.modules
             if not has_decoder and (generates or _attends_causally(backbone))
         ]
-        #: The ``input_ids`` and ``attention_mask`` that one of them was last called with.
+        #: The ``input_ids`` and ``attention_mask`` of the last call of any backbone.
         self.last_inputs: dict[str, Tensor] = {}
 
     def may_need_positions(self, call: Any) -> bool:
-        """Tell whether one is causal, and an input looks like a mask that starts with padding."""
+        """Tell whether a backbone is causal, and an input may be a mask with left padding."""
         if not self.causal:
             return False
         matrices = (tensor for _, tensor in named_tensors(call, "") if tensor.ndim == 2)
@@ -75,7 +78,10 @@ class TextBackbones:
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """Within the block and in this thread, note their inputs and give tokens positions."""
+        """Within the block, note the backbones' inputs and add ``position_ids`` where needed.
+
+        Calls from other threads are left alone.
+        """
         thread = None
         if not is_tracing():
             thread = threading.get_ident()
@@ -96,30 +102,31 @@ class TextBackbones:
     def _with_positions(self, backbone: nn.Module, args: Any, kwargs: Any) -> Any:
         """Note a backbone's inputs, and give its keywords, with ``position_ids`` if need be."""
         names = _argument_names(type(backbone))
-        given = {**dict(zip(names[: len(args)], args, strict=False)), **kwargs}
-        mask = given.get("attention_mask")
-        tokens = given.get("input_ids")
+        arguments = {**dict(zip(names[: len(args)], args, strict=False)), **kwargs}
+        mask = arguments.get("attention_mask")
+        tokens = arguments.get("input_ids")
         if tokens is None:
-            tokens = given.get("inputs_embeds")
+            tokens = arguments.get("inputs_embeds")
         if not is_tracing():
             self.last_inputs = {
-                name: given[name]
+                name: arguments[name]
                 for name in ("input_ids", "attention_mask")
-                if isinstance(given.get(name), Tensor)
+                if isinstance(arguments.get(name), Tensor)
             }
 
         is_causal = any(backbone is module for module in self.causal)
-        if not is_causal or given.get("position_ids") is not None:
+        if not is_causal or arguments.get("position_ids") is not None:
             return kwargs
         if not isinstance(mask, Tensor) or mask.ndim != 2 or tokens is None:
             return kwargs
-        tables = _position_tables(backbone)
-        if any(table.padding_idx is not None for table in tables):  # it skips padding itself
+        embeddings = _position_embeddings(backbone)
+        # A backbone whose position embedding has a padding_idx skips the padding itself.
+        if any(embedding.padding_idx is not None for embedding in embeddings):
             return kwargs
         if "position_ids" in names[len(args) :]:
             # The mask also covers any earlier tokens that are cached, such as a tuned prefix.
             return {**kwargs, "position_ids": _positions(mask != 0)[:, -tokens.shape[1] :]}
-        if tables and not is_tracing() and not mask[:, 0].all():
+        if embeddings and not is_tracing() and not mask[:, 0].all():
             raise ValueError(
                 f"The batch is padded on the left, and {type(backbone).__name__} takes no "
                 'position_ids to make up for that. Set the tokenizer\'s padding_side to "right".'

@@ -1,9 +1,9 @@
-"""Recording what a step or a ``forward`` computes: its calls of submodules, and all around them.
+"""Recording what a Lightning step or a ``forward`` computes, in submodules and between them.
 
-The record is a graph. Each tensor of the batch or of a result is a ``Value``, and each call of a
-torch function or of a submodule is an ``Operation``. What happens within a submodule is not
-recorded. A *layer* is the module itself or any submodule with parameters, and whatever follows from
-a layer's output is *predicted*.
+The record is a graph. Each call of a torch function or of a submodule is an ``Operation``, and each
+tensor that is in the batch or that an operation returns is a ``Value``. What happens within a
+submodule is not recorded. A *layer* is the module itself or any submodule with parameters, and
+whatever follows from a layer's output is *predicted*.
 """
 
 import functools
@@ -22,7 +22,8 @@ from .._torch.modules import intercepted_forwards
 from .._torch.private import mode_suspended
 from .network import has_parameters, uncompiled_code
 
-_MOST_CALLS = 16  # of one layer; each keeps copies of its outputs
+_MOST_CALLS = 16  # of one layer, since the recording keeps copies of each call's outputs
+#: The operations that only pick or rearrange values, and so get an ``Operation.replay``.
 _REARRANGING = {
     *("getitem", "masked_select", "index_select", "narrow", "chunk", "split", "unbind"),
     *("transpose", "permute"),
@@ -37,7 +38,7 @@ _COPYING = threading.local()
 class Value:
     """An entry of the batch, or a tensor in an operation's result."""
 
-    #: Where in the batch or the result it is, as an expression.
+    #: Where in the batch or the result it is, as an expression such as ``batch['x']``.
     path: str
     #: What gave it; None for an entry of the batch.
     operation: "Operation | None" = None
@@ -71,7 +72,7 @@ class Operation:
     results: list[Value] = field(default_factory=list)
     #: What a layer returned, as it came.
     returned: Any = None
-    #: For one that picks or rearranges values, the same operation on another first argument.
+    #: If the operation picks or rearranges values, this applies it to another first argument.
     replay: Callable[[Tensor], Any] | None = None
 
     @property
@@ -89,9 +90,9 @@ class Recording(TorchFunctionMode):
         super().__init__()
         self.module = module
         self.operations: list[Operation] = []
-        #: The paths of the entries that any operation got.
+        #: The paths of the batch's entries that any operation got as an argument.
         self.touched: set[str] = set()
-        #: Whether a layer was called so often, as to generate text, that recording stopped.
+        #: Whether a layer was called so often (as in generating text) that recording stopped.
         self.gave_up = False
 
         self._keeps_predictions = keeps_predictions
@@ -100,7 +101,7 @@ class Recording(TorchFunctionMode):
         self._is_within_operation = False
         #: The value that stands for each object, by its ``id``.
         self._values: dict[int, Value] = {}
-        self._kept_alive: list[Any] = []  # or their ids would be used again
+        self._kept_alive: list[Any] = []  # the objects in _values, so that no id is reused
         for path, item in named_values(batch, "batch"):
             if isinstance(item, Tensor):
                 self._remember(item, Value(path, shape=item.shape, original=item))
@@ -131,7 +132,10 @@ class Recording(TorchFunctionMode):
             return self._call(name, forward, args, kwargs, is_layer_call=is_layer_call)
 
     def _call(self, function: Any, run: Any, args: Any, kwargs: Any, *, is_layer_call: bool) -> Any:
-        """Give ``run(*args, **kwargs)``, and record it as ``function`` if it is the step's own."""
+        """Give ``run(*args, **kwargs)``, and record that as an operation of ``function``.
+
+        Calls within another operation, or from another thread, are not recorded.
+        """
         is_other_thread = threading.get_ident() != self._thread
         if self._is_within_operation or is_other_thread or getattr(_COPYING, "now", False):
             return run(*args, **kwargs)
@@ -158,6 +162,7 @@ class Recording(TorchFunctionMode):
         return result
 
     def _begin(self, function: Any, args: Any, kwargs: Any, is_layer_call: bool) -> Operation:
+        """Make the operation for a call that is about to run, with its arguments' values."""
         tensor_ids = [id(tensor) for _, tensor in named_tensors((args, kwargs), "")]
         parents = [self._values[key] for key in tensor_ids if key in self._values]
         self.touched |= {parent.path for parent in parents if parent.operation is None}
@@ -170,6 +175,7 @@ class Recording(TorchFunctionMode):
         return operation
 
     def _with_values(self, argument: Any) -> Any:
+        """Put its ``Value`` in place of each known object, also within lists, tuples and dicts."""
         if type(argument) in (list, tuple):
             return type(argument)(map(self._with_values, argument))
         if type(argument) is dict:
@@ -177,6 +183,7 @@ class Recording(TorchFunctionMode):
         return self._values.get(id(argument), argument)
 
     def _finish(self, operation: Operation, result: Any) -> None:
+        """Make a ``Value`` for each tensor in ``result``, and add the operation to the record."""
         predicted = operation.is_layer_call or any(parent.predicted for parent in operation.parents)
         _COPYING.now = True
         try:

@@ -1,4 +1,8 @@
-"""Telling whether a model is still the one that was calibrated, cheaply enough for every call."""
+"""Telling whether a model is still the one that was calibrated, cheaply enough for every call.
+
+The model's *identity* (identity.py) decides that, but its digests read every weight. So they are
+taken again only after a *sign* of a change (changes.py), such as a tensor at another address.
+"""
 
 import enum
 import weakref
@@ -19,15 +23,17 @@ from .weights import own_weights
 class Look(enum.Enum):
     """How closely a model is looked at, from the cheapest way to the surest."""
 
-    #: Not at all, as under ``check_weights=False``. What was found after loading still stands.
+    #: Not at all, as under ``check_weights=False``. A change found after loading is still reported.
     NONE = enum.auto()
     #: At the cheap signs, and at a few more of the weights with each call.
     QUICK = enum.auto()
     #: At the cheap signs and at all the weights.
     FULL = enum.auto()
-    #: As ``FULL``, for a calibration that has just been loaded. Later looks of ``NONE`` repeat it.
+    #: As ``FULL``, for a calibration that has just been loaded. If this finds a change, each later
+    #: ``NONE`` looks fully too, until the change is gone.
     AFTER_LOAD = enum.auto()
-    #: The digests are taken anew even without a sign. All ranks of a divided model must do that.
+    #: The digests are taken anew even without a sign. For a sharded model that gathers the
+    #: weights, so every rank must do it, whatever its own signs show.
     REHASH = enum.auto()
 
 
@@ -39,8 +45,9 @@ class ModelWatch:
         self.identity = identity
         #: Whether weights were loaded since the model was compiled.
         self.loaded_since_compiling = False
-        #: What the last digests showed, for traced code, which cannot look.
+        #: The change that the last digests showed. Traced code cannot look, and relies on this.
         self._last_change: str | None = None
+        #: The change that ``Look.AFTER_LOAD`` found, for as long as it lasts.
         self._change_at_load: str | None = None
         #: The signs as they were when the digests were last taken.
         self._signs: ChangeSigns | None = None
@@ -57,7 +64,7 @@ class ModelWatch:
         if look is Look.NONE and (self._change_at_load is None or is_tracing()):
             return self._change_at_load
         change = self._look_fully(model, rehash=look is Look.REHASH)
-        # NONE gets here after a failed load, since the right weights may have been loaded since.
+        # NONE gets here only if a load left other weights. The right ones may have come meanwhile.
         if look is Look.AFTER_LOAD or look is Look.NONE:
             self._change_at_load = change
         return change
@@ -87,12 +94,13 @@ class ModelWatch:
         if not is_untouched:
             self._signs = ChangeSigns(model, self.identity)
             self._unchecked_signs = self._signs
-        if self._last_change is None:  # an older state knew less, and names may have changed
+        if self._last_change is None:
+            # Update the identity: an older format has fewer keys, and wrapping renames weights.
             self.identity = present
         return self._last_change
 
     def _look_during_export(self) -> str | None:
-        """Read the tensors that were listed before, since an exporter has put in stand-ins."""
+        """Check the weights that the signs list, since an exporter puts fake ones in the model."""
         if self._last_change is not None or self._signs is None:
             return self._last_change
         with private.outside_export():
@@ -102,7 +110,10 @@ class ModelWatch:
         return DIFFERENCES["weights"]
 
     def prepare_for_compiling(self, model: nn.Module) -> None:
-        """Look at the model now, and have a later ``load_state_dict`` into any of it noted."""
+        """Look at the model now, since compiled code cannot.
+
+        A later ``load_state_dict``, into the model or a submodule, sets ``loaded_since_compiling``.
+        """
         self._look_fully(model)
         self.loaded_since_compiling = False
         for handle in self._load_hooks:
@@ -111,11 +122,15 @@ class ModelWatch:
         self._load_hooks = [m.register_load_state_dict_post_hook(_LoadHook(self)) for m in holders]
 
     def signs(self, model: nn.Module, *, just_looked: bool) -> ChangeSigns:
-        """Give the signs of ``model``, whose lists of modules and dtypes save a call some work."""
+        """Give the signs of ``model``, whose lists of modules and dtypes save a call some work.
+
+        ``just_looked`` says that :meth:`find_change` has just checked this model. Without that, new
+        signs are made and kept whenever the model's modules have changed.
+        """
         if just_looked and self._signs is not None:
             return self._signs
         if self._unchecked_signs is None or not self._unchecked_signs.same_modules(model):
-            # These are kept apart, since nothing vouches for the weights that they have seen.
+            # They must not become _signs, since no digest has confirmed the present weights.
             self._unchecked_signs = ChangeSigns(model, self.identity, with_checksums=False)
         return self._unchecked_signs
 

@@ -38,14 +38,17 @@ def weights_of(
 
 
 def state_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Give the parameters and saved buffers, by their plain keys in a state dict."""
+    """Give the parameters and saved buffers, by their keys in a state dict.
+
+    The keys lack the prefixes that compiling and activation checkpointing add.
+    """
     reshard(model)
     weights = weights_of(model, remove_duplicate=False)
     return {name.removeprefix("model."): tensor for name, tensor in weights.items()}
 
 
 def state_buffers(model: nn.Module) -> dict[str, Tensor]:
-    """Give the saved buffers, by their plain keys in a state dict."""
+    """Give the buffers among the :func:`state_tensors`."""
     tensors = state_tensors(model).items()
     return {name: tensor for name, tensor in tensors if not isinstance(tensor, nn.Parameter)}
 
@@ -62,7 +65,7 @@ def plain_module_name(path: str) -> str:
 
 
 def has_own_memory(tensor: Tensor) -> bool:
-    """Tell whether a tensor is plain values at an address, and no subclass that stands for some."""
+    """Tell whether a tensor is dense values at an address, unlike a sparse or quantised one."""
     is_dense = is_plain_subclass(tensor) and tensor.layout == torch.strided
     return is_dense and not (tensor.is_quantized or tensor.is_meta)
 
@@ -79,7 +82,10 @@ def copy_to_cpu(state: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def overwrite(tensor: Tensor, values: Tensor) -> None:
-    """Give ``tensor`` these values. A write that changes nothing would only cost a new digest."""
+    """Give ``tensor`` these values.
+
+    If it has them already, nothing is written, since a write makes ``ModelWatch`` take new digests.
+    """
     values = values.to(tensor.device)
     if tensor.shape != values.shape:
         tensor.data = values.clone()
@@ -89,14 +95,14 @@ def overwrite(tensor: Tensor, values: Tensor) -> None:
 
 
 def share_buffers(processes: Processes, model: nn.Module) -> None:
-    """Give every rank the BatchNorm statistics of rank 0, which are the ones that get saved."""
+    """Send rank 0's buffers, such as BatchNorm statistics, to all ranks, since those get saved."""
     if processes.world_size > 1:
         saved = state_buffers(model).items()
         _broadcast(processes, {name: tensor for name, tensor in saved if not is_shard(tensor)})
 
 
 def share_weights(processes: Processes, model: nn.Module) -> None:
-    """Give every rank all of rank 0's state."""
+    """Give every rank all of rank 0's state. Under FSDP each rank keeps its own shards."""
     if processes.world_size == 1 or processes.is_fsdp:
         return
     tensors = state_tensors(model)
