@@ -27,12 +27,13 @@ from .calls import RULE_ARGUMENTS, CallRecord, RunModel
 from .decoder_inputs import DecoderInputs
 from .lockstep import Lockstep
 
-#: An output of more values is not copied, and so must be used before the model makes the next.
+#: An output with more values than this is not copied. The model may reuse its memory, so it must
+#: be used up before the next call.
 LARGE_BATCH = CHUNK_VALUES
 
 
 class BatchRunner:
-    """Turns an unpacked batch into samples with outputs, in the layout that the parts take.
+    """Turns an unpacked batch into samples with outputs, in the task's layout.
 
     Args:
         pipeline: Says how outputs and targets are read.
@@ -49,12 +50,14 @@ class BatchRunner:
         self.runtime = runtime
         self.lockstep = Lockstep(runtime, network)
         self.inputs = Inputs(network.signature())
-        #: Those that were given, or else the model's own for as long as they fit its output.
+        #: The user's class names, or else those in the model's config. The latter are dropped at
+        #: the first output that they do not fit.
         self.class_names = pipeline.class_names
         if not self.class_names and pipeline.parts():
             self.class_names = network.config_class_names()
         #: How the model was last called. It is empty until a batch has gone through.
         self.last_call: CallRecord = {}
+        #: Whether the model holds a causal language model.
         self.is_causal = network.backbones is not None and bool(network.backbones.causal)
         self._keeps_images = keeps_images
         self._half_dtypes = half_dtypes(network.model)
@@ -67,7 +70,9 @@ class BatchRunner:
         """Run the model through ``run_model``, and give the samples, numbered by ``index``."""
         batch = self.as_called(batch)
         self.lockstep.announce(batch.call)
-        if self.network.backbones is not None:  # a step's output may be taken without a call
+        # Forget the last batch's inputs: run_model may reuse a Lightning step's output, and then
+        # no call of the model replaces them.
+        if self.network.backbones is not None:
             self.network.backbones.last_inputs = {}
         with self._decoder.explaining_errors(batch), self.runtime.autocast():
             model_output = run_model(self.network, batch.call)
@@ -86,12 +91,16 @@ class BatchRunner:
         return batch._replace(args=args, kwargs=kwargs)
 
     def run_for_hooks(self, batch: Batch) -> None:
-        """Call the model once more on a batch :meth:`as_called`, for hooks to look at the call."""
+        """Call the model once more, only so that the caller's hooks can observe the call.
+
+        ``batch`` must come from :meth:`as_called`.
+        """
         self.lockstep.announce(batch.call)
         with buffers_kept(self.network.model), self.runtime.autocast():
             self.network.call(*copied(batch.call))
 
     def _with_targets(self, output: Tensor, batch: Batch, index: Tensor) -> Samples:
+        """Pair an output with the batch's targets, turning class names into class indices."""
         task = self.pipeline.task
         if output.is_meta:
             raise offloaded_error()
@@ -105,7 +114,9 @@ class BatchRunner:
         ):
             self.class_names = None
         with numbered_as(index):
-            if batch.target is None:  # all are negatives
+            if (
+                batch.target is None
+            ):  # only a rule that needs no targets gets here; all are negatives
                 target = torch.zeros_like(output, dtype=torch.bool)
             else:
                 target = task.from_names(batch.target, self.class_names, output)
@@ -120,7 +131,7 @@ class BatchRunner:
         features = model_output.features
         if features is not None:
             features = as_tensor(features, "features")
-        layout = {}
+        layout = {}  # Samples.layout: facts that hold for all the samples, and no order of axes
         if model_output.layer is not None:
             layout["layer"] = model_output.layer
         images = None
@@ -147,7 +158,7 @@ class BatchRunner:
         return record
 
     def _rule_arguments_taken(self, batch: Batch) -> dict[str, list[Any]]:
-        """Describe the model's own arguments that are named like a rule's, for the record."""
+        """Give ``CallRecord["model_arguments"]``: the model's arguments named like a rule's."""
         arguments = self.inputs.by_name(batch.args, batch.kwargs)
         positions = {name: position for position, name in enumerate(self.inputs.positional)}
         taken = {}
@@ -177,6 +188,7 @@ def _copied(samples: Samples) -> Samples:
 def _input_images(batch: Batch, n_samples: int) -> Tensor | None:
     """Find the first input that holds an image for each sample, and keep one or three channels."""
     for _, value in named_values(batch.call, ""):
+        # The tuple of arguments may look like a list of images by chance.
         if is_image_list(value) and len(value) == n_samples and value is not batch.args:
             value = _stacked_with_nan(value)
         if not (isinstance(value, Tensor) and value.ndim in (3, 4) and len(value) == n_samples):

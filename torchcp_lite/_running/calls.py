@@ -19,16 +19,16 @@ from .texts import TextRecord
 #: Runs a network on the arguments of one call. :func:`run_model` is the usual way.
 RunModel = Callable[[Network, Call], ModelOutput]
 
-#: What a wrapper's call takes for its rule.
+#: The keywords of a wrapper's call that are meant for its rule.
 RULE_ARGUMENTS = ("groups", "weights", "alpha", "u")
 
 
 class CallRecord(TypedDict, total=False):
     """How the model was called during a fit, which is how it must be called when serving."""
 
-    #: The dtype of its output, if a rule read that.
+    #: The dtype of the model's output; None for a pipeline without a rule.
     dtype: str | None
-    #: The 16-bit types of its weights, as ``half_dtypes`` names them.
+    #: The 16-bit types of its weights, such as "bfloat16 weights".
     precision: list[str]
     #: The name of the ``output_fn``, if it has one.
     output_fn: str
@@ -60,7 +60,10 @@ def keep_call_record(pipeline: Pipeline, record: CallRecord) -> None:
 
 
 def run_model(pipeline: Pipeline, network: Network, call: Call) -> ModelOutput:
-    """Run the network, with features if the head needs them. Intervals never use autocast."""
+    """Run the network, and catch its features if there is a head.
+
+    A regression runs without autocast, unless its fit is of format 1 and was made under autocast.
+    """
     args, kwargs = call
     call_network = network.call
     if pipeline.task.regression and not used_autocast(call_record(pipeline)):

@@ -17,7 +17,7 @@ from .._tasks.classes import Classes
 from .._torch.tensors import as_tensor
 from .reader import Reader
 
-_TRIED_SAMPLES = 64
+_TRIED_SAMPLES = 64  # among which one of a misnumbered class is looked for
 
 
 def check_class_order(reader: Reader, loader: Loader) -> None:
@@ -34,27 +34,32 @@ def check_class_order(reader: Reader, loader: Loader) -> None:
             label = _own_label(data_set, own_indices)
             if label not in _misnumbered(data_set, names):
                 continue
-            # A batch_fn, a collate_fn or a target_transform may have mended it.
+            # A batch_fn, a collate_fn or a target_transform may have renumbered the labels. One
+            # sample of a misnumbered class is enough to tell.
             if _target_of(reader, loader, index) == label:
                 raise ValueError(_problem(str(data_set.classes[label]), label, names))
             return
 
 
 def _misnumbered(data_set: Any, names: list[str]) -> set[int]:
-    """Give the data set's numbers for those of the model's classes that it numbers otherwise."""
+    """Give the data set's labels whose class has another number in the model's ``names``."""
     classes = getattr(data_set, "classes", None)
     if not isinstance(classes, list | tuple | np.ndarray) or not holds_text(classes):
         return set()
     known = set(names)
     shared = {number: name for number, name in enumerate(classes) if name in known}
-    if 2 * len(shared) <= min(len(classes), len(names)):  # they use other words for their classes
+    # If at most half of the names match, the two use different words, and cannot be compared.
+    if 2 * len(shared) <= min(len(classes), len(names)):
         return set()
     return {number for number, name in shared.items() if names[number : number + 1] != [name]}
 
 
 def _own_label(data_set: Any, indices: Indices) -> int | None:
-    """Give the data set's own label for an item. ``indices`` is empty if it is another's item."""
-    with suppress(Exception):  # then the data set is of another kind
+    """Give the label that a data set holds for one item, before any transform; None if unknown.
+
+    ``indices`` holds the item's index, or is empty if the item belongs to another data set.
+    """
+    with suppress(Exception):  # indices is empty, or the data set keeps its labels in another way
         (index,) = indices.tolist()
         if hasattr(data_set, "targets"):
             return int(data_set.targets[index])

@@ -1,4 +1,4 @@
-"""The inputs that an encoder-decoder needs beside its source tokens."""
+"""The inputs that an encoder-decoder needs beside the encoder's tokens."""
 
 import functools
 from collections.abc import Collection, Iterator
@@ -23,8 +23,8 @@ _NEEDS_LABELS = f"An encoder-decoder makes its logits from the labels. {PASS_CLA
 class DecoderInputs:
     """Gives an encoder-decoder the labels, from which it makes its decoder's input.
 
-    It does so under ``class_axis=-1``. Under ``class_axis=1`` it says that this option is missing,
-    and with None it does neither.
+    It does so under ``class_axis=-1``. Under ``class_axis=1`` it raises errors that ask for
+    ``class_axis=-1``. With None, for a pipeline without parts, it does neither.
     """
 
     def __init__(self, model: nn.Module, inputs: Inputs, class_axis: int | None) -> None:
@@ -48,7 +48,7 @@ class DecoderInputs:
 
     @contextmanager
     def explaining_errors(self, batch: Batch) -> Iterator[None]:
-        """Add the remedy to the error of a call that fails for want of them, as T5's does."""
+        """If the call fails without the decoder's input, as T5 does, add advice to the error."""
         try:
             yield
         except ValueError as error:
@@ -57,7 +57,10 @@ class DecoderInputs:
             raise
 
     def refuse_unaligned(self, batch: Batch, samples: Samples) -> None:
-        """Raise after a call that made do with the encoder's input instead, as BART's does."""
+        """Raise if the output misfits the target because the decoder got no input.
+
+        BART does not fail then, but gives its decoder the encoder's input.
+        """
         output = samples.output
         target = samples.target
         if self._class_axis != 1 or output.ndim != 3 or target.shape[1:] == output.shape[2:]:

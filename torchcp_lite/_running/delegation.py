@@ -17,7 +17,8 @@ from .._torch.private import is_compiled
 from .._torch.processes import Processes
 from .calls import RunModel
 
-_TRACED_CALLS = 2
+_TRACED_CALLS = 2  # of each fit
+#: Operations that do not count as the model's own computing.
 _CASTS = ("to", "float", "type", "contiguous", "detach")
 
 
@@ -39,7 +40,7 @@ class DelegationTracer:
         self._seen: list[Delegation] = []
 
     def run(self, network: Network, call: Call) -> ModelOutput:
-        """Run the model."""
+        """Run the model, and trace the call if it is among the first."""
         if len(self._seen) >= _TRACED_CALLS:
             return self._run_model(network, call)
         output, delegation = run_traced(self._run_model, self._pipeline, network, call)
@@ -47,7 +48,7 @@ class DelegationTracer:
         return output
 
     def delegation(self, processes: Processes) -> Delegation:
-        """Sum up what all the ranks have seen."""
+        """Sum up the traced calls of all ranks. A submodule counts only if all calls name it."""
         seen = list(itertools.chain.from_iterable(processes.gather(self._seen)))
         computes = any(delegation.computes for delegation in seen)
         submodules = {delegation.submodule for delegation in seen}
@@ -103,7 +104,7 @@ def _can_be_traced(network: Network) -> bool:
 
 
 def _only_hands_on(operation: Operation, output: ModelOutput, pipeline: Pipeline) -> bool:
-    """Tell whether a submodule's call got nothing but the inputs, and gave the very output."""
+    """Tell whether a submodule got only the model's inputs, and returned the model's output."""
     arguments = []
     for argument in (*operation.args, *operation.kwargs.values()):
         if type(argument) in (list, tuple):
@@ -112,7 +113,7 @@ def _only_hands_on(operation: Operation, output: ModelOutput, pipeline: Pipeline
             arguments.append(argument)
     try:
         returned_tensor = pipeline.output_tensor(operation.returned)
-    except TypeError:  # it gives several things, of which forward picks one
+    except TypeError:  # the submodule gives several things, of which forward picks one
         return False
     # No other operation came before, so each recorded value is one of the inputs.
     got_only_inputs = all(argument is None or isinstance(argument, Value) for argument in arguments)

@@ -29,7 +29,7 @@ class LoaderOutputs(Source):
         loader: The batches.
         run: How the model is run, if not by :func:`run_model`.
         most_batches: How many batches all the processes read together, if not all.
-        loader_index: Its place among several test loaders, for the training loop's hooks.
+        loader_index: The loader's place among several test loaders, for the training loop's hooks.
         needs_labels: Whether a loader without labels is an error, or only gives no samples.
     """
 
@@ -58,7 +58,8 @@ class LoaderOutputs(Source):
         share = take_share(reader.runtime, self._loader, seed, self._most_batches)
         piece_size = 8 * CHUNK_VALUES
         if reader.pipeline.calibrator is not None:
-            piece_size = CHUNK_VALUES  # it copies each piece, and small copies stay in the cache
+            # A calibrator copies each piece, and small copies stay in the CPU's cache.
+            piece_size = CHUNK_VALUES
         with (
             reader.runtime.failing_together(),
             eval_mode(reader.network.model),  # once, and not for each batch
@@ -105,7 +106,10 @@ def _progress_bar(batches: Loader, stage: str, *, shown: bool) -> "tqdm[Any]":
 
 
 def _regrouped(stream: Iterator[Samples], piece_size: int) -> Iterator[Samples]:
-    """Join small batches to spread the cost of each step, and cut large ones :func:`in_pieces`."""
+    """Join small batches, and cut large ones :func:`in_pieces`.
+
+    Whatever reads the stream has a fixed cost for each item, which joining spreads.
+    """
     waiting = _Waiting()
     for samples in stream:
         if not waiting.can_add(samples):
@@ -149,14 +153,18 @@ class _Waiting:
 
 
 def in_pieces(samples: Samples, piece_size: int = CHUNK_VALUES) -> Iterator[Samples]:
-    """Yield a large batch on the CPU in pieces of about so many values, and any other whole."""
+    """Cut a large batch on the CPU into pieces of about ``piece_size`` values.
+
+    A small batch, or one on a device, is yielded whole.
+    """
     if not (samples.output.is_cpu and is_large(samples)):
         yield samples
         return
     n_last = max(1, CHUNK_VALUES // samples.values_per_sample)
-    if len(samples) < 4 * n_last:
+    if len(samples) < 4 * n_last:  # a copy of the last piece would be over a quarter of the batch
         yield from samples.chunks(piece_size)
         return
     yield from samples.take(slice(-n_last)).chunks(piece_size)
-    # The last piece is a copy: whoever held a view would keep the whole batch during the next.
+    # The last piece is a copy. The reader of the stream still holds it while the model runs on the
+    # next batch, and a view would keep all of this batch in memory.
     yield samples.take(slice(-n_last, None)).map(torch.clone)

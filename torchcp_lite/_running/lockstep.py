@@ -14,9 +14,9 @@ from .._torch.fsdp import reshard
 
 
 class Lockstep:
-    """Makes every rank take part in each call of a divided model, since each holds some of it.
+    """Makes every rank take part in each call of a divided model, since each holds a shard.
 
-    A rank without a batch of its own repeats another's call. For other models this does nothing.
+    A rank without a batch of its own repeats another rank's call. Without FSDP this does nothing.
     """
 
     def __init__(self, runtime: Runtime, network: Network) -> None:
@@ -40,7 +40,11 @@ class Lockstep:
                 reshard(self._network.model)
 
     def _take_part(self, own_call: Call | None) -> bool:
-        """Take part in the next call, with or without one of its own. Tell if there was one."""
+        """Agree with the other ranks on the next call, and tell whether any rank has one.
+
+        A rank with an ``own_call`` makes that call itself afterwards. A rank without one repeats,
+        here, the call of the *leader*: the first rank that has one.
+        """
         runtime = self._runtime
         has_call = runtime.gather(own_call is not None)
         if all(has_call) or not any(has_call):
@@ -51,7 +55,7 @@ class Lockstep:
             leaders_call = moved_to(own_call, torch.device("cpu"))
         leaders_call = runtime.broadcast(leaders_call, leader)
         if own_call is None:
-            # If it fails, it does so on the leader too, which reports it.
+            # A call that fails here fails on the leader too, which raises the error.
             with suppress(Exception), torch.no_grad(), runtime.autocast():
                 self._network.call(*moved_to(leaders_call, runtime.device))
         return True

@@ -20,7 +20,9 @@ from .._torch.generators import isolated_generators
 from .._torch.modules import intercepted_forwards
 from .batch_runner import BatchRunner
 
-_AUXILIARY_SHARE = 0.02  # what a second loss that it reports, such as a router's, may add
+#: The tolerance for a model that reports several losses, since an auxiliary one, such as that of a
+#: mixture of experts' router, may be included in the main one.
+_AUXILIARY_SHARE = 0.02
 _CPU_TOLERANCE = 1e-4
 _DEVICE_TOLERANCE = 2e-3  # TF32 is coarser
 
@@ -38,7 +40,8 @@ class OwnLoss(NamedTuple):
 def own_losses(runner: BatchRunner, batch: Batch, labels: Tensor, logits: Tensor) -> list[OwnLoss]:
     """Run the model on a batch once more, with these labels for each module that takes ``labels``.
 
-    It gives the losses that those modules return. ``logits`` are ours for the same batch.
+    It gives the losses that those modules return. ``logits`` are the ones that get calibrated for
+    the same batch, as ``(N, classes, positions)``.
     """
     model = runner.network.model
     losses: list[OwnLoss] = []
@@ -58,7 +61,8 @@ def own_losses(runner: BatchRunner, batch: Batch, labels: Tensor, logits: Tensor
         if "labels" in signature.parameters:
             interceptors[module] = functools.partial(with_labels, signature)
     if interceptors:
-        # It may fail on labels that it cannot take, or on a result that it does not expect.
+        # The model may fail on these labels, or its outer code on a result that now has a loss.
+        # The losses that were seen until then still count.
         with (
             suppress(Exception),
             isolated_generators(),
@@ -70,7 +74,7 @@ def own_losses(runner: BatchRunner, batch: Batch, labels: Tensor, logits: Tensor
 
 
 def _losses_in(result: Any, logits: Tensor) -> list[OwnLoss]:
-    """Take the single finite numbers in a module's result for its losses."""
+    """List the losses in a module's result, taking each finite scalar tensor for one."""
     tensors = [tensor for _, tensor in named_tensors(result, "") if tensor.is_floating_point()]
     has_our_classes = any(logits.shape[1] in tensor.shape[1:] for tensor in tensors)
     if len(tensors) != 1 and not has_our_classes:  # a backbone's loss may be about other classes
@@ -107,7 +111,8 @@ def mean_and_total_loss(logits: Tensor, labels: Tensor) -> tuple[float, float]:
 def loss_gap(logits: Tensor, label_variants: list[Tensor], losses: list[OwnLoss]) -> float:
     """Give the least gap between our log loss, for any of these labels, and any of the model's.
 
-    It is counted in tolerances, so that up to 1 is an agreement.
+    The gap is in units of the loss's tolerance, so a gap of up to 1 means that they agree. Both our
+    mean and our sum are tried, since the model may report either.
     """
     ours = [value for labels in label_variants for value in mean_and_total_loss(logits, labels)]
     return min(

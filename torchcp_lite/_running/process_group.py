@@ -18,7 +18,8 @@ from .._torch.processes import Processes, in_process_group
 
 _FRAMEWORKS = ("accelerate", "lightning", "lightning_fabric")
 _UNSUPPORTED = ("FullyShardedDataParallel", "DeepSpeedEngine")
-#: Each attribute of a DataLoader that Accelerate may divide, and where it then keeps the whole.
+#: Each attribute of a DataLoader that Accelerate may wrap to divide it among the ranks, and the
+#: attribute of that wrapping object which holds the undivided original.
 _DIVIDED_BY_ACCELERATE = {
     "batch_sampler": "batch_sampler",
     "sampler": "batch_sampler",
@@ -29,7 +30,10 @@ _DIVIDED_BY_ACCELERATE = {
 def runtime_for(
     model: nn.Module, loader: Loader, *, progress: bool, sharded: bool | None
 ) -> Runtime:
-    """Decide whether the ranks work together. This does not communicate, so one may be alone."""
+    """Give a runtime of all the ranks if the loader or the model is divided, or else of one.
+
+    This does not communicate, so a single rank may call it without the others.
+    """
     alone = Runtime(device=device_of(model), progress=progress)
     if not in_process_group():
         return alone
@@ -55,7 +59,8 @@ def runtime_for(
             "DeepSpeed or the first FSDP. Load its full weights in one process, and fit there."
         )
     if by_accelerate and is_stream(plain):
-        # A stream is whole again, unless Accelerate gave this rank some of a data set's files.
+        # For an iterable data set, the runtime must know whether each rank reads its own share.
+        # plain_loader has undone the division, unless Accelerate gave each rank its own files.
         was_made_whole = plain.dataset is not loader.dataset  # type: ignore[attr-defined]
         sharded = not (was_made_whole or type(loader).__name__ == "DataLoaderDispatcher")
     return Runtime(
@@ -71,8 +76,8 @@ def runtime_for(
 def plain_loader(loader: Any) -> Any:
     """Give the DataLoader within one that Fabric or Accelerate has prepared.
 
-    Theirs count epochs and communicate when they are read. Accelerate's division among the ranks is
-    undone too, since it repeats samples that could not be told from the others.
+    Their loaders count epochs and communicate when they are read. Accelerate's division among the
+    ranks is undone too, since it repeats samples that could not be told from the others.
     """
     if _package_of(loader) not in _FRAMEWORKS:
         return loader
@@ -89,7 +94,7 @@ def plain_loader(loader: Any) -> Any:
 
 
 def require_one_model(processes: Processes, model: nn.Module) -> None:
-    """Give all ranks the buffers of rank 0, as DDP's next step would, and refuse other weights."""
+    """Give all ranks rank 0's buffers, as DDP's next step would. Raise if weights still differ."""
     share_buffers(processes, model)
     if processes.world_size == 1 or processes.is_fsdp:
         return
@@ -129,6 +134,7 @@ def _is_divided_otherwise(model: nn.Module) -> bool:
     """Tell whether a model is divided among the ranks in another way than by FSDP2 alone."""
     if any(type(module).__name__ in _UNSUPPORTED for module in model.modules()):
         return True
+    # FSDP2 divides a weight along one axis of the device mesh. Any more is tensor parallelism.
     n_axes_of_fsdp = int(bool(sharded_modules(model.modules())))
     weight: Any
     for weight in filter(is_shard, model.parameters()):

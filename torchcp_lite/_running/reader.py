@@ -1,4 +1,8 @@
-"""From a loader's batch to samples with outputs: unpacking, running, and aligning token labels."""
+"""From a loader's batch to samples with outputs: unpacking, running, and aligning token labels.
+
+``raw`` is a batch as the loader gives it. Its ``Readings`` are the ways to unpack it, as a list of
+*tiers*, the likeliest first. Each tier is a list of readings that are equally likely.
+"""
 
 import functools
 from typing import Any, NamedTuple
@@ -25,7 +29,7 @@ class ReadingNotice(NamedTuple):
 
     #: The name of the wrapper's or the callback's class.
     owner: str
-    #: If False, it is logged only where entries of the batch are left aside.
+    #: If False, the line is logged only if some entries of the batch are not used.
     always: bool = True
 
 
@@ -41,7 +45,7 @@ class Reader:
         is_trained: Whether to refuse token labels that fit the logits neither as they are nor
             shifted. An untrained model fits none.
         keeps_images: Whether the first samples of a dense task keep their input, for a figure.
-        texts: Gets the lengths of the texts, if the inputs are tokens.
+        texts: A tally to which the texts' lengths are added, if the inputs are tokens.
     """
 
     def __init__(
@@ -89,7 +93,7 @@ class Reader:
         The samples get the numbers in ``index``, and the model is run through ``run_model``.
         """
         if self.unpacker.is_settled(readings):
-            batch = readings[0][0]
+            batch = readings[0][0]  # the only one
             samples = self.runner.run(batch, index=index, run_model=run_model)
         else:
             batch, samples = self._try_readings(raw, readings, index, run_model)
@@ -97,10 +101,11 @@ class Reader:
             self.hooks_change_inputs = True
         self._log_notice(batch)
 
-        text_inputs = self._text_inputs(batch)  # now, since another call would replace them
+        text_inputs = self._text_inputs(batch)  # before the model runs again and replaces them
         if self._token_labels.is_undecided(samples):
             self._token_labels.decide(samples, batch)
-            if is_large(samples):  # it is no copy, so deciding may have overwritten it
+            # A large output is no copy, so the model may have overwritten it in that second run.
+            if is_large(samples):
                 del samples
                 samples = self.runner.run(batch, index=index, run_model=run_model)
         samples = self._token_labels.aligned(samples, text_inputs.get("attention_mask"))
@@ -115,7 +120,8 @@ class Reader:
         try:
             return self.unpacker.choose(raw, readings, trial)
         except (AttributeError, IndexError, RuntimeError, TypeError, ValueError) as error:
-            if self.runner.last_call or not _is_one_sample(readings[0][0]):
+            some_batch_has_worked = bool(self.runner.last_call)
+            if some_batch_has_worked or not _is_one_sample(readings[0][0]):
                 raise
             raise TypeError(
                 "The loader gave what looks like one sample, and not a batch of tensors. Wrap a "
@@ -124,7 +130,7 @@ class Reader:
 
     def _log_notice(self, batch: Batch) -> None:
         notice = self._notice
-        self._notice = None
+        self._notice = None  # only the first batch is reported
         if notice is not None and self.runtime.rank == 0 and (notice.always or batch.unused_fields):
             inform(f"{notice.owner} reads {batch.in_words()}.")
 
@@ -137,7 +143,7 @@ class Reader:
 
 
 def count_samples(readings: Readings) -> int:
-    """Count the samples of a batch, by the best of its readings that has the most inputs."""
+    """Count the samples of a batch, by the reading in the first tier that has the most inputs."""
     return readings[0][-1].n_samples()
 
 

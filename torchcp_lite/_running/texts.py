@@ -1,4 +1,4 @@
-"""What a fit notes about its tokenised texts, so that a pipeline can read new ones alike."""
+"""What a fit notes about its tokenised texts, so that ``hf/`` can tokenise new ones alike."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,7 +14,8 @@ class TextRecord(TypedDict):
     """The lengths of the calibration texts in tokens, and which of their tokens had labels."""
 
     longest: int
-    #: How many texts have that length, and how many have one token less.
+    #: How many texts have that length, and how many have one token less. Far more of the former
+    #: show that the texts were truncated.
     n_longest: int
     n_one_shorter: int
     #: Whether tokens between labelled ones had no label, as later word pieces often have none.
@@ -56,7 +57,7 @@ class TextTally:
         index = torch.cat([batch for tally in tallies for batch in tally.numbers])
         lengths = torch.cat([batch for tally in tallies for batch in tally.lengths])
         longest = int(lengths.max())
-        return {  # a fit may read each text twice, so their numbers are counted
+        return {  # a fit may read each text twice, so distinct sample numbers are counted
             "longest": longest,
             "n_longest": len(index[lengths == longest].unique()),
             "n_one_shorter": len(index[lengths == longest - 1].unique()),

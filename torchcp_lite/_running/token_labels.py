@@ -4,6 +4,9 @@ On the first batch the model runs once more with ``labels=``, and its loss is co
 loss, against the labels as they are and shifted by one. The nearer wins, so label smoothing and
 class weights do no harm. Without a loss, labels that equal the input are shifted if the model is
 clearly better at the next token, and stay if it copies its input; else that is an error.
+
+Logits here are ``(N, classes, positions)``, and labels ``(N, positions)``. A *gap* is the distance
+between the model's loss and ours in units of a tolerance, so up to 1 is agreement (own_loss.py).
 """
 
 from dataclasses import replace
@@ -26,9 +29,11 @@ from .own_loss import OwnLoss, loss_gap, mean_and_total_loss, own_losses
 
 _MOST_CUT = 2  # positions that an output_fn may have cut off, such as [CLS] and [SEP]
 _FEWEST_REPEATS = 4  # fewer labels may equal their inputs by chance
-_MOST_TRIED_LABELS = 4  # that the model's loss may ignore
-_CLEARLY_LOWER = 0.8
-_CLEAR_SHARE = 0.25  # a loss that is off by less may be the nearer or the farther by chance
+_MOST_TRIED_LABELS = 4  # how many labels are tested for being ignored by the model's loss
+_CLEARLY_LOWER = 0.8  # a shift is clearly better if it brings the log loss below this share
+#: Where neither of our losses agrees with the model's, the farther must be off by more than this
+#: share. Otherwise it may be the farther only by chance.
+_CLEAR_SHARE = 0.25
 _OTHER_LOGITS = (
     "The model's own loss is not the log loss of the logits and labels that are calibrated, and "
     "those logits are not the model's as they come. Check that each position's logits are for its "
@@ -47,7 +52,7 @@ class TokenLabels:
         self._runner = runner
         self._pipeline = runner.pipeline
         self._is_trained = is_trained
-        #: None until a batch has settled it.
+        #: Whether the logits are for the next token. It is None until a batch has settled that.
         self._needs_shift: bool | None = None
         self._n_labels_like_inputs = 0
 
@@ -59,7 +64,7 @@ class TokenLabels:
         return not any(map(is_lazy, self._runner.network.model.parameters()))
 
     def decide(self, samples: Samples, batch: Batch) -> None:
-        """Decide by the ``samples`` of ``batch``, if they tell. That may run the model again."""
+        """Decide whether to shift the labels, if this batch shows it. The model may run again."""
         samples, batch = self._fullest_few(samples, self._runner.as_called(batch))
         self._needs_shift = self._judge(samples, batch)
 
@@ -91,6 +96,7 @@ class TokenLabels:
         return samples.target.shape == output[:, 0].shape
 
     def _is_counted(self, target: Tensor) -> Tensor:
+        """Mark the labels that the calibration counts: neither negative nor padding."""
         padding = self._pipeline.task.padding
         if padding is None:
             padding = PADDING
@@ -109,7 +115,7 @@ class TokenLabels:
         return samples.take(fullest), batch._replace(args=args, kwargs=kwargs)
 
     def _judge(self, samples: Samples, batch: Batch) -> bool | None:
-        """Tell whether the logits are for the next position's label; None if this batch cannot."""
+        """Tell whether the logits are for the next position's label; None if that is unclear."""
         logits = self._pipeline.logits(samples.output)
         target = samples.target.long()
         is_counted = self._is_counted(target)
@@ -137,7 +143,7 @@ class TokenLabels:
         if not losses_agree:
             self._refuse_classes_last(logits, labels, losses)
             self._refuse_ignored_label(batch, logits, labels, needs_shift)
-            # Of the same logits, a loss that differs has only smoothing or class weights.
+            # A loss that comes with our very logits differs only by smoothing or class weights.
             if self._is_trained and not any(loss.of_our_logits for loss in losses):
                 warn(_OTHER_LOGITS)
         return needs_shift and self._may_shift(is_sure=losses_agree and is_clear)
@@ -153,6 +159,7 @@ class TokenLabels:
         shifted_loss, _ = mean_and_total_loss(logits, _shifted(labels.counted, PADDING))
         if shifted_loss < _CLEARLY_LOWER * plain_loss:
             return self._may_shift(is_sure=False)
+        # A model that copies its input has at most half the loss on the labels as they are.
         if self._is_trained and 2 * plain_loss > shifted_loss:
             raise ValueError(
                 "The labels equal the model's input, and neither a loss of its own nor its logits "
@@ -162,7 +169,11 @@ class TokenLabels:
         return False
 
     def _may_shift(self, *, is_sure: bool) -> bool:
-        """Tell whether the user has allowed a shift by ``class_axis=-1``, or else ask for that."""
+        """Tell whether the user has allowed a shift, by ``class_axis=-1``.
+
+        If not, it raises an error that asks for that option, unless the need for a shift is only a
+        guess about an untrained model.
+        """
         if self._pipeline.class_axis == 1 and (is_sure or self._is_trained):
             raise ClassAxisError(
                 "Each position's logits are for the next label, as in a causal language model, but "
@@ -174,7 +185,7 @@ class TokenLabels:
     def _refuse_classes_last(
         self, logits: Tensor, labels: "_Labels", losses: list[OwnLoss]
     ) -> None:
-        """Raise if the losses agree once classes and positions, of equal number, change axes."""
+        """Raise if classes and positions are equally many, and swapping them makes losses agree."""
         if logits.shape[1] != logits.shape[2] or self._pipeline.class_axis != 1:
             return
         if loss_gap(logits.transpose(1, 2), labels.plain + labels.shifted, losses) <= 1:
@@ -185,7 +196,8 @@ class TokenLabels:
     ) -> None:
         """Raise if the model's loss ignores a label that is common at the sequences' ends.
 
-        Where all labels are one that it ignores, a loss is NaN or 0.
+        Each such label is tried by giving the model that label at every position. A loss that
+        ignores the label is then NaN or 0, so that fewer losses are counted than usual.
         """
 
         def count_losses(for_model: Tensor) -> int:
@@ -208,28 +220,33 @@ class _Labels:
     """A batch's token labels, in each form that the model's loss may take or mean."""
 
     def __init__(self, target: Tensor, is_counted: Tensor, batch: Batch, n_classes: int) -> None:
-        # Another mark may be out of range for the model's loss, which on a GPU ends the process.
+        # Other padding than -100 may be out of range for the model's loss, which on a GPU ends the
+        # process. So such labels become class 0.
         is_valid = (target == PADDING) | ((target >= 0) & (target < n_classes))
         valid = target.where(is_valid, 0)
         #: With -100 wherever the calibration leaves a label out.
         self.counted = valid.where(is_counted, PADDING)
 
         inputs = [tokens.to(target.device) for tokens in _token_inputs(batch)]
-        #: Whether every label is the input token of its own position, or else of the next.
+        #: Whether every label is the input token of its own position.
         self.are_inputs = _equal_inputs(target, is_counted, inputs, offset=0)
+        #: Whether, instead, every label is the input token of the next position.
         self.are_next_inputs = not self.are_inputs and _equal_inputs(
             target, is_counted, inputs, offset=1
         )
 
-        #: What to give the model as ``labels``.
+        #: The variants to give the model as ``labels``, each in a run of its own.
         self.for_model = _as_long_as_inputs(valid, inputs, batch)
-        #: What to take our log loss against. The model's loss may or may not know our padding.
+        #: The unshifted variants to take our log loss against. There are two, since the model's
+        #: loss may or may not leave out our padding.
         self.plain = [valid, self.counted]
         if self.are_next_inputs:
-            # A loss that shifts by itself needs them shifted back, and then lacks the last.
+            # A model that shifts labels itself needs these shifted back. Its loss then lacks the
+            # last label, so ours is also taken without that one.
             if len(self.for_model) == 1:
                 self.for_model.append(pad(self.for_model[0][:, :-1], (1, 0), value=PADDING))
             self.plain += [pad(labels[:, :-1], (0, 1), value=PADDING) for labels in self.plain]
+        #: The same variants, for logits that predict the next position's label.
         self.shifted = [_shifted(labels, PADDING) for labels in self.plain]
 
 
@@ -259,7 +276,7 @@ def _shifted(labels: Tensor, padding: float | None) -> Tensor:
 
 
 def _token_inputs(batch: Batch) -> list[Tensor]:
-    """List the integer ``(N, L)`` inputs, but for labels and masks."""
+    """List the integer ``(N, L)`` inputs, except the labels and any mask of 0s and 1s."""
     tokens = []
     for name, tensor in named_tensors(batch.call, ""):
         is_integer_matrix = tensor.ndim == 2 and tensor.dtype in (torch.int32, torch.int64)
