@@ -47,7 +47,7 @@ class Staleness(NamedTuple):
     cause: str
     #: How the message goes on, for the user of a wrapper.
     advice: str
-    #: If it is the model that differs, what of it does, such as "active PEFT adapters".
+    #: What has changed in the model, such as "active PEFT adapters"; None for any other cause.
     model_change: str | None = None
 
 
@@ -56,8 +56,8 @@ class _Origin(TypedDict, total=False):
 
     #: The model's identity, as it is saved.
     model: Record
-    #: The description and the metadata of the pipeline, and a name for that one fit. Format 1 has
-    #: none of these.
+    #: The description and the metadata of the pipeline, and a random ID of that one fit. Format 1
+    #: has none of these three.
     pipeline: Any
     metadata: PipelineMetadata
     fit: str
@@ -81,7 +81,7 @@ class Calibration:
         self.record: FitRecord = {}
         #: Why the last weights could not be calibrated.
         self.failure: str | None = None
-        #: Why the last stored record could not be taken.
+        #: Why ``load_record`` refused the last record; :meth:`unbound_error` reports it later.
         self._refusal: str | None = None
 
     @property
@@ -91,7 +91,7 @@ class Calibration:
 
     @property
     def run(self) -> RunRecord:
-        """What it remembers of the training loop that made it."""
+        """What is remembered of the training loop that made this calibration."""
         return self.record.get("run", {})
 
     @property
@@ -99,7 +99,7 @@ class Calibration:
         """The name of the submodule that alone made the model's predictions, if one did."""
         return self.record.get("inner", {}).get("name")
 
-    # Whether it holds
+    # Whether the calibration holds
 
     def staleness(
         self, model: nn.Module, look: Look, alpha: float | None = None
@@ -115,7 +115,8 @@ class Calibration:
         if changed_parts is not None:
             return Staleness(changed_parts, f"{_FIT_AGAIN} {_SHARED_HINT}")
 
-        # A rule that adapts holds for any model, so the user may let the weights change.
+        # A rule that goes on adapting in use holds for any model. So with check_weights=False, even
+        # a change that was found at loading is let pass.
         if not (look is Look.NONE and self.pipeline._adapts):
             change = self.watch.find_change(model, look)
             if change is not None:
@@ -135,7 +136,7 @@ class Calibration:
             raise StaleCalibrationError(staleness.cause + staleness.advice)
 
     def unbound_error(self) -> Exception:
-        """Make the error that says why it is tied to no model."""
+        """Make the error that says why this calibration is tied to no model."""
         if self._refusal is not None:
             return StaleCalibrationError(self._refusal)
         if self.failure is not None:
@@ -143,6 +144,7 @@ class Calibration:
         return NotFittedError("There is no calibration yet")
 
     def _changed_parts(self) -> str | None:
+        """Say how the pipeline has changed since :meth:`bind`, or give None."""
         if self.pipeline._fit_id != self._bound_fit_id:
             return "The rule or the calibrator was fitted again elsewhere"
         return self.pipeline._change_since_fit()
@@ -164,7 +166,11 @@ class Calibration:
         return self.pipeline._transaction(vars(self))
 
     def bind(self, identity: Identity, record: FitRecord, model: nn.Module | None = None) -> None:
-        """Mark the pipeline as valid for this identity. Pass ``model`` only if it has that one."""
+        """Mark the pipeline as valid for the model with this identity.
+
+        Pass ``model`` only if it is known to have that identity. The first check then need not take
+        the digests again.
+        """
         pipeline = self.pipeline
         self.clear()
         self.watch = ModelWatch(identity, model)
@@ -172,7 +178,7 @@ class Calibration:
         self._bound_fit_id = pipeline._fit_id
         if pipeline._change_since_fit() is not None:  # it was stale when it was saved, and stays so
             return
-        pipeline._take_snapshot()
+        pipeline._take_snapshot()  # later changes of the parts are found by comparing with this
         origin: _Origin = {
             "model": self.saved_identity(),
             "pipeline": describe(pipeline),
@@ -185,26 +191,30 @@ class Calibration:
 
     def bind_saved(self, saved: Record) -> None:
         """Mark the pipeline, which is loaded already, as valid for the model in ``saved``."""
-        if saved["weights"] is None:
+        if saved["weights"] is None:  # it was saved while tied to no model
             self.clear()
         else:
             self.bind(identity_in(saved), fit_record_in(saved))
 
     def inherit(self) -> None:
-        """Without a fit of its own, take over the one that its parts were given elsewhere."""
+        """Take over the fit that the pipeline's parts got in another wrapper or callback."""
         learning_parts = [part for part in self.pipeline.parts() if part._learns]
         origins = [cast("_Origin", part._fitted_for or {}) for part in learning_parts]
         known_origins = [origin for origin in origins if origin]
         if not known_origins or not all(part.fitted for part in learning_parts):
             return
         first = known_origins[0]
-        is_the_rules = self.pipeline.rule is not None and origins[0] is first
-        if is_the_rules and "fit" in first:
+        # A rule comes first among the parts. An origin of format 1 has no "fit", and no metadata.
+        is_origin_of_rule = self.pipeline.rule is not None and origins[0] is first
+        if is_origin_of_rule and "fit" in first:
             self._inherit_metadata(first, origins)
         self.bind_saved(first["model"])
 
     def _inherit_metadata(self, of_rule: _Origin, of_all_parts: list[_Origin]) -> None:
-        """Take the earlier pipeline's metadata, if the rule stands behind the very same parts."""
+        """Take the earlier pipeline's metadata, if the rule was fitted with these very parts.
+
+        Otherwise mark the pipeline as stale.
+        """
         pipeline = self.pipeline
         difference = first_difference(of_rule["pipeline"], describe(pipeline))
         if not difference:
@@ -219,17 +229,25 @@ class Calibration:
             pipeline.replace_fit(of_rule["metadata"])
 
     def follow_cast(self, model: nn.Module, *, rounded: bool) -> None:
-        """Stay valid for a model whose wrapper was moved, or ``rounded`` to 16 bits."""
+        """Tie the calibration to the model again, after its wrapper was moved or cast.
+
+        ``rounded`` says that the cast was to 16 bits.
+        """
         assert self.watch is not None
         identity, difference = compare_identity(model, self.watch.identity)
-        # Rounding does sets no harm. Intervals lose coverage, as does anything after to_empty.
+        # Rounding does no harm to prediction sets, so they accept the rounded weights. After any
+        # other change (rounding for intervals, or to_empty) the old identity stays, and is stale.
         if difference is None or (rounded and not self.pipeline.task.regression):
             self.bind(identity, self.record, model)
         else:
             self.bind(self.watch.identity, self.record)
 
     def submodule_record(self, model: nn.Module, name: str | None, whole: Identity) -> FitRecord:
-        """Identify the submodule that alone predicts, unless the fit uses more of the model."""
+        """Give a record whose ``inner`` identifies the submodule ``name``, which alone predicts.
+
+        ``whole`` is the identity of ``model``. The record is empty if there is no such submodule,
+        or if the fit depends on the outer model too: on its arguments, or on a layer for the head.
+        """
         if name is None or "model_arguments" in call_record(self.pipeline):
             return {}
         layer = self.pipeline.layer
@@ -241,17 +259,17 @@ class Calibration:
         return {"inner": {"name": name, **identify(model.get_submodule(name), left_out)}}
 
     def narrow_to_submodule(self) -> None:
-        """Become the calibration of the submodule that alone predicts, without its holder."""
+        """Become the calibration of the submodule that alone predicts, as a model by itself."""
         inner = self.record["inner"]
         call_record(self.pipeline).pop("submodule", None)
         layer = self.pipeline.layer
         if layer is not None:
             self.pipeline.rename_layer(layer.removeprefix(inner["name"]).removeprefix("."))
         others = {key: value for key, value in self.record.items() if key != "inner"}
-        self.bind_saved(others | inner)
+        self.bind_saved(others | inner)  # the submodule's identity becomes the model's
 
     def copy(self, *shared: object, model: nn.Module | None = None) -> "Calibration":
-        """Copy all but ``shared``. Pass ``model`` only if it is the calibrated one."""
+        """Make a deep copy that shares the objects in ``shared``. ``model`` is as for ``bind``."""
         copied_calibration = Calibration(self.pipeline.copy(*shared))
         if self.is_bound:
             copied_calibration.bind(identity_in(self.saved_identity()), self.record, model)
@@ -279,7 +297,10 @@ class Calibration:
         return fitted_record(self.pipeline, {**self.watch.identity, **self.record})
 
     def look_for_writing(self, check_weights: bool) -> Look:
-        """Say how closely to look before a file is written, even where calls do not check."""
+        """Say how closely to look at the model before a file is written.
+
+        The look is full even without ``check_weights``, unless the rule adapts to any model.
+        """
         if self.is_bound and (check_weights or not self.pipeline._adapts):
             return Look.FULL
         return Look.NONE
@@ -289,14 +310,14 @@ class Calibration:
         look = self.look_for_writing(check_weights)
         self.refuse_if_stale(model, look)
         identity = self.saved_identity()
-        if look is Look.NONE:  # it holds for any weights, so the file names the present ones
+        if look is Look.NONE:  # the rule holds for any weights, so the file names the present ones
             identity = identify(model)
         submodule = self.inner_submodule or call_record(self.pipeline).get("submodule")
         entries = {**identity, **self.submodule_record(model, submodule, identity)}
         return fitted_record(self.pipeline, entries)
 
     def load_record(self, record: Record, *, strict: bool = True) -> None:
-        """Take what :meth:`to_record` gave.
+        """Load a record that :meth:`to_record` gave.
 
         A record with other settings is refused: at once if ``strict``, and else at its first use.
         """
@@ -304,7 +325,7 @@ class Calibration:
         if "failure" in record:
             self.clear()
             self.failure = record["failure"]
-            self.pipeline._forget()  # or its rule would answer for other weights
+            self.pipeline._forget()  # or the rule would keep a fit that was made for other weights
             return
         if not strict:
             difference = settings_difference(record, self.pipeline)
@@ -313,7 +334,7 @@ class Calibration:
                 self._refusal = f"The saved calibration has other settings ({difference})"
                 return
         self.pipeline.load_state_dict(record["state"])
-        add_precision(call_record(self.pipeline), record.get("run"))
+        add_precision(call_record(self.pipeline), record.get("run"))  # an older record lacks it
         self.bind_saved(record)
 
     def __reduce__(self) -> tuple[Any, ...]:

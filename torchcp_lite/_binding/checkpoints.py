@@ -60,7 +60,8 @@ def restore_model(model: Any, checkpoint: Mapping[str, Any], calibration: Calibr
     saved = checkpoint.get("state_dict", {})
     if overrides(model, "configure_model"):
         load_weights(model, saved, must_fit=False)
-        if change_after_load(model, calibration):  # else the caller has run it already
+        # A model that already matches has all its layers, and needs no configure_model.
+        if change_after_load(model, calibration):
             model.configure_model()
 
     if not overrides(model, "on_load_checkpoint"):
@@ -81,13 +82,14 @@ def restore_model(model: Any, checkpoint: Mapping[str, Any], calibration: Calibr
             "restores is missing. Let it run without a Trainer."
         )
     load_weights(model, edited, must_fit=False)
-    # A file that was saved after the fit has the calibration of weights that no hook has edited.
+    # If the edited weights do not match, go back to the saved ones. A checkpoint that was saved
+    # after the fit holds the calibration of weights that no hook has edited.
     if change_after_load(model, calibration):
         load_weights(model, saved, must_fit=False)
 
 
 def change_after_load(model: nn.Module, calibration: Calibration) -> str | None:
-    """Name what of a model differs from the one that a loaded calibration is for, or None."""
+    """Name what differs between ``model`` and the model of a loaded calibration, or give None."""
     staleness = calibration.staleness(model, Look.AFTER_LOAD)
     if staleness is None:
         return None

@@ -22,8 +22,9 @@ from .._torch.modes import clear_caches, eval_mode
 from .._torch.tensors import HALF_DTYPES, per_sample
 from .calibration import Calibration
 
-ATOL = 1e-4
-_MOST_SHARE = 0.01  # of the largest output: for tiny ones the default would let any change pass
+ATOL = 1e-4  # the default of convert's atol
+#: The default is cut to this share of the largest output, or tiny outputs could change freely.
+_MOST_SHARE = 0.01
 _EPSILONS_OF_16_BITS = 4  # each layer rounds anew, so an output moves by a few of its last bits
 
 
@@ -34,7 +35,7 @@ def convert_model(
     call: Call,
     atol: float,
 ) -> tuple[nn.Module, Calibration]:
-    """Apply ``function`` to the model, and give the result with a calibration of its own.
+    """Apply ``function`` to the model, and give the new model with its own calibration.
 
     It raises unless both models give the same outputs for the example ``call``.
     """
@@ -65,7 +66,8 @@ def convert_model(
 
 
 def _converted(model: nn.Module, function: Callable[[Any], nn.Module | None]) -> nn.Module:
-    with eval_mode(model):  # in which alone a BatchNorm can be fused
+    """Give the model that ``function`` returns, or ``model`` if it was changed in place."""
+    with eval_mode(model):  # a BatchNorm can be fused only in eval mode
         converted = function(model)
     if converted is None:
         return model
@@ -83,7 +85,10 @@ def _converted(model: nn.Module, function: Callable[[Any], nn.Module | None]) ->
 
 
 def _same_layer(model: nn.Module, layer: str) -> str:
-    """Find the layer that feeds a head, around which modules may have been added or taken away."""
+    """Give the new name of the layer that feeds a head.
+
+    Outer modules may have been added or taken away, so "net.fc" may now be "fc", or the reverse.
+    """
     names = [plain_module_name(path) for path, _ in model.named_modules() if path]
     if layer in names:
         return layer
@@ -156,7 +161,10 @@ def _refuse_other_outputs(
 
 
 def _allowed_gaps(before: Tensor, atol: float, regression: bool, epsilon: float) -> Tensor:
-    """Give how far each output may move: by ``atol``, and by the rounding of its dtypes."""
+    """Give how far each output may move: by ``atol``, and by rounding.
+
+    ``epsilon`` is that of the model's 16-bit types before the conversion, or 0 if it had none.
+    """
     sizes = before.double().abs().nan_to_num(posinf=0)
     if regression:  # each target has a unit of its own
         largest = sizes.amax(dim=0, keepdim=True)

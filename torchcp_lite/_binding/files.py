@@ -11,7 +11,8 @@ from .._storage.files import HoldsCodeError, PathOrUrl, locate, read_file, write
 from .records import Record
 
 _FILE_NAME = "calibration.pt"
-# Other endings may be part of a model's name, as in "Qwen2.5-7B" or "whisper-tiny.en".
+#: The endings by which a path that does not exist yet means a file. With any other it means a
+#: folder, which may be named after a model, as in "Qwen2.5-7B" or "whisper-tiny.en".
 _FILE_ENDING = re.compile(r"[^/]\.(pt|gz|[a-z]{3,})$", re.IGNORECASE)
 
 
@@ -39,7 +40,7 @@ def write_record(path: PathOrUrl, record: Record) -> None:
     files, name = locate(target)
     try:
         if files.isfile(name) and files.size(name):
-            read_record(target)
+            read_record(target)  # only to see whether it is a calibration file
     except ValueError:
         raise FileExistsError(
             f"{os.fspath(target)} exists and is no calibration file, so it would be lost. Give "

@@ -62,7 +62,7 @@ def fit_to_model(
         network: The model, and how to call it.
         runtime: The device, the precision and the processes.
         data: The calibration set.
-        options: How the samples are divided among the parts.
+        options: How the samples are divided between learning and the rule's threshold.
         notice: What to log about the first batch.
         check_weights: Refuse a model that changes its own weights when it runs.
         check_data: Refuse a loader that repeats samples, and warn of random ones.
@@ -109,6 +109,7 @@ class ModelRun:
         self._pipeline = pipeline
         self._model = network.model
         self._runtime = runtime
+        # Under Lightning's fast_dev_run the model counts as untrained, and few batches are read.
         n_trial_batches = runtime.settings().get("fast_dev_run")
         self.is_trained = not n_trial_batches
         self._most_batches = None
@@ -158,6 +159,7 @@ class ModelRun:
         identity = runtime.on_ranks_with_weights(self._extra_state.identify)
         delegation = self._tracer.delegation(runtime)
         uses_module_paths = "submodule" in report.call or self._pipeline.head is not None
+        # In either case the calibration would not hold for the model without its outer modules.
         if delegation.computes or uses_module_paths:
             identity["depth"] = str(depth(self._model))
 
@@ -173,7 +175,7 @@ class ModelRun:
         }
         if runtime.world_size == 1:
             calibration.bind(identity, record, self._model)
-        else:  # the identity is that of rank 0's model, so each has yet to look at its own
+        else:  # the identity may be only rank 0's, so each rank has yet to check its own model
             calibration.bind(identity, record)
 
     def _completed(self, call: CallRecord) -> CallRecord:
@@ -193,6 +195,7 @@ class ModelRun:
 class _Report(NamedTuple):
     """How one process has read its batches."""
 
+    #: Empty if the process had no samples.
     call: CallRecord
     input_names: tuple[str, ...]
     class_names: list[str] | None

@@ -36,7 +36,8 @@ def check_enough_samples(
 ) -> None:
     """Refuse a data set that is too small for the rule to be fitted."""
     n_samples = data_set_length(loader)
-    if pipeline.rule is None or n_samples <= 1:  # one item may be a whole graph
+    # A length of 0 means that it is unknown, and a single item may be a whole graph of samples.
+    if pipeline.rule is None or n_samples <= 1:
         return
     head_has_samples = head_loader is not None
     n_learnt = learning_count(pipeline, n_samples, options, head_has_samples=head_has_samples)

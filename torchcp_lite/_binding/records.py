@@ -6,7 +6,8 @@ A checkpoint has it under ``checkpoint["callbacks"]["torchcp_lite/<name>"]``, wi
 - Those of the model's ``Identity``, of which only ``weights`` is always there.
 - Those of the :class:`FitRecord`. A calibration file has no ``run``.
 
-For weights that could not be calibrated it has ``format``, ``part`` and the ``failure``.
+For weights that could not be calibrated it has only ``format``, the ``failure``, and under ``part``
+the description of the whole pipeline.
 """
 
 import warnings
@@ -42,7 +43,7 @@ def identity_in(record: Record) -> Identity:
 
 
 def fit_record_in(record: Record) -> FitRecord:
-    """Pick out what else it knows of the fit."""
+    """Pick out the entries of ``record`` that make up a :class:`FitRecord`."""
     keys = FitRecord.__annotations__
     return cast("FitRecord", {key: record[key] for key in keys if key in record})
 
@@ -82,18 +83,23 @@ def saved_settings(record: Record) -> dict[str, Any]:
 
 
 def has_rule(record: Record) -> bool:
-    """Tell whether it is of a conformal wrapper or callback, and not of a calibrator alone."""
+    """Tell whether a record's pipeline has a conformal rule, and not only a calibrator."""
     return saved_settings(record)["settings"]["rule"] is not None
 
 
 def settings_difference(record: Record, pipeline: Pipeline) -> str | None:
     """Say how ``pipeline`` differs from the one that made ``record``, if it does."""
     difference = first_difference(saved_settings(record), describe(pipeline))
+    # "facts" is the stored name of the pipeline's fit_metadata.
     return difference or pipeline.other_names(read_header(record["state"])["facts"])
 
 
 def rebuild_parts(record: Record, **passed: Any) -> dict[str, Any]:
-    """Give a wrapper's arguments. Each that is ``passed`` as None is built as it was saved."""
+    """Give the arguments for a wrapper like the one that made ``record``.
+
+    Each keyword in ``passed``, such as ``rule``, is kept. If its value is None, that object is
+    built from its saved settings, without a fit.
+    """
     saved = saved_settings(record)["settings"]
     arguments = {"from_logits": saved["from_logits"], "class_axis": saved.get("class_axis", 1)}
     for name, part in passed.items():
