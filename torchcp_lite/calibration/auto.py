@@ -1,4 +1,10 @@
-"""Choosing and blending calibrators by cross-validation."""
+"""Choosing and blending calibrators by cross-validation.
+
+A *blend* is a weighted mean of the probabilities that its *entries* give, and an entry's weight is
+its *share*. An entry is a *candidate* (here a calibrator to try), the model's unchanged output, or
+the *curve* of ``curve.py``. Only the default candidates come with the curve. A *zero* is a class of
+probability exactly 0; see ``zeros.py``.
+"""
 
 import copy
 import math
@@ -26,24 +32,25 @@ from .zeros import ZERO, is_zero
 _DEFAULTS = (TemperatureScaling, PlattScaling, VectorScaling, IsotonicCalibration)
 # What may enter a blend is known by an index: a candidate by its place in the list, and the model's
 # own output and the bare curve by negative numbers. Saved fits hold these indices.
-_PLATT = 1
+_PLATT = 1  # this and the next are places in _DEFAULTS
 _VECTOR = 2
 _UNCHANGED = -1
 _CURVE = -2
 
 _MOST_POSITIONS = 200_000  # of dense outputs; more would cost time and change nothing
-_MOST_COMPARED = 1 << 24  # logits in the cross-validation; what it chooses learns from all
+_MOST_COMPARED = 1 << 24  # logits in the cross-validation; the blend is then fitted on all samples
 _MANY_CLASSES = 2000  # past this, maps of one class against the rest only repeat the curve
 _MOST_FOLDS = 1000  # each fits every candidate again
 _FEW_SAMPLES = 500  # with fewer, a real gain often stays within its standard error
-_CLASSES_DIFFER = 0.01  # what vector scaling must take off the curve's log loss
+# The classes have biases of their own if vector scaling takes this much off the curve's log loss.
+_CLASSES_DIFFER = 0.01
 
 # The search for a blend's shares. Late in it, those below the smallest share are dropped.
 _BLEND_ITERATIONS = 150
 _DROP_AT_ITERATION = 110
 _SMALLEST_SHARE = 0.03
 
-# Beyond these sizes, values are squeezed.
+# Beyond these sizes, values grow only logarithmically; see _squeezed.
 _LOG_PROB_LIMIT = 30.0
 _LOG_ODDS_LIMIT = 12.0
 
@@ -57,7 +64,7 @@ class AutoMetadata(CalibratorMetadata, total=False):
     losses: list[list[Any]]
     #: Whether vector scaling takes the model's own output, and not that of the curve.
     plain_vector: bool
-    #: Only in format 1: the size of the logit that replaces a zero before all else.
+    #: Only in a fit that was saved in format 1: the negative logit that first replaces each zero.
     floor: float | None
 
 
@@ -140,7 +147,8 @@ class AutoCalibration(Calibrator):
     def learn(self, data: Labelled) -> None:
         data = data.thinned(max(1, _MOST_POSITIONS // len(data)))
         tried = self._indices_to_try(data.classes)
-        with warnings.catch_warnings():  # the comparison is the verdict on a candidate
+        # A candidate that fits badly just loses the comparison, so its warnings are of no use.
+        with warnings.catch_warnings():
             warnings.simplefilter("ignore", CalibrationWarning)
             log_probs, weights, plain_vector = self._compare(_samples_to_compare(data), tried)
             blend = self._choose_blend(data, tried, log_probs, weights)
@@ -170,8 +178,9 @@ class AutoCalibration(Calibrator):
     def _compare(self, data: Labelled, tried: list[int]) -> tuple[Tensor, Tensor, bool]:
         """Do :meth:`_cross_validate`, and also tell whether vector scaling is best without a curve.
 
-        Where classes have biases of their own, the curve bends to make up for them, and no later
-        step can undo that. The column of vector scaling holds the better of its two forms.
+        Where classes have biases of their own, the curve bends to make up for them, and vector
+        scaling behind it cannot undo that. It is then also tried *plain*, on the model's own
+        output, and its column of the log-probabilities holds the better of the two forms.
         """
         log_probs, weights = self._cross_validate(data, tried, plain_vector=False)
         if _CURVE not in tried or _VECTOR not in tried:
@@ -213,7 +222,7 @@ class AutoCalibration(Calibrator):
     def _try_on_fold(
         self, training: Labelled, held_out: Labelled, tried: list[int], plain_vector: bool
     ) -> tuple[Tensor, Tensor]:
-        """Give one fold's part of :meth:`_cross_validate`, with the weights as they are."""
+        """Do :meth:`_cross_validate` for one fold, without scaling the weights to a sum of 1."""
         can_train = training.has_positions()
         plain_split = curved_split = (training, held_out)
         if can_train and _CURVE in tried:
@@ -228,7 +237,7 @@ class AutoCalibration(Calibrator):
                 trial_training, trial_held_out = curved_split
             else:
                 trial_training, trial_held_out = plain_split
-            trial = None
+            trial = None  # the held-out logits are then judged as they are
             if can_train and _is_candidate(index):
                 trial = copy.deepcopy(self._candidate(index))
                 trial._fit_checked(trial_training)
@@ -241,15 +250,17 @@ class AutoCalibration(Calibrator):
     ) -> list[list[Any]]:
         """Give ``[index, share]`` for each entry of the blend."""
         shares = _blend_shares(log_probs, weights, self._favoured_column(tried))
-        is_partly_unchanged = 0 < shares[0] < 1
+        is_partly_unchanged = 0 < shares[0] < 1  # the unchanged output is first in `tried`
         if is_partly_unchanged and _has_label_at_zero(data):
-            shares[0] = 0  # the unchanged output would only take from what the others give to zeros
+            # The unchanged output gives such a label nothing, so its share would only dilute the
+            # probability that the other entries give to that label.
+            shares[0] = 0
             shares /= shares.sum()
         pairs = zip(tried, shares.tolist(), strict=True)
         return [[index, share] for index, share in pairs if share > 0]
 
     def _favoured_column(self, tried: list[int]) -> int:
-        """Find the temperature among what was tried, or else the unchanged output."""
+        """Give the place in ``tried`` of TemperatureScaling, or else of the unchanged output."""
         for column, index in enumerate(tried):
             if _is_candidate(index) and type(self.candidates[index]) is TemperatureScaling:
                 return column
@@ -271,7 +282,7 @@ class AutoCalibration(Calibrator):
                 self._candidate(index)._fit_checked(data)
 
     def _keep_unchanged(self, data: Labelled) -> None:
-        log_probs, weights = true_log_probs(data, None)
+        log_probs, weights = true_log_probs(data, calibrate=None)
         loss = -float(weights @ _squeezed(log_probs, _LOG_PROB_LIMIT) / weights.sum())
         self.fit_metadata = {"blend": [[_UNCHANGED, 1.0]], "losses": [[_UNCHANGED, loss]]}
 
@@ -285,11 +296,11 @@ class AutoCalibration(Calibrator):
         if sigmoid:
             mixed = mixed[1] - mixed[0]  # the log-odds
             limit = _LOG_ODDS_LIMIT
-        # A zero that the blend has left is for the floor to raise.
+        # Zeros are not squeezed, so that the base class still finds them and applies its floor.
         return mixed.where(is_zero(mixed, sigmoid), _squeezed(mixed, limit))
 
     def _blended_log_probs(self, logits: Tensor, sigmoid: bool) -> Tensor:
-        """Give the blend's log-probabilities: ``(M, K)``, or for a sigmoid ``(2, M, K)``."""
+        """Give the blend's ``(M, K)`` log p; for a sigmoid, log(1 − p) and log p, stacked."""
         curved = logits
         if hasattr(self, "curve"):
             curved = along_curve(logits, self.curve, self.multilabel)
@@ -328,7 +339,7 @@ def _samples_to_compare(data: Labelled) -> Labelled:
 
 
 def _has_label_at_zero(data: Labelled) -> bool:
-    log_probs, _ = true_log_probs(data, None)
+    log_probs, _ = true_log_probs(data, calibrate=None)
     return bool((log_probs <= ZERO).any())
 
 
@@ -338,6 +349,8 @@ def _blend_shares(log_probs: Tensor, weights: Tensor, favoured: int) -> Tensor:
     The unchanged output gets it all, unless some column beats it by more than a standard error.
     With few samples, it is enough that the column ``favoured`` is not clearly worse. The likeliest
     shares are noisy, so a prior leans towards that column, and towards those near the best.
+
+    The arguments ``log_probs`` and ``weights`` are the results of ``_cross_validate``.
     """
     n_samples = len(weights)
     gains = log_probs - log_probs[:, :1]
@@ -369,14 +382,20 @@ def _blend_shares(log_probs: Tensor, weights: Tensor, favoured: int) -> Tensor:
 
 
 def _squeezed(logits: Tensor, limit: float) -> Tensor:
-    """Squeeze the values beyond ±limit, so that they keep their order and float32 holds it."""
+    """Make the values beyond ±limit grow only logarithmically.
+
+    Unlike a clamp that keeps their order, and they stay small enough for float32 to show it.
+    """
     inside = logits.clamp(-limit, limit)
     beyond = (logits - inside).clamp(-1e9, 1e9)
     return inside + 0.2 * beyond.sign() * beyond.abs().log1p()
 
 
 def _with_zeros_replaced(logits: Tensor, sigmoid: bool, floor: float) -> Tensor:
-    """Put finite logits of size ``floor`` in place of zeros, as a fit of format 1 expects."""
+    """Put the negative logit ``floor`` in place of zeros, as a fit of format 1 expects.
+
+    Under a sigmoid, a probability of 1 likewise gets ``-floor``.
+    """
     if not sigmoid:
         logits = logits.log_softmax(dim=1)
     return torch.where(is_zero(logits, sigmoid), -floor * logits.sign(), logits)

@@ -1,4 +1,9 @@
-"""What every calibrator shares: the checks of its data, the steps of a fit, and the call."""
+"""What every calibrator shares: the checks of its data, the steps of a fit, and the call.
+
+A fit reads a :class:`Labelled`, whose ``sample(n)`` keeps about n *positions* (samples, pixels or
+tokens), and whose ``blocks()`` yields them in ``(M, K)`` chunks. A *zero* is a class of probability
+exactly 0, and the *floor* is the small probability to which zeros are raised; see ``zeros.py``.
+"""
 
 import copy
 import math
@@ -38,13 +43,14 @@ _Self = TypeVar("_Self", bound="Calibrator")
 # Where no fit has measured it, the share of outputs that may look like probabilities by chance.
 _USUAL_SUSPECT_SHARE_SIGMOID = 0.75
 _USUAL_SUSPECT_SHARE_SOFTMAX = 0.05
-_FLOOR_WITHOUT_FIT = 1e-12
-_FLOOR_POSITIONS = 200_000  # more would cost time and change nothing
+_FLOOR_WITHOUT_FIT = 1e-12  # for a calibrator that works unfitted, as UndersamplingCorrection does
+_FLOOR_POSITIONS = 200_000  # to learn the floor from; more would cost time and change nothing
 _TRIAL_POSITIONS = 500  # enough to show whether a calibrator leaves zeros as they are
-# A calibrated model is right on all samples with probability exp(-their total log loss).
+# A calibrated model is right on all samples with probability exp(-their total log loss). From this
+# loss on that is below 1%, so a model that still makes no mistake is underconfident.
 _SURPRISING_LOSS = 5.0
 _CLEARLY_WORSE = 1.05  # times the model's own log loss, on the very samples of the fit
-#: The settings that say what the outputs mean. A fit that was made without one does not hold.
+#: The settings that say what the outputs mean. Turning one on drops a fit that was made without it.
 _OUTPUT_SETTINGS = ("padded", "multilabel")
 
 
@@ -90,10 +96,11 @@ class Calibrator(FittedModule, ABC):
     learn_share = 0.5
     #: Whether each sample has candidates of its own, in place of fixed classes.
     padded = False
-    #: With fewer labels than this it always learns. With more, it leaves the model unchanged if
-    #: they have nothing to teach.
+    #: From this many labels on, the calibrator leaves the model unchanged if they have nothing to
+    #: teach. So 0 means that it always checks for that, and inf that it always learns.
     _unchanged_from: float = math.inf
-    #: Up to how many mistakes for each class its smoothing may outweigh what the samples show.
+    #: With at most this many mistakes for each class, the smoothing of labels may outweigh what the
+    #: samples show. The fit is then compared with the unchanged model before it is kept.
     _smoothing_mistakes = 0
     #: Whether it can learn from any increasing score, such as a similarity between 0 and 1.
     _takes_any_scale = False
@@ -130,7 +137,7 @@ class Calibrator(FittedModule, ABC):
         return True
 
     @property
-    def _learns(self) -> bool:
+    def _learns(self) -> bool:  # the name by which FittedModule asks
         return self.learns
 
     @property
@@ -210,7 +217,7 @@ class Calibrator(FittedModule, ABC):
 
         # The model is right on nearly all samples, so a fit may well do harm. It is tried only if
         # the samples show some fault, and kept only if its log loss stands up to the model's.
-        model_loss = total_log_loss(data, None)
+        model_loss = total_log_loss(data, calibrate=None)
         if n_mistakes > 0:
             loss_to_beat = model_loss * _CLEARLY_WORSE
         elif model_loss >= _SURPRISING_LOSS:
@@ -224,14 +231,19 @@ class Calibrator(FittedModule, ABC):
             self._keep_unchanged(data)
 
     def _keep_unchanged(self, data: Labelled) -> None:
-        """Make the fit that changes no probability."""
+        """Make the fit that changes no probability.
+
+        It learns all the same, so that the subclass has its buffers. The key "unchanged" then makes
+        prediction skip ``transform``.
+        """
         self.learn(data)
         self.fit_metadata = {**self.fit_metadata, "unchanged": True}
 
     def _only_label(self, data: Labelled) -> int | None:
         """Give the label of all samples if they share one, and otherwise None."""
         if self.padded and not self.multilabel:
-            return None  # such a label is only a column, and the right candidate is often the first
+            # The label is then the column of the right candidate, which may well always be first.
+            return None
         seen: set[int] = set()
         for block in data.pooled().blocks():
             lowest, highest = block.labels.aminmax()
@@ -258,11 +270,11 @@ class Calibrator(FittedModule, ABC):
             return {"zero_floor": default_floor}
 
         data = data.sample(_FLOOR_POSITIONS)
-        log_probs, _ = true_log_probs(data, None)
+        log_probs, _ = true_log_probs(data, calibrate=None)
         share = float((log_probs <= zeros.ZERO).double().mean())
-        of_zeros: CalibratorMetadata = {"zeros_never_true": share == 0, "labels_at_zero": share}
+        zero_facts: CalibratorMetadata = {"zeros_never_true": share == 0, "labels_at_zero": share}
         if not self._leaves_zeros(data):
-            return {"zero_floor": default_floor, **of_zeros}
+            return {"zero_floor": default_floor, **zero_facts}
 
         few = data.sample(max(1, _FLOOR_POSITIONS // data.classes))
         typical_logits = self._before_floor(at_least_float32(classes_last(few.values)))
@@ -270,13 +282,13 @@ class Calibrator(FittedModule, ABC):
             typical_logits = with_class_axis(typical_logits.reshape(-1, 1))
         log_probs, weights = true_log_probs(data, self._before_floor)
         floor = zeros.best_floor(log_probs, weights, typical_logits)
-        return {"zero_floor": floor, "floor_everywhere": True, **of_zeros}
+        return {"zero_floor": floor, "floor_everywhere": True, **zero_facts}
 
     def _leaves_zeros(self, data: Labelled) -> bool:
         """Tell whether any probability is still 0 once the data is calibrated."""
         few = data.sample(_TRIAL_POSITIONS)
         if zeros.has_zeros(few.flat().values, data.sigmoid):
-            data = few
+            data = few  # these have zeros to try, so the other positions need not be calibrated
         return any(
             zeros.has_zeros(self._before_floor(block.values), data.sigmoid)
             for block in data.blocks()
@@ -315,7 +327,7 @@ class Calibrator(FittedModule, ABC):
         return values
 
     def _usual_suspect_share(self, logits: Tensor) -> float | None:
-        """Give the share of true logits that look like probabilities, or None if it is unknown."""
+        """Give the share of samples whose logits look like probabilities by chance, if known."""
         if len(self.fit_metadata) > 0:
             return self.fit_metadata.get("suspect_share")
         if is_sigmoid(logits, self.multilabel):
@@ -328,7 +340,8 @@ class Calibrator(FittedModule, ABC):
         if "zero_floor" in self.fit_metadata:
             floor = self.fit_metadata["zero_floor"]
         elif self.fitted:
-            # Padded candidates keep their zeros. So does a fit of format 1, whose rule saw them.
+            # Two kinds of fit have no floor. Padding must keep its probability of 0. And with a fit
+            # that was saved in format 1, the rule's threshold was set on logits without a floor.
             return logits
         else:
             floor = _FLOOR_WITHOUT_FIT
@@ -356,8 +369,13 @@ class Calibrator(FittedModule, ABC):
         return logits.where(masked, calibrated)
 
     def _for_task(self: _Self, task: Task) -> _Self:
-        """Give this calibrator set to the task, or a copy so set if it may be in use as it is."""
-        may_be_in_use = any(part.fitted or not part.learns for part in self._parts_unlike(task))
+        """Give a calibrator that has the task's settings: this one, changed in place, or a copy.
+
+        It is a copy where the change would affect a calibrator that works already, and so may be in
+        use elsewhere: one that is fitted, or that needs no fit.
+        """
+        to_change = self._calibrators_to_change(task)
+        may_be_in_use = any(member.fitted or not member.learns for member in to_change)
         calibrator = self
         if may_be_in_use:
             calibrator = copy.deepcopy(self)
@@ -365,30 +383,30 @@ class Calibrator(FittedModule, ABC):
         return calibrator
 
     def _set_task(self, task: Task) -> None:
-        """Take on, here and in the calibrators within, what the caller knows about the targets."""
+        """Take on the task's padded, multilabel and ignore_index, also in calibrators within."""
         self._check_takes(task)
-        for part in self._parts_unlike(task):
-            for name in part._missing_settings(task):
-                part._forget()
-                setattr(part, name, True)
-            if part._ignore_index_is_open():
-                part.ignore_index = task.ignore_index
+        for member in self._calibrators_to_change(task):
+            for name in member._missing_settings(task):
+                member._forget()
+                setattr(member, name, True)
+            if member._may_take_ignore_index():
+                member.ignore_index = task.ignore_index
 
     def _check_takes(self, task: Task) -> None:
         """Raise for padded candidates, unless this calibrator treats all columns alike."""
         if task.padded and not self._takes_candidates:
             raise fixed_classes_error(type(self).__name__)
 
-    def _parts_unlike(self, task: Task) -> list["Calibrator"]:
+    def _calibrators_to_change(self, task: Task) -> list["Calibrator"]:
         """List the calibrators, of this one and those within, that :meth:`_set_task` changes."""
-        unlike = []
-        for part in self.modules():
-            if not isinstance(part, Calibrator):
+        to_change = []
+        for module in self.modules():
+            if not isinstance(module, Calibrator):
                 continue
-            gains_ignore_index = task.ignore_index is not None and part._ignore_index_is_open()
-            if gains_ignore_index or part._missing_settings(task):
-                unlike.append(part)
-        return unlike
+            gains_ignore_index = task.ignore_index is not None and module._may_take_ignore_index()
+            if gains_ignore_index or module._missing_settings(task):
+                to_change.append(module)
+        return to_change
 
     def _missing_settings(self, task: Task) -> list[str]:
         """Name the settings that are on in the task, and off here."""
@@ -396,7 +414,7 @@ class Calibrator(FittedModule, ABC):
             name for name in _OUTPUT_SETTINGS if getattr(task, name) and not getattr(self, name)
         ]
 
-    def _ignore_index_is_open(self) -> bool:
+    def _may_take_ignore_index(self) -> bool:
         return self.ignore_index is None and not self.fitted
 
     def _members(self, calibrators: Sequence["Calibrator"], name: str) -> nn.ModuleList:
@@ -416,21 +434,21 @@ class Calibrator(FittedModule, ABC):
         members = nn.ModuleList()
         for calibrator in calibrators:
             if not calibrator.learns:
-                # It may be shared, and fitting this one would tie it to a number of classes.
+                # The user may also use it elsewhere, and our fit would fix its number of classes.
                 calibrator = copy.deepcopy(calibrator)
             members.append(calibrator._for_task(task))
         return members
 
     def _common_task(self, calibrators: Sequence["Calibrator"]) -> Classes:
         """Give the task that follows from the settings of this calibrator and the others."""
-        parts = (self, *calibrators)
-        ignore_indices = {part.ignore_index for part in parts} - {None}
+        members = (self, *calibrators)
+        ignore_indices = {member.ignore_index for member in members} - {None}
         if len(ignore_indices) > 1:
             raise ValueError(
                 f"{type(self).__name__} and its calibrators have different values of ignore_index, "
                 f"{ignore_indices}, but read the same targets. Give it once."
             )
-        multilabel = any(part.multilabel for part in parts)
+        multilabel = any(member.multilabel for member in members)
         return classification(multilabel, next(iter(ignore_indices), None))
 
 

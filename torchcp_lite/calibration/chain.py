@@ -38,7 +38,7 @@ class Chain(Calibrator):
 
     @property
     def learn_share(self) -> float:  # type: ignore[override]
-        """That of the link which needs most."""
+        """The largest ``learn_share`` among the calibrators that learn."""
         links = [link for link in self.calibrators if isinstance(link, Calibrator) and link.learns]
         return max((link.learn_share for link in links), default=0.0)
 
@@ -54,7 +54,8 @@ class Chain(Calibrator):
         *earlier, last = self._links()
         for link in earlier:
             link._fit_checked(data)
-            # The floor comes only at the end, or the next link would take it for a forecast.
+            # Probabilities of 0 are raised to a floor only after the last link. Otherwise the next
+            # link would take that floor for a probability that the model gave.
             data = data.mapped(link._before_floor)
         last._fit_checked(data)
 

@@ -1,12 +1,13 @@
 """One rising curve on the log-probabilities of all classes: the first step of AutoCalibration.
 
-After a temperature, the curve is made of straight pieces that meet at fixed knots, so that likely
-and unlikely classes may each get a temperature of their own. It also has a level for classes of
-probability 0, and a floor under all. Classes keep their order.
+The logits are first divided by a temperature. The curve then maps their log-probabilities along
+straight pieces that meet at fixed *knots*, so that likely and unlikely classes may each get a
+temperature of their own. It also has a level for *zeros*, which are classes of probability 0, and
+adds a small probability, the *floor*, to every class. Classes keep their order.
 
-A fitted curve is one vector: the inverse temperature, the lowest log-probability beside zeros, the
-log of the floor, and then the coefficients. Those are the slope of each piece, and last how far
-zeros lie below the lowest class.
+A fitted curve is one vector: ``[inverse, lowest, log_floor, *coefficients]``. ``inverse`` is 1 / T,
+and ``lowest`` is where log-probabilities are cut off. The coefficients are the slope of each piece,
+and last how far zeros lie below the curve's value at ``lowest``.
 """
 
 import math
@@ -29,7 +30,8 @@ _SLOPE_PENALTY = 1e-3
 _ZERO_PENALTY = 0.1
 _LEAST_SLOPE = 0.05
 _SLOPE_BELOW_FLOOR = 0.02
-# Log-probabilities are cut off at the lowest one seen, but no lower than these.
+# Where the fit saw zeros, log-probabilities are cut off at the lowest other one, but no lower than
+# the first of these. Where it saw none, they are cut off at the second.
 _LOWEST_WITH_ZEROS = -30.0
 _LOWEST_WITHOUT_ZEROS = -1e4
 _MOST_POSITIONS = 20_000  # seven coefficients need no more
@@ -51,7 +53,7 @@ def fit_curve(data: Labelled) -> Tensor:
     middles, group_sizes = _rank_groups(n_classes, data.values.device)
     log_probs, weights = _label_and_group_log_probs(data, inverse, middles)
     lowest = _lowest_log_prob(log_probs)
-    features = torch.stack(_features(log_probs.double(), lowest))
+    features = torch.stack(_features(log_probs.double(), lowest))  # (F, 1 + G, M), label first
     coefficients = _newton(
         label_features=features[:, 0],
         group_features=features[:, 1:].contiguous(),
@@ -75,7 +77,8 @@ def along_curve(logits: Tensor, curve: Tensor, multilabel: bool) -> Tensor:
     )
     above_floor = sum(other_terms, first_term).log_softmax(dim=1) - log_floor
     below_floor = (-above_floor).clamp(min=0)
-    # This is log(1 + p / floor). It goes on falling a little, so that float32 keeps the order.
+    # This is log(1 + p / floor), which is flat far below the floor. The line after it adds a slight
+    # slope there, so that those classes keep their order in float32.
     curved = above_floor.clamp(min=0) + (-above_floor.abs().clamp(max=50)).exp().log1p()
     curved = curved - _SLOPE_BELOW_FLOOR * below_floor.log1p()
     if sigmoid:
@@ -86,7 +89,7 @@ def along_curve(logits: Tensor, curve: Tensor, multilabel: bool) -> Tensor:
 class AfterCurve(Labelled):
     """Samples whose logits came out of the curve, and so have a temperature already.
 
-    Vector scaling tells them from a model's own logits by this type.
+    ``VectorScaling.learn`` checks for this type, and then fits no second temperature.
     """
 
     @classmethod
@@ -99,8 +102,8 @@ class AfterCurve(Labelled):
 def _rank_groups(n_classes: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Group classes that are sorted in ascending order: singly at the top, coarsely further down.
 
-    It gives the index of the middle class of each group, which stands for all of it, and the
-    float64 size of each group.
+    The fit then sums over the groups in place of all the classes. This gives the index of each
+    group's middle class, which stands for the whole group, and the float64 size of each group.
     """
     edges = torch.arange(n_classes + 1)
     if n_classes > _MOST_RANKS:
@@ -125,7 +128,7 @@ def _label_and_group_log_probs(
     for logits, labels, weights in data.blocks():
         log_probs = _tempered_log_probs(with_class_axis(logits), inverse)
         of_groups = log_probs
-        if len(middles) != log_probs.shape[1]:
+        if len(middles) != log_probs.shape[1]:  # else each class is a group, in any order
             of_groups = sort_rows(log_probs)[:, middles]
         all_log_probs.append(torch.cat([log_probs.gather(1, labels[:, None]), of_groups], dim=1))
         if weights is None:
@@ -135,10 +138,12 @@ def _label_and_group_log_probs(
 
 
 def _tempered_log_probs(logits: Tensor, inverse: Tensor | float) -> Tensor:
+    """Give the log-probabilities after the temperature 1 / ``inverse``, with -inf for zeros."""
     return (logits * inverse).log_softmax(dim=1).masked_fill(logits <= ZERO, -math.inf)
 
 
 def _lowest_log_prob(log_probs: Tensor) -> float:
+    """Choose the curve's ``lowest``, at which log-probabilities are cut off."""
     is_zero = log_probs <= ZERO
     if not is_zero.any():
         return _LOWEST_WITHOUT_ZEROS
@@ -169,7 +174,7 @@ def _newton(
         len(group_features), dtype=group_features.dtype, device=group_features.device
     )
     start = 1 - identity[-1]  # the bare temperature: slopes of 1, and zeros at the lowest level
-    bends = identity.diff(dim=0)[:-1]
+    bends = identity.diff(dim=0)[:-1]  # each row takes the change of slope at one knot
     penalty = _BEND_PENALTY * bends.T @ bends + _SLOPE_PENALTY * identity
     penalty[-1, -1] = _ZERO_PENALTY
     lower_bounds = start * _LEAST_SLOPE

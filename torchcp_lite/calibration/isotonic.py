@@ -1,4 +1,9 @@
-"""Isotonic calibration."""
+"""Isotonic calibration.
+
+Each *column* is one binary problem, as ``one_vs_rest.py`` explains. Its isotonic fit is a staircase
+whose *steps* each have one *rate* of positives. It is stored as straight lines between *knots*. A
+*score* here is the log-odds of a sample, and a ``Tally`` counts the samples at each distinct score.
+"""
 
 from collections.abc import Sequence
 
@@ -10,8 +15,8 @@ from .._math.arrays import search_sorted
 from .._math.isotonic import Floats, Tally, isotonic_blocks
 from .one_vs_rest import A_HANDFUL, Columns, StepFit, padded_rows
 
-_MOST_LOG_ODDS = 15.0  # their float32 sigmoid is still short of 1
-_LEAST_RATE = 1e-15  # the plain steps give this in place of 0
+_MOST_LOG_ODDS = 15.0  # in float32, the sigmoid of this is still below 1
+_LEAST_RATE = 1e-15  # with strict=False, a step has this rate in place of 0
 _OUTER_SLOPE = 0.05  # keeps the ranking beyond the fitted range
 
 
@@ -32,7 +37,7 @@ class IsotonicCalibration(StepFit):
         ignore_index: A target value to leave out of the fit.
     """
 
-    #: ``(C, W)``: for each of C columns, the log-odds at the corners of its map.
+    #: ``(C, W)``: for each of C columns, the log-odds at its knots. The last one repeats up to W.
     knots: Tensor
     #: ``(C, W)``: the map's values there: log-odds if ``strict``, and otherwise probabilities.
     levels: Tensor
@@ -81,6 +86,7 @@ class IsotonicCalibration(StepFit):
             beyond = (by_column - inside).clamp(-1e6, 1e6)
             return (level + _OUTER_SLOPE * beyond.sign() * beyond.abs().log1p()).T
 
+        # Without strict, the levels are probabilities. Only older saved fits have any of exactly 0.
         shares_softmax = not self.multilabel and level.shape[0] > 1
         if shares_softmax:  # if all classes get 0, they are to be equally likely
             level = level.masked_fill(level.sum(dim=0, keepdim=True) == 0, 0.5)
@@ -101,7 +107,8 @@ def _step_ends(tally: Tally) -> tuple[Floats, Floats]:
 def _step_centres(tally: Tally) -> tuple[Floats, Floats]:
     """Give the score at the centre of every step of the isotonic fit, and the log-odds there."""
     starts, weights, rates = isotonic_blocks(tally.weights, tally.positives)
-    # A step at 0 or 1 gets half a sample of the other kind, which may merge it with its neighbour.
+    # A step without positives gets half a positive, and one without negatives half a negative.
+    # That may break the order of the rates, so a second fit merges such steps with neighbours.
     doubt = 0.5 * ((rates == 0) | (rates == 1))
     positives = weights * rates + doubt * (rates == 0)
     merged_starts, _, rates = isotonic_blocks(weights + doubt, positives)

@@ -21,7 +21,8 @@ def true_log_probs(
 ) -> tuple[Tensor, Tensor]:
     """Give the log-probability of each counted label after ``calibrate``, and its weight.
 
-    Both are flat float64 tensors. Of multi-label data, each label of a sample has an entry.
+    With ``calibrate=None`` the logits are taken as they are. Both results are flat float64 tensors.
+    Of multi-label data, each label of a sample has an entry.
     """
     empty = data.values.new_zeros(0, dtype=torch.float64)  # there may be no block at all
     all_log_probs = [empty]
@@ -31,6 +32,7 @@ def true_log_probs(
             logits = calibrate(logits)
         logits = with_class_axis(logits.reshape(labels.numel(), -1))
         counted = labels.flatten() != IGNORED
+        # IGNORED is negative. It is clamped to a valid index here, and dropped in the next line.
         log_probs = logits.log_softmax(dim=1).gather(1, labels.reshape(-1, 1).clamp(min=0))
         log_probs = log_probs[counted, 0].double()
         all_log_probs.append(log_probs)

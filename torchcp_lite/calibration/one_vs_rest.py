@@ -1,4 +1,9 @@
-"""Turning any task into binary problems, one for each column, and back."""
+"""Turning any task into binary problems, one for each column, and back.
+
+A *column* holds the log-odds of one class against the rest, or those of one label. In names here,
+``odds`` and ``scores`` both mean such log-odds. A *map* is the fitted function that calibrates a
+column. A ``Tally`` has a column's distinct scores, with the samples and positives at each.
+"""
 
 import math
 from abc import abstractmethod
@@ -16,15 +21,17 @@ from .._tasks.labelled import IGNORED, Labelled
 from .._torch.private import buffers
 from .base import Calibrator
 
-#: Fewer samples than this get the textbook's fit, even where they have nothing to teach.
+#: The ``_unchanged_from`` of VennAbers and of plain isotonic steps: on fewer labels than this they
+#: give the textbook's fit, even where those labels have nothing to teach.
 A_HANDFUL = 30
-# A column that is off by this many standard errors gets its own map from this many positives on.
+# A column whose count of positives is _CLEAR_BIAS standard errors from what the model expects needs
+# only _FEWEST_POSITIVES, and as many negatives, to get its own map.
 _CLEAR_BIAS = 4.0
 _FEWEST_POSITIVES = 10
-# A shared map needs no more values, or no more positives, than these.
+# A shared map learns from only some of its columns, if those still have this many of both.
 _POOLED_VALUES = 1 << 22
 _POOLED_POSITIVES = 2000
-_VERY_LOW = -1e30  # stands in for -inf where runtimes would make NaN of it
+_VERY_LOW = -1e30  # stands in for -inf where subtracting it from -inf would give NaN
 
 
 class Columns(NamedTuple):
@@ -103,7 +110,11 @@ class OneAgainstRest(Calibrator):
 
     @abstractmethod
     def _learn_columns(self, groups: list[Columns]) -> None:
-        """Fit one map for each column of each group, and store them in order along a first axis."""
+        """Fit one map for each column of each group, and store them in order along a first axis.
+
+        There is one group, or two: first the pooled column of the shared map, and then the columns
+        with maps of their own. Every buffer needs that first axis, since :meth:`learn` indexes it.
+        """
 
     @abstractmethod
     def _map_columns(self, odds: Tensor) -> Tensor:
@@ -131,7 +142,7 @@ class OneAgainstRest(Calibrator):
         odds = self._map_columns(odds).to(logits.dtype).masked_fill(odds.isnan(), math.nan)
         if self.multilabel or logits.shape[1] == 1:
             return odds
-        if logits.shape[1] == 2:
+        if logits.shape[1] == 2:  # the one column is that of class 1
             return log_sigmoid(torch.cat([-odds, odds], dim=1))
         return log_sigmoid(odds).log_softmax(dim=1)
 
@@ -169,7 +180,7 @@ class OneAgainstRest(Calibrator):
         of_rarer_kind = positives.minimum(negatives)
         has_plenty = of_rarer_kind >= self._positives_for_own_map
         if has_plenty.all() or (of_rarer_kind < _FEWEST_POSITIVES).all():
-            return has_plenty
+            return has_plenty  # no bias could change the result
         expected = columns.total(columns.odds.sigmoid())
         standard_error = positives.maximum(expected).sqrt()
         is_biased = (positives - expected).abs() > _CLEAR_BIAS * standard_error
@@ -177,7 +188,10 @@ class OneAgainstRest(Calibrator):
         return of_rarer_kind >= needed
 
     def _for_shared_map(self, columns: Columns, is_sharing: Tensor) -> Columns:
-        """Pool the columns that share a map, or all columns if those have too few positives."""
+        """Give the one column from which the shared map learns.
+
+        It pools the columns that ``is_sharing`` marks, or all if those have too few positives.
+        """
         positives = columns.total(columns.outcomes)
         too_few = positives[is_sharing].sum() < self._positives_for_own_map
         index = (is_sharing | too_few).nonzero()[:, 0]
@@ -193,17 +207,20 @@ class StepFit(OneAgainstRest):
     """A map made of steps, which can jump between two close scores.
 
     Where many samples tie on one score, a step may end right there, and another batch size could
-    round that score across the edge. So the fit keeps the tied scores, and a prediction puts
-    whatever lies within rounding of one back on it.
+    round that score across the edge. So the fit keeps the tied scores, and a prediction replaces
+    each score that is within rounding of a tied score by that score.
     """
 
-    #: ``(C, W)``: each column's tied scores, followed by inf. Stored only if there are any.
+    #: ``(C, W)``: each column's tied scores, padded with inf up to W. Stored only if there are any.
     tied_scores: Tensor
     #: ``(C, 1)``: the tolerance within which a new score counts as a tied one.
     tie_room: Tensor
 
     def _tallies(self, groups: list[Columns]) -> Iterator[Tally]:
-        """Yield each column's tally with its ties merged, and after the last store those ties."""
+        """Yield each column's tally with its ties merged, and then store the tied scores.
+
+        They are stored only once the generator is exhausted, so the caller must run it to its end.
+        """
         tolerances = torch.cat(
             [logit_tolerance(sigmoid_logit_size(group.odds.T)) for group in groups]
         )
@@ -213,7 +230,7 @@ class StepFit(OneAgainstRest):
             merged, tied = merge_ties(column, tolerance)
             all_tied.append(np.r_[tied, math.inf])
             yield merged
-        if any(len(tied) > 1 for tied in all_tied):
+        if any(len(tied) > 1 for tied in all_tied):  # more than the closing inf
             tied_scores = padded_rows(all_tied, tolerances.device)
             self.store(tied_scores=tied_scores, tie_room=2 * tolerances)
 

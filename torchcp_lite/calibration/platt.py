@@ -1,4 +1,7 @@
-"""Platt scaling."""
+"""Platt scaling.
+
+It fits one line to each *column* of log-odds, which is one binary problem; see ``one_vs_rest.py``.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,9 +14,9 @@ from .._tasks.labelled import Labelled
 from .one_vs_rest import Columns, OneAgainstRest
 from .zeros import has_zeros, is_zero
 
-_WARM_UP_SAMPLES = 20_000
-# The search ends once a step promises less than such a share of the loss. A warm start is so near
-# the optimum that the last step alone is precise.
+_WARM_UP_SAMPLES = 20_000  # with several times as many, a first search runs on about this many
+# A search ends once a step promises to gain less than this share of the loss. A warm-up ends so
+# near the optimum that one more step is precise, so the search after it may stop sooner.
 _WARM_UP_TOLERANCE = 1e-4
 _TOLERANCE_AFTER_WARM_UP = 1e-6
 _TOLERANCE = 1e-10
@@ -63,7 +66,7 @@ class PlattScaling(OneAgainstRest):
         return {"slope": shape, "intercept": shape}
 
     def _map_columns(self, odds: Tensor) -> Tensor:
-        certain = is_zero(odds, sigmoid=True)
+        certain = is_zero(odds, sigmoid=True)  # a probability of 0 or 1, which stays as it is
         line = odds.masked_fill(certain, 0) * self.slope.to(odds) + self.intercept.to(odds)
         return torch.where(certain, odds, line)
 
@@ -119,7 +122,7 @@ class _LogisticRegressions:
             step, gain = _newton_step(*derivatives)
             converged = gain <= tolerance * (loss + 1e-3)
             if (converged | (step_size < _LEAST_STEP_SIZE)).all():
-                return line + step * converged
+                return line + step * converged  # a column that only stalled takes no last step
             trial = line + step_size * step
             trial_sums = self._loss_and_derivatives(columns, trial)
             trial_loss = trial_sums[0]
@@ -159,7 +162,10 @@ def _moments(columns: Columns) -> Tensor:
 def _newton_step(
     g_slope: Tensor, g_intercept: Tensor, h_slope: Tensor, h_both: Tensor, h_intercept: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """Give the ``(2, C)`` step for a gradient g and a Hessian h, and the gain that it promises."""
+    """Give the ``(2, C)`` step for a gradient g and a Hessian h, and the gain that it promises.
+
+    Each argument is ``(C,)``. ``h_both`` is the mixed derivative, in the slope and the intercept.
+    """
     h_slope = h_slope * (1 + _RIDGE) + _RIDGE
     h_intercept = h_intercept * (1 + _RIDGE) + _RIDGE
     determinant = h_slope * h_intercept - h_both.square()

@@ -1,4 +1,8 @@
-"""Temperature scaling."""
+"""Temperature scaling.
+
+The search is for ``inverse``, which is 1 / T. A class's *gap* is its logit less the top one of its
+sample. At or below ``ZERO``, a hugely negative number, a gap means a probability of 0.
+"""
 
 import math
 from typing import NamedTuple
@@ -14,8 +18,8 @@ from .base import Calibrator
 from .log_loss import class_gaps
 from .zeros import ZERO
 
-_WARM_UP_VALUES = 1 << 20
-# The search ends with a step of less than such a share of 1 / T. After a warm-up on some of the
+_WARM_UP_VALUES = 1 << 20  # with several times as many logits, a first search runs on fewer samples
+# A search ends with a step of less than this share of 1 / T. After a warm-up on some of the
 # samples, one pass over them all is mostly enough.
 _TOLERANCE = 1e-3
 _WARM_UP_TOLERANCE = 0.1
@@ -79,7 +83,7 @@ class TemperatureScaling(Calibrator):
         self.store(inverse=data.values.new_ones((), dtype=torch.float64))
 
     def transform(self, logits: Tensor) -> Tensor:
-        return logits * self.inverse.to(logits.device)  # without axes, it takes their dtype
+        return logits * self.inverse.to(logits.device)  # a 0-d factor keeps the logits' dtype
 
 
 def fit_inverse_temperature(data: Labelled) -> float:
@@ -94,7 +98,7 @@ def fit_inverse_temperature(data: Labelled) -> float:
         inverse, _ = _newton(fewer, typical_gap, inverse, _WARM_UP_TOLERANCE)
         tolerance = _TOLERANCE_AFTER_WARM_UP
     inverse, derivatives = _newton(data, typical_gap, inverse, tolerance)
-    if not derivatives.has_mistakes:  # then there is no cause to be less sure
+    if not derivatives.has_mistakes:  # nothing shows overconfidence, so T is at most 1
         return max(inverse, 1.0)
     if inverse * typical_gap < 2 * _FLATTEST:
         warn(
@@ -105,7 +109,10 @@ def fit_inverse_temperature(data: Labelled) -> float:
 
 
 def _typical_gap(data: Labelled) -> float:
-    """Give the median distance below the top logit, or 0 if no temperature changes anything."""
+    """Give the median distance below the top logit, in the first block of samples that has any.
+
+    It is 0 if every class is at the top or has probability 0, so that no temperature has an effect.
+    """
     for block in data.blocks():
         gaps = class_gaps(block)
         gaps = gaps[(gaps < 0) & (gaps > ZERO)]
@@ -142,7 +149,8 @@ def _newton(
     largest_factor = 4.0
     while True:
         derivatives = _derivatives(data, inverse)
-        # Without one mistake the optimum is T = 0; count one typical sample as wrong instead.
+        # Without any mistake the optimum would be T = 0. So one sample is counted as wrong by the
+        # typical gap, and `doubt` is what that sample adds to the gradient.
         doubt = 0.0
         if not derivatives.has_mistakes:
             doubt = inverse * typical_gap
@@ -203,7 +211,10 @@ def _derivatives(data: Labelled, inverse: float) -> _Derivatives:
 
 
 def _corrected_step(derivatives: _Derivatives, doubt: float, step: float) -> float:
-    """Correct a short Newton step by the higher derivatives, to an error of order step⁴."""
+    """Correct a short Newton step by the higher derivatives, to an error of order step⁴.
+
+    It gives inf where the correction diverges.
+    """
     for _ in range(8):
         bend = step**2 * (derivatives.third / 2 + step * derivatives.fourth / 6)
         step = -(derivatives.gradient + doubt + bend) / (derivatives.curvature + doubt + _TINY)

@@ -57,7 +57,7 @@ class UndersamplingCorrection(Calibrator):
         return False
 
     def learn(self, data: Labelled) -> None:
-        self._factors(data.classes)  # only to refuse another number of classes
+        self._factors(data.classes)  # only to raise if keep_rate is for another number of classes
 
     def transform(self, logits: Tensor) -> Tensor:
         factors = torch.tensor(self._factors(logits.shape[1]), dtype=logits.dtype)

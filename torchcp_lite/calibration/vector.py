@@ -15,14 +15,15 @@ from .curve import AfterCurve
 from .log_loss import class_gaps
 from .temperature import fit_inverse_temperature
 
-_IMPOSSIBLE = -1e20  # log-probabilities below this stay impossible
+_IMPOSSIBLE = -1e20  # the fit leaves out samples whose label has a lower log-probability
 _NEGLIGIBLE = -70  # log-probabilities below this add nothing to a gradient
 _MOST_MIXED_CLASSES = 128  # past this a matrix costs much, and its prior leaves it near zero
-_MIXING_VARIANCE = 0.5  # of all its entries together, as in structured matrix scaling
+# The prior's variance for all entries of that matrix together, as in structured matrix scaling.
+_MIXING_VARIANCE = 0.5
 # The bounds on the variance of the prior for slopes and intercepts.
 _LEAST_VARIANCE = 1e-12
 _MOST_VARIANCE = 25.0
-_LEAST_TILT = -0.99  # keeps each slope positive
+_LEAST_TILT = -0.99  # a slope is 1 + its tilt, so this keeps it positive
 _TINY = 1e-300  # keeps a divisor above 0
 
 
@@ -53,7 +54,7 @@ class VectorScaling(Calibrator):
 
     def learn(self, data: Labelled) -> None:
         self._refuse_multilabel()
-        if isinstance(data, AfterCurve):
+        if isinstance(data, AfterCurve):  # only within AutoCalibration
             inverse = 1.0  # the curve has a temperature already
             mixes = 2 < data.classes <= _MOST_MIXED_CLASSES
         else:
@@ -177,7 +178,7 @@ class _Problem:
         """Give the total log loss without the penalty, and its gradient in ``change``."""
         slope, intercept = self._slope_and_intercept(change)
         mixing = None
-        if len(change) > 2:
+        if len(change) > 2:  # the rows after the tilts and the shifts
             mixing = self.axes @ change[2:]
         loss = change.new_zeros(())
         gradient = torch.zeros_like(change)
@@ -231,6 +232,7 @@ class _Problem:
         """Yield the log-probabilities after the temperature, of samples whose label is possible."""
         for block in self.data.blocks():
             log_probs = (class_gaps(block) * self.inverse).log_softmax(dim=1)
+            # -inf is made finite, since the gradient multiplies it by a probability of 0.
             block = block._replace(values=log_probs.clamp_(min=10 * _IMPOSSIBLE))
             possible = log_probs.gather(1, block.labels[:, None])[:, 0] > _IMPOSSIBLE
             if not possible.all():

@@ -1,4 +1,7 @@
-"""Inductive Venn-Abers prediction."""
+"""Inductive Venn-Abers prediction.
+
+A *score* here is the log-odds of a sample. They form a single *column*; see ``one_vs_rest.py``.
+"""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +21,7 @@ _Point = tuple[float, float]
 
 
 class VennAbersMetadata(CalibratorMetadata, total=False):
-    """What :class:`VennAbers` keeps beside its tables."""
+    """What :class:`VennAbers` keeps beside its tensors."""
 
     #: Whether any calibration sample had log-odds of -inf, and whether any had +inf.
     infinite: list[bool]
@@ -62,7 +65,7 @@ class VennAbers(StepFit):
 
     def _learn_columns(self, groups: list[Columns]) -> None:
         (columns,) = groups
-        (tally,) = self._tallies(groups)
+        (tally,) = self._tallies(groups)  # unpacking exhausts it, which stores the tied scores
         upper = _fits_with_a_positive(tally.weights, tally.positives)
         # To add a negative is to add a positive with the labels swapped and the order reversed.
         negatives = tally.weights - tally.positives
@@ -84,19 +87,20 @@ class VennAbers(StepFit):
         """Give p₀ and p₁ for ``(M, 1)`` log-odds, each in that shape."""
         scores = self.scores.to(odds.device)
         odds = self._snapped_to_ties(odds)
-        # Infinite log-odds were tabulated as the end scores, and must tie with them.
+        # The fit made infinite log-odds its lowest or highest score. New ones must tie with those.
         had_minus_infinity, had_plus_infinity = self.fit_metadata["infinite"]
         if had_minus_infinity:
             odds = torch.maximum(odds, scores[:1])
         if had_plus_infinity:
             odds = torch.minimum(odds, scores[-1:])
+        # On a tie, a new negative goes after the equal score, and a new positive before it.
         lower = self.lower.to(odds.device)[search_sorted(scores, odds, right=True)]
         upper = self.upper.to(odds.device)[search_sorted(scores, odds)]
         return lower, upper
 
     def _map_columns(self, odds: Tensor) -> Tensor:
         lower, upper = self._look_up(odds)
-        return upper.log() - (-lower).log1p()
+        return upper.log() - (-lower).log1p()  # the log-odds of p₁ / (1 − p₀ + p₁)
 
     def bounds(self, logits: ArrayLike) -> Tensor:
         """``(N, ..., 2)``: p₀ and p₁ for the positive class, from the model's own logits.
@@ -146,7 +150,7 @@ def _fits_with_a_positive(weights: Floats, positives: Floats) -> Floats:
 
 
 def _turn(a: _Point, b: _Point, c: _Point) -> float:
-    """Give a positive number if c lies above the line from a through b, and below it a negative."""
+    """Give a number that is positive if c lies above the line from a to b, and negative below."""
     a_x, a_y = a
     b_x, b_y = b
     c_x, c_y = c

@@ -1,4 +1,9 @@
-"""Probabilities of exactly 0, which no rescaling can mend and one mistake makes infinitely bad."""
+"""Probabilities of exactly 0, called *zeros*.
+
+No rescaling of logits changes a zero, and one true label on a zero makes the log loss infinite. So
+calibrators raise zeros to a small probability, the *floor*. A *mask* is a very low logit, such as
+-inf or -1e4, by which a model rules a class out.
+"""
 
 import math
 from dataclasses import replace
@@ -12,8 +17,9 @@ from .._torch.tensors import is_readable
 
 #: A logit this low is a probability of 0; masks such as ``finfo.min`` mean that too.
 ZERO = -1e30
-_BELOW_FLOOR = 0.01  # in log-odds, so that rounding never ties a zero with a tiny probability
-_LOWEST_LOG_FLOOR = -27
+# A zero's logit ends this far below the floor, so that it never ties with a tiny probability.
+_BELOW_FLOOR = 0.01
+_LOWEST_LOG_FLOOR = -27  # a floor of about 2e-12
 
 
 def is_zero(logits: Tensor, sigmoid: bool) -> Tensor:
@@ -46,7 +52,7 @@ def with_masks_as_zeros(data: Labelled) -> Labelled:
     if data.sigmoid:
         masked |= values > MASK_GAP
     ordinary = values.abs() < MASK_GAP / 10
-    # Logits that are merely large fill the range between the two.
+    # Masks stand apart from ordinary logits. Logits that are merely large also lie in between.
     stand_apart = (masked | ordinary).all()
     are_masks = stand_apart and ordinary.any(dim=1).float().mean() > 0.5
     if not are_masks:
@@ -96,7 +102,8 @@ def raise_to_floor(logits: Tensor, sigmoid: bool, floor: float, *, everywhere: b
 def best_floor(true_log_probs: Tensor, weights: Tensor, typical_logits: Tensor) -> float:
     """Find the floor of least log loss, counting half a sample more whose label had probability 0.
 
-    The ``(M, K)`` typical logits show how much a floor adds to the sum of a sample's probabilities.
+    ``true_log_probs`` and ``weights`` have an entry for each label. A floor makes a sample's
+    probabilities sum to more than 1, and the ``(M, K)`` typical logits show by how much.
     """
     from scipy.optimize import minimize_scalar
 
