@@ -1,4 +1,9 @@
-"""A quantile head: an ordinary last layer, or one fitted on a frozen network's features."""
+"""A quantile head: an ordinary last layer, or one fitted on a frozen network's features.
+
+A fitted head is a small MLP with one hidden layer. Its *inputs* are the F features and the D point
+predictions, and it gives the *offsets* of Q quantiles from each prediction. A *level* is the
+probability of a quantile, such as 0.05. An output is *dense* if it has a value for each pixel.
+"""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +32,7 @@ from ._torch.tensors import (
 )
 
 _USUAL_QUANTILES = (0.05, 0.95)
-#: The buffers of the fitted network, in the order in which functions here pass them around.
+#: The buffers of the MLP, in the order in which functions here pass them around as ``layers``.
 _LAYERS = ("hidden_weight", "hidden_bias", "last_weight", "last_bias")
 _HIDDEN_WIDTH = 128
 _LARGEST_INPUT = 8  # in standard deviations
@@ -37,7 +42,7 @@ _HELD_OUT_SHARE = 0.15
 _FEWEST_HELD_OUT = 5
 _PATIENCE = 12  # rounds of training without a gain on the held-out samples
 _LEAST_GAIN = 1e-4  # as a share of the loss
-_MOST_FOR_QUANTILES = 100_000  # samples; more would cost time and change nothing
+_MOST_FOR_QUANTILES = 100_000  # samples for the initial quantiles; more would only cost time
 
 
 class QuantileHeadMetadata(FitMetadata, total=False):
@@ -92,7 +97,7 @@ class QuantileHead(FittedModule):
         super().__init__()
         if quantiles is None:
             self.quantiles: tuple[float, ...] = _USUAL_QUANTILES
-            self._automatic = ("quantiles",)
+            self._automatic = ("quantiles",)  # the arguments left at None, which a fit may choose
         else:
             self.quantiles = _check_quantiles(quantiles)
             self._automatic = ()
@@ -155,7 +160,7 @@ class QuantileHead(FittedModule):
         return map_in_chunks(for_some_images, prediction, features)
 
     def _for_samples(self, features: Tensor, prediction: Tensor) -> Tensor:
-        """Give the ``(N, D, Q)`` quantiles of the fitted network."""
+        """Give the ``(N, D, Q)`` quantiles of the fitted MLP."""
         inputs, point = _inputs_and_point(features, prediction)
         if inputs.shape[1] != self.centre.shape[0]:
             raise ValueError(
@@ -182,15 +187,14 @@ class QuantileHead(FittedModule):
     ) -> "QuantileHead":
         """Learn from a frozen network's ``(N, F)`` features, or maps, and its predictions.
 
-        ``quantiles`` are as many levels to learn in place of its own.
-
         Args:
             features: The input of the network's last layer.
             prediction: The network's point predictions.
             target: The truth for each sample.
             seed: For the random choices, so that they repeat.
             ignore_nan: Leave out the targets that are NaN.
-            quantiles: Other levels to learn than its own, and as many.
+            quantiles: Levels to learn in place of the head's own. If the head was built with
+                ``quantiles``, there must be as many.
         """
         levels = self.quantiles
         if quantiles is not None:
@@ -215,7 +219,8 @@ class QuantileHead(FittedModule):
         with self._transaction():
             self._forget()
             if self._automatic:
-                vars(self)["quantiles"] = levels  # a plain assignment would make them the user's
+                # A plain assignment would count as the user's choice, and clear _automatic.
+                vars(self)["quantiles"] = levels
             self.store(
                 centre=centre, unit=unit, spread=spread, **dict(zip(_LAYERS, layers, strict=True))
             )
@@ -223,7 +228,7 @@ class QuantileHead(FittedModule):
         return self
 
     def _quantiles_for(self, side: str, alpha: float) -> tuple[float, ...]:
-        """Give the levels to learn for a rule: those that were given, or else those it needs."""
+        """Give the levels to learn: the user's, or else those for a rule's side and alpha."""
         if not self._automatic:
             return self.quantiles
         if side == "both":
@@ -298,7 +303,7 @@ def _uncrossed(raw: Tensor) -> Tensor:
 
 
 def _inputs_and_point(features: Tensor, prediction: Tensor) -> tuple[Tensor, Tensor]:
-    """Give the network's ``(N, F + D)`` inputs, and the ``(N, D)`` point prediction among them."""
+    """Give the MLP's ``(N, F + D)`` inputs, and the ``(N, D)`` point prediction among them."""
     point = per_sample(as_float(prediction, "prediction"))
     features = per_sample(as_float(features, "features"))
     check_same_length(features, point, "features")
@@ -306,7 +311,7 @@ def _inputs_and_point(features: Tensor, prediction: Tensor) -> tuple[Tensor, Ten
 
 
 def _offsets(inputs: Tensor, layers: Sequence[Tensor], n_levels: int) -> Tensor:
-    """Run the network on standardised inputs, for ``(N, D, Q)`` offsets from the prediction."""
+    """Run the MLP on standardised inputs, for ``(N, D, Q)`` offsets from the prediction."""
     hidden_weight, hidden_bias, last_weight, last_bias = layers
     # A feature that was all but constant in training must not explode later.
     hidden = silu(
@@ -318,7 +323,7 @@ def _offsets(inputs: Tensor, layers: Sequence[Tensor], n_levels: int) -> Tensor:
 def _training_data(
     features: ArrayLike, prediction: ArrayLike, target: ArrayLike, ignore_nan: bool
 ) -> tuple[Tensor, Tensor, bool]:
-    """Check the arguments of ``fit``, and give the network's inputs and the ``(M, D)`` residuals.
+    """Check the arguments of ``fit``, and give the MLP's inputs and the ``(M, D)`` residuals.
 
     It also tells whether the output is dense, in which case the M samples are pixels.
     """
@@ -380,6 +385,7 @@ def _train(
         return initial
 
     def sample_losses(layers: Sequence[Tensor], samples: Tensor) -> Tensor:
+        """Give the pinball loss of the samples at these indices. A NaN target adds nothing."""
         truth = residuals[samples, :, None]
         shortfall = truth - _offsets(inputs[samples], layers, len(quantiles))
         return pinball(shortfall.where(~truth.isnan(), 0), levels).mean(dim=(1, 2))
@@ -427,7 +433,7 @@ def _initial_layers(
     # The last bias is what _uncrossed turns into these quantiles.
     middle = (overall[:, :1] + overall[:, -1:]) / 2
     gaps = overall.diff(dim=1).clamp(min=1e-3)
-    before_softplus = gaps + (-gaps).expm1().neg().log()
+    before_softplus = gaps + (-gaps).expm1().neg().log()  # log(exp(gaps) − 1), without overflow
     last_bias = torch.cat([middle, before_softplus], dim=1).flatten()
     last_weight = inputs.new_zeros(_HIDDEN_WIDTH, len(last_bias))
 

@@ -109,6 +109,7 @@ class RAPS(APS):
         return super().all_scores(logits, u) + self._cost().of(_ranks(logits))
 
     def _cost(self) -> RankCost:
+        """Give what RAPS adds to the APS score, as a function of a class's rank."""
         return RankCost(self.tuned_penalty, self.k_reg)
 
     def _kernel(self) -> Kernel:
@@ -132,8 +133,9 @@ class RAPS(APS):
         def total_set_size(penalty: float) -> int:
             trial = RAPS(penalty, self.k_reg, self.randomized, self.include_last)
             scores = trial(output, target, u).flatten()
-            rank = min(len(scores), conformal_rank(len(scores), alpha))
-            threshold = kth_smallest(scores, rank)
+            # With too few samples the rank lies past the last score, which then stands in.
+            threshold_rank = min(len(scores), conformal_rank(len(scores), alpha))
+            threshold = kth_smallest(scores, threshold_rank)
             return int(trial.region(output, threshold, u).sum())
 
         self.fit_metadata = {"penalty": min(_PENALTIES, key=total_set_size)}
@@ -166,6 +168,7 @@ class SAPS(ClassScore):
         return infinite_if_masked(self._score_of_rank(logits, _ranks(logits), u), logits)
 
     def _score_of_rank(self, logits: Tensor, rank: Tensor, u: Tensor) -> Tensor:
+        """Give the score for known ranks. The logits may be sorted, as only the top p counts."""
         top_prob = logits.softmax(dim=1).amax(dim=1, keepdim=True).double()
         return torch.where(rank == 1, u * top_prob, top_prob + self.weight * (rank - 2 + u))
 

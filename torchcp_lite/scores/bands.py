@@ -1,4 +1,8 @@
-"""What the scores for regression share: a band around the output, which a threshold widens."""
+"""What the scores for regression share: a band around the output, which a threshold widens.
+
+A *band* has a lower and an upper *edge*, which are equal for a point prediction. The interval that
+results has two *ends*. ``tails`` is 2 if each end has its own threshold, and otherwise 1.
+"""
 
 import math
 from abc import abstractmethod
@@ -26,6 +30,7 @@ Bounds = tuple[float | None, float | None]
 # Outputs seem to be in other units if most errors exceed this many standard deviations of the
 # targets. A model that always gave the targets' mean would err by less than one.
 _FAR_OFF = 5
+# That check of the units needs this many targets, and looks at about this many outputs at most.
 _FEWEST_JUDGED = 20
 _MOST_JUDGED = 1 << 16
 _SURPRISING_TWOS = 4.5  # counts that should show this many 2s show none only once in 90 times
@@ -59,7 +64,7 @@ class Band(NamedTuple):
         size = self.size()
         if typical_size is not None:
             size = torch.maximum(size, typical_size.to(size.device))
-        # A scale other than 1 is an output too, and often the exponential of one.
+        # A scale other than 1 comes from the model too, often through exp, so it is also rounded.
         from_scale = widening.abs().masked_fill(widening.isinf() | (self.scale == 1), 0)
         return widening + error * torch.maximum(size, 2 * from_scale)
 
@@ -221,17 +226,18 @@ class RegressionScore(Score):
         float64: bool,
         rounding: float = 0.0,
     ) -> Tensor:
-        """Give a rule's intervals: those of :meth:`region`, unclipped, with what its fit knows.
+        """Give the intervals of :meth:`region` for a fitted rule, which clips them itself.
 
-        ``typical_size`` is that of the calibration outputs, and ``float64`` says whether their
-        targets had that dtype. ``rounding`` is the share of its size by which this output is
-        coarser than they were.
+        ``typical_size`` is how large the calibration outputs were, and ``float64`` says whether the
+        calibration targets had that dtype. ``rounding`` is the relative error of this output's
+        dtype if that is coarser than in the calibration, and otherwise 0.
         """
         if self._defined_by(RegressionScore, "region"):
             error = relative_error(output.dtype)
             if typical_size is None:  # a fit that was saved without it keeps its narrow tolerance
                 error = error / 8
             return self._intervals(output, threshold, error + rounding, typical_size, float64)
+        # A subclass has its own region, which must be the one that is used.
         if float64:
             output = output.double()
         if self.randomized:
@@ -246,7 +252,11 @@ class RegressionScore(Score):
         typical_size: Tensor | None = None,
         float64: bool = False,
     ) -> Tensor:
-        """Widen the output's band into intervals. :meth:`Band.widening` explains the arguments."""
+        """Widen the output's band into intervals, which are NaN where the band is undefined.
+
+        :meth:`Band.widening` explains ``error`` and ``typical_size``. The result is float32, unless
+        the output is float64 or ``float64`` asks for that dtype.
+        """
         dtype = torch.float32
         if float64 or output.dtype == torch.float64:
             dtype = torch.float64
@@ -264,7 +274,8 @@ class RegressionScore(Score):
         middle = (
             torch.where(lower - upper < math.inf, ends.sum(dim=-1), band.lower + band.upper) / 2
         )
-        largest = lower.new_full((1,), torch.finfo(dtype).max)  # [inf, inf] has a width of NaN
+        # No lower end may be +inf, nor an upper one -inf, since [inf, inf] has a width of NaN.
+        largest = lower.new_full((1,), torch.finfo(dtype).max)
         ends = torch.stack([torch.minimum(lower, largest), torch.maximum(upper, -largest)], dim=-1)
         intervals = torch.where(crossed[..., None], middle[..., None], ends)
         defined = (band.lower + band.upper + band.scale).isfinite() & (band.scale > 0)
@@ -331,7 +342,9 @@ class RegressionScore(Score):
         """Refuse targets past ``bounds``."""
         if self.bounds != (None, None):
             outside = self._outside(target, target)
-            self._refuse_outside(outside & counted_positions(target, ignore_index, False))
+            self._refuse_outside(
+                outside & counted_positions(target, ignore_index, multilabel=False)
+            )
 
     def _outside(self, highest: Tensor, lowest: Tensor) -> Tensor:
         """Mark the targets surely past ``bounds``, given the most and least that each can be."""
@@ -345,6 +358,7 @@ class RegressionScore(Score):
         refuse_samples(outside, f"target is outside bounds={self.bounds}", remedy)
 
     def _check_targets(self, output: Tensor, target: Tensor) -> None:
+        """Refuse integer targets that are all 0 or 1, if they are surely labels and not counts."""
         if target.is_floating_point() or not ((target == 0) | (target == 1)).all():
             return
         # Rare counts are 0 or 1 too, but Poisson counts with many 1s would have shown some 2s.
@@ -359,10 +373,10 @@ class RegressionScore(Score):
             )
 
     def _warn_of_other_units(self, output: Tensor, target: Tensor) -> None:
-        stride = 1 + output.numel() // _MOST_JUDGED  # not the first ones, as they may be sorted
+        stride = 1 + output.numel() // _MOST_JUDGED  # spread out, since the samples may be sorted
         band = self.band(output[::stride])
         target = target[::stride]
-        if target.numel() != band.lower.numel():  # the fit reports that
+        if target.numel() != band.lower.numel():  # scoring raises a better error for that
             return
         lower, upper, truth = in_columns_by_unit(band, target)
         errors = torch.maximum(lower - truth, truth - upper)
@@ -382,7 +396,7 @@ class RegressionScore(Score):
 def in_columns_by_unit(band: Band, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Give a band's two edges and its targets as float64 matrices, with a column for each unit.
 
-    Each of several targets has a unit of its own, but the pixels of an image share one.
+    A unit is one of measurement. Each of several targets has its own, but pixels all share one.
     """
     shape = (len(band.lower), -1)
     if band.lower.ndim > 2:

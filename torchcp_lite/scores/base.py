@@ -1,4 +1,9 @@
-"""What every score offers, and the shape handling that class scores share."""
+"""What every score offers, and the shape handling that class scores share.
+
+A *draw* is the uniform number ``u`` that a randomised score takes for each sample. A class's
+*entry* is the lowest threshold that puts it in the set. A *kernel* computes a class score and its
+sets; see ``kernels.py``. *Format 1* is the older format of saved fits.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -35,11 +40,12 @@ class Score(FittedModule, ABC):
     #: Whether it uses a draw ``u`` between 0 and 1 for each sample. Unless the caller gives one,
     #: that follows from the sample's output.
     randomized = False
-    #: Whether format 1 gave impossible classes the score of the least likely ones.
+    #: Whether it scores by the order of the classes, as APS and SAPS do. Such a score is infinite
+    #: for a class of probability 0, but was finite when fits of format 1 were made.
     _ranks_classes = False
     #: Whether a column must be the same class in every sample.
     _needs_fixed_classes = False
-    #: How many one-sided bounds share alpha.
+    #: How many thresholds share alpha: 2 if each end of an interval has its own, and otherwise 1.
     tails = 1
     #: Whether the output is a lower and an upper quantile, as a head gives.
     _reads_quantiles = False
@@ -93,7 +99,7 @@ class Score(FittedModule, ABC):
         return False
 
     @property
-    def _learns(self) -> bool:
+    def _learns(self) -> bool:  # the name by which FittedModule asks
         return self.learns
 
     def tune(self, output: Tensor, target: Tensor, alpha: float, u: Tensor) -> None:
@@ -113,7 +119,10 @@ class Score(FittedModule, ABC):
         """Warn where a trained model's outputs are so far off that their units seem to differ."""
 
     def _suspect_samples(self, output: Tensor) -> Tensor | None:
-        """Mark the ``(N,)`` samples that look like another kind of output, if that can be told."""
+        """Mark the ``(N,)`` samples that look like another kind of output, or else give None.
+
+        Examples are probabilities in place of logits, and quantiles in the wrong order.
+        """
         return None
 
     def _warn_if_suspect(self, output: Tensor, usual_share: float | None) -> None:
@@ -124,8 +133,10 @@ class Score(FittedModule, ABC):
     ) -> tuple[Tensor, ArrayLike | None]:
         """Give the output and the draws that a rule is to hand to this score.
 
-        A fit that was saved in format 1 holds only for independent draws, and for scores in which
-        no class is impossible.
+        The draws are None if the score needs none, or takes them from the output by itself.
+
+        ``format_1`` says that the rule's fit was saved in that format. Its threshold holds only for
+        independent draws, and for scores in which no class is impossible.
         """
         if format_1 and self._ranks_classes:
             output = _without_masks(output)
@@ -145,8 +156,9 @@ class Score(FittedModule, ABC):
     def _with_both_draws(self, samples: Samples, seed: int) -> Tensor:
         """Score the samples twice, along a last axis: with the outputs' draws and independent ones.
 
-        A rule keeps a threshold for each kind. A caller's ``u`` is distributed like the second,
-        and where outputs repeat, unlike the first.
+        A rule keeps a threshold for each kind, and uses the second for a caller's own ``u``. One
+        would not serve both: equal outputs get equal draws, so where outputs repeat, the two kinds
+        of scores are distributed differently.
         """
         _, from_outputs = self._inputs(samples.output, None)
         independent = samples.uniforms(seed, "calibrate")
@@ -154,7 +166,10 @@ class Score(FittedModule, ABC):
         return torch.stack(scores, dim=-1)
 
     def _defined_by(self, owner: type, method: str) -> bool:
-        """Tell whether ``method`` is still that of ``owner``, which a short cut may replace."""
+        """Tell whether ``method`` is the one that ``owner`` defines, and was not overridden.
+
+        A short cut that bypasses the method is right only then.
+        """
         return method not in self.__dict__ and getattr(type(self), method) is getattr(owner, method)
 
 
@@ -169,6 +184,7 @@ class SetScore(Score):
 
     def _label_scores(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
         """Give each label's score: a threshold that puts it in the region even after rounding."""
+        # Lowering the negated entries raises them, which undoes the tolerance that they include.
         return -lowered_by_tolerance(-self.entry_thresholds(output, u), _ENTRY_MARGIN)
 
     def _check_outputs(self, output: Tensor, target: Tensor) -> None:
@@ -218,7 +234,8 @@ class ClassScore(SetScore):
         self, score: Callable[..., Tensor], logits: Tensor, u: ArrayLike | None, labels: Tensor
     ) -> Tensor:
         """Apply ``score(logits, draws, labels)``, and refuse samples that have no softmax."""
-        # Where such samples score NaN, finite scores save a pass over all the logits.
+        # Some kernels give such samples NaN. With those, the logits need a check only if some score
+        # is not finite, which saves a pass over all of them.
         shows_undefined = self._kernel().shows_undefined
         if not shows_undefined:
             check_logits(logits)
@@ -250,7 +267,7 @@ class ClassScore(SetScore):
     def entry_thresholds(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
         def chunk_entries(logits: Tensor, draws: Tensor) -> Tensor:
             entries = self._kernel().entries(logits, draws)
-            return entries.masked_fill(undefined_samples(logits), -math.inf)
+            return entries.masked_fill(undefined_samples(logits), -math.inf)  # for the full set
 
         entries = self._map_chunks(chunk_entries, read_output(output), u, lenient=torch.minimum)
         return on_device_of(output, entries)
@@ -282,7 +299,8 @@ class ClassScore(SetScore):
         each sample. ``others`` must have such rows already.
 
         Draws that follow from the logits move when those are rounded differently. To allow for
-        that, pass ``lenient``, which gives the one of two results that makes the larger sets.
+        that, pass ``lenient``. It joins the results for a slightly lower and a slightly higher draw
+        in favour of larger sets: ``torch.minimum`` for entries, and ``torch.logical_or`` for sets.
         """
         kernel = self._kernel()
         if logits.ndim == 1:
@@ -297,10 +315,10 @@ class ClassScore(SetScore):
 
         def of_chunk(chunk: Tensor, *arguments: Tensor) -> Tensor:
             chunk = with_class_axis(at_least_float32(chunk))
-            if not draws_from_logits:  # then they are the first of the arguments
+            if not draws_from_logits:  # then the draws are the first of the arguments
                 return function(chunk, *arguments)
             if lenient is not None and isinstance(kernel, RankedKernel):
-                return function(chunk, None, *arguments)  # it makes the lenient draws itself
+                return function(chunk, None, *arguments)  # the kernel takes the lower draw itself
             chunk_draws, tolerance = output_draws(chunk)
             if lenient is None:
                 return function(chunk, chunk_draws, *arguments)
@@ -333,7 +351,7 @@ def read_threshold(threshold: ArrayLike, output: Tensor) -> Tensor:
 
 
 def _without_masks(logits: Tensor) -> Tensor:
-    """Draw extreme logits in so far that no class counts as impossible."""
+    """Clamp extreme logits, so that none is low enough to mark its class as impossible."""
     logits = at_least_float32(logits)
     if is_sigmoid(logits):
         return logits.clamp(-MASK_GAP / 2, MASK_GAP / 2)

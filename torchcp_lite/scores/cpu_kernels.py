@@ -1,7 +1,8 @@
 """Short cuts on the CPU, where values may steer the code and NumPy's calls cost less than torch's.
 
 Each takes the usual case, and hands every sample of which it is *unsure* to the kernel that it
-extends. The module ``kernels`` explains the words entry, gap and odds.
+extends. ``kernels.py`` explains the words entry, gap, odds, rank, size and cut-off, and what each
+method gives. ``is_readable`` is true of a CPU tensor outside compilation and export.
 """
 
 import bisect
@@ -33,31 +34,32 @@ from .kernels import (
 # Logits between these are *moderate*: exp and its sums neither overflow nor underflow in float32.
 _LOWEST_MODERATE = -80.0
 _HIGHEST_MODERATE = 70.0
-_ALL_IN = 200.0  # above any LAC score of such logits, and far from the end of float32
+_ALL_IN = 200.0  # a threshold above any LAC score of such logits, that is safe to use in float32
 _SUM_ERROR = 4e-6  # well above the rounding of the log of a plain float32 sum
 _ENDLESS_DEPTH = 1e30  # a cut-off further below the top may not fit in float32
 # Below either of these, sorting all the classes costs no more than choosing some.
 _MANY_CLASSES = 128
 _MANY_VALUES = 1 << 14
-_FEW_VALUES = 1 << 19  # up to here, chunks gain nothing
+_FEW_VALUES = 1 << 19  # up to this many logits, chunks gain nothing
 _TINY_THRESHOLD = 1e-15  # nearer to 0, the classes that float32 cannot resolve may matter
-_USUAL_MASS_LEFT_OUT = 0.004  # a guess for RAPS, whose threshold does not tell
-_MOSTLY_CANCELLED = 0.2  # a sum with less than this share of one term has lost precision
+_USUAL_MASS_LEFT_OUT = 0.004  # a guess for a positive threshold of RAPS, which does not tell it
+_MOSTLY_CANCELLED = 0.2  # a sum below this share of one of its terms has lost precision
 _FLOAT32_EXACT_COUNT = 1 << 24
-_THREAD = threading.local()
+_THREAD = threading.local()  # holds each thread's memory for _scratch
 
 
 class CpuLACKernel(LACKernel):
     """Serves LAC: a class is in if its logit is at least logsumexp(logits) − threshold.
 
-    A set's *depth* is how far that cut-off lies below the top logit. If negative, the set is empty.
+    A set's *depth* is how far that cut-off lies below the top logit. It is the threshold less the
+    ``top_score``, which is −log p of the top class. A negative depth means an empty set.
     """
 
     def true_scores(self, logits: Tensor, u: Tensor, labels: Tensor) -> Tensor:
         if not is_readable(logits) or logits.dtype != torch.float32:
             return super().true_scores(logits, u, labels)
         laid_out = logits
-        if logits.stride(0) != 1:
+        if logits.stride(0) != 1:  # else they are in column order already
             laid_out = in_column_order(logits)
         top = laid_out.amax(dim=1, keepdim=True)
         label_gap = logits.gather(1, labels) - top
@@ -71,6 +73,7 @@ class CpuLACKernel(LACKernel):
 
     def region(self, logits: Tensor, u: Tensor, threshold: Tensor) -> Tensor:
         if is_readable(logits) and threshold.shape[1] == 1 and len(logits) > 0:
+            # Moderate logits score between 0 and _ALL_IN, so clipping changes no set.
             thresholds = threshold.detach().numpy()[:, 0].clip(-1, _ALL_IN)
             sets, unsure = _moderate_lac_sets(logits, thresholds)
             if sets is not None:
@@ -139,7 +142,10 @@ class CpuAPSKernel(APSKernel):
         return _redo_unsure(scores, unsure[:, 0], super().true_scores, logits, u, labels)
 
     def region(self, logits: Tensor, u: Tensor | None, threshold: Tensor) -> Tensor:
-        """Find each cut-off among the sample's likely classes, and redo those that lie lower."""
+        """Find each sample's cut-off by sorting only its likely classes.
+
+        A sample whose set may reach beyond those classes is unsure, and is redone with a full sort.
+        """
         n_classes = logits.shape[1]
         is_worth_choosing = (
             is_readable(logits)
@@ -154,8 +160,9 @@ class CpuAPSKernel(APSKernel):
         odds = float32_odds(logits - top)
         unlikely = _unlikely_classes(odds, threshold)
         n_likely = n_classes - _count_ones(unlikely).long()
-        width = int(n_likely.max()) + 1  # every sample gets padding, which stands for the others
-        if width > n_classes // 3:
+        # With one more column, every sample gets some -inf padding, to stand for unlikely classes.
+        width = int(n_likely.max()) + 1
+        if width > n_classes // 3:  # too many are likely for the shorter sort to pay
             return super().region(logits, u, threshold)
 
         ascending = sort_rows(_likely_logits(logits, unlikely, n_likely, width))
@@ -214,7 +221,10 @@ class CpuAPSKernel(APSKernel):
 def _redo_unsure(
     results: Tensor, unsure: Any, slow_route: Callable[..., Tensor], *inputs: Tensor
 ) -> Tensor:
-    """Work out again, in place, the results of the samples in the mask ``unsure``, if not None."""
+    """Work out again, in place, the results of the samples that the mask ``unsure`` marks.
+
+    The mask is a tensor or an array, or None if no sample is unsure.
+    """
     if unsure is not None and unsure.any():
         results[unsure] = slow_route(*(values[unsure] for values in inputs))
     return results
@@ -223,8 +233,8 @@ def _redo_unsure(
 def _moderate_lac_sets(logits: Tensor, threshold: Any) -> tuple[Tensor | None, Any]:
     """Give the sets by a plain exp, for a threshold that is a number or an ``(M,)`` array.
 
-    It also gives a mask of the unsure samples, or None if there are none. Unless all the logits are
-    moderate, the sets are None too.
+    It also gives a mask of the unsure samples, or None if there are none. If any logit is not
+    moderate it gives ``(None, None)``, and the caller must take another route.
     """
     laid_out = in_column_order(logits)
     top: Any = laid_out.amax(dim=1).numpy()
@@ -246,7 +256,8 @@ def _moderate_lac_sets(logits: Tensor, threshold: Any) -> tuple[Tensor | None, A
     all_tops_are_in = depth.item(depth.argmin()) > _SUM_ERROR
     if not all_tops_are_in:
         cutoff[depth < 0] = math.inf
-        # The tolerance covers the sum's rounding, but for a top class that scores about 0.
+        # At a depth near 0, the sum's rounding decides whether the top class is in. The tolerance
+        # does not cover that where the class scores about 0, since it is a share of the score.
         unsure = ~(abs(depth) > _SUM_ERROR)
     return torch.from_numpy(numpy_view(logits) >= cutoff[:, None]), unsure
 
@@ -273,7 +284,10 @@ def _ones(count: int) -> NDArray[np.float32]:
 
 
 def _count_ones(flags: Tensor) -> Tensor:
-    """Count the ones in each row of float ones and zeros, which torch makes faster than bools."""
+    """Count the ones in each row, as ``(M, 1)`` float64.
+
+    The flags are floats, since torch writes a comparison faster into floats than into bools.
+    """
     if flags.shape[1] <= _FLOAT32_EXACT_COUNT:
         return flags.sum(dim=1, keepdim=True).double()
     return flags.sum(dim=1, keepdim=True, dtype=torch.float64)
@@ -282,7 +296,8 @@ def _count_ones(flags: Tensor) -> Tensor:
 def _unlikely_classes(odds: Tensor, threshold: Tensor) -> Tensor:
     """Mark with float ones the classes that are probably in no set.
 
-    APS leaves out a mass of −threshold, and so seldom needs a class below a few K-ths of that.
+    An APS threshold is negative: it is minus the probability that a set leaves out. A set seldom
+    needs a class with less than 5 / K of that probability.
     """
     mass_left_out = (-threshold).where(threshold < 0, _USUAL_MASS_LEFT_OUT)
     least_odds = odds.sum(dim=1, keepdim=True) * mass_left_out * (5 / odds.shape[1])

@@ -16,9 +16,8 @@ def check_custom_score(
 ) -> None:
     """Refuse a user's score whose ``region`` does not match its ``forward``.
 
-    That happens where a subclass overrides only ``forward``.
-
-    At a threshold just above the highest score of a few samples, all their targets must be covered.
+    That happens where a subclass overrides only ``forward``. The test is to score a few samples,
+    and take a threshold just above their highest score. Their regions must then hold every target.
     """
     is_built_in = type(score).__module__.startswith("torchcp_lite.")
     if is_built_in or len(output) == 0 or not isinstance(score, SetScore | RegressionScore):
@@ -35,6 +34,7 @@ def check_custom_score(
     threshold = highest * (1 + _MARGIN * highest.sign())
     with isolated_generators(0):
         region = score.region(output, threshold, u)
+    # `counted` marks the entries of the target that are a truth to cover.
     covered, counted = score._prediction_task().hits(region, target)
     if (counted & ~covered).any():
         methods = "both forward and region"

@@ -17,7 +17,7 @@ _SWAPPED = (
     "upper). If the columns are swapped, pass output.flip(-1); for a mean and a spread, use "
     "ScaledResidual(). If quantiles just cross, pass output.sort(-1).values."
 )
-# Swapped columns are refused only on this many samples. Quantiles draw a warning on fewer.
+# The samples that it takes to refuse columns that seem swapped, and for CQR to warn of them.
 _FEWEST_TO_BE_SURE = 20
 _FEWEST_TO_WARN = 8
 
@@ -107,7 +107,8 @@ class ScaledResidual(RegressionScore):
         errors = (truth - mean).abs()
         errors_if_swapped = (truth - spread).abs()
         std_if_swapped = self.band(output.flip(-1)).scale.reshape(mean.shape)
-        # It is beyond doubt where the first column is also the size of the second one's errors.
+        # The swap is beyond doubt if the second column is much nearer to the targets, and the first
+        # column, read as a spread, also predicts the errors that remain.
         sure = _predicts_errors(std_if_swapped, errors_if_swapped) and bool(
             errors_if_swapped.nanmean() < errors.nanmean() / 2
         )
@@ -174,7 +175,8 @@ class CQR(RegressionScore):
         share_crossed = (lower > upper).double().mean(dim=0)
         if not (share_crossed > 0.75).any():
             return
-        # A poor model's quantiles may cross too, but do not then make a band around the truth.
+        # A poor model's quantiles may cross too, which only earns a warning. They are refused if,
+        # once swapped, they make a plausible band around the targets.
         n_between = ((upper <= truth) & (truth <= lower)).sum(dim=0)
         coverage_if_swapped = n_between / (~truth.isnan()).sum(dim=0)
         width_if_swapped = (lower - upper).mean(dim=0)
@@ -209,6 +211,7 @@ def _stack_if_pair(output: Any) -> Any:
 def _predicts_errors(std: Tensor, errors: Tensor) -> bool:
     """Tell whether ``std`` has the errors' size, and fits them about as well as a constant."""
     mean_square = (errors / std).square().nanmean()
-    # This is its Gaussian log loss less that of one std for all samples; NaN unless it is positive.
+    # This is the Gaussian log loss under `std`, less that under one std for all samples. If any std
+    # is negative it is NaN, and the result is False.
     excess_loss = std.log().mean() + (mean_square / errors.square().nanmean()).log() / 2
     return bool(0.1 < mean_square < 10 and excess_loss < 0.1)

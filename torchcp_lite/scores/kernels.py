@@ -10,6 +10,9 @@ these words:
   for ties.
 - Its *gap* is its logit less the top one, and its *odds* are exp(gap), which is p / p_max.
 - It is *masked* if its gap is so wide that the class is meant to be impossible.
+- Its *rank* is 1 + the number of likelier classes.
+- A sample's *size* is how large its logits are. The tolerance for ties grows with it; see
+  ``_math/ties.py``.
 - A sample is *undefined* if it has no softmax, because of NaN or an infinite top logit. It gets the
   full set.
 """
@@ -32,8 +35,8 @@ from .._torch.tensors import is_readable, is_tracing
 #: A score's ``all_scores``: from logits and draws to the ``(M, K)`` scores of every class.
 Formula = Callable[[Tensor, Tensor], Tensor]
 
-_FLOAT32_FLOOR = -120.0  # exp2 of less is subnormal, and slow
-FLOAT32_TRUSTED = 1e-22  # sums of odds above this do not feel that floor
+_FLOAT32_FLOOR = -120.0  # the least exponent for float32 odds; soon below it, exp2 turns slow
+FLOAT32_TRUSTED = 1e-22  # a sum of float32 odds above this is not distorted by that floor
 _GOLDEN_ANGLE = 2.4  # the cosines of its multiples spread over [-1, 1] without a pattern
 
 
@@ -53,7 +56,10 @@ class Kernel:
         return 1
 
     def true_scores(self, logits: Tensor, u: Tensor, labels: Tensor) -> Tensor:
-        """Give the float64 scores of the ``(M, 1)`` labels, with a column for each one of ``u``."""
+        """Give the float64 scores of the ``(M, 1)`` labels.
+
+        Here ``u`` may have several columns, and the result has a column of scores for each.
+        """
         scores = [self.formula(logits, draws).gather(1, labels) for draws in u.split(1, dim=1)]
         return torch.cat(scores, dim=1).double()
 
@@ -67,10 +73,11 @@ class Kernel:
         )
         if not self.include_last:
             return entries
-        # A class is also in once the threshold reaches the next lower score. The best is always in.
+        # A class is also in once the threshold passes the next lower score. The best is always in.
         ascending = scores.sort(dim=1).values
         n_lower = search_sorted(ascending, scores)
         next_lower = ascending.gather(1, (n_lower - 1).clamp(min=0))
+        # This raises it by the tolerance, so that a threshold that only ties with it adds no class.
         next_lower = -ties.lowered_by_tolerance(-next_lower, tolerance)
         entries = infinite_if_masked(torch.minimum(entries, next_lower), logits)
         return entries.masked_fill(n_lower == 0, -math.inf)
@@ -93,16 +100,22 @@ class Kernel:
         return (self.entries(logits, u) <= threshold) | undefined_samples(logits)
 
     def one_sample(self, row: NDArray[Any], u: float | None, threshold: float) -> Tensor | None:
-        """Give the set of one sample's ``(1, K)`` logits by NumPy, or None if there is no way."""
+        """Give the set of one sample's ``(1, K)`` logits by NumPy, or None to use the full path.
+
+        For a ``u`` of None, the draw follows from the logits.
+        """
         return None
 
     def small_batch(self, logits: Tensor, threshold: float) -> Tensor | None:
-        """Give the sets of CPU logits without draws or chunks, or None if there is no way."""
+        """Give the sets of CPU logits without draws or chunks, or None to use the full path."""
         return None
 
 
 class LACKernel(Kernel):
-    """Compares the logits with one bound for each sample, in their own precision."""
+    """Serves LAC: turns the threshold into a lowest gap, and compares in the logits' dtype.
+
+    A class's score, −log p, is that of the top class less the class's gap.
+    """
 
     shows_undefined = True
 
@@ -131,9 +144,11 @@ class LACKernel(Kernel):
 
 
 class RankedKernel(Kernel):
-    """Serves a score that never falls as probability falls, so that a set is all above a cut-off.
+    """Serves a score by which a less likely class never scores lower.
 
-    Nor may the score fall as the draw rises. For a ``u`` of None, it takes :func:`lowest_draws`.
+    A set then holds all the classes whose logit reaches some *cut-off*. The score must also never
+    fall as the draw rises, so that the lowest draw gives the largest set. For a ``u`` of None, the
+    kernel takes :func:`lowest_draws`.
     """
 
     @abstractmethod
@@ -152,7 +167,8 @@ class RankedKernel(Kernel):
             return (self.entries(logits, u) <= threshold) | undefined_samples(logits)
         ascending, sorted_entries, size = self._sort_and_score(logits, u)
         cutoff, _ = self._cutoff(ascending, sorted_entries, size, threshold)
-        if is_readable(logits):  # NumPy sorts NaN last, which other runtimes may not
+        # On the CPU, NumPy has sorted NaN last, so the last column is enough. Other sorts may not.
+        if is_readable(logits):
             undefined = undefined_samples(ascending[:, -1:])
         else:
             undefined = undefined_samples(logits)
@@ -236,12 +252,13 @@ class APSKernel(RankedKernel):
             left_out[:, :1] += omitted_odds
         left_out[:, 1:] += cumulative[:, :-1]
         total = cumulative[:, -1:]
+        # The score is minus the probability left out, so the factor 1 + tolerance lowers it.
         entries = left_out.mul_(-(1 + tolerance) / total)
         if self.cost is not None:
             entries += self.cost.of(ranks)
         if not self.include_last:
             return entries
-        # A class is also in once the threshold reaches the score of the next likelier one.
+        # A class is also in once the threshold passes the score of the next likelier one.
         of_next_likelier = cumulative * (-(1 - tolerance) / total)
         if self.cost is not None:
             of_next_likelier = of_next_likelier + self.cost.of(ranks - 1)
@@ -287,7 +304,7 @@ def infinite_if_masked(scores: Tensor, logits: Tensor, top: Tensor | None = None
 def undefined_samples(logits: Tensor) -> Tensor:
     """Mark the samples that have no softmax, as ``(M, 1)``."""
     undefined = ~logits.amax(dim=1, keepdim=True).isfinite()
-    if is_tracing():  # other runtimes' maxima may skip NaN
+    if is_tracing():  # in an exported model, a maximum may skip NaN
         undefined = undefined | logits.isnan().any(dim=1, keepdim=True)
     return undefined
 
@@ -315,7 +332,8 @@ def _odds_beside_top(odds: Tensor) -> Tensor:
     """Sum the odds of all classes but one top class. It may overwrite ``odds``.
 
     A top class has odds of exactly 1, which would swallow the others in a plain sum. So the
-    fractions are summed alone, and what the total has beyond them counts the classes at the top.
+    odds below 1 are summed alone. The plain total exceeds that sum by the number of classes that
+    tie at the top, and all but one of those are added back.
     """
     total = odds.sum(dim=1, keepdim=True)
     if is_tracing():

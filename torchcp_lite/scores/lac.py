@@ -30,6 +30,7 @@ class LAC(ClassScore):
         return -log_softmax(logits)
 
     def published(self, threshold: Tensor) -> Tensor:
+        # This turns −log p into 1 − p. An infinite threshold stays as it is.
         return torch.where(threshold.isinf(), threshold, -torch.expm1(-threshold))
 
     def _kernel(self) -> Kernel:

@@ -48,8 +48,9 @@ class MultiLabel(SetScore):
         scores = -read_output(output).double()
         tolerance = logit_tolerance(sigmoid_logit_size(per_sample(scores)))
         entries = lowered_by_tolerance(scores) - _along_samples(tolerance, scores)
+        # A sample with NaN gets every label, whatever the threshold.
         has_nan = _along_samples(per_sample(scores).isnan().any(dim=1), scores)
-        return on_device_of(output, entries.masked_fill(has_nan, -math.inf))  # they get every label
+        return on_device_of(output, entries.masked_fill(has_nan, -math.inf))
 
     def _label_scores(self, output: ArrayLike, u: ArrayLike | None = None) -> Tensor:
         return on_device_of(output, -read_output(output).double())
@@ -61,6 +62,7 @@ class MultiLabel(SetScore):
         return on_device_of(output, self.entry_thresholds(logits) <= thresholds)
 
     def published(self, threshold: Tensor) -> Tensor:
+        # A threshold is minus a logit, so its sigmoid is 1 − p.
         return torch.where(threshold == math.inf, threshold, threshold.sigmoid())
 
 

@@ -14,7 +14,8 @@ from .._torch.tensors import to_device_async
 from .base import ClassScore
 from .kernels import Formula, Kernel, LACKernel, log_softmax
 
-_ROUNDING = 1e-12  # adding the log of a prevalence swallows a smaller −log p
+# An absolute tolerance for ties: a smaller −log p may be lost when a log-prevalence is added.
+_ROUNDING = 1e-12
 
 
 class PASMetadata(FitMetadata, total=False):
@@ -69,14 +70,16 @@ class PAS(ClassScore):
         return self.prevalence is None
 
     def _derive(self) -> None:
-        if self.prevalence is not None:  # it is no buffer, since there is no fit to save
+        """Set ``log_prevalence`` from a given prevalence. It is no buffer, as no fit is saved."""
+        if self.prevalence is not None:
             with torch.inference_mode(False):
                 counts = torch.tensor(self.prevalence, dtype=torch.float64, device="cpu")
                 vars(self)["log_prevalence"] = counts.log() - math.log(sum(self.prevalence))
 
     def tune(self, output: Tensor, target: Tensor, alpha: float, u: Tensor) -> None:
         check_logits(output)
-        # Probabilities tell of classes that few labels show, and of the prior that the model has.
+        # The counts are sums of probabilities, not of labels. Those also measure the classes that
+        # few labels show, and reflect the prevalence that the model has learnt.
         probs = classes_last(with_class_axis(output)).double().softmax(dim=1)
         counts = probs.sum(dim=0)
         # The less the counts differ beyond chance, the more a pseudo-count draws them together.
