@@ -29,7 +29,8 @@ class BadSamplesError(ValueError):
     """Some samples hold unusable values.
 
     Its ``args`` are the problem, the number of such samples, the index of the first, and the
-    remedy. They stay apart so that a caller can turn an index in a batch into one in the data set.
+    remedy. The message is built from them only when it is shown, so that a caller can still
+    replace the index within a batch by the index within the data set.
     """
 
     def __str__(self) -> str:
@@ -41,7 +42,8 @@ class BadSamplesError(ValueError):
 class ClassAxisError(ValueError):
     """The logits seem to have their classes last, and ``class_axis=-1`` is the remedy.
 
-    It has its own type so that callers add no advice on ``batch_fn`` or ``output_fn`` to it.
+    Callers add advice on ``batch_fn`` or ``output_fn`` to other errors. This type tells them
+    to add none.
     """
 
 

@@ -1,6 +1,7 @@
 """Models whose weights FSDP2 has divided among processes.
 
-Their modules and tensors are recognised by their methods, so that FSDP need not be imported.
+A *shard* is one process's piece of a weight, held as a ``DTensor``. Sharded modules and shards are
+recognised by their methods, so that FSDP need not be imported.
 """
 
 from collections.abc import Iterable
@@ -16,9 +17,10 @@ def sharded_modules(modules: Iterable[nn.Module]) -> list[Any]:
 
 
 def reshard(model: nn.Module) -> None:
-    """Make every sharded module show its shards again.
+    """Make the parameters of every sharded module be its shards again.
 
-    After a call without a backward pass, the outermost one still shows gathered copies.
+    After a call without a backward pass, the outermost module still holds the whole weights that
+    were gathered for that call.
     """
     for module in sharded_modules(model.modules()):
         module.reshard()
@@ -42,5 +44,6 @@ def fill_shard(shard: Any, whole: Tensor) -> None:
     """Copy this process's piece of ``whole`` into ``shard``."""
     from torch.distributed.tensor import distribute_tensor
 
+    # With src_data_rank=None nothing is sent: each process cuts its piece from its own ``whole``.
     divided = distribute_tensor(whole, shard.device_mesh, shard.placements, src_data_rank=None)
     shard.to_local().copy_(divided.to_local())

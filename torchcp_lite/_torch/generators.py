@@ -12,7 +12,8 @@ import torch
 def isolated_generators(seed: int | None = None) -> Iterator[None]:
     """Put the global generators of torch, NumPy and Python back after the block.
 
-    With a ``seed``, they are also seeded at its start.
+    With a ``seed``, they are also seeded at the start of the block. Of the GPUs' generators, only
+    the current GPU's is covered, and only if CUDA is in use already.
     """
     on_gpu = torch.cuda.is_initialized()
     gpus = []

@@ -7,6 +7,9 @@
 - Some classes override ``train`` to keep dropout on, to drop caches or to freeze parameters. That
   method must be called, but must leave no lasting change.
 - Other classes give the name ``train`` to their training loop, which must never be called.
+
+A *custom* ``train`` or ``eval`` is an override that switches modes, and is no training loop. A
+module is *switched on* if its ``training`` flag is true.
 """
 
 import functools
@@ -26,7 +29,8 @@ from .tensors import is_tracing
 
 _is_training = operator.attrgetter("training")
 
-#: For each ``eval_mode`` block in progress, in any thread, the modules whose mode it will put back.
+#: A *claim* for each ``eval_mode`` block in progress, in any thread. It lists the modules whose
+#: mode that block will put back.
 _CLAIMS: list[list[nn.Module]] = []
 #: Guards ``_CLAIMS`` and every change of mode.
 _LOCK = threading.Lock()
@@ -44,7 +48,7 @@ if hasattr(os, "register_at_fork"):
 
 @contextmanager
 def eval_mode(model: nn.Module, modules: list[nn.Module] | None = None) -> Iterator[None]:
-    """Put a model into the state that its own ``eval()`` gives, and afterwards each module back.
+    """Put a model into the state that its ``eval()`` gives, and afterwards restore every mode.
 
     Args:
         model: The model to switch.
@@ -63,7 +67,9 @@ def eval_mode(model: nn.Module, modules: list[nn.Module] | None = None) -> Itera
         switched_on = []
         if were_training:
             switched_on = _switch_to_eval(modules, were_training)
-        if claimed:  # another thread has switched these, and this one may be the last to leave
+        if claimed:
+            # Another block has switched the claimed modules to eval mode. This block claims them
+            # too, since it may be the last to end, and must then switch them back.
             were_training += [module for module in modules if id(module) in claimed]
         claim = were_training + switched_on
         _CLAIMS.append(claim)
@@ -84,7 +90,8 @@ def eval_mode(model: nn.Module, modules: list[nn.Module] | None = None) -> Itera
 def clear_caches(model: nn.Module) -> None:
     """Have layers drop what they worked out from their weights in eval mode, as LeViT's do.
 
-    They do so in their own ``train(True)``.
+    Such layers drop their caches in a custom ``train(True)``, so that is called. Every module ends
+    in the mode that it had.
     """
     with _LOCK:
         for layer in _with_custom_train(list(model.modules())):
@@ -112,7 +119,8 @@ def _claimed_ids() -> set[int]:
 def _switch_to_eval(modules: list[nn.Module], training: list[nn.Module]) -> list[nn.Module]:
     """Switch off the modules in ``training``, and call each custom ``eval`` among ``modules``.
 
-    Give the modules that were in eval mode before, and that such a call has switched on.
+    A custom ``eval`` may switch modules on, as for Monte Carlo dropout. Give those that were in
+    eval mode before and are now on, since the caller must switch them off again.
     """
     custom_layers = _with_custom_train(modules)
     if not custom_layers:
@@ -139,9 +147,11 @@ def _set_training(modules: Iterable[nn.Module], training: bool) -> None:
 
 
 def _call_custom_train(layer: nn.Module, *modes: bool, restore_modes: bool = True) -> None:
-    """Call a layer's own ``train`` or ``eval`` for each of ``modes``, but let it freeze nothing.
+    """Call ``layer.train(True)`` for each True in ``modes``, and ``layer.eval()`` for each False.
 
-    With ``restore_modes``, the layer and the modules within it get their modes back afterwards.
+    Afterwards every parameter gets its ``requires_grad`` back, and with ``restore_modes`` every
+    module its mode. Nothing is called if the layer is or holds a LoRA layer, whose weights would
+    be rewritten.
     """
     modes_before = [(module, module.training) for module in layer.modules()]
     if any(_is_lora_layer(module) for module, _ in modes_before):
@@ -162,7 +172,11 @@ def _call_custom_train(layer: nn.Module, *modes: bool, restore_modes: bool = Tru
 
 
 def _restore_modes(layer: nn.Module, modes: list[tuple[nn.Module, bool]]) -> None:
-    """Put back the ``modes`` of a layer's modules, which are listed with parents first."""
+    """Put back the ``modes`` of a layer's modules, which are listed with parents first.
+
+    A child with a custom ``train`` is switched back through that method, so that it can undo
+    whatever else it changed.
+    """
     for module, training in modes:
         is_changed_child = module.training != training and module is not layer
         if is_changed_child and _with_custom_train([module]):
@@ -171,7 +185,7 @@ def _restore_modes(layer: nn.Module, modes: list[tuple[nn.Module, bool]]) -> Non
 
 
 def _is_lora_layer(module: nn.Module) -> bool:
-    """Tell whether it is one of loralib's layers, whose ``train`` rewrites their weights."""
+    """Tell whether a module is a layer of loralib, whose ``train`` rewrites its weights."""
     return hasattr(module, "merged")
 
 
@@ -179,7 +193,8 @@ def _is_lora_layer(module: nn.Module) -> bool:
 def _traced_eval_mode(modules: list[nn.Module]) -> Iterator[None]:
     """Do what :func:`eval_mode` does, in a form that a compiler can follow.
 
-    It cannot follow every custom ``train``, so only those that may keep dropout on are called.
+    A compiler cannot follow every custom ``train``, so ``eval`` is called only on the layers that
+    may keep dropout on.
     """
     modes = [module.training for module in modules]
     for module, training in zip(modules, modes):  # noqa: B905
@@ -198,7 +213,7 @@ def _traced_eval_mode(modules: list[nn.Module]) -> Iterator[None]:
 
 
 def _may_keep_dropout_on(layer: nn.Module) -> bool:
-    """Tell whether a layer holds dropout, and nothing that forbids calling its ``eval``."""
+    """Tell whether a layer holds dropout, and no LoRA layer whose weights ``eval`` rewrites."""
     modules = list(layer.modules())
     return any(map(_is_dropout, modules)) and not any(map(_is_lora_layer, modules))
 
@@ -231,7 +246,10 @@ def _has_custom_train_when_traced(kind: Any) -> bool:
 
 
 def _is_override(method: Any, original: Any, first_argument: list[str]) -> bool:
-    """Tell whether ``method`` replaces ``original``, and has the same first argument, or none."""
+    """Tell whether ``method`` replaces ``original``, and has the expected first argument.
+
+    ``first_argument`` lists the name that must follow ``self``, and is empty if none may.
+    """
     if method is original or not inspect.isfunction(method):
         return False
     return list(inspect.signature(method).parameters)[1:2] == first_argument
@@ -245,7 +263,10 @@ def _holds_training_loop(module: nn.Module) -> bool:
 
 @functools.lru_cache(1024)
 def _has_training_loop(kind: Any) -> bool:
-    """Tell whether a class's ``train`` runs a training, as that of ultralytics' ``YOLO`` does."""
+    """Tell whether a class's ``train`` runs a training, as that of ultralytics' ``YOLO`` does.
+
+    The signature decides: any ``train`` whose first argument is no mode counts as a training loop.
+    """
     if not inspect.isfunction(kind.train):
         return False
     arguments = list(inspect.signature(kind.train).parameters.values())[1:]

@@ -48,7 +48,7 @@ def without_own_autocast(model: nn.Module) -> nn.Module:
     inner = unwrapped(model)
     if has_accelerate_forward(inner):
         shallow_copy = copy.copy(inner)  # it shares the layers, and is safe beside other threads
-        del vars(shallow_copy)["forward"]
+        del vars(shallow_copy)["forward"]  # so the class's plain forward is found again
         return shallow_copy
     if type(model).__module__.startswith(("lightning.fabric", "lightning_fabric")):
         return inner
@@ -102,7 +102,10 @@ class _InterceptedForward:
 
 
 def restore_attribute(owner: object, name: str, shadowed: Any) -> None:
-    """Put back the instance attribute ``shadowed``, or remove the attribute if that is None."""
+    """Undo the replacement of a method by an instance attribute called ``name``.
+
+    ``shadowed`` is what ``vars(owner)`` held under that name before, or None if it held nothing.
+    """
     if shadowed is None:
         vars(owner).pop(name, None)
     else:
@@ -127,8 +130,8 @@ def without_logging(module: nn.Module) -> Iterator[None]:
 def update_lightning_modules(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """Update the ``device`` and ``dtype`` of the LightningModules in a model that was converted.
 
-    They update those in their own ``to``, which a parent's conversion does not call. ``convert``
-    is the function that the parent has applied to each tensor.
+    A LightningModule updates these two attributes in its ``to``, which a parent's conversion does
+    not call. ``convert`` is the function that the parent has applied to each tensor.
     """
     module: Any
     for module in model.modules():

@@ -16,8 +16,8 @@ EXTRA_STATE = "._extra_state"
 #: What activation checkpointing adds to a module's path, but not to its state dict keys.
 _CHECKPOINTING_PREFIX = "_checkpoint_wrapped_module."
 
-# These give the very containers in which a module keeps its direct members, so changing one
-# changes the module. The public ways to list them take a hundred times as long.
+# These give the very containers in which a module keeps its direct members, so changing a
+# container changes the module. The public ways to list the members take a hundred times as long.
 children: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_modules")
 parameters: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_parameters")
 buffers: Callable[[nn.Module], dict[str, Any]] = operator.attrgetter("_buffers")
@@ -80,7 +80,8 @@ def constant_when_compiled(function: _Function) -> _Function:
 def is_exporting() -> bool:
     """Tell whether an export is running.
 
-    The question is asked outside the trace, since within one torch 2.9 says yes to any compilation.
+    The decorator has this run outside the trace. Within a trace, torch 2.9 says yes to any
+    compilation.
     """
     return torch.compiler.is_exporting()
 
@@ -102,7 +103,7 @@ def add_input_hook(
         return remove
 
     # torch.compile cannot follow a hook's registration, but can follow an attribute's change.
-    key = -2 if with_kwargs else -1  # torch counts its own keys up from 0
+    key = -2 if with_kwargs else -1  # never a key of torch's own hooks, which count up from 0
     hooks_before = module._forward_pre_hooks
     flags_before = module._forward_pre_hooks_with_kwargs
     module._forward_pre_hooks = {**hooks_before, key: hook}
@@ -118,7 +119,8 @@ def add_input_hook(
 
 
 def _renewed_if_empty(hooks: dict[int, Any]) -> dict[int, Any]:
-    # For an empty one torch 2.9 would put back a plain dict, which takes no more hooks.
+    # In place of an empty OrderedDict, torch 2.9's compiler would put back a plain dict, on which
+    # no further hook can be registered.
     if len(hooks) == 0:
         return OrderedDict()
     return hooks
@@ -126,7 +128,7 @@ def _renewed_if_empty(hooks: dict[int, Any]) -> dict[int, Any]:
 
 @contextmanager
 def mode_suspended(mode: torch.overrides.TorchFunctionMode) -> Iterator[None]:
-    """Take a function mode off for the block, unless another one lies above it."""
+    """Suspend a ``TorchFunctionMode`` for the block, but only if it is the innermost active one."""
     if torch.overrides._get_current_function_mode() is not mode:
         yield
         return

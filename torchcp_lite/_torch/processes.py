@@ -23,12 +23,12 @@ class Processes:
     device: torch.device | None = None
     rank: int = 0
     world_size: int = 1
-    #: Whether each rank holds a part of the weights, so that all must run the model together.
+    #: Whether each rank holds a shard of the weights, so that all must run the model together.
     is_fsdp: bool = False
 
     @property
     def holds_weights(self) -> bool:
-        """Whether this rank's weights count. The others are sent those of rank 0."""
+        """Whether this rank loads and keeps weights itself, and is not just sent rank 0's."""
         return self.rank == 0 or self.is_fsdp
 
     @contextmanager
@@ -38,6 +38,7 @@ class Processes:
             try:
                 yield
             except Exception:
+                # The ranks that have not failed receive this in their gather(None) below.
                 self.gather(traceback.format_exc())
                 raise
         for rank, failure in enumerate(self.gather(None)):
@@ -77,7 +78,7 @@ class Processes:
             return work()
 
     def _on_own_device(self) -> AbstractContextManager[Any]:
-        """Make the model's GPU the current one, which NCCL and the guard of generators go by."""
+        """Make the model's GPU the current one, which NCCL and ``isolated_generators`` use."""
         if self.device is None or self.device.type != "cuda":
             return nullcontext()
         return torch.cuda.device(self.device)

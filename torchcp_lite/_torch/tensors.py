@@ -17,9 +17,10 @@ NUMERIC_KINDS = "biuf"
 
 
 def as_tensor(value: ArrayLike, name: str) -> Tensor:
-    """Give ``value`` as a tensor on a device that has float64. The two may share memory.
+    """Give ``value`` as a tensor, which may share its memory.
 
-    ``name`` is what an error message calls the value.
+    A tensor on MPS is moved to the CPU, since MPS has no float64. ``name`` is what an error message
+    calls the value.
     """
     if type(value) is not Tensor:
         refuse_masked(value, name)
@@ -30,7 +31,8 @@ def as_tensor(value: ArrayLike, name: str) -> Tensor:
                 "torch.view_as_real of it to get two real targets."
             )
         if type(value) is not Tensor and not is_tracing() and is_plain_subclass(value):
-            # MONAI's, say, keeps metadata for each sample, which no later step keeps in order.
+            # A subclass such as MONAI's MetaTensor has metadata for each sample, which later
+            # operations would not keep in order.
             return as_tensor(value.as_subclass(Tensor), name)
         if value.is_mps:
             return value.cpu()
@@ -57,7 +59,10 @@ def refuse_masked(value: ArrayLike, name: str) -> None:
 
 
 def is_plain_subclass(tensor: Tensor) -> bool:
-    """Tell whether a tensor holds its own values, and is no subclass that stands for others."""
+    """Tell whether a tensor holds its own values, so that it can be viewed as a plain ``Tensor``.
+
+    A subclass that wraps other tensors, as a ``DTensor`` does, has its own ``__torch_dispatch__``.
+    """
     return type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
@@ -148,7 +153,7 @@ def numpy_view(values: Tensor) -> np.ndarray[Any, Any]:
 
 
 class _DLPackExport:
-    """Hands a tensor to ``np.from_dlpack``, at a quarter of the cost of its own ``__dlpack__``."""
+    """Hands a tensor to ``np.from_dlpack``, at a quarter of the cost of ``Tensor.__dlpack__``."""
 
     __slots__ = ("values",)
 
@@ -172,10 +177,10 @@ def working_device(tensor: Tensor) -> torch.device:
 
 
 def on_device_of(original: ArrayLike, result: Tensor) -> Tensor:
-    """Move ``result`` back to the device of ``original``, which :func:`as_tensor` may have left."""
+    """Move ``result`` to the device of ``original``, to undo :func:`as_tensor`'s move off MPS."""
     if not isinstance(original, Tensor) or original.device == result.device:
         return result
-    if result.dtype == torch.float64:  # MPS has none
+    if result.dtype == torch.float64:  # MPS has no float64
         result = result.float()
     return result.to(original.device)
 
