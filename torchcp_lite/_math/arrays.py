@@ -2,6 +2,9 @@
 
 Many have two forms with the same result. NumPy's is the faster where the values are on the CPU and
 nothing traces, which ``is_readable`` tells. The plain torch form serves compilers and GPUs.
+
+A *chunk* is a run of consecutive rows that is worked on at once. Its size is counted in values, and
+not in rows. In shapes, M counts the rows, which are samples, pixels or tokens, and K the classes.
 """
 
 import math
@@ -15,7 +18,8 @@ from torch import Tensor
 
 from .._torch.tensors import is_readable, is_tracing, numpy_view
 
-#: How many numbers a piece of work holds, wherever memory would otherwise grow with the data.
+#: The values in a chunk, wherever memory would otherwise grow with the data. It is the same on all
+#: devices, unlike :func:`chunk_values`, which is chosen for the speed of a tensor operation.
 CHUNK_VALUES = 1 << 20
 #: The default limit on the numbers that are kept for a calibrator or a head to learn from.
 MAX_VALUES = 10_000_000
@@ -28,6 +32,7 @@ LOG2_E = math.log2(math.e)
 _CPU_CHUNK = 1 << 18
 #: The values in a chunk on a device, which are enough to hide the launches of kernels.
 _DEVICE_CHUNK = 1 << 25
+#: A *piece* is a few chunks, which go through several operations together.
 _CHUNKS_IN_A_PIECE = 8
 #: From this many rows on, a copy in column order saves more than it costs.
 _MANY_ROWS = 256
@@ -68,7 +73,7 @@ def chunk_values(device: torch.device) -> int:
 
 
 def piece_values(device: torch.device) -> int:
-    """Give the number of values to take through several steps at a time, which is a few chunks."""
+    """Give the number of values to take through several operations at a time: a few chunks."""
     if device.type == "cpu":
         return _CHUNKS_IN_A_PIECE * CHUNK_VALUES
     return _CHUNKS_IN_A_PIECE * _DEVICE_CHUNK
@@ -105,8 +110,10 @@ def in_column_order(values: Tensor) -> Tensor:
     if not is_tall_and_narrow:
         return values
     if values.requires_grad or values.dtype == torch.bfloat16 or values.stride(0) == 1:
-        return values.T.contiguous().T  # NumPy cannot take them, or they may need no copy
-    return torch.from_numpy(np.array(numpy_view(values), order="F"))  # twice as fast
+        # NumPy takes neither gradients nor bfloat16. And values with a stride of 1 between rows
+        # may be in column order already, in which case torch makes no copy.
+        return values.T.contiguous().T
+    return torch.from_numpy(np.array(numpy_view(values), order="F"))  # twice as fast as torch's
 
 
 def minus_top_logit(logits: Tensor) -> Tensor:
@@ -197,7 +204,8 @@ def kth_smallest(values: Tensor, k: int) -> Tensor:
 def search_sorted(ordered: Tensor, queries: Tensor, *, right: bool = False) -> Tensor:
     """Count the ``ordered`` values below each query, as ``torch.searchsorted`` does.
 
-    ONNX has no such operation, so while tracing the count is found bit by bit, from the highest.
+    With ``right``, equal values count too. ONNX has no such operation, so while tracing this is a
+    binary search, which sets the bits of the count from the highest to the lowest.
     """
     if not is_tracing():
         return torch.searchsorted(ordered.contiguous(), queries.contiguous(), right=right)
@@ -226,7 +234,10 @@ def pinball(shortfall: Tensor, levels: Tensor) -> Tensor:
 
 
 def midpoint_levels(count: int, axes: int, device: torch.device) -> Tensor:
-    """Give the midpoints of ``count`` equal parts of [0, 1], followed by ``axes`` unit axes."""
+    """Give the midpoints of ``count`` equal intervals of [0, 1], in float64.
+
+    Their shape is ``(count, 1, ..., 1)``, with ``axes`` ones, to broadcast against a batch.
+    """
     midpoints = (torch.arange(count, device=device).double() + 0.5) / count
     return midpoints.reshape(-1, *[1] * axes)
 

@@ -69,7 +69,7 @@ def leaves_except(
 
 
 def leaves_of(name: str, value: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
-    """Yield the tensors and plain values within ``value``, each with its dotted name.
+    """Yield the tensors and plain values within ``value``, as pairs like ``("a.sizes.0", 3)``.
 
     Containers are always opened. Other objects are opened, by their public attributes, only
     ``depth`` levels deep; an object that is not opened is yielded as it is.
@@ -98,14 +98,14 @@ def leaves_of(name: str, value: Any, depth: int = 3) -> Iterator[tuple[str, Any]
 
 
 def inner_tensors(tensor: Tensor) -> list[Tensor]:
-    """List the plain tensors that a composed tensor is made of. Any other tensor gives none."""
+    """List the plain tensors within one that :func:`_is_composed`. Any other tensor gives none."""
     if not _is_composed(tensor):
         return []
     return [value for _, value in leaves_of("", tensor) if isinstance(value, Tensor)]
 
 
 def _is_composed(value: Any) -> bool:
-    """Tell whether a tensor stands for others, as a quantised one does for integers and scales."""
+    """Tell whether a tensor wraps other tensors, as a quantised one wraps integers and scales."""
     return (
         isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__") and not is_shard(value)
     )

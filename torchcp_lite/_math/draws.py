@@ -8,6 +8,10 @@ There are two kinds:
   processes do not change it. The stage is a word such as "split", which keeps the draws for
   different purposes independent.
 
+A *gap* is the difference between two logits of one sample. Where a draw must not change with their
+rounding, the gap is first cut into *steps*, which are numbered intervals, and only its step
+counts.
+
 Saved thresholds hold only for the draws that they were fitted with, so no constant here may change.
 """
 
@@ -24,15 +28,17 @@ from .._torch.tensors import at_least_float32, to_device_async
 from .arrays import chunk_slices, top_two
 from .ties import gap_error
 
-# The multiples of these irrationals spread evenly over [0, 1), modulo 1.
+# Draws lie on a circle, since they are taken modulo 1. Each step of a gap, and each unit of a
+# label, turns a draw by one of these. The multiples of such irrationals spread evenly.
 _GAP_TURN = (math.sqrt(5) - 1) / 2
 _LABEL_TURN = math.sqrt(2) - 1
 
 #: A draw from the output sweeps [0, 1] this often in one unit of the gap between two logits.
 _SWEEPS = 48.0
-#: Past a gap of this size it sweeps more slowly, since rounding grows with the gap.
+#: Past a gap of this size the draw sweeps more slowly, since rounding grows with the gap.
 _BEND = 4.0
-#: This gap stands for a probability of 1. It is chosen so that its draw is 0.
+#: Wider gaps are cut to this one, about 729, which stands for a probability of 1. The 1000.5 makes
+#: its draw 0.
 _WIDEST_GAP = _BEND * math.expm1(1000.5 / (_SWEEPS * _BEND))
 #: The size that logits may have had before a softmax or a calibrator took away their offset.
 _HIDDEN_SIZE = 20.0
@@ -44,8 +50,9 @@ _COARSE_STEPS = 256
 _GAP_STEPS = 16
 #: Keeps round gaps, such as 0, off the edge of a step.
 _STEP_OFFSET = 0.3
-#: A logit of this size is a mask, and would hide the other logit of a gap.
+#: A logit of this size is a mask. It counts as 0, or it would hide the other logit of a gap.
 _MASK_SIZE = 1e8
+#: This many samples are shifted at a time, so that the temporaries stay in the CPU's cache.
 _SAMPLES_IN_CACHE = 1 << 15
 
 
@@ -57,7 +64,7 @@ def draw_from_gap(top: Any, second: Any) -> tuple[Any, Any]:
 
     Any fixed function of the output keeps the guarantee exact, if calibration and prediction both
     use it. This one is a fast triangle wave of the gap, so it is as good as uniform on continuous
-    outputs and has no jump for rounding to cross. It takes floats, or float64 tensors.
+    outputs and has no jump for rounding to cross. The logits are floats, or float64 tensors.
     """
     gap: Any
     if isinstance(top, float):
@@ -70,7 +77,7 @@ def draw_from_gap(top: Any, second: Any) -> tuple[Any, Any]:
         stretch = 1 + gap / _BEND
         turns = stretch.log() * (_SWEEPS * _BEND / 2) + 0.25
         phase = turns - turns.floor()
-    draw = abs(2 * phase - 1)
+    draw = abs(2 * phase - 1)  # one turn sweeps [0, 1] twice, down and up
     tolerance = gap_error(abs(top) + gap + _HIDDEN_SIZE) * (_SWEEPS / 2) / stretch
     return draw, tolerance
 
@@ -85,7 +92,7 @@ def coarse_draws(output: Tensor) -> Tensor:
     """Give ``(N,)`` draws that follow from any output, and that rounding seldom changes at all.
 
     They are constant within each step of the gap between the two largest values at a sample's first
-    position. A single value's gap is its size.
+    position. Where a sample has only one value there, the gap is its absolute value.
     """
     if output.ndim > 2:
         output = output.flatten(2)[..., 0]
@@ -119,7 +126,10 @@ def stage_start(seed: int, stage: str) -> np.uint64:
 
 
 def keyed_uniforms(start: Any, keys: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
-    """Give a uniform for each integer key. ``start`` is a :func:`stage_start`, or several."""
+    """Give a uniform in [0, 1) for each integer key, which depends only on it and on ``start``.
+
+    ``start`` is a :func:`stage_start`, or an array of those that broadcasts to the keys' shape.
+    """
     # This is SplitMix64 (Steele, Lea and Flood, 2014), which can jump straight to its i-th output.
     bits = keys.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     bits += start
@@ -163,9 +173,11 @@ def uniforms_by_label_and_output(
     """Give :func:`sample_uniforms` shifted by each sample's label and output, on the CPU.
 
     Under one seed, draws by index alone are the same in every data set, and so give every user the
-    same bias. The shift, modulo 1, leaves each draw uniform. Of the output it reads the gap between
-    two logits at one position, in steps so wide that another batch size's rounding seldom crosses
-    one. ``padding`` is the label of the positions that do not count.
+    same bias. The shift, modulo 1, leaves each draw uniform. It depends on the sum of the sample's
+    labels, and on the gap between two logits at its middle position. That gap is cut into steps so
+    wide that another batch size's rounding seldom moves it into the next step.
+
+    ``padding`` is the label of the positions that do not count.
     """
     n_samples = len(index)
     labels = target.reshape(n_samples, target.shape[1:].numel()).long()
@@ -178,6 +190,7 @@ def uniforms_by_label_and_output(
         half = counted.sum(dim=1, keepdim=True) // 2
         middle = (counted.cumsum(dim=1) <= half).sum(dim=1)
         samples = torch.arange(n_samples, device=logits.device)
+        # Where no position counts, ``middle`` lies past the end, and wraps round to the first.
         logits = logits[samples, :, middle % n_positions]
         labels = labels * counted
     labels = labels.sum(dim=1, keepdim=True)
@@ -191,7 +204,11 @@ def uniforms_by_label_and_output(
 def _shifted_uniforms(
     seed: int, stage: str, index: Tensor, logits: Tensor, labels: Tensor
 ) -> Tensor:
-    """Shift the draws by ``(M, 1)`` labels, and by the gap from the label's logit to the next."""
+    """Shift the draws by ``(M, 1)`` labels, and by a gap within each sample's ``(M, K)`` logits.
+
+    The gap is between the columns ``label`` and ``label + 1``. Both are taken modulo K, also since
+    a label may be the sum over a sample's positions.
+    """
     n_classes = logits.shape[1]
     columns = torch.cat([labels, labels + 1], dim=1) % n_classes
     pair = logits.gather(1, columns).cpu().double()

@@ -12,7 +12,7 @@ Floats: TypeAlias = NDArray[np.float64]
 
 #: Scores that lie more than this many tolerances apart belong to different clusters.
 _CLUSTER_DISTANCE = 8
-#: A cluster with less weight than this may be narrow by chance.
+#: A cluster with less weight than this may be narrow by chance, and so is not taken for a tie.
 _LEAST_TIED_WEIGHT = 4
 
 
@@ -44,8 +44,9 @@ def tally(scores: Floats, outcomes: Floats, weights: Floats | None = None) -> Ta
 def merge_ties(counts: Tally, tolerance: float) -> tuple[Tally, Floats]:
     """Merge each cluster of scores that are one much-repeated score but for rounding.
 
-    Such a cluster is no wider than ``tolerance`` and stands well apart from its neighbours, which
-    those of continuous data do not. Give the new tally, and the lowest score of each such cluster.
+    Such a cluster, a *tie*, is no wider than ``tolerance`` and stands well apart from the scores
+    around it, which close scores of continuous data do not. Give the new tally, and the lowest
+    score of each tie.
     """
     scores, weights, positives = counts
     firsts = np.flatnonzero(np.r_[True, np.diff(scores) > _CLUSTER_DISTANCE * tolerance])
@@ -65,7 +66,8 @@ def merge_ties(counts: Tally, tolerance: float) -> tuple[Tally, Floats]:
 def isotonic_blocks(weights: Floats, positives: Floats) -> tuple[NDArray[np.intp], Floats, Floats]:
     """Fit the best non-decreasing rate of positives to the columns of a :class:`Tally`.
 
-    The fit is constant in blocks. Give each block's first index, its weight and its rate.
+    The rate is constant within *blocks* of consecutive scores. Give each block's first index in the
+    tally, its weight and its rate.
     """
     from scipy.optimize import isotonic_regression
 

@@ -7,15 +7,16 @@ from torch.nn.functional import interpolate
 from .._torch.tensors import to_device_async
 from .draws import sample_uniforms
 
-#: How much more one side of a feature map may have shrunk than another, since strides round.
+#: The sides of a feature map shrink by about the same factor, but strides round them differently.
+#: This limits the ratio between the largest factor and the smallest.
 _MOST_STRETCH = 1.5
 
 
 def is_feature_map(features: Tensor, prediction: Tensor) -> bool:
     """Tell whether ``(N, C, ...)`` features lie over the positions of a dense prediction.
 
-    The prediction may have a channel axis or not. Features of tokens must have its length; those of
-    an image or a volume may be at another resolution.
+    The prediction may have a channel axis or not. Features of tokens must be as long as the
+    prediction; those of an image or a volume may be at another resolution.
     """
     n_axes = features.ndim - 2
     if not 1 <= n_axes <= 3 or prediction.ndim < 3:
@@ -33,7 +34,7 @@ def by_position(features: Tensor, prediction: Tensor) -> tuple[Tensor, Tensor]:
     """Give a feature map and its prediction, both as ``(N, channels, positions)``.
 
     The features of an image or a volume are resized to the prediction. They also gain a channel for
-    each coordinate, since a convolution cannot tell where it is.
+    each coordinate, since a convolution's features do not tell where in the image they lie.
     """
     n_axes = features.ndim - 2
     size = prediction.shape[-n_axes:]
@@ -62,6 +63,7 @@ def chosen_positions(index: Tensor, counted: Tensor, most: int) -> Tensor:
     draws = to_device_async(
         sample_uniforms(0, "positions", index[:, None] << 32 | positions), counted.device
     )
+    # Adding 1 puts the positions that are not counted after all the draws, which lie in [0, 1).
     return (draws + ~counted).topk(most, dim=1, largest=False).indices
 
 

@@ -11,8 +11,9 @@ _ROUNDING_TOLERANCE = 1e-9
 def conformal_rank(n: int, alpha: float | Fraction, delta: float | None = None) -> int:
     """Give the rank of the threshold among ``n`` scores, where ``n + 1`` stands for infinity.
 
-    It is ⌈(n + 1)(1 − α)⌉. The k-th smallest score covers a Beta(k, n + 1 − k) share of new
-    samples, so with ``delta`` it is the first k whose share falls below 1 − α with probability ≤ δ.
+    Without ``delta``, the rank is ⌈(n + 1)(1 − α)⌉. With it, the rank is the smallest k whose
+    coverage falls below 1 − α with probability ≤ δ. The coverage of the k-th smallest score is
+    distributed as Beta(k, n + 1 − k).
     """
     if delta is None:
         return math.ceil((n + 1) * (1 - as_typed_decimal(alpha)))
@@ -31,6 +32,7 @@ def fewest_samples(alpha: float | Fraction, delta: float | None = None) -> int:
     """Give the smallest ``n`` for which :func:`conformal_rank` is at most ``n``."""
     if delta is None:
         return math.ceil(1 / as_typed_decimal(alpha)) - 1
+    # The largest of n scores covers less than 1 − α with probability (1 − α)^n, which must be ≤ δ.
     return math.ceil(math.log(delta) / math.log1p(-float(alpha)) - _ROUNDING_TOLERANCE)
 
 

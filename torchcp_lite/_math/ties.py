@@ -1,8 +1,9 @@
 """The tolerance that keeps a tie inside a region, however its two sides were rounded.
 
-Another batch size or runtime rounds a network's outputs differently. That error follows the size of
-the numbers within the network, and is a few float32 epsilons of the largest. The tolerance is
-several times that, and far too little to widen regions on continuous data.
+A *tie* is a new sample's score that would equal the threshold, were it not for rounding. Another
+batch size or inference engine rounds a model's outputs differently. That error follows the *size*,
+or magnitude, of the numbers within the model, and is a few float32 epsilons of the largest. The
+tolerance is several times that error, and far too little to widen regions on continuous data.
 """
 
 from typing import Any, TypeVar
@@ -11,7 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# A single sample is fastest in plain floats. NumPy's arrays pass too, as the faster for a few.
+# These functions take plain floats, which are fastest for a single sample, as well as tensors.
+# NumPy arrays work too, and are faster than tensors for a few samples.
 _Size = TypeVar("_Size", Tensor, float)
 
 #: The relative tolerance for the rounding of a score's own arithmetic.
@@ -19,11 +21,12 @@ SCORE_TOLERANCE = 1e-5
 
 #: By how many epsilons of its size an output may move.
 _EPSILONS = 16
-#: The same as a share, for the gap between two float32 logits.
+#: By what share of their size the gap between two float32 logits may move, if both move that far.
 _GAP_ERROR = 2 * _EPSILONS * torch.finfo(torch.float32).eps
 #: A logit further below the top than this is a mask, and no sign of large numbers.
 _DEEPEST_GAP = 100.0
-#: Logits get this share of their size for an offset that they may have lost, up to ``_TINY_SIZE``.
+#: Logits get this share of their size as further tolerance, where the size counts only up to
+#: ``_TINY_SIZE``. :func:`logit_tolerance` says why.
 _OFFSET_ERROR = 1e-3
 _TINY_SIZE = 0.1
 #: The limits on a score's relative tolerance. Randomised scores seldom tie, and so get little.
@@ -52,7 +55,8 @@ def finite_size(values: Tensor) -> Tensor:
 def typical_size(sizes: Tensor) -> Tensor:
     """Give the 99th percentile of the samples' sizes, along the first axis.
 
-    An output near zero is a difference of numbers as large as the others, and has their error.
+    An output near zero is a difference of numbers as large as the other samples' outputs, and has
+    their rounding error. So its own size would give it too little tolerance.
     """
     return sizes.sort(dim=0).values[(len(sizes) - 1) * 99 // 100]
 
@@ -77,8 +81,9 @@ def gap_error(size: _Size) -> _Size:
 def logit_tolerance(size: _Size) -> _Size:
     """Give the absolute tolerance for logits of this size.
 
-    A softmax or a calibrator takes the offset from logits, but leaves its rounding in them. So all
-    but tiny logits get, beyond their own :func:`gap_error`, as much as logits near 30 need.
+    A softmax or a calibrator removes any offset that the logits share, but they keep the rounding
+    error of their earlier size. So all but tiny logits get, beyond their own :func:`gap_error`,
+    a further 1e-4, which is about the ``gap_error`` of logits near 30.
     """
     return gap_error(size) + _OFFSET_ERROR * _at_most(size, _TINY_SIZE)
 
@@ -93,7 +98,11 @@ def score_tolerance(size: _Size, randomized: bool) -> _Size:
 
 
 def lowered_by_tolerance(scores: Tensor, tolerance: Tensor | float = SCORE_TOLERANCE) -> Tensor:
-    """Lower scores by the share ``tolerance``; above 1, where they are log-odds, by that amount."""
+    """Lower scores by the share ``tolerance`` of their size, but by little more than ``tolerance``.
+
+    Scores above 1 are logarithms, such as log-odds. The logits' error moves those by a fixed
+    amount, and only the rounding of their own arithmetic, ``SCORE_TOLERANCE``, grows with them.
+    """
     size = finite_size(scores)
     return scores - torch.minimum(tolerance * size, tolerance + SCORE_TOLERANCE * size)
 
