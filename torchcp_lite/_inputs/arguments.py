@@ -17,7 +17,8 @@ _HIGHEST_USUAL_ALPHA = 0.75
 def check_number(value: Any, name: str) -> float:
     """Give a number as the decimal that was typed: float32's 0.1 is 0.1, not 0.10000000149."""
     if type(value) is float:
-        if torch.compiler.is_compiling():  # ranks need the number itself, not a symbol for it
+        if torch.compiler.is_compiling():
+            # A compiler may put a symbol in its place, but the conformal rank needs the number.
             return float(torch.fx.experimental.symbolic_shapes.guard_scalar(value))
         return value
     if isinstance(value, Tensor) and value.numel() == 1:
@@ -90,7 +91,7 @@ def check_choice(value: str, name: str, choices: tuple[str, ...]) -> str:
 
 def check_class_axis(class_axis: object) -> int:
     """Refuse any class axis but 1 and -1."""
-    if class_axis is True or class_axis not in (1, -1):
+    if class_axis is True or class_axis not in (1, -1):  # True would pass as equal to 1
         raise ValueError(
             f"class_axis is {class_axis!r}; expected 1 for (N, K, ...) logits, or -1 for the "
             "(N, L, K) logits of tokens."

@@ -20,11 +20,11 @@ from .values import refuse_samples
 BOX = slice(0, 4)  # x1, y1, x2, y2
 LABEL = 4
 PRESENT = 5  # 0 for padding, and for a detection that a rule has not kept
-# The further column of a table of objects.
-CROWD = 6
+# The further column of a table of true objects.
+CROWD = 6  # COCO's iscrowd: not 0 for a region of many objects, which need not be found
 # The further columns of a table of detections.
-SCORE = 6
-PROB = 7
+SCORE = 6  # the detector's own confidence, and no conformal score
+PROB = 7  # the calibrated probability, or without a calibrator the same as SCORE
 OUTER = slice(8, 12)  # the outer box, which a rule adds as it selects detections
 
 _MOST_LABELS = 1_000_000
@@ -46,7 +46,7 @@ def detection_table(images: Any, probs: str = "scores") -> Tensor:
     check_images(images, "detections", keys)
     with_probs = [{**image, "probs": image[probs]} for image in images]
     table = _table(with_probs, ("scores", "probs"))
-    confidences = table[..., SCORE:]
+    confidences = table[..., SCORE:]  # the columns SCORE and PROB
     refuse_samples(
         (confidences < 0) | (confidences > 1),
         "A detection's score is not between 0 and 1",
@@ -119,6 +119,7 @@ def _rows_of_image(
     labels = image["labels"]
     if holds_text(labels):
         labels = from_names(labels, require_names(names, labels), multilabel=False)
+    # Every column is overwritten below except PRESENT, which stays 1.
     rows = torch.ones(n_boxes, PRESENT + 1 + len(extra_keys), dtype=torch.float64, device="cpu")
     rows[:, BOX] = boxes.cpu()
     rows[:, LABEL] = _one_per_box(labels, "labels", n_boxes)
@@ -170,7 +171,7 @@ def holds_boxes(value: Any) -> bool:
 
 
 def refuse_detections(value: Any, name: str) -> None:
-    """Raise if a target or an output holds boxes, where the parts expect one tensor."""
+    """Raise if a target or an output holds boxes, where the pipeline expects a single tensor."""
     has_batched_boxes = (
         isinstance(value, Mapping)
         and "logits" not in value

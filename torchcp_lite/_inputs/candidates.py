@@ -1,8 +1,12 @@
 """Outputs of ``padded=True``, whose second axis holds each sample's own candidates.
 
-Scores and calibrators see them as ordinary classes, with one more column at the end that stands for
-"none of these". It is never in a set. It also gives a softmax to a sample with a single candidate
-or with none, and makes the tolerance for ties the same however far a batch was padded.
+A sample with fewer candidates than others is padded with a *mask*: a logit of -inf, or a very low
+one such as -1e4.
+
+Scores and calibrators see the candidates as ordinary classes, with one more column at the end that
+stands for "none of these". That column is never in a set. It also gives a softmax to a sample with
+a single candidate or with none, and makes the tolerance for ties the same however far a batch was
+padded.
 """
 
 import math
@@ -55,8 +59,8 @@ def _top_logit(logits: Tensor, multilabel: bool) -> Tensor:
 def as_classes(output: Tensor, multilabel: bool = False) -> Tensor:
     """Turn the ``(N, K)`` logits of candidates into ``(N, K + 1)`` logits of classes.
 
-    The last class is "none of these". Its logit is -inf, unless the softmax would then be
-    undefined.
+    The last class is "none of these". Its logit is -inf, except in a sample without any candidate.
+    There it is 0, or the softmax would be undefined.
     """
     logits = masked(output, multilabel)
     none_logit = torch.full_like(logits[:, :1], -math.inf)
@@ -67,7 +71,7 @@ def as_classes(output: Tensor, multilabel: bool = False) -> Tensor:
 
 
 def as_classes_of_same_dtype(output: Tensor, multilabel: bool) -> Tensor:
-    """Give :func:`as_classes` in the output's own dtype, which tells how it was rounded."""
+    """Give :func:`as_classes` in the output's dtype, from which its precision is read later."""
     logits = as_classes(output, multilabel)
     if output.is_floating_point():
         return logits.to(output.dtype)
@@ -89,7 +93,7 @@ def as_labels(
         return torch.cat([labels, torch.zeros_like(labels[:, :1])], dim=1)
 
     missing = is_missing(target)
-    target = target.masked_fill(missing, 0)
+    target = target.masked_fill(missing, 0)  # so that it passes the check of the labels' range
     labels = class_labels(target, candidate_logits, ignore_index=ignore_index).long()
     # A target may also point at a column that is masked.
     true_logits = logits.gather(1, labels.clamp(0, none_class)[:, None])[:, 0]
@@ -140,7 +144,7 @@ def miss_rates(
 
 
 def miss_rate(missed: Tensor, weights: Tensor | None = None, where: str = "") -> list[float | str]:
-    """Sum up ``missed``, the ``(N,)`` losses that even sets of all the candidates leave.
+    """Summarise ``missed``, the ``(N,)`` losses that remain if a set holds all the candidates.
 
     The result is saved with the fit, and so is a plain list: the mean, its standard error, and
     ``where``, which names the samples' group for messages.
@@ -151,7 +155,8 @@ def miss_rate(missed: Tensor, weights: Tensor | None = None, where: str = "") ->
     shares = weights / weights.sum().clamp(min=1e-300)
     mean = shares @ missed.double()
     error = (shares * (missed.double() - mean)).norm()
-    # A few samples that all miss have no spread, and yet show little.
+    # If a few samples all miss, their standard error is 0 although they prove little. So it is
+    # kept at or above mean / 2n, where n = 1 / (shares @ shares) is their effective number.
     least_error = mean * (shares @ shares) / 2
     return [float(mean), float(error.maximum(least_error)), where]
 
@@ -159,7 +164,7 @@ def miss_rate(missed: Tensor, weights: Tensor | None = None, where: str = "") ->
 def check_reach(rates: Sequence[Sequence[float | str]], alpha: float) -> bool:
     """Raise if sets of all the candidates miss more than ``alpha``, and warn if they well may.
 
-    ``rates`` is what :func:`miss_rates` gave. The result says whether it has warned.
+    ``rates`` is what :func:`miss_rates` gave. The result says whether a warning was issued.
     """
     remedy = "Give each sample more candidates, or raise alpha."
     close_coverages = []

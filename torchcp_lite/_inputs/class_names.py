@@ -125,7 +125,10 @@ def _is_collection(entry: Any) -> bool:
 
 
 def numbers_for_names(target: Any, names: list[str] | None) -> Any:
-    """Turn any class names into numbers where no task is known: lists of names are multi-label."""
+    """Turn a target of class names into numbers, and give any other target as it is.
+
+    It is for callers that know no task, so a list of names for a sample is taken as multi-label.
+    """
     if not holds_names(target, names):
         return target
     multilabel = any(map(_is_collection, text_per_sample(target)))
@@ -145,7 +148,11 @@ def text_per_sample(target: Any) -> list[Any]:
 
 
 def holds_names(target: Any, names: list[str] | None) -> bool:
-    """Tell whether a target is text or, given ``names``, a multi-label batch without any."""
+    """Tell whether a target must be read as class names.
+
+    That is so if it holds text. If there are ``names``, it is also so for a multi-label batch such
+    as ``[[], []]``, in which no sample happens to have a label.
+    """
     return holds_text(target) or (bool(names) and has_only_empty_lists(target))
 
 
@@ -154,7 +161,7 @@ def holds_text(target: Any) -> bool:
     if isinstance(target, str):
         return True
     if isinstance(target, list | tuple | set | frozenset):
-        for entry in target:  # the first that is neither missing nor empty decides
+        for entry in target:  # the first entry that is neither missing nor empty decides
             if entry is not None and not _is_nan(entry) and not _is_empty(entry):
                 return holds_text(entry)
         return False
@@ -214,7 +221,8 @@ def _class_probs(probs: ArrayLike, members: Tensor) -> Tensor:
     values = as_tensor(probs, "probs").detach().cpu()
     if values.ndim == 1:
         values = values[:, None]
-    if members.shape[1] == 2 and values.shape == (len(members), 1):  # of the positive class
+    if members.shape[1] == 2 and values.shape == (len(members), 1):
+        # The single column is the probability of the positive class.
         values = torch.cat([1 - values, values], dim=1)
     if values.shape != members.shape:
         raise ValueError(

@@ -32,7 +32,7 @@ def entries_of(value: Any) -> dict[Any, Any] | None:
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if callable(getattr(value, "to", None)) and callable(getattr(value, "to_dict", None)):
-        return dict(value.to_dict())  # a graph batch
+        return dict(value.to_dict())  # a batch of graphs, as PyTorch Geometric's
     attributes = getattr(value, "__dict__", {})
     public = {name: item for name, item in attributes.items() if not name.startswith("_")}
     if any(isinstance(item, Tensor) for item in public.values()):
@@ -108,12 +108,13 @@ def outline(value: Any) -> str:
 
 
 def map_movable(value: Any, function: Callable[[Any], Any]) -> Any:
-    """Apply ``function`` to all within ``value`` that has ``.to``, and keep the containers' types.
+    """Apply ``function`` to each tensor, or other object with a ``.to`` method, within ``value``.
 
-    It enters lists, tuples, mappings and dataclasses, and numeric NumPy arrays become tensors.
+    Lists, tuples, mappings and dataclasses are entered and keep their types, except that a
+    read-only mapping becomes a dict. Numeric NumPy arrays are turned into tensors first.
 
-    Lightning's ``apply_to_collection`` would not do: it
-    refuses frozen dataclasses, and calls a mapping's constructor, which may take other arguments.
+    Lightning's ``apply_to_collection`` would not do: it refuses frozen dataclasses, and calls a
+    mapping's constructor, which may take other arguments.
     """
     if callable(getattr(value, "to", None)):
         result = function(value)
@@ -138,7 +139,7 @@ def map_movable(value: Any, function: Callable[[Any], Any]) -> Any:
             object.__setattr__(mapped, name, map_movable(item, function))  # it may be frozen
         return mapped
     tensor = array_to_tensor(value)
-    if tensor is value:
+    if tensor is value:  # it was no numeric array
         return value
     return function(tensor)
 

@@ -65,7 +65,8 @@ def distinct_with_indices(groups: np.ndarray[Any, Any]) -> tuple[list[Any], np.n
     names = sorted(set(sample_names))
     index_of = {name: index for index, name in enumerate(names)}
     indices = np.fromiter(map(index_of.__getitem__, sample_names), np.int64, len(sample_names))
-    plain_names = list(map(str.__str__, names))  # subclasses, such as NumPy's, cannot be stored
+    # Subclasses of str, such as NumPy's, cannot be saved with a fit.
+    plain_names = list(map(str.__str__, names))
     return plain_names, indices
 
 

@@ -22,27 +22,28 @@ _LIKE_PROBABILITIES = (
     "from_logits=False to the wrapper, callback, metric or compare."
 )
 
-#: A first look reads about this many values, but at ``fit`` no fewer than so many samples.
+#: A first look reads about this many values.
 _PROBED_VALUES = 4096
+#: At ``fit``, it reads at least this many samples, however large they are.
 _LEAST_PROBED_SAMPLES = 16
 
 # What counts as evidence of a softmax.
-_MANY_CLASSES = 20  # so many logits never all lie between 0 and 1 and sum to about 1
-_LEAST_FREE_VALUES = 8  # at prediction, fewer may sum to 1 by chance
+_MANY_CLASSES = 20  # this many logits never all lie between 0 and 1 and sum to about 1
+_LEAST_FREE_VALUES = 8  # at prediction, fewer values may sum to 1 by chance
 
 # What counts as evidence of a sigmoid.
 _LEAST_VALUES = 8  # at fit, fewer values in [0, 1] do not even get a warning
-_MANY_VALUES = 200  # so many single logits never fill [0, 1] and yet keep within it
-_MANY_DISTINCT_VALUES = 32  # so many logits of one sample never all lie in [0, 1]
+_MANY_VALUES = 200  # this many single logits never fill [0, 1] and yet keep within it
+_MANY_DISTINCT_VALUES = 32  # this many logits of one sample never all lie in [0, 1]
 _FULL_SPAN = 0.9  # values that span more than this fill [0, 1]
 
 # Judging a batch by the share of suspects at fit.
-_MOST_CHANCE = 1e-6  # of a false alarm, for each call
+_MOST_CHANCE = 1e-6  # the highest chance of a false alarm in one call
 _COMMON_SHARE = 0.8  # where suspects were more common than this, they tell nothing
-_RARE_SHARE = 0.1  # where they were rarer than this, a single one may be proof
-_MOST_SAMPLES = 64  # no more are needed to rule out chance
-_LEAST_SAMPLES = 8  # fewer may be views of one image, or moments of one series
-_COMPARED_VALUES = 8  # of each sample, to tell it from a repeat of another
+_RARE_SHARE = 0.1  # where suspects were rarer than this, a single one may be proof
+_MOST_SAMPLES = 64  # no more samples are needed to rule out chance
+_LEAST_SAMPLES = 8  # fewer samples may be views of one image, or moments of one series
+_COMPARED_VALUES = 8  # this many values of a sample tell it from a repeat of another
 
 
 # At fit
@@ -53,8 +54,9 @@ def check_not_probabilities(
 ) -> None:
     """Refuse the outputs of a softmax or a sigmoid in place of logits, or warn if it is unsure.
 
-    ``any_scale`` says that the caller's result is right for any increasing score. Then only what
-    is surely a softmax's output is refused, and there is no warning.
+    ``any_scale`` says that values in [0, 1] are no reason for alarm, as when the caller works on
+    any score that rises with the probability. Then only what is surely a softmax's output is
+    refused, and there is no warning.
     """
     values_per_sample = math.prod(logits.shape[1:])
     n_probed = max(_PROBED_VALUES // values_per_sample, _LEAST_PROBED_SAMPLES)
@@ -79,12 +81,13 @@ def look_like_probabilities(logits: Tensor, multilabel: bool) -> Tensor:
         return _all_probabilities(logits, multilabel)
     if logits.ndim == 1:
         first_position = logits[:, None]
-    else:
+    else:  # an (N, K) view of each sample's first pixel or token, for any number of axes
         first_position = logits.as_strided(logits.shape[:2], logits.stride()[:2])
     # The first class rules out most samples, and the last few classes nearly all the rest.
     suspects = indices_between(at_least_float32(first_position[:, 0].detach()), 0, 1 + RANGE_SLACK)
     last_classes = first_position[:, -4:].index_select(0, suspects)
-    suspects = suspects[_all_probabilities(last_classes, multilabel=True)]  # range, and not sum
+    # A few of the classes need not sum to 1, so multilabel=True has only their range checked.
+    suspects = suspects[_all_probabilities(last_classes, multilabel=True)]
     suspects = suspects[_all_probabilities(logits[suspects], multilabel)]
     return torch.zeros(len(logits), dtype=torch.bool, device="cpu").index_fill_(0, suspects, True)
 
@@ -100,7 +103,10 @@ def _all_probabilities(logits: Tensor, multilabel: bool) -> Tensor:
 
 
 def suspect_share(suspects: Tensor) -> float:
-    """Estimate the share of samples that look wrong, from ``(N,)`` bools. It is never 0."""
+    """Estimate the share of samples that look wrong, from ``(N,)`` bools.
+
+    One suspect and one other sample are added, so that the share is never 0 or 1.
+    """
     return (int(suspects.sum()) + 1) / (len(suspects) + 2)
 
 
@@ -114,7 +120,8 @@ def check_still_logits(logits: Tensor, multilabel: bool, usual_share: float | No
     """
     if usual_share is None or not is_readable(logits) or logits.numel() == 0:
         return
-    # The first few classes nearly always settle it, and one strided view is the cheapest look.
+    # Four values nearly always rule out probabilities, and one strided view is the cheapest way to
+    # read them. They are the first sample's first classes, or of (N,) logits the first samples.
     axis = min(1, logits.ndim - 1)
     first = logits.as_strided((min(4, logits.shape[axis]),), (logits.stride(axis),)).tolist()
     if not may_be_probabilities(min(first), max(first)):
@@ -179,13 +186,17 @@ def _count_distinct(output: Tensor) -> int:
 
 
 def _may_be_in_range_by_chance(logits: Tensor) -> bool:
-    """Tell whether single logits may all lie in [0, 1] since they are few, alike or in a series."""
+    """Tell whether real logits of a sigmoid may all have fallen within [0, 1] by chance.
+
+    They may if they are few, nearly equal, or a series in which each lies close to the one before.
+    """
     values = logits.detach().flatten()[:_PROBED_VALUES].double()
     many_fill_the_range = len(values) >= 64 and values.max() - values.min() > _FULL_SPAN
     if many_fill_the_range:
         return False
     log_odds = values.logit(eps=1e-12)
-    # Independent samples give a mean squared step of twice their variance (von Neumann's ratio).
+    # For independent samples, the mean squared difference between neighbours is twice the variance
+    # (von Neumann's ratio). In a series it is far less.
     are_in_series = log_odds.diff().square().mean() < 0.7 * log_odds.var()
     are_alike = log_odds.std() < 0.25
     are_few = len(values) < 24
@@ -222,7 +233,7 @@ def _report_softmax(*, sure: bool) -> None:
 
 
 def _report_sigmoid(values: Tensor) -> None:
-    """Refuse values in [0, 1] if they are many and press against its ends, and else warn."""
+    """Refuse values in [0, 1] if they are many and fill it or crowd at an end, and else warn."""
     values = values.detach().float()
     span = float(values.amax() - values.amin())
     share_near_an_end = float(((values - 0.5).abs() > 0.4).float().mean())

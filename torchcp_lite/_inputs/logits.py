@@ -1,7 +1,7 @@
 """Logits and probabilities: converting between them, and checking that they are well formed.
 
 Their shape is ``(N, K, ...)``, with the classes second. A *single logit*, of shape ``(N,)`` or
-``(N, 1, ...)``, is that of the positive class.
+``(N, 1, ...)``, is that of the positive class. M counts rows, each a sample, a pixel or a token.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from .._math.arrays import log_sigmoid, map_in_chunks
 from .._torch.tensors import ArrayLike, as_float, on_device_of
 from .values import ADD_A_BATCH_AXIS, all_finite, check_sample_axis, refuse_nan, refuse_samples
 
-#: A logit further below the largest is a mask, such as -inf or -1e4: its class is impossible.
+#: A logit more than this below the largest is a mask, such as -1e4: its class is impossible.
 MASK_GAP = 5000.0
 #: Log-odds are kept within this, where float64 still resolves them, so that they stay finite.
 MOST_LOG_ODDS = 700.0
@@ -81,7 +81,8 @@ def is_sigmoid(values: Tensor, multilabel: bool = False) -> bool:
 def with_class_axis(logits: Tensor) -> Tensor:
     """Give ``(N, K, ...)`` logits with K ≥ 2, by turning a single logit into two columns.
 
-    Neither of the two is positive, so that a single logit of ±inf keeps a defined softmax.
+    A logit x becomes (−x, 0) if it is positive, and (0, x) otherwise. Neither column is ever +inf,
+    so that a single logit of ±inf keeps a defined softmax.
     """
     if logits.ndim == 1:
         logits = logits[:, None]
@@ -105,7 +106,7 @@ def top_class(logits: Tensor) -> Tensor:
 def top_log_odds(logits: Tensor) -> Tensor:
     """Give log(p / (1 − p)) of each sample's top class, as ``(M,)`` float64.
 
-    Unlike p, it does not saturate.
+    They still tell samples apart whose p has been rounded to 1.
     """
     return map_in_chunks(_top_log_odds, with_class_axis(logits))
 
@@ -138,7 +139,7 @@ def check_logits(logits: Tensor, multilabel: bool = False) -> None:
 
 
 def check_same_classes(output: Tensor, fitted: int) -> None:
-    """Require the :func:`class_count` that ``fit`` saw, which is ``fitted``."""
+    """Require that the output's :func:`class_count` is ``fitted``, the count that ``fit`` saw."""
     if class_count(output) != fitted:
         raise ValueError(
             f"The output has shape {tuple(output.shape)}, with {class_count(output)} on the class "
@@ -173,7 +174,8 @@ def bad_sums(probs: Tensor) -> Tensor:
     step = _printed_step(probs)
     if step is None:
         return bad
-    # Each value moved by up to half a step, and a zero can only have been rounded down.
+    # Printing moved each value by up to half a step. Any value may have been rounded down, but
+    # only a positive one can have been rounded up.
     n_positive = (probs > 0).sum(dim=1)
     too_low = (excess < -probs.shape[1] * step / 2 - _PRINTED_TOLERANCE) | (n_positive == 0)
     too_high = excess > n_positive * step / 2 + _PRINTED_TOLERANCE

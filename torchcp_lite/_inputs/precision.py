@@ -1,9 +1,10 @@
 """Keeping the guarantee when a classifier is fitted at one precision and served at another.
 
-Logits of 16 bits lie on a grid, whose step at a logit of 80 is 0.5 in bfloat16. Scores on a grid
-tie and bunch, so a threshold for one precision does not hold at another. There are three cases:
+Logits of 16 bits lie on a *grid*, the numbers that their dtype can hold. A *step* is the distance
+between neighbours on it, which at a logit of 80 is 0.5 in bfloat16. Scores on a grid tie and bunch,
+so a threshold for one precision does not hold at another. There are three cases:
 
-- The new outputs are at least as fine as those of the fit. They are rounded as those were.
+- The new outputs are at least as fine as those of the fit. They are rounded like the fit's.
 - They are coarser. The top logit is moved within its step by a hash of the logits, which makes the
   gaps between the logits continuous again.
 - They are coarser, and many samples round to the very same logits, as with two classes or few
@@ -28,9 +29,11 @@ FULL_BITS = 24
 _PROBED_SAMPLES = 1024
 #: A probe or a hash reads this many classes.
 _PROBED_CLASSES = 16
-#: Where two samples round to the same logits more often than this, a hash cannot spread them.
+#: The *tie chance* is the chance that two samples round to the very same logits. Where it is above
+#: this, a hash cannot spread the samples.
 _RARE_TIES = 2e-4
-#: Draws are lowered by this multiple of that chance. It covers their error in simulations.
+#: Draws that are taken from the hash are lowered by this multiple of the tie chance. That covers
+#: their error in simulations.
 _DRAW_TOLERANCE = 8.0
 #: Sizes outside this range count as zero or as infinite.
 _TINY = 1e-30
@@ -50,12 +53,16 @@ class Precision(NamedTuple):
 
     #: The significant bits of the outputs.
     bits: int
-    #: By a 16-bit type's bits, the chance that two samples round to the very same logits in it.
+    #: The tie chance in each 16-bit type, under its bits as text: ``{"8": 1e-3, "11": 0.0}``.
     tie_chances: Mapping[str, float]
 
     @classmethod
     def saved_in(cls, fit_metadata: Mapping[str, Any]) -> "Precision | None":
-        """Read it from a fit. Fits of earlier releases have none, and take outputs as they come."""
+        """Read the precision from a fit's metadata.
+
+        The result is None if the fit has not recorded one, as in earlier releases. Such a fit takes
+        outputs as they come.
+        """
         saved = fit_metadata.get("output_precision")
         if saved is None:
             return None
@@ -64,7 +71,7 @@ class Precision(NamedTuple):
 
     @classmethod
     def from_probes(cls, probes: Tensor) -> "Precision":
-        """Sum up what :func:`probe_precision` gave for the calibration samples."""
+        """Summarise what :func:`probe_precision` gave for the calibration samples."""
         probes = probes.cpu()
         tie_chances = {}
         fitted_bits = FULL_BITS
@@ -94,7 +101,7 @@ class Precision(NamedTuple):
         return _significant_bits(output) < self.bits
 
     def rounding_error(self, output: Tensor) -> float:
-        """Give the share of its size by which an output's dtype rounds it more than the fit's."""
+        """Give the relative rounding error of an output's dtype, or 0 if the fit was no finer."""
         bits = _BITS.get(output.dtype, FULL_BITS)
         if bits < self.bits:
             return 2.0**-bits
@@ -135,7 +142,8 @@ class Precision(NamedTuple):
         # Ties are common, so take the widest sets that the logits before rounding may have had.
         if own_draws and u is None:
             u = (hashes.flatten() - _DRAW_TOLERANCE * tie_chance).clamp(min=0)
-        # A gap is off by the rounding of both its logits, of which the lower may be the larger.
+        # The gap between two logits is off by the rounding of both. A negative logit may be larger
+        # in size than the top one, and so have the larger step.
         sizes = _without_masks(values).abs()
         if not is_sigmoid(values, multilabel):
             sizes = sizes.amax(dim=1, keepdim=True)
@@ -144,9 +152,10 @@ class Precision(NamedTuple):
 
 
 def probe_precision(output: Tensor, index: Tensor) -> Tensor | None:
-    """Probe those samples of a batch that are among the first of the calibration set, if any are.
+    """Probe the samples of a batch whose ``index`` in the calibration set is among the lowest.
 
-    The result is ``(samples, 2, 3)``. For each of the two 16-bit types it holds:
+    The result is None if the batch has no such sample, and otherwise ``(samples, 2, 3)``.
+    For each of the two 16-bit types it holds:
 
     - whether the sample's values lie on that type's grid;
     - whether they use its last bits, so that they do not lie there by chance;
@@ -189,21 +198,24 @@ def _significant_bits(output: Tensor) -> int:
         return _BITS.get(torch.get_autocast_dtype("cuda"), FULL_BITS)
     if not (is_readable(output) and output.is_floating_point() and output.numel()):
         return FULL_BITS
-    for corner in (0, -1):  # the very first or the very last number nearly always settles it
+    for corner in (0, -1):  # the very first or last number nearly always rules out 16 bits
         if not may_have_16_bits(output[(corner,) * output.ndim].item()):
             return FULL_BITS
     return _bits_of_grid(output.detach())
 
 
 def may_have_16_bits(value: float) -> bool:
-    """Tell cheaply whether one number leaves it open that its output was rounded to 16 bits."""
+    """Tell cheaply whether a number may come from an output that was rounded to 16 bits."""
     mantissa, _ = math.frexp(value)
     finer_bits = mantissa * 2**11 % 1  # what float16's 11 bits cannot hold
-    return not finer_bits > 0  # so NaN and infinity leave it open
+    return not finer_bits > 0  # true also for NaN and infinity, which any dtype can hold
 
 
 def _bits_of_grid(values: Tensor) -> int:
-    """Give the bits of the coarsest 16-bit grid that the first values lie on, and not by chance."""
+    """Give the bits of the coarsest 16-bit grid that the first values lie on.
+
+    The result is ``FULL_BITS`` if they lie on neither grid, or only because they are round numbers.
+    """
     if values.ndim == 1:
         values = values[:, None]
     first_positions = [slice(2)] * (values.ndim - 2)
@@ -240,7 +252,7 @@ def _without_masks(values: Tensor) -> Tensor:
 def _grid_step(values: Tensor, bits: int) -> Tensor:
     """Give the distance between neighbouring numbers of so many bits, at each value."""
     sizes = values.abs().clamp(_TINY, _HUGE)
-    # The factor keeps a power of two above its own logarithm's rounding.
+    # Without the factor, log2 of a power of two might come out just below the whole number.
     exponents = (sizes * 1.0001).log2().floor()
     step: Tensor = torch.pow(2.0, exponents + (1 - bits))
     return step
@@ -266,7 +278,8 @@ def _hashes(values: Tensor, bits: int) -> Tensor:
     probed = values[:, :_PROBED_CLASSES].double()
     steps = _in_steps(probed, bits)
     exponents = _grid_step(probed, bits).log2().round().where(steps != 0, 0)
-    grid_points = steps.round() + exponents * 2 ** (bits + 2)  # each has its own whole number
+    # This numbers the points of the grid, so that no two of them get the same whole number.
+    grid_points = steps.round() + exponents * 2 ** (bits + 2)
     turns = torch.tensor(_TURNS, dtype=torch.float64, device="cpu")[: probed.shape[1]]
     turns = to_device_async(turns, probed.device).reshape(-1, *[1] * (probed.ndim - 2))
     total = (grid_points * turns).sum(dim=1, keepdim=True)
@@ -275,7 +288,10 @@ def _hashes(values: Tensor, bits: int) -> Tensor:
 
 
 def _step_of_top(values: Tensor, sizes: Tensor, bits: int, multilabel: bool) -> Tensor:
-    """Give the grid's step at ``sizes`` for the top logits, and 0 for the other classes."""
+    """Give the grid's step at ``sizes`` for the top logits, and 0 for the other classes.
+
+    Under a sigmoid each logit stands alone, so each gets its step.
+    """
     step = _grid_step(_without_masks(sizes), bits)
     if is_sigmoid(values, multilabel):
         return step.where(values != 0, 0)  # a probability of 0 stays so

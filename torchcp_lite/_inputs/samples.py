@@ -1,8 +1,12 @@
 """Tables of samples on their way through a fit.
 
+A *table* holds tensors, its *columns*, whose first axis runs over the same samples.
+:class:`Samples` holds a model's outputs and their targets, and :class:`SampleStatistics` the few
+numbers that a rule keeps. A column is *ragged* if the length of its second axis varies between
+batches, as the number of candidates or of boxes does. It is padded when tables are joined.
+
 Each sample carries its ``index``, which is its number in the whole calibration set. Splits and
-draws follow from it, so that batch sizes and processes change nothing. :class:`Samples` holds a
-model's outputs and their targets, and :class:`SampleStatistics` the few numbers that a rule keeps.
+draws follow from it, so that batch sizes and processes change nothing.
 """
 
 import functools
@@ -28,7 +32,7 @@ _Table = TypeVar("_Table", bound="SampleTable")
 
 #: The fields of :class:`Samples` that hold a tensor, or None.
 _TENSOR_FIELDS = ("output", "target", "weights", "features", "images")
-#: So few values of padding cost less than keeping one more table does.
+#: Up to this many values of padding cost less than keeping one more table does.
 _FREE_PADDING = 1 << 14
 
 
@@ -40,7 +44,8 @@ class SampleTable(ABC):
     index: Tensor
     #: Each sample's group, as ``as_groups`` gives them.
     groups: np.ndarray[Any, Any] | None
-    #: Plain facts about the outputs, which hold for all the samples.
+    #: Plain facts about the outputs that hold for all the samples, such as ``{"classes": 10}``.
+    #: Only tables with the same facts can be joined. It is not a task's layout of the axes.
     layout: dict[str, Any]
     #: The columns whose second axis may vary between tables, each with the value that pads it.
     ragged: Mapping[str, float]
@@ -98,7 +103,10 @@ class SampleTable(ABC):
         return self._outline() == other._outline()
 
     def _outline(self) -> dict[str, Any]:
-        """Give what tables must share to be joined: their columns' fixed axes, and the layout."""
+        """Give what tables must share to be joined: the ``layout``, and each column's shape.
+
+        The shapes leave out the sample axis, and the second axis of a ragged column.
+        """
         outline: dict[str, Any] = {}
         for name, column in self._tensors().items():
             first_fixed_axis = 2 if name in self.ragged else 1
@@ -238,12 +246,13 @@ class SampleStatistics(SampleTable):
     columns: dict[str, Tensor]
     groups: np.ndarray[Any, Any] | None = None
     layout: dict[str, Any] = field(default_factory=dict)
-    #: How many other calibration samples went to the parts that learn.
+    #: How many other calibration samples went to the calibrator, head or tuned score.
     n_learnt_from: int = 0
     ragged: Mapping[str, float] = field(default_factory=dict)
     #: What ``probe_precision`` gave for the first samples of the calibration set, in any order.
     probes: Tensor | None = None
-    #: After :meth:`join_unpadded`, the entries of the ragged columns, each with its sample's index.
+    #: After :meth:`join_unpadded`, the ragged columns as a flat table of their own. It has a row
+    #: for each entry that is no padding, and its ``index`` is that of the entry's sample.
     entries: "SampleStatistics | None" = None
 
     def __getitem__(self, name: str) -> Tensor:
@@ -279,15 +288,15 @@ class SampleStatistics(SampleTable):
     ) -> "SampleStatistics":
         """Join tables in the order of their index, with the ragged columns as flat ``entries``.
 
-        That way one wide sample widens no other. An entry that is 0 in all the columns ``in_use``
-        is padding, and is dropped.
+        That way no sample is padded to the width of the widest. ``in_use`` names the ragged columns
+        that tell entries from padding: a place that is 0 in all of them is padding, and is dropped.
         """
         fixed_tables = []
         entry_tables = []
         for table in tables:
             nonzero = [table[name] != 0 for name in in_use if name in table.columns]
-            samples, slots = functools.reduce(torch.logical_or, nonzero).nonzero(as_tuple=True)
-            entries = {name: table[name][samples, slots] for name in table.ragged}
+            samples, positions = functools.reduce(torch.logical_or, nonzero).nonzero(as_tuple=True)
+            entries = {name: table[name][samples, positions] for name in table.ragged}
             entry_tables.append(cls(table.index[samples.cpu()], entries))
             fixed = {name: table[name] for name in table.columns if name not in table.ragged}
             fixed_tables.append(replace(table, columns=fixed, ragged={}))
@@ -301,7 +310,8 @@ class SampleStatistics(SampleTable):
 def append_chunk(chunks: list[_Table], table: _Table) -> None:
     """Append a table to ``chunks``, and merge those of like size, so that few stay allocated.
 
-    One small survivor for each batch would keep the allocator from reusing that batch's memory.
+    If a small table stayed allocated for each batch, it would lie amid the memory that the batch
+    has freed, and keep the allocator from reusing that memory.
     """
     chunks.append(table)
     while len(chunks) > 1 and _should_merge(chunks[-2], chunks[-1]):
@@ -320,7 +330,10 @@ def _should_merge(earlier: SampleTable, later: SampleTable) -> bool:
 
 
 class PaddingTally:
-    """Counts samples that are to be joined, and so padded to the widest of them."""
+    """Counts how much padding it would take to join samples, which pads them to the widest.
+
+    A sample's width is the ``ragged_width`` of its table.
+    """
 
     def __init__(self) -> None:
         self._n_samples = 0
@@ -328,19 +341,20 @@ class PaddingTally:
         self._unpadded_values = 0
 
     def add(self, count: int, width: int) -> None:
-        """Count so many samples of this width."""
+        """Add ``count`` samples of this width."""
         self._n_samples += count
         self._widest = max(self._widest, width)
         self._unpadded_values += count * width
 
     def can_add(self, count: int, width: int) -> bool:
-        """Tell whether, with so many more of this width, at most about half would be padding."""
+        """Tell whether, with ``count`` more of this width, at most about half would be padding."""
         padded = (self._n_samples + count) * max(self._widest, width)
         unpadded = self._unpadded_values + count * width
         return padded <= 2 * unpadded + _FREE_PADDING
 
 
-# Splitting the samples between the parts that learn and the threshold
+# Splitting the samples between the threshold and the parts that learn, which are a calibrator, a
+# head or a tuned score
 
 
 def split_keys(seed: int, index: Tensor) -> Tensor:

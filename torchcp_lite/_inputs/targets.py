@@ -24,7 +24,8 @@ def class_labels(
 ) -> Tensor:
     """Check the labels for an ``(N, K, ...)`` output, and give them in their own dtype.
 
-    They come as ``(N, ...)`` on the output's device, or with ``multilabel`` in the output's shape.
+    The result lies on the output's device. Its shape is ``(N, ...)``, or with ``multilabel`` that
+    of the output.
     """
     labels = as_tensor(target, "target").detach().to(output.device)
     check_same_length(output, labels)
@@ -37,11 +38,12 @@ def class_labels(
             f"{tuple(output.shape)}. {_shape_remedy(labels, output, multilabel)}"
         )
     labels = labels.reshape(shape)
-    n_classes = 2
+    n_classes = 2  # a single logit and each label of a multi-label output take 0 or 1
     if not multilabel and output.ndim > 1:
         n_classes = max(2, output.shape[1])
     if defer_check(labels, lambda: _is_no_class(labels, n_classes, ignore_index).any()):
-        # The work goes on unchecked for now, and an index out of range would end a GPU process.
+        # The check is put off to the end of the batch. Until then bad labels count as class 0,
+        # since an index out of range would end a GPU process.
         return labels.masked_fill(_is_no_class(labels, n_classes, ignore_index), 0)
     _check_label_values(labels, n_classes, ignore_index)
     return labels
@@ -82,7 +84,7 @@ def _shape_remedy(labels: Tensor, output: Tensor, multilabel: bool) -> str:
 
 
 def _are_votes(labels: Tensor) -> bool:
-    """Tell whether targets with a value for each class are never negative, nor all 0 or 1."""
+    """Tell whether targets look like votes for each class: none negative, some neither 0 nor 1."""
     return bool((labels >= 0).all() and ((labels != 0) & (labels != 1)).any())
 
 

@@ -50,7 +50,8 @@ def refuse_non_finite(values: Tensor, name: str) -> None:
 def all_finite(values: Tensor) -> bool:
     """Tell in one pass, by their sum, that the values need no closer look for NaN or infinity.
 
-    False is no proof of either, since the sum may only have overflowed.
+    False does not prove that they hold NaN or infinity, since the sum may only have overflowed.
+    Where the check is deferred, the result is True, and :func:`with_one_wait` judges the sum later.
     """
     if not values.is_floating_point():
         return True
@@ -87,8 +88,9 @@ def with_one_wait(work: Callable[[], _Result], device: torch.device) -> _Result:
 def defer_check(values: Tensor, doubt: Callable[[], Tensor]) -> bool:
     """Note a check of ``values`` for later if that saves a wait, and tell whether it was noted.
 
-    That is so within :func:`with_one_wait`, for values on a device. ``doubt`` gives a single bool
-    on that device, which is true if the values need a closer look.
+    It is noted only within :func:`with_one_wait`, for values on a device, and the caller then skips
+    its own check. ``doubt`` gives a single bool on that device, which is true if the values need a
+    closer look.
     """
     if values.is_cpu or is_tracing():
         return False
@@ -158,7 +160,10 @@ def check_weights(weights: ArrayLike, like: Tensor) -> Tensor:
 
 
 def read_draws(u: ArrayLike, like: Tensor) -> Tensor:
-    """Give the caller's ``u`` as one draw for each sample of ``like``. A number serves for all."""
+    """Give ``u``, a user's uniform draws for a randomised score, as an ``(N,)`` tensor.
+
+    There is one for each sample of ``like``. A single number serves for all the samples.
+    """
     if isinstance(u, (int, float)):
         u = torch.full((like.shape[0],), float(u), dtype=torch.float64, device=like.device)
     draws = one_per_sample(u, "u", like)
