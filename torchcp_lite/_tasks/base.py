@@ -1,4 +1,8 @@
-"""Tasks: what outputs and targets mean, what counts as covered, and what results are called."""
+"""Tasks: what outputs and targets mean, what counts as covered, and what results are called.
+
+A *truth* is one thing that a region is to hold: a target value, the class of a sample or of a
+position, or a label that is 1. A *gap* is a regression target that is NaN, under ``ignore_nan``.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -29,14 +33,15 @@ SMALLEST_IMAGE = 8
 class Task:
     """A kind of prediction, which tells the engine how to read outputs and targets.
 
-    Within the engine, samples are on the first axis, classes on the second, and the positions of
-    pixels or tokens after that. A task brings a model's output into that layout, and says which
-    positions count. This base class hands everything on as it comes.
+    The *engine* is the code that fits, predicts and measures. Within it, samples are on the first
+    axis, classes on the second, and the positions of pixels or tokens after that. A task brings a
+    model's output into that layout, and says which positions count. This base class hands
+    everything on as it comes.
     """
 
     #: The target value that marks a position to leave out.
     ignore_index: int | None = None
-    #: For regression, whether NaN marks it too.
+    #: For regression, whether NaN also marks a target to leave out.
     ignore_nan: bool = field(default=False, kw_only=True)
     #: Which ends of an interval are calibrated: "both", "lower" or "upper".
     side: str = field(default="both", kw_only=True)
@@ -61,20 +66,29 @@ class Task:
     # Checks
 
     def check_options(self, calibrator: Any, **options: bool) -> None:
-        """Raise for a calibrator or an option of a wrapper that does not go with this task."""
+        """Raise for an option of a wrapper that does not go with this task.
+
+        ``options`` says of each whether it was changed from its default, as in ``drift=True``.
+        """
 
     def check_class_options(self, options: Mapping[str, object]) -> None:
-        """Raise if any of these is set, where a column is not the same class in every sample."""
+        """Raise if one of the ``options`` is set, but each sample has candidates of its own.
+
+        The options, such as ``{"by_class": True}``, need a column to be one class in all samples.
+        """
 
     def check_targets(self, output: Tensor, target: Tensor) -> None:
-        """Raise unless these can be the targets of this output."""
+        """Raise unless ``target`` has a shape and values that suit ``output``."""
 
     def refuse_nan_targets(self, target: Tensor) -> None:
         """Raise for NaN among the targets, unless it marks a gap."""
         refuse_nan(target, "target")
 
     def check_scale(self, output: Tensor, *, from_logits: bool, any_scale: bool) -> None:
-        """Object to probabilities that were given as logits, and the reverse."""
+        """Raise or warn for probabilities that were given as logits, and the reverse.
+
+        ``any_scale`` says that any increasing score will do, so that fewer outputs are suspect.
+        """
 
     # The order of the axes
 
@@ -104,7 +118,7 @@ class Task:
         return numbers_for_names(target, names)
 
     def check_names(self, names: list[str] | None, output: Tensor | None = None) -> None:
-        """Raise unless ``names`` can be the class names, and those of ``output`` if it is given."""
+        """Raise if this task takes no class names, or if their number does not suit ``output``."""
 
     def has_one_name_per_class(self, names: list[str], output: Tensor) -> bool:
         """Tell whether there is one name for each class of an output in the model's layout."""
@@ -146,24 +160,30 @@ class Task:
         return scores
 
     def with_unreachable_losses(self, knots: Tensor, losses: Tensor) -> Tensor:
-        """Keep ``(N, M)`` losses from falling at the knot of a truth that no region can hold."""
+        """Keep each sample's loss from falling for a truth that no region can hold.
+
+        Both tensors are ``(N, M)``: ascending thresholds, and the loss from each threshold on.
+        """
         return losses
 
     def fixed_class_count(self, output: Tensor) -> int | None:
         """Count the classes of an output, or give None if other outputs may have more or fewer."""
         is_mask = self.multilabel and output.ndim > 2
-        if is_mask:
+        if is_mask:  # its second axis may be the height of an image
             return None
         return class_count(output)
 
     def sample_classes(self, samples: Samples) -> Tensor | None:
-        """Give the ``(N,)`` true classes, if each sample has just one of the classes of all."""
+        """Give the ``(N,)`` true classes, if each sample has one class and no own candidates."""
         return None
 
     # Results
 
     def result_entries(self, output: Tensor, refined: Tensor) -> dict[str, Tensor]:
-        """Give what a wrapper returns beside regions. ``refined`` is what the rule saw."""
+        """Give the entries of a wrapper's result, other than the regions.
+
+        ``refined`` is what the head or the calibrator, if there is one, made of ``output``.
+        """
         return {"prediction": output}
 
     def has_pictures(self, region: Tensor) -> bool:
@@ -219,17 +239,20 @@ class Task:
     # Pixels and tokens
 
     def position_counts(self, samples: Samples) -> tuple[int, int] | None:
-        """For pixels or tokens, count a sample's positions and the numbers that each holds."""
+        """Count a sample's pixels or tokens, and the numbers that are held for each of them.
+
+        None means that the samples have no positions that :meth:`keep_positions` could thin out.
+        """
         return None
 
     def by_position(self, samples: Samples) -> Samples:
-        """View samples that have an :meth:`position_counts` as ``(N, channels, positions)``."""
+        """View samples of pixels or tokens as ``(N, channels, positions)``."""
         output = samples.output.flatten(2)
         target = samples.target.reshape(len(samples), -1, output.shape[2])
         return replace(samples, output=output, target=target)
 
     def keep_positions(self, samples: Samples, count: int) -> Samples:
-        """Keep ``count`` pseudo-random positions of each such sample, the labelled ones first.
+        """Keep ``count`` pseudo-random positions of each sample, the labelled ones first.
 
         Samples with fewer positions are filled up with :attr:`padding`.
         """
@@ -244,7 +267,7 @@ class Task:
             # The targets' own dtype may not hold the padding.
             target = target.double() if self.regression else target.long()
             target = pad(target, (0, n_missing), value=self.padding)
-            positions = pad(positions, (0, n_missing))
+            positions = pad(positions, (0, n_missing))  # the padding repeats position 0's output
 
         holds_class_indices = not (self.regression or self.multilabel) and target.shape[1] == 1
         if holds_class_indices:

@@ -1,4 +1,8 @@
-"""The tasks of ``padded=True``, where each sample has candidates of its own."""
+"""The tasks of ``padded=True``, where each sample has candidates of its own.
+
+Scores and calibrators see K candidates as K + 1 ordinary classes. The last class is "none of the
+candidates", and no set holds it. ``_inputs/candidates.py`` converts in both directions.
+"""
 
 import math
 from collections.abc import Mapping
@@ -43,11 +47,13 @@ class Candidates(Classes):
         return False
 
     def check_scale(self, output: Tensor, *, from_logits: bool, any_scale: bool) -> None:
-        if not from_logits:  # batches were filled up with -inf, and a sample may have no candidate
+        if not from_logits:
+            # Batches were filled up with -inf, which stands for a probability of 0. A sample with
+            # only zeros has no candidate, and is left out of the check.
             output = output.masked_fill(output == -math.inf, 0)
             output = output[per_sample(output).any(dim=1)]
         has_one_candidate = output.shape[1:2] == (1,)
-        if not has_one_candidate:
+        if not has_one_candidate:  # a single column would be taken for a binary model's output
             super().check_scale(output, from_logits=from_logits, any_scale=any_scale)
 
     def in_layout(self, samples: Samples, *, own_loss: bool = False) -> Samples:
@@ -61,7 +67,10 @@ class Candidates(Classes):
     def read(
         self, output: ArrayLike, target: ArrayLike, weights: ArrayLike | None = None
     ) -> Labelled:
-        """Leave out what is no candidate, since probabilities are those among the candidates."""
+        """Read outputs and targets, and mark each label that is of no candidate as ignored.
+
+        A probability is one among the candidates, so it says nothing about such a label.
+        """
         logits = candidates.as_classes(as_tensor(output, "output").detach(), self.multilabel)
         labels = self._labels(target, logits)
         mark = self.ignore_index
@@ -92,7 +101,8 @@ class Candidates(Classes):
         return scores.masked_fill(_is_none_class(labels, logits), math.inf)
 
     def with_unreachable_losses(self, knots: Tensor, losses: Tensor) -> Tensor:
-        # Not even the infinite threshold finds a truth that is no candidate.
+        # A truth that is no candidate has a knot of +inf, but not even that threshold finds it.
+        # So at such a knot the loss stays what it was at the knot before.
         return losses.masked_fill(knots == math.inf, math.inf).cummin(dim=1).values
 
     def fixed_class_count(self, output: Tensor) -> int | None:

@@ -23,7 +23,10 @@ PASS_CLASS_AXIS = (
 
 @dataclass(frozen=True)
 class Classes(Task):
-    """One class out of K under a softmax: for a sample, each pixel or token, or as one logit."""
+    """One class out of K under a softmax, for each sample or for each of its pixels or tokens.
+
+    An output with a single logit stands for two classes.
+    """
 
     region_key = "sets"
     output_metrics = ("accuracy", "ece", "ece_uncalibrated", "brier", "log_loss")
@@ -48,7 +51,10 @@ class Classes(Task):
         return replace(samples, output=output, target=target)
 
     def _token_labels(self, output: Tensor, target: Tensor) -> Tensor:
-        """Give the targets of a classes-last output in the engine's layout, padding marked."""
+        """Bring the targets of an output with its classes last into the engine's layout.
+
+        If the task has an ``ignore_index``, it takes the place of any ``PADDING``.
+        """
         if target.shape == output.shape:  # multi-label, or one-hot
             target = target.movedim(-1, 1)
         elif target.shape != output.shape[:-1]:
@@ -62,7 +68,7 @@ class Classes(Task):
         if self.ignore_index is None or self.ignore_index == PADDING:
             return target
         if not target.is_floating_point():
-            target = target.long()  # a narrow dtype may hold neither mark
+            target = target.long()  # a narrow dtype may hold neither PADDING nor ignore_index
         return target.masked_fill(target == PADDING, self.ignore_index)
 
     def indices(self, output: Tensor, target: Tensor) -> Tensor:
@@ -79,7 +85,7 @@ class Classes(Task):
             return target
         names = require_names(names, target)
         self.check_names(names, output)
-        # A single logit's two names are classes, whatever reads it.
+        # Two names for a single logit are its negative and positive class, even if multi-label.
         names_are_labels = self.multilabel and len(names) == class_count(output)
         return from_names(target, names, names_are_labels)
 
@@ -122,7 +128,7 @@ class Classes(Task):
             return None
         position_shape = samples.output.shape[2:]
         if samples.target.shape[-len(position_shape) :] != position_shape:
-            return None  # whatever reads such a target reports it
+            return None  # the wrong shape is reported later, when the target is read
         return position_shape.numel(), samples.output.shape[1]
 
 
@@ -144,7 +150,7 @@ def _refuse_classes_last(output: Tensor, target: Tensor, own_loss: bool) -> None
     )
     if fits_classes_second or not fits_classes_last:
         return
-    if own_loss and _is_binary(target):  # it may say which classes an image has
+    if own_loss and _is_binary(target):  # the user's loss may take 0/1 labels for a whole image
         return
     raise classes_last_error(output, target)
 

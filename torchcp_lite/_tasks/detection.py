@@ -16,7 +16,12 @@ from .matching import match
 
 @dataclass(frozen=True)
 class Detection(Task):
-    """Any number of labelled boxes in each image, held in the tables of ``_inputs.boxes``."""
+    """Any number of labelled boxes in each image.
+
+    Outputs, also where they are called ``logits``, are *tables* of detections, and targets are
+    tables of objects. A table is ``(images, boxes, columns)``, padded with zeros, and
+    ``_inputs/boxes.py`` names its columns.
+    """
 
     #: The least intersection over union at which a detection finds an object.
     iou: float = 0.5
@@ -38,7 +43,7 @@ class Detection(Task):
         return replace(samples, ragged={"output": 0, "target": 0})
 
     def for_calibrator(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-        """Give the log-odds of each detection that can be judged, and whether it is right."""
+        """Give the log-odds of each detection that is right or wrong, and whether it is right."""
         matches = match(logits, target, self.iou)
         return _log_odds(logits)[matches.judged], matches.right[matches.judged]
 
@@ -57,4 +62,5 @@ class Detection(Task):
 
 
 def _log_odds(table: Tensor) -> Tensor:
+    """Give the detector's confidence in each box as finite log-odds."""
     return table[..., SCORE].logit(eps=torch.finfo(torch.float32).eps)

@@ -83,17 +83,17 @@ class Labelled:
         return replace(self, values=self.values[..., index], labels=self.labels[..., index])
 
     def thinned(self, most: int) -> "Labelled":
-        """Keep a fixed pseudo-random choice of at most ``most`` positions, alike in all samples."""
+        """Keep at most ``most`` pseudo-random positions, the same in every sample and call."""
         n_positions = self.values.shape[2]
         if n_positions <= most:
             return self
-        # One choice is made, as for a sample number 0 in which every position is labelled.
+        # chosen_positions chooses for each sample, so it is given a single, fully labelled one.
         sample_index = torch.zeros(1, dtype=torch.long)
         is_labelled = torch.ones(1, n_positions, dtype=torch.bool, device=self.values.device)
         return self.positions(chosen_positions(sample_index, is_labelled, most)[0])
 
     def sample(self, most: int) -> "Labelled":
-        """Keep about ``most`` positions in all, spread evenly over the samples."""
+        """Keep about ``most`` positions in all: evenly spaced samples, each :meth:`thinned`."""
         stride = max(1, len(self) // most)
         spaced = self.rows(slice(None, None, stride))
         return spaced.thinned(max(1, most // len(spaced)))
@@ -116,7 +116,7 @@ class Labelled:
         return replace(self, values=classes_second(values, self.values))
 
     def blocks(self) -> Iterator["Block"]:
-        """Yield every position that counts, without ever copying more than a chunk."""
+        """Yield every position that counts, a cache-sized block at a time."""
         n_samples, n_classes, n_positions = self.values.shape
         budget = chunk_values(self.values.device)
         values_per_sample = n_classes * n_positions
@@ -134,7 +134,11 @@ class Labelled:
                     yield block
 
     def flat(self) -> "Block":
-        """Give every position that counts, in one block."""
+        """Give every position that counts, in one block.
+
+        A position does not count if its class is ignored or its sample has a weight of 0. In
+        multi-label data an ignored label stays in the block, as ``IGNORED``.
+        """
         if self.multilabel:
             labels = classes_last(self.labels).long()
         else:

@@ -1,4 +1,9 @@
-"""Matching detections to objects, as COCO does."""
+"""Matching detections to objects, as COCO does.
+
+``detections`` and ``objects`` are *tables* ``(images, boxes, columns)``, padded with zeros, whose
+columns ``_inputs/boxes.py`` names. A *crowd region* is one box around many objects, which need not
+be found.
+"""
 
 from typing import NamedTuple
 
@@ -16,13 +21,14 @@ _VALUES_PER_PAIR = 4
 class Matches(NamedTuple):
     """How the detections of some images meet their objects."""
 
-    #: ``(N, objects)``: whether the object is one to be found.
+    #: ``(N, objects)``: whether the object is to be found, which padding and crowds are not.
     counted: Tensor
     #: ``(N, objects)``: the number of the detection that found the object, or else -1.
     found_by: Tensor
     #: ``(N, detections)``: whether the detection found an object.
     right: Tensor
-    #: ``(N, detections)``: whether the detection counts as either right or wrong.
+    #: ``(N, detections)``: whether the detection counts as either right or wrong. Padding does
+    #: not, nor does a detection that found nothing but lies within a crowd region.
     judged: Tensor
 
     def of_finding_detections(self, detections: Tensor) -> Tensor:
@@ -36,8 +42,8 @@ class Matches(NamedTuple):
 def match(detections: Tensor, objects: Tensor, iou: float) -> Matches:
     """Let each detection, by falling score, take the free object of its class that it fits best.
 
-    One that takes none, but lies within a crowd region of its class, is neither right nor wrong.
-    A detection's match does not depend on those of lower score, so it holds at every threshold.
+    A detection that takes no object, but lies within a crowd region of its class, is neither right
+    nor wrong. A match does not depend on detections of lower score, so it holds at every threshold.
     """
     if len(detections) != len(objects):
         raise ValueError(
@@ -56,8 +62,8 @@ def match(detections: Tensor, objects: Tensor, iou: float) -> Matches:
     for images in chunk_slices(len(objects), values_per_image, CHUNK_VALUES):
         pairs, overlaps, in_crowd[images] = _close_pairs(detections[images], objects[images], iou)
         chosen = _choose_greedily(pairs, overlaps, detections[images, :, SCORE], n_objects)
-        image, detection, target = pairs[chosen].T
-        found_by[images][image, target] = detection
+        image, detection, true_object = pairs[chosen].T  # ``image`` counts within the slice
+        found_by[images][image, true_object] = detection
         right[images][image, detection] = True
     return Matches(counted, found_by, right, judged=present & (right | ~in_crowd))
 
@@ -79,7 +85,7 @@ def _close_pairs(detections: Tensor, objects: Tensor, iou: float) -> tuple[Tenso
     in_crowd = torch.zeros(detections.shape[:2], dtype=torch.bool, device=detections.device)
     all_pairs = []
     overlaps = []
-    # A crowded image is compared a few detections at a time.
+    # Where there are many boxes, the objects are compared with a few detections at a time.
     values_per_detection = _VALUES_PER_PAIR * counted.numel()
     for chunk in chunk_slices(max(1, detections.shape[1]), values_per_detection, CHUNK_VALUES):
         overlap = _overlap_within_classes(detections[:, chunk], objects)
@@ -109,16 +115,16 @@ def _choose_greedily(pairs: Tensor, overlaps: Tensor, scores: Tensor, n_objects:
     """Give the numbers of the ``pairs`` that match, using no detection or object twice.
 
     Detections choose by falling ``scores``, which are ``(N, detections)``. Each takes the free
-    object that it overlaps the most, and of equal ones the last.
+    object that it overlaps the most, or the last such object if several tie.
     """
-    image, detection, target = pairs.T
+    image, detection, true_object = pairs.T
     n_images, n_detections = scores.shape
-    sort_keys = (-target, -overlaps, detection, -scores[image, detection])
+    sort_keys = (-true_object, -overlaps, detection, -scores[image, detection])
     order = np.lexsort([key.numpy() for key in sort_keys])  # by the last key first
 
     # Detections and objects are numbered across all the images.
     detection_ids = (image * n_detections + detection).tolist()
-    object_ids = (image * n_objects + target).tolist()
+    object_ids = (image * n_objects + true_object).tolist()
     is_used = bytearray(n_images * n_detections)
     is_found = bytearray(n_images * n_objects)
     chosen = []

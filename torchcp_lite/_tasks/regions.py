@@ -74,6 +74,7 @@ def hits(
             "binary masks, pass multilabel=True."
         )
     if region.ndim == 2 and ignore_index != NOT_A_CANDIDATE:
+        # A label of -1 is looked up as class 0, and then counted as a miss whatever that gave.
         missing = is_missing(target)
         covered, counted = _class_hits(region, target.masked_fill(missing, 0), ignore_index)
         missing = missing.reshape(counted.shape)
@@ -105,7 +106,7 @@ def _class_hits(sets: Tensor, target: Tensor, ignore_index: int | None) -> tuple
 
 
 def counted_positions(labels: Tensor, ignore_index: int | None, multilabel: bool) -> Tensor:
-    """Mark the entries of ``labels`` that are a truth to cover."""
+    """Mark the truths: the labels that are 1, or else all but NaN; never ``ignore_index``."""
     counted = (labels == 1) if multilabel else ~labels.isnan()
     if ignore_index is None:
         return counted
@@ -115,7 +116,10 @@ def counted_positions(labels: Tensor, ignore_index: int | None, multilabel: bool
 
 
 def truth_classes(labels: Tensor, counted: Tensor, multilabel: bool) -> Tensor:
-    """Give the class of each truth, shaped as ``counted``. A label's class is its column."""
+    """Give the class of each truth that ``counted`` marks, in a tensor of the mask's shape.
+
+    In multi-label data, the class of a label is its column. Unmarked entries mean nothing.
+    """
     if not multilabel:
         return labels.reshape(counted.shape).long() * counted
     n_labels = counted.shape[1:2].numel()  # 1 where there is no label axis

@@ -63,18 +63,19 @@ class Regression(Task):
         n_targets = samples.target.shape[1:].numel()
         outputs_per_target, remainder = divmod(n_outputs, n_targets)
         is_dense = samples.target.ndim >= 3 and not self.joint
-        fits_targets = remainder == 0 and outputs_per_target in (1, 2)
+        fits_targets = remainder == 0 and outputs_per_target in (1, 2)  # 2: such as two quantiles
         if not (is_dense and fits_targets):
             return None
         features = samples.features
-        if features is None:
+        if features is None:  # each target value counts as a position
             return n_targets, outputs_per_target
         # A head's features are kept too, so they must have the output's positions.
         if outputs_per_target != 1 or not is_feature_map(features, samples.output):
             return None
         n_position_axes = features.ndim - 2
         n_positions = samples.output.shape[-n_position_axes:].numel()
-        return n_positions, features.shape[1] + n_outputs // n_positions
+        n_output_channels = n_outputs // n_positions
+        return n_positions, features.shape[1] + n_output_channels
 
     def by_position(self, samples: Samples) -> Samples:
         if samples.features is None:  # a pair of outputs stays on the last axis
