@@ -1,4 +1,8 @@
-"""Noticing that a negative CQR threshold shrinks a model's narrow bands to points."""
+"""Noticing that a negative CQR threshold shrinks a model's narrow bands to points.
+
+A *band* is the stretch between the model's two quantiles. The threshold moves both of its edges
+outwards, or inwards if it is negative, as it is for a model whose bands are too wide on the whole.
+"""
 
 import bisect
 from collections.abc import Callable
@@ -9,10 +13,11 @@ from ..._errors import warn
 from ..._torch.tensors import is_tracing, per_sample
 from ...scores import RegressionScore, Score
 
-#: It warns where the bands of this share of the samples collapse, and of at least so many.
+#: A warning needs the bands of at least this share, and this number, of samples to collapse.
 _COLLAPSED_SHARE = 0.05
 _FEWEST_COLLAPSED = 5
-#: Bands count as this much wider against rounding: one that shrinks to just its truth covers it.
+#: Bands count as this much wider, so that rounding does not make a collapse of a band that shrinks
+#: to exactly its truth, and so still covers it.
 _ROUNDING_FACTOR = 1.001
 #: The miss rates that are searched.
 _ALPHAS = [step / 100 for step in range(1, 100)]
@@ -40,6 +45,7 @@ def collapsing_alpha(
     """
 
     def collapses(alpha: float) -> bool:
+        # Each edge moves by its own threshold, or both by the same one.
         growth = 2 * thresholds_at(alpha).reshape(*widths.shape, -1).mean(dim=-1)
         is_collapsed = (widths > 0) & (_ROUNDING_FACTOR * widths + growth < 0)
         n_collapsed = int(is_collapsed.sum(dim=0).max())  # for the worst target

@@ -1,7 +1,8 @@
 """Conformal predictive distributions: every quantile and level from one fit.
 
-Any score's output is turned into pairs of a location and a scale. A ``SplitConformal`` within then
-keeps the residuals (y − location) / scale, with a cell for each of the two tails.
+Any score's output is turned into pairs of a location and a scale. An inner ``SplitConformal``,
+``split``, keeps the sorted residuals (y − location) / scale in two cells of its ``ScoreCells``:
+negated for the lower tail, and as they are for the upper.
 """
 
 from dataclasses import replace
@@ -19,7 +20,7 @@ from ..base import Rule
 from .predictive import PredictiveDistribution
 from .rule import SplitConformal
 
-#: The floor of a scale until the true one is known. It only keeps the residuals finite.
+#: The floor of a scale until the fit has learnt ``least_scale``. It keeps the residuals finite.
 _TINY_SCALE = 1e-30
 #: The floor of a scale is about this share of the mean scale.
 _FLOOR_SHARE = 1 / 8
@@ -112,7 +113,7 @@ class ConformalDistribution(Rule):
                 least_scale = self.least_scale
             scale = ((upper - lower).abs() / 2).maximum(least_scale.to(output.device))
         pairs = torch.stack([(lower + upper) / 2, scale], dim=-1)
-        # The dtype tells the tolerance for ties how finely the output was rounded.
+        # The tolerance for ties follows from the dtype, so a rounded output must not give float64.
         if output.is_floating_point() and output.dtype != torch.float64:
             return pairs.float()
         return pairs
@@ -120,7 +121,8 @@ class ConformalDistribution(Rule):
     def _summarise(self, samples: Samples) -> dict[str, Tensor]:
         tiny_scale = torch.tensor(_TINY_SCALE, dtype=torch.float64)
         pairs = self._location_and_scale(samples.output, tiny_scale)
-        # They are numbered from 0, since the caller turns numbers in errors into the stream's.
+        # Number the samples from 0. Our caller turns the number in an error into that in the
+        # calibration set, and that must happen only once.
         as_pairs = replace(samples, output=pairs, index=torch.arange(len(samples)))
         columns = self.split._calibration_scores(as_pairs).columns
         return {**columns, "scales": pairs[..., 1].double()}
@@ -180,7 +182,7 @@ class ConformalDistribution(Rule):
         draws = None
         if u is not None:
             draws = read_draws(u, pairs)
-        like = pairs[:0]
+        like = pairs[:0]  # it only carries the dtype and the device of the results
         if self.fit_metadata["float64"]:
             like = like.double()
         distribution = PredictiveDistribution(
@@ -200,9 +202,9 @@ class ConformalDistribution(Rule):
 def _scale_floor(scales: Tensor) -> Tensor:
     """Give the least scale for each target, from the ``scales`` of the calibration samples.
 
-    Without a floor, the miss of a band that has no width would be a huge residual for all other
-    samples. As a power of two the floor seldom depends on any one sample, which keeps them
-    exchangeable. It is 1 for a target whose bands never have a width.
+    Without a floor, a miss where the two quantiles are equal would be a huge residual, and go into
+    the distribution of every new sample. As a power of two the floor seldom depends on any one
+    sample, which keeps the samples exchangeable. It is 1 where a target's quantiles never differ.
     """
     mean_scale = scales.nanmean(dim=0)
     power_of_two = (_FLOOR_SHARE * mean_scale).log2().floor().exp2()

@@ -1,4 +1,7 @@
-"""Numbering the groups of the calibration samples, and finding those of new samples."""
+"""Numbering the groups of the calibration samples, and finding those of new samples.
+
+A group's number is its *slot*, under which ``SplitConformal`` keeps the group's thresholds.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,12 +17,16 @@ from ..._math.arrays import search_sorted
 from ..._storage.fitted_module import FitMetadata, FittedModule
 from ..._torch.tensors import ArrayLike, is_readable
 
-#: So many distinct warnings name the unseen groups. Python remembers each of them for ever.
+#: At most so many distinct warnings name the unseen groups, and later ones say "many more". Python
+#: remembers the text of each warning for ever, so a server's memory would grow without a limit.
 _MOST_REPORTS = 20
 
 
 class GroupPlaces(NamedTuple):
-    """Named groups by their positions in the rule's ``groups``, since a graph takes no text."""
+    """Each sample's group as its position in the rule's ``groups``.
+
+    An exported model takes named groups in this form, since its graph can take no text.
+    """
 
     places: Tensor
 
@@ -34,7 +41,7 @@ class GroupsMetadata(FitMetadata, total=False):
 
 
 class GroupIndex(FittedModule):
-    """Gives each group seen at ``fit`` a slot, in sorted order, and all unseen groups the next."""
+    """Gives each group seen at ``fit`` a slot, in sorted order. Unseen groups share the last."""
 
     fit_metadata: GroupsMetadata
     #: For groups that are integers, ``names`` as a tensor.
@@ -65,7 +72,7 @@ class GroupIndex(FittedModule):
         return self.fit_metadata.get("names", ())
 
     def forward(self, groups: ArrayLike, like: Tensor) -> Tensor:
-        """Give the ``(N,)`` slots of the samples in ``like``, on its device."""
+        """Give the ``(N,)`` slots of ``groups``. ``like`` is the output, for N and the device."""
         unseen_slot = len(self.fit_metadata["names"])
         if isinstance(groups, GroupPlaces):
             slots = one_per_sample(groups.places, "groups", like).long()

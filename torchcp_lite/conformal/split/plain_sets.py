@@ -19,6 +19,7 @@ class PlainSets(NamedTuple):
     """The fast path of ``SplitConformal``, with all that stays the same between such calls."""
 
     score: ClassScore
+    #: The score's routines. ``one_sample`` and ``small_batch`` give None if they have no way.
     kernel: Kernel
     threshold: float
     #: The threshold for a call that gives its own draws.
@@ -26,10 +27,11 @@ class PlainSets(NamedTuple):
     n_classes: int
     #: The share of the calibration outputs that looked like probabilities.
     suspect_share: float | None
+    #: The precision of the calibration outputs, or None for the fit of an earlier release.
     precision: Precision | None
 
     def of(self, output: Tensor, u: ArrayLike | None) -> Tensor | None:
-        """Give the sets, or None for an output that the full path must convert or refuse."""
+        """Give the sets, or None for an output that must take the full path of ``forward``."""
         if output.dtype not in _FLOATS:
             return None
         values = numpy_view(output)
@@ -46,7 +48,7 @@ class PlainSets(NamedTuple):
             may_be_rounded = may_have_16_bits(first) and may_have_16_bits(last)
             if may_be_rounded and precision.is_finer_than(output):
                 return None
-            if precision.bits < FULL_BITS:
+            if precision.bits < FULL_BITS:  # the fit saw 16-bit outputs, so round these alike
                 output = precision.rounded(output)
                 values = numpy_view(output)
 

@@ -45,9 +45,9 @@ class PredictiveDistribution(Distribution):
         """Describe the distributions of a batch.
 
         Args:
-            cells: The residuals of the calibration samples.
-            cell: For each target, on a last axis: the cell of its negated residuals, and that of
-                its residuals.
+            cells: The residuals of the calibration samples, in sorted lists called cells.
+            cell: Two numbers of cells for each target, on a last axis: the cell that holds its
+                residuals negated, and the cell that holds them as they are.
             band: The location and the scale of each target.
             rounding: The relative error of the outputs, and their typical size.
             weights: ``(N,)`` weights of the new samples, if the fit had weights.
@@ -58,8 +58,8 @@ class PredictiveDistribution(Distribution):
         self._cell = cell
         self._location, self._scale = band
         self._error, self._size = rounding
-        self._weights = _beside(self._location, weights)
-        self._u = _beside(self._location, u)
+        self._weights = _with_target_axes(weights, self._location)
+        self._u = _with_target_axes(u, self._location)
         self._like = like
         #: Turns the model's units into those of the targets, where they differ.
         self._map: Map | None = None
@@ -70,7 +70,10 @@ class PredictiveDistribution(Distribution):
     def in_units(
         self, clip: Map, function: Map | None = None, sign: int = 1
     ) -> "PredictiveDistribution":
-        """Let the targets be ``clip(function(y))``, for a function that rises if ``sign`` is 1."""
+        """Change this distribution of y, in place, into that of ``clip(function(y))``.
+
+        ``sign`` is 1 for a function that rises, and -1 for one that falls.
+        """
         self._clip = clip
         self._map = function
         if function is not None and sign < 0:
@@ -81,10 +84,11 @@ class PredictiveDistribution(Distribution):
         return self
 
     def cdf(self, value: ArrayLike) -> Tensor:
-        """P(y ≤ value) = (residuals at or below it + ½) / (n + 1). A column is one for each sample.
+        """P(y ≤ value) = (residuals at or below it + ½) / (n + 1).
 
         With draws ``u`` it is (those below + u · (those equal + 1)) / (n + 1), which for the true
-        targets is exactly uniform.
+        targets is exactly uniform. With a single target, an ``(N, 1)`` column is read as one value
+        for each sample.
         """
         values = as_tensor(value, "value")
         is_column = len(self.batch_shape) == 1 and values.shape == (*self.batch_shape, 1)
@@ -96,7 +100,8 @@ class PredictiveDistribution(Distribution):
         negated_cell, residual_cell = self._cell.unbind(dim=-1)
         least, greatest = self._clip(targets.new_tensor([-math.inf, math.inf]))
 
-        # This counts the new sample too, as every p-value does.
+        # A p-value is the share of a cell at or above a value, so among the negated residuals it is
+        # the share at or below. It always counts the new sample too, and at +inf nothing else.
         share_at_most = self._cells.p_values(-residuals - tolerance, negated_cell, self._weights)
         if self._u is None:
             infinity = torch.full_like(self._location, math.inf)
@@ -125,7 +130,7 @@ class PredictiveDistribution(Distribution):
         if is_readable(levels):
             is_valid = (levels >= 0) & (levels <= 1)
             refuse_samples(~is_valid, "The level is outside [0, 1]", "Pass 0.9 for 90%.")
-        # Take them as typed: float32's 0.8 is a little more, and would take the next rank.
+        # Take the levels as typed: float32's 0.8 is a little more, and would take the next rank.
         decimals = 15 if levels.dtype == torch.float64 else 7
         levels = levels.double().round(decimals=decimals)
 
@@ -198,7 +203,8 @@ class PredictiveDistribution(Distribution):
             return values
         values = self._mapped(values)
         centre = self._mapped(self._location)
-        # Past the range that was checked, the function may have no value, or turn back.
+        # Past the range that the fit has checked, the function may have no value, or turn back.
+        # The target is then taken to be infinite, on the side of its residual.
         is_broken = values.isnan() | ((values - centre) * residuals < 0)
         return values.where(~is_broken, torch.full_like(values, math.inf).copysign(residuals))
 
@@ -208,7 +214,7 @@ class PredictiveDistribution(Distribution):
         return self._map(values.reshape(-1, *self.batch_shape[1:])).reshape(values.shape)
 
     def _residuals(self, targets: Tensor) -> Tensor:
-        """Give for each target the largest residual whose own target is no greater."""
+        """Invert :meth:`_targets`: give the largest residual that maps to at most each target."""
         if self._map is None:
             return (targets - self._location) / self._scale
         # The function has no known inverse, so bisect a range that holds all held-out residuals.
@@ -228,7 +234,10 @@ class PredictiveDistribution(Distribution):
         return self._error * (output_size + finite_size(residuals))
 
     def _empirical_quantiles(self, levels: Tensor) -> Tensor:
-        """Give quantiles of the residuals alone, as targets; NaN for a group without samples."""
+        """Give quantiles of the held-out residuals, as targets; NaN for a group without samples.
+
+        Unlike in :meth:`icdf`, the new sample has no weight, so that no level is out of reach.
+        """
         _, cell = self._cell.unbind(dim=-1)
         cell = cell.expand(torch.broadcast_shapes(levels.shape, self.batch_shape))
         residuals = self._cells.at_share(cell, levels, new_weight=torch.zeros_like(levels))
@@ -239,6 +248,7 @@ class PredictiveDistribution(Distribution):
         _, cell = self._cell.unbind(dim=-1)
         cell = cell.expand(self.batch_shape)
         device = self._location.device
+        # These run over the residuals of all cells, and ``owner`` is the cell of each.
         owner, residuals, shares = (column.to(device) for column in self._cells.shares())
         infinities = torch.tensor([-math.inf, math.inf], device="cpu")
         is_linear = self._map is None and self._clip(infinities).isinf().all()
@@ -263,12 +273,14 @@ class PredictiveDistribution(Distribution):
         device = self._location.device
         start = self._cells.starts.to(device)[cell]
         size = self._cells.sizes.to(device)[cell]
-        ranks = torch.arange(max(self._cells.counts), device=device).reshape(-1, *[1] * cell.ndim)
+        largest_size = max(self._cells.counts)
+        within_cell = torch.arange(largest_size, device=device).reshape(-1, *[1] * cell.ndim)
         # Offsets from a central target keep the variance from cancelling out.
         centre = self._clip(self._targets(residuals[start + size // 2]))
         power_sums = centre.new_zeros(3, *centre.shape)
-        for chunk in chunk_slices(len(ranks), centre.numel(), CHUNK_VALUES):
-            entry = start + ranks[chunk].minimum(size)  # a cell's last entry has a share of 0
+        for chunk in chunk_slices(largest_size, centre.numel(), CHUNK_VALUES):
+            # A smaller cell repeats the entry after its residuals, which has a share of 0.
+            entry = start + within_cell[chunk].minimum(size)
             share = shares[entry]
             offset = (self._clip(self._targets(residuals[entry])) - centre).where(share > 0, 0)
             power_sums += torch.stack([(share * offset**power).sum(dim=0) for power in range(3)])
@@ -277,7 +289,7 @@ class PredictiveDistribution(Distribution):
         return centre + mean_offset, (square_sum / total - mean_offset.square()).clamp(min=0)
 
 
-def _beside(location: Tensor, values: Tensor | None) -> Tensor | None:
+def _with_target_axes(values: Tensor | None, location: Tensor) -> Tensor | None:
     """Shape ``(N,)`` values, if there are any, so that they broadcast against ``location``."""
     if values is None:
         return None

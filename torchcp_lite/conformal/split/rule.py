@@ -2,8 +2,9 @@
 
 Thresholds are kept by *slot*. Each group has a slot (without groups, all samples share one), and a
 last slot stands for the groups that the fit has not seen. A randomised score has all these slots a
-second time, for callers who give their own draws ``u``. Within a slot, each class, target or tail
-that needs a threshold of its own has a *cell* of scores in ``ScoreCells``.
+second time, for callers who give their own draws ``u``; each such set of slots is a *table*. Within
+a slot, each class, target or tail (one end of an asymmetric interval) that needs a threshold of its
+own has a *cell* of scores in ``ScoreCells``.
 """
 
 import math
@@ -84,7 +85,8 @@ class SplitConformal(Rule):
     thresholds: Tensor
     #: ``class_weights`` as a tensor.
     label_weights: Tensor
-    #: A cache: what identifies a fit, and the fast path to sets if that fit has one.
+    #: A cache of ``((fit id, writes to thresholds), fast path)``. The fast path is None for a fit
+    #: that does not allow one.
     _plain: tuple[tuple[int, int] | None, PlainSets | None] = (None, None)
     _unpickled = (*Rule._unpickled, "_plain")
 
@@ -184,6 +186,7 @@ class SplitConformal(Rule):
         weights = self._calibration_weights(statistics)
         self._fill_cells(statistics, scores, group, weights)
 
+        # With weights a threshold depends on the new sample, so store those for a mean weight.
         n_tables = 2 if self.score.randomized else 1
         all_slots = torch.arange(n_tables * self._n_group_slots, device=scores.device)
         mean_weight = None
@@ -231,7 +234,10 @@ class SplitConformal(Rule):
         return self.group_index.learn(statistics.groups, scores.device)
 
     def _calibration_weights(self, statistics: SampleStatistics) -> Tensor | None:
-        """Give each calibration sample's own weight times that of its class, as far as given."""
+        """Give each calibration sample's weight times that of its class; None if neither is given.
+
+        It also stores ``label_weights``.
+        """
         weights = statistics.columns.get("weights")
         if self.class_weights is not None:
             self.store(label_weights=statistics["scores"].new_tensor(self.class_weights))
@@ -268,7 +274,7 @@ class SplitConformal(Rule):
             if len(cell) == 0:
                 problem = "every one is NaN" if self.ignore_nan else "none has a label of 1"
                 raise NoSamplesError(f"Got no samples with a target: {problem}.")
-            if self.task.multilabel:
+            if self.task.multilabel:  # each sample has one score, so count those that are left
                 self.fit_metadata["rows"] = len(cell)
         self.cells.fill(tables, cell, self._n_group_slots * cells_per_slot, weights)
 
@@ -311,7 +317,7 @@ class SplitConformal(Rule):
 
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
         slot_shape = self.fit_metadata["shape"]
-        n_slots = max(2, len(self.thresholds))
+        n_slots = max(2, len(self.thresholds))  # at least one group, and the unseen groups
         shapes: dict[str, Sequence[int]] = {"thresholds": (n_slots, math.prod(slot_shape))}
         if self.class_weights:
             shapes["label_weights"] = slot_shape
@@ -393,6 +399,7 @@ class SplitConformal(Rule):
             logits, draws = self._score_inputs(logits, draws)
             return score.entry_thresholds(logits, draws)
 
+        # Of two scores the lower is the safer, since it gives the higher p-value.
         scores = self._at_precision(self._fitted_precision, label_scores, values, u, torch.minimum)
         result_shape = scores.shape
         if scores.ndim == 1:
@@ -410,7 +417,7 @@ class SplitConformal(Rule):
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """Check the arguments of a prediction, and give the output, the slots and the weights.
 
-        The slots are ``(N,)``, or ``(1,)`` if all samples share one, or None if that is the first.
+        The slots are ``(N,)``, or ``(1,)`` if all samples share a slot, or None for slot 0.
         """
         values = self._read(output)
         self._refuse_dense(values)
@@ -427,7 +434,7 @@ class SplitConformal(Rule):
         if u is not None and "two_tables" in self.fit_metadata:
             if slot is None:
                 slot = values.new_zeros(1, dtype=torch.long)
-            slot = slot + self._n_group_slots
+            slot = slot + self._n_group_slots  # the same group in the second table
         if weights is None:
             return values, slot, None
         return values, slot, one_per_sample(weights, "weights", values)
@@ -452,7 +459,7 @@ class SplitConformal(Rule):
         return thresholds
 
     def _cells_of(self, slot: Tensor | None, device: torch.device) -> Tensor:
-        """Give a row with the numbers of its cells for each slot. None is the first slot."""
+        """Give the numbers of each slot's cells, as ``(slots, cells)``. None stands for slot 0."""
         cells_per_slot = self.fit_metadata["width"]
         first_cells = torch.arange(cells_per_slot, device=device)[None]
         if slot is None:
@@ -475,7 +482,10 @@ class SplitConformal(Rule):
         return self.cells.at_level(cell, new_weight, alpha / self.score.tails)
 
     def _new_weight(self, weights: Tensor | None, device: torch.device) -> Tensor | None:
-        """Give the weight that each new sample would have with each label, to broadcast."""
+        """Give the weight that each new sample would have with each label.
+
+        The result broadcasts to ``(N, K)``. It is None without ``weights`` and ``class_weights``.
+        """
         if weights is not None:
             weights = weights.double()[:, None]
         if self.class_weights is None:
@@ -513,7 +523,7 @@ class SplitConformal(Rule):
         if not (isinstance(score, ClassScore) and score._makes_its_draws):
             return None
         if self._is_format_1 and (score.randomized or score._ranks_classes):
-            return None
+            return None  # such a fit needs the draws and logits of _score_inputs
         if not is_built_in(type(self)):  # a subclass may have changed a step of the full path
             return None
         if self.fit_metadata["shape"] or self.fit_metadata["weighted"] or self._takes_groups:
@@ -521,11 +531,13 @@ class SplitConformal(Rule):
         n_classes = self.fit_metadata["classes"]
         if n_classes is None or n_classes == 1:
             return None
+        # Without groups a table has two slots: all samples, then unseen groups. So the slot
+        # before the last is that of calls with ``u``, whether there is one table or two.
         return PlainSets(
             score=score,
             kernel=score._kernel(),
             threshold=float(self.thresholds[0]),
-            threshold_for_u=float(self.thresholds[-2]),  # the last slot is for unseen groups
+            threshold_for_u=float(self.thresholds[-2]),
             n_classes=n_classes,
             suspect_share=self.fit_metadata.get("suspect_share"),
             precision=self._fitted_precision,
@@ -533,7 +545,7 @@ class SplitConformal(Rule):
 
 
 def as_rule(part: Rule | Score, alpha: float) -> Rule:
-    """Give a rule as it is, or split conformal prediction with a score."""
+    """Give a rule as it is, and wrap a score in a ``SplitConformal`` at ``alpha``."""
     if isinstance(part, Rule):
         return part
     return SplitConformal(part, alpha)
@@ -562,9 +574,9 @@ def _unlike_fit_error(argument: str, fit_had_it: bool) -> ValueError:
 
 def _never_empty(sets: Tensor, logits: Tensor) -> Tensor:
     """Put the top class into each set that is empty, along with any that tie with it."""
-    if sets.ndim == 1:
+    if sets.ndim == 1:  # there is a single label, which is thus the top one
         return torch.ones_like(sets)
-    if sets.shape != logits.shape:
+    if sets.shape != logits.shape:  # a single logit stands for two classes
         logits = with_class_axis(logits)
     top = logits.amax(dim=1, keepdim=True)
     is_top = (logits == top) | (logits >= top - gap_error(logit_size(top, top)))

@@ -8,7 +8,8 @@ from ..._errors import warn
 from ..._inputs.arguments import check_positive, in_class_order
 from ..._inputs.logits import with_class_axis
 
-#: An effective sample size is ample from so many samples on, if so many of them are to be missed.
+#: An effective sample size n is ample if n reaches the first number, and the expected number of
+#: misses, alpha · n, reaches the second.
 _AMPLE_SAMPLES = 50
 _AMPLE_MISSES = 5
 
