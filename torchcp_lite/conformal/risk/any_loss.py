@@ -1,4 +1,8 @@
-"""Staircases for a loss that can only be called, such as the user's own."""
+"""Staircases for a loss that can only be called, such as the user's own.
+
+A *staircase* is a sample's loss against the threshold, and its *knots* are the thresholds at which
+the loss was looked at. ``loss_curves.py`` says why that keeps the guarantee.
+"""
 
 import inspect
 import math
@@ -21,11 +25,11 @@ _RegionsAt = Callable[[Tensor], Tensor]
 
 #: A loss may rise, or leave [0, 1], by this much through rounding alone.
 _ROUNDING_TOLERANCE = 1e-6
-#: The search starts from so many even steps, so that a loss which rises somewhere is seen to.
+#: The search starts from so many even steps, so that it notices a loss that rises somewhere.
 _EVEN_STEPS = 16
 #: So many thresholds lie evenly between an empty interval and one that covers all its targets.
 _EVEN_THRESHOLDS = 4 * STEPS
-#: So many more lie beyond that, at distances that double.
+#: So many more lie beyond the interval that covers all, at distances that double.
 _DOUBLINGS = 32
 
 
@@ -83,7 +87,7 @@ def any_loss_curves(
 def _set_thresholds(score: SetScore, output: Tensor, u: Tensor | None) -> tuple[Tensor, _RegionsAt]:
     """Give the ``(N, M)`` ascending thresholds at which each set grows, and the sets at those."""
     check_logits(output, score.multilabel)
-    # These lack the tolerance for ties, which the regions of new samples then have to spare.
+    # These sets get no tolerance for ties. The sets of new samples do, and so are no smaller.
     label_scores = score._label_scores(output, u)
     other_axes = [1] * (label_scores.ndim - 1)
 
@@ -102,6 +106,7 @@ def _interval_thresholds(
     scores, where a loss may go on falling.
     """
     scores = per_sample(score(output, target))
+    # At these (N, 1) thresholds, a sample's intervals cover all its targets or all have no width.
     covers_all = scores.amax(dim=1, keepdim=True)
     lower, upper, scale = (per_sample(values) for values in score.band(output))
     empties_all = ((lower - upper) / scale / 2).amin(dim=1, keepdim=True)
@@ -121,8 +126,8 @@ def _interval_thresholds(
     def intervals_at(threshold: Tensor) -> Tensor:
         per_target = threshold.reshape(-1, *[1] * len(score_shape)).expand(-1, *score_shape)
         intervals = score.region(output.double(), per_target)
-        # An interval that was emptied is a point. That holds a truth only by luck, without any
-        # tolerance for ties, so it is moved off the truth.
+        # An interval that was emptied is a point. A point holds a truth only by luck, without any
+        # tolerance for ties, so it is moved to the next float, where it misses such a truth.
         may_miss = (threshold < covers_all).reshape(-1, *[1] * (intervals.ndim - 1))
         is_emptied = may_miss & (intervals[..., :1] == intervals[..., 1:])
         moved = intervals.nextafter(intervals.new_tensor(math.inf))
@@ -132,6 +137,7 @@ def _interval_thresholds(
 
 
 def _checked_loss(loss_of: Callable[[Tensor], Tensor], region: Tensor) -> Tensor:
+    """Call the loss, and raise unless it gives one number in [0, 1] for each sample."""
     losses = as_tensor(loss_of(region), "The loss").to(region.device, torch.float64)
     if losses.shape != region.shape[:1]:
         raise ValueError(
@@ -150,6 +156,7 @@ def _checked_loss(loss_of: Callable[[Tensor], Tensor], region: Tensor) -> Tensor
 def with_holes(region: Tensor, ignored: Tensor, ignore_index: int, score: Score) -> Tensor:
     """Change a region so that it misses the targets which ``ignored`` marks, and only those."""
     if not isinstance(score, SetScore):
+        # Such a target equals ignore_index, so its interval becomes a point beside that.
         return region.masked_fill(ignored.reshape(*region.shape[:-1], 1), ignore_index + 1)
     if score.multilabel:
         return region & ~ignored.reshape(region.shape)

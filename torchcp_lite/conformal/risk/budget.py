@@ -15,8 +15,8 @@ _BISECTION_STEPS = 60
 def loss_budget(n: int, least_loss: float, alpha: float, delta: float | None) -> float:
     """Give the largest total loss over ``n`` samples that still gives the guarantee.
 
-    It raises if the samples are too few, or if ``least_loss``, their total with full regions, is
-    more than that.
+    It raises if the samples are too few, or if ``least_loss``, their total loss with full
+    regions, is over the budget.
     """
     needed = fewest_samples(alpha, delta)
     if n < needed:
@@ -24,7 +24,7 @@ def loss_budget(n: int, least_loss: float, alpha: float, delta: float | None) ->
             f"A risk of alpha={alpha} cannot be reached with {n} samples: {needed} samples are "
             "needed. Give more calibration samples, or raise alpha."
         )
-    if delta is None:
+    if delta is None:  # solve (total + 1) / (n + 1) ≤ α, where the 1 is the new sample's worst loss
         budget = float(as_typed_decimal(alpha) * (n + 1) - 1)
     else:
         budget = _hoeffding_bentkus_budget(n, alpha, delta)

@@ -31,11 +31,12 @@ _NO_BUDGET = -1.0
 class ClassSteps(NamedTuple):
     """A list of M steps, at each of which one sample's missed share of one class falls."""
 
+    #: The number of the step's sample, within its batch.
     samples: Tensor
     classes: Tensor
-    #: The threshold from which on the share is lower.
+    #: The threshold at which the share falls.
     knots: Tensor
-    #: By how much it is lower, as a positive number.
+    #: By how much the share falls, as a positive number.
     falls: Tensor
 
 
@@ -73,7 +74,8 @@ def flat_class_steps(samples: Tensor, classes: Tensor, scores: Tensor) -> ClassS
     """Give the steps for a list of truths, each with its sample, class and score.
 
     ``samples`` must be in rising order. The truths of one class in one sample make up a *cell*.
-    In a small cell each truth is a step, and a large one gets STEPS steps of about equal height.
+    In a cell of up to STEPS truths each is a step. A larger cell gets STEPS steps of about equal
+    height.
     """
     n_samples = 0
     n_classes = 1
@@ -114,8 +116,9 @@ def flat_class_steps(samples: Tensor, classes: Tensor, scores: Tensor) -> ClassS
 
 
 def _by_sample(steps: ClassSteps, n_samples: int) -> list[Tensor]:
-    """Lay out the classes, knots and falls as matrices with a row for each sample, and 0 after."""
+    """Give the classes, knots and falls as matrices with a row for each sample, padded with 0."""
     row, order = steps.samples.sort(stable=True)
+    # The search finds where each sample's steps begin, so this counts within each sample.
     column = torch.arange(len(row)) - torch.searchsorted(row, row)
     most_steps = 0
     if len(column):
@@ -140,7 +143,7 @@ def class_curves(classes: Tensor, knots: Tensor, falls: Tensor, n_classes: int) 
     knots_per_class = classes.bincount()
     fallen = running_sums(falls[order], classes, int(knots_per_class.max()))
     ends = knots_per_class.cumsum(dim=0) - 1
-    class_sizes = fallen[ends]  # each sample's share falls from 1 to 0
+    class_sizes = fallen[ends]  # each sample's share falls by 1 in all, so this counts the samples
     total_loss = class_sizes[classes] - fallen
     return ClassCurves(knots[order], total_loss, class_sizes.round().long(), ends)
 
@@ -161,6 +164,7 @@ def budgets(sizes: Sequence[int], alpha: float, delta: float | None) -> list[flo
 def first_within(knots: Tensor, over: Tensor, ends: Tensor) -> Tensor:
     """Give each class's first knot that is not ``over`` its budget, or else its last.
 
+    ``knots`` and ``ends`` are those of :class:`ClassCurves`, and ``over`` has a bool for each knot.
     A class's loss only falls, so its knots that are over come first, and counting them is enough.
     """
     zero = ends.new_zeros(1)

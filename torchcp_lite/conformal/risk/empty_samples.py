@@ -1,4 +1,7 @@
-"""Samples without a truth, which no region can miss, and which so dilute the risk of the others."""
+"""Empty samples: those without a truth, such as a mask with no positive pixel.
+
+No region can miss them, so they lower the mean loss and let the other samples lose more than alpha.
+"""
 
 from dataclasses import replace
 
@@ -14,7 +17,7 @@ _MOST_EMPTY_SHARE = 2 / 3
 def without_empty_samples(
     statistics: SampleStatistics, n_needed: int, has_own_loss: bool
 ) -> SampleStatistics:
-    """Drop the empty samples, and raise if that is what leaves fewer than ``n_needed``."""
+    """Drop the empty samples. Raise if there were ``n_needed`` samples, and now are fewer."""
     kept = statistics.where(~statistics["empty"].cpu())
     if len(kept) < n_needed <= len(statistics):
         raise NoSamplesError(
@@ -25,13 +28,14 @@ def without_empty_samples(
         )
     if not has_own_loss:  # under a built-in loss, empty samples have no steps to drop
         return kept
-    steps = statistics.entries
+    steps = statistics.entries  # the steps of all samples' losses, which ``where`` has left alone
     assert steps is not None
     return replace(kept, entries=steps.where(torch.isin(steps.index, kept.index)))
 
 
 def warn_if_mostly_empty(statistics: SampleStatistics) -> None:
     """Warn if most samples are empty and have no loss, whatever the region."""
+    # "first_loss" is the loss at a threshold of -inf, which is the highest that a sample has.
     never_loses = statistics["empty"] & (statistics["first_loss"] == 0)
     share = float(never_loses.double().mean())
     if share > _MOST_EMPTY_SHARE:

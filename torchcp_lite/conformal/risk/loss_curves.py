@@ -1,9 +1,9 @@
 """Each sample's loss as a falling staircase in the threshold, so that no mask has to be kept.
 
-A *knot* is a threshold at which the staircase steps down. A staircase has at most STEPS of them,
-and between knots it keeps the value of the one before. It is therefore never below the true loss,
-and depends on its own sample alone, so risk control on the staircases is valid for the loss itself.
-It is exact for samples with no more than STEPS truths.
+A *knot* is a threshold at which the staircase steps down. A staircase starts at -inf and has at
+most STEPS further knots. Between two knots it keeps the loss of the lower knot. It is therefore
+never below the true loss, and depends on its own sample alone, so risk control on the staircases is
+valid for the loss itself. It is exact for samples with no more than STEPS truths.
 """
 
 import math
@@ -34,15 +34,17 @@ class Staircases(NamedTuple):
 
 
 def share_missed_curves(score: Score, task: Task, samples: Samples, u: Tensor | None) -> Staircases:
-    """Give the staircases of a built-in loss, which falls by one share at each truth's score."""
+    """Give the staircases of a built-in loss, the share of a sample's truths that is missed."""
     scores, _, counted = truth_scores(score, task, samples, u)
     sorted_scores = sort_rows(per_sample(scores.masked_fill(~counted, math.inf)))
     n_truths = per_sample(counted).sum(dim=1, keepdim=True)
     most_truths = sorted_scores.shape[1]
-    if is_readable(n_truths):  # padding needs no knots, but to see it on a device would cost a wait
+    # No more knots are needed than a sample has truths, but on a device that count costs a wait.
+    if is_readable(n_truths):
         most_truths = max(1, int(n_truths.max()))
 
     n_covered = truths_covered(n_truths, min(STEPS, most_truths), n_truths.device)
+    # A step's knot is the score of the last truth that it covers.
     knots = sorted_scores.gather(1, (n_covered[:, 1:] - 1).clamp(min=0))
     knots = from_minus_infinity(knots)
     losses = (n_truths - n_covered).double() / n_truths.clamp(min=1)
@@ -65,7 +67,7 @@ def truth_scores(
     counted = counted_positions(labels.long(), task.ignore_index, task.multilabel)
     if task.multilabel:
         check_logits(output, multilabel=True)
-        return -output.double(), labels, counted
+        return -output.double(), labels, counted  # a label's score is its negated logit
     # An ignored label may be no class, so class 0 is scored in its place.
     scores = score(output, labels * counted, u)
     return task.with_unreachable_scores(scores, labels, output), labels, counted
@@ -87,7 +89,7 @@ def total_curve(first_losses: Tensor, knots: Tensor, changes: Tensor) -> tuple[T
     Args:
         first_losses: ``(N,)``, each sample's loss at -inf.
         knots: ``(M,)``, the knots of all the samples, in any order.
-        changes: ``(M,)``, how its sample's loss changes at each knot.
+        changes: ``(M,)``, how its sample's loss changes at each knot; negative for a fall.
     """
     steps = changes.nonzero()[:, 0]
     knots, order = knots.take(steps).sort(stable=True)

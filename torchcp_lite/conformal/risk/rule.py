@@ -1,9 +1,11 @@
 """Conformal risk control, for segmentation, multi-label and any monotone loss.
 
-Each sample is reduced to the staircase of its loss against the threshold. The staircases add up to
-a total loss, and the threshold is the first at which that is within a budget. A randomised score
-has all of this twice. The second time is for callers who give their own draws ``u``, and its
-columns and buffers have the *suffix* ``FOR_U``.
+Each sample is reduced to the *staircase* of its loss against the threshold, which steps down at
+thresholds called *knots* (``loss_curves.py``). The staircases add up to a total loss, and the
+threshold is the first knot at which that total is within a budget (``budget.py``).
+
+A randomised score has all of this twice. The second time is for callers who give their own draws
+``u``, and its columns and buffers have the *suffix* ``FOR_U``.
 """
 
 import copy
@@ -34,7 +36,8 @@ from .loss_curves import share_missed_curves, total_curve, truth_scores
 from .losses import false_negative_rate, miscoverage_rate
 
 _BUILT_IN_LOSSES = (false_negative_rate, miscoverage_rate)
-#: The columns of ``_summarise`` that have an entry for each step of a sample's staircase.
+#: The columns of ``_summarise`` that have an entry for each step of a sample's staircase. Those
+#: of ``class_risk`` are for ``by_class``. Its "step_falls" are positive, and "falls" are negative.
 _STEP_COLUMNS = (*class_risk.COLUMNS, "knots", "falls")
 #: About how many numbers are in memory for each value of an output while its loss is worked out.
 _WORKING_COPIES = 8
@@ -99,7 +102,8 @@ class RiskControl(Rule):
     class_rows: Tensor
     #: With ``by_class``, the position of each class's last knot.
     class_ends: Tensor
-    #: With ``by_class``, for each knot the position of its ``class_rows`` among the distinct ones.
+    #: With ``by_class``, for each knot the position of its class's size in the "distinct_sizes" of
+    #: :meth:`_derive`. It looks up the knot's budget.
     step_sizes: Tensor
     skip_empty = False
     by_class = False
@@ -150,6 +154,7 @@ class RiskControl(Rule):
         self.by_class = bool(by_class)
         if by_class:
             self._check_by_class()
+        # ``_automatic`` names the arguments that were left at None, for the rule to choose.
         self._automatic = ("skip_empty",) if skip_empty is None else ()
         self._choose_skip_empty()
 
@@ -178,7 +183,8 @@ class RiskControl(Rule):
         if self.ignore_index is not None:
             return self
         rule = self
-        if self.fitted:  # a fit that met no padding holds with the mark too, but may be in use
+        # A fit that met no padding holds with the mark too. It may be in use, so a copy is changed.
+        if self.fitted:
             rule = copy.deepcopy(self, {id(self.loss): self.loss})  # the copy shares the loss
         vars(rule)["ignore_index"] = mark
         rule._choose_skip_empty()
@@ -228,8 +234,8 @@ class RiskControl(Rule):
         return None
 
     def _check_enough_samples(self, n_samples: int) -> None:
-        if not self.by_class:  # there, too few samples only cost a warning
-            loss_budget(n_samples, 0.0, self.alpha, self.delta)
+        if not self.by_class:  # with by_class, too few samples only cost a warning
+            loss_budget(n_samples, 0.0, self.alpha, self.delta)  # it raises if they are too few
 
     # Reducing samples to staircases
 
@@ -260,17 +266,18 @@ class RiskControl(Rule):
         is_joint = getattr(self.score, "joint", False)  # torch 2.9 cannot trace a task
         if n_axes < 2 or is_joint:
             return list(target_shape)
-        if n_axes == 2:
+        if n_axes == 2:  # (H, W), without channels
             return [None, None]
         n_channels = target_shape[0]
         return [n_channels, *[None] * (n_axes - 1)]
 
     def _summarise(self, samples: Samples) -> dict[str, Tensor]:
         self._refuse_options(groups=samples.groups, weights=samples.weights)
-        samples = replace(samples, features=None)
-        budget = piece_values(samples.output.device)
+        samples = replace(samples, features=None)  # they would count in values_per_sample
+        # A large batch is worked through in pieces, to limit the memory.
+        most_values = piece_values(samples.output.device)
         pieces = []
-        for piece_slice in chunk_slices(len(samples), self._working_values(samples), budget):
+        for piece_slice in chunk_slices(len(samples), self._working_values(samples), most_values):
             piece = samples.take(piece_slice)
             with numbered_as(torch.arange(len(samples))[piece_slice]):
                 columns = self._steps_for_all_draws(piece)
@@ -298,6 +305,8 @@ class RiskControl(Rule):
     def _steps(self, samples: Samples, u: Tensor | None) -> dict[str, Tensor]:
         """Give as columns the thresholds at which each sample's loss falls, and by how much."""
         task = self.task
+        # A built-in loss falls at the truths' scores, unless the score has regions that do not
+        # follow from those, as with joint=True. In that case, too, the loss has to be called.
         if self._has_own_loss or not self.score._covers_by_own_score:
 
             def loss_of(region: Tensor) -> Tensor:
@@ -314,13 +323,13 @@ class RiskControl(Rule):
             knots, losses = share_missed_curves(self.score, task, samples, u)
         # Only the steps matter: the loss at -inf, and then its change (0 or less) at each knot.
         columns = {"first_loss": losses[:, 0], "knots": knots[:, 1:], "falls": losses.diff()}
-        if self.padded:
+        if self.padded:  # even the full set misses a truth that is no candidate
             columns["least_loss"] = losses[:, -1]
         return columns
 
     def _check_loss_ignores(self, samples: Samples, ignore_index: int) -> None:
         """Refuse a loss of the user's own that changes with the region at ignored targets."""
-        full = self.score.region(samples.output, math.inf, 1.0)
+        full = self.score.region(samples.output, math.inf, 1.0)  # any draw gives the full region
         full = self._of_candidates(full, samples.output)
         ignored = samples.target == ignore_index
         holed = with_holes(full, ignored, ignore_index, self.score)
@@ -340,7 +349,7 @@ class RiskControl(Rule):
                     statistics, fewest_samples(self.alpha, self.delta), self._has_own_loss
                 )
                 self.fit_metadata["rows"] = len(statistics)
-            elif self._automatic:
+            elif self._automatic:  # the user has not chosen skip_empty=False
                 warn_if_mostly_empty(statistics)
         if "least_loss" in statistics.columns:
             self.fit_metadata["missed"] = [miss_rate(statistics["least_loss"])]
@@ -360,7 +369,7 @@ class RiskControl(Rule):
 
     def _store_total_curve(self, statistics: SampleStatistics, suffix: str) -> None:
         """Add up the staircases of all the samples."""
-        steps = statistics.entries
+        steps = statistics.entries  # the steps of all the samples in one list, without padding
         assert steps is not None
         knots, total_loss = total_curve(
             statistics["first_loss" + suffix], steps["knots" + suffix], steps["falls" + suffix]
@@ -380,7 +389,7 @@ class RiskControl(Rule):
         self._note_impossible(knots)
         curves = class_risk.class_curves(classes, knots, falls, max(n_classes, fewest_classes))
         self.store(**{"knots" + suffix: curves.knots, "total_loss" + suffix: curves.total_loss})
-        # These follow from the labels alone, and so need no suffix.
+        # These follow from the labels and not from the draws, and so need no suffix.
         self.store(class_rows=curves.class_sizes, class_ends=curves.ends)
         self._derive()
 
