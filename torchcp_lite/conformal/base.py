@@ -3,7 +3,8 @@
 A rule is fitted in two steps, so that data can be streamed and gathered. ``_calibration_scores``
 reduces a batch to a few numbers for each sample, and ``calibrate`` sets the threshold from those of
 all batches. Beside the numbers travels a *layout*: the plain values that hold for all the samples,
-such as the number of classes. It becomes part of the fit's metadata.
+such as the number of classes. It becomes part of the fit's metadata. (That is not the layout of
+``Task.in_layout``, which is an order of axes.)
 """
 
 import copy
@@ -40,14 +41,15 @@ _Self = TypeVar("_Self", bound="Rule")
 
 #: The share of the samples that a score which learns takes, when nothing else learns.
 TUNING_SHARE = 0.25
-#: A key of a layout: the score's bounds are in other units, and the pipeline applies them.
+#: A key of a layout: the pipeline has an ``inverse_transform``. The score's ``bounds`` are then in
+#: other units than the rule's, so the pipeline applies them and the rule does not.
 TRANSFORMED = "transformed"
 #: A key of a layout: the outputs were probabilities or calibrated, and so are log-odds.
 CONVERTED = "converted"
 #: Ends the names of what a rule keeps for callers who give their own draws ``u``. Where outputs
 #: repeat, such draws need another threshold than the draws that follow from the outputs.
 FOR_U = "_for_u"
-#: A label's score from here on is that of a probability of 0, or of a mask such as -1e9.
+#: A score this high or higher is of a label with a probability of 0, or masked as with -1e9.
 IMPOSSIBLE = 1e8
 
 
@@ -64,9 +66,10 @@ class RuleMetadata(FitMetadata, total=False):
     float64: bool
     #: Present if the batches had different horizons, so that new outputs may be shorter.
     varying_horizon: bool
-    #: Present if the score's bounds are in other units, so that the pipeline applies them.
+    #: Present if the layout had the key ``TRANSFORMED``.
     transformed: bool
-    #: The share of the calibration outputs that looked like probabilities instead of logits.
+    #: The share of the calibration outputs that looked like another kind of output: probabilities
+    #: instead of logits, or quantiles in the wrong order.
     suspect_share: float
     #: The ``Precision`` of the calibration outputs, which that class writes and reads.
     output_precision: list[Any]
@@ -102,7 +105,8 @@ class Rule(FittedModule, ABC):
     _takes_any_scale = False
     #: The columns of ``_summarise`` whose width depends on the samples. They are padded with 0.
     _ragged: tuple[str, ...] = ()
-    #: Those among them that are 0 just where an entry is padding.
+    #: The ragged columns that show the padding: an entry is padding if it is 0 in all of them. If
+    #: any are named, ``_calibrate`` finds the ragged columns, flat, in ``statistics.entries``.
     _nonzero_columns: tuple[str, ...] = ()
 
     # Settings
@@ -125,7 +129,11 @@ class Rule(FittedModule, ABC):
         return replace(task, ignore_nan=self.ignore_nan)
 
     def _set_padded(self, padded: bool, **class_options: object) -> None:
-        """Set ``padded``. ``class_options`` are the settings that need classes which all share."""
+        """Set ``padded``, and refuse what does not go with it.
+
+        ``class_options`` are settings such as ``by_class``, which need the same classes in all
+        samples.
+        """
         score_name = type(self.score).__name__
         if padded and not isinstance(self.score, SetScore):
             raise ValueError(
@@ -265,6 +273,7 @@ class Rule(FittedModule, ABC):
         """Give the plain values that must be the same for all batches, and for new outputs."""
         if not isinstance(self.score, RegressionScore):
             return {"classes": self.task.fixed_class_count(samples.output)}
+        # The band is what a threshold widens into an interval. Its edges have the targets' shape.
         target_shape = self.score.band(samples.output[:0]).lower.shape[1:]
         return {
             "targets": self._fixed_sizes(target_shape),
@@ -323,7 +332,7 @@ class Rule(FittedModule, ABC):
 
     @property
     def _longest_horizon(self) -> int | None:
-        """The number of targets, if the fit saw batches that had fewer too."""
+        """The most steps ahead that the fit saw, or None if all batches had the same number."""
         if "varying_horizon" not in self.fit_metadata:
             return None
         return self.fit_metadata["targets"][0]
@@ -363,7 +372,10 @@ class Rule(FittedModule, ABC):
         return getattr(self.score, "multilabel", False)
 
     def _without_unit_axis(self, output: Tensor) -> Tensor:
-        """Drop an axis of size 1 that follows the axes of the fit's targets."""
+        """Drop an axis of size 1 that follows the axes of the fit's targets.
+
+        For targets ``(N, H)``, an output ``(N, H, 1)`` becomes ``(N, H)``. ``(N, 1)`` stays.
+        """
         target_shape = self.fit_metadata.get("targets")
         if target_shape is None:
             return output
@@ -396,6 +408,7 @@ class Rule(FittedModule, ABC):
         return self.score._clipped(intervals)
 
     def _score_inputs(self, output: Tensor, u: ArrayLike | None) -> tuple[Tensor, ArrayLike | None]:
+        """Give the output and the draws to call the score with, as this fit's format needs them."""
         return self.score._inputs(output, u, format_1=self._is_format_1)
 
     def _at_precision(
@@ -406,13 +419,14 @@ class Rule(FittedModule, ABC):
         u: ArrayLike | None,
         widest: Callable[[Tensor, Tensor], Tensor] = torch.logical_or,
     ) -> Tensor:
-        """Call a classifier's ``predictor`` so that it holds at another precision than the fit's.
+        """Call ``predictor(output, u)`` so that the guarantee holds at any precision of the logits.
 
-        ``widest`` joins two of its results into one that is at least as safe as either.
+        ``precision`` is that of the fit. Logits that were rounded more coarsely may take two calls,
+        and ``widest`` joins their results into one that is at least as safe as either.
         """
         if precision is None:
             return predictor(output, u)
-        if self.answer_key is not None:  # there is no larger set to fall back on
+        if self.answer_key is not None:  # its result is no region, so there is no wider one
             return predictor(precision.rounded(output), u)
         return precision.predict(
             predictor,
@@ -448,7 +462,10 @@ class Rule(FittedModule, ABC):
                 )
 
     def _check_candidates_suffice(self, alpha: float) -> bool:
-        """Raise or warn where truths that are no candidate use up alpha; say if it has warned."""
+        """Raise if the truth is among the candidates too seldom for ``alpha``, or warn if nearly.
+
+        The result says whether it has warned.
+        """
         if "missed" not in self.fit_metadata:
             return False
         return candidates.check_reach(self.fit_metadata["missed"], alpha)
@@ -464,7 +481,10 @@ class Rule(FittedModule, ABC):
             warn_if_impossible(thresholds, alpha, self.padded)
 
     def _warn_of_labels_at_zero(self, share: float) -> None:
-        """Warn if a calibrator has hidden that this share of the labels had a probability of 0."""
+        """Warn if the model gave a probability of 0 to a ``share`` of the labels above alpha.
+
+        A calibrator raises such probabilities above 0, so that the rule's scores do not show them.
+        """
         if self.answer_key is None and share > self.alpha:
             warn_if_impossible(torch.tensor(IMPOSSIBLE, device="cpu"), self.alpha)
 
@@ -497,7 +517,7 @@ class Rule(FittedModule, ABC):
         return region_measures(self.task, self.alpha)
 
     def _with_padding(self, mark: int) -> "Rule":
-        """Give this rule for tokens whose padding is ``mark``, if it takes tokens at all."""
+        """Give a rule that leaves out the tokens labelled ``mark``; this one if it takes none."""
         return self
 
     def _check_enough_samples(self, n_samples: int) -> None:
@@ -515,13 +535,16 @@ class Rule(FittedModule, ABC):
         return None
 
     def _test_draws(self, samples: Samples) -> Tensor | None:
-        """Give the ``u`` to measure it with: none, as in serving, unless it would draw randomly."""
+        """Give the draws ``u`` with which to measure this rule; usually None, as in serving.
+
+        Without ``u`` a fit of format 1 would draw at random, so it gets seeded draws.
+        """
         if self._is_format_1 and self.score.randomized:
             return samples.uniforms(self.seed, "test", self.ignore_index)
         return None
 
     def _result_in_layout(self, output: Tensor, **options: Any) -> Tensor:
-        """Give its result for an output in the engine's layout; for most rules, that of a call."""
+        """Give the result for an output that the task has laid out. Most rules are just called."""
         result: Tensor = self(output, **options)
         return result
 
@@ -553,7 +576,7 @@ def _other_shape_error(output: Tensor, fitted_shape: Sequence[int | None]) -> Va
 
 
 def warn_if_impossible(thresholds: Tensor, alpha: float, padded: bool = False) -> None:
-    """Warn of thresholds that labels of probability 0 have pushed to the full set."""
+    """Warn if labels of probability 0 have raised a threshold so far that sets hold everything."""
     if not (thresholds >= IMPOSSIBLE).any():
         return
     if padded:

@@ -1,4 +1,7 @@
-"""What rules keep of their calibration samples in place of the outputs."""
+"""What rules keep of their calibration samples in place of the outputs.
+
+A *column* is a named tensor of ``SampleStatistics``, with the samples on its first axis.
+"""
 
 import math
 from dataclasses import replace
@@ -26,11 +29,11 @@ def target_scores(
     """
     output = samples.output
     target = task.without_gaps(samples.target)
-    # Either way the draws are on the last axis, until the end.
+    # Both branches give a last axis for the kinds of draw. One of size 1 is dropped at the end.
     if both_draws:
         scores = score._with_both_draws(replace(samples, target=target), seed)
     else:
-        _, u = score._inputs(output, None)
+        _, u = score._inputs(output, None)  # None if the score needs no draws or makes its own
         scores = score(output, target, u)[..., None]
 
     if task.ignore_nan:
@@ -57,7 +60,8 @@ def shared_columns(score: Score, task: Task, samples: Samples) -> dict[str, Tens
     columns = {}
     if isinstance(score, RegressionScore):
         sizes = score.band(samples.output).size()
-        if sizes.ndim > 2:  # targets have units of their own, but the pixels of an image share one
+        # Separate targets may differ in their units, and keep a size each. An image keeps just one.
+        if sizes.ndim > 2:
             sizes = per_sample(sizes).amax(dim=1)
         columns["sizes"] = sizes
     if task.may_have_empty_samples:

@@ -26,11 +26,13 @@ def with_one_horizon(chunks: Sequence[SampleStatistics]) -> Sequence[SampleStati
 
 
 def _lengthened(chunk: SampleStatistics, horizon: int) -> SampleStatistics:
-    target_shape = chunk.layout["targets"]
+    """Fill up a chunk's columns to ``horizon`` steps."""
+    target_shape = chunk.layout["targets"]  # of one sample: [steps, ...], or [] for a single target
     columns = dict(chunk.columns)
     for name in _FILL_VALUES.keys() & columns.keys():
         column = columns[name]
-        if not target_shape and name != "widths":  # only there does a single target have an axis
+        # A single target has no axis of steps yet, except in "widths", which is always (N, D).
+        if not target_shape and name != "widths":
             column = column[:, None]
         if column.ndim > 1:  # else it has one entry for the whole sample
             columns[name] = with_horizon(column, horizon, _FILL_VALUES[name])

@@ -36,6 +36,8 @@ class ScoreCells(FittedModule):
     other in ``scores``, and each ends in a +inf that stands for the new sample. So a cell with too
     few scores gives an infinite threshold. A look-up costs nothing for the other cells.
 
+    A *table* is a whole set of cells. A randomised score has two, one for each kind of draw.
+
     With weights, ``keys`` is 2·cell + the share of the cell's weight up to each score. The keys
     rise through all the cells, so that one binary search finds any quantile of any cell.
     """
@@ -58,7 +60,7 @@ class ScoreCells(FittedModule):
         """Sort the scores into their cells.
 
         Args:
-            tables: ``(T, M)`` scores. Each table gets cells of its own, after those of the last.
+            tables: ``(T, M)`` scores. The cells of each table follow those of the table before.
             cell: ``(M,)``, the cell of each score within its table.
             n_cells: How many cells a table has.
             weights: ``(M,)``, the weight of each score.
@@ -76,10 +78,10 @@ class ScoreCells(FittedModule):
             order = scores.argsort(stable=True)
             order = order[cell[order].argsort(stable=True)]
             # Each earlier cell ends in a +inf, which moves a score on by one.
-            slots = torch.arange(n_scores, device=scores.device) + cell[order]
-            sorted_scores[table].scatter_(0, slots, scores[order])
+            entries = torch.arange(n_scores, device=scores.device) + cell[order]
+            sorted_scores[table].scatter_(0, entries, scores[order])
             if weights is not None and sorted_weights is not None:
-                sorted_weights[table].scatter_(0, slots, weights[order])
+                sorted_weights[table].scatter_(0, entries, weights[order])
 
         self._forget()
         self.store(scores=sorted_scores.flatten())
@@ -90,10 +92,11 @@ class ScoreCells(FittedModule):
 
     def _store_keys(self, weights: Tensor, largest_size: int) -> None:
         """Store ``keys`` and ``totals``, given a weight for each entry of ``scores``."""
-        ends = self.starts + self.sizes
+        ends = self.starts + self.sizes  # where each cell has its +inf
         cell = torch.repeat_interleave(self.sizes + 1)
         running = running_sums(weights, cell, largest_size + 1)
         totals = running[ends]
+        # The clamp avoids 0 / 0 in a cell without any weight.
         shares = (running / totals[cell].clamp(min=1e-300)).index_fill(0, ends, _SHARE_OF_INFINITY)
         self.store(keys=shares + 2 * cell, totals=totals)
 
@@ -102,7 +105,8 @@ class ScoreCells(FittedModule):
         # Ranks are worked out in Python, and so only once for each distinct size.
         distinct_sizes, size_places = np.unique(counts, return_inverse=True)
         sizes = torch.from_numpy(counts).to(self.scores.device)
-        # The usual table: one cell with all the scores, and the empty one of unseen groups.
+        # The usual table has one cell with all the scores, and an empty cell for unseen groups.
+        # With one or two such tables, "one_cell" lets _count_below take a faster way.
         usual_table = [counts[0], 0]
         self._store_derived(
             starts=(sizes + 1).cumsum(dim=0) - sizes - 1,
@@ -148,7 +152,10 @@ class ScoreCells(FittedModule):
         return cell, self.scores.where(is_score, 0), shares.where(is_score, 0)
 
     def at_rank(self, cell: Tensor, alpha: float, delta: float | None, tails: int) -> Tensor:
-        """Give the score of conformal rank in each ``cell``, or infinity where it has too few."""
+        """Give the score of conformal rank in each ``cell``, or +inf where the scores are too few.
+
+        ``alpha`` and ``delta`` are divided among the ``tails``, the one-sided bounds of a region.
+        """
         rank_by_size = torch.tensor(_ranks(self._derived["distinct_sizes"], alpha, delta, tails))
         result_device = cell.device
         cell = cell.to(self.scores.device)
@@ -171,6 +178,7 @@ class ScoreCells(FittedModule):
             rank = ((size + new_weight) * (share - _ROUNDING_TOLERANCE)).ceil().long().clamp(min=1)
             return self.scores.to(device)[start + rank.minimum(size + 1) - 1]
         total = self.totals.to(device)[cell]
+        # The keys are shares of the cell's weight without the new sample, so convert to those.
         level = (total + new_weight) / total * share - _ROUNDING_TOLERANCE
         # A weight that is NaN or negative, or an empty cell, asks for the infinite score.
         level = torch.where((level <= 1) & (new_weight >= 0), level, _LEVEL_OF_INFINITY)
@@ -191,6 +199,7 @@ class ScoreCells(FittedModule):
 
         total = self.totals.to(device)[cell]
         keys = self.keys.to(device)
+        # Without its 2·cell, the key of the last score below is the share of the weight below.
         weight_above = total * (
             1 - (keys[start + n_below - 1] - 2 * cell).masked_fill(n_below == 0, 0)
         )
@@ -234,11 +243,11 @@ class ScoreCells(FittedModule):
         Args:
             alpha: The miss rate.
             delta: The chance that is allowed of an unlucky calibration set.
-            tails: How many one-sided bounds share them. Each has a cell of its own.
+            tails: How many one-sided bounds share alpha and delta. Each has a cell of its own.
             groups: The names of the groups, if there are any.
             cells_per_group: How many cells follow each other for one group.
             cell_noun: "class" or "target", or None if all the cells of a group have the same count.
-            n_learnt_from: How many other samples went to the parts that learn.
+            n_learnt_from: How many other samples went to a calibrator, a head or a tuned score.
         """
         if is_tracing():
             return False
@@ -276,10 +285,11 @@ def plain_rank(n: int, alpha: float, tails: int) -> int:
 
 
 def running_sums(values: Tensor, owner: Tensor, longest: int) -> Tensor:
-    """Give cumulative sums that start afresh with each owner, so that none rounds another's.
+    """Give cumulative sums of ``values`` that start afresh with each ``owner``, such as a cell.
 
-    The ``values`` of one ``owner`` follow each other, and are at most ``longest``. Each pass adds
-    the sum that lies twice as far back as in the pass before, if it has the same owner.
+    Unlike in one long ``cumsum``, an owner's large values cannot round away another's small ones.
+    The values of one owner follow each other, and there are at most ``longest`` of them. Each pass
+    adds the sum that lies twice as far back as in the pass before, if it has the same owner.
     """
     for bit in range((longest - 1).bit_length()):
         step = 1 << bit

@@ -41,7 +41,7 @@ def rows_needed(
 
 
 def _samples_for_tolerance(alpha: float, delta: float, tolerance: float) -> int:
-    """Search for a number of samples whose coverage is within tolerance, but for a chance delta.
+    """Search for a number of samples that keeps coverage within tolerance with chance 1 − delta.
 
     Over the draw of n calibration samples, the coverage of the score of rank k follows the
     distribution Beta(k, n + 1 − k). The search doubles n until it is enough, and then bisects.

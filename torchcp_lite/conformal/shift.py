@@ -81,7 +81,7 @@ class DensityRatio(FittedModule):
         centre = x.mean(dim=0)
         spread = x.std(dim=0)
         spread = spread.masked_fill(spread == 0, 1)
-        # Standardise the features, and add a column of ones for the intercept, which is free.
+        # Standardise the features, and add a column of ones for the intercept, without a penalty.
         x = torch.cat([(x - centre) / spread, torch.ones_like(x[:, :1])], dim=1)
         penalties = torch.cat([torch.full_like(centre, self.penalty), centre.new_zeros(1)])
         is_new = (torch.arange(len(x), device=x.device) >= len(old)).double()
@@ -124,7 +124,7 @@ def _check_n_features(features: Tensor, expected: int) -> None:
 
 
 def _logistic_regression(x: Tensor, labels: Tensor, penalties: Tensor) -> Tensor:
-    """Fit ``(F,)`` coefficients to ``(N, F)`` inputs and 0/1 labels, each with its L2 penalty."""
+    """Fit ``(F,)`` coefficients to ``(N, F)`` inputs and 0/1 labels, under L2 ``penalties``."""
     from scipy.optimize import minimize
 
     def loss_and_gradient(coefficients: Floats) -> tuple[float, Floats]:
