@@ -1,6 +1,8 @@
 """A pipeline's drift monitor: fitting it with the other parts, and judging a test set by it.
 
-The monitor's numbers for each sample travel in the same table as the rule's, under a prefix.
+The monitor's numbers for each sample travel in the same ``SampleStatistics`` as the rule's, in
+columns whose names have a prefix. In its ``layout``, the bare prefix is the key of the
+``OutputSpec``, which says what kind of output the monitor watches.
 """
 
 import copy
@@ -34,7 +36,7 @@ def with_drift_statistics(
 def fit_monitor(
     monitor: DriftMonitor, statistics: SampleStatistics, class_names: list[str] | None
 ) -> SampleStatistics:
-    """Fit the monitor, and give back the table as the rule is to get it."""
+    """Fit the monitor, and give ``statistics`` back for the rule, without the ``OutputSpec``."""
     layout = dict(statistics.layout)
     spec = layout.pop(_PREFIX)
     monitor._fit_statistics(spec, _drift_columns(statistics), labelled=True)
@@ -45,7 +47,7 @@ def fit_monitor(
 def drift_metrics(monitor: DriftMonitor, statistics: SampleStatistics) -> dict[str, float]:
     """Show these samples to a fresh copy of the monitor, and give its alarm and its evidence."""
     fresh = copy.deepcopy(monitor).reset()
-    # They are shuffled, since a loader that is sorted by class would look like drift.
+    # The samples are shuffled, since a loader that is sorted by class would look like drift.
     order = sample_uniforms(monitor.seed, "drift test", statistics.index).argsort()
     fresh._update_statistics(_drift_columns(statistics.take(order)), labelled=True)
     return {"drift_alarm": float(fresh.alarm), "drift_log10_evidence": math.log10(fresh.evidence)}

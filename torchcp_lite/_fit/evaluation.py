@@ -15,8 +15,10 @@ from .drift import drift_metrics, with_drift_statistics
 from .pipeline import Pipeline
 from .sources import SHOWN_IMAGES, Source
 
+#: The figure of a regression shows the intervals of the first so many samples.
 _SHOWN_INTERVALS = 1000
-_SHOWN_POSITIONS = 16  # of each dense sample among those
+#: Where a sample has an interval for each pixel, the figure shows only so many of them.
+_SHOWN_POSITIONS = 16
 
 
 @dataclass
@@ -38,7 +40,7 @@ class Summary:
         """Count the samples of ``other`` too."""
         for name, added in other.sums.items():
             total = self.sums.get(name, torch.zeros_like(added))
-            if total.shape != added.shape:  # histograms differ in length
+            if total.shape != added.shape:  # two histograms; fill the shorter up with zeros
                 total, added = torch.nn.utils.rnn.pad_sequence([total, added], batch_first=True)
             self.sums[name] = total + added
         for group, tally in other.groups.items():
@@ -56,12 +58,16 @@ class Summary:
 
 
 class Evaluation:
-    """Measures a pipeline by the metrics that its task and its rule name, or by ``only`` some."""
+    """Measures a pipeline by the metrics that its task and its rule name.
+
+    If ``only`` is given, just the measures of those names are taken, and drift is not measured.
+    """
 
     def __init__(self, pipeline: Pipeline, only: Container[str] | None = None) -> None:
         self.pipeline = pipeline
         self.measures: dict[str, Measure] = {}
         rule = pipeline.rule
+        # Plain scores stand for no probability, so the measures of outputs do not apply to them.
         if rule is None or not rule._has_plain_scores:
             self.measures |= output_measures(pipeline.task)
         if rule is not None:
@@ -94,13 +100,16 @@ class Evaluation:
         """Turn a summary into the metrics that are logged, by name."""
         values = {}
         for name, measure in self.measures.items():
+            # A measure without ``value`` logs nothing, and neither does one with empty sums.
             if measure.value is not None and summary.sums[name].numel():
                 values[name] = float(measure.value(summary.sums[name]))
         if summary.groups:
             _, tallies = summary.group_table()
             values["worst_group_coverage"] = float(worst_coverage(tallies))
-        is_of_masks = "flagged_share" in values and "risk" in values
-        if is_of_masks:  # the metrics of sets would count whole masks
+        # These two metrics together show that the regions are masks. The metrics of sets are
+        # dropped then, since they would count whole masks.
+        regions_are_masks = "flagged_share" in values and "risk" in values
+        if regions_are_masks:
             for name in self.pipeline.task.region_metrics:
                 values.pop(name, None)
         if self._monitor is not None and summary.watched:
@@ -120,7 +129,7 @@ class Evaluation:
             watched = with_drift_statistics(SampleStatistics(samples.index, {}), as_served, task)
             summary.watched = [watched.to("cpu")]
 
-        if task.region_key not in result:
+        if task.region_key not in result:  # there are no sets or intervals
             return summary
         regions = replace(samples, output=result[task.region_key], features=None)
         if regions.groups is not None and task.region_metrics:
@@ -133,7 +142,7 @@ class Evaluation:
         return summary
 
     def _result(self, samples: Samples) -> dict[str, Any]:
-        """Give what a wrapper would, with the other entries that measures read."""
+        """Give the result that a wrapper would give, plus the entries that only measures read."""
         pipeline = self.pipeline
         rule = pipeline.rule
         options = pipeline.rule_options(samples.groups, samples.weights)
@@ -156,7 +165,8 @@ def _intervals_to_show(intervals: Samples, task: Task) -> list[Samples]:
     if not is_shown.any():
         return []
     shown = replace(intervals, images=None).take(is_shown)
-    if shown.output.ndim > 3:  # keep equally many of each image, whatever its size
+    if shown.output.ndim > 3:
+        # Keep equally many positions of each image, whatever its size. A small one repeats some.
         shown = task.keep_positions(shown, min(_SHOWN_POSITIONS, shown.target[0].numel()))
         places = torch.arange(_SHOWN_POSITIONS) % shown.target.shape[2]
         shown = replace(shown, output=shown.output[:, :, places], target=shown.target[:, :, places])

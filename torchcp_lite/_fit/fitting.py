@@ -1,9 +1,9 @@
 """Fitting a pipeline on outputs, with no sample used both to learn and to set the threshold.
 
 Where nothing learns, a fit is one pass that scores each batch. Where a calibrator, a head or a
-score learns, the first pass holds the outputs in a reservoir. A random share of the samples is
-learnt from, and the others are scored: from the reservoir, or in a second pass if it could not hold
-them all.
+score learns, the first pass holds the outputs in a reservoir (``reservoir.py``), which gives each
+sample a random key. The samples with the lowest keys are learnt from, and the others are scored:
+from the reservoir, or in a second pass if the reservoir could not hold them all.
 """
 
 import functools
@@ -25,7 +25,9 @@ from .sources import Source
 from .steps import calibration_scores, fit_head, inspect_units, learn, set_thresholds, start_fit
 from .units import UnitsFit
 
+#: By default, a head learns from this share of the calibration set.
 _HEAD_SHARE = 0.5
+#: By default, a calibrator learns from at least so many samples, if that is at most half of all.
 _FEWEST_FOR_A_CALIBRATOR = 100
 
 
@@ -33,7 +35,7 @@ _FEWEST_FOR_A_CALIBRATOR = 100
 class FitOptions:
     """How a fit divides and holds its samples."""
 
-    #: The share of the samples that is learnt from. None leaves it to the parts.
+    #: The share of the samples that is learnt from. With None, the parts' defaults decide.
     learn_share: float | None = None
     #: The most outputs and features, counted in numbers, that are held to learn from.
     max_values: int = MAX_VALUES
@@ -81,7 +83,10 @@ def fit_pipeline(
 
 
 def learning_share(pipeline: Pipeline, options: FitOptions, *, head_has_samples: bool) -> float:
-    """Give the share of the calibration set that is learnt from; 0 if nothing learns from it."""
+    """Give the share of the calibration set that is learnt from; 0 if nothing learns from it.
+
+    ``head_has_samples`` says that the head learns from a source of its own, and so needs no share.
+    """
     default_shares = []
     if pipeline.head is not None and not head_has_samples:
         default_shares.append(_HEAD_SHARE)
@@ -126,16 +131,16 @@ class _Scores:
         if len(samples) == 0:
             return
         device = samples.output.device
-        if not self.chunks:
+        if not self.chunks:  # this is the first batch
             self.units = inspect_units(pipeline, samples)
             for part in (pipeline.calibrator, pipeline.head):
                 if part is not None:
-                    part.to(device)  # it has learnt on the CPU
+                    part.to(device)  # parts learn on the CPU, where the reservoir is
         score = functools.partial(calibration_scores, pipeline, samples)
         append_chunk(self.chunks, with_one_wait(score, device))
 
     def move_to_cpu(self) -> None:
-        """Fetch the scores from the device. Doing so for each batch would wait for it."""
+        """Fetch the scores from the device, once at the end, since each fetch waits for it."""
         self.chunks = [chunk.to("cpu") for chunk in self.chunks]
 
     def of_all(self, processes: Processes) -> "_Scores":
@@ -172,7 +177,10 @@ def _score_all(pipeline: Pipeline, source: Source, options: FitOptions) -> _Scor
 def _hold(
     pipeline: Pipeline, source: Source, options: FitOptions, stage: str = "Calibrating"
 ) -> Reservoir:
-    """Hold the outputs of one pass, or a uniform sample of them if they exceed the limit."""
+    """Hold the outputs of one pass, or a random subset of them if they exceed ``max_values``.
+
+    Every process gets the same reservoir, on the CPU, with the samples of all processes.
+    """
     reservoir = Reservoir(pipeline.seed, options.max_values, pipeline.task)
     with source.open(stage) as stream:
         for samples in stream:
@@ -208,8 +216,10 @@ def _learn_then_score(
         scores = _score_in_second_pass(pipeline, source, SecondPass(reservoir, last_key), n_learnt)
         if scores is not None:
             return scores
-        _report_other_second_pass(reservoir)
+        _report_unlike_passes(reservoir)
 
+    # Both the samples to learn from and those to score come from the reservoir. If a second pass
+    # has failed, the parts learn again, from their share of just the held samples.
     n_learnt = learning_count(pipeline, len(reservoir), options, head_has_samples=head_has_samples)
     last_key = reservoir.highest_key(n_learnt)
     scores = _Scores(n_learnt=n_learnt)
@@ -239,7 +249,7 @@ def _score_in_second_pass(
     return scores.of_all(source.processes)
 
 
-def _report_other_second_pass(reservoir: Reservoir) -> None:
+def _report_unlike_passes(reservoir: Reservoir) -> None:
     """Warn that the fit makes do with the reservoir, or raise if that lacks some positions."""
     problem = (
         f"The outputs exceed max_values={reservoir.max_values:,}, and the loader did not give the "

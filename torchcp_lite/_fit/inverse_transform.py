@@ -10,7 +10,7 @@ from torch.distributions import transforms
 from .._storage.settings import Configured, new_object
 from .._torch.tensors import as_tensor, without_autocast
 
-#: ``["affine", loc, scale]`` or ``["exp"]``, as JSON holds it.
+#: One operation of the map, as JSON holds it: ``["affine", loc, scale]`` or ``["exp"]``.
 Step = list[Any]
 
 
@@ -18,7 +18,7 @@ class InverseTransform(Configured):
     """A map from the model's units to the user's.
 
     torch's affine and exponential transforms become ``steps``, which are saved with a fit. Anything
-    else is kept as a ``function``, which is not saved.
+    else is kept as a ``function``, which is not saved; ``steps`` is then None.
     """
 
     function: Callable[[Tensor], Any] | None = None
@@ -53,6 +53,7 @@ class InverseTransform(Configured):
             else:
                 loc, scale = arguments
                 mapped = _constant(loc, values) + _constant(scale, values) * mapped
+        # A mean of shape (1, ...) may add a leading axis by broadcasting, which does no harm.
         if mapped.shape != values.shape and mapped.shape != (1, *values.shape):
             raise ValueError(
                 f"inverse_transform made shape {tuple(mapped.shape)} of {tuple(values.shape)}; "
@@ -66,7 +67,8 @@ class InverseTransform(Configured):
         return repr(self.function)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return new_object, (type(self).__name__,), vars(self)  # by name, not by module
+        # Name the class without its module, so that the class is free to move.
+        return new_object, (type(self).__name__,), vars(self)
 
 
 def _constant(value: float | list[Any], like: Tensor) -> Tensor:
@@ -76,7 +78,8 @@ def _constant(value: float | list[Any], like: Tensor) -> Tensor:
 
 
 def _as_steps(transform: Any) -> list[Step] | None:
-    """Write one of torch's transforms as steps; None if it cannot be. A subclass may do more."""
+    """Write one of torch's transforms as steps, or give None if that is not possible."""
+    # Only the exact types count, since a subclass may compute something else.
     kind = type(transform)
     if kind is transforms.ExpTransform:
         return [["exp"]]
@@ -92,6 +95,7 @@ def _as_steps(transform: Any) -> list[Step] | None:
         return composed
     is_transform = isinstance(transform, transforms.Transform)
     if is_transform and type(transform.inv) is transforms.AffineTransform:
+        # This is AffineTransform(loc, scale).inv, which computes (x - loc) / scale.
         loc, scale = _loc_and_scale(transform.inv)
         return [["affine", (-loc / scale).tolist(), (1 / scale).tolist()]]
     return None

@@ -15,7 +15,8 @@ from .steps import calibration_scores, inspect_units, learn, start_fit
 from .units import check_model_units
 
 _MOST_TRIED_SAMPLES = 16
-#: Any score takes this value as an output, and no number of classes makes it sum to 1.
+#: Stands in for every output in a dry run. Any score accepts it, and it never looks like a softmax,
+#: since no number of classes makes it sum to 1.
 _NEUTRAL_OUTPUT = 0.4
 
 
@@ -59,8 +60,8 @@ def dry_run(pipeline: Pipeline, samples: Samples) -> None:
     check_first_outputs(pipeline, samples, trained=False)
     inspect_units(pipeline, samples)
 
-    fitting_in_a_chunk = max(2, CHUNK_VALUES // samples.values_per_sample)
-    count = min(len(samples), _MOST_TRIED_SAMPLES, fitting_in_a_chunk)
+    samples_per_chunk = max(2, CHUNK_VALUES // samples.values_per_sample)
+    count = min(len(samples), _MOST_TRIED_SAMPLES, samples_per_chunk)
     tried = samples.take(torch.arange(count)).to("cpu")
     constant = torch.full_like(tried.output, _NEUTRAL_OUTPUT, dtype=torch.float32)
     tried = replace(tried, output=constant)
@@ -70,7 +71,7 @@ def dry_run(pipeline: Pipeline, samples: Samples) -> None:
     with warnings.catch_warnings(), suppress(NoSamplesError):
         warnings.simplefilter("ignore", CalibrationWarning)
         to_learn_from = tried
-        if pipeline.task.position_counts(tried):
+        if pipeline.task.position_counts(tried):  # of pixels or tokens, one will do
             to_learn_from = pipeline.task.keep_positions(tried, 1)
         learn(trial, to_learn_from, with_head=pipeline.head is not None)
         if pipeline.rule is None:

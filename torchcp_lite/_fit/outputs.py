@@ -16,7 +16,7 @@ class ModelOutput(NamedTuple):
     """A model's output for one batch, as a tensor, and what came with it."""
 
     output: Tensor
-    #: For a head, the input of the layer that is named ``layer``.
+    #: For a head, the input of one of the model's layers, and that layer's name.
     features: Tensor | None = None
     layer: str | None = None
     #: For a detector, the dicts that ``output`` was made from.
@@ -56,6 +56,7 @@ def find_output(output: Any) -> Tensor:
 
 
 def _class_logits(output: Distribution) -> Tensor:
+    """Give a distribution's logits, with the classes on the second axis if it has several."""
     logits: Tensor
     if isinstance(output, Bernoulli):
         logits = output.logits

@@ -45,11 +45,11 @@ class PipelineMetadata(FitMetadata, total=False):
     layer: str | None
     #: What is known of the ``inverse_transform``.
     units: UnitsFit
-    #: The mark of the drift monitor's fit.
+    #: A checksum of the drift monitor's fit, which shows if the monitor is fitted again elsewhere.
     drift: int | None
     #: The ``Precision`` of the model's outputs, if the rule gets them only after a conversion.
     output_precision: list[Any]
-    #: These are here only in a saved state, and are an attribute otherwise.
+    #: Only a saved state has this key. A live pipeline has the attribute ``class_names`` instead.
     class_names: list[str]
 
 
@@ -63,12 +63,13 @@ class Pipeline(FittedModule):
 
     fit_metadata: PipelineMetadata
     _unpickled = (*FittedModule._unpickled, "task", "_adapts")
-    #: Those that were given, or else those of a loaded state. They are saved with the fit.
+    #: The names that the user gave, or else those of a loaded state. They are saved with the fit.
     class_names: list[str] | None = None
     #: Where the model has its classes. The parts always get them on the second axis.
     class_axis = 1
     inverse_transform: InverseTransform | None = None
-    #: The name of its owner's ``output_fn``, which must be that of a fit that is loaded.
+    #: The name of the ``output_fn`` of the wrapper or callback that holds this pipeline. Loading
+    #: refuses a state that was fitted with an ``output_fn`` of another name.
     output_fn_name: str | None = None
 
     def __init__(
@@ -88,7 +89,7 @@ class Pipeline(FittedModule):
             check_transformable(rule)
             self.inverse_transform = InverseTransform.read(inverse_transform)
         self.class_axis = check_class_axis(class_axis)
-        if self.class_axis == -1:
+        if self.class_axis == -1:  # the outputs are (N, tokens, classes)
             check_token_parts(rule, drift)
             rule, calibrator = _for_tokens(rule, calibrator)
         if calibrator is not None and rule is not None:
@@ -124,7 +125,7 @@ class Pipeline(FittedModule):
         for part in (self.rule, self.calibrator):
             if part is not None and part.ignore_index is not None:
                 return part.ignore_index
-        if self.class_axis == -1 and self.rule is None:
+        if self.class_axis == -1 and self.rule is None:  # a rule got its padding in _for_tokens
             return PADDING
         return None
 
@@ -134,7 +135,10 @@ class Pipeline(FittedModule):
         self.task.check_names(self.class_names)
 
     def copy(self, *shared: object) -> "Pipeline":
-        """Copy all but ``shared`` and a user's functions, which may be a model's methods."""
+        """Make a deep copy that shares the objects in ``shared`` with this pipeline.
+
+        A user's loss and ``inverse_transform`` are shared too, since they may be a model's methods.
+        """
         shared = (*shared, getattr(self.rule, "loss", None), self.inverse_transform)
         with torch.inference_mode(False):  # or no later call with gradients could use its buffers
             return copy.deepcopy(self, {id(item): item for item in shared})
@@ -182,7 +186,11 @@ class Pipeline(FittedModule):
 
     @property
     def output_score(self) -> Score:
-        """The score that can read the model's own output. Before a head, that is a point."""
+        """The score that can read the model's own output.
+
+        That is the rule's score, unless there is a head: then the rule reads the head's quantiles,
+        and the model gives a point prediction.
+        """
         assert self.rule is not None
         if self.head is None:
             return self.rule.score
@@ -199,7 +207,7 @@ class Pipeline(FittedModule):
         """Pick what the rule takes of a batch's groups and weights, as keyword arguments."""
         if self.rule is None:
             return {}
-        if not self.rule._takes_groups:  # its fit had none, so they are for the metrics alone
+        if not self.rule._takes_groups:  # fitted without groups, so only metrics use them
             groups = None
         return {"groups": groups, "weights": weights}
 
@@ -239,6 +247,7 @@ class Pipeline(FittedModule):
         horizon = self._horizon_to_fill(samples.output)
         if horizon is None or samples.target.ndim < 2:
             return samples
+        # Lengthen a short forecast to the fit's horizon. The added targets are NaN, which is a gap.
         output = with_horizon(samples.output, horizon, 1.0)
         target = with_horizon(samples.target.double(), horizon, math.nan)
         return replace(samples, output=output, target=target)
@@ -270,7 +279,11 @@ class Pipeline(FittedModule):
         return self.task.calibrated(calibrator, self.logits(output))
 
     def for_rule(self, output: Tensor, refined: Tensor) -> Tensor:
-        """Mask again the classes that the model had masked, which a calibrator makes finite."""
+        """Give the refined output as the rule gets it.
+
+        A model may mask a class with a logit of -inf, which a calibrator makes finite. Such classes
+        are masked again, so that they stay out of the sets.
+        """
         calibrator = self.calibrator
         if calibrator is None:
             return refined
@@ -279,7 +292,7 @@ class Pipeline(FittedModule):
     def forward(self, output: Tensor, features: Tensor | None, **options: Any) -> dict[str, Tensor]:
         """Give a wrapper's result for a model's output. The ``options`` go to the rule."""
         horizon = self._horizon_to_fill(output)
-        if horizon is not None:
+        if horizon is not None:  # lengthen a short forecast, and cut the result back
             filled = self.forward(with_horizon(output, horizon, 1.0), features, **options)
             return {key: value[:, : output.shape[1]] for key, value in filled.items()}
 
@@ -306,6 +319,7 @@ class Pipeline(FittedModule):
             return rule._result_in_layout(self.for_rule(output, refined), **options)
 
         def predict(rounded: Tensor, u: Any) -> Tensor:
+            """Apply the rule to ``output`` or to a rounded copy of it, with the draws ``u``."""
             logits = refined
             if rounded is not output:
                 logits = self.refined(rounded, None)
@@ -328,7 +342,7 @@ class Pipeline(FittedModule):
     def units(self, output: Tensor, target: Tensor | None = None) -> Units | None:
         """Give the conversion of this batch to the user's units; None if they are the model's.
 
-        Before the ``inverse_transform`` has been inspected by a fit, it needs the ``target``.
+        Until a fit has inspected the ``inverse_transform``, the ``target`` must be given.
         """
         if self.inverse_transform is None or self.rule is None:
             return None
@@ -358,11 +372,11 @@ class Pipeline(FittedModule):
         self.fit_metadata = {**self.fit_metadata, **values}
 
     def copy_of_fit(self) -> PipelineMetadata:
-        """Give a copy of the fit's plain values, for :meth:`replace_fit` of another pipeline."""
+        """Give a copy of the fit's plain values, in the form that :meth:`replace_fit` takes."""
         return self.fit_metadata.copy()
 
     def replace_fit(self, values: PipelineMetadata) -> None:
-        """Keep a copy of these plain values in place of its own. That counts as a new fit."""
+        """Replace the ``fit_metadata`` by a copy of ``values``. That counts as a new fit."""
         self.fit_metadata = values.copy()
 
     def rename_layer(self, name: str) -> None:
@@ -374,7 +388,7 @@ class Pipeline(FittedModule):
         self.fit_metadata["stale"] = cause
 
     def other_names(self, saved: Mapping[str, Any]) -> str | None:
-        """Say if a fit's ``saved`` metadata has other class names, or another ``output_fn``."""
+        """Say how ``saved`` metadata differs in class names or ``output_fn``, or give None."""
         for key, present in (("class_names", self.class_names), ("output_fn", self.output_fn_name)):
             if present and key in saved and saved[key] != present:
                 return f"{key} was {saved[key]} and is {present}"
@@ -389,13 +403,14 @@ class Pipeline(FittedModule):
     def _adopt_state(
         self, header: dict[str, Any], state: Mapping[str, Tensor], prefix: str
     ) -> None:
-        difference = self.other_names(header["facts"])
+        saved_metadata = header["facts"]
+        difference = self.other_names(saved_metadata)
         if difference:
             raise ValueError(
                 f"This state was saved with other settings: {difference}. Build the object as it "
                 "was saved: with the same class_names or none, and an output_fn of the same name."
             )
-        saved_names = header["facts"].pop("class_names", None)
+        saved_names = saved_metadata.pop("class_names", None)
         super()._adopt_state(header, state, prefix)
         self.class_names = self.class_names or saved_names
 
@@ -410,7 +425,10 @@ class Pipeline(FittedModule):
 def _for_tokens(
     rule: Rule | None, calibrator: Calibrator | None
 ) -> tuple[Rule | None, Calibrator | None]:
-    """Tell the last part which label is padding: the calibrator's ``ignore_index``, or -100."""
+    """Tell the rule, or without one the calibrator, which label marks the padding of a sequence.
+
+    That label is the calibrator's ``ignore_index``, or else -100.
+    """
     padding = PADDING
     if calibrator is not None and calibrator.task.ignore_index is not None:
         padding = calibrator.task.ignore_index

@@ -1,7 +1,11 @@
-"""Holding a bounded, uniform sample of a stream of outputs, and knowing it again in a second pass.
+"""Holding a bounded, random subset of a stream's samples, and recognising them in a second pass.
 
 Each sample has a key: a seeded uniform number that follows from the sample's number. The samples
 with the lowest keys are held, so the choice is the same however batches and processes divided them.
+
+A *dense* sample has an output for each of many positions, such as pixels or tokens. A *ragged*
+column, such as a detector's boxes, differs in width between samples and is padded to the widest.
+A *table* or a *chunk* is one ``Samples`` object.
 """
 
 import math
@@ -15,9 +19,12 @@ from .._math.arrays import CHUNK_VALUES, piece_values
 from .._tasks.base import Task
 from .._torch.tensors import is_readable, per_sample, to_device_async
 
-_FEWEST_IMAGES = 256  # the held positions of dense outputs are spread over at least so many samples
-_MOST_PADDING = 8  # times the samples' own values
-_OVERFILL = 1.1  # shrinking at every batch would be slow
+#: Dense samples keep few enough positions for this many of them to fit in the reservoir.
+_FEWEST_IMAGES = 256
+#: Padding may make the ragged columns of a joined table this many times as large.
+_MOST_PADDING = 8
+#: The reservoir shrinks only at this multiple of its limit. Shrinking at every batch would be slow.
+_OVERFILL = 1.1
 
 
 class Reservoir:
@@ -79,7 +86,7 @@ class Reservoir:
         return _some_positions(samples, self.task, most_positions)
 
     def move_to_cpu(self) -> None:
-        """Fetch the samples from the device. Doing so for each batch would wait for it."""
+        """Fetch the samples from the device, once at the end, since each fetch waits for it."""
         self.chunks = [chunk.to("cpu") for chunk in self.chunks]
 
     @staticmethod
@@ -96,12 +103,16 @@ class Reservoir:
         return merged
 
     def highest_key(self, count: int) -> float:
-        """Give the highest key among the ``count`` samples with the lowest."""
+        """Give the key for which :meth:`up_to` picks ``count`` samples: the ``count``-th lowest."""
         keys = torch.cat([self.keys(chunk) for chunk in self.chunks])
         return float(keys.sort().values[count - 1])
 
     def up_to(self, key: float = math.inf) -> Samples:
-        """Give the samples with keys up to ``key``, as one table sorted by their numbers."""
+        """Give the samples with keys up to ``key``, or all, as one table sorted by their numbers.
+
+        So that they fit in one table, very wide ragged samples are left out, and dense samples may
+        lose more positions.
+        """
         tables = [chunk.where(self.keys(chunk) <= key) for chunk in self.chunks]
         tables = _without_widest([table for table in tables if len(table)])
         return Samples.join(self._with_equal_positions(tables)).in_order()
@@ -133,14 +144,14 @@ class Reservoir:
     def _with_equal_positions(self, tables: list[Samples]) -> list[Samples]:
         """Give dense samples equally many positions, if they differ in size or have features."""
         lengths = []
-        position_sizes = []
+        numbers_per_position = []
         for table in tables:
             extent = self.task.position_counts(table)
             if extent is None:
                 return tables
             n_positions, values_per_position = extent
             lengths.append(n_positions)
-            position_sizes.append(values_per_position)
+            numbers_per_position.append(values_per_position)
         if all(map(tables[0].can_join, tables)) and tables[0].features is None:
             return tables
 
@@ -149,7 +160,7 @@ class Reservoir:
         else:
             length = max(lengths)  # shorter samples can be filled up
         n_samples = sum(map(len, tables))
-        affordable = 2 * self.max_values // (n_samples * position_sizes[0])
+        affordable = 2 * self.max_values // (n_samples * numbers_per_position[0])
         count = max(1, min(affordable, length))
         return [_some_positions(table, self.task, count) for table in tables]
 
@@ -157,27 +168,34 @@ class Reservoir:
 class SecondPass:
     """Leaves the samples that were learnt from out of a second pass over the stream.
 
-    They are known by their numbers, which mean the same samples only if the loader repeats itself.
-    So each one is compared with what the reservoir holds of it.
+    Those samples are known by their numbers, which mean the same samples only if the loader repeats
+    itself. So each of them is compared with the reservoir's copy, by a few of its values.
     """
 
     def __init__(self, reservoir: Reservoir, last_learnt_key: float) -> None:
         self.reservoir = reservoir
         self._last_learnt_key = last_learnt_key
         self._held_index, order = torch.cat([chunk.index for chunk in reservoir.chunks]).sort()
-        self._held_values = torch.cat([_telling_values(chunk) for chunk in reservoir.chunks])[order]
+        self._held_values = torch.cat([_identifying_values(chunk) for chunk in reservoir.chunks])[
+            order
+        ]
         #: How many samples came, and how many of them were recognised as learnt from.
         self.n_seen = 0
         self.n_recognised = 0
 
     def without_learnt(self, stream: Iterator[Samples]) -> Iterator[Samples]:
-        """Yield the other samples. If a learnt one has changed, the counts end up too low."""
+        """Yield the samples that were not learnt from.
+
+        If a learnt sample differs from the first pass, ``n_seen`` and ``n_recognised`` end up too
+        low. That is how the caller can tell.
+        """
         differs = torch.zeros((), dtype=torch.bool)
         for samples in stream:
             is_learnt = self.reservoir.keys(samples) <= self._last_learnt_key
             if is_learnt.any():
                 differs = differs | self._differs(samples.where(is_learnt))
-                if is_readable(differs) and differs:  # a device is asked only at the end
+                # Stop at once on the CPU. On a device, looking would wait, so look only at the end.
+                if is_readable(differs) and differs:
                     return
             self.n_seen += len(samples)
             self.n_recognised += int(is_learnt.sum())
@@ -187,17 +205,20 @@ class SecondPass:
             self.n_recognised = 0
 
     def _differs(self, samples: Samples) -> Tensor:
+        """Tell, as a tensor, whether any sample is unlike the held sample of the same number."""
         samples = self.reservoir.with_held_positions(samples)
         places = torch.searchsorted(self._held_index, samples.index)
         places = places.clamp(max=len(self._held_index) - 1)
         held = to_device_async(self._held_values[places], samples.output.device)
-        return ~_telling_values(samples).isclose(held, rtol=1e-3, atol=1e-5, equal_nan=True).all()
+        return (
+            ~_identifying_values(samples).isclose(held, rtol=1e-3, atol=1e-5, equal_nan=True).all()
+        )
 
 
-def _telling_values(samples: Samples) -> Tensor:
+def _identifying_values(samples: Samples) -> Tensor:
     """Pick a few numbers of each sample's output and target, by which to know it again."""
     output = per_sample(samples.output)
-    if samples.ragged:  # the width depends on the other samples
+    if samples.ragged:  # which column is the middle or the last depends on the batch's padding
         columns = [output[:, 0], output.amax(dim=1)]
     else:
         columns = [output[:, 0], output[:, output.shape[1] // 2], output[:, -1]]

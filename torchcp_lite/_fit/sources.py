@@ -38,7 +38,7 @@ class Source(ABC):
 
 
 class HeldOutputs(Source):
-    """Outputs that are in memory already, in one table for each size of image."""
+    """Outputs that are in memory already: one ``Samples``, or several if images differ in size."""
 
     def __init__(self, *tables: Samples) -> None:
         self.processes = Processes()

@@ -19,7 +19,8 @@ from .units import UnitsFit, inspect_transform
 def start_fit(pipeline: Pipeline) -> None:
     """Drop the earlier fit, and let the calibrator take on the pipeline's task."""
     pipeline._forget()
-    # A calibrator keeps its task for as long as it is fitted, so this may not have been possible.
+    # The pipeline's constructor has tried this already, but a calibrator that was fitted at that
+    # time kept its own ignore_index.
     if pipeline.calibrator is not None and pipeline.calibrator.learns:
         pipeline.calibrator._set_task(pipeline.task)
 
@@ -76,14 +77,15 @@ def calibration_scores(pipeline: Pipeline, samples: Samples) -> SampleStatistics
     rule = pipeline.rule
     with samples.numbered():
         pipeline.task.refuse_nan_targets(samples.target)
-        if rule is None or pipeline.head is not None:  # else the rule's score refuses it
+        if rule is None or pipeline.head is not None:  # otherwise the rule's score refuses NaN
             refuse_nan(samples.output, "The output")
     refined = pipeline.refined(samples.output, samples.features)
 
     statistics = SampleStatistics(samples.index, {})
     if rule is not None:
         statistics = rule._calibration_scores(_as_the_rule_sees(pipeline, samples, refined))
-        if pipeline.converts_logits:  # the rule could not see the precision of the model's own
+        if pipeline.converts_logits:
+            # The rule got converted logits, which hide how coarsely the model's output was rounded.
             statistics = replace(statistics, probes=probe_precision(samples.output, samples.index))
 
     units = pipeline.units(samples.output, samples.target)
@@ -117,7 +119,11 @@ def set_thresholds(pipeline: Pipeline, statistics: SampleStatistics) -> None:
 
 
 def _as_the_rule_sees(pipeline: Pipeline, samples: Samples, refined: Tensor) -> Samples:
-    """Put the ``refined`` outputs in place of the model's, and note what else lies between."""
+    """Put the ``refined`` outputs in place of the model's.
+
+    The ``layout`` tells the rule whether the logits were converted or calibrated, and whether an
+    ``inverse_transform`` will be applied to its intervals.
+    """
     layout = dict(samples.layout)
     if pipeline.inverse_transform is not None:
         layout[TRANSFORMED] = True

@@ -1,4 +1,9 @@
-"""``inverse_transform=``: regression in the user's units, while the fit stays in the model's."""
+"""``inverse_transform=``: regression in the user's units, while the fit stays in the model's.
+
+"The map" is the ``inverse_transform``, which leads from the model's units to the user's. A score's
+*band* is the lower and the upper end that it reads from an output; for a point prediction the two
+are equal. A *gap* is a target that is missing.
+"""
 
 import math
 import warnings
@@ -30,7 +35,7 @@ class UnitsFit(TypedDict, total=False):
     column: bool
     #: 1 if the map rises, and -1 if it falls.
     sign: int
-    #: Its values at minus and at plus infinity, where those are finite.
+    #: The map's values at minus and at plus infinity, each None unless it is finite.
     limits: list[float | None]
 
 
@@ -51,7 +56,8 @@ class Units(NamedTuple):
         values = values.double()
         if self.transform.function is None:
             return self.apply(values)
-        # A scaler refuses what is not finite, and another function may make anything of it.
+        # A user's function gets only finite values: scikit-learn's scalers refuse infinities, and
+        # another function may make anything of them. Infinities map to the limits of the fit.
         mapped = self.apply(_finite(values))
         limits = self.fit.get("limits", [None, None])
         for infinity, limit in zip((-math.inf, math.inf), limits, strict=True):
@@ -61,7 +67,10 @@ class Units(NamedTuple):
         return mapped.masked_fill(values.isnan(), math.nan)
 
     def apply(self, values: Tensor) -> Tensor:
-        """Call the transform itself, on a column if the model or the loader has one."""
+        """Call the transform, with no care for infinities or NaN.
+
+        ``(M,)`` values are passed as ``(M, 1)`` if the outputs or the targets have that shape.
+        """
         output_is_column = self.output.ndim > 1 and self.output.shape[1] == 1
         if values.ndim == 1 and (self.fit.get("column") or output_is_column):
             return self.transform(values[:, None])[:, 0]
@@ -80,7 +89,7 @@ class Units(NamedTuple):
 
     def intervals(self, intervals: Tensor) -> Tensor:
         """Map ``(..., 2)`` intervals, round them outwards, and clip them to the score's bounds."""
-        # A falling map makes the lower end out of the upper one.
+        # A falling map makes the lower end out of the upper one, so a sign of -1 swaps the two.
         for_lower, for_upper = intervals.double().unbind(dim=-1)[:: self.fit["sign"]]
         lower = self.mapped(for_lower)
         upper = self.mapped(for_upper)
@@ -95,6 +104,7 @@ class Units(NamedTuple):
             upper = upper.masked_fill((upper.isnan() | (upper < middle)) & is_known, math.inf)
         lower = rounded_outwards(lower, -1, intervals.dtype)
         upper = rounded_outwards(upper, 1, intervals.dtype)
+        # Even after an overflow, no lower end may be +inf and no upper end -inf.
         largest = lower.new_full((1,), torch.finfo(intervals.dtype).max)
         mapped = torch.stack([lower.minimum(largest), upper.maximum(-largest)], dim=-1)
         return self.score._clipped(mapped.to(intervals.dtype))
@@ -103,7 +113,8 @@ class Units(NamedTuple):
         """Map the targets, in float64. Those that mark gaps stay as they are."""
         values, is_counted = self.filled_targets(target)
         mapped = self.mapped(values)
-        if self.score.bounds != (None, None):  # what only rounding took past them comes back
+        if self.score.bounds != (None, None):
+            # Clip the targets that only rounding took past the bounds, but not those truly outside.
             is_outside = self._is_outside_bounds(values, target.dtype)
             mapped = mapped.where(is_outside, self.score._clipped(mapped))
         mapped = mapped.where(is_counted, target.reshape(mapped.shape).double())
@@ -138,7 +149,10 @@ class Units(NamedTuple):
 
 
 def check_model_units(units: Units, target: Tensor) -> None:
-    """Raise or warn if the targets seem to be in the user's units, and not in the model's."""
+    """Raise or warn if the targets seem to be in the user's units, and not in the model's.
+
+    The sign of that is that the mapped predictions are far nearer to the targets than the model's.
+    """
     values, is_counted = units.filled_targets(target)
     band = units.output_score.band(units.output.detach())
     if int(is_counted.sum()) < _FEWEST_TARGETS:
@@ -148,10 +162,12 @@ def check_model_units(units: Units, target: Tensor) -> None:
     errors = (values - prediction)[is_counted].abs()
     mapped_errors = (values - mapped)[is_counted].abs()
 
-    # The median alone is no sign: on skewed targets, any map that shrinks a mean improves it.
+    # The norm of the errors must fall. A lower median alone is no sign: on skewed targets, any map
+    # that shrinks a predicted mean lowers the median error.
     if not mapped_errors.norm() < 0.8 * errors.norm():
         return
-    # A weak model gains little, but a map that moves it this far gains nothing by chance.
+    # A weak model's errors fall only a little even in the right units. But if the map moves the
+    # predictions by more than twice their spread, even a small gain is no coincidence.
     shift = (mapped - prediction)[is_counted].norm()
     spread = (prediction - prediction.mean(dim=0))[is_counted].norm()
     gains_from_far = bool(shift > 2 * spread and mapped_errors.median() < 0.8 * errors.median())
@@ -194,14 +210,17 @@ def inspect_transform(units: Units, target: Tensor) -> UnitsFit:
             "Use a map that rises, or both sides."
         )
     limits = []
-    for end in (-1, 1):
+    for end in (-1, 1):  # minus infinity, then plus infinity
         infinity = torch.full_like(values[:1], end * math.inf)
         limits.append(_finite_limit(units, infinity, mapped_grid, sign * end))
     return {**units.fit, "sign": sign, "limits": limits}
 
 
 def _grid_of_ends(units: Units, targets: Tensor) -> Tensor:
-    """Give evenly spaced values along the first axis, over all that an interval's end may be."""
+    """Give evenly spaced values, along the first axis, over the range where intervals may end.
+
+    That is the range of the predictions and the targets, widened by the largest error.
+    """
     band = units.output_score.band(units.output.detach())
     axes: int | tuple[int, ...] = 0  # each target has a range of its own
     if targets.ndim > 2:  # but the pixels of an image share one
@@ -237,7 +256,7 @@ def _direction(mapped_grid: Tensor) -> int | None:
     """Give 1 if every column rises, -1 if every column falls, and None otherwise."""
     steps = mapped_grid.diff(dim=0)
     noise = 1e-7 * _finite(mapped_grid[1:].abs())
-    if not (steps.abs() > noise).any():  # an offset may dwarf the steps
+    if not (steps.abs() > noise).any():  # under a large offset, every step looks like noise
         noise = torch.zeros_like(noise)
     rises = bool((steps > noise).any())
     falls = bool((steps < -noise).any())
@@ -254,9 +273,11 @@ def _finite_limit(
 ) -> float | None:
     """Give the one finite value that the map has at an infinite end, as exp has 0 at -inf.
 
-    ``direction`` is 1 if that must be the map's highest value, and -1 if its lowest.
+    ``direction`` is 1 if that must be the map's highest value, and -1 if its lowest. The result is
+    None if the map has no such value, or if targets differ in it.
     """
-    with suppress(Exception), warnings.catch_warnings():  # the user's own, of any kind
+    # A user's function may raise or warn in any way when it gets an infinity.
+    with suppress(Exception), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         (limit,) = units.apply(infinity).unique().tolist()
         is_passed = (direction * (mapped_grid - limit) > 0).any()
