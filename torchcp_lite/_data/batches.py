@@ -30,7 +30,10 @@ _ID_NAME = re.compile(r"(\w+_|file)?(ids?|idxs?|index|indices|uid|paths?|names?)
 
 
 class Batch(NamedTuple):
-    """One reading of a loader's batch. The model is called as ``model(*args, **kwargs)``."""
+    """One reading of a loader's batch: one way to take its entries for the inputs and the target.
+
+    The model is called as ``model(*args, **kwargs)``.
+    """
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -40,7 +43,7 @@ class Batch(NamedTuple):
     #: Where the inputs and the target were found, as expressions such as ``batch['image']``.
     input_names: tuple[str, ...] = ()
     target_name: str = ""
-    #: What else the batch held, by such expressions.
+    #: The batch's other entries, each under such an expression: ``{"batch['path']": paths}``.
     unused_fields: Mapping[str, Any] = {}
 
     @property
@@ -56,7 +59,7 @@ class Batch(NamedTuple):
         return words
 
     def n_samples(self) -> int:
-        """Count the samples: by the targets, or without any by the first input."""
+        """Count the samples by the targets, or by the first input array if there is no target."""
         target = self.target
         if target is None:
             for _, value in named_values(self.call, ""):
@@ -75,13 +78,13 @@ def is_numeric(value: Any) -> bool:
     """Tell whether an entry holds numbers, as a target does and a list of paths does not."""
     if isinstance(value, list | tuple):
         return bool(value) and is_numeric(value[0])
-    if isinstance(value, np.ndarray) or hasattr(value, "iloc"):
+    if isinstance(value, np.ndarray) or hasattr(value, "iloc"):  # iloc marks pandas' objects
         return np.asarray(value).dtype.kind in "biuf"
     return isinstance(value, Tensor | numbers.Number)
 
 
 def key_in(expression: str) -> str:
-    """Give the key or the attribute that an expression such as ``batch['image_id']`` names."""
+    """Give ``image_id`` for the expression ``batch['image_id']`` or ``batch.image_id``."""
     return expression.removeprefix("batch").strip("[]'.")
 
 

@@ -16,18 +16,22 @@ from .runtime import Runtime
 
 OPT_OUT_HINT = "If this is a false alarm, pass check_data=False."
 
-_PROBED = 16  # samples; a flip with a chance of a half then shows in all but 1 of 65,536 runs
+#: So many samples are fetched twice, to see whether they change. A random flip with a chance of a
+#: half then shows in all but 1 of 65,536 runs.
+_PROBED = 16
 
 
 class Fingerprint(NamedTuple):
     """Tells one calibration set from another, and holds nothing of its samples."""
 
-    #: The lengths of the data sets behind it, and how many items it has of each.
+    #: For each data set behind the loader, its length and how many of its items the loader draws,
+    #: as text such as ``"[(50000, 5000)]"``.
     sizes: str
     #: Digests of those items' indices, and of the inputs of a few of them.
     indices: str
     inputs: str
-    #: A digest of the first item of the data set behind it, which need not be among its samples.
+    #: A digest of item 0 of the first such data set, whether or not the loader draws that item.
+    #: It is a digest of nothing if the loader draws the whole data set.
     source: str
 
     @property
@@ -88,18 +92,19 @@ def take_fingerprint(runtime: Runtime, loader: Loader) -> tuple[Fingerprint, boo
 
 
 def _item_digests(loader: Any, indices: list[int]) -> list[str]:
-    """Load these samples one by one, and give a digest of each; none if that does not work."""
+    """Load these samples one by one, and give a digest of each, or [] if loading fails."""
     one_by_one = with_batches(loader, [[index] for index in indices])
-    # In a worker if it has any: a file that is opened here would be shared by all later workers.
+    # Load in a worker if the loader uses workers. A file that the data set opened in this process
+    # would be shared by all later workers.
     one_by_one = with_attributes(one_by_one, num_workers=min(1, loader.num_workers))
-    # The fit itself reports a real fault.
+    # If the loader is really broken, the fit itself will raise.
     with suppress(Exception), seeded_loader(one_by_one, 0) as batches:
         return [digest([("", likely_inputs(batch) or batch)]) for batch in batches]
     return []
 
 
 def _hooks_are_random(runtime: Runtime, loader: Loader) -> bool:
-    """Tell whether the batch-transfer hooks make other inputs of one batch a second time."""
+    """Tell whether the batch-transfer hooks give different inputs when run twice on one batch."""
     if not runtime.has_hooks:
         return False
     with suppress(Exception), seeded_loader(loader, 0) as batches:

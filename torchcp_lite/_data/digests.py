@@ -1,4 +1,9 @@
-"""A few numbers for each sample, by which copies of it are known, and what their count shows."""
+"""Finding samples that two data sets share, such as calibration samples that training has seen.
+
+Each sample is reduced to a few hashes, its *digests*. A batch is not unpacked for that, so which
+tensors are inputs and labels is a guess: a *wide* tensor has several values for each sample and may
+be an input, and a *single* one has one value for each sample and may be a label.
+"""
 
 import itertools
 import math
@@ -14,22 +19,31 @@ from .._inputs.containers import is_image_list, named_tensors, named_values
 from .._torch.tensors import as_tensor, per_sample
 
 #: ``(N, 4)`` integers. The input columns hold the digests of each sample's first and of its largest
-#: tensor. The label columns hold those of its first two single numbers, or 0.
+#: wide tensor. The label columns hold those of its first two single tensors, or 0 for want of one.
 Digests = np.ndarray[Any, Any]
 _Array = np.ndarray[Any, Any]
 
 NO_DIGESTS = np.zeros((0, 4), np.uint64)
 _INPUT_COLUMNS = (0, 1)
 _LABEL_COLUMNS = (2, 3)
-_MOST_VALUES = 128  # of each input
-_MOST_CHANCE = 1e-5  # of a false alarm, at each look
-_LEAST_SHARE = 0.05  # of the calibration set; real data sets repeat a few inputs across splits
-_SAME_LABELS = 0.75  # training may add noise to some
+#: At most so many values of each input are hashed.
+_MOST_VALUES = 128
+#: The chance of a false alarm that each comparison of two sets may have.
+_MOST_CHANCE = 1e-5
+#: A leak must exceed this share of the held-out samples. Real data sets repeat a few across splits.
+_LEAST_SHARE = 0.05
+#: Labels count as the same if more than this share agree, since training may add noise to some.
+_SAME_LABELS = 0.75
+#: Multipliers that scatter the bits of a hash, those of SplitMix64.
 _MIXERS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9], dtype=np.uint64)
 
 
 def batch_digests(batch: Any) -> Digests:
-    """Digest a batch as it comes. Training's may hold more tensors, or labels in another form."""
+    """Give the digests of a batch as the loader made it.
+
+    Each sample has several, since a training batch may hold more tensors than a held-out batch, or
+    labels in another form.
+    """
     wide, single = _wide_and_single(batch)
     if not wide and not single:
         return NO_DIGESTS
@@ -54,7 +68,7 @@ def batch_digests(batch: Any) -> Digests:
 
 
 def likely_inputs(batch: Any) -> list[Tensor]:
-    """Pick a batch's first and its largest tensor, without any code of the user's."""
+    """Guess a batch's inputs: its first and its largest wide tensor, or else all single ones."""
     wide, single = _wide_and_single(batch)
     if wide:
         return [wide[0], max(wide, key=Tensor.numel)]
@@ -62,7 +76,7 @@ def likely_inputs(batch: Any) -> list[Tensor]:
 
 
 def some_values(batch: Any) -> _Array:
-    """Give up to 64 values of each sample's first tensor."""
+    """Give up to 64 values of each sample's first likely input, to look for near copies."""
     values = per_sample(likely_inputs(batch)[0])
     step = 1 + values.shape[1] // 64
     return values[:, ::step].float().cpu().numpy()
@@ -71,7 +85,7 @@ def some_values(batch: Any) -> _Array:
 def _wide_and_single(batch: Any) -> tuple[list[Tensor], list[Tensor]]:
     """Split a batch's tensors into those with several values for each sample, and with one."""
     entries = [value for _, value in named_values(batch, "", depth=1)]
-    if any(map(holds_boxes, entries)):
+    if any(map(holds_boxes, entries)):  # object detection, where images may differ in size
         for entry in entries:
             if is_image_list(entry):
                 return [torch.stack([_spread_pixels(image) for image in entry])], []
@@ -119,7 +133,7 @@ def _tensor_digests(tensor: Tensor) -> _Array:
     places = np.arange(1, bits.shape[1] + 1, dtype=np.uint64) << np.uint64(32)
     mixed = (bits + places) * _MIXERS[0]
     mixed = (mixed ^ (mixed >> np.uint64(29))) * _MIXERS[1]
-    # A value counts only if it differs from the one before, so that the length of padding does not.
+    # Leave out each value that repeats the one before, so that more padding gives the same digest.
     mixed[:, 1:] *= bits[:, 1:] != bits[:, :-1]
     return np.asarray(mixed.sum(axis=1))
 
@@ -127,7 +141,9 @@ def _tensor_digests(tensor: Tensor) -> _Array:
 def excess_shared(first: _Array, second: _Array) -> float:
     """Estimate how many values two sets share beyond the data's own duplicates; 0 if in doubt.
 
-    Of the values that occur just twice in all, a known share has one in each set by chance.
+    It looks at the *pairs*, the values that occur exactly twice in both sets together. If the sets
+    are a random split, a known share of the pairs lies across them by chance, with one value in
+    each. Only clearly more pairs across than that are an excess.
     """
     both = np.concatenate([first, second])
     _, value_ids, counts = np.unique(both, return_inverse=True, return_counts=True)
@@ -161,6 +177,7 @@ def count_leaked(held_out: Digests, trained_on: Digests, training_size: int) -> 
     # Equal inputs with other labels are new samples, as when an experiment is repeated.
     if not excess or _have_other_labels(held_out, trained_on, column):
         return 0
+    # Only a share of the training set was looked at, so only that share of a leak can show.
     share_seen = len(trained_on) / max(1, len(trained_on), training_size)
     if excess <= _LEAST_SHARE * len(held_out) * share_seen:
         return 0
@@ -169,12 +186,14 @@ def count_leaked(held_out: Digests, trained_on: Digests, training_size: int) -> 
 
 def _have_other_labels(held_out: Digests, trained_on: Digests, input_column: int) -> bool:
     """Tell whether the inputs that both have mostly come with other labels."""
+    # A label column with a 0 stands for a tensor that the batches did not have.
     held_out_columns = [column for column in _LABEL_COLUMNS if held_out[:, column].all()]
     training_columns = [column for column in _LABEL_COLUMNS if trained_on[:, column].all()]
     if not held_out_columns or not training_columns:
         return False
     shared = held_out[np.isin(held_out[:, input_column], trained_on[:, input_column])]
-    # Either column may be the label, and the other an index.
+    # Either column may be the label, and the other an index, so try each with each. The sum of an
+    # input's digest and a label's serves as a digest of the two together.
     for held_out_column, training_column in itertools.product(held_out_columns, training_columns):
         held_out_pairs = shared[:, input_column] + shared[:, held_out_column]
         training_pairs = trained_on[:, input_column] + trained_on[:, training_column]
@@ -184,7 +203,7 @@ def _have_other_labels(held_out: Digests, trained_on: Digests, input_column: int
 
 
 def share_with_a_near_copy(values: _Array, others: _Array) -> float:
-    """Give the share of samples that lie far nearer to one of ``others`` than to any second one."""
+    """Give the share of samples that lie far nearer to one of ``others`` than to all the rest."""
     if not len(values) or len(others) < 2 or values.shape[1] != others.shape[1]:
         return 0.0
     scale = others.std(axis=0) + 1e-12

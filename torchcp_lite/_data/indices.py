@@ -34,7 +34,7 @@ class Drawn(NamedTuple):
 
 
 def sampled_indices(loader: Loader) -> Indices:
-    """List the indices that a loader's sampler names. There are none where that cannot be known."""
+    """List the indices that a loader's sampler yields; ``NO_INDICES`` if they cannot be known."""
     if not (isinstance(loader, DataLoader) and is_indexed(loader)):
         return NO_INDICES
     if not isinstance(loader.dataset, Sized):
@@ -44,7 +44,7 @@ def sampled_indices(loader: Loader) -> Indices:
     with isolated_generators(0), suppress(Exception):  # a sampler may hold what cannot be copied
         # A sampler may be endless, and one index more than the data set has shows a repeat.
         keys = list(itertools.islice(_sampled_keys(with_own_samplers(loader)), n_items + 1))
-    # Other keys are the data set's own, and may mean a crop or a size as well.
+    # A key that is no integer has a meaning that only the data set knows, such as (index, crop).
     if not all(type(key) is int or isinstance(key, numbers.Integral) for key in keys):
         return NO_INDICES
     indices = np.asarray(keys, dtype=np.int64)
@@ -78,7 +78,7 @@ def _keys_in(item: Any, *, is_batch: bool) -> list[Any]:
 
 
 def by_data_set(loader: Loader, indices: Indices) -> dict[int, Drawn]:
-    """Follow a loader's indices to the data sets behind it, which are given by their ``id``."""
+    """Follow a loader's indices to the innermost data sets. The keys are those data sets' ids."""
     drawn: dict[int, Drawn] = {}
     if not isinstance(loader, DataLoader):
         return drawn
@@ -90,6 +90,7 @@ def by_data_set(loader: Loader, indices: Indices) -> dict[int, Drawn]:
 
 
 def _follow(dataset: Any, indices: Indices) -> Iterator[Drawn]:
+    """Translate indices through subsets, concatenations and wrappers that only add transforms."""
     if isinstance(dataset, Subset):
         keys = np.asarray(dataset.indices)
         if keys.ndim == 1 and len(keys) == len(dataset):  # a subclass may number items otherwise
@@ -111,7 +112,11 @@ def _follow(dataset: Any, indices: Indices) -> Iterator[Drawn]:
 
 
 def _without_transforms(dataset: Any) -> Any:
-    """Give the data set to which this one only adds transforms; None unless it is of that kind."""
+    """Give the data set to which this one only adds transforms; None unless it is of that kind.
+
+    That is a guess: it holds just one data set, of its own length, and has an attribute that may be
+    a transform, which is a callable or None.
+    """
     attributes = getattr(dataset, "__dict__", {}).values()
     inner = [item for item in attributes if isinstance(item, Dataset) and isinstance(item, Sized)]
     may_transform = any(item is None or callable(item) for item in attributes)
@@ -146,7 +151,10 @@ def count_shared(drawn: dict[int, Drawn], loader: Loader) -> int | None:
 
 
 def is_split_by_index(drawn: Drawn) -> bool:
-    """Tell whether indices say which samples were drawn. One item is a graph, split by masks."""
+    """Tell whether indices say which samples were drawn.
+
+    They do not for a data set of one item. That is taken for a graph, whose nodes masks split.
+    """
     return len(drawn.indices) > 0 and len(drawn.dataset) > 1
 
 
@@ -157,13 +165,16 @@ def share_indices(first: Loader, second: Loader) -> bool:
         return False
     drawn = by_data_set(first, sampled_indices(first))
     if any(isinstance(drawn[key].dataset, IterableDataset) for key in common):
-        return True
+        return True  # both read the same stream, which has no indices to compare
     comparable = {key: items for key, items in drawn.items() if is_split_by_index(items)}
     return bool(count_shared(comparable, second))
 
 
 def repeat_problem(loader: Loader, world_size: int = 1) -> str | None:
-    """Say if a loader repeats or favours samples. A few repeats may even out several processes."""
+    """Give an error's text if a loader repeats or favours samples, and None otherwise.
+
+    Fewer than ``world_size`` repeats pass, since a sampler may add them to even out the processes.
+    """
     drawn = by_data_set(loader, sampled_indices(loader)).values()
     n_repeats = sum(len(items.indices) - len(np.unique(items.indices)) for items in drawn)
     sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)

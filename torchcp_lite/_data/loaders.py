@@ -21,8 +21,9 @@ from .._torch.private import drop_iterator
 
 Loader = Iterable[Any]
 
-_MOST_OBJECTS = 1000  # that are searched for random generators
-_MOST_ENTRIES = 32  # of each container among them
+#: :func:`reachable` visits about so many objects, and follows at most so many entries of each.
+_MOST_OBJECTS = 1000
+_MOST_ENTRIES = 32
 _CONTAINERS = (list, tuple, dict, set, deque, np.ndarray, Tensor)
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
@@ -37,13 +38,15 @@ def check_loader(loader: Any, name: str, needs_targets: bool = True) -> None:
 
 
 def _is_the_data_itself(loader: Any, needs_targets: bool) -> bool:
+    """Tell whether iterating would give single samples, or x and then y, instead of batches."""
     if isinstance(loader, IterableDataset):  # it may yield batches
         return False
     if not isinstance(loader, tuple | list) or not loader:
         return isinstance(loader, Tensor | np.ndarray | Dataset | str)
     if not all(isinstance(item, Tensor | np.ndarray) for item in loader):
         return False
-    # Arrays alone are (x, y) without the list around it, unless they can be batches of inputs.
+    # A sequence of bare arrays is most likely (x, y), passed in place of [(x, y)]. Only where no
+    # targets are needed may it be batches of inputs, and then not if it is two of equal length.
     is_pair = len(loader) == 2 and loader[0].shape[:1] == loader[1].shape[:1]
     return needs_targets or is_pair
 
@@ -73,7 +76,7 @@ def seeded_loader(loader: Loader, seed: int) -> Iterator[Loader]:
     """
     loader = with_own_workers(loader)
     if isinstance(loader, DataLoader):
-        with suppress(Exception):  # a sampler that cannot be copied is read itself
+        with suppress(Exception):  # if a sampler cannot be copied, the original is used
             loader = with_own_samplers(loader)
     restorers = [_restorer(item) for item in reachable(loader)]
     try:
@@ -111,7 +114,7 @@ def with_own_samplers(loader: Any) -> Any:
 
 
 def with_attributes(loader: Any, **attributes: Any) -> Any:
-    """Copy a DataLoader with other attributes, such as a sampler, which it forbids to set."""
+    """Copy a DataLoader and change attributes, even those that it forbids to set, like samplers."""
     changed = copy.copy(loader)
     vars(changed).update(attributes)
     return changed
@@ -125,7 +128,10 @@ def with_batches(loader: Any, batches: list[list[Any]]) -> Any:
 
 
 def _copy_sampler(sampler: Any, copies: dict[int, Any]) -> Any:
-    """Copy a sampler with what a pass may change in it, but not with the data that it refers to."""
+    """Copy a sampler with what a pass may change in it: inner samplers, containers and generators.
+
+    Anything else, such as the data set, is shared. ``copies`` is the memo of ``copy.deepcopy``.
+    """
     if id(sampler) in copies:
         return copies[id(sampler)]
     attributes = getattr(sampler, "__dict__", {})
@@ -139,7 +145,7 @@ def _copy_sampler(sampler: Any, copies: dict[int, Any]) -> Any:
             vars(copied_sampler)[name] = _copy_sampler(value, copies)
         elif isinstance(value, _CONTAINERS + _GENERATORS):
             vars(copied_sampler)[name] = copy.deepcopy(value, copies)
-    if "next_yielded" in attributes:  # torchdata's would resume a pass
+    if "next_yielded" in attributes:  # with it, torchdata's samplers would resume a pass
         copied_sampler.next_yielded = None
     return copied_sampler
 
@@ -148,7 +154,9 @@ def _restorer(item: Any) -> Callable[[], object] | None:
     """For a random generator or a stream, give a function that puts its present state back."""
     if isinstance(item, IterableDataset):
         counters = {name: value for name, value in vars(item).items() if type(value) is int}
-        if not hasattr(item, "state_dict"):  # it keeps no place, and may count what it has cached
+        if not hasattr(item, "state_dict"):
+            # Such a stream does not resume, so only its epoch is put back. Its other integers may
+            # count what it has cached.
             counters = {name: value for name, value in counters.items() if "epoch" in name}
         return functools.partial(vars(item).update, counters)
     if isinstance(item, torch.Generator | np.random.RandomState):
@@ -176,6 +184,7 @@ def reachable(root: Any) -> Iterator[Any]:
 
 
 def _held_by(item: Any) -> Iterable[Any]:
+    """Give an object's entries or attributes, or what a function closes over or is bound to."""
     if isinstance(item, type | types.ModuleType):
         return ()
     if isinstance(item, types.FunctionType | types.MethodType):  # a transform, say

@@ -2,6 +2,9 @@
 
 Only the batch's form and the model's signature are looked at here. ``unpacker.py`` then chooses
 among the readings, by trying them on the model.
+
+Each reading is a ``Batch``. One whose target is not filled in yet is named a ``call``. Throughout,
+``inputs`` is not data, but the arguments that the model's signature has.
 """
 
 import re
@@ -19,15 +22,18 @@ from .._inputs.containers import entries_of, entry_expression, is_image_list, na
 from .batches import TARGET_KEYS, Batch, is_id, is_numeric
 from .signature import Inputs
 
-#: The readings of a batch in tiers of equal standing. A later tier counts if the earlier all fail.
+#: The readings of a batch, in *tiers*: lists of equally likely readings, the likeliest tier first.
+#: A tier is tried only if every reading of the earlier tiers fails.
 #: For a tuple or a list, the last tier takes the whole batch for one input.
 Readings = list[list[Batch]]
 
-#: Beside an image, and for want of any of the ``TARGET_KEYS``, a mask is the target.
+#: If a batch has one of the image keys but none of the ``TARGET_KEYS``, its mask is the target.
 _IMAGE_KEYS = {"image", "images", "img", "pixel_values"}
 _MASK_KEYS = ("mask", "masks")
+#: These entries are for the rule and not for the model. They are also fields of ``Batch``.
 _RULE_KEYS = ("groups", "weights")
-_FEWEST_COUNTING_UP = 16  # fewer labels may count up by chance
+#: So many targets that count up (7, 8, 9, ...) are sample numbers. Fewer may count up by chance.
+_FEWEST_COUNTING_UP = 16
 
 
 class UnreadableError(ValueError):
@@ -43,8 +49,10 @@ def list_readings(
 ) -> Readings:
     """List the readings of a loader's batch, or of what a ``batch_fn`` made of it.
 
-    If ``labelled``, a batch without a target raises. They need not fit the model's signature yet.
+    If ``labelled``, a batch without a target raises. The readings need not fit the model's
+    signature; :func:`fitting_readings` picks those that do.
     """
+    # A named tuple is read by name only if it has three fields or more, and one names the target.
     fields = getattr(batch, "_fields", ())
     names_its_target = len(fields) >= 3 and bool(set(fields) & set(TARGET_KEYS))
     if isinstance(batch, Tensor | np.ndarray | PackedSequence):
@@ -66,11 +74,12 @@ def fitting_readings(
     """Keep the readings that fit the model's signature, and raise if none does."""
     fitting = [[b for b in tier if inputs.accept(b.args, b.kwargs)] for tier in tiers]
     fitting = [tier for tier in fitting if tier]
+    # Where a model that requires labels may be the trouble, raise the error that says so.
     if from_batch_fn:
-        is_about_labels = not fitting
+        may_require_labels = not fitting
     else:
-        is_about_labels = isinstance(batch, Mapping) and "labels" in batch
-    if is_about_labels:
+        may_require_labels = isinstance(batch, Mapping) and "labels" in batch
+    if may_require_labels:
         _refuse_required_labels(inputs)
     if not fitting:
         raise UnreadableError(f"its entries do not fit the model's {inputs.signature}")
@@ -105,7 +114,11 @@ def _as_inputs(entry: Any, name: str) -> Iterator[Batch]:
 def _by_position(
     batch: Sequence[Any], inputs: Inputs, class_names: Sequence[str], labelled: bool
 ) -> Readings:
-    """Read the first entries as the inputs and the next as the target, and leave the rest aside."""
+    """Read the first entries as the inputs and the next as the target, and leave the rest aside.
+
+    There are three tiers: the usual readings, with one or several entries as the inputs; the first
+    entry passed whole, if the usual reading spreads it out; and the whole batch as one input.
+    """
     if not batch:
         return []
     names = [f"batch[{place}]" for place in range(len(batch))]
@@ -120,7 +133,7 @@ def _by_position(
 
     calls = list(_as_inputs(batch[0], names[0]))
     if is_image_list(batch[0]) and any(map(holds_boxes, batch)):  # one input, however many images
-        calls = calls[-1:]
+        calls = calls[-1:]  # the last call passes the entry whole
     of_first_entry = [with_target(c, 1) for c in calls if inputs.accept(c.args, c.kwargs)]
 
     usual = of_first_entry[:1]
@@ -162,7 +175,7 @@ def _may_be_target(entry: Any, class_names: Sequence[str]) -> bool:
 
 
 def _is_attention_mask(entry: Any) -> bool:
-    """Tell whether each sample is ones, with any zeros at one end."""
+    """Tell whether each sample is a run of ones, with zeros only before it or only after it."""
     if not isinstance(entry, Tensor) or entry.ndim != 2:
         return False
     if ((entry != 0) & (entry != 1)).any():
@@ -200,6 +213,7 @@ def _by_name(batch: Any, inputs: Inputs, from_batch_fn: bool, labelled: bool) ->
 
 
 def _with_inputs_of(call: Batch, reading: Batch) -> Batch:
+    """Join the inputs of ``call`` with the target, the groups and the weights of ``reading``."""
     return reading._replace(
         args=call.args,
         kwargs=call.kwargs,
@@ -221,6 +235,7 @@ def _named_entries(batch: Any, from_batch_fn: bool) -> dict[Any, Any]:
 
 
 def _target_key(entries: dict[Any, Any], inputs: Inputs, labelled: bool) -> str | None:
+    """Give the key of the target, or None if there is none. Raise if several may be it."""
     keys = [key for key in TARGET_KEYS if key in entries]
     is_one_image = len(inputs.required) < 2 and bool(entries.keys() & _IMAGE_KEYS)
     if labelled and not keys and is_one_image:
@@ -296,7 +311,8 @@ def _inputs_by_name(
     if len(missing) == 1:
         is_first = missing[0] in (*inputs.positional[:1], "")
         kwargs = {key: entries[key] for key in matching}
-        for key in numeric or without_ids or entries:
+        candidates = numeric or without_ids or entries  # the narrowest choice that is not empty
+        for key in candidates:
             if key in matching:
                 continue
             keys = [key, *matching]
@@ -314,7 +330,7 @@ def _inputs_by_name(
     return [*tiers, whole, filling_the_gap]
 
 
-# Whether a reading's target can be one
+# Whether what a reading takes for the target can really be the target
 
 
 def refuse_sample_numbers(reading: Batch) -> None:
@@ -351,11 +367,17 @@ def _is_tuple_of_columns(reading: Batch) -> bool:
     if not isinstance(target, list | tuple) or not target or getattr(target[0], "ndim", 0) == 0:
         return False
     lengths = [len(tensor) for _, tensor in named_tensors(reading.call, "") if tensor.ndim]
+    # With an array for each sample, the target would be as long as one of the inputs.
     return target[-1] is None or (bool(lengths) and len(target) not in lengths)
 
 
 def may_hide_labels(reading: Batch) -> bool:
-    """Tell whether numbers other than IDs are left aside, or reach the model in a whole batch."""
+    """Tell whether a reading may have overlooked labels under a name that is not known here.
+
+    That is so if it leaves aside numbers other than IDs, or if the model gets a whole mapping with
+    more than one entry of such numbers.
+    """
+    # The last word of an expression such as batch['image_id'] is the entry's key.
     aside = {re.findall(r"\w+", name)[-1]: entry for name, entry in reading.unused_fields.items()}
     if _count_numeric(aside) > 0:
         return True

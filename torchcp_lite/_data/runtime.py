@@ -28,11 +28,15 @@ class RunRecord(TypedDict, total=False):
 
 @dataclass
 class Runtime(Processes):
-    """Treats batches as plain PyTorch does. A training loop overrides what it has a say in."""
+    """Treats batches as plain PyTorch does.
+
+    ``callbacks/trainer_runtime.py`` has the subclass that treats them as Lightning's Trainer does.
+    """
 
     #: Whether this process shows a progress bar.
     progress: bool = False
-    #: Whether each rank's loader has a data set of its own. Of a stream, only the user can know.
+    #: Whether each rank's loader has a data set of its own; None if the user has not said. For an
+    #: iterable data set, only the user can know.
     sharded: bool | None = None
     #: Whether :meth:`transfer` runs code of the user's, which may change a batch.
     has_hooks: bool = False
@@ -46,7 +50,7 @@ class Runtime(Processes):
         return []
 
     def cast(self, inputs: Any) -> Any:
-        """Give the model's inputs its device and dtype. Targets keep their precision."""
+        """Give inputs the device and dtype that the model needs. A fit does not cast targets."""
         return moved_to(inputs, self.device)
 
     def autocast(self) -> AbstractContextManager[Any]:

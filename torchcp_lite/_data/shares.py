@@ -1,4 +1,8 @@
-"""Dividing a loader's batches among processes, so that every sample counts exactly once."""
+"""Dividing a loader's batches among processes, so that every sample counts exactly once.
+
+A *rank* here is the number of a process. A sample's *index* or *key* is what the data set is asked
+for, and its *number* is its place in the whole calibration set, from which splits and draws follow.
+"""
 
 import math
 from contextlib import suppress
@@ -13,7 +17,7 @@ from .._math.digest import digest
 from .loaders import Loader, is_indexed, is_stream, seeded_loader, with_batches
 from .runtime import Runtime
 
-#: The indices of each batch that one rank's sampler names.
+#: What one rank's sampler yields in one pass: a list of indices for each batch.
 Plan = list[list[Any]]
 
 
@@ -28,9 +32,11 @@ class Share(NamedTuple):
     #: Otherwise this process's sample j has the number ``offset + stride * j``.
     offset: int = 0
     stride: int = 1
-    #: Where every process loads every batch, they take turns to run the model.
+    #: Where every process loads every batch, they take turns to run the model. This process runs it
+    #: on the batches ``turn``, ``turn + n_turns``, and so on.
     turn: int = 0
     n_turns: int = 1
+    #: Where this process stops reading ``batches``. None reads them all.
     most_batches: int | None = None
 
     def is_own_turn(self, batch_number: int) -> bool:
@@ -41,12 +47,14 @@ class Share(NamedTuple):
         """Number the samples of a batch. ``n_before`` samples came in the earlier batches."""
         if self.numbers is None:
             return self.offset + self.stride * torch.arange(n_before, n_before + n_samples)
-        planned = self.numbers[batch_number]  # a collate_fn may have dropped samples, or made more
+        planned = self.numbers[batch_number]
+        # A collate_fn may have dropped samples or made more, so spread the planned numbers evenly
+        # over the samples that came. If as many came as were planned, this changes nothing.
         return planned[torch.arange(n_samples) * len(planned) // max(1, n_samples)]
 
 
 def take_share(runtime: Runtime, loader: Loader, seed: int, most_batches: int | None) -> Share:
-    """Give this rank its share of a loader. All ranks together read at most ``most_batches``."""
+    """Give this rank its share of a loader. All ranks together read about ``most_batches``."""
     rank = runtime.rank
     world_size = runtime.world_size
     if world_size == 1:
@@ -63,7 +71,8 @@ def take_share(runtime: Runtime, loader: Loader, seed: int, most_batches: int | 
             plan = _plan_of(seeded)
         return planned_share(loader, seed, runtime.gather(plan), rank, most_batches)
 
-    # Each rank may meet these samples in another order, so they cannot take turns.
+    # Every rank has all the samples, but without indices and perhaps in another order. So the ranks
+    # cannot take turns, and rank 0 reads everything.
     if rank == 0:
         return Share(loader, seed, most_batches=most_batches)
     return Share([], seed)
@@ -81,7 +90,8 @@ def _has_own_data(runtime: Runtime, loader: Loader) -> bool:
         return runtime.sharded
     if not runtime.sharded:
         return False
-    # Whatever the user has said, no sample of a data set that all ranks hold may count twice.
+    # Even with sharded=True, the ranks may all hold one data set, whose samples must not count
+    # twice. If their first items are equal, that is taken to be the case.
     with runtime.failing_together():
         first_item = digest([("", _first_item(loader))])
     return len(set(runtime.gather(first_item))) > 1
@@ -98,7 +108,8 @@ def _first_item(loader: Any) -> list[Any]:
 
 def _plan_of(loader: Any) -> Plan:
     """List the indices of each batch that a DataLoader would load now."""
-    # A DataLoader draws its workers' seed before its sampler shuffles.
+    # A DataLoader draws its workers' seed before its sampler shuffles. Make the same draw, so that
+    # the sampler shuffles as it would in a real pass.
     torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
     if loader.batch_sampler is None:
         return [[key] for key in loader.sampler]
@@ -118,14 +129,15 @@ def planned_share(
 ) -> Share:
     """Choose a rank's batches, from the plans of all ranks.
 
-    Where they name the same samples, the batches of rank 0 are dealt out. Otherwise the sampler
-    has divided them already, and only the repeats that even out the ranks are dropped.
+    Where the plans name the same samples, the batches of rank 0 are dealt out. Otherwise the
+    sampler has divided them already, and only the repeats that even out the ranks are dropped.
+    The samples of a plain ``DistributedSampler`` are put into new batches, which are dealt out.
     """
     world_size = len(plans)
     named = [{_sortable(key) for batch in plan for key in batch} for plan in plans]
     if type(loader.sampler) is DistributedSampler and loader.batch_size:
-        # The batches of one process give its results to the last bit. Another kind of sampler
-        # may group samples by size, so its batches are kept.
+        # Rebuild the batches that a single process would have, which gives the same results to the
+        # last bit. Another kind of sampler may group samples by size, so its batches are kept.
         indices = sorted({key for plan in plans for batch in plan for key in batch})
         whole_plan = list(BatchSampler(indices, loader.batch_size, drop_last=False))
         assignments = _dealt_out(whole_plan[:most_batches], world_size)
@@ -158,6 +170,7 @@ def _without_repeats(
 ) -> list[_Assignment]:
     """Leave each rank its own batches, without the samples that an earlier batch had."""
     unused_numbers = {key: number for number, key in enumerate(sorted_keys)}
+    # Go through the first batch of every rank, then through the second, and so on.
     steps = sorted((step, rank) for rank, plan in enumerate(plans) for step in range(len(plan)))
     assignments = []
     for step, rank in steps[:most_batches]:

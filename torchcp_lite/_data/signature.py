@@ -12,7 +12,10 @@ from .batches import TARGET_KEYS
 
 
 class Inputs:
-    """A model's arguments, sorted by how a batch can fill them. No signature takes anything."""
+    """The names of a model's arguments, sorted by how a batch can fill them.
+
+    With a ``signature`` of None, the model is taken to accept any call.
+    """
 
     def __init__(self, signature: inspect.Signature | None) -> None:
         self.signature = signature
@@ -26,14 +29,15 @@ class Inputs:
         self.names = [p.name for p in named]
         self.positional = [p.name for p in named if p.kind is not Parameter.KEYWORD_ONLY]
         self.required = [p.name for p in named if p.default is Parameter.empty]
-        #: Those that may take a tensor. A flag's default is not None, and labels are for a loss.
+        #: The optional arguments that may take an input tensor. That leaves out flags, whose
+        #: default is not None, and labels, which a model takes only to compute its loss.
         self.optional = [p.name for p in named if p.default is None and p.name not in TARGET_KEYS]
         self.takes_any_keyword = signature is None or Parameter.VAR_KEYWORD in kinds
-        self._takes_any_number = signature is None or Parameter.VAR_POSITIONAL in kinds
+        self._takes_any_positional = signature is None or Parameter.VAR_POSITIONAL in kinds
 
     def most_by_position(self, n_entries: int) -> int:
         """Count how many of a batch's first ``n_entries`` can be inputs."""
-        if self._takes_any_number:
+        if self._takes_any_positional:
             return n_entries
         takes_a_tensor = {*self.required, *self.optional}
         n_usable = len(list(itertools.takewhile(takes_a_tensor.__contains__, self.positional)))

@@ -1,4 +1,8 @@
-"""Choosing among the readings of the first batch, and reading all later batches alike."""
+"""Choosing among the readings of the first batch, and reading all later batches alike.
+
+``readings.py`` lists the readings, in tiers from the likeliest to the least likely. ``raw`` is a
+batch as the loader gave it, before any ``batch_fn``.
+"""
 
 import inspect
 import itertools
@@ -40,7 +44,7 @@ class Unpacker:
     """Unpacks a loader's batches for a model whose call has ``signature``.
 
     Args:
-        signature: That of the model's call, if Python can tell it.
+        signature: The signature of the model's call, or None if it is not known.
         batch_fn: The user's own first step of unpacking, if there is one.
         class_names: Text that may be a target.
         input_names: The entries that were the inputs in an earlier fit, if those are known.
@@ -60,8 +64,8 @@ class Unpacker:
         self._class_names = class_names or ()
         #: The ``input_names`` of the reading that was chosen.
         self.input_names = tuple(input_names)
-        #: The model's arguments that it fills by keyword, since two readings may differ only in
-        #: those. None means that no trial has chosen a reading yet.
+        #: The arguments that the chosen reading passes by keyword, since two readings may differ
+        #: only in those. None means that no trial has chosen a reading yet.
         self._keywords: set[str] | None = None
 
     def readings(self, raw: Any, *, labelled: bool) -> Readings:
@@ -91,7 +95,7 @@ class Unpacker:
         return tiers
 
     def _all_readings(self, batch: Any, labelled: bool) -> Readings:
-        """List the readings that fit the model, and raise if a target cannot be one."""
+        """List the readings that fit the model. Raise if a reading's target is implausible."""
         from_batch_fn = self.batch_fn is not None
         tiers = list_readings(
             batch, self.inputs, self._class_names, labelled=labelled, from_batch_fn=from_batch_fn
@@ -129,8 +133,8 @@ class Unpacker:
         """Find the one reading of ``raw`` that works, and give it with the result of its trial."""
         failures: list[Exception] = []
         for tier in tiers:
-            # Among several, the targets may tell which is meant. A lone reading's targets are
-            # checked later, by the parts, whose messages say more.
+            # Among several readings, the targets may tell which is meant. A lone reading's targets
+            # are checked later, by the pipeline's parts, whose messages say more.
             has_rivals = len(tier) > 1
             working = []
             for reading in tier:
@@ -156,7 +160,11 @@ class Unpacker:
     def _refuse_dropped_input(
         self, raw: Any, reading: Batch, output: Tensor, trial: Trial[_HasOutput]
     ) -> None:
-        """Raise if an entry that was left aside changes the output as an optional input."""
+        """Raise if an entry that was left aside may be an input.
+
+        Each such entry is tried as the model's first unfilled optional argument. If that changes
+        the output, only the user can say whether the model should get it.
+        """
         unfilled = self.inputs.unfilled(reading.args, reading.kwargs)
         if self.batch_fn is not None or not unfilled:
             return
