@@ -33,7 +33,7 @@ def is_sharded_checkpoint(path: PathOrUrl) -> bool:
 
 
 def _read_folder(folder: str, weights_only: bool) -> Mapping[str, Any]:
-    from .sharded_checkpoints import read_shards  # it takes a second to import
+    from .sharded_checkpoints import read_shards  # imported late, since that takes a second
 
     all_but_weights = read_file(f"{folder}/{SHARDED_META}", weights_only)
     try:

@@ -21,7 +21,7 @@ PathOrUrl = str | os.PathLike[str]
 UNREADABLE = (pickle.UnpicklingError, EOFError, IndexError, KeyError, OSError, RuntimeError)
 #: What reading a damaged archive may raise.
 _DAMAGED = (*UNREADABLE, AssertionError, TypeError, ValueError, zipfile.BadZipFile, zlib.error)
-#: Marks an entry of a zip archive as a folder.
+#: This bit of ``external_attr`` marks an entry of a zip archive as a folder.
 _FOLDER_BIT = 0x10
 
 
@@ -34,8 +34,8 @@ def locate(path: PathOrUrl) -> tuple[Any, str]:
 
     ``fsspec.open`` would not do, since it reads a name with "[1]" as a pattern.
     """
-    # fsspec splits a chain of URLs at "::". With no URL after it, that is part of a file's name,
-    # so there it is hidden behind a placeholder.
+    # fsspec splits a chain of URLs at "::". After the last "://", a "::" belongs to a file's name
+    # instead, so there it is hidden from fsspec behind a placeholder.
     before, separator, last = os.fspath(path).rpartition("://")
     placeholder = uuid.uuid4().hex
     filesystem, name = fsspec.core.url_to_fs(before + separator + last.replace("::", placeholder))
@@ -64,6 +64,7 @@ def read_file(path: PathOrUrl, weights_only: bool, *, verify_tensors: bool = Fal
             file.seek(0)
             return torch.load(file, map_location="cpu", weights_only=weights_only)
         except _DAMAGED as error:
+            # If the checksums were right, the pickle is whole and weights_only has refused it.
             if isinstance(error, pickle.UnpicklingError) and is_sound_archive:
                 raise HoldsCodeError(
                     f"{os.fspath(path)} holds more than tensors and plain values (a Path among the "
@@ -131,6 +132,6 @@ def replace_file(path: PathOrUrl, write: Callable[[str], None]) -> None:
             filesystem.cp_file(draft_name, target_name)
         else:
             filesystem.mv(draft_name, target_name)
-    finally:
+    finally:  # the draft is still there after a failure or a copy
         with suppress(OSError):
             filesystem.rm_file(draft_name)

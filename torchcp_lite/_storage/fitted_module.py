@@ -3,6 +3,9 @@
 A fit consists of buffers, which ``store`` sets, and of plain values in ``fit_metadata``. A state
 dict holds the buffers and one more tensor, the header that ``state_format.py`` describes.
 
+A *part* here is any ``FittedModule`` within another, such as the score within a rule. A module's
+fit holds only while its parts stay as they were, which ``snapshot.py`` watches.
+
 A subclass may override these hooks:
 
 - ``_derive`` works out from the fit what prediction looks up, also after loading.
@@ -58,9 +61,11 @@ class FittedModule(Configured, nn.Module):
     Buffers are replaced and never written to, so keeping an earlier fit takes no copy.
     """
 
-    #: Whether its state goes on changing in use, so that its promise holds for any model.
+    #: Whether its state goes on changing in use, as that of a rule for streams does. The guarantee
+    #: of such a module holds for any model.
     _adapts = False
-    #: What the ``Calibration`` that last held it knew of its model and of the other parts.
+    #: The model and the pipeline that this fit was made with. ``_binding/calibration.py`` writes
+    #: and reads it, and a new fit resets it to None.
     _fitted_for: dict[str, Any] | None = None
     #: Changes whenever the fit does.
     _fit_id = -1
@@ -70,7 +75,8 @@ class FittedModule(Configured, nn.Module):
     _device: torch.device | None = None
     #: The values other than tensors that :meth:`_store_derived` was given.
     _derived: dict[str, Any]
-    #: Attributes that hold within one process only, and so are not pickled.
+    #: Attributes that a pickle leaves out, mostly since they hold within one process only. It has
+    #: ``fit_metadata`` and ``_fitted_for`` under other keys; see :meth:`__getstate__`.
     _unpickled: tuple[str, ...] = (
         "_fit_id",
         "_fitted_for",
@@ -126,7 +132,7 @@ class FittedModule(Configured, nn.Module):
             )
 
     def _take_snapshot(self) -> None:
-        """Note that the parts within, as they are now, belong to this fit."""
+        """Record the parts within as they are now, so that a later change to them is noticed."""
         self._snapshot = Snapshot(self)
 
     def _change_since_fit(self) -> str | None:
@@ -156,6 +162,7 @@ class FittedModule(Configured, nn.Module):
         self._mark_new_fit()
 
     def _mark_new_fit(self) -> None:
+        """Take a new ``_fit_id``, by which the modules around this one notice the change."""
         vars(self).update(_fit_id=next(_FIT_IDS), _fitted_for=None)
 
     def _derive(self) -> None:
@@ -234,6 +241,7 @@ class FittedModule(Configured, nn.Module):
         with torch.inference_mode(False):
             moved = {name: move(value) for name, value in fit_buffers.items() if value is not None}
         buffers(self).update(moved)
+        # A module without a fit has no tensor to show its device, so move an empty one.
         self._device = move(torch.empty(0, device=self._device)).device
         return self
 
@@ -285,7 +293,9 @@ class FittedModule(Configured, nn.Module):
         header_key = prefix + HEADER
         if header_key in state_dict:
             header = read_header(state_dict, prefix)
-            with self._transaction():  # a module of the user's may be loading this one
+            # If a user's module around this one is loading, our load_state_dict and its transaction
+            # have not run.
+            with self._transaction():
                 self._adopt_state(header, state_dict, prefix)
         else:
             missing_keys.append(header_key)
@@ -295,7 +305,10 @@ class FittedModule(Configured, nn.Module):
     def _adopt_state(
         self, header: dict[str, Any], state: Mapping[str, Tensor], prefix: str
     ) -> None:
-        """Replace this module's own fit by the saved one, if their settings agree."""
+        """Replace this module's own fit by the saved one, or raise if their settings differ.
+
+        ``header["part"]`` describes the saved settings, and ``header["facts"]`` is the metadata.
+        """
         difference = first_difference(header["part"], describe(self))
         if difference is not None:
             raise ValueError(
@@ -307,7 +320,7 @@ class FittedModule(Configured, nn.Module):
         self.store(**{name: state[prefix + name].to(self._device) for name in header["tensors"]})
         self.fit_metadata = self._upgraded_metadata(header)
         self._snapshot = None
-        if not self.fit_metadata:
+        if not self.fit_metadata:  # it was saved without a fit
             return
         try:
             self._check_loaded(header.get("shapes", {}), state, prefix)
@@ -342,7 +355,8 @@ class FittedModule(Configured, nn.Module):
 
     def _finish_loading(self, *, unpickled: bool) -> None:
         """Finish loading, once this part and those within it have their fits."""
-        # A snapshot that is still there means that the state had nothing for this part.
+        # _adopt_state drops the snapshot. If one is still there, the state had nothing for this
+        # module, and its earlier fit must stay tied to the parts as they were.
         if self.fit_metadata and self._snapshot is None:
             self._take_snapshot()
 
@@ -357,6 +371,7 @@ class FittedModule(Configured, nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         steady = self._steady()
         attributes = nn.Module.__getstate__(steady)
+        # The metadata goes into a short header, with a checksum that covers the buffers too.
         header = with_checksum({"facts": dict(steady._saved_metadata())}, buffers(steady))
         hooks = load_hooks(self)
         state = {}
@@ -377,7 +392,7 @@ class FittedModule(Configured, nn.Module):
         self.fit_metadata = self._upgraded_metadata(header)
         if self.fit_metadata:
             self._derive()
-        self._fitted_for = fitted_for  # only now, since each of the two steps above resets it
+        self._fitted_for = fitted_for  # only now, since setting metadata or buffers resets it
         self._finish_loading(unpickled=True)
 
 
@@ -392,6 +407,7 @@ def device_only(convert: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tenso
 
 
 def _after_load(module: FittedModule, incompatible_keys: Any) -> None:
+    """Finish loading. torch calls this hook once a module and all within it are loaded."""
     module._finish_loading(unpickled=False)
 
 

@@ -1,6 +1,7 @@
-"""Constructor arguments as plain values, so that a saved part can be compared and rebuilt.
+"""Constructor arguments as plain values, so that a saved object can be compared and rebuilt.
 
-The *description* of a value is JSON data, in one of these forms:
+An object's *settings* are the arguments of its constructor. The *description* of a value is JSON
+data, in one of these forms:
 
 - None, a bool, a number or a string stands for itself, and a list for a list of values.
 - ``{"type": "APS", "settings": {...}}`` is one of the package's objects, with a description of each
@@ -56,6 +57,7 @@ class Configured:
 
     def _adopt_settings(self, description: dict[str, Any]) -> None:
         """Take the values that the automatic arguments had in a saved state."""
+        # LATER_SETTINGS has the values of the arguments that older states do not name.
         saved = {**LATER_SETTINGS, **description.get("settings", {})}
         for name in self._automatic:
             value = saved[name]
@@ -78,7 +80,7 @@ def register(item: _Buildable) -> _Buildable:
 
 
 def is_built_in(item: Any) -> bool:
-    """Tell whether it is a class or function of the package that saved states can name."""
+    """Tell whether ``item`` is a class or function of the package that saved states can name."""
     return _BUILT_IN.get(getattr(item, "__name__", "")) is item
 
 
@@ -131,8 +133,8 @@ def rebuild(description: Any) -> Any:
 def first_difference(saved: Any, here: Any, path: str = "it") -> str | None:
     """Say in words where two descriptions first differ, or give None if they agree.
 
-    Seeds may differ, and so may arguments that are automatic ``here``. ``path`` is what the
-    sentence calls the value.
+    ``here`` describes the object that is being loaded into. Seeds may differ, and so may arguments
+    that are automatic ``here``. ``path`` is the value's name in the text: "alpha was 0.1 and ...".
     """
     if isinstance(saved, list) and isinstance(here, list) and len(saved) == len(here):
         members = [(saved[i], here[i], f"{path}[{i}]") for i in range(len(saved))]

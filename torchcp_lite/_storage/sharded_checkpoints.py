@@ -21,7 +21,8 @@ from torch.distributed.checkpoint.state_dict_loader import load
 from .._torch.private import plain_name
 from .files import locate
 
-#: What an index may name, beside torch's dtypes and the dataclasses and enums of these modules.
+#: What an index may name under ``weights_only``, beside the dtypes, dataclasses and enums of the
+#: ``_INDEX_MODULES``.
 _HARMLESS_NAMES = {
     "torch.Size",
     "torch.serialization._get_layout",
@@ -40,7 +41,8 @@ _INDEX_MODULES = {
 def read_shards(folder: str, weights_only: bool, into: Mapping[str, Tensor]) -> dict[str, Any]:
     """Read the model's state dict from a folder, in one process.
 
-    Where ``into`` has a tensor under a weight's :func:`plain_name`, it is filled in place.
+    Where ``into`` has a tensor under a weight's :func:`plain_name`, that tensor is filled in place.
+    The other weights are read into new tensors.
     """
     index = _read_index(folder, weights_only)
     paths = {}  # for each flat key, the path within the state dict
@@ -56,7 +58,7 @@ def read_shards(folder: str, weights_only: bool, into: Mapping[str, Tensor]) -> 
             leaves[key] = into[name]
         elif hasattr(entry, "size"):
             leaves[key] = torch.empty(entry.size, dtype=entry.properties.dtype)
-        else:  # it is no tensor, and the planner puts it here
+        else:  # it is no tensor, and _Planner.load_bytes replaces this None
             leaves[key] = None
     _fill(leaves, folder, weights_only)
     return _unflattened(leaves, paths)
@@ -93,7 +95,8 @@ def _fill(leaves: dict[str, Any], folder: str, weights_only: bool) -> None:
             # torch warns that it is reading in a single process.
             warnings.filterwarnings("ignore", "torch.distributed is")
             load(leaves, checkpoint_id=folder, planner=_Planner(weights_only), no_dist=True)
-    except CheckpointException as error:  # it is no Exception, so raise the one that it wraps
+    except CheckpointException as error:
+        # This is a BaseException, which ``except Exception`` misses. Raise the error that it wraps.
         cause, _ = next(iter(error.failures.values()))
         raise cause from None
 

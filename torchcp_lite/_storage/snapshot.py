@@ -1,4 +1,7 @@
-"""Noticing that a part within a fitted module was fitted again, replaced or reconfigured."""
+"""Noticing that a part within a fitted module was fitted again, replaced or reconfigured.
+
+A *part* is a ``FittedModule``, and its *settings* are the arguments of its constructor.
+"""
 
 import copy
 from typing import Any
@@ -27,7 +30,7 @@ class Snapshot:
         self._settings: list[tuple[Any, str, Any]] = []
         #: A part of the user's own, one of its tensors, and that tensor's count of writes.
         self._tensors: list[tuple[Any, Tensor, int]] = []
-        #: A module, its live dict of children, and those children.
+        #: A module, the dict in which torch keeps its children, and the children that it had.
         self._children: list[tuple[nn.Module, dict[str, Any], list[Any]]] = []
 
         for module in root.modules():
@@ -49,12 +52,12 @@ class Snapshot:
                 self._settings.append((part, name, value))
 
     def _note_fit(self, part: Any) -> None:
-        if part._learns and not part._adapts:
+        if part._learns and not part._adapts:  # a part that adapts is meant to change in use
             self._fits.append((part, part._fit_id))
         if is_built_in(type(part)):  # the package's own parts never write to a tensor
             return
         for value in (*part.parameters(), *part.settings().values()):
-            if isinstance(value, Tensor) and not value.is_inference():  # those count no writes
+            if isinstance(value, Tensor) and not value.is_inference():  # those have no write count
                 self._tensors.append((part, value, write_count(value)))
 
     def change(self) -> str | None:
@@ -62,7 +65,8 @@ class Snapshot:
         for part, fit_id in self._fits:
             if part._fit_id != fit_id:
                 return f"{type(part).__name__} was fitted again elsewhere"
-        if torch.compiler.is_dynamo_compiling():  # it guards on the fits, but cannot trace the rest
+        # torch.compile guards on the ids above, but cannot trace the comparisons below.
+        if torch.compiler.is_dynamo_compiling():
             return None
         for part, name, before in self._settings:
             now = getattr(part, name)

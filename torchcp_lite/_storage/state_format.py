@@ -4,8 +4,10 @@ It is UTF-8 JSON in a ``uint8`` tensor, so that formats which hold only tensors 
 
 - ``format``: the version. Version 1 has no checksum; such a fit keeps its stored settings, leaves
   zeros as they are, and draws from the global generator, until it is fitted again.
-- ``part``: the class name and constructor arguments; under ``automatic``, those left at None.
-- ``facts``: plain fitted values, such as the number of classes; for a wrapper, the model's digests.
+- ``part``: the class name and the constructor arguments, as ``settings.py`` describes them. Under
+  ``automatic`` are the arguments that were left at None.
+- ``facts``: the ``fit_metadata``, such as the number of classes; for a wrapper, the model's
+  digests.
 - ``tensors`` and ``shapes``: the name, dtype and shape of each buffer.
 - ``checksum``: a CRC-32 of the other keys' JSON, and then of each buffer's bytes.
 """
@@ -81,7 +83,8 @@ def with_checksum(header: dict[str, Any], tensors: Mapping[str, Any]) -> dict[st
 def verify_checksum(header: Mapping[str, Any], tensors: Mapping[str, Any], name: str) -> None:
     """Refuse a header or tensors that changed since they were saved.
 
-    Format 1 has no checksum, and neither have tensors without values. Those pass.
+    Two cases pass unchecked: format 1, which has no checksum, and tensors that had no values when
+    they were saved or have none now, as on ``meta``.
     """
     if "checksum" not in header and header["format"] == 1:
         return
