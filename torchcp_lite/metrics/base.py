@@ -1,6 +1,7 @@
 """The base class of all metrics, and helpers that build their statistics.
 
 A metric's state is either sums of a fixed size, or a list with a few numbers for each sample.
+What one batch adds to that state is called its *statistics*.
 """
 
 import zlib
@@ -18,12 +19,13 @@ from .._inputs.values import check_not_empty
 from .._storage.fitted_module import device_only
 from .._torch.tensors import ArrayLike, on_device_of
 
-#: The most bins, classes or groups that a metric keeps sums for.
+#: The most *cells* that a metric keeps sums for. A cell is a bin, a class, a group or a target.
 MOST_CELLS = 1_000_000
 
 
 def _gather_float64(state: Tensor, group: Any = None) -> list[Tensor]:
-    # For a process without samples, torchmetrics makes up an empty tensor in float32.
+    # For a process without samples, torchmetrics makes up an empty tensor in float32, which is
+    # cast here to match the other processes' states.
     # Pickled metrics refer to this function by its module and name.
     return gather_all_tensors(state.double(), group)
 
@@ -34,21 +36,24 @@ class ExactMetric(Metric):
     A subclass defines :meth:`statistics`, and also :meth:`value` unless the metric is a mean.
 
     Args:
-        settings: Whatever changes the statistics. They go into the state's name, because a
-            ``MetricCollection`` merges metrics whose states are equal after the first batch.
+        settings: The values of all options that change the statistics. Their checksum goes into
+            the state's name. Otherwise a ``MetricCollection`` would let two metrics with different
+            options share a state, if their states happened to be equal after the first batch.
         shape: The shape of the sums; ``None`` to keep the statistics of every batch instead.
     """
 
     is_differentiable = False
     full_state_update = False
     _needs_target = True
-    #: Where the metric was last moved. MPS has no float64, so for it the state stays on the CPU.
+    #: The device that the metric was last moved to, on which :meth:`compute` gives its value. The
+    #: state is there too, except on MPS, which has no float64: then the state stays on the CPU.
     _result_device: torch.device | None = None
 
     def __init__(self, settings: Sequence[Any], shape: Sequence[int] | None, **kwargs: Any) -> None:
         super().__init__(**{"dist_sync_fn": _gather_float64, **kwargs})
         checksum = zlib.crc32(repr(tuple(settings)).encode())
-        self._name = f"{type(self).__name__}_{checksum:08x}"  # of the one state
+        # The name of the attribute in which torchmetrics keeps this metric's only state.
+        self._name = f"{type(self).__name__}_{checksum:08x}"
         if shape is None:
             self.add_state(self._name, [], dist_reduce_fx="cat")
         else:
@@ -116,6 +121,7 @@ class ExactMetric(Metric):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> Any:
         """Follow ``.to()`` and the like to another device, but never to another dtype."""
+        # ``fn`` does not say where it moves tensors, so try it on an empty one.
         self._result_device = fn(torch.empty(0, device=self._result_device)).device
         return super()._apply(device_only(fn), exclude_state)
 
@@ -123,8 +129,8 @@ class ExactMetric(Metric):
 def option_settings(**options: Any) -> list[str]:
     """List the options that are set, as ``"name=value"``, for a metric's ``settings``.
 
-    One that is None or False is left out, so that it does not change the name of the state, and a
-    state that was saved without that option still loads.
+    An option that is None or False is left out, so that it does not change the name of the state,
+    and a state that was saved without that option still loads.
     """
     return [f"{name}={value}" for name, value in options.items() if value]
 
@@ -146,7 +152,8 @@ def share_among(events: Tensor, among: Tensor) -> Tensor:
 def share_by_sample(hits: Tensor, counted: Tensor) -> Tensor:
     """Give the total and the count for the mean of each sample's share of hits.
 
-    Both masks are ``(N, M)``. Samples in which nothing is counted are left out.
+    Both masks are ``(N, M)``, and ``hits`` must be False wherever ``counted`` is. Samples in which
+    nothing is counted are left out.
     """
     counts = counted.sum(dim=1)
     shares = hits.sum(dim=1).double() / counts
@@ -161,7 +168,10 @@ def sums_shape(num_outputs: int | None) -> tuple[int, ...]:
 
 
 def target_sums(values: Tensor, counted: Tensor, num_outputs: int | None) -> Tensor:
-    """Give the total and the count of the ``(N, ...)`` values that count, in :func:`sums_shape`."""
+    """Give the total and the count of the ``(N, ...)`` values where the mask ``counted`` is set.
+
+    The result is ``(2,)``, or with ``num_outputs``, ``(2, num_outputs)``: a column for each target.
+    """
     terms = torch.stack([values.double().where(counted, 0), counted.double()])
     if num_outputs is None:
         return terms.flatten(1).sum(dim=1)
@@ -178,7 +188,7 @@ def resolve_reduction(count_targets: Callable[[], int], options: dict[str, Any])
     """Turn the options of a functional metric into those of its class.
 
     ``reduction="none"`` becomes ``num_outputs=count_targets()``. The targets are counted only then,
-    since counting fails for predictions that cannot have several.
+    since ``count_targets`` may raise for predictions without separate targets, such as sets.
     """
     options = dict(options)
     reduction = check_choice(options.pop("reduction", "mean"), "reduction", ("mean", "none"))

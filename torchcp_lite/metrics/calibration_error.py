@@ -1,4 +1,9 @@
-"""Expected calibration error."""
+"""Expected calibration error.
+
+It is computed from pairs of a *stated* probability and a 0/1 *outcome* (see ``forecasts.py``).
+Their ``bin_sums`` are ``(3, columns, bins)``: the counts, the sums of stated probabilities, and the
+sums of outcomes. With ``classwise`` each class has a column, and otherwise there is only one.
+"""
 
 import functools
 import math
@@ -20,7 +25,7 @@ from .forecasts import Forecasts, bin_sums, equal_mass_edges, equal_width_edges
 _DEFAULT_FORECASTS = Forecasts()
 #: The most bins of all classes together.
 _MOST_CLASSWISE_BINS = 10 * MOST_CELLS
-#: The largest batch that is summed in NumPy. Larger ones are read in chunks.
+#: The most values in a batch that NumPy sums. Larger ones go through torch, in chunks.
 _MOST_NUMPY_VALUES = 1 << 18
 
 
@@ -53,7 +58,7 @@ class ExpectedCalibrationError(ExactMetric):
     higher_is_better = False
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
-    num_classes: int | None = None
+    num_classes: int | None = None  # the default for pickles that lack this attribute
 
     def __init__(
         self,
@@ -86,12 +91,13 @@ class ExpectedCalibrationError(ExactMetric):
         self.num_classes = num_classes
         self.norm = check_choice(norm, "norm", ("l1", "l2", "max"))
         self.forecasts = forecasts
-        self._columns = n_columns  # how many classes have bins of their own
+        self._columns = n_columns  # num_classes if classwise, and otherwise 1
         self._edges = equal_width_edges(n_bins)
 
     def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
         if self.binning == "width" and not self.classwise and self.forecasts == _DEFAULT_FORECASTS:
             sums = _numpy_bin_sums(preds, target, self.n_bins)
+            # A wrong number of classes is left to the general path below, which raises.
             if sums is not None and self.num_classes in (None, preds.shape[1]):
                 return sums
         data = self.forecasts.read(preds, target)
@@ -127,6 +133,7 @@ class ExpectedCalibrationError(ExactMetric):
         if self.norm == "max":
             return gaps.max().masked_fill(counts.sum() == 0, torch.nan)
         power = 1 if self.norm == "l1" else 2
+        # A column without samples has NaN shares, and is left out of the mean.
         error: Tensor = (shares * gaps**power).sum(dim=1).nanmean() ** (1 / power)
         return error
 
@@ -186,11 +193,12 @@ def _numpy_bin_sums(preds: ArrayLike, target: ArrayLike, n_bins: int) -> Tensor 
     top = laid_out.max(axis=1)
     if n_classes > FEW_COLUMNS or np.count_nonzero(laid_out == top[:, None]) > len(top):
         correct = probs.argmax(axis=1) == labels  # of tied classes, the first is the top label
-    else:  # no ties, so a sample is correct if its label has the top probability
+    else:  # few classes and no ties, so a sample is correct if its label has the top probability
         correct = probs.take(labels + np.arange(0, probs.size, n_classes)) == top
     stated = np.minimum(top, 1, dtype=np.float64)
-    cell = (stated * n_bins).astype(np.intp)
-    cell -= stated <= _lower_edges(n_bins, probs.dtype).take(cell)  # an edge ends the bin below it
+    cell = (stated * n_bins).astype(np.intp)  # the index of each sample's bin
+    # Bins are (lower, upper], so a probability on its bin's lower edge belongs to the bin before.
+    cell -= stated <= _lower_edges(n_bins, probs.dtype).take(cell)
     sums = [
         np.bincount(cell, minlength=n_bins),
         np.bincount(cell, weights=stated, minlength=n_bins),
@@ -201,6 +209,10 @@ def _numpy_bin_sums(preds: ArrayLike, target: ArrayLike, n_bins: int) -> Tensor 
 
 @functools.lru_cache(8)
 def _lower_edges(n_bins: int, precision: np.dtype[Any]) -> NDArray[np.float64]:
-    """Give the lower edge of each bin, and of one past the last, rounded as the data is."""
+    """Give the lower edge of each bin, rounded to ``precision`` as the probabilities are.
+
+    The first edge is -inf, so that 0 stays in the first bin. An extra edge of +inf at the end sends
+    a probability of 1, whose index is ``n_bins``, back into the last bin.
+    """
     inner = equal_width_edges(n_bins).cpu().numpy().astype(precision)
     return np.concatenate([[-math.inf], inner, [math.inf]])

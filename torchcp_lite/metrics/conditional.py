@@ -1,4 +1,8 @@
-"""Coverage within each class, group or size of region, and the worst of them."""
+"""Coverage within each class, group or size of region, and the worst of them.
+
+A *truth* is one thing to cover: a sample's class or target value, or that of one pixel or token.
+The mask ``counted`` marks the truths that are not ignored, and ``covered`` those in their region.
+"""
 
 import functools
 from collections.abc import Sequence, Sized
@@ -39,7 +43,7 @@ class ConditionalCoverage(ExactMetric):
     higher_is_better = True
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
-    ignore_nan = False
+    ignore_nan = False  # the default for pickles that lack this attribute
 
     def __init__(
         self,
@@ -61,7 +65,10 @@ class ConditionalCoverage(ExactMetric):
         self.min_rows = check_integer(min_rows, "min_rows", 1)
 
     def _tally(self, cell: Tensor, covered: Tensor, counted: Tensor) -> Tensor:
-        """Count the two masks in each cell. ``cell`` has their shape, and holds cells' indices."""
+        """Count the covered and the counted truths of each cell.
+
+        ``cell`` has the shape of the two masks, and holds the index of each truth's cell.
+        """
         n_cells = len(self.names)
         n_covered = cell[covered].bincount(minlength=n_cells)
         n_counted = cell[counted].bincount(minlength=n_cells)
@@ -69,7 +76,7 @@ class ConditionalCoverage(ExactMetric):
 
     def value(self, statistics: Tensor) -> Tensor:
         is_large_enough = statistics[1] >= self.min_rows
-        tally = statistics * is_large_enough
+        tally = statistics * is_large_enough  # a cell with too few truths becomes empty
         if self.reduction == "none":
             return _cell_coverages(tally)
         return worst_coverage(tally)
@@ -79,6 +86,7 @@ def worst_coverage(tally: Tensor) -> Tensor:
     """Give the lowest coverage among the cells that are not empty, or NaN if all are.
 
     The first row of ``tally`` counts each cell's covered truths, and the second all its truths.
+    Any further rows are ignored.
     """
     rates = _cell_coverages(tally)
     return rates.nan_to_num(nan=1.0).min().masked_fill(rates.isnan().all(), torch.nan)
@@ -116,6 +124,7 @@ class ClassCoverage(ConditionalCoverage):
             )
         labels = as_tensor(target, "target").to(sets.device).long().reshape(covered.shape)
         remedy = "Count classes from 0. To leave those samples out, pass ignore_index=-1."
+        # ``hits`` takes -1 for a truth that is none of the candidates, but no cell stands for that.
         refuse_samples(counted & (labels < 0), "target is -1, which is no class,", remedy)
         return self._tally(labels, covered, counted)
 

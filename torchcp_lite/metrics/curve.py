@@ -15,11 +15,11 @@ from .forecasts import Forecasts, bin_sums, equal_mass_edges, equal_width_edges
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-#: A bin with fewer samples lands anywhere, and would draw the eye from those that count.
+#: The rate in a bin with fewer samples is mostly noise, so the bin is drawn only as a faint cross.
 _FEW_SAMPLES = 10
 #: The width of all the curves' bars at one bin together, as a probability.
 _BARS_WIDTH = 0.04
-#: The axes are this many times as high as the tallest bar.
+#: The axes are this many times as high as the tallest bar, which keeps the bars near the bottom.
 _BARS_HEADROOM = 4.5
 
 
@@ -109,7 +109,10 @@ def draw_curves(ax: "Axes", curves: Mapping[str, Curve]) -> None:
 
 
 def _draw_curve(ax: "Axes", name: str, curve: Curve, colour: str) -> LegendEntry:
-    """Draw a line with its chance band through the well-filled bins, and a cross for each other."""
+    """Draw a line through the well-filled bins, and a cross for each of the other bins.
+
+    A band shows where a calibrated model's line would lie 95% of the time.
+    """
     observed, predicted, counts = (column.cpu().numpy() for column in curve)
     filled = _is_well_filled(curve)
     (line,) = ax.plot(predicted[filled], observed[filled], "o-", color=colour, markersize=4)
@@ -123,7 +126,7 @@ def _draw_curve(ax: "Axes", name: str, curve: Curve, colour: str) -> LegendEntry
 
 
 def _is_well_filled(curve: Curve) -> Any:
-    """Mark the bins that have enough samples, or the fullest ones if none has."""
+    """Mark the bins that have enough samples, or the fullest bins if none has enough."""
     counts = curve.counts.cpu().numpy()
     return counts >= min(_FEW_SAMPLES, counts.max())
 

@@ -1,4 +1,9 @@
-"""Metrics of object detection, on the inputs of torchmetrics' ``MeanAveragePrecision``."""
+"""Metrics of object detection, on the inputs of torchmetrics' ``MeanAveragePrecision``.
+
+Within this file, ``detections`` and true ``objects`` are *tables*: padded tensors of shape
+``(images, boxes, columns)``, with columns such as ``PROB`` that ``_inputs/boxes.py`` names.
+``Matches`` says which detection found which object; its ``found_by`` is -1 for a missed object.
+"""
 
 from typing import Any
 
@@ -68,7 +73,7 @@ class DetectionCalibrationError(ExactMetric):
         super().__init__((n_bins, iou), (3, 1, n_bins), **kwargs)
         self.n_bins = n_bins
         self.iou = iou
-        self._value = binary_ece.value
+        self._value = binary_ece.value  # turns the bins' sums into the ECE
 
     def statistics(self, preds: Any, target: Any) -> Tensor:
         has_probs = boxes.holds_boxes(preds) and "probs" in preds[0]
@@ -90,7 +95,11 @@ def _recall_sums(matches: Matches) -> Tensor:
 
 
 def _calibration_sums(stated: Tensor, matches: Matches, n_bins: int = 15) -> Tensor:
-    """Give the ``bin_sums`` of the detections that are judged, from ``(N, detections)`` values."""
+    """Give the ``bin_sums`` of ``(images, detections)`` stated probabilities of being right.
+
+    Only the detections that are *judged* count. That leaves out padding, the detections that a rule
+    has dropped, and those that find no object but lie within a crowd region.
+    """
     stated = stated[matches.judged][:, None]
     outcomes = matches.right.long()[matches.judged][:, None]
     return bin_sums(stated, outcomes, equal_width_edges(n_bins))
@@ -99,13 +108,14 @@ def _calibration_sums(stated: Tensor, matches: Matches, n_bins: int = 15) -> Ten
 def detection_measures(iou: float, with_margin: bool) -> dict[str, Measure]:
     """Give what a test logs of the detections that are kept.
 
-    The result's ``"detections"`` and the target are tables, as ``_inputs.boxes`` lays them out.
-    ``with_margin`` says that the rule also gives outer boxes.
+    The result's ``"detections"`` and the target are tables. ``with_margin`` says that the rule also
+    gives *outer boxes*: the detected boxes, enlarged so as to contain the true ones.
     """
     ece_of_sums = ExpectedCalibrationError().value
 
     def matched(result: Any, objects: Tensor) -> Matches:
-        if "matches" not in result:  # match once, and keep it for the other measures
+        """Match a batch's detections once, and store that in ``result`` for the other measures."""
+        if "matches" not in result:
             result["matches"] = match(result["detections"], objects, iou)
         matches: Matches = result["matches"]
         return matches
@@ -148,7 +158,8 @@ def detection_measures(iou: float, with_margin: bool) -> dict[str, Measure]:
 def _class_recall_sums(objects: Tensor, matches: Matches) -> Tensor:
     """Sum each class's recall over the images that contain it, and count those images.
 
-    The result is ``(classes, 2)``, with the classes first because batches differ in their number.
+    The result is ``(classes, 2)``, up to the batch's highest label. The classes come first, because
+    sums of unequal length are padded along their first axis when batches are added up.
     """
     image = torch.arange(len(objects))[:, None].expand(matches.counted.shape)
     image_and_label = torch.stack([image, objects[..., LABEL].long()])[:, matches.counted]
@@ -167,5 +178,6 @@ def _box_coverage_sums(detections: Tensor, objects: Tensor, matches: Matches) ->
     outer = matches.of_finding_detections(detections)[..., OUTER]
     true = objects[..., BOX]
     is_found = matches.found_by >= 0
+    # A box is (x1, y1, x2, y2): its top left corner, and then its bottom right one.
     is_inside = (outer[..., :2] <= true[..., :2]) & (true[..., 2:] <= outer[..., 2:])
     return share_by_sample(is_inside.all(dim=2) & is_found, is_found)

@@ -92,6 +92,7 @@ def _quantiles_by_icdf(
 
 
 def _quantiles_of_draws(draws: Tensor) -> tuple[Tensor, Tensor]:
+    """Sort ``(N, ..., L)`` random draws, and give them as the quantiles at L even levels."""
     if draws.ndim < 2 or draws.shape[-1] == 0:
         raise ValueError(
             f"preds has shape {tuple(draws.shape)}; expected a distribution, or samples "
@@ -112,7 +113,7 @@ def crps(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
     """
     n_targets = as_tensor(target, "target").shape[1:].numel()
     metric = CRPS(**resolve_reduction(lambda: n_targets, options))
-    # A distribution has no length or device, so take those of the target.
+    # This is ``_evaluate_once`` with the target's length and device, since a distribution has none.
     statistics = metric.statistics(preds, target)
     check_not_empty(len(target))
     return on_device_of(target, metric.value(statistics).float())
@@ -132,6 +133,7 @@ def distribution_measures(ignore_nan: bool) -> dict[str, Measure]:
 
 
 def _pit_counts(result: WrapperResult, target: Tensor) -> Tensor:
+    """Count the CDF's values at the truths in ``_PIT_BINS`` equal bins, without any NaN."""
     distribution: Any = result["distribution"]
     levels = distribution.cdf(target.reshape(distribution.batch_shape)).cpu()
     levels = levels[~levels.isnan()]

@@ -36,7 +36,8 @@ def plain_legend(ax: "Axes", entries: Sequence[LegendEntry]) -> None:
 
     gap = 36 if ax.axison else 0  # in points, for the ticks and the label of the x axis
     below = offset_copy(ax.transAxes, ax.get_figure(), y=-gap, units="points")  # type: ignore[arg-type]
-    # The labels are set afterwards, since matplotlib may drop those that begin with "_".
+    # "." stands in for each label until the legend exists, since matplotlib may drop the entries
+    # whose labels begin with "_".
     legend = ax.legend(
         [artist for artist, _ in entries],
         ["."] * len(entries),
@@ -54,8 +55,9 @@ def plain_legend(ax: "Axes", entries: Sequence[LegendEntry]) -> None:
 def chance_band(counts: Any, rates: Any, n_calibration: Any = None) -> tuple[Floats, Floats]:
     """Give the ends of the central 95% of the rate that is observed among ``counts`` samples.
 
-    The true rate is ``rates``. If it is the coverage of a threshold from ``n_calibration`` samples,
-    it is itself Beta-distributed, which widens the band. Each argument is a number or an array.
+    The true rate is ``rates``. With ``n_calibration``, it is the coverage that a threshold from so
+    many samples aims at. The actual coverage then varies between calibration sets with a Beta
+    distribution, which widens the band. Each argument is a number or an array.
     """
     from scipy.stats import betabinom, binom
 

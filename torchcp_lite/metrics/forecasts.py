@@ -1,4 +1,9 @@
-"""Reading predicted probabilities, for the metrics that judge them."""
+"""Reading predicted probabilities, for the metrics that judge them.
+
+``Labelled`` holds checked predictions with their labels. It hands them out in *blocks* of M
+positions, each of which is a sample, a pixel or a token. To *pool* multi-label data is to treat
+each label as a position of one binary problem. All of that is in ``_tasks/labelled.py``.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -13,7 +18,8 @@ from .._tasks.candidates import classification
 from .._tasks.labelled import IGNORED, Block, Labelled
 from .._torch.tensors import ArrayLike
 
-#: With fewer samples, logits may look like probabilities by chance.
+#: Logits that look like probabilities are objected to from this many samples on. With fewer, they
+#: may look so by chance.
 _MIN_SAMPLES_TO_SUSPECT = 8
 
 
@@ -33,7 +39,7 @@ class Forecasts(NamedTuple):
         data = classification(self.multilabel, self.ignore_index).read(preds, target)
         if self.from_logits:
             check_logits(data.values, self.multilabel)
-            # The logits of a sigmoid may well all lie in [0, 1].
+            # The logits of a sigmoid are not checked, since they may well all lie in [0, 1].
             if len(data) >= _MIN_SAMPLES_TO_SUSPECT and not data.sigmoid:
                 check_not_probabilities(data.values)
         else:
@@ -50,7 +56,8 @@ class Forecasts(NamedTuple):
         """Give a block's stated probabilities and their outcomes, each ``(M, C)``.
 
         With ``classwise`` there is a column for each class. Otherwise the one column is about the
-        positive class or the top label. For multi-label data, an outcome may be ``IGNORED``.
+        positive class or the top label. Multi-label data keeps the block's columns, which are one
+        if it was pooled; if it was not, an outcome may be ``IGNORED``.
         """
         probs = self.probs(block.values)
         labels = block.labels
@@ -92,7 +99,7 @@ def bin_sums(stated: Tensor, outcomes: Tensor, edges: Tensor) -> Tensor:
         cell = torch.bucketize(stated.contiguous(), edges)
     else:
         cell = torch.searchsorted(edges, stated.T.contiguous()).T
-    if n_columns > 1:
+    if n_columns > 1:  # a cell is one bin of one column, and cells are numbered column by column
         cell = cell + n_bins * torch.arange(n_columns, device=stated.device)
     # What is ignored goes to one extra cell, which is dropped at the end.
     cell = cell.masked_fill_(outcomes == IGNORED, n_cells).flatten()

@@ -53,6 +53,7 @@ class MMCE(ExactMetric):
 
     def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
         stated, outcomes = _differentiable_pairs(self.forecasts, preds, target)
+        # The state is flat: a stated probability, its outcome, the next probability, and so on.
         return torch.stack([stated.double(), outcomes.double()], dim=1).flatten()
 
     def value(self, statistics: Tensor) -> Tensor:
@@ -105,7 +106,10 @@ def _check_bandwidth(bandwidth: float) -> float:
 def _differentiable_pairs(
     forecasts: Forecasts, preds: ArrayLike, target: ArrayLike
 ) -> tuple[Tensor, Tensor]:
-    """Give the ``(M,)`` stated probabilities, which keep their gradient, and their outcomes."""
+    """Give the ``(M,)`` probabilities that the model stated, and their 0/1 outcomes.
+
+    Each is about the top label or the positive class. The probabilities keep their gradient.
+    """
     values = as_tensor(preds, "preds")
     data = forecasts.read(values, target)
     # Reading detaches the values, so put the originals back.

@@ -2,6 +2,10 @@
 
 Each function gives ``Measure`` objects by name. A measure turns one batch's result and target into
 sums, which batches and processes add up, and later turns those sums into a value to log.
+By default that is a total divided by a count; with ``value=None`` the sums only feed a figure.
+
+A *truth* is one thing to cover, such as a sample's class or a pixel's. A *tally* has a column for
+each class, target or group. Its first row counts the covered truths, and its second row all truths.
 """
 
 from collections.abc import Callable
@@ -50,15 +54,16 @@ def region_measures(task: Task, alpha: float) -> dict[str, Measure]:
     """Give the measures of coverage and size, and the sums behind the figures of sets."""
     adapter = _adapter_for(task)
     task = adapter.regions_task
-    marks = task.ignore_arguments
+    ignore_arguments = task.ignore_arguments
     layout: dict[str, Any] = {"multilabel": task.multilabel, "class_axis": 1}
+    # An interval with an infinite end has no useful width, so its one bound's margin is measured.
     width_side = task.side if task.open_ended else "both"
     metrics = {
-        "coverage": Coverage(joint=task.whole_samples, **layout, **marks),
+        "coverage": Coverage(joint=task.whole_samples, **layout, **ignore_arguments),
         "set_size": SetSize(**layout, ignore_index=task.ignore_index),
         "empty_rate": EmptyRate(**layout, ignore_index=task.ignore_index),
-        "interval_width": IntervalWidth(side=width_side, **marks),
-        "interval_score": IntervalScore(alpha, side=task.side, **marks),
+        "interval_width": IntervalWidth(side=width_side, **ignore_arguments),
+        "interval_score": IntervalScore(alpha, side=task.side, **ignore_arguments),
     }
     measures = {
         name: _as_measure(metrics[name], task.region_key, adapter.convert_regions)
@@ -74,10 +79,11 @@ def region_measures(task: Task, alpha: float) -> dict[str, Measure]:
 
     def size_counts(result: WrapperResult, target: Tensor) -> Tensor:
         sets, labels = adapter.convert_regions(result["sets"], target)
-        return set_sizes(sets, labels, task.multilabel, **marks).bincount()
+        return set_sizes(sets, labels, task.multilabel, **ignore_arguments).bincount()
 
     def class_tally(result: WrapperResult, target: Tensor) -> Tensor:
-        # Multi-label sets of three axes may be masks without a label axis, of any height.
+        # Multi-label sets of three axes may be (N, H, W) masks. Their second axis is then a height,
+        # and not the labels, so nothing is counted.
         if task.multilabel and result["sets"].ndim == 3:
             return torch.zeros(3, 0)
         return _ClassCounts.of(task, result["sets"], target).tally()
@@ -112,7 +118,11 @@ def by_class_measures(task: Task) -> dict[str, Measure]:
 
 
 def found_measures(task: Task) -> dict[str, Measure]:
-    """Give the recall of a sample's labels or object pixels, and the share of a mask it flags."""
+    """Give the measures of how much a multi-label rule finds.
+
+    The recall is the mean share of a sample's true labels or object pixels that is in its set. For
+    masks, the flagged share is the share of all labelled pixels that are in the sets.
+    """
 
     def recall(result: WrapperResult, target: Tensor) -> Tensor:
         covered, counted = task.hits(result["sets"], target)
@@ -129,7 +139,7 @@ def found_measures(task: Task) -> dict[str, Measure]:
 
 
 def operating_point_measures() -> dict[str, Measure]:
-    """Give the share that is flagged and the three rates, with the labels pooled."""
+    """Give the flagged share, precision, recall and false positive rate, of all labels together."""
 
     def is_positive(result: WrapperResult, target: Tensor) -> Tensor:
         return class_labels(target, result["flagged"], multilabel=True) != 0
@@ -185,9 +195,11 @@ def _adapter_for(task: Task) -> "_Adapter":
 
 
 class _Adapter:
-    """Hands a task's results to the metrics, which know nothing of padded candidates.
+    """Hands a task's results to the metrics, in a form that they can read.
 
-    This base class serves all other tasks, and hands everything on as it is.
+    The metrics know nothing of *padded candidates*, where each sample has options of its own, as in
+    multiple choice. ``_CandidatesAdapter`` converts those. This base class serves all other tasks,
+    and hands everything on as it is.
     """
 
     #: Whether a column is the same class in every sample.
@@ -241,7 +253,8 @@ class _CandidatesAdapter(_Adapter):
     def accuracy_sums(self, result: WrapperResult, target: Tensor) -> Tensor:
         if self.task.multilabel:
             return super().accuracy_sums(result, target)
-        # Accuracy is the coverage of the set that holds only the top candidate, if there is any.
+        # Accuracy is the coverage of the set that holds only the top candidate. A logit of -inf is
+        # padding, so a sample without any candidate gets an empty set.
         logits = result["logits"]
         top = logits.argmax(dim=1, keepdim=True)
         is_top = torch.zeros_like(logits, dtype=torch.bool).scatter_(1, top, True)
@@ -256,6 +269,7 @@ class _ClassCounts(NamedTuple):
     """
 
     n_classes: int
+    #: For each pair: its class, the number of its covered truths, and that of all its truths.
     label: Tensor
     covered: Tensor
     counted: Tensor
@@ -279,13 +293,14 @@ class _ClassCounts(NamedTuple):
         )
 
     def sum_by_class(self, *values: Tensor) -> Tensor:
-        """Sum values with an entry for each pair over the samples: ``(len(values), classes)``."""
+        """Sum tensors with an entry for each pair by class, into ``(len(values), classes)``."""
         stacked = torch.stack(values)
         return stacked.new_zeros(len(values), self.n_classes).index_add_(1, self.label, stacked)
 
     def tally(self) -> Tensor:
         """Give ``(3, classes)`` sums: the covered truths, all truths, and the squared counts.
 
-        The squares tell the figure how much chance explains, where samples have many truths.
+        The last is the sum of each sample's squared number of truths. An image's pixels may all be
+        missed together, and that sum tells how many independent samples they are worth.
         """
         return self.sum_by_class(self.covered, self.counted, self.counted.square())

@@ -79,7 +79,7 @@ class LogLoss(_MeanLoss):
     """
 
     def _losses(self, values: Tensor, labels: Tensor) -> Tensor:
-        if self.forecasts.from_logits:
+        if self.forecasts.from_logits:  # ``with_class_axis`` gives a single logit its two classes
             return -with_class_axis(values).log_softmax(dim=1).gather(1, labels)
         if values.shape[1] == 1:
             values = torch.cat([1 - values, values], dim=1)

@@ -1,4 +1,8 @@
-"""How often regions hold the truth, and how large they are."""
+"""How often regions hold the truth, and how large they are.
+
+A region is a bool prediction set, or an interval with (lower, upper) along its last axis. A *truth*
+is one thing to cover: a target value, the class of a sample or a pixel, or a label that is 1.
+"""
 
 from typing import Any
 
@@ -102,7 +106,7 @@ class SetSize(ExactMetric):
     higher_is_better = False
     plot_lower_bound = 0.0
     _needs_target = False
-    class_axis: int | None = None
+    class_axis: int | None = None  # the default for pickles that lack this attribute
 
     def __init__(
         self,
@@ -163,6 +167,7 @@ class _OfIntervals(ExactMetric):
         **kwargs: Any,
     ) -> None:
         check_choice(side, "side", ("both", "upper", "lower"))
+        # Options at their defaults stay out of the settings, so states saved without them load.
         if ignore_index is not None:
             settings = (*settings, ignore_index)
         one_side = None if side == "both" else side
@@ -272,7 +277,8 @@ class IntervalScore(_OfIntervals):
             scores = upper - lower + 2 / self.alpha * outside
         else:
             margins = self._margins(intervals, target)
-            # For a miss the margin is negative, and the second term adds the penalty to it.
+            # A miss has a negative margin, and scores margin + (-margin) / alpha, which is the
+            # second term. That term is the larger of the two only for a miss.
             scores = margins.maximum(margins * (1 - 1 / self.alpha))
         return self._sums(scores, intervals, target)
 
@@ -286,7 +292,7 @@ def coverage(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
         options: The arguments of :class:`Coverage`, or ``reduction="none"`` for each target's
             value.
     """
-    return Coverage(**_class_options(preds, options))._evaluate_once(preds, target)
+    return Coverage(**_metric_options(preds, options))._evaluate_once(preds, target)
 
 
 def set_size(preds: ArrayLike, target: ArrayLike | None = None, **options: Any) -> Tensor:
@@ -319,7 +325,7 @@ def interval_width(preds: ArrayLike, target: ArrayLike | None = None, **options:
         target: The truths; needed only to leave some out, or with ``side``.
         options: The arguments of :class:`IntervalWidth`.
     """
-    return IntervalWidth(**_class_options(preds, options))._evaluate_once(preds, target)
+    return IntervalWidth(**_metric_options(preds, options))._evaluate_once(preds, target)
 
 
 def interval_score(preds: ArrayLike, target: ArrayLike, alpha: float, **options: Any) -> Tensor:
@@ -331,11 +337,14 @@ def interval_score(preds: ArrayLike, target: ArrayLike, alpha: float, **options:
         alpha: The miss rate that the intervals were made for.
         options: The arguments of :class:`IntervalScore`.
     """
-    return IntervalScore(alpha, **_class_options(preds, options))._evaluate_once(preds, target)
+    return IntervalScore(alpha, **_metric_options(preds, options))._evaluate_once(preds, target)
 
 
-def _class_options(intervals: ArrayLike, options: dict[str, Any]) -> dict[str, Any]:
-    """Turn a function's ``reduction="none"`` into the ``num_outputs`` of these intervals."""
+def _metric_options(intervals: ArrayLike, options: dict[str, Any]) -> dict[str, Any]:
+    """Turn the options of a function such as :func:`coverage` into those of its metric class.
+
+    ``reduction="none"`` becomes ``num_outputs``, the number of targets that these intervals have.
+    """
     return resolve_reduction(lambda: as_intervals(intervals).shape[1:-1].numel(), options)
 
 
@@ -348,7 +357,8 @@ def with_classes_second(
 ) -> tuple[Tensor, ArrayLike | None, int | None]:
     """Give the region, the target and ``ignore_index``, with the classes on the second axis.
 
-    Only the ``(N, L, K)`` sets of tokens change. Their padding is ignored by default.
+    Only the ``(N, L, K)`` sets of tokens change. For those, if there is a target, ``ignore_index``
+    defaults to ``PADDING``, the label -100 of the tokens that fill up a text.
     """
     sets = as_tensor(region, "region")
     if class_axis is not None:
@@ -369,7 +379,7 @@ def with_classes_second(
 
 
 def _infer_class_axis(sets: Tensor, target: ArrayLike | None) -> int:
-    """Tell ``(N, K, L)`` sets from ``(N, L, K)`` ones by the shape of their target."""
+    """Give 1 for ``(N, K, L)`` sets and -1 for ``(N, L, K)`` ones, by their ``(N, L)`` target."""
     if target is None or sets.shape[1] == sets.shape[2]:
         raise ValueError(
             f"The sets have shape {tuple(sets.shape)}, which leaves open where their classes are. "
@@ -404,7 +414,11 @@ def coverage_masks(
 def set_sizes(
     region: ArrayLike, target: ArrayLike | None, multilabel: bool, ignore_index: int | None
 ) -> Tensor:
-    """Give the sizes of the sets that count, flat. All of a multi-label sample is one set."""
+    """Give a flat tensor with the size of each set whose target is not ignored.
+
+    Each pixel or token has a set. For multi-label data, all of a sample's labels or mask pixels
+    form one set, and the ignored ones do not add to its size.
+    """
     sets = as_sets(region)
     multilabel = multilabel or sets.ndim == 1
     if ignore_index is None:

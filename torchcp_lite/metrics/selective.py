@@ -1,4 +1,7 @@
-"""The risk-coverage curve of a classifier that may abstain, and the area under it."""
+"""The risk-coverage curve of a classifier that may abstain, and the area under it.
+
+Here *coverage* is the share of samples that is accepted, and *risk* is the error rate among them.
+"""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,8 +21,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-#: A test's curve must come from sums of a fixed size, so it counts the samples in bins of
-#: asinh(log-odds): this many bins around 0, with this many to a unit.
+#: The curve that a test epoch draws must come from sums of a fixed size, so the samples are counted
+#: in bins of asinh(log-odds). The bins are centred on 0, and each is 1 / ``_BINS_PER_UNIT`` wide.
 _N_BINS = 1024
 _BINS_PER_UNIT = 64
 #: Below this coverage the risk swings between 0 and 1, and must not set a figure's scale.
@@ -31,7 +34,7 @@ class RiskCoverage(NamedTuple):
 
     Args:
         coverage: The share of samples that is accepted.
-        risk: The error among those.
+        risk: The error rate among the accepted samples.
         thresholds: The least top probability that is accepted.
     """
 
@@ -41,8 +44,9 @@ class RiskCoverage(NamedTuple):
 
 
 class AURC(ExactMetric):
-    """Area under the risk-coverage curve (AURC): the mean error of the k surest samples, over k.
+    """Area under the risk-coverage curve (AURC).
 
+    It is the error rate of the k surest samples, averaged over k from 1 to N.
     Lower is better: it rewards a model that is accurate, and unsure where it is wrong. Samples of
     equal confidence count as if in random order. It keeps two numbers for each sample.
 
@@ -153,7 +157,8 @@ def selective_measures(
 ) -> dict[str, Measure]:
     """Give the share that is accepted, its error, and the risk-coverage curve.
 
-    ``judged`` gives each sample's confidence in log-odds, and whether its top class is wrong.
+    ``judged`` gives each sample's confidence in log-odds, and whether its top class is wrong, both
+    on the CPU.
     """
 
     def accepted_share(result: WrapperResult, target: Tensor) -> Tensor:
@@ -168,12 +173,14 @@ def selective_measures(
         """Count in each bin, surest first: samples, errors, accepted samples, accepted errors."""
         log_odds, is_wrong = judged(result, target)
         accepted = result["accepted"].cpu()
+        # The minus sign puts the surest samples into the first bins.
         bins = (_N_BINS // 2 - _BINS_PER_UNIT * log_odds.asinh()).long().clamp(0, _N_BINS - 1)
         masks = (torch.ones_like(is_wrong), is_wrong, accepted, is_wrong & accepted)
         return torch.stack([bins[mask].bincount(minlength=_N_BINS) for mask in masks]).double()
 
     def draw(ax: Any, counts: Tensor) -> None:
         has_samples = counts[0] > 0
+        # Running totals from the surest bin on, so the last entry of each is that of all samples.
         n_samples, n_errors, n_accepted, n_accepted_errors = counts[:, has_samples].cumsum(dim=1)
         curve = (n_samples / n_samples[-1], n_errors / n_samples)
         rule_coverage = float(n_accepted[-1] / n_samples[-1])
@@ -193,7 +200,10 @@ def draw_risk_coverage(
     alpha: float | None,
     point: tuple[float, float] | None = None,
 ) -> "Axes":
-    """Draw each named (coverage, risk), the limit ``alpha``, and the ``point`` a rule reached."""
+    """Draw a line for each of ``curves``, which holds (coverages, risks) by name.
+
+    ``alpha`` is a limit on the risk, and ``point`` the (coverage, risk) that a rule reached.
+    """
     legend: list[LegendEntry] = []
     for name, (coverage, risk) in curves.items():
         (line,) = ax.plot(coverage.cpu(), risk.cpu())
