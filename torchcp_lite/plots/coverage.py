@@ -1,4 +1,8 @@
-"""Charts of coverage, with the range that chance explains."""
+"""Charts of coverage, with the range that chance explains.
+
+A *cell* is one class, one group or one range of sizes. A *truth* is one thing to cover, such as a
+sample's class or a pixel's.
+"""
 
 import warnings
 from collections.abc import Sequence
@@ -33,8 +37,8 @@ if TYPE_CHECKING:
 #: Of more classes or groups than this, only the worst are shown.
 _MOST_CELLS = 40
 #: Labels with more characters than this, all together, are slanted.
-_MOST_LEVEL_CHARACTERS = 40
-#: More slanted labels than this stand upright.
+_MOST_HORIZONTAL_CHARACTERS = 40
+#: If there are more labels than this, they are turned by 90° and not by 45°.
 _MOST_SLANTED_LABELS = 20
 _USUAL_COLOUR = "C0"
 _LOW_COLOUR = "C3"
@@ -67,7 +71,9 @@ def plot_coverage(
     u = rule._test_draws(samples)  # the same random draws at every alpha
     rates = []
     for alpha in levels.tolist():
-        with warnings.catch_warnings():  # the average is all that is drawn
+        # CQR may warn that at this alpha some intervals shrink to a point. Coverage still holds on
+        # average, which is all that is drawn.
+        with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".* bands to a point")
             region = rule(output, groups=groups, weights=weights, alpha=alpha, u=u)
         covered, counted = coverage_masks(
@@ -106,7 +112,7 @@ def plot_conditional_coverage(
     Args:
         region: Sets or intervals.
         target: The truths.
-        alpha: The rule's.
+        alpha: The rule's miss rate.
         by: What to divide the samples by; passing ``groups`` means ``"group"``.
         groups: Each sample's group.
         names: For the classes, or the sorted groups. Past 40 cells, the worst 40 are shown.
@@ -141,7 +147,10 @@ def plot_conditional_coverage(
 def _squared_counts(
     metric: ConditionalCoverage, region: ArrayLike, target: ArrayLike, groups: ArrayLike | None
 ) -> Tensor | None:
-    """Sum in each cell the square of each sample's number of truths; None if a sample has one."""
+    """Sum in each cell the square of each sample's number of truths, for :func:`draw_cells`.
+
+    Give None if each sample has a single target, since the squares then equal the counts.
+    """
     region = as_tensor(region, "region")
     target = as_tensor(target, "target")
     if target[:1].numel() <= 1:
@@ -176,8 +185,8 @@ def draw_cells(
         kind: What a cell is: ``"class"``, ``"group"`` or ``"size"``.
         calibration_rows: How many samples set each threshold: one number, or one for each cell.
         squared_counts: For pixels, the sum in each cell of each image's squared count. An image's
-            pixels may all be missed together, so the range is then that of as many independent
-            samples as would vary as much.
+            pixels may all be missed together, so the range is then drawn for fewer independent
+            samples: the cell's count squared, divided by this sum.
     """
     covered, counts = tally.cpu().numpy()
     if len(names) != len(counts):
@@ -233,7 +242,7 @@ def _draw_rates(
 
 def _label_cells(ax: "Axes", labels: list[str]) -> None:
     style: dict[str, Any] = {}
-    if sum(map(len, labels)) > _MOST_LEVEL_CHARACTERS:
+    if sum(map(len, labels)) > _MOST_HORIZONTAL_CHARACTERS:
         rotation = 90 if len(labels) > _MOST_SLANTED_LABELS else 45
         style = {"rotation": rotation, "ha": "right", "va": "center", "rotation_mode": "anchor"}
     ax.set_xticks(np.arange(len(labels)), labels, fontsize="small", **style, **PLAIN)

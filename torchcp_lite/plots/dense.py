@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST_IMAGES = 16
-#: What became of a pixel: it has no target, it was covered, or it was missed.
+#: The *outcome* of a pixel: it has no target, it was covered, or it was missed.
 _HOLE, _COVERED, _MISSED = range(3)
-#: The colours of those three: grey, white and red.
+#: The RGB colour of each outcome, in that order: grey, white and red.
 _COLOURS = [[0.7, 0.7, 0.7], [1.0, 1.0, 1.0], [0.84, 0.15, 0.16]]
 
 
@@ -52,7 +52,7 @@ def plot_image_intervals(
         target: The truths.
         max_images: At most 16.
         ignore_index: A target value that marks holes, which are grey.
-        ignore_nan: NaN marks them too.
+        ignore_nan: A target of NaN marks a hole too.
         ax: Where to draw; each picture gets one of its ``child_axes``.
     """
     maps = [
@@ -177,7 +177,7 @@ def _draw_maps(ax: "Axes | None", images: Any, maps: Sequence[_Maps], size_name:
 
     # All columns share one scale, whose colour bar stands beside the row of sizes.
     row_height = 1 / len(row_names)
-    rows_below = int(has_outcomes)
+    rows_below = int(has_outcomes)  # only the row of misses can lie below the sizes
     bar_ax = ax.inset_axes((0.91, (rows_below + 0.05) * row_height, 0.02, 0.9 * row_height))
     ax.figure.colorbar(size_image, cax=bar_ax)
     return ax
@@ -191,7 +191,10 @@ def _largest_finite_size(maps: Sequence[_Maps]) -> float:
 
 
 def _add_column(ax: "Axes", column: int, n_columns: int, row_names: list[str]) -> dict[str, "Axes"]:
-    """Add one image's panels, by the names of their rows. The first column shows those names."""
+    """Add a column of panels for one image, and give them by the names of their rows.
+
+    Only the first column is labelled with those names.
+    """
     row_height = 1 / len(row_names)
     left = 0.9 * column / n_columns  # the last tenth is for the colour bar
     panels = {}

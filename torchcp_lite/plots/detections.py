@@ -1,4 +1,8 @@
-"""Images with their kept, missed and outer boxes."""
+"""Images with their kept, missed and outer boxes.
+
+An *outer box* is a detected box that a rule has enlarged so as to contain the true one. A *table*
+is a padded ``(images, boxes, columns)`` tensor, with the columns that ``_inputs/boxes.py`` names.
+"""
 
 import math
 from collections.abc import Sequence
@@ -55,6 +59,7 @@ def plot_detections(
     """
     boxes.check_images(detections, "detections")
     check_not_empty(len(detections))
+    # The check takes tensors, so empty ones of the same lengths stand in for the lists.
     check_same_length(torch.empty(len(images)), torch.empty(len(detections)), "images")
     n_shown = min(len(detections), check_integer(max_images, "max_images", 1, _MOST_IMAGES))
     names = check_names(class_names)
@@ -67,7 +72,10 @@ def plot_detections(
 
 
 def _table_with_outer_boxes(detections: Any) -> Tensor:
-    """Turn a dict for each image into a table. A box without an outer box is its own."""
+    """Turn a dict for each image into a table, with the ``OUTER`` columns at its end.
+
+    Where an image has no ``"outer_boxes"``, its detected boxes take their place.
+    """
     confidence_key = "probs" if "probs" in detections[0] else "scores"
     table = boxes.detection_table(detections, confidence_key)
     outer_detections = [
@@ -122,8 +130,9 @@ def _box_layers(
         layers = {"kept": (detected, kept)}
     else:
         matches = match(table, objects, iou)
+        # Within a crowd region, a detection that finds nothing is not judged, and so is not wrong.
         is_wrong = matches.judged & ~matches.right
-        is_missed = matches.counted & (matches.found_by < 0)
+        is_missed = matches.counted & (matches.found_by < 0)  # -1: no detection found the object
         layers = {
             "kept": (detected, kept & ~is_wrong),
             "kept, but wrong": (detected, is_wrong),

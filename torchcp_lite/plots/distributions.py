@@ -34,7 +34,7 @@ def plot_distribution(
         distribution: What ``distribution`` of a rule or a wrapper gave, or any with an ``icdf``.
         target: The truths; NaN has no dot.
         column: Which of several targets.
-        max_rows: At most 10, which each have a colour.
+        max_rows: How many samples to draw: at most 10, so that each has its own colour.
         ax: Where to draw.
     """
     check_instance(distribution, "distribution", Distribution, "rule.distribution(output)")
@@ -46,6 +46,7 @@ def plot_distribution(
     colours = [f"C{index}" for index in range(n_shown)]
 
     def shown(values: Tensor) -> Tensor:
+        """Keep the chosen target's values for the samples that are drawn."""
         return per_sample(values)[:n_shown, column].cpu()
 
     levels = torch.linspace(0.005, 0.995, 199)  # in steps of 0.005
@@ -56,7 +57,7 @@ def plot_distribution(
         ax.plot(curve.numpy(), levels.numpy(), color=colours[index], label=f"sample {index}")
     if target is not None:
         truth = regression_targets(target, shape, quantiles[0], ignore_nan=True)
-        # A distribution may refuse NaN. Such a truth has no dot, whatever its height.
+        # A distribution may refuse NaN, so it gets 0. The dot's x stays NaN, which hides the dot.
         heights = distribution.cdf(truth.nan_to_num(nan=0)).detach()
         x = shown(truth).numpy()
         y = shown(heights).numpy()

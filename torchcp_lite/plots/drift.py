@@ -25,10 +25,12 @@ def plot_drift(monitor: DriftMonitor, *, ax: "Axes | None" = None) -> "Axes":
     for name, (samples_seen, evidence) in history.items():
         (line,) = ax.plot(samples_seen, evidence.log10())
         legend.append((line, name))
+    # The alarm is raised when the evidence reaches 1 / false_alarm_rate.
     alarm_level = -math.log10(monitor.false_alarm_rate)
     legend.append((ax.axhline(alarm_level, **LIMIT_LINE), "alarm"))
     plain_legend(ax, legend)
-    ax.set_yscale("symlog", linthresh=10)  # a strong change would flatten all before it
+    # On a linear axis, the evidence of a strong change would flatten the curve before it.
+    ax.set_yscale("symlog", linthresh=10)
     ax.yaxis.set_major_formatter("{x:g}")
     ax.set(xlabel="samples since the fit or the last reset", ylabel="log10 of the evidence")
     ax.set_title(monitor.reason or "No alarm", fontsize="medium")

@@ -36,13 +36,13 @@ def plot_image_sets(
     max_images: int = 24,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """A grid of images, each titled with its set. They span all set sizes, from small to large.
+    """A grid of images, each titled with its set, chosen to span the set sizes from small to large.
 
     Args:
         images: A tensor or array, or a data set whose items are or begin with an image. Each is
             ``(H, W)``, or has 1, 3 or 4 channels first or last, on any scale.
         sets: Bool ``(N, K)``.
-        target: The true classes, or their names. A set that misses one is red.
+        target: The true classes, or their names. A set that misses its true class is red.
         class_names: By default the classes' numbers.
         max_images: At most 200.
         ax: Where to draw; each image gets one of its ``child_axes``.
@@ -105,6 +105,7 @@ def _choose_across_sizes(sizes: Tensor, max_images: int) -> list[int]:
     if len(one_of_each_size) > max_images:
         evenly_spaced = torch.linspace(0, len(one_of_each_size) - 1, max_images).round().long()
         return one_of_each_size[evenly_spaced].tolist()
+    # Take the first sample of every size, then the second of every size, until there are enough.
     chosen = turn.argsort(stable=True)[:max_images]
     return order[chosen.sort().values].tolist()
 
@@ -147,6 +148,8 @@ def as_picture(item: Any) -> Tensor:
 
 def _begins_with_image(item: Any) -> bool:
     """Tell an item such as ``(image, label)`` from an image itself."""
-    if isinstance(item, list):  # the entries of a nested-list image have one shape, unlike a pair's
+    if isinstance(item, list):
+        # An image may be a nested list too. Its entries are alike in shape, while in
+        # ``[image, label]`` the first and the last differ.
         return np.shape(item[0]) != np.shape(item[-1])
     return isinstance(item, tuple)

@@ -76,7 +76,7 @@ def plot_intervals(
         target: The truths.
         prediction: Point predictions, to draw and order by.
         column: Which of several targets. Of images, all positions are taken.
-        max_rows: Evenly spaced samples are drawn; the title counts all of them.
+        max_rows: The most samples to draw, evenly spaced. The title is about all the samples.
         ignore_index: A target value to leave out.
         ignore_nan: Leave out the targets that are NaN.
         ax: Where to draw.
@@ -98,6 +98,7 @@ def plot_intervals(
     if prediction is None:
         middle = (lower + upper) / 2
     else:
+        # Like the targets, the predictions must have one value for each interval.
         points = interval_targets(ends, as_tensor(prediction, "prediction"))
         middle = _flat_column(points, column)[counted]
     n_shown = min(len(truth), check_integer(max_rows, "max_rows", 1))
@@ -115,7 +116,7 @@ def plot_intervals(
 
 
 def _flat_column(values: Tensor, column: int) -> NDArray[Any]:
-    """Give one target's values out of ``(N,)`` or ``(N, D)``, or all the values of images."""
+    """Give one column of ``(N,)`` or ``(N, D)`` values. For images, give all values, flattened."""
     if values.ndim > 2:
         return values.flatten().numpy()
     return per_sample(values)[:, column].numpy()

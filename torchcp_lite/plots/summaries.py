@@ -1,4 +1,8 @@
-"""The figures of an evaluation."""
+"""The figures of an evaluation.
+
+They are drawn from its ``Summary`` (``_fit/evaluation.py``), which holds each measure's sums by
+name, and a few samples to show. Each ``_add_...`` function adds nothing if its data is missing.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -59,6 +63,7 @@ def draw_figures(
 def _add_reliability(add_figure: _AddFigure, sums: dict[str, Tensor], has_calibrator: bool) -> None:
     if "ece" not in sums:
         return
+    # These sums are (3, 1, bins): the counts, the sums of probabilities, and those of outcomes.
     counts, _, _ = sums["ece"]
     if not counts.any():
         return
@@ -71,7 +76,7 @@ def _add_reliability(add_figure: _AddFigure, sums: dict[str, Tensor], has_calibr
 
 
 def _add_set_sizes(add_figure: _AddFigure, sums: dict[str, Tensor]) -> None:
-    # Sets with a flagged share are masks, whose sizes would be counts of pixels.
+    # Among sets, only masks have sums for "flagged_share". Their sizes, in pixels, are not drawn.
     is_mask = "flagged_share" in sums and sums["flagged_share"].numel() > 0
     if "set_sizes" in sums and sums["set_sizes"].any() and not is_mask:
         draw_set_sizes(add_figure("set_sizes"), sums["set_sizes"])
@@ -80,6 +85,7 @@ def _add_set_sizes(add_figure: _AddFigure, sums: dict[str, Tensor]) -> None:
 def _add_class_coverage(
     add_figure: _AddFigure, sums: dict[str, Tensor], rule: Rule, class_names: Sequence[str] | None
 ) -> None:
+    # Three rows, with a column for each class: covered truths, all truths, and squared counts.
     class_sums = sums.get("worst_class_coverage")
     if class_sums is None or not class_sums.any():
         return
@@ -108,7 +114,7 @@ def _add_group_coverage(add_figure: _AddFigure, summary: Summary, rule: Rule) ->
     names, tally = summary.group_table()
     n_calibration = rule._threshold_counts("group")
     if isinstance(n_calibration, list):
-        # These are for the groups that the fit met, which need not be those of the test.
+        # There is a count for each group that the fit met. The test may have other groups.
         fitted_names = [str(group) for group in getattr(rule, "groups", ())]
         count_by_name = dict(zip(fitted_names, n_calibration, strict=False))
         n_calibration = [count_by_name.get(name, 0) for name in names]
@@ -119,7 +125,7 @@ def _add_intervals(add_figure: _AddFigure, summary: Summary, evaluation: Evaluat
     if not summary.shown:
         return
     task = evaluation.pipeline.task
-    shown = Samples.join(summary.shown).in_order()
+    shown = Samples.join(summary.shown).in_order()  # their ``output`` holds the intervals
     ax = add_figure("intervals")
     logged = evaluation.values(summary)
     plot_intervals(shown.output, shown.target, **task.ignore_arguments, ax=ax)
@@ -131,7 +137,10 @@ def _add_intervals(add_figure: _AddFigure, summary: Summary, evaluation: Evaluat
 def _add_images(
     add_figure: _AddFigure, samples: list[Samples], task: Task, class_names: Sequence[str] | None
 ) -> None:
-    """Draw regions over their images. Each of ``samples`` is one, with its region as the output."""
+    """Draw the first images with their detections, intervals or sets.
+
+    Each entry of ``samples`` is a batch of one image, whose ``output`` holds the image's region.
+    """
     if not samples:
         return
     samples = sorted(samples, key=lambda sample: int(sample.index))
