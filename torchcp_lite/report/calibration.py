@@ -1,4 +1,8 @@
-"""Does my model need calibrating?"""
+"""A report that says whether a model needs calibrating.
+
+It judges *pairs* of a probability that the model *stated* and its 0/1 *outcome*. There is a pair
+for each sample, or for each of its pixels or labels.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
@@ -24,13 +28,15 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _N_SIMULATIONS = 1999
-#: The split itself counts as one more simulation.
+#: In the p-value, the observed ECE counts as one more simulation, so the p-value is never 0.
 _SMALLEST_P_VALUE = 1 / (_N_SIMULATIONS + 1)
 #: Each bin costs the simulation 1 MB.
 _MOST_BINS = 1000
-#: The samples in a slice have nearly the same probability, and are simulated as one binomial.
+#: Each bin is cut into this many *slices*. The pairs in a slice have nearly the same probability,
+#: so their outcomes are simulated as one binomial draw.
 _SLICES_PER_BIN = 32
-#: More samples than this are resampled in this many groups.
+#: If there are more samples than this, the bootstrap deals them into this many groups, and the
+#: samples of a group share their random sign.
 _MOST_GROUPS = 256
 #: A simulated ECE that equals the observed one but for rounding counts as being as large.
 _ECE_TOLERANCE = 1e-12
@@ -46,12 +52,12 @@ class SplitReport:
     """The findings on one split. ``brier = reliability − resolution + uncertainty``, exactly.
 
     Args:
-        rows: The number of samples.
+        rows: The number of samples, or of their pixels or labels if they have several.
         mean_prediction: The mean probability of the positive class or the top label.
         observed_rate: How often that was the truth.
         ece: The expected calibration error.
-        ece_if_calibrated: The one that chance alone would give a calibrated model.
-        p_value: How often chance alone gives one as large as ``ece``.
+        ece_if_calibrated: The mean ECE that chance alone would give a calibrated model.
+        p_value: How often chance alone gives an ECE as large as ``ece``.
         brier: The Brier score.
         reliability: What miscalibration adds to the Brier score.
         resolution: What the model's skill takes off it.
@@ -149,9 +155,10 @@ def calibration_report(
     """Compare each split's calibration error with what sampling noise alone would give.
 
     The noise is found by drawing labels from the model's own probabilities. The pixels or labels
-    of one sample often err together, so for those it is also found by resampling whole samples, and
-    the larger counts; that takes a few dozen samples to show anything. The Brier score is taken
-    apart by isotonic regression, which needs no bins (Dimitriadis, Gneiting and Jordan, 2021).
+    of one sample often err together, so for those the noise is also found by resampling whole
+    samples, and the larger of the two estimates is used. Resampling takes a few dozen samples to
+    show anything. The Brier score is taken apart by isotonic regression, which needs no bins
+    (Dimitriadis, Gneiting and Jordan, 2021).
 
     Trust held-out splits: a model looks different on its training samples.
 
@@ -215,6 +222,7 @@ def _examine_split(
     false_alarm_rate: float,
     seed: int,
 ) -> tuple[SplitReport, Curve]:
+    """Measure one split's calibration, and test its ECE against that of a calibrated model."""
     data = forecasts.read(prediction, target).pooled()
     if forecasts.from_logits and data.sigmoid:  # ``read`` makes this check only for a softmax
         check_not_probabilities(data.values)
@@ -231,7 +239,7 @@ def _examine_split(
     observed_rate = float(outcome_sums.sum()) / n_pairs
 
     chance_eces = _simulated_eces(slice_sums, seed)
-    has_several_positions = data.values.shape[2] > 1
+    has_several_positions = data.values.shape[2] > 1  # the values are (samples, classes, positions)
     if has_several_positions:
         # One sample's pixels or labels may err together. At each quantile, the larger noise counts.
         resampled_eces = _resampled_gaps(forecasts, data, n_bins, seed) / n_pairs
@@ -268,7 +276,8 @@ def _examine_split(
 def _simulated_eces(slice_sums: Tensor, seed: int) -> Floats:
     """Simulate the ECEs of a calibrated model, by drawing outcomes from the stated probabilities.
 
-    ``slice_sums`` is ``(3, bins, slices)``, with the three sums of ``bin_sums``.
+    ``slice_sums`` is ``(3, bins, slices)``: the counts, and the sums of the stated probabilities
+    and of the outcomes.
     """
     counts, stated, _ = slice_sums.numpy()
     rates = (stated / np.maximum(counts, 1)).clip(0, 1)
@@ -283,7 +292,8 @@ def _resampled_gaps(forecasts: Forecasts, data: Labelled, n_bins: int, seed: int
     """Simulate the sum of the bins' absolute gaps, which is the ECE times the number of pairs.
 
     This is a wild bootstrap. A calibrated model's errors have a mean of zero, so each simulation
-    gives each sample, with all its pixels or labels together, a random sign.
+    gives the errors of each sample (or group of samples) one random sign, for all its pixels or
+    labels together.
     """
     n_groups = min(len(data), _MOST_GROUPS)
     edges = equal_width_edges(n_bins)
@@ -318,7 +328,8 @@ def _describe_miscalibration(ece: float, bias: float, is_binary: bool) -> str:
 def _reference_briers(forecasts: Forecasts, data: Labelled) -> tuple[float, float]:
     """Give the Brier score after an isotonic fit for each class, and that of the base rates.
 
-    Where a rate r is both predicted and observed, the Brier score is r · (1 − r).
+    An isotonic fit divides the samples into blocks, and predicts each block's observed rate. Where
+    a rate r is both predicted and observed, the Brier score is r · (1 − r).
     """
     stated, outcomes = forecasts.pair(data.flat(), classwise=True)
     by_class = zip(stated.T.cpu().numpy(), outcomes.T.cpu().numpy(), strict=True)

@@ -1,4 +1,9 @@
-"""Trying methods on outputs that are held in memory, over repeated splits."""
+"""Trying methods on outputs that are held in memory, over repeated splits.
+
+The samples are held as ``tables``: a list with one ``Samples`` for each shape of output, since
+images of several sizes cannot be stacked. Usually there is just one. A sample's ``index`` is its
+number among the samples of all the tables.
+"""
 
 import copy
 import math
@@ -41,7 +46,9 @@ from .methods import Method, read_methods, usual_methods
 
 _MOST_REPEATS = 1000
 _FEWEST_SAMPLES = 4
-_PAIR_SCORE = ScaledResidual()  # reads pairs and distributions
+#: Nothing is scored with it. It serves only to stack a model's pair of tensors, or a distribution's
+#: mean and standard deviation, into one tensor.
+_PAIR_SCORE = ScaledResidual()
 
 
 def collect_outputs(
@@ -89,6 +96,7 @@ def collect_outputs(
         targets = [target for batch in batches for target in batch.target]
         return outputs, targets
     if first.output.ndim == 2 and first.target.ndim == 1:  # logits, perhaps of several widths
+        # ``ragged`` makes ``join`` fill up the narrower outputs with this value.
         batches = [replace(batch, ragged={"output": -math.inf}) for batch in batches]
     samples = Samples.join(batches)
     return samples.output, samples.target
@@ -143,6 +151,7 @@ def compare(
         raise ValueError(f"Got {n_samples} samples; expected at least 4, and better some hundreds.")
 
     if methods is None:
+        # One-hot labels become class indices, or they would be taken for multi-label targets.
         tables = [replace(t, target=Classes().indices(t.output, t.target)) for t in tables]
         tried = usual_methods(max(tables, key=len), alpha)
     else:
@@ -150,7 +159,7 @@ def compare(
     tried = {name: method._replace(from_logits=bool(from_logits)) for name, method in tried.items()}
 
     checked = list(tried.values())
-    if methods is None:  # the usual ones all take the same outputs
+    if methods is None:  # the usual methods all take the same outputs, so checking one will do
         checked = checked[:1]
     checked[0].rule.task.check_names(names, max(tables, key=len).output)
     for method in checked:
@@ -162,11 +171,12 @@ def compare(
 
 
 def _by_size(output: ArrayLike, target: ArrayLike, groups: ArrayLike | None) -> list[Samples]:
-    """Give the samples as one table, or if they are images of several sizes, as one for each."""
+    """Give the samples as one table, or for images of several sizes, a table for each size."""
     shapes = []
     if isinstance(output, list | tuple):
         shapes = [tuple(np.shape(image)) for image in output]
-    if len(set(shapes)) < 2 or min(map(len, shapes)) < 2:
+    are_images_of_several_sizes = len(set(shapes)) >= 2 and min(map(len, shapes)) >= 2
+    if not are_images_of_several_sizes:
         return [Samples.read(as_tensor(output, "output").cpu(), target, groups)]
 
     # With numbers in place of the images, this checks the lengths and the groups.
@@ -189,7 +199,11 @@ def _stacked(images: Any, chosen: list[int], name: str) -> Tensor:
 
 
 def _check_method(method: Method, tables: list[Samples]) -> None:
-    """Fit on all the samples, so that errors name the right sample and warnings come once."""
+    """Check a method once on all the samples, before any split.
+
+    An error then names a sample by the user's own numbering, and a warning about the outputs comes
+    only once. The trial fit's warnings are dropped; :func:`_result` collects those of the splits.
+    """
     pipeline = _new_pipeline(method)
     tables = [pipeline.in_layout(table) for table in tables]
     check_first_outputs(pipeline, max(tables, key=len))
@@ -201,6 +215,7 @@ def _check_method(method: Method, tables: list[Samples]) -> None:
 def _new_pipeline(method: Method) -> Pipeline:
     """Make a pipeline of copies of the method's parts. A user's loss is not copied."""
     loss = getattr(method.rule, "loss", None)
+    # The memo tells deepcopy that the loss has been copied already, and that it is its own copy.
     rule, calibrator = copy.deepcopy((method.rule, method.calibrator), {id(loss): loss})
     return Pipeline(rule, calibrator, from_logits=method.from_logits)
 
@@ -215,7 +230,7 @@ def _fitted(method: Method, tables: list[Samples]) -> Pipeline:
 
 def _subset(tables: list[Samples], chosen: Tensor) -> list[Samples]:
     """Take the samples with the ``chosen`` numbers, and number them anew in that order."""
-    new_numbers = torch.full((sum(map(len, tables)),), -1)
+    new_numbers = torch.full((sum(map(len, tables)),), -1)  # -1 for a sample that is not chosen
     new_numbers[chosen] = torch.arange(len(chosen))
     subset = []
     for table in tables:
@@ -240,16 +255,18 @@ def _result(method: Method, tables: list[Samples], orders: list[Tensor]) -> Resu
             evaluation = Evaluation(_fitted(method, _subset(tables, to_fit)))
             summary = evaluation.over(HeldOutputs(*_subset(tables, to_test)))
             values_by_split.append(evaluation.values(summary))
-            total.add(replace(summary, shown=[], images=[]))
+            total.add(replace(summary, shown=[], images=[]))  # without the samples for figures
             if first_split is None:
                 first_split = (evaluation, summary)
     assert first_split is not None
 
     means, spreads = _means_and_spreads(values_by_split)
-    # The worst of one split is low by chance alone, so the worst of the means is reported.
+    # In one split, the worst class or group is low by chance alone. So each one's coverage is taken
+    # over all the splits, and the worst of those replaces the mean of the splits' worst.
     worst_bound = 1.0
     for name, tally in _cell_tallies(total).items():
-        if tally[1].any():
+        n_counted = tally[1]
+        if n_counted.any():
             means[name], spreads[name], bound = _worst_cell(tally, len(orders))
             worst_bound = min(worst_bound, bound)
     notes = [str(w.message) for w in caught if issubclass(w.category, CalibrationWarning)]
@@ -261,7 +278,7 @@ def _means_and_spreads(
 ) -> tuple[dict[str, float], dict[str, float]]:
     means = {}
     spreads = {}
-    ddof = min(1, len(values_by_split) - 1)
+    ddof = min(1, len(values_by_split) - 1)  # a single split has a spread of 0, and not NaN
     for name in values_by_split[0]:
         column = np.array([values[name] for values in values_by_split])
         with np.errstate(invalid="ignore"):  # widths may be infinite
@@ -271,7 +288,10 @@ def _means_and_spreads(
 
 
 def _cell_tallies(total: Summary) -> dict[str, Tensor]:
-    """Give the covered and the counted truths of each class and of each group, by their metric."""
+    """Give the tallies of the classes and of the groups, each under the name of its metric.
+
+    A *cell* is one class or one group. :func:`_worst_cell` says what a tally holds.
+    """
     tallies = {}
     if "worst_class_coverage" in total.sums:
         tallies["worst_class_coverage"] = total.sums["worst_class_coverage"]
@@ -281,19 +301,22 @@ def _cell_tallies(total: Summary) -> dict[str, Tensor]:
 
 
 def _worst_cell(tally: Tensor, n_splits: int) -> tuple[float, float, float]:
-    """Give the lowest coverage, its standard error, and an upper bound that allows for many cells.
+    """Give the lowest coverage of any cell, its standard error, and an upper bound on it.
 
-    ``tally`` has a column for each class or group: its covered truths, its counted truths, and for
-    dense outputs the sum of each sample's squared count.
+    ``tally`` has a column for each cell, summed over all splits. Its rows are the covered truths,
+    the counted truths, and only for classes, the sum of each sample's squared number of truths.
+
+    The bound is the least of the cells' Clopper-Pearson bounds, which share a 2.5% chance to fail.
     """
     from scipy.stats import beta
 
     covered, counted, *rest = tally[:, tally[1] > 0].numpy()
     squared_counts = rest[0] if rest else counted
     coverages = covered / counted
-    # Splits share their samples, and an image's pixels may all be missed together.
+    # The number of independent samples that a cell is worth. An image's pixels may all be missed
+    # together, hence the squares; and each sample is tested in about n_splits / 2 of the splits.
     n_effective = np.maximum(1, counted**2 / squared_counts * 2 / n_splits)
-    n_missed = np.maximum((1 - coverages) * n_effective, 1e-9)
+    n_missed = np.maximum((1 - coverages) * n_effective, 1e-9)  # a Beta's parameter must be above 0
     bounds = beta.isf(0.025 / len(coverages), coverages * n_effective + 1, n_missed)
     worst = coverages.argmin()
     error = np.sqrt(coverages[worst] * (1 - coverages[worst]) / n_effective[worst])

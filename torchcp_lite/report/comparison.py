@@ -39,16 +39,18 @@ _COLUMNS = {
     "ece": "ECE",
     "log_loss": "log loss",
 }
-#: The figure of all methods has a panel for so many of the columns, but not for these minor ones.
+#: The figure of all methods has a panel for at most this many of the table's columns.
 _MOST_PANELS = 5
+#: These columns never get a panel.
 _MINOR_COLUMNS = ("empty_rate", "log_loss")
-#: A method is even if no class or group falls further than this below the target.
+#: A method is called *even* if no class or group falls further than this below the target.
 _ALLOWED_SHORTFALL = 0.05
 #: A log loss is clearly worse than the best one if it is more than this many times as large.
 _CLEARLY_WORSE = 1.02
-#: A cost that exceeds the least one by this share of it is next to nothing.
+#: A cost that is within this share above the least cost counts as hardly any higher.
 _NEGLIGIBLE_COST = 0.01
-#: Sets that come with a warning, and are this many times the smallest, mostly hold everything.
+#: A method is not ranked if its fits warned and its cost is over this many times the least cost.
+#: Its sets then mostly hold every class, for lack of samples.
 _USELESS_GROWTH = 5
 #: What the recommended method is praised for: the first of these metrics that it has.
 _MERITS = {
@@ -85,12 +87,14 @@ class Result(NamedTuple):
     """What a comparison measured of one method."""
 
     method: Method
-    #: Each metric's mean over the splits, and its noise.
+    #: Each metric's mean over the splits.
     means: dict[str, float]
+    #: Each metric's standard deviation between splits; for the worst class or group, its standard
+    #: error.
     spreads: dict[str, float]
-    #: The worst class or group is covered at most this often, but for a chance of 2.5%.
+    #: A 97.5% upper confidence bound on the coverage of the worst class or group; 1 without any.
     worst_bound: float
-    #: Warnings that its fits gave.
+    #: The text of the first ``CalibrationWarning`` on any split; empty if there was none.
     notes: list[str]
     #: The first split, for the figures.
     evaluation: Evaluation
@@ -102,7 +106,8 @@ class Result(NamedTuple):
         if "accepted_share" in self.means:
             return Cost(1 - self.means["accepted_share"], self.spreads["accepted_share"])
         size_keys = ["set_size", "interval_score"]
-        if "risk" in self.means:  # only then is the flagged share the size of a mask
+        # Under RiskControl, which alone reports a risk, the flagged share is the size of a mask.
+        if "risk" in self.means:
             size_keys.append("flagged_share")
         key = next((key for key in size_keys if key in self.means), None)
         if key is None or math.isnan(self.means[key]):
@@ -152,7 +157,7 @@ class Comparison:
 
     @property
     def code(self) -> str:
-        """The line that builds it around ``model``."""
+        """The line of Python that builds the recommended method around ``model``."""
         return self.results[self.recommended].method.code()
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -200,8 +205,8 @@ class Comparison:
     def _ranked(self) -> list[str]:
         """List the methods that can be ranked against each other.
 
-        They have the same goal as the first method, and did not answer a lack of samples with sets
-        that hold nearly everything.
+        They have the same :func:`_goal` as the first method. A method is left out if it had too few
+        samples, and so gave sets that hold nearly everything. The list is not sorted by cost.
         """
         first = next(iter(self.results.values()))
         comparable = {
@@ -216,9 +221,9 @@ class Comparison:
         ]
 
     def _smallest(self, names: list[str]) -> str:
-        """Pick the simplest of the methods that the splits cannot tell from the smallest.
+        """Pick the first, and so simplest, method whose cost is the least but for noise.
 
-        One with clearly better probabilities takes its place, if that costs next to nothing.
+        A method with a clearly better log loss takes its place, if its cost is hardly any higher.
         """
         costs = {name: self.results[name].cost for name in names}
         least = min(costs.values())
@@ -266,7 +271,10 @@ class Comparison:
         return f"It has {merit}, within the noise."
 
     def _calibrator_advice(self, chosen: Result) -> str | None:
-        """Name a calibrator with a clearly better log loss, which the sets may not have needed."""
+        """Name the calibrator with the best log loss, if that of ``chosen`` is clearly worse.
+
+        Methods are chosen mainly for their regions, which may not gain from better probabilities.
+        """
         log_losses = [
             (result.means["log_loss"], name)
             for name, result in self.results.items()
@@ -361,7 +369,10 @@ class Comparison:
 
 
 def _goal(result: Result) -> tuple[float, str | None, str]:
-    """Say what a method is after: its level, its kind of result, and the sides that it bounds."""
+    """Say what a method is after: its level, its kind of result, and the sides that it bounds.
+
+    The kind of result is a key such as ``"accepted"``, or None for sets and intervals.
+    """
     rule = result.method.rule
     return rule.alpha, rule.answer_key, rule.task.side
 

@@ -15,11 +15,11 @@ from ..conformal.drift.statistics import OutputSpec
 from ..conformal.split.rule import as_rule
 from ..scores import APS, CQR, LAC, PAS, RAPS, MultiLabel, Residual, ScaledResidual, Score
 
-#: A pair of outputs may be two quantiles if more than this share of the pairs is in order.
+#: A regressor's pair of outputs may be two quantiles if first ≤ second in more than this share.
 _ORDERED_SHARE = 0.9
-#: Its first entry may be a centre if the share of targets above it is this close to a half.
+#: The pair's first entry may be a centre if the share of targets above it is this close to a half.
 _CENTRE_TOLERANCE = 0.2
-#: Whole numbers from this one up, like negative ones, may be marks for what to leave out.
+#: A target that is negative, or at least this large, may be a *mark*: an ``ignore_index``.
 _SMALLEST_MARK = 99
 
 
@@ -64,15 +64,16 @@ def usual_methods(samples: Samples, alpha: float) -> dict[str, Method]:
 
 
 def _regression_methods(output: Tensor, target: Tensor, alpha: float) -> dict[str, Method]:
-    _refuse_other_labels(target)
+    _refuse_disguised_labels(target)
     scores = _regression_scores(output, target)
     return {name: Method(SplitConformal(score, alpha)) for name, score in scores.items()}
 
 
-def _refuse_other_labels(target: Tensor) -> None:
+def _refuse_disguised_labels(target: Tensor) -> None:
     """Raise for a regression's targets that look like binary labels in another coding.
 
-    Two whole numbers, or 0 and 1 beside one or two marks like 255 or -100, are seldom quantities.
+    Targets are seldom quantities if they take only two whole values, or only 0 and 1 beside one or
+    two marks like 255 or -100.
     """
     values = target[~target.isnan()].double().unique()
     if len(values) > 4 or (values != values.round()).any():
@@ -89,10 +90,10 @@ def _refuse_other_labels(target: Tensor) -> None:
 
 
 def _regression_scores(output: Tensor, target: Tensor) -> dict[str, Score]:
-    """Give a score for each way in which the output can plausibly be read.
+    """Give a score for each plausible meaning of the output.
 
-    A pair for each target may be two quantiles, or a centre and a spread. Any reading keeps the
-    guarantee; a wrong one only shows as wide intervals.
+    A pair for each target may be two quantiles, or a centre and a spread. Every score keeps the
+    guarantee; one that assumes the wrong meaning only gives wide intervals.
     """
     is_pair = output.numel() == 2 * target.numel() and output.shape[-1] == 2
     if not is_pair:
@@ -130,7 +131,7 @@ def _multilabel_methods(output: Tensor, alpha: float) -> dict[str, Method]:
         f"{name}, temperature": Method(rule, TemperatureScaling()),
         f"{name}, Platt": Method(rule, PlattScaling()),
     }
-    # An output of three axes may be masks without a label axis.
+    # An output of three axes may be (N, H, W) masks, whose second axis is not the labels.
     has_several_labels = output.ndim != 3 and output.shape[1] > 1
     if has_several_labels:
         by_label = RiskControl(MultiLabel(), false_negative_rate, alpha, by_class=True)
@@ -164,7 +165,7 @@ def _classification_methods(alpha: float) -> dict[str, Method]:
 
 
 def read_methods(methods: Mapping[str, Any] | Sequence[Any], alpha: float) -> dict[str, Method]:
-    """Read the user's methods, from a dict or a list. Those of a list are named by their code."""
+    """Read the user's methods, from a dict or a list. In a list, each is named by its code."""
     if not isinstance(methods, Mapping | list | tuple) or not methods:
         raise TypeError(f"methods must be a non-empty dict or list, got {methods!r}.")
     if isinstance(methods, Mapping):
@@ -180,7 +181,10 @@ def read_methods(methods: Mapping[str, Any] | Sequence[Any], alpha: float) -> di
 
 
 def _as_method(entry: Any, alpha: float) -> Method:
-    """Make a method from a rule or a score, a calibrator, or a pair of them in either order."""
+    """Make a method from a rule or a score, a calibrator, or a pair of them in either order.
+
+    A calibrator alone gets the score ``LAC``.
+    """
     parts = entry if isinstance(entry, list | tuple) else [entry]
     parts = [part for part in parts if part is not None]
     calibrators = [part for part in parts if isinstance(part, Calibrator)]
@@ -188,7 +192,7 @@ def _as_method(entry: Any, alpha: float) -> Method:
     if parts and len(calibrators) <= 1 and len(rules) <= 1:
         rule_or_score = next(iter(rules), LAC())
         calibrator = next(iter(calibrators), None)
-        with suppress(TypeError):  # it is neither a rule nor a score
+        with suppress(TypeError):  # for what is neither a rule nor a score, raise the error below
             return Method(as_rule(rule_or_score, alpha), calibrator)
     raise TypeError(
         f"A method is {entry!r}; expected a rule, a score or a calibrator, or a pair such as "
@@ -214,7 +218,8 @@ def _arguments_code(configured: Configured) -> list[str]:
     arguments = []
     for name, setting in configured.settings().items():
         code = _code(setting)
-        # A value that the fit chose counts as left at its default.
+        # ``_automatic`` names the arguments that were left at None, and whose values the object has
+        # chosen itself. They count as left at their defaults.
         default = setting if name in configured._automatic else parameters[name].default
         is_required = default is inspect.Parameter.empty
         if is_required and parameters[name].kind is not inspect.Parameter.KEYWORD_ONLY:
