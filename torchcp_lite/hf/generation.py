@@ -12,7 +12,7 @@ from .loading import refuse_output_fn
 
 
 class LogitsProcessor(transformers.LogitsProcessor):
-    """Lets ``generate`` choose only among the tokens in the prediction set, and the likeliest.
+    """Lets ``generate`` choose only the tokens in the prediction set, or the likeliest token.
 
     The guarantee is about the true next token after **true** earlier ones, in text like that of the
     calibration. Once the model continues its own text, nothing is guaranteed: not that the text is
@@ -25,6 +25,7 @@ class LogitsProcessor(transformers.LogitsProcessor):
 
     def __init__(self, wrapped: ConformalModel) -> None:
         check_instance(wrapped, "wrapped", ConformalModel, "a fitted ConformalModel")
+        # ``answer_key`` is None for sets and intervals, and else names a result like "accepted".
         if wrapped.pipeline.task.regression or wrapped.rule.answer_key is not None:
             raise ValueError(
                 f"LogitsProcessor needs a rule that gives sets of tokens, got {wrapped.rule!r}. "
@@ -45,5 +46,6 @@ class LogitsProcessor(transformers.LogitsProcessor):
         if self.wrapped.pipeline.class_axis == -1:
             logits = scores[:, None]  # a sequence of one token
         inside = self.wrapped.postprocess(logits)["sets"].reshape(scores.shape)
+        # A set may be empty, so the likeliest token is always allowed.
         inside = inside.scatter(1, scores.argmax(dim=1, keepdim=True), True)
         return scores.masked_fill(~inside, -torch.inf)

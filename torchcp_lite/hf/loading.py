@@ -1,4 +1,8 @@
-"""Loading a folder's model, tokenizer and calibration as they were during the fit."""
+"""Loading a folder's model, tokenizer and calibration as they were during the fit.
+
+"Pipeline" here means transformers' own, except in ``wrapped.pipeline``, which is this library's
+calibrator and rule.
+"""
 
 import functools
 import os
@@ -58,7 +62,7 @@ def pipeline(
             PEFT adapter, its tokenizer or image processor, and the calibration.
         alpha: Another level than the fitted one. A call of the pipeline takes it too.
         rule: If the saved rule uses code of your own, such as a loss, build it again and pass it.
-        calibrator: Likewise.
+        calibrator: If the saved calibrator is a class of your own, build it again and pass it.
         kwargs: For ``transformers.pipeline``, such as ``device``, ``dtype`` or ``top_k``.
             ``max_length`` cuts texts at another number of tokens, and None leaves them whole.
     """
@@ -74,12 +78,14 @@ def pipeline(
 
     options = {**_own_preprocessors(Path(folder)), **kwargs, "alpha": alpha}
     asked_dtype = _pop_dtype(options)
+    # The saved state's "facts" hold how the model was called during the fit.
     fit = cast("CallRecord", read_header(record["state"])["facts"])
     try:
         loaded = _load(task, Path(folder), fit, options | {"dtype": _calibrated_dtype(fit)})
         wrapped = wrap(loaded.model)
     except StaleCalibrationError:
-        # The wrapper may have been cast after the fit, and a 16-bit adapter with it.
+        # The weights are not those that were calibrated. The wrapper may have been cast after the
+        # fit, and a PEFT adapter with it, so try again in the dtype that was asked for or saved.
         as_asked = options | {"dtype": asked_dtype or "auto"}
         loaded = _load(task, Path(folder), fit, as_asked, widens_adapter=False)
         wrapped = wrap(loaded.model)
@@ -93,7 +99,7 @@ def pipeline(
 
 
 def refuse_output_fn(was_used: bool) -> None:
-    """Refuse a calibration of other outputs than transformers hands on."""
+    """Raise if ``was_used`` says that the calibration is not of the model's own logits."""
     if was_used:
         raise ValueError(
             "The calibration is for what an output_fn gives, but transformers hands on the model's "
@@ -102,7 +108,10 @@ def refuse_output_fn(was_used: bool) -> None:
 
 
 def _own_preprocessors(folder: Path) -> dict[str, Any]:
-    """Name the folder's tokenizer. For an adapter, transformers would take the base model's."""
+    """Give the options that make transformers load the folder's tokenizer or image processor.
+
+    Without them, for a PEFT adapter, it would load those of the base model.
+    """
     return {
         option: os.fspath(folder)
         for option, names in _PREPROCESSOR_FILES.items()
@@ -123,8 +132,8 @@ def _pop_dtype(options: dict[str, Any]) -> torch.dtype | None:
 
 
 def _calibrated_dtype(fit: CallRecord) -> str:
-    """Name the dtype that the weights had during the fit."""
-    half_dtypes = fit.get("precision")
+    """Name the dtype that the weights had during the fit, or "auto" if it is unknown or mixed."""
+    half_dtypes = fit.get("precision")  # such as ["bfloat16 weights"]; empty if none had 16 bits
     if half_dtypes is None or len(half_dtypes) > 1:
         return "auto"
     if not half_dtypes:
@@ -145,7 +154,7 @@ def _load(
     With ``widens_adapter``, the adapter is kept in float32, as PEFT keeps it during training.
     """
     load: Any = functools.partial(transformers.pipeline, task, pipeline_class=_PIPELINES[task])
-    model_options = dict(options["model_kwargs"])  # transformers edits them
+    model_options = dict(options["model_kwargs"])  # a copy, since transformers edits this dict
     if not (folder / "adapter_config.json").exists():
         return load(os.fspath(folder), **options | {"model_kwargs": model_options})
     import peft
@@ -160,7 +169,10 @@ def _load(
 
 
 def _head_options(fit: CallRecord) -> dict[str, Any]:
-    """Give the settings of an adapter's last layer, which may differ from the base model's."""
+    """Give the options that load an adapter's base model with the classes that were calibrated.
+
+    The base model's own config may have other classes, and so a last layer of another size.
+    """
     if "config" not in fit:
         return {}
     names = fit["config"]["names"]
@@ -175,19 +187,23 @@ def _head_options(fit: CallRecord) -> dict[str, Any]:
 
 
 def _add_saved_tokens(model: Any, saved: dict[str, torch.Tensor]) -> None:
-    """Make the embedding as large as the one that was saved with the adapter, if one was."""
+    """Resize the model's token embedding to match the one among the adapter's ``saved`` weights.
+
+    They differ if tokens were added for fine-tuning. Most adapters hold no embedding at all.
+    """
     embedding = model.get_input_embeddings()
     if not isinstance(embedding, torch.nn.Embedding):
         return
     path = next(name for name, module in model.named_modules() if module is embedding)
     for key, weight in saved.items():
-        is_table = f"{path}." in key and key.endswith(".weight") and "lora_" not in key
-        if is_table and len(weight) != embedding.num_embeddings:
+        is_embedding = f"{path}." in key and key.endswith(".weight") and "lora_" not in key
+        if is_embedding and len(weight) != embedding.num_embeddings:
             model.resize_token_embeddings(len(weight), mean_resizing=False)
             return
 
 
 def _refuse_unservable(task: str, wrapped: WrapperWithFiles) -> None:
+    """Raise for a calibration that was made for another kind of output, or that needs groups."""
     class_axis = -1 if _PIPELINES[task] is TokenPipeline else 1
     if wrapped.pipeline.task.regression or wrapped.pipeline.class_axis != class_axis:
         raise ValueError(

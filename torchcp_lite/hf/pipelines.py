@@ -1,4 +1,8 @@
-"""transformers' pipelines for whole texts and images, with a calibration behind the model."""
+"""transformers' pipelines for whole texts and images, with a calibration behind the model.
+
+Such a pipeline runs ``preprocess``, ``_forward`` and ``postprocess``. Here ``_forward`` also
+applies the calibrator and the rule, and ``postprocess`` adds the rule's result to the usual one.
+"""
 
 import copy
 import os
@@ -17,10 +21,12 @@ from ..wrappers.files import WrapperWithFiles
 
 Result = dict[str, Any]
 
+#: The calibration texts seem to have been cut if at least this many have the greatest length.
 _FEWEST_CUT_TEXTS = 3
+#: The keys in a wrapper's result of the rules that decide yes or no, and give no sets.
 _DECISIONS = ("accepted", "flagged")
 
-if TYPE_CHECKING:  # these differ between the supported versions of transformers
+if TYPE_CHECKING:  # hidden from mypy, since they differ between supported versions of transformers
     _Pipeline = _ImagePipeline = _TextPipeline = Any
 else:
     _Pipeline = transformers.Pipeline
@@ -57,7 +63,7 @@ class CalibratedPipeline(_Pipeline):  # type: ignore[misc,valid-type]
         return self.wrapped.class_names or [in_config[label] for label in range(len(in_config))]
 
     def _were_cut(self, texts: TextRecord) -> bool:
-        """Tell by how many calibration texts had just the greatest length."""
+        """Guess whether the calibration texts were cut, from how many have the greatest length."""
         return texts["n_longest"] >= _FEWEST_CUT_TEXTS
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **kwargs: Any) -> None:
@@ -67,7 +73,10 @@ class CalibratedPipeline(_Pipeline):  # type: ignore[misc,valid-type]
         super().save_pretrained(save_directory, **kwargs)
 
     def _sanitize_parameters(self, **options: Any) -> Any:
-        """Divide options among the steps. transformers would hand ``alpha`` to the tokenizer."""
+        """Divide a call's options among ``preprocess``, ``_forward`` and ``postprocess``.
+
+        ``alpha`` goes to ``_forward``. Left to itself, transformers would hand it to the tokenizer.
+        """
         ours = pop_option(options, "alpha")
         for_preprocess, for_forward, for_postprocess = super()._sanitize_parameters(**options)
         return for_preprocess, for_forward | ours, for_postprocess
@@ -80,7 +89,11 @@ class CalibratedPipeline(_Pipeline):  # type: ignore[misc,valid-type]
         return {key: result[key] for key in ("logits", "sets", *_DECISIONS) if key in result}
 
     def _with_class_names(self) -> Any:
-        """Give a stand-in for this pipeline, in whose methods transformers finds our names."""
+        """Give a copy of this pipeline, for postprocessing with the calibration's class names.
+
+        transformers reads the names from ``self.model.config.id2label``, so the copy's ``model`` is
+        a stand-in that holds only a config with those names.
+        """
         stand_in = copy.copy(self)
         stand_in.model = types.SimpleNamespace(config=self._config)
         return stand_in
@@ -97,7 +110,7 @@ class CalibratedPipeline(_Pipeline):  # type: ignore[misc,valid-type]
 
 
 def pop_option(options: dict[str, Any], name: str) -> dict[str, Any]:
-    """Take one option out of a call's, as a dict that is empty if it was not given."""
+    """Remove an option from ``options``, and give ``{name: value}``, or ``{}`` if it is absent."""
     if name in options:
         return {name: options.pop(name)}
     return {}
@@ -111,21 +124,22 @@ def with_negative_class(names: list[str]) -> list[str]:
 
 
 class SamplePipeline(CalibratedPipeline):
-    """Gives one set for each input."""
+    """The base of the pipelines that classify each text or image as a whole."""
 
     def _forward(self, model_inputs: Any, alpha: float | None = None) -> dict[str, Tensor]:
         return self._calibrated(super()._forward(model_inputs)["logits"], alpha)
 
     def postprocess(self, output: dict[str, Tensor], **options: Any) -> Result | list[Result]:
-        """Give transformers' result for one input's calibrated logits, with the rule's added."""
+        """Give transformers' result for one input's calibrated logits, with its set or decision."""
         logits = output["logits"]
         added = {key: output[key].tolist()[0] for key in _DECISIONS if key in output}
         if "sets" in output:
             added["set"] = self._names_in_set(output["sets"].tolist()[0], logits.tolist()[0])
         if logits.shape[-1] < len(self._names):  # one logit, and a name for each class
-            logits = pad(logits, (1, 0))
+            logits = pad(logits, (1, 0))  # the softmax of (0, z) gives the sigmoid of z
         is_sigmoid = self.wrapped.pipeline.task.is_sigmoid(logits)
         options.setdefault("function_to_apply", "sigmoid" if is_sigmoid else "softmax")
+        # This is transformers' own method, bound to the copy that has the calibration's names.
         plain_postprocess = super(SamplePipeline, self._with_class_names()).postprocess
         result = plain_postprocess({"logits": logits}, **options)
         if isinstance(result, dict):

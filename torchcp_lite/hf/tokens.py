@@ -1,4 +1,9 @@
-"""transformers' pipeline for named entities, with a prediction set for each."""
+"""transformers' pipeline for named entities, with a prediction set for each.
+
+transformers joins tokens, the *pieces* of a word, into words, and words into *groups*, which are
+the entities. Each of these is a dict. To trace an entity back to its tokens' sets, this file notes
+a word's pieces under ``"tokens"`` and a group's words under ``"words"``. The tag "O" is no entity.
+"""
 
 import bisect
 import math
@@ -12,6 +17,7 @@ from .._running.calls import call_record
 from .._running.texts import TextRecord
 from .pipelines import CalibratedPipeline, Result, pop_option, with_negative_class
 
+#: The strategies that do not join the pieces of a word, so that each token counts as a word.
 _BY_TOKEN = (AggregationStrategy.NONE, AggregationStrategy.SIMPLE)
 
 if TYPE_CHECKING:
@@ -28,11 +34,13 @@ class TokenPipeline(CalibratedPipeline, _TokenPipeline):  # type: ignore[misc]
 
     def _were_cut(self, texts: TextRecord) -> bool:
         """Ask for stronger evidence than for whole texts, since cutting a text loses entities."""
+        # Uncut texts would have the greatest length about as often as the length just below it.
         excess = texts["n_longest"] - texts["n_one_shorter"]
         standard_error = math.sqrt(texts["n_longest"] + texts["n_one_shorter"])
         return super()._were_cut(texts) and excess > 2 * standard_error
 
     def _sanitize_parameters(self, **options: Any) -> Any:
+        """Hand a call's ``max_length`` to :meth:`preprocess`."""
         ours = pop_option(options, "max_length")
         for_preprocess, for_forward, for_postprocess = super()._sanitize_parameters(**options)
         return for_preprocess | ours, for_forward, for_postprocess
@@ -77,7 +85,7 @@ class TokenPipeline(CalibratedPipeline, _TokenPipeline):  # type: ignore[misc]
             doubtful += chunk_doubtful
         if len(chunks) > 1:
             entities = self.aggregate_overlapping_entities(entities)
-            doubtful = _outside(self.aggregate_overlapping_entities(doubtful), entities)
+            doubtful = _outside_entities(self.aggregate_overlapping_entities(doubtful), entities)
         return sorted(entities + doubtful, key=lambda entity: entity["start"])
 
     def _tokens(self, chunk: Any, first_chunk: Any, strategy: AggregationStrategy) -> list[Result]:
@@ -107,14 +115,18 @@ class TokenPipeline(CalibratedPipeline, _TokenPipeline):  # type: ignore[misc]
     def _add_sets(
         self, tokens: list[Result], chunk: Any, logits: list[Any], strategy: AggregationStrategy
     ) -> None:
-        """Give each token its ``set``, and note in ``has_own_set`` if that is not its word's."""
+        """Give each token its ``set``.
+
+        Where a word's first piece decides, the later pieces get the first one's set, and their
+        ``has_own_set`` is False.
+        """
         texts = call_record(self.wrapped.pipeline).get("texts")
         # Nothing is known about a later piece of a word if such pieces had no labels at the fit.
         were_unlabelled = texts is not None and texts["has_unlabelled_pieces"]
         first_piece_decides = were_unlabelled or strategy == AggregationStrategy.FIRST
         sets = chunk["sets"][0].tolist()
         word_ids = chunk.get("word_ids")
-        names = None
+        names = None  # the class names in the latest set, which a later piece may take over
         for token in tokens:
             position = token["index"]
             is_later_piece = token["is_subword"]
@@ -147,10 +159,12 @@ class TokenPipeline(CalibratedPipeline, _TokenPipeline):  # type: ignore[misc]
             if _tag_of(group, is_grouped) not in ignored:
                 entities.append(self._result(group, group["words"], is_grouped))
                 continue
-            for word in group["words"]:  # leaving it out would say that its set holds nothing else
+            # transformers would drop this group. A word whose set holds another tag is kept, since
+            # leaving the word out would say that its set holds only ignored tags.
+            for word in group["words"]:
                 has_own_set = word["tokens"][0].get("has_own_set", False)
                 if has_own_set and not ignored.issuperset(self._tags([word], is_grouped)):
-                    doubtful.append(self._result(_alone(word, group), [word], is_grouped))
+                    doubtful.append(self._result(_as_own_group(word, group), [word], is_grouped))
         return entities, doubtful
 
     def aggregate_word(self, entities: list[Result], aggregation_strategy: Any) -> Result:
@@ -162,14 +176,14 @@ class TokenPipeline(CalibratedPipeline, _TokenPipeline):  # type: ignore[misc]
         return {**super().group_sub_entities(entities), "words": entities}
 
     def _tags(self, words: list[Result], is_grouped: bool) -> list[str]:
-        """Give the union of some words' sets. An entity's tags have no "B-" or "I-"."""
+        """Give the union of some words' sets. With ``is_grouped``, "B-PER" becomes "PER"."""
         names = [name for word in words for token in word["tokens"] for name in token["set"]]
         if is_grouped:
             names = [self.get_tag(name)[1] for name in dict.fromkeys(names)]
         return list(dict.fromkeys(names))
 
     def _result(self, entity: Result, words: list[Result], is_grouped: bool) -> Result:
-        """Give an entity as the user gets it: without our notes, and with its label and set."""
+        """Give an entity as the user gets it: with its label and set, and no tokens or words."""
         result = {key: value for key, value in entity.items() if key not in ("tokens", "words")}
         result["label"] = _tag_of(entity, is_grouped)
         if "set" in words[0]["tokens"][0]:
@@ -182,17 +196,17 @@ def _tag_of(entity: Result, is_grouped: bool) -> str:
     return tag
 
 
-def _alone(word: Result, group: Result) -> Result:
-    """Describe one word of a group in the group's form."""
+def _as_own_group(word: Result, group: Result) -> Result:
+    """Describe one word of a group as a group of its own, with the group's tag."""
     return group | {key: word[key] for key in ("score", "word", "start", "end")}
 
 
-def _outside(words: list[Result], entities: list[Result]) -> list[Result]:
+def _outside_entities(words: list[Result], entities: list[Result]) -> list[Result]:
     """Keep the words that start in none of the entities, which are sorted and do not overlap."""
     starts = [entity["start"] for entity in entities]
     kept = []
     for word in words:
-        before = bisect.bisect_right(starts, word["start"])
-        if before == 0 or entities[before - 1]["end"] <= word["start"]:
+        n_started = bisect.bisect_right(starts, word["start"])  # entities that start by this word
+        if n_started == 0 or entities[n_started - 1]["end"] <= word["start"]:
             kept.append(word)
     return kept
