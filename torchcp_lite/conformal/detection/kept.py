@@ -8,7 +8,8 @@ from torch import Tensor
 from ..._inputs.boxes import OUTER, PRESENT, PROB
 from ..._torch.tensors import as_float, as_tensor, on_device_of
 
-#: These describe a whole image, though their length may equal the number of boxes by chance.
+#: These entries describe a whole image, and are never cut down, even where their length happens to
+#: equal the number of boxes.
 _KEYS_OF_THE_IMAGE = ("image_id", "orig_size", "size")
 
 
@@ -17,9 +18,11 @@ def kept_detections(
 ) -> dict[str, Any]:
     """Cut one image's dict down to the kept detections, with their masks and the like.
 
-    ``table`` is that image's padded ``(boxes, columns)`` table, in which only the kept detections
-    are present. The entries that are added from it get the dtype and device of the image's boxes.
+    ``table`` holds that image's detections as a ``(boxes, columns)`` CPU tensor, with padding at
+    the end (see ``_inputs/boxes.py``). Its ``PRESENT`` column marks the kept ones. The entries
+    "probs" and "outer_boxes" come from the table, in the dtype and on the device of the boxes.
     """
+    # Only the length, dtype and device of this tensor are used.
     boxes = on_device_of(image["boxes"], as_float(image["boxes"], "boxes").reshape(-1, 4))
     table = table[: len(boxes)]
     is_kept = table[:, PRESENT] != 0

@@ -1,4 +1,8 @@
-"""Outer boxes: each side of a kept box moves out by a *margin* times the box's width or height."""
+"""Outer boxes: each side of a kept box moves out by a *margin* times the box's width or height.
+
+An object's *finder* is the detection that is matched to it. Thresholds are on object scores, which
+are minus the finders' scores, so a lower threshold is stricter and keeps fewer detections.
+"""
 
 import math
 
@@ -11,15 +15,15 @@ from ..risk.budget import loss_budget
 from .recall import MissCurves, require_images
 from .score import ROUNDING_TOLERANCE, CalibrationObjects
 
-#: This is added to the learnt margin, so that an object which just fits does so however rounded.
+#: This is added to the learnt margin, so that rounding cannot push out an object that just fits.
 MARGIN_TOLERANCE = 1e-5
 
 
 def needed_margins(finders: Tensor, objects: Tensor) -> Tensor:
     """Give the least margin at which each object lies within its finder's outer box.
 
-    Both are tables ``(images, objects, columns)``. The result is ``(images, objects)``, and means
-    nothing for an object that has no finder.
+    Both arguments are ``(images, objects, columns)``, and their first four columns are x1, y1, x2
+    and y2. The result is ``(images, objects)``, and means nothing for an object without a finder.
     """
     past_left_and_top = finders[..., :2] - objects[..., :2]
     past_right_and_bottom = objects[..., 2:4] - finders[..., 2:4]
@@ -32,12 +36,14 @@ def threshold_range(
 ) -> tuple[Tensor, Tensor]:
     """Give each class's strictest and loosest threshold, if one calibration image were replaced.
 
-    That changes a total loss by at most 1. With ``by_class``, it may also put a class in one image
-    more or less.
+    Replacing an image changes a class's total loss by at most 1, which is the same as changing its
+    budget by 1. With ``by_class``, it may also put a class in one image more or less. The larger
+    the budget, the stricter the threshold.
     """
     more_images = 1 if by_class else 0
     largest_budgets = curves.budgets(alpha, delta, more_images)
-    has_enough_images = largest_budgets >= 0  # otherwise no change of the loss helps
+    # A budget of -1 marks a class in too few images, whatever its loss. Only the others gain 1.
+    has_enough_images = largest_budgets >= 0
     strictest = curves.thresholds_within(largest_budgets + has_enough_images)
     loosest = curves.thresholds_within(curves.budgets(alpha, delta, -more_images) - 1)
     return strictest, loosest
@@ -50,9 +56,10 @@ def fit_margin(
 
     This is conformal risk control, where an image's loss is the share of its found objects that
     sticks out. Which objects are found depends on the threshold. So the loss is bounded from above:
-    it counts every object that may be found, and divides by the number that surely are.
+    it counts every object that may be found, and divides by the number that are surely found.
     """
     has_finder = objects.scores < math.inf
+    # Thresholds are negative, so this factor loosens them, as it does in prediction.
     may_be_found = has_finder & (
         objects.scores <= loosest[objects.labels] * (1 - ROUNDING_TOLERANCE)
     )
@@ -61,7 +68,8 @@ def fit_margin(
     n_images = int((n_surely_found > 0).sum())
     require_images(n_images, "a found object", box_alpha, None)
 
-    # The loss falls by an object's share once the margin reaches the one that it needs.
+    # The total loss is a staircase in the margin. It falls by an object's share of its image at
+    # the margin which that object needs. All objects count as one class, and share one margin.
     falls = may_be_found.double() / n_surely_found.clamp(min=1)[objects.images]
     one_class = torch.zeros_like(objects.labels)
     knots, total_loss, _, ends = class_risk.class_curves(one_class, objects.margins, falls, 1)

@@ -2,6 +2,9 @@
 
 An image's loss is the share of its objects that is missed. Conformal risk control gives the
 calibration images a *budget* for their total loss, and takes the strictest threshold within it.
+
+Thresholds are on object scores (see ``score.py``), so a lower one is stricter, and an infinite one
+keeps all the detections. An object that no detection finds has an infinite score.
 """
 
 import math
@@ -18,9 +21,10 @@ from .score import CalibrationObjects
 
 #: More misses than alpha allows are put down to chance, unless their p-value is below this.
 _SIGNIFICANCE = 0.025
-#: A class that is allowed fewer misses is too rare for its misses to show a fault.
+#: If alpha allows a class at least so many misses, any excess counts, whatever its p-value.
 _FEWEST_MISSES = 5
-#: If a detector misses more than this share, its boxes or labels may not be the targets' kind.
+#: If a detector misses more than this share, its boxes may be in other units than the targets', or
+#: its labels be numbered differently.
 _SUSPECT_MISSED_SHARE = 0.6
 _LOWER_THE_THRESHOLD = (
     "Lower the detector's own score threshold (torchvision's score_thresh or box_score_thresh), "
@@ -55,7 +59,7 @@ class MissCurves(NamedTuple):
     def budgets(self, alpha: float, delta: float | None, more_images: int = 0) -> Tensor:
         """Give the total loss that each class's images allow, or -1 where they are too few.
 
-        With ``more_images``, give it as if each class were in that many more.
+        With ``more_images``, which may be negative, each class counts as in that many more images.
         """
         counts, count_index = (self.n_images + more_images).unique(return_inverse=True)
         budgets = class_risk.budgets(counts.tolist(), alpha, delta)
@@ -69,6 +73,8 @@ class MissCurves(NamedTuple):
 
     def least_loss(self) -> Tensor:
         """Give each class's total loss when all the detections are kept."""
+        # Keeping everything finds each object with a finite score, so read the loss at the last
+        # finite knot. A class without such a knot is wholly missed in each of its images.
         index = torch.arange(len(self.knots))
         first_infinite = class_risk.first_within(index, self.knots < math.inf, self.ends)
         starts = torch.cat([self.ends.new_zeros(1), self.ends[:-1] + 1])
@@ -107,7 +113,10 @@ def checked_thresholds(
 
 
 def _misses_too_much(curves: MissCurves, alpha: float) -> Tensor:
-    """Mark the classes whose least loss passes alpha, and not just by chance in a few images."""
+    """Mark the classes that miss more than alpha with all detections kept.
+
+    A rare class is marked only if its excess is too large to be chance.
+    """
     from scipy.special import bdtrc
 
     least_loss = curves.least_loss()

@@ -1,4 +1,9 @@
-"""Object detection: box matching in front of conformal risk control."""
+"""Object detection: box matching in front of conformal risk control.
+
+A *table* is a padded CPU tensor ``(images, boxes, columns)`` of detections or of true objects (see
+``_inputs/boxes.py``). An object's *finder* is the detection that is matched to it, and the object's
+score is minus the finder's score (see ``score.py``).
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
@@ -29,7 +34,8 @@ from .score import ROUNDING_TOLERANCE, CalibrationObjects, FinderScore, object_s
 _Self = TypeVar("_Self", bound="DetectionControl")
 
 _IMAGES_AT_ONCE = 256
-#: A detector may give a few boxes that end before they begin. One in so many is another format.
+#: A detector may give a few boxes that end before they begin. If more than one in so many do, the
+#: boxes are taken to be in another format, and are refused.
 _BOXES_PER_INVERTED = 10
 
 
@@ -72,15 +78,19 @@ class DetectionControl(Rule):
     """
 
     answer_key = "detections"
-    #: The threshold on object scores, so minus the lowest kept score; with ``by_class``, one each.
+    #: The threshold on object scores, which is minus the lowest detection score that is kept.
+    #: Infinity keeps everything. It is one number, or with ``by_class`` one for each class.
     thresholds: Tensor
     #: With ``box_alpha``, the one margin of the outer boxes.
     margins: Tensor
-    #: The fields of ``MissCurves``, where ``class_rows`` is ``n_images``.
+    #: The fields of ``MissCurves``, kept so that another alpha needs no new fit. ``class_rows`` is
+    #: its ``n_images``, and ``class_ends`` its ``ends``.
     knots: Tensor
     total_loss: Tensor
     class_rows: Tensor
     class_ends: Tensor
+    # These columns of ``_summarise`` have an entry for each object. Joining the batches drops the
+    # entries that are not "counted", which are padding and crowd regions.
     _ragged = ("scores", "labels", "counted", "margins")
     _nonzero_columns = ("counted",)
 
@@ -184,6 +194,7 @@ class DetectionControl(Rule):
             class_rows=curves.n_images,
             class_ends=curves.ends,
         )
+        # With by_class, a class in too few images only gets a warning, unless there is no object.
         if not self.by_class or len(objects.labels) == 0:
             require_images(int(curves.n_images.sum()), "an object", self.alpha, self.delta)
         self.store(thresholds=checked_thresholds(curves, self.alpha, self.delta, self.by_class))
@@ -196,6 +207,7 @@ class DetectionControl(Rule):
     def _calibration_objects(self, statistics: SampleStatistics) -> CalibrationObjects:
         entries = statistics.entries  # one for each object, without the padding
         assert entries is not None
+        # Each object's image, numbered from 0 among the calibration images.
         images = torch.searchsorted(statistics.index, entries.index)
         labels = entries["labels"]
         if not self.by_class:
@@ -227,7 +239,10 @@ class DetectionControl(Rule):
     def _result_in_layout(
         self, output: Tensor, *, alpha: float | None = None, **options: Any
     ) -> Tensor:
-        """Give the table with outer boxes, and only the kept detections as present."""
+        """Give a copy of the detections' table, in which ``PRESENT`` marks only the kept ones.
+
+        It also has columns for the outer boxes, which without ``box_alpha`` equal the boxes.
+        """
         self._require_fit()
         self._refuse_options(groups=options.get("groups"), weights=options.get("weights"))
         thresholds = self._thresholds_at(alpha)
@@ -260,18 +275,24 @@ class DetectionControl(Rule):
     def _kept_detections(
         self, table: Tensor, detections: Any, *, calibrated: bool
     ) -> list[dict[str, Any]]:
-        """Cut the detector's own dicts down to what is present in the table of ``_in_layout``."""
+        """Cut the detector's own dicts down to what :meth:`_result_in_layout` kept in ``table``.
+
+        ``calibrated`` says that a calibrator came first. The dicts then get its "probs" too.
+        """
         has_margin = self.box_alpha is not None
         return [
             kept_detections(image, image_table, with_probs=calibrated, with_outer_boxes=has_margin)
             for image, image_table in zip(detections, table, strict=True)
         ]
 
-    def _for_caller(self, result: dict[str, Tensor], given: Any, *, calibrated: bool) -> Any:
-        return self._kept_detections(result["detections"], given or [], calibrated=calibrated)
+    def _for_caller(self, result: dict[str, Tensor], detections: Any, *, calibrated: bool) -> Any:
+        return self._kept_detections(result["detections"], detections or [], calibrated=calibrated)
 
     def _lowest_kept_score(self, alpha: float | None) -> float:
-        """Give the lowest score that is kept at a level, in the classes that the fit has seen."""
+        """Give the lowest detection score that is kept, among the classes that the fit has seen.
+
+        An ``alpha`` of None stands for the fitted one.
+        """
         thresholds = self.thresholds
         if alpha is not None:
             curves = self._miss_curves()
@@ -293,7 +314,10 @@ class DetectionControl(Rule):
 
 
 def _chunks_of_images(detections: Sequence[Any], targets: Sequence[Any]) -> Iterator[slice]:
-    """Cut the images into runs, so that a crowded one does not widen the table of many others."""
+    """Cut the images into slices, each of which becomes one table.
+
+    A table is padded to its most crowded image, so a slice ends where it would be mostly padding.
+    """
     start = 0
     padding = PaddingTally()
     for index, (detected, target) in enumerate(zip(detections, targets, strict=True)):

@@ -25,7 +25,7 @@ ROUNDING_TOLERANCE = relative_error(torch.float32)
 
 
 class FinderScore(Score):
-    """An object's score is minus that of the detection which finds it; infinite if none does.
+    """Scores an object by minus its finder's score, or by infinity if no detection finds it.
 
     Outputs and targets are the padded tables of ``_inputs/boxes.py``: ``(images, boxes, columns)``,
     always on the CPU.
@@ -63,6 +63,7 @@ def _threshold_of_each(labels: Tensor, thresholds: Tensor) -> Tensor:
     """Look up each label's threshold. A class that the fit did not see keeps everything."""
     if thresholds.ndim == 0:
         return thresholds.cpu()
+    # Every label past the last threshold reads the infinity that is appended here.
     with_unseen_class = torch.nn.functional.pad(thresholds.cpu(), (0, 1), value=math.inf)
     return with_unseen_class[labels.long().clamp(max=len(thresholds))]
 
@@ -76,5 +77,6 @@ class CalibrationObjects(NamedTuple):
     labels: Tensor
     #: Its score, which is infinite if no detection finds it.
     scores: Tensor
-    #: How much its finder's box must grow to contain it, as a share of that box's sides.
+    #: How much its finder's box must grow to contain it, as a share of that box's sides. It is 0
+    #: for an object without a finder.
     margins: Tensor
