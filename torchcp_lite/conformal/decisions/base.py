@@ -31,14 +31,20 @@ class DecisionRule(Rule):
         return torch.where(self.log_odds == math.inf, self.log_odds, self.log_odds.sigmoid())
 
     def _choose_pilot(self, statistics: SampleStatistics) -> Tensor:
-        """Mark the samples that lay out the candidates. Only the seed and their index decide."""
+        """Mark the pilot: the samples from which the candidate thresholds are chosen.
+
+        The other samples test those thresholds. Only the seed and a sample's index decide.
+        """
         order = split_keys(self.seed, statistics.index).argsort()
         n_pilot = int(PILOT_SHARE * len(order))
         is_pilot = torch.zeros(len(order), dtype=torch.bool)
         return is_pilot.index_fill_(0, order[:n_pilot], True)
 
     def _tie_tolerance(self, logit_sizes: Tensor) -> float:
-        """Give how far another batch size may move the log-odds of logits of these sizes."""
+        """Give how far the rounding of another batch size may move a sample's log-odds.
+
+        ``logit_sizes`` is ``(N,)``, and says how large each sample's logits are.
+        """
         if len(logit_sizes) == 0:
             return 0.0
         return float(ties.logit_tolerance(ties.typical_size(logit_sizes)))
@@ -58,7 +64,10 @@ class DecisionRule(Rule):
         weights: ArrayLike | None,
         alpha: float | None,
     ) -> Tensor:
-        """Check the arguments of a call, and give its output as rounded as the fit's outputs."""
+        """Check the arguments of a call, and give its output as a tensor.
+
+        An output of a higher precision than the calibration outputs is rounded to theirs.
+        """
         if alpha is not None:
             raise ValueError(
                 f"{type(self).__name__} certifies its threshold for one level, so it takes no "
@@ -68,6 +77,6 @@ class DecisionRule(Rule):
         values = self._read(output)
         self._refuse_dense(values)
         precision = self._fitted_precision
-        if precision is None:
+        if precision is None:  # the fit of an earlier release
             return values
         return precision.rounded(values)

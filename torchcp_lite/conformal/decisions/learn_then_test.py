@@ -1,8 +1,12 @@
 """Learn then Test: thresholds on a score whose rate of errors is certified by binomial tests.
 
-Thresholds are tested in a fixed order, from the strictest on. For error and precision, a tenth of
-the samples lays them out, and testing starts at four places with δ / 4 each; a test that passes
-hands its share on. Recall and the false-positive rate are monotone, so one sequence has all of δ.
+A threshold *selects* the samples whose score reaches it. The thresholds that are tried are the
+*candidates*, and they are tested in a fixed order, from the strictest on.
+
+For error and precision (:func:`certify_selection`), the candidates are chosen from a tenth of the
+samples, the *pilot*. Testing starts at four candidates with δ / 4 each, and a test that passes
+hands its share of δ on to the next. Recall and the false-positive rate (:func:`certify_tail`) are
+monotone in the threshold, so there one sequence of tests has all of δ.
 
 References:
     Learn then Test: Calibrating Predictive Algorithms to Achieve Risk Control
@@ -18,13 +22,13 @@ from ..._math.rank import fewest_samples
 
 Array = np.ndarray[Any, Any]
 
-#: The share of the samples, called the pilot, that lays out the candidates and cannot test them.
+#: The pilot's share of the samples. Having chosen the candidates, they cannot also test them.
 PILOT_SHARE = 0.1
 #: At how many candidates the testing starts.
 _N_STARTS = 4
 #: The first start is expected to select this many times the fewest samples that could pass.
 _FIRST_START_FACTOR = 1.25
-#: The last start is expected to select this share of as many samples as are right in all.
+#: The last start is expected to select this many times the number of samples that are right.
 _LAST_START_SHARE = 0.6
 #: The candidates lie at each percentile of the pilot, and at geometric steps from its top score.
 _N_PERCENTILES = 100
@@ -32,7 +36,7 @@ _N_GEOMETRIC_STEPS = 30
 
 
 class Certificate(NamedTuple):
-    """A threshold, or None where none passed. Then ``advice`` says what would help."""
+    """A certified threshold. If no candidate passed, it is None and ``advice`` says what helps."""
 
     threshold: float | None
     advice: str = ""
@@ -52,6 +56,7 @@ def certify_selection(
 
     cuts = _candidate_scores(pilot_scores)
     candidates: Array = np.r_[cuts - tolerance, -math.inf]  # the last one selects everything
+    # A start must select at least so many samples to pass, even if it makes no error.
     fewest = fewest_samples(alpha, delta / _N_STARTS)
     n_pilot_right = int(np.count_nonzero(~is_wrong[is_pilot]))
     starts = _choose_starts(pilot_scores, cuts, n_pilot_right, len(tested_scores), fewest)
@@ -66,12 +71,12 @@ def certify_selection(
 
 
 def _candidate_scores(pilot_scores: Array) -> Array:
-    """Pick the distinct scores to cut at. Both they and ``pilot_scores`` are in falling order."""
+    """Pick distinct scores to cut at, in falling order, from the falling ``pilot_scores``."""
     n_pilot = len(pilot_scores)
     if n_pilot == 0:
         return pilot_scores
     percentiles = np.linspace(0, n_pilot, _N_PERCENTILES + 1)[1:]
-    # These are finer among the highest scores, where a rare class lies.
+    # These ranks lie closer together among the highest scores, where a rare class is found.
     geometric_steps = np.geomspace(1, n_pilot, _N_GEOMETRIC_STEPS)
     ranks = np.r_[percentiles, geometric_steps].round().astype(int)
     ranks = np.unique(ranks.clip(1, n_pilot))
@@ -83,8 +88,9 @@ def _choose_starts(
 ) -> Array:
     """Give the indices of the candidates at which testing starts, judging by the pilot alone.
 
-    They are spread between those that select too few samples to pass, and those that select too
-    many for all to be right. There is a candidate for each of ``cuts``, and one for all samples.
+    The starts are spread between the candidates that select too few samples to pass, and those
+    that select too many for all to be right. There is a candidate for each of ``cuts``, and a last
+    one that selects everything. ``fewest`` is the least number of selected samples that can pass.
     """
     n_pilot = max(1, len(pilot_scores))
     selected_shares = np.searchsorted(-pilot_scores, -cuts, side="right") / n_pilot
@@ -97,7 +103,11 @@ def _choose_starts(
 
 
 def _advice(n_errors: Array, n_selected: Array, alpha: float, fewest: int) -> str:
-    """Say what would help, from the counts of the tested candidates, of which none passed."""
+    """Say what would help, given that no candidate passed.
+
+    The arrays have an entry for each candidate from the first start on. The last selects all the
+    tested samples.
+    """
     if n_selected[-1] < _FIRST_START_FACTOR * fewest:
         return f"Give more calibration samples: about {fewest} of them must pass without an error"
     error_rates = np.where(n_selected > 0, n_errors / n_selected.clip(min=1), 1)
@@ -134,13 +144,15 @@ def certify_tail(scores: Array, alpha: float, delta: float) -> Certificate:
 def last_certified(errors: Array, counts: Array, alpha: float, delta: float, starts: Array) -> int:
     """Give the last candidate that is shown to have an error rate of at most α, or −1 if none is.
 
-    Each has ``errors`` in ``counts`` independent trials. They are tested in order, and each of
-    ``starts`` brings an equal part of δ. A test that passes hands its level to the next, and one
-    that fails loses it (Wiens's fallback procedure). So the chance that any candidate passes
-    falsely is at most δ, if the order and the starts owe nothing to the trials.
+    Candidate i makes ``errors[i]`` errors in ``counts[i]`` independent trials. They are tested in
+    order, and each index in ``starts`` adds an equal share of δ to that candidate's test level.
+    A test that passes hands its level to the next, and one that fails loses it (Wiens's fallback
+    procedure). So the chance that any candidate passes falsely is at most δ, if the order and the
+    starts do not depend on the trials.
     """
     from scipy.special import bdtr
 
+    # The chance of so few errors, if the rate were alpha.
     p_values = bdtr(errors, counts, alpha).tolist()
     new_levels = (np.bincount(starts, minlength=len(counts)) * delta / len(starts)).tolist()
     level = 0.0

@@ -25,9 +25,9 @@ _Self = TypeVar("_Self", bound="OperatingPoint")
 
 #: Scores are kept within this, so that an infinite threshold flags nothing, or everything.
 _LARGEST_SCORE = 1e9
-#: Outputs that are never negative are not taken for logits if one of them is higher than this,
+#: Outputs that are never negative are not taken for logits if one of them is higher than this.
 _HIGH_LOGIT = 10.0
-#: or if their mean probability would pass the share of positives by this much.
+#: Nor are they if the mean of their sigmoids exceeds the share of positives by this much.
 _MOST_EXCESS = 0.25
 #: A warning lists at most so many labels.
 _MOST_LABELS_LISTED = 10
@@ -96,12 +96,13 @@ class OperatingPoint(DecisionRule):
                 f"OperatingPoint got {' and '.join(rates) or 'no rate'}; expected one of "
                 "precision, recall and false_positive_rate. A threshold is certified for one."
             )
-        # The base class would warn of a high alpha, as a coverage given by mistake. A named rate
-        # cannot be mistaken so, and replaces this stand-in below.
+        # The base class warns of a high alpha, which may be a coverage given by mistake. A named
+        # rate cannot be such a mistake, so the base class gets a stand-in, which is replaced below.
         super().__init__(LabelLogits(), alpha=0.5, delta=delta, seed=seed)
         (goal,) = rates
         #: The name of the rate that is guaranteed.
         self._goal = goal
+        # Here alpha is the share of errors that is allowed, such as 0.1 for a recall of 0.9.
         if goal == "false_positive_rate":
             self.alpha = rates[goal]
         else:
@@ -158,6 +159,7 @@ class OperatingPoint(DecisionRule):
         return super().fit(output, target, groups=groups, weights=weights)
 
     def _layout(self, samples: Samples) -> dict[str, Any]:
+        # A pipeline puts this key in the samples' layout if it has turned the outputs to log-odds.
         return super()._layout(samples) | {CONVERTED: CONVERTED in samples.layout}
 
     def _summarise(self, samples: Samples) -> dict[str, Tensor]:
@@ -165,6 +167,8 @@ class OperatingPoint(DecisionRule):
         self._refuse_dense(samples.output)
         labels = class_labels(samples.target, samples.output, multilabel=True)
         check_logits(samples.output, multilabel=True)
+        # "size" is ``(N,)``: how large a sample's logits are, which sets the tolerance for ties.
+        # The others are ``(N, labels)``, and "log_odds" holds the outputs in whatever units.
         return {
             "log_odds": _finite_scores(samples.output),
             "positive": per_sample(labels) != 0,
@@ -231,9 +235,10 @@ class OperatingPoint(DecisionRule):
         threshold, advice = certify_tail(tail_scores, self.alpha, delta)
         if threshold is None:
             return Certificate(None, f"Give more {kind} samples, or ask for less. {advice}")
-        if threshold >= IMPOSSIBLE:
+        if threshold >= IMPOSSIBLE:  # it lies among the infinite or masked logits
             return Certificate(None, f"The model gives too many {impossible}; ask for less")
-        # The tolerance keeps a tie on the safe side of the threshold.
+        # Only the scores above this threshold were counted as errors. Move it up, so that a score
+        # which ties with it is no error however it is rounded, and then undo any negation.
         return Certificate(sign * math.nextafter(threshold + tolerance, math.inf))
 
     def _warn_if_uncertified(self, certificates: list[Certificate]) -> None:
@@ -292,7 +297,7 @@ class OperatingPoint(DecisionRule):
 
 
 class LabelLogits(MultiLabel):
-    """The score of ``OperatingPoint``. It says what to do if given a softmax model's logits."""
+    """The score of ``OperatingPoint``: ``MultiLabel``, with advice for a softmax model's logits."""
 
     def _check_targets(self, output: Tensor, target: Tensor) -> None:
         has_several_logits = output.ndim == 2 and output.shape[1] > 1
@@ -313,7 +318,10 @@ def _finite_scores(output: Tensor) -> Tensor:
 
 
 def _may_be_logits(scores: Tensor, is_positive: Tensor) -> bool:
-    """Tell whether a classifier may have given these as its logits for samples so labelled."""
+    """Tell whether the scores may be a classifier's logits, and not, say, anomaly scores.
+
+    Both arguments are ``(N, labels)``. This decides in which units ``threshold`` is reported.
+    """
     if not is_positive.any():
         return False
     lowest, highest = map(float, scores.aminmax())

@@ -61,15 +61,20 @@ class SelectivePrediction(DecisionRule):
         return {
             "log_odds": self._confidence(logits),
             "wrong": self._is_wrong(logits, labels),
+            # How large each sample's logits are, which sets the tolerance for ties.
             "size": ties.logit_size(logits.amax(dim=1).double(), logits.amin(dim=1).double()),
         }
 
     def _confidence(self, logits: Tensor) -> Tensor:
-        """Give the log-odds of each sample's top class, or the least if it has no candidates."""
+        """Give the log-odds of each sample's top class.
+
+        With ``padded``, a sample that has no candidates gets ``-MOST_LOG_ODDS``, the lowest value.
+        """
         log_odds = top_log_odds(logits)
         if not self.padded:
             return log_odds
-        # The last class stands for "none of the candidates". Its logit is -inf if there are any.
+        # A last class has been added, which stands for "none of the candidates". Its logit is 0
+        # for a sample without candidates, and otherwise -inf.
         has_no_candidates = logits[:, -1] == 0
         return log_odds.masked_fill(has_no_candidates, -MOST_LOG_ODDS)
 
@@ -78,6 +83,7 @@ class SelectivePrediction(DecisionRule):
         is_wrong = top_class(logits) != labels
         if not self.padded:
             return is_wrong
+        # The last class is "none of the candidates". It is wrong even where it is the top class.
         truth_is_no_candidate = labels == logits.shape[1] - 1
         return is_wrong | truth_is_no_candidate
 
@@ -124,7 +130,8 @@ class SelectivePrediction(DecisionRule):
             u: It has no effect.
         """
         logits = self._read_new(output, groups, weights, alpha)
-        # Even a threshold of -inf must not accept a sample without candidates.
+        # A sample without candidates has a confidence of -MOST_LOG_ODDS. Stay above that, so that
+        # not even a threshold of -inf accepts it.
         threshold = self.log_odds.to(logits.device).clamp(min=1 - MOST_LOG_ODDS)
         return on_device_of(output, self._confidence(logits) >= threshold)
 
