@@ -4,9 +4,10 @@ While samples are exchangeable, their smoothed conformal p-values are independen
 Nouretdinov and Gammerman, 2003). Any fair bet on them is then a martingale, which by Ville's
 inequality ever reaches 1 / ε with probability at most ε.
 
-That number is called a statistic, and the functions here take several statistics at once. A value
-becomes a cell, a cell a p-value, and a p-value the returns of several bets. The returns compound to
-each bet's capital, and the mean capital is the martingale.
+That number is called a *statistic*, and the functions here take several statistics at once. Its
+range is cut into *cells*, as for a histogram. A sample's cell gives its p-value, and the p-value
+gives the *return* of each of several bets: the factor by which that bet's *capital* is multiplied.
+The mean capital of the bets is the martingale.
 """
 
 from typing import Any
@@ -17,7 +18,8 @@ Array = np.ndarray[Any, Any]
 
 #: Values are only told apart by their cell, which bounds the memory and leaves p-values exact.
 CELLS = 1024
-#: How many values of the evidence are kept for its figure.
+#: For a figure of the evidence, the stream is cut into at most so many stretches of samples. The
+#: highest value in a stretch is one *point* of the figure.
 POINTS = 256
 
 #: How many new samples are compared with each other at once.
@@ -48,6 +50,7 @@ def cell_edges(pilot: Array, tolerance: float) -> Array:
     stay together. Edges that are left over are infinite.
     """
     ordered = np.sort(pilot)
+    # The indices of the values after which there is space for an edge.
     gaps = np.flatnonzero(np.diff(ordered) > 2 * tolerance)
     most_gaps = CELLS - 3  # two more edges enclose all the values
     if len(gaps) > most_gaps:
@@ -58,7 +61,10 @@ def cell_edges(pilot: Array, tolerance: float) -> Array:
 
 
 def edges_around_zero() -> Array:
-    """Give edges for errors of an unknown size, from 1e-6 to 1e9. No round number lies on one."""
+    """Give edges for errors of either sign and of an unknown size, from about 1e-6 to 1e9.
+
+    The factor 1.1 keeps round numbers off the edges.
+    """
     sizes = np.geomspace(1.1e-6, 1.1e9, CELLS // 2 - 1)
     return np.concatenate([-sizes[::-1], sizes, [np.inf]])
 
@@ -77,7 +83,7 @@ def p_values(counts: Array, cells: Array, draws: Array) -> Array:
         chunk_draws = draws[:, start : start + _CHUNK_SAMPLES]
         size = chunk.shape[1]
 
-        # Compare each sample with those before the chunk, and then with those before it within.
+        # Compare each sample with all those before the chunk, then with the chunk's earlier ones.
         running_counts = counts.cumsum(axis=1)
         n_tied = counts[statistic_index, chunk]
         n_below = running_counts[statistic_index, chunk] - n_tied
@@ -88,6 +94,7 @@ def p_values(counts: Array, cells: Array, draws: Array) -> Array:
             n_tied += ((compact[:, None] == compact[..., None]) & is_earlier).sum(axis=2)
 
         n_so_far = running_counts[:, -1:] + np.arange(1, size + 1)
+        # A sample also ties with itself.
         results.append((n_below + chunk_draws * (n_tied + 1)) / n_so_far)
         np.add.at(counts, (statistic_index, chunk), 1)
     return np.concatenate(results, axis=1)
@@ -98,7 +105,8 @@ def log_returns(p: Array) -> Array:
 
     A p-value gives three uniform signals, which are near 1 if the value is high, if it is low,
     and if it is far from the middle. Each signal has the linear bets and one power bet on it, and
-    the last also has the linear bets against it. Each factor has a mean of 1.
+    the third signal also has the linear bets against it. For a uniform p-value each factor has a
+    mean of 1, so the bets are fair.
     """
     p = np.minimum(np.maximum(p, _LEAST_P_VALUE), 1 - _LEAST_P_VALUE)[..., None]
     from_middle = 2 * np.minimum(np.abs(p - 0.5), 0.5 - _LEAST_P_VALUE)
@@ -146,9 +154,10 @@ def samples_per_point(n_seen: int) -> int:
 
 
 def updated_peaks(peaks: Array, n_seen: int, values: Array) -> Array:
-    """Give each statistic's highest value at each point, once ``values`` follow ``n_seen`` others.
+    """Give each statistic's highest value in each stretch of samples, with the new ``values``.
 
-    ``peaks`` and the result are ``(statistics, POINTS)``; ``values`` is ``(statistics, samples)``.
+    ``peaks`` holds the same for the ``n_seen`` earlier samples, with -inf for an unused stretch.
+    It and the result are ``(statistics, POINTS)``; ``values`` is ``(statistics, samples)``.
     """
     n_new = values.shape[1]
     old_length = samples_per_point(n_seen)

@@ -1,4 +1,13 @@
-"""Noticing that new samples are no longer like the calibration samples."""
+"""Noticing that new samples are no longer like the calibration samples.
+
+Each sample is reduced to a few numbers, its *statistics* (``statistics.py``). A statistic's range
+is cut into *cells*, as for a histogram, and only the count in each cell is kept. From the counts
+each new sample gets a p-value, on which several *bets* stake their *capital* (``martingale.py``).
+A bet's capital grows if the samples have changed, and that is the *evidence* for an alarm.
+
+Samples without and with labels form two *streams*. A *run* lasts from ``fit`` or ``reset`` to the
+next of them.
+"""
 
 import math
 import zlib
@@ -27,7 +36,7 @@ _Item = TypeVar("_Item")
 
 #: The share of the calibration samples, called the pilot, that sets the cells and is not tested.
 _PILOT_SHARE = 0.2
-#: More would lie so close together that the tolerance for ties joins their cells.
+#: More pilot samples would lie so close together that the tolerance for ties joins their cells.
 _MOST_PILOT_SAMPLES = 1000
 #: A fit on fewer samples warns.
 _FEW_SAMPLES = 50
@@ -45,11 +54,11 @@ class DriftMetadata(FitMetadata, total=False):
     watched: list[Any]
     #: Whether the fit had no targets, and so took the outputs for logits.
     guessed_without_labels: bool
-    #: A digest of the calibration samples' cells, which every run starts from.
+    #: A digest of the calibration samples' cells. Every run starts its ``digests`` from this one.
     digest: int
     #: The class names of the pipeline that fitted it, if one did.
     class_names: list[str] | None
-    #: A checksum of that fit, by which the pipeline knows it again.
+    #: A checksum of the fit that a pipeline made. By it the pipeline notices a later fit.
     mark: int
 
     #: For each stream, how many samples it has had.
@@ -89,13 +98,14 @@ class DriftMonitor(FittedModule):
     #: ``(statistics, CELLS - 1)``: the edges of the cells. The last statistic is that of the
     #: targets, which the unlabelled stream leaves unused.
     edges: Tensor
-    #: ``(statistics, CELLS)``: how many calibration samples lie in each cell.
+    #: ``(statistics, CELLS)``: how many calibration samples lie in each cell, without the pilot.
     calibration_counts: Tensor
     #: ``(streams, statistics, CELLS)``: the same, with the stream's own samples added.
     counts: Tensor
     #: ``(streams, statistics, bets)``: the log of each bet's capital.
     capital: Tensor
-    #: ``(streams, statistics, POINTS)``: the highest log evidence in each stretch of samples.
+    #: ``(streams, statistics, POINTS)``: the highest log evidence in each stretch of samples,
+    #: which only ``history`` reads.
     peaks: Tensor
 
     def __init__(self, false_alarm_rate: float = 0.01, *, seed: int = 0) -> None:
@@ -105,7 +115,7 @@ class DriftMonitor(FittedModule):
 
     @property
     def evidence(self) -> float:
-        """The most that there has been against "no change": 1 / this is a p-value at any time."""
+        """The highest evidence so far against "no change". 1 / this is a p-value at any time."""
         self._require_fit()
         return math.exp(min(self.fit_metadata["log_evidence"], _MOST_LOG_EVIDENCE))
 
@@ -122,14 +132,15 @@ class DriftMonitor(FittedModule):
 
     @property
     def history(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """For each statistic, the evidence at up to 256 points of the stream."""
+        """For each statistic, the sample counts and evidence at up to 256 points of the stream."""
         self._require_fit()
         now = self._shallow_copy()  # another thread may be updating it
         peaks = now.peaks.cpu()
         history = {}
         for stream, n_seen in enumerate(now.fit_metadata["seen"]):
-            step = martingale.samples_per_point(n_seen)
-            times = torch.arange(0, n_seen, step).add(step).clamp(max=n_seen)
+            stretch = martingale.samples_per_point(n_seen)
+            # How many samples the stream has had at the end of each stretch.
+            times = torch.arange(0, n_seen, stretch).add(stretch).clamp(max=n_seen)
             for index, name in enumerate(now.fit_metadata["names"][stream]):
                 log_evidence = peaks[stream, index, : len(times)].clamp(max=_MOST_LOG_EVIDENCE)
                 history[f"{name}, {_STREAMS[stream]} samples"] = times, log_evidence.exp()
@@ -167,15 +178,16 @@ class DriftMonitor(FittedModule):
             edges.append(column_edges)
             cells.append(np.searchsorted(column_edges, column[tested]))
         if not labelled:
-            # The targets' statistic starts empty. Labelled samples can still be compared later.
+            # The targets' statistic gets fixed edges and no counts. Labelled samples that come
+            # later can then still be compared with each other.
             edges.append(martingale.edges_around_zero())
             cells.append(np.zeros(0, dtype=np.intp))
 
         counts = np.stack([np.bincount(column_cells, minlength=CELLS) for column_cells in cells])
         all_cells = np.concatenate(cells)
         digest = 0
-        if len(all_cells) > 0:
-            digest = int(running_digests(self.seed, all_cells[None], 0, earlier=[0])[0, -1])
+        if len(all_cells) > 0:  # digest them as one statistic's, and take the value after the last
+            digest = int(running_digests(self.seed, all_cells[None], n_seen=0, earlier=[0])[0, -1])
 
         def start(draft: DriftMonitor) -> None:
             draft._store_arrays(edges=np.stack(edges), calibration_counts=counts)
@@ -201,14 +213,17 @@ class DriftMonitor(FittedModule):
         return order[:n_pilot], order[n_pilot:]
 
     def _join_pipeline(self, class_names: list[str] | None) -> None:
-        """After a pipeline has fitted it, keep that pipeline's class names and mark the fit."""
+        """Keep the class names of the pipeline that has fitted this monitor, and set the mark."""
         mark = zlib.crc32(self.calibration_counts.cpu().numpy().tobytes())
         mark = zlib.crc32(self.edges.cpu().numpy().tobytes(), mark)
         self.fit_metadata = {**self.fit_metadata, "class_names": class_names, "mark": mark}
 
     @property
     def _mark(self) -> int | None:
-        """What tells one pipeline's fit from another's. It is the same in every process and run."""
+        """The checksum that tells one pipeline's fit from another's, or None without a pipeline.
+
+        It is the same in every process, and does not change with updates or resets.
+        """
         return self.fit_metadata.get("mark")
 
     def reset(self) -> "DriftMonitor":
@@ -223,6 +238,7 @@ class DriftMonitor(FittedModule):
         n_statistics = len(counts)
         self._store_arrays(
             counts=np.stack([counts] * n_streams),
+            # No capital is at stake yet, and log 0 is -inf. It joins sample by sample.
             capital=np.full((n_streams, n_statistics, len(BETS)), -np.inf),
             peaks=np.full((n_streams, n_statistics, POINTS), -np.inf),
         )
@@ -278,13 +294,14 @@ class DriftMonitor(FittedModule):
 
     def _update_statistics(self, statistics: Mapping[str, Tensor], labelled: bool) -> None:
         """Do what :meth:`update` does, from what :func:`statistics_of` gave."""
+        stream = int(labelled)  # the index in _STREAMS
         names = list(statistics)
         columns = [column.cpu().numpy() for column in statistics.values()]
 
         def advance(draft: DriftMonitor) -> None:
             for start in range(0, len(columns[0]), _SAMPLES_AT_ONCE):
                 chunk = [column[start : start + _SAMPLES_AT_ONCE] for column in columns]
-                draft._advance(int(labelled), names, chunk)
+                draft._advance(stream, names, chunk)
 
         self._change_at_once(advance)
 
@@ -306,7 +323,8 @@ class DriftMonitor(FittedModule):
         p_values = martingale.p_values(counts[stream, used], cells, draws)
         returns = martingale.log_returns(p_values)
         capital_path = martingale.log_capital(capital[stream, used], returns, n_seen)
-        # Each statistic of each stream is a martingale of its own, with an equal part of the rate.
+        # Each statistic of each stream is a martingale of its own, with an equal share of the false
+        # alarm rate. There are two streams, and one of them lacks a statistic.
         n_martingales = 2 * len(edges) - 1
         log_evidence = martingale.log_martingale(capital_path, n_seen) - math.log(n_martingales)
 
@@ -385,7 +403,11 @@ def _check_same_shape(spec: OutputSpec, output: Tensor) -> None:
 
 
 def _spec_with_labels(spec: OutputSpec, output: Tensor, target: Tensor) -> OutputSpec:
-    """Say how to read labelled samples, where the fit had no labels and so guessed at logits."""
+    """Give the spec by which to read labelled samples, after a fit that had no labels.
+
+    Such a fit took the outputs for logits. A single output may also be a regressor's, which
+    ``regression=None`` leaves open.
+    """
     n_outputs = output.shape[1:].numel()
     if n_outputs == 1:
         return spec._replace(regression=None)
@@ -405,6 +427,7 @@ def _first_alarm(names: list[str], is_enough: Array, capital_path: Array) -> tup
     ``is_enough`` is ``(statistics, samples)``, and ``capital_path`` has the bets on a third axis.
     """
     sample = int(is_enough.any(axis=0).argmax())
+    # If several statistics get there at once, name the first in the alphabet.
     name = min(name for index, name in enumerate(names) if is_enough[index, sample])
     if name == "the predicted class":  # classes have no order in which to be higher or lower
         return sample, f"{name} has changed in frequency"

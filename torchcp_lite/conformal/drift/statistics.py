@@ -1,6 +1,7 @@
 """The statistics that a drift monitor watches: a few numbers for each sample.
 
-Any fixed choice of them keeps the monitor's promise, and only decides which changes it can see.
+Any fixed choice of statistics keeps the rate of false alarms. The choice only decides which changes
+the monitor can see.
 """
 
 from typing import NamedTuple
@@ -26,7 +27,8 @@ _MOST_OUTPUT = 1e30
 class OutputSpec(NamedTuple):
     """What kind of outputs a monitor gets: their task, shape and precision."""
 
-    #: None for single outputs that were fitted without their targets, and so may be of either kind.
+    #: None where a single output may be a logit or a regressor's prediction. That happens when
+    #: labelled samples come to a monitor that was fitted without targets.
     regression: bool | None
     multilabel: bool
     ignore_index: int | None
@@ -88,7 +90,8 @@ class OutputSpec(NamedTuple):
 
         A sample with several targets gives the mean over those that count.
         """
-        is_counted = per_sample(counted_positions(target, self.ignore_index, False))
+        # With multilabel=True only the positive labels would count. Here the negatives do too.
+        is_counted = per_sample(counted_positions(target, self.ignore_index, multilabel=False))
         if self.regression is None:
             name = "the error"
             values = _error_of_either_kind(output, target)
@@ -102,7 +105,10 @@ class OutputSpec(NamedTuple):
         return {name: totals / is_counted.sum(dim=1).clamp(min=1)}
 
     def _residuals(self, output: Tensor, target: Tensor) -> Tensor:
-        """Give truth − output as ``(N, targets)``. Of two outputs for a target, take the first."""
+        """Give truth − output as ``(N, targets)``.
+
+        Where each target has two outputs, such as a lower and an upper quantile, use the first.
+        """
         prediction = output
         if output.numel() == 2 * target.numel():
             prediction = output[..., 0]
@@ -141,7 +147,8 @@ def _looks_like_regression(output: Tensor, target: Tensor) -> bool:
     # Whole numbers with one output each are counts, unless they are all 0 or 1.
     if target.numel() == output.numel() and len(not_binary) > 0:
         return True
-    # With two outputs each, a single other value may be a mark or a label that counts from 1.
+    # Two outputs for each target may be two quantiles or two logits. One value besides 0 and 1 does
+    # not settle that: it may be a mark such as -100, or the 2 of labels that count from 1.
     has_two_outputs_each = output.shape[-1:] == (2,) and output.numel() == 2 * target.numel()
     return has_two_outputs_each and len(not_binary.unique()) > 1
 

@@ -1,4 +1,7 @@
-"""Ties among a statistic's values: keeping them in one cell, and breaking them at random."""
+"""Ties among a statistic's values: keeping them in one cell, and breaking them at random.
+
+A *statistic* is one number for each sample, and its range is cut into *cells* (``martingale.py``).
+"""
 
 import numpy as np
 import torch
@@ -10,11 +13,12 @@ from .statistics import OutputSpec
 
 #: A statistic may move by this many times the rounding error of one output.
 _ROUNDINGS = 4
-#: Values are told apart only if they differ by about one part in so many of their spread,
+#: The resolution of a statistic is the spread of its values divided by this.
 _PARTS_OF_SPREAD = 2000
-#: but that tolerance is kept within these limits. Log-odds are differences of logits, which may be
-#: far larger than they are. Other outputs may have any units.
+#: The least tolerance for outputs whose units are unknown.
 _LEAST_IN_ANY_UNITS = 1e-12
+#: Log-odds are differences of logits, which may be far larger and so have more rounding error. So
+#: log-odds also get their resolution as a tolerance, kept within these two limits.
 _LEAST_FOR_LOG_ODDS = 2e-5
 _MOST_FOR_LOG_ODDS = 1e-3
 #: Digests stay below this, where JSON and float64 hold every integer.
@@ -31,7 +35,9 @@ def statistic_tolerance(values: Array, spec: OutputSpec) -> float:
     resolution = float(high - low) / _PARTS_OF_SPREAD
 
     rounding = _ROUNDINGS * relative_error(torch.float32) * size
-    if spec.float64:  # it may come from float32, but must not hide what only float64 resolves
+    if spec.float64:
+        # The outputs may have been computed in float32, so keep its tolerance, but only up to the
+        # resolution: more would hide differences that only float64 can show.
         float64_rounding = _ROUNDINGS * relative_error(torch.float64) * size
         rounding = max(min(rounding, resolution), float64_rounding)
 
@@ -49,6 +55,7 @@ def running_digests(seed: int, cells: Array, n_seen: int, earlier: list[int]) ->
     ``cells`` and the result are ``(statistics, samples)``. ``earlier`` holds each statistic's
     digest after the ``n_seen`` samples before these.
     """
+    # A digest is a running sum of pseudo-random integers, one for each sample's number and cell.
     keys = (n_seen + np.arange(cells.shape[1])) * CELLS + cells
     uniforms = keyed_uniforms(stage_start(seed, "drift digest"), keys)
     terms = (uniforms * 2**32).astype(np.int64) + 1
