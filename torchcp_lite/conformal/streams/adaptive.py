@@ -52,7 +52,7 @@ class AdaptiveConformal(StreamRule):
         0.0955
     """
 
-    #: The running level α_t of each threshold.
+    #: The running level α_t of each threshold. A higher level gives a smaller region.
     level: Tensor
 
     def __init__(
@@ -87,7 +87,8 @@ class AdaptiveConformal(StreamRule):
         self._store_recent(torch.cat([self.recent, scores]))
 
         # While some truths cannot be missed, the level would climb without end, and then take as
-        # long to come back. So it waits where a higher one would no longer shrink the region.
+        # long to come back. So unless every new truth could be missed, the level is capped where
+        # the threshold has fallen to the lowest recent score.
         highest = self._level_of_lowest_score().reshape(level.shape).clamp(min=tail_alpha)
         if (level > highest).any():
             may_climb = (can_miss | scores.isnan()).all(dim=0)
@@ -109,7 +110,8 @@ class AdaptiveConformal(StreamRule):
             # Rounding to 12 decimals drops the error that adding up the steps has left.
             ranks.append(conformal_rank(count, Fraction(f"{value:.12f}")))
 
-        # A rank below 1 gives an empty region, and one past the scores gives the full region.
+        # Column r of by_rank is the r-th smallest score. A rank below 1 reads -inf, for an empty
+        # region, and a rank past the scores reads +inf, for the full region.
         infinity = torch.full_like(ordered[:, :1], math.inf)
         by_rank = torch.cat([-infinity, ordered, infinity], dim=1)
         index = n_scores.new_tensor(ranks).clamp(0, len(self.recent) + 1)[:, None]
@@ -118,7 +120,8 @@ class AdaptiveConformal(StreamRule):
     def _sorted_recent(self) -> tuple[Tensor, Tensor]:
         """Give each threshold's recent scores in order, and how many it has.
 
-        The scores are ``(thresholds, samples)``, with infinity in place of the gaps.
+        The scores are ``(thresholds, samples)``, with infinity in place of the NaN of missing
+        targets, which are not counted.
         """
         scores = per_sample(self.recent).T
         is_gap = scores.isnan()

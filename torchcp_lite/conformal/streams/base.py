@@ -32,8 +32,11 @@ class StreamMetadata(RuleMetadata, total=False):
 class StreamRule(Rule):
     """A threshold for each target and tail, which moves as labels arrive.
 
+    A score has two *tails* if each end of an interval has its own threshold, and otherwise one.
+    The tails share alpha equally.
+
     A subclass defines ``_start`` and ``_learn``. Scores have a first axis of samples, followed by
-    the shape of the thresholds. A missing target leaves a gap, where its score is NaN.
+    the shape of the thresholds. A missing target leaves a *gap*, where its score is NaN.
     """
 
     fit_metadata: StreamMetadata
@@ -50,6 +53,7 @@ class StreamRule(Rule):
         self._set_ignore_nan_by_target(ignore_nan)
 
     def _least_window(self) -> int:
+        """Give the smallest ``window`` allowed: enough scores for a finite conformal quantile."""
         return fewest_samples(self.alpha / self.score.tails)
 
     @abstractmethod
@@ -86,8 +90,9 @@ class StreamRule(Rule):
     def _calibrate(self, statistics: SampleStatistics) -> None:
         self._note_impossible(statistics["scores"])
         if self.score.randomized:
-            # Where outputs repeat, a caller's draws need another threshold than their own do.
-            # Only one is tracked, and the other keeps the distance from it that it starts with.
+            # Where outputs repeat, a caller's draws ``u`` need another threshold than the draws
+            # that follow from the outputs. Only the latter threshold is tracked, so it is started
+            # last, and its state stays. The threshold for ``u`` keeps its first distance from it.
             thresholds_for_u = self._start_from(statistics["scores" + FOR_U])
             thresholds = self._start_from(statistics["scores"])
             shifts = (thresholds_for_u - thresholds).nan_to_num(nan=0, posinf=0, neginf=0)
@@ -125,7 +130,11 @@ class StreamRule(Rule):
         return self._update_samples(samples, region, samples.target)
 
     def _update_samples(self: _Self, samples: Samples, region: ArrayLike, truth: Tensor) -> _Self:
-        """Do what :meth:`update` does, where ``truth`` is the target in the units of ``region``."""
+        """Do what :meth:`update` does, for samples that are read already.
+
+        ``truth`` is the target in the units of ``region``. It differs from ``samples.target`` where
+        a pipeline has an ``inverse_transform``.
+        """
         self._read(samples.output)  # only for its checks
         samples = replace(samples, output=self._without_unit_axis(samples.output))
         if len(samples) == 0:
@@ -133,11 +142,12 @@ class StreamRule(Rule):
         return self._change_at_once(lambda draft: draft._update(samples, region, truth))
 
     def _update(self, samples: Samples, region: ArrayLike, truth: Tensor) -> None:
+        """Score the samples and learn from them. This runs on the copy of ``_change_at_once``."""
         n_seen = self.fit_metadata["seen"]
         scores = self._summarise(replace(samples, index=samples.index + n_seen))["scores"]
-        if not self._is_transformed:
+        if not self._is_transformed:  # otherwise the score's bounds are in other units
             self._check_bounds(samples)
-        smallest_region = self._region(samples.output, self.recent.new_tensor(-math.inf), 1.0)
+        smallest_region = self._region(samples.output, self.recent.new_tensor(-math.inf), u=1.0)
         issued_region = self._read_region(region, like=smallest_region)
 
         scores = scores.to(self.recent.device)
@@ -171,13 +181,13 @@ class StreamRule(Rule):
         misses = torch.stack([truth < region[..., 0], truth > region[..., 1]], dim=-1)
         if score.tails != 2:  # both sides share a threshold
             misses = misses.any(dim=-1)
-        if score.joint:  # all targets do
+        if score.joint:  # all targets share a threshold
             misses = score._over_targets(misses).any(dim=1)
         return misses
 
     def _expected_shapes(self) -> dict[str, Sequence[int]]:
         threshold_shape = self.recent.shape[1:]
-        # It keeps at least the scores of ``fit``, as far as the window holds them.
+        # ``recent`` grows with updates. It has at least the scores of ``fit``, up to the window.
         n_recent = min(self.window, max(len(self.recent), self._n_samples))
         return {"thresholds": threshold_shape, "recent": (n_recent, *threshold_shape)}
 

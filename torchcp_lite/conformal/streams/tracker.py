@@ -1,4 +1,11 @@
-"""Quantile tracking, for time series and streams."""
+"""Quantile tracking, for time series and streams.
+
+A score is *reachable* if a finite threshold can cover it, which that of a label of probability 0
+is not. The threshold moves in proportion to the *size* of the recent reachable scores: how far the
+largest lies above their *origin*, which is 0, or their median if that is negative.
+
+Once a label of probability 0 has been met, a threshold above the *ceiling* gives the full set.
+"""
 
 import math
 from array import array
@@ -17,7 +24,8 @@ from ..base import IMPOSSIBLE
 from ..quantiles import plain_rank
 from .base import StreamRule
 
-#: The ceiling as a multiple of the scores' size. The usual jitter of the threshold stays below it.
+#: The ceiling lies so many times the scores' size above their origin. The usual jitter of the
+#: threshold stays below it.
 _CEILING = 1.5
 #: What stands in for the sorted scores where none is reachable.
 _NO_SCORES: Sequence[float] = (0.0,)
@@ -80,7 +88,7 @@ class QuantileTracker(StreamRule):
     def _start(self, scores: Tensor) -> None:
         """Start at the conformal quantile of the scores, kept within the reachable ones."""
         thresholds = []
-        quantiles = []
+        quantiles = []  # only for the warning at the end
         for column in per_sample(scores).T:
             ordered = column[~column.isnan()].sort().values.tolist()
             rank = conformal_rank(len(ordered), as_typed_decimal(self.alpha) / self.score.tails)
@@ -96,6 +104,7 @@ class QuantileTracker(StreamRule):
         self._warn_if_impossible(torch.tensor(quantiles, device="cpu"), self.alpha)
 
     def _store_thresholds(self, thresholds: list[float], shape: torch.Size) -> None:
+        """Store the thresholds, and renew any ceilings from ``recent``."""
         self.store(thresholds=self.recent.new_tensor(thresholds).reshape(shape))
         if self._saw_impossible_labels:
             origin, size = self._origin_and_size(self._sorted_reachable(self.recent) or _NO_SCORES)
@@ -108,7 +117,7 @@ class QuantileTracker(StreamRule):
 
     def _learn(self, scores: Tensor, misses: Tensor, can_miss: Tensor) -> None:
         all_scores = torch.cat([self.recent, scores])
-        # Each of these has an entry for each threshold, and that one for each sample.
+        # These four are indexed first by threshold and then by sample.
         history = per_sample(all_scores).T.cpu()
         new_scores = per_sample(scores).T.tolist()
         new_misses = per_sample(misses).T.tolist()
@@ -126,12 +135,14 @@ class QuantileTracker(StreamRule):
     ) -> float:
         """Move one threshold sample by sample, so that batches change nothing.
 
-        ``history`` holds its recent scores, and then those of the new samples. ``outcomes`` gives
-        each new sample's score, whether it was missed, and whether it could be.
+        ``history`` holds this threshold's recent scores, and then those of the new samples.
+        ``outcomes`` gives for each new sample its score (NaN if its target is missing), 1 if it was
+        missed and else 0, and whether even the smallest region would have missed it.
         """
         alpha = self.alpha / self.score.tails
         unreachable = self._least_unreachable_score
-        # A threshold is far above the scores once it passes this many times their size.
+        # A threshold counts as far above the scores once it lies this many times their size above
+        # their origin.
         far_above = 1.0
         if self._saw_impossible_labels:
             far_above = 2 * _CEILING
@@ -150,15 +161,18 @@ class QuantileTracker(StreamRule):
             origin, size = self._origin_and_size(reachable)
             if size == 0:  # the window gives no scale, so take this score's
                 size = abs(score) if math.isfinite(score) else 1.0
-            # A threshold that the scores have left far behind returns at its own scale.
+            # If the threshold is far below or far above the scores, move it in proportion to that
+            # distance, so that it returns quickly.
             if miss:
                 size = max(size, origin - threshold)
             else:
                 size = max(size, (threshold - origin) / far_above)
-            # Below all the scores, a truth that no region can miss is no reason to go lower.
+            # The threshold waits if it is at or below all the scores and no region could have
+            # missed this truth, since it would otherwise fall without end.
             if miss or can_miss or threshold > reachable[0]:
                 threshold += self.rate * size * (miss - alpha)
 
+            # Slide the window, which holds only reachable scores.
             if -math.inf < score < unreachable:
                 insort(window, score)
             if next_to_leave >= 0:
@@ -170,7 +184,7 @@ class QuantileTracker(StreamRule):
 
     @property
     def _least_unreachable_score(self) -> float:
-        """The score from which on only the full region covers a label."""
+        """The lowest score that no finite threshold covers, so that it takes the full region."""
         if self._saw_impossible_labels:
             return IMPOSSIBLE
         return math.inf
@@ -182,8 +196,9 @@ class QuantileTracker(StreamRule):
         return array("d", np.sort(values[is_reachable]).tobytes())
 
     def _origin_and_size(self, ordered: Sequence[float]) -> tuple[float, float]:
-        """Give where some sorted scores count from, and how far the largest lies above that."""
-        # Signed scores count from their median: their far negative tail is not the one bounded.
+        """Give the origin of some sorted scores, and how far the largest lies above that origin."""
+        # Scores that can be negative are measured from their median, and not from the lowest: the
+        # threshold bounds the high scores, so very low ones must not enlarge its moves.
         origin = min(0.0, ordered[len(ordered) // 2])
         size = ordered[-1] - origin
         if size == 0 and self._saw_impossible_labels:
