@@ -1,4 +1,8 @@
-"""What the refitting methods share: calling a learner, and a limit on how often."""
+"""What the refitting methods share: calling a learner, and a limit on how often.
+
+A *learner* is a function ``learner(x, y)`` that trains a model. It returns a *predictor*, which is
+a function from x to outputs. A ``Table`` is x or y in the caller's own type (see ``tables.py``).
+"""
 
 import math
 import uuid
@@ -102,6 +106,7 @@ class Refitter(ABC):
         except BaseException:
             self.classes_ = earlier_classes
             raise
+        #: The column names of ``x``; empty unless it is a data frame.
         self._columns = column_names(x)
         self._fit_id = uuid.uuid4().hex
         self._fitted = True
@@ -153,9 +158,14 @@ class Refitter(ABC):
         return tqdm(items, desc=name, unit=unit, delay=1, leave=False, disable=not self.progress)
 
     def _train(self, x: Table, y: Table, n_classes: int | None = None) -> "Outputs":
-        """Run the learner once. ``n_classes`` counts all classes, of which ``y`` may lack some."""
+        """Run the learner once, and give its predictor.
+
+        ``n_classes`` counts all classes, of which ``y`` may lack some. With None, as in regression,
+        the predictor's outputs get no columns for missing classes.
+        """
         if self.classes_ is not None and self.classes_.dtype.kind == "U":
-            # The estimator sees the strings, since a class_weight may name them.
+            # The labels came as strings, and ``y`` holds their indices. The estimator gets the
+            # strings back, since its class_weight may name them.
             labels = self.classes_[np.asarray(y)]
             predictor = cast("SklearnLearner", self.learner)(x, labels, self.classes_)
         else:
@@ -172,11 +182,15 @@ class Refitter(ABC):
 
 
 class Room(NamedTuple):
-    """The tolerance for ties: how far another batch size's rounding may move an output."""
+    """The tolerance for ties: how far another batch size's rounding may move an output.
+
+    Pickles hold this class's name, its fields' names and the attribute ``_room``, so those stay.
+    """
 
     #: The tolerance as a share of the output's size.
     error: float = 0.0
-    #: For each target, the least tolerance. An output near 0 is rounded as a typical one is.
+    #: For each target, the least tolerance, since an output near 0 has as much rounding error as an
+    #: output of typical size. None sets no such floor.
     least: Tensor | None = None
 
     def tie_tolerance(self, size: Tensor) -> Tensor:
@@ -187,7 +201,7 @@ class Room(NamedTuple):
         return tolerance.maximum(self.least.to(tolerance).squeeze())
 
     def widen(self, intervals: Tensor, size: Tensor) -> Tensor:
-        """Move both ends of float64 ``(..., 2)`` intervals outwards by that tolerance."""
+        """Move both ends of float64 ``(..., 2)`` intervals outwards by :meth:`tie_tolerance`."""
         tolerance = self.tie_tolerance(size)
         return intervals + torch.stack([-tolerance, tolerance], dim=-1)
 
@@ -264,7 +278,10 @@ class Resampler(Refitter):
         return plain_rank(n_scores, check_rate(alpha, "alpha"), self.score.tails)
 
     def _tolerance_for(self, outputs: Tensor) -> Room:
-        """Give the tolerance for ties among outputs like these. Sets have their score's own."""
+        """Give the tolerance for ties among outputs like these.
+
+        For sets it is 0, since their scores apply a tolerance themselves.
+        """
         if not self._is_regression:
             return Room()
         error = relative_error(outputs.dtype)
@@ -277,9 +294,10 @@ class Resampler(Refitter):
         return cast("SetScore", self.score).entry_thresholds(outputs, u)
 
     def _finish_intervals(self, intervals: Tensor, float64: bool) -> Tensor:
-        """Give float64 intervals in the targets' precision, and within the score's bounds.
+        """Clip float64 intervals to the score's bounds, and bring them to the targets' precision.
 
-        A target that ties with an end stays inside, however it was rounded.
+        That is float32, unless ``float64`` is set. Float64 intervals are widened a little, so that
+        a target which ties with an end stays inside, however the end was rounded.
         """
         if not float64:
             return self._regression_score._clipped(intervals.float())
@@ -296,8 +314,9 @@ class Outputs:
 
     def __init__(self, predictor: Predictor, seen_classes: int, unseen_classes: int) -> None:
         self.predictor = predictor
-        #: The number of classes up to the highest label that it trained on, and of those beyond.
+        #: One more than the highest label that the model trained on, or 0 if that does not matter.
         self.seen = seen_classes
+        #: How many classes lie beyond that label.
         self.unseen = unseen_classes
 
     def __call__(self, x: Table) -> Tensor:
@@ -305,7 +324,7 @@ class Outputs:
         with torch.no_grad(), eval_mode(module):
             output = as_tensor(self.predictor(x), "The predictor's output").detach()
         n_samples = count_samples(x)
-        if n_samples == 1 and output.shape[:1] != (1,):  # squeeze() took the sample axis
+        if n_samples == 1 and output.shape[:1] != (1,):  # the predictor squeezed the sample axis
             output = output[None]
         if output.shape[:1] != (n_samples,):
             raise ValueError(
@@ -340,7 +359,8 @@ def check_unchanged(predictor: Outputs, x: Table, output: Tensor) -> None:
 def ridge_tolerance(x: Table, target: Tensor) -> Room:
     """Give the tolerance for ties with ``Ridge``, by the precision of its features.
 
-    It computes in float64, but the features may come from a network, and be rounded as that is.
+    Ridge computes in float64, but its features may be another model's outputs, and so carry the
+    rounding error of their own dtype.
     """
     deviations = (target.double() - target.double().mean(dim=0)).abs()
     return Room(least=relative_error(as_tensor(x, "x").dtype) * typical_size(deviations))

@@ -15,7 +15,8 @@ from .base import MAX_REFITS, Learner, Refitter, check_unchanged, count_classes
 from .folds import Folds, held_out_samples, reusable, training_samples
 from .tables import Table, take
 
-#: A shuffled fold lacks a class of which it should have so many samples six times in a million.
+#: A class is common if a fold is expected to hold so many of its samples. The chance that a
+#: shuffled fold holds none of them is then at most six in a million.
 _COMMON_CLASS_SAMPLES = 12
 
 
@@ -86,14 +87,14 @@ class CrossCalibrated(Refitter):
             x: The inputs, as a tensor, an array, a data frame or a list.
         """
         table = self._read_new(x)
-        log_total = None  # of the probabilities of the folds so far
+        log_total = None  # the log of the sum of the folds' probabilities so far
         for predictor, calibrator in self._members:
             logits = calibrator(predictor(table))
             sigmoid = is_sigmoid(logits, self.calibrator.multilabel)
             log_probs = to_log_probs(logits, sigmoid)
             log_total = log_probs if log_total is None else torch.logaddexp(log_total, log_probs)
         assert log_total is not None
-        if sigmoid:
+        if sigmoid:  # to_log_probs has stacked log(1 − p) and log p on a new first axis
             log_negative, log_positive = log_total.unbind()
             return on_device_of(x, log_positive - log_negative)  # the number of folds cancels
         return on_device_of(x, log_total - math.log(len(self._members)))

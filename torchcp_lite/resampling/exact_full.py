@@ -1,9 +1,10 @@
 """Full conformal intervals for ridge regression, with no grid and no refit.
 
 Add a sample (x, y) and let τ be its residual in the new fit, so that y = μ(x) + (1 + g)·τ, where g
-is x's leverage. Training sample i's residual becomes e_i − h_i·τ, with h_i its weight in μ(x). So y
-is in the region when enough samples have |e_i − h_i·τ| ≥ |τ| (Nouretdinov, Melluish and Vovk,
-2001). Below, M counts the new samples and N the training samples.
+is x's leverage and μ the fit without it. Training sample i's residual e_i becomes e_i − h_i·τ,
+where the *hat weight* h_i is the weight of its target in μ(x). So y is in the region when enough
+samples have |e_i − h_i·τ| ≥ |τ| (Nouretdinov, Melluish and Vovk, 2001). Below, M counts the new
+samples and N the training samples.
 """
 
 import math
@@ -17,16 +18,20 @@ from .ridge import RidgeFit
 
 
 def exact_intervals(fit: RidgeFit, x: ArrayLike, rank: int) -> Tensor:
-    """Give the smallest ``(M, 2)`` intervals that hold the full conformal regions."""
+    """Give the smallest ``(M, 2)`` intervals that hold the full conformal regions.
+
+    ``rank`` is the conformal rank: y is ruled out once so many training residuals are smaller than
+    its own.
+    """
     centred = fit.centred(x)
-    residuals = fit.residuals[:, 0]
+    residuals = fit.residuals[:, 0]  # FullConformal takes only one target
     intervals = centred.new_empty(len(centred), 2)
     for chunk in chunk_slices(len(centred), 4 * fit.n, CHUNK_VALUES):
         coordinates = fit.coordinates(centred[chunk])
         leverage = fit.leverage(centred[chunk])[:, None]
-        weights = coordinates @ fit.basis.T
-        lowest_tau = -_highest_tau(-residuals, weights, rank)  # the mirror image
-        highest_tau = _highest_tau(residuals, weights, rank)
+        hat_weights = coordinates @ fit.basis.T
+        lowest_tau = -_highest_tau(-residuals, hat_weights, rank)  # the mirror image
+        highest_tau = _highest_tau(residuals, hat_weights, rank)
         tau = torch.stack([lowest_tau, highest_tau], dim=1)
         unbounded = tau.new_tensor([-math.inf, math.inf])
         offsets = torch.where(leverage.isinf(), unbounded, (1 + leverage) * tau)
@@ -34,16 +39,18 @@ def exact_intervals(fit: RidgeFit, x: ArrayLike, rank: int) -> Tensor:
     return intervals
 
 
-def _highest_tau(residuals: Tensor, weights: Tensor, rank: int) -> Tensor:
+def _highest_tau(residuals: Tensor, hat_weights: Tensor, rank: int) -> Tensor:
     """Give the highest τ ≥ 0 at which fewer than ``rank`` residuals are smaller than τ in size.
 
-    ``residuals`` holds the ``(N,)`` e_i and ``weights`` the ``(M, N)`` h_i. The result is ``(M,)``.
+    ``residuals`` holds the ``(N,)`` e_i and ``hat_weights`` the ``(M, N)`` h_i. The result is
+    ``(M,)``.
     """
     if rank > len(residuals):
-        return torch.full_like(weights[:, 0], math.inf)
-    # Residual i shrinks at the rate pull_i as τ grows, and is below τ in a span (start, stop).
+        return torch.full_like(hat_weights[:, 0], math.inf)
+    # As τ grows, residual i has the size |size_i − pull_i·τ|. That is below τ while τ lies in a
+    # span (start, stop), which is then called open.
     size = residuals.abs()
-    pull = weights * torch.where(residuals < 0, -1, 1)
+    pull = hat_weights * torch.where(residuals < 0, -1, 1)
     start = torch.where(pull > -1, size / (1 + pull), math.inf)
     highest = kth_smallest(start, rank)
     # A span stops only if its residual passes zero and then outgrows τ, which is rare.

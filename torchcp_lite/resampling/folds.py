@@ -31,7 +31,7 @@ def held_out_samples(folds: Folds, x: Any, y: Tensor, seed: int, stratify: bool)
     """
     if isinstance(folds, numbers.Number):
         return _random_folds(check_integer(folds, "folds", 2), y, seed, stratify)
-    if hasattr(folds, "get_n_splits"):
+    if hasattr(folds, "get_n_splits"):  # a scikit-learn splitter
         folds = list(folds.split(x, y.cpu().numpy()))
     elif not hasattr(folds, "__len__"):
         folds = list(folds)
@@ -69,6 +69,7 @@ def _holds_pairs(folds: Folds) -> bool:
 
 
 def _from_pairs(pairs: Sequence[Sequence[Any]], n_samples: int) -> list[Tensor]:
+    """Check (train, held-out) pairs of indices, and give the held-out indices of each."""
     splits = [[as_tensor(index, "folds").long().cpu() for index in pair] for pair in pairs]
     if all(len(split) == 2 and _is_partition(split, n_samples) for split in splits):
         held_out = [index for _, index in splits]
@@ -86,6 +87,7 @@ def _is_partition(indices: list[Tensor], n_samples: int) -> bool:
 
 
 def _from_fold_names(folds: Folds, n_samples: int) -> list[Tensor]:
+    """Give each fold's indices, where ``folds`` names each sample's fold, as in ``[0, 1, 0]``."""
     if len(folds) != n_samples:
         raise ValueError(
             f"folds has {len(folds)} entries; expected the fold of each of {n_samples} samples."

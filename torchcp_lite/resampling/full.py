@@ -50,7 +50,7 @@ class FullConformal(Resampler):
     _y: Table
     #: The model fitted to all of them.
     _predictor: Outputs
-    #: The candidates that are tried, in rising order.
+    #: The candidates, which are the labels or values to try for a new sample, in rising order.
     _grid: Tensor
     #: For classes, their number.
     _classes: int
@@ -97,7 +97,7 @@ class FullConformal(Resampler):
         y = take(y, everything)
         predictor = self._train(x, y)
         output = predictor(x)
-        self.score(output, target, torch.zeros(len(target)))  # raises now if the two do not fit
+        self.score(output, target, torch.zeros(len(target)))  # only for its checks
         self.score._check_targets(output, target)
         self.score._check_outputs(output, target)
         check_custom_score(self.score, output, target)
@@ -118,15 +118,15 @@ class FullConformal(Resampler):
             self._room = self._tolerance_for(output)
 
     def _candidate_values(self, target: Tensor) -> Tensor:
-        """Give the values to try in regression, in the targets' dtype if that has fractions."""
+        """Give the values to try in regression, in the targets' dtype if that is a float."""
         grid = self.candidates
         if grid is None:
             low = float(target.min())
             high = float(target.max())
-            margin = (high - low) / 2
-            if margin == 0:
-                margin = 1.0
-            grid = torch.linspace(low - margin, high + margin, _GRID_POINTS, dtype=torch.float64)
+            reach = (high - low) / 2  # how far the grid goes beyond the targets
+            if reach == 0:
+                reach = 1.0
+            grid = torch.linspace(low - reach, high + reach, _GRID_POINTS, dtype=torch.float64)
         if target.is_floating_point():
             return grid.to(target.dtype)
         return grid.double()
@@ -172,6 +172,7 @@ class FullConformal(Resampler):
         fit = self._predictor.predictor
         if self._has_closed_form and isinstance(fit, RidgeFit):
             intervals = exact_intervals(fit, table, rank)
+            # Ridge's tolerance for ties does not depend on the outputs' size.
             intervals = self._room.widen(intervals, size=intervals.new_zeros(n_new))
             return on_device_of(x, self._finish_intervals(intervals, self._float64))
 
@@ -184,7 +185,11 @@ class FullConformal(Resampler):
         return on_device_of(x, sets)
 
     def _accepted_candidates(self, table: Table, rank: int, u: ArrayLike | None) -> Tensor:
-        """Mark each new sample's candidates at which fewer than ``rank`` others score lower."""
+        """Mark the accepted candidates, as ``(new samples, candidates)``.
+
+        A candidate is accepted if fewer than ``rank`` training samples score lower than the new
+        sample does with that candidate as its label.
+        """
         n_new = count_samples(table)
         self._check_refits(
             n_new * len(self._grid),
@@ -203,7 +208,8 @@ class FullConformal(Resampler):
     def _refit_with_each_candidate(self, new_sample: Table, draw: float | None) -> Tensor:
         """Count for each candidate the training samples that score lower than the new sample."""
         n_train = count_samples(self._x)
-        # The order is as good as random over data sets, and yet the same for the same input.
+        # The shuffle is seeded by the data. So it is as good as random from one data set to the
+        # next, and yet the same input gets the same region.
         order = seeded_permutation(
             n_train + 1, self.seed, f"{as_text(new_sample)} {as_text(self._y)}"
         )
@@ -230,16 +236,18 @@ class FullConformal(Resampler):
     def _count_lower(
         self, output: Tensor, target: Tensor, order: Tensor, new_index: int, draw: float | None
     ) -> int:
-        """Count the samples of one refit whose score is lower than the new one's, and no tie.
+        """Count the samples of one refit that score lower than the new sample. Ties do not count.
 
         ``order`` holds each sample's index before the shuffle. ``draw`` is the caller's ``u``.
         """
-        _, u = self.score._inputs(output, None)
-        if draw is not None:  # then the others' draws must not follow from their outputs either
+        _, u = self.score._inputs(output, None)  # by default, draws follow from the outputs
+        if draw is not None:
+            # All samples must be treated alike, so the training samples get independent draws too.
             u = Samples(order, output, target.to(output.device)).uniforms(self.seed, "calibrate")
             u[new_index] = draw
         scores = self.score(output, target, u)
 
+        # Lower the new sample's score by the tolerance for ties. Entry thresholds include it.
         new_output = output[new_index, None]
         if self._has_one_class_each:
             new_score = self._entry_thresholds(new_output, draw)[0, int(target[new_index])]
@@ -261,12 +269,13 @@ class FullConformal(Resampler):
                 "infinite. Pass finer or wider candidates."
             )
         touches_end = is_accepted[:, 0] | is_accepted[:, -1]
-        if touches_end.any() and rank <= count_samples(self._x):  # else the rank has warned
+        if touches_end.any() and rank <= count_samples(self._x):  # else _rank has warned
             warn(
                 f"For {int(touches_end.sum())} of {len(touches_end)} samples the region touches "
                 f"the grid's end ({float(self._grid[0]):g} to {float(self._grid[-1]):g}), so that "
                 "side of the interval is infinite. Pass wider candidates."
             )
+        # Where none is accepted, these are the first and last candidates, and both ends infinite.
         first_accepted = is_accepted.long().argmax(dim=1)
         last_accepted = len(self._grid) - 1 - is_accepted.flip(1).long().argmax(dim=1)
         # Candidate i is at i + 1 here, so its neighbours are at i and i + 2.

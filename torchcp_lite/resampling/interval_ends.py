@@ -28,7 +28,7 @@ _BOUND_ROUNDING = 1e-9
 class FoldPredictions(NamedTuple):
     """What each fold's model predicts for some new samples."""
 
-    #: ``(M, folds, ...)``.
+    #: ``(M, folds, ...)``: each fold's predictions.
     outputs: Tensor
     sizes: list[int]
 
@@ -37,14 +37,16 @@ class FoldPredictions(NamedTuple):
     ) -> Tensor:
         """Give the ``(M,)`` k-th smallest centre − scale · score, for the target of that index.
 
-        ``centres`` and ``scales`` are ``(M, folds)``, and come from ``outputs``. The centres are
-        one edge of its band, times ``sign``.
+        The score makes a *band* of ``outputs``: a lower edge, an upper edge and a scale. The
+        ``(M, folds)`` centres are the lower edges for a ``sign`` of 1, and minus the upper edges
+        for -1. ``scales`` has the same shape. Only ``RidgePredictions`` needs ``target`` and
+        ``sign``.
         """
         return kth_of_folds(centres, scales, scores, self.sizes, k)
 
 
 class RidgePredictions(NamedTuple):
-    """The same for a ridge regression with many folds, whose predictions are not all worked out.
+    """Stands in for ``FoldPredictions`` with ``Ridge`` and many folds, without predicting for each.
 
     A fold's prediction is the full fit's, plus the sample's coordinates times that fold's change.
     """
@@ -52,14 +54,15 @@ class RidgePredictions(NamedTuple):
     #: ``(M, 1, ...)``: the full fit's predictions.
     outputs: Tensor
     sizes: list[int]
-    #: ``(M, R)`` and ``(R, folds, targets)``, as ``RidgeFit`` gives them.
+    #: ``(M, R)`` and ``(R, folds, targets)``, as ``RidgeFit.coordinates`` and ``leave_out`` give
+    #: them. R counts the fit's basis vectors.
     coordinates: Tensor
     changes: Tensor
 
     def kth_value(
         self, centres: Tensor, scales: Tensor, scores: Tensor, k: int, target: int, sign: int
     ) -> Tensor:
-        """Do what ``FoldPredictions`` does, for ``(M, 1)`` centres. The scales are all 1."""
+        """Do what ``FoldPredictions.kth_value`` does, for ``(M, 1)`` centres and scales of 1."""
         changes = sign * self.changes[..., target]
         return kth_of_ridge(centres[:, 0], self.coordinates, changes, scores, self.sizes, k)
 
@@ -81,11 +84,13 @@ def kth_of_folds(
         values = centres[chunk][:, fold].addcmul(scales[chunk][:, fold], scores, value=-1)
         return kth_smallest(values, k)
 
+    # Without new samples there is still one empty chunk, which gives the result its dtype.
     chunks = chunk_slices(max(1, len(centres)), len(scores), CHUNK_VALUES)
     return assemble(((chunk, kth_of_all_values(chunk)) for chunk in chunks), len(centres))
 
 
 def _fold_of_each_score(sizes: list[int], device: torch.device) -> Tensor:
+    """Give the fold of each of the n scores, such as ``[0, 0, 1]`` for the sizes ``[2, 1]``."""
     return torch.repeat_interleave(torch.tensor(sizes)).to(device)
 
 
@@ -94,9 +99,10 @@ def _search_sorted_folds(
 ) -> Tensor:
     """Drop values that are surely below the k-th, from one fold at a time, until none is left.
 
-    With its scores in falling order, a fold's values rise for every new sample. Look ``step``
-    values ahead in each fold. The fold with the lowest value there can lose them all, since at most
-    ``step - 1`` of each other fold's lie below. Then look for the (k − step)-th of the rest.
+    ``folds`` holds each fold's scores. With those in falling order, a fold's values rise for every
+    new sample. Compare the ``step``-th value of each fold, where ``step`` is k // folds, or 1. The
+    fold in which it is lowest can drop its first ``step`` values, since in each other fold at most
+    ``step - 1`` lie below them. Then look for the (k − step)-th of the rest.
     """
     n_folds = len(folds)
     # A score of -inf gives an infinite value, so it is safe to look past the end of a fold.
@@ -124,11 +130,13 @@ def kth_of_ridge(
 ) -> Tensor:
     """Give the k-th smallest centre + coordinates · change − score, for ``(R, folds)`` changes.
 
-    That product is at most the product of the two lengths, which bounds each value from both
-    sides. Most values are then surely below the k-th or surely above it, and only the others are
-    worked out. New samples of similar length are taken together, to keep the bounds tight.
+    The dot product is at most the product of the two vectors' lengths, which bounds each value from
+    both sides. Most values are then surely below the k-th or surely above it, and only the others
+    are worked out. New samples whose coordinates have a similar length are taken together, to keep
+    the bounds tight.
     """
     changes = changes[:, _fold_of_each_score(sizes, scores.device)]
+    # A sample with undefined features must not spoil the bounds that it shares with others.
     coordinates = coordinates.nan_to_num(nan=0, posinf=0, neginf=0)
     lengths, order = coordinates.norm(dim=1).sort()
     change_lengths = changes.norm(dim=0)
@@ -137,6 +145,7 @@ def kth_of_ridge(
     for batch, batch_lengths in batches:
         longest = batch_lengths[-1:].sum()  # the last, or 0 if there are no samples
         most_shift = (1 + _BOUND_ROUNDING) * longest * change_lengths
+        # The bounds leave out the centre, which is the same in all of a sample's values.
         low = -scores - most_shift
         high = -scores + most_shift
         is_below = high < kth_smallest(low, k)

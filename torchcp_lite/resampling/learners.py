@@ -41,12 +41,12 @@ class SklearnLearner:
         self.estimator = estimator
 
     def __call__(self, x: Any, y: Any, names: Any = None) -> Callable[[Any], Tensor]:
-        """Fit, and give the predictor. Strings get a column for each of the sorted ``names``.
+        """Fit, and give the predictor. A string label's column is its index in ``names``.
 
         Args:
             x: The inputs, as a tensor, an array, a data frame or a list.
             y: The target of each sample.
-            names: A name for each class or group.
+            names: For string labels, all the classes in sorted order. By default, those in ``y``.
         """
         from sklearn.base import clone
 
@@ -66,7 +66,7 @@ def _sklearn_outputs(fitted: Any, x: Any, names: Any = None) -> Tensor:
     x = _for_sklearn(x)
     if not hasattr(fitted, "classes_"):
         return as_tensor(fitted.predict(x), "The estimator's output")
-    if isinstance(fitted.classes_, list):
+    if isinstance(fitted.classes_, list):  # a multi-label estimator has an array for each label
         return _multilabel_logits(fitted, x)
     columns = _columns_of_classes(fitted.classes_, names)
     logits = _logits_of_seen_classes(fitted, x)
@@ -76,7 +76,7 @@ def _sklearn_outputs(fitted: Any, x: Any, names: Any = None) -> Tensor:
 
 
 def _multilabel_logits(fitted: Any, x: Any) -> Tensor:
-    """Give a logit for each label, where the estimator gives a table of probabilities for each."""
+    """Give a logit for each label, from the estimator's matrix of probabilities for that label."""
     positive_probs = []
     for probs, classes in zip(fitted.predict_proba(x), fitted.classes_, strict=True):
         positive_probs.append(probs @ (classes == 1))  # 0 if the label was never positive
@@ -102,9 +102,9 @@ def _logits_of_seen_classes(fitted: Any, x: Any) -> Tensor:
     if hasattr(fitted, "predict_proba"):
         if len(fitted.classes_) > 1:
             return to_logits(fitted.predict_proba(x))
-        return torch.zeros(len(x), 1)
+        return torch.zeros(len(x), 1)  # it has seen only one class
     logits = as_tensor(fitted.decision_function(x), "The estimator's output")
-    if logits.ndim == 1:  # of two classes, it scores the second
+    if logits.ndim == 1:  # with two classes, there is only the second one's score
         return torch.stack([torch.zeros_like(logits), logits], dim=1)
     return logits
 
@@ -182,5 +182,5 @@ def _module_outputs(module: nn.Module, batch_size: int, x: Any) -> Tensor:
     with torch.no_grad(), eval_mode(module):
         for batch in batches:
             output = module(batch.to(device_of(module)))
-            outputs.append(torch.atleast_1d(output))  # squeeze() leaves no axis for one sample
+            outputs.append(torch.atleast_1d(output))  # a module may squeeze one sample to a scalar
         return torch.cat(outputs)

@@ -1,4 +1,8 @@
-"""Jackknife+ and CV+."""
+"""Jackknife+ and CV+.
+
+In shapes, n counts the training samples and M the new samples. A *band* is what a regression score
+makes of an output: a lower edge, an upper edge and a scale (see ``scores/bands.py``).
+"""
 
 import math
 from collections.abc import Callable
@@ -72,10 +76,12 @@ class CVPlus(Resampler):
         torch.Size([3, 2])
     """
 
+    #: The models that were each fitted without one fold.
     _refits: "_Refits | _RidgeRefits"
     #: The held-out scores, fold after fold: ``(n, ...)``, with any axes of targets and tails.
     _scores: Tensor
-    #: The scores for calls with ``u``. A pickle of format 1 has those alone, as ``_scores``.
+    #: The scores for calls that give their own draws ``u``. It is None only in a pickle of format
+    #: 1, whose ``_scores`` were made with such independent draws.
     _scores_for_u: Tensor | None = None
     #: How many of the scores each fold has.
     _sizes: list[int]
@@ -117,10 +123,12 @@ class CVPlus(Resampler):
             folds = [held_out[is_counted[held_out]] for held_out in folds]
         rank = self._rank(len(scores), None)  # warns if the samples are too few
         if not self._is_regression and rank <= len(scores):
+            # This warns if labels of probability 0 are so many that the sets will be full.
             warn_if_impossible(kth_smallest(scores[:, 0], rank), self.alpha)
 
         self._refits = fit.refits
         self._classes = fit.n_classes
+        # The last axis has two entries for a randomised score. Otherwise one entry serves as both.
         self._scores = scores[..., 0]
         self._scores_for_u = scores[..., -1]
         self._sizes = [len(held_out) for held_out in folds]
@@ -133,6 +141,7 @@ class CVPlus(Resampler):
         assert isinstance(ridge, RidgeFit)
         residuals, changes = ridge.leave_out(folds)
         residuals = residuals.reshape(target.shape)[torch.cat(folds)]
+        # The score depends only on truth − output, so a residual can stand in for the truth.
         scores = self.score(torch.zeros_like(residuals), residuals)[..., None]
         refits = _RidgeRefits(ridge, changes)
         return _CrossFit(refits, scores, n_classes=0, tolerance=ridge_tolerance(x, target))
@@ -157,7 +166,7 @@ class CVPlus(Resampler):
             if not self._is_regression and output.ndim > 2:
                 raise ValueError(f"Got a dense output, {tuple(output.shape)}; use RiskControl.")
             samples = Samples(held_out, output, target[held_out].to(output.device))
-            with samples.numbered():  # fold by fold, so that a misfit shows at once
+            with samples.numbered():  # scored now, so that an error comes before the other refits
                 fold_scores.append(self._held_out_scores(samples))
             predictors.append(predictor)
             fold_samples.append(samples)
@@ -175,7 +184,10 @@ class CVPlus(Resampler):
         )
 
     def _held_out_scores(self, samples: Samples) -> Tensor:
-        """Give on a last axis the scores for a call without ``u`` and, if they differ, with it."""
+        """Score a fold's samples, with a new last axis of size 1, or of 2 for a randomised score.
+
+        The first entry serves calls without ``u``, and the last serves calls with ``u``.
+        """
         if not self.score.randomized:
             return cast("Tensor", self.score(samples.output, samples.target)[..., None])
         return self.score._with_both_draws(samples, self.seed)
@@ -212,7 +224,7 @@ class CVPlus(Resampler):
     def _in_chunks(self, table: Table, function: Callable[[Table], Tensor]) -> Tensor:
         """Apply ``function`` to a few new samples at a time, so that memory stays bounded."""
         n_outputs = self._classes
-        if n_outputs == 0:
+        if n_outputs == 0:  # with Ridge
             n_outputs = self._scores[0].numel()
         values_per_sample = max(
             _LEAST_VALUES_PER_SAMPLE, self._refits.values_per_sample(self._sizes, n_outputs)
@@ -229,13 +241,14 @@ class CVPlus(Resampler):
         """Give the ``(M, ..., 2)`` intervals of M new samples."""
         predictions = self._refits.predictions(table, self._sizes)
         lower, upper, scale = self._band_of_each_fold(predictions.outputs)
+        # The size of the largest edge over the folds, which the tolerance for ties follows.
         size = torch.maximum(-lower.amin(dim=-1), upper.amax(dim=-1))
         has_finite_edges = (lower.sum(dim=-1) + upper.sum(dim=-1)).isfinite()
         is_defined = has_finite_edges & (scale.amin(dim=-1) > 0)
 
         scores = self._scores.to(lower.device).movedim(0, -1)
         lower_scores = upper_scores = scores
-        if self.score.tails == 2:
+        if self.score.tails == 2:  # each end has scores of its own
             lower_scores, upper_scores = scores.unbind(dim=-2)
         ends = [
             _interval_end(predictions, lower, scale, lower_scores, rank, sign=1),
@@ -329,11 +342,11 @@ class _Refits(NamedTuple):
         return torch.stack([predictor(x) for predictor in self.predictors], dim=1)
 
     def mean(self, x: Table) -> Tensor:
-        """Give the float64 mean of those outputs over the folds."""
+        """Give the float64 mean of the folds' outputs, as ``(M, ...)``."""
         return self.stacked(x).double().mean(dim=1)
 
     def predictions(self, x: Table, sizes: list[int]) -> FoldPredictions:
-        """Predict what the ends of the intervals are found from, for folds of these sizes."""
+        """Give the folds' outputs, in an object that finds the intervals' ends from them."""
         return FoldPredictions(self.stacked(x), sizes)
 
     def values_per_sample(self, sizes: list[int], n_outputs: int) -> int:
@@ -348,7 +361,8 @@ class _RidgeRefits(NamedTuple):
     """
 
     fit: RidgeFit
-    #: ``(R, folds, targets)``: what leaving each fold out adds to the fit's loadings.
+    #: ``(R, folds, targets)``: what leaving each fold out adds to ``fit.loadings``, which are the
+    #: targets in the fit's basis of R vectors.
     changes: Tensor
 
     def stacked(self, x: Table) -> Tensor:
@@ -402,7 +416,9 @@ def _interval_end(
     n_scores = scores.shape[-1]
     if rank > n_scores:
         return torch.full_like(edges[..., 0], -sign * math.inf)
-    k = n_scores + 1 - rank  # the rank-th largest is the k-th smallest
+    # A lower end is the rank-th largest edge − scale · score, which is the k-th smallest. An upper
+    # end is minus the lower end of the negated edges.
+    k = n_scores + 1 - rank
     n_targets = edges.shape[1:-1].numel()
     shape = (len(edges), n_targets, edges.shape[-1])
     centres = (sign * edges).reshape(shape)

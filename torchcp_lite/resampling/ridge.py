@@ -11,7 +11,8 @@ from .._inputs.targets import needs_float64
 from .._inputs.values import check_not_empty, check_same_length, refuse_non_finite
 from .._torch.tensors import ArrayLike, as_tensor, on_device_of, per_sample
 
-#: A new sample lies outside the training samples' span if this share of its squared length does.
+#: A new sample counts as outside the training samples' span if more than this share of its squared
+#: length lies in directions that they lack.
 _OUTSIDE_SHARE = 1e-20
 #: An eigenvalue of I − H counts as 0 if it is below this share of the largest possible one.
 _SINGULAR_SHARE = 1e-12
@@ -50,11 +51,11 @@ class Ridge:
 
 
 class RidgeFit:
-    """The fit in the basis of the left singular vectors, where the hat matrix is diagonal.
+    """A fitted ridge regression, held in the basis of the features' left singular vectors.
 
-    The hat matrix H takes the training targets to their fitted values. With the constant as one
-    more basis vector, H = basis · diag(1 − kept) · basisᵀ, and the prediction at x is
-    coordinates(x) · basisᵀ · y.
+    The hat matrix H takes the training targets to their fitted values, and is diagonal in that
+    basis. With the constant as one more basis vector, H = basis · diag(1 − kept) · basisᵀ, and the
+    prediction at x is coordinates(x) · basisᵀ · y.
 
     In shapes, N counts the training samples, M the new samples, F the features, D the targets and
     R the basis vectors. All tensors are float64.
@@ -65,14 +66,16 @@ class RidgeFit:
     offset: Tensor
     #: The right singular vectors, as columns: the directions in which the features vary.
     directions: Tensor
-    #: For each direction with the singular value s, s² + penalty, and s / (s² + penalty).
+    #: s² + penalty, for the singular value s of each direction.
     variances: Tensor
+    #: s / (s² + penalty), for each direction.
     gains: Tensor
     #: ``(N, R)``: orthonormal columns. The constant comes first, if there is an intercept.
     basis: Tensor
     #: Whether R = N, so that no part of the targets lies outside the basis.
     spans_all: bool
-    #: ``(R,)``: the share of each basis vector that stays in the residuals, free of cancellation.
+    #: ``(R,)``: the share of each basis vector that stays in the residuals. It is worked out as
+    #: penalty / variances, since 1 − (the fitted share) would lose digits.
     kept: Tensor
     #: ``(R, D)``: the targets less ``offset``, in the basis.
     loadings: Tensor
@@ -100,20 +103,20 @@ class RidgeFit:
         """Set what follows from the ``(N, F)`` features alone."""
         self.centre = features.mean(dim=0) * float(self.intercept)
         left, singular_values, right = torch.linalg.svd(features - self.centre, full_matrices=False)
-        # Drop the directions that are only rounding. Centring has taken away one more.
+        # Drop the directions that are only rounding error. N centred samples span at most N − 1.
         noise = torch.finfo(torch.float64).eps * max(features.shape) * features.norm()
         n_constants = int(self.intercept)
-        rank = min(int((singular_values > noise).sum()), self.n - n_constants)
-        singular_values = singular_values[:rank]
+        n_directions = min(int((singular_values > noise).sum()), self.n - n_constants)
+        singular_values = singular_values[:n_directions]
 
-        self.directions = right[:rank].T
+        self.directions = right[:n_directions].T
         self.variances = singular_values**2 + self.penalty
         self.gains = singular_values / self.variances
         # The constant is not penalised, so none of it stays in the residuals.
         self.kept = torch.cat(
             [singular_values.new_zeros(n_constants), self.penalty / self.variances]
         )
-        self.basis = self._with_constant(left[:, :rank])
+        self.basis = self._with_constant(left[:, :n_directions])
         self.spans_all = self.basis.shape[1] == self.n
 
     def _fit_targets(self, target: Tensor) -> None:
@@ -170,9 +173,9 @@ class RidgeFit:
     def leave_out(self, folds: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
         """Give the ``(N, D)`` held-out residuals, and ``(R, folds, D)`` changes of the loadings.
 
-        ``folds`` holds the indices of each fold. The residuals of a fold S without it are
-        (I − H)_SS⁻¹ times its residuals with it, and leaving it out is the same as taking those
-        off its targets.
+        ``folds`` holds the indices of each fold. The held-out residuals of a fold S are
+        (I − H)_SS⁻¹ times its residuals in the full fit. Leaving S out gives the same fit as
+        subtracting those held-out residuals from its targets.
         """
         if len(folds) == self.n:
             return self._leave_each_sample_out(torch.cat(list(folds)))
@@ -183,7 +186,10 @@ class RidgeFit:
         return held_out, changes
 
     def _leave_each_sample_out(self, order: Tensor) -> tuple[Tensor, Tensor]:
-        """Do :meth:`leave_out` for folds of one sample, which need only the diagonal of I − H."""
+        """Do :meth:`leave_out` for folds of one sample, which need only the diagonal of I − H.
+
+        ``order`` holds the sample of each fold.
+        """
         squares = self.basis**2
         diagonal = squares @ self.kept
         if not self.spans_all:
@@ -195,9 +201,9 @@ class RidgeFit:
 
     def _held_out_residuals(self, basis: Tensor, residuals: Tensor) -> Tensor:
         """Give (I − H)_SS⁻¹ · residuals, from fold S's rows of the basis and of the residuals."""
-        n_samples, rank = basis.shape
-        eye = torch.eye(min(n_samples, rank), dtype=basis.dtype, device=basis.device)
-        if n_samples <= rank:
+        n_samples, n_vectors = basis.shape
+        eye = torch.eye(min(n_samples, n_vectors), dtype=basis.dtype, device=basis.device)
+        if n_samples <= n_vectors:
             matrix = (basis * self.kept) @ basis.T
             if not self.spans_all:
                 matrix = matrix + (eye - basis @ basis.T)

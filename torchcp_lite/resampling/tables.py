@@ -1,4 +1,4 @@
-"""Samples of whatever a learner takes: tensors, arrays, data frames or lists of anything."""
+"""Handling a learner's x or y, called a *table*: a tensor, an array, a data frame or any list."""
 
 from typing import Any, TypeAlias
 
@@ -71,7 +71,7 @@ def append(table: Table, samples: Table) -> Table:
 
 
 def as_text(table: Table) -> str:
-    """Write out all of a table's values, the same in every process."""
+    """Write out all of a table's values, as text that is the same in every process, for a seed."""
     if isinstance(table, list):
         return str(table)
     if _is_pandas(table):
