@@ -9,10 +9,10 @@ import torch
 from torch.testing import assert_close
 
 import torchcp_lite as cp
-from tests.support import stored_more
+from tests.support import stored_in_use, stored_more
 from tests.support.builders import risk_rule
-from tests.support.data import half_empty
-from tests.support.modules import Classifier
+from tests.support.data import class_rows, half_empty, loader
+from tests.support.modules import Classifier, Data, quiet_trainer
 from tests.support.paths import FIXTURES
 from tests.support.release import PICKLES, ask
 from tests.support.served import RELEASED, WRAPPERS
@@ -120,3 +120,41 @@ def test_it_answers_as_it_did(version, name, tmp_path):
     for item in opened(name, case, tmp_path):
         found = answer(item, case["x"], case["extras"])
         torch.testing.assert_close(found, case["answer"], rtol=1e-4, atol=1e-4)
+
+
+def in_use(version, name):
+    stored = torch.load(FIXTURES / f"format_{version}_in_use.pt", weights_only=True)
+    return pickle.loads(stored[name].numpy().tobytes())
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_every_public_class_and_function_can_be_unpickled_by_reference(version):
+    released = in_use(version, "names")
+    assert len(released) > 50
+    assert released.items() <= stored_in_use.public_names().items()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_callback_that_was_pickled_during_a_fit_can_fit_again(version):
+    callback, model = in_use(version, "callback during fit"), Classifier()
+    quiet_trainer(callback).fit(model, datamodule=Data())
+    expected = cp.ConformalModel(model, cp.SplitConformal(cp.LAC()))
+    assert callback.rule.threshold == expected.fit(Data().calibration_dataloader()).rule.threshold
+
+
+def test_a_callback_of_format_1_still_has_its_calibration_loader():
+    callback, other_weights = in_use(1, "callback after a fit on a stream"), Classifier()
+    with pytest.warns(cp.CalibrationWarning, match="calibrating on the validation loader"):
+        quiet_trainer(callback).predict(other_weights, loader(*class_rows(5, 2)))
+    assert not callback.wrap(other_weights).stale
+    assert callback.rule.fit_metadata["rows"] == 60
+
+
+def test_a_module_that_was_pickled_during_predict_predicts_as_it_did():
+    module, batch, expected = in_use(2, "module during predict")
+    assert_close(module.predict_step(batch), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_distribution_in_other_units_keeps_them():
+    distribution, mean = in_use(2, "distribution in other units")
+    assert_close(distribution.mean, mean, rtol=1e-4, atol=1e-4)

@@ -20,15 +20,27 @@ _MOVED_MODULES = {
     "_engine.calibration": "_binding.calibration",
     "_engine.fitting": "_fit.fitting",
     "_engine.pipeline": "_fit.pipeline",
+    "_engine.units": "_fit.units",
+    "_engine.unpacking": "_data.readings",
     "_engine.watch": "_model.watch",
+    "callbacks.data": "callbacks.data.finding",
     "callbacks.processes": "callbacks.handoff",
     "callbacks.runtime": "callbacks.handoff",
     "callbacks.save_log": "callbacks.checkpoints.save_log",
     "conformal.adaptive": "conformal.streams.adaptive",
+    "conformal.detection": "conformal.detection.rule",
+    "conformal.distribution": "conformal.split.distribution",
+    "conformal.drift": "conformal.drift.monitor",
     "conformal.drift_statistics": "conformal.drift.statistics",
     "conformal.grouping": "conformal.split.grouping",
     "conformal.losses": "conformal.risk.losses",
+    "conformal.operating_point": "conformal.decisions.operating_point",
     "conformal.predictive": "conformal.split.predictive",
+    "conformal.risk": "conformal.risk.rule",
+    "conformal.selective": "conformal.decisions.selective",
+    "conformal.split": "conformal.split.rule",
+    "conformal.tracker": "conformal.streams.tracker",
+    "plots.charts": "plots",
     "wrappers.fitting": "_fit.fitting",
     "wrappers.pipeline": "_fit.pipeline",
 }
@@ -37,8 +49,17 @@ _REPLACED = {
     "_core.errors:BadRowsError": "_errors:BadSamplesError",
     "_core.errors:NoRowsError": "_errors:NoSamplesError",
     "_core.weights:WeightWatch": "_storage.older_formats:_weight_watch",
+    "_engine.network:NoForwardError": "_model.network:NoForwardError",
+    "_engine.network:SeveralOutputsError": "_fit.outputs:SeveralOutputsError",
+    "_engine.swapping:Baseline": "_storage.older_formats:_Former",
+    "_engine.tokens:DecoderInputs": "_storage.older_formats:_Former",
+    "_engine.unpacking:Inputs": "_storage.older_formats:_Former",
+    "_engine.unpacking:Unpacker": "_storage.older_formats:_Former",
+    "callbacks.checkpoints:SaveLog": "_storage.older_formats:_Former",
     "callbacks.keeper:Keeper": "_storage.older_formats:_Former",
     "callbacks.observing:_Run": "_storage.older_formats:_Former",
+    "callbacks.steps:PredictStep": "callbacks.steps.stand_ins:PredictStep",
+    "callbacks.steps:predict": "_storage.older_formats:_former_predict",
     "tasks:Candidates": "_tasks.candidates:Candidates",
     "tasks:Classes": "_tasks.classes:Classes",
     "tasks:LabelledCandidates": "_tasks.candidates:LabelledCandidates",
@@ -46,6 +67,11 @@ _REPLACED = {
     "tasks:Regression": "_tasks.regression:Regression",
     "wrappers.base:_watch_after_load": "_storage.older_formats:_former_hook",
     "wrappers.pipeline:_seal_after_load": "_storage.older_formats:_former_hook",
+}
+#: The former modules whose names now belong to folders. Each hands its lookups to ``former_name``.
+_NOW_FOLDERS = {
+    *("callbacks.checkpoints", "callbacks.data", "callbacks.steps"),
+    *("conformal.detection", "conformal.drift", "conformal.risk", "conformal.split"),
 }
 #: Arguments that older states do not name, with the value that they had in effect.
 LATER_SETTINGS = {
@@ -74,23 +100,30 @@ def _find(place: str) -> Any:
     return getattr(importlib.import_module(f"torchcp_lite.{module}"), attribute)
 
 
-class _FormerModule(types.ModuleType):
-    """Stands in for a module that is gone, and hands out what it held from where that is now."""
+def former_name(module: str, name: str) -> Any:
+    """Find the class or function that a pickle looks for under this former module and name."""
+    module = module.removeprefix("torchcp_lite.")
+    if f"{module}:{name}" in _REPLACED:
+        return _find(_REPLACED[f"{module}:{name}"])
+    # Tools ask modules for __file__, and imports ask a folder for its files, which are lower-case.
+    is_for_a_tool = name.startswith("__") or (module in _NOW_FOLDERS and name.islower())
+    if module in _MOVED_MODULES and not is_for_a_tool:
+        return _find(f"{_MOVED_MODULES[module]}:{name}")
+    raise AttributeError(f"module 'torchcp_lite.{module}' has no attribute {name!r}")
 
-    def __getattr__(self, name: str) -> object:
-        module = self.__name__.removeprefix("torchcp_lite.")
-        if f"{module}:{name}" in _REPLACED:
-            return _find(_REPLACED[f"{module}:{name}"])
-        # Tools that go through sys.modules ask for __file__, which must not import Lightning.
-        if module in _MOVED_MODULES and not name.startswith("__"):
-            return _find(f"{_MOVED_MODULES[module]}:{name}")
-        raise AttributeError(name)
+
+class _FormerModule(types.ModuleType):
+    """Stands in for a module that is gone."""
+
+    def __getattr__(self, name: str) -> Any:
+        return former_name(self.__name__, name)
 
 
 def register_former_modules() -> None:
     """Let ``pickle`` import the modules that are gone."""
-    with_replacements = [place.partition(":")[0] for place in _REPLACED]
-    for name in ("_checks", "_core", "_engine", *_MOVED_MODULES, *with_replacements):
+    with_replacements = {place.partition(":")[0] for place in _REPLACED}
+    former_modules = {"_checks", "_core", "_engine", *_MOVED_MODULES, *with_replacements}
+    for name in former_modules - _NOW_FOLDERS:
         sys.modules[f"torchcp_lite.{name}"] = _FormerModule(f"torchcp_lite.{name}")
 
 
@@ -105,6 +138,12 @@ def _weight_watch(fingerprint: str) -> Any:
 
 def _former_hook(*arguments: Any) -> None:
     """Stand in for the load hooks that pickles name, until they are dropped below."""
+
+
+def _former_predict(wrapper: Any, unpacker: Any, decoder: Any, raw: Any) -> Any:
+    """Stand in for the ``predict_step`` of a module that was pickled during ``predict``."""
+    predictor = _find("callbacks.steps.stand_ins:BatchPredictor")
+    return predictor(wrapper, unpacker.batch_fn, unpacker.choice)(raw)
 
 
 def upgraded_attributes(old: dict[str, Any]) -> dict[str, Any]:
@@ -183,6 +222,12 @@ def upgraded_callback(old: dict[str, Any]) -> dict[str, Any]:
         "_given_names": given_names,
         "_handoff": keeper["handoff"],
     }
+
+
+def upgraded_save_log(old: dict[str, Any]) -> dict[str, Any]:
+    """Give the attributes of a ``SaveLog``, which a Trainer holds if it is pickled during a fit."""
+    renamed = {"steps": "_steps", "earlier": "_earlier_steps", "strangers": "_files_of_others"}
+    return {renamed.get(name, name): value for name, value in old.items()}
 
 
 def _saved_by_keeper(keeper: dict[str, Any]) -> dict[str, Any] | None:

@@ -299,7 +299,8 @@ class PipelineCallback(Callback):
             return
         run = self._run_of(trainer)
         run.fitter.calibrate_if_due()
-        predictor = BatchPredictor(run.state, self._wrap(pl_module))
+        input_names = run.state.calibration.run.get("inputs", ())
+        predictor = BatchPredictor(self._wrap(pl_module), self.batch_fn, input_names)
         PredictStep.attach(pl_module, self.name, predictor)
 
     # Checkpoints and pickles
@@ -357,7 +358,10 @@ class PipelineCallback(Callback):
             state.pop("_handoff"),
         )
         self._stored.given_names = state.pop("_given_names")
-        self._held_out = HeldOut(fingerprint=state.pop("_held_out_fingerprint", None))
+        self._held_out = HeldOut(
+            found=state.pop("_rows", None),  # only format 1 has kept the calibration loader
+            fingerprint=state.pop("_held_out_fingerprint", None),
+        )
         self._run = None
         self.__dict__.update(state)
 

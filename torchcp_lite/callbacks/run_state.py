@@ -31,6 +31,10 @@ class Settings(Protocol):
     #: Whether it was given ``head_loader="train"``.
     _head_learns_from_training: bool
 
+    @property
+    def state_key(self) -> str:
+        """The key of its calibration in a checkpoint."""
+
 
 @dataclass
 class RunState:

@@ -277,3 +277,12 @@ def test_an_output_fn_of_another_name_is_refused(fitted, other, tmp_path):
     trainer = quiet_trainer(lac(output_fn=other))
     expected = by_hand(functools.partial(other, model.eval()))
     assert fitted_and_tested(trainer, model, ckpt_path=path) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_subclass_may_choose_its_own_state_key(tmp_path):
+    class Keyed(ConformalCallback):
+        state_key = "own key"
+
+    saver = ModelCheckpoint(tmp_path)
+    quiet_trainer(Keyed(cp.SplitConformal(cp.LAC())), saver).fit(Classifier(), datamodule=Data())
+    assert "state" in torch.load(saver.best_model_path)["callbacks"]["own key"]

@@ -9,7 +9,6 @@ import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from ..._binding.checkpoints import state_key
 from ..._binding.records import Record, failure_record, identity_in, settings_difference
 from ..._errors import warn
 from ..._model.identity import compare_identity
@@ -32,7 +31,7 @@ class FitEnd:
         self._saves = saves
         self._runtime = state.runtime()
         self._calibration = state.calibration
-        self._key = state_key(state.settings.name)
+        self._key = state.settings.state_key
         #: By cause, what is left without a calibration that can be used.
         self._problems: dict[str, list[str]] = {}
         #: The record of each set of weights so far, so that each takes only one pass.

@@ -13,6 +13,7 @@ from lightning.fabric.utilities.cloud_io import get_filesystem
 from lightning.pytorch import Trainer
 
 from ..._storage.files import is_local, locate
+from ..._storage.older_formats import upgraded_save_log
 from ..._torch.modules import restore_attribute
 from ..trainer_runtime import TrainerRuntime
 from .swapping import Baseline
@@ -73,6 +74,9 @@ class SaveLog:
         self._steps.pop(path, None)
         self._steps[path] = self._trainer.global_step
         self._save(filepath, *args, **kwargs)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(upgraded_save_log(state))
 
     def finish(self) -> None:
         """Detach it from a Trainer whose training has come to its end."""

@@ -1,5 +1,8 @@
 """Finding the calibration set among a Trainer's data, and checking that it is held out."""
 
-from .finding import Found
+from ..._storage.older_formats import former_name
 
-__all__ = ["Found"]  # pickles of format 1 look for it here
+
+def __getattr__(name: str) -> object:
+    """Find what older pickles look for under this folder's name."""
+    return former_name(__name__, name)

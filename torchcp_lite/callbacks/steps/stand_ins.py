@@ -1,20 +1,20 @@
 """Standing in for the module's own step methods for a while, and leaving no trace."""
 
 import inspect
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
 
 from lightning.pytorch import LightningModule
 from torch import Tensor, nn
 
-from ..._data.batches import Batch
+from ..._data.batches import Batch, BatchFn
 from ..._data.unpacker import Unpacker
 from ..._inputs.containers import named_tensors
 from ..._running.calls import call_record
 from ..._running.decoder_inputs import DecoderInputs
 from ..._torch.modules import restore_attribute
 from ...wrappers.wrapper import Wrapper
-from ..run_state import RunState
 
 STEPS = ("training_step", "validation_step", "test_step")
 
@@ -84,7 +84,7 @@ class PredictStep:
             restore_attribute(module, "predict_step", step._shadowed)
 
     def __call__(self, batch: Any, batch_idx: int = 0, dataloader_idx: int = 0) -> Any:
-        results = {name: predictor.predict(batch) for name, predictor in self._predictors.items()}
+        results = {name: predictor(batch) for name, predictor in self._predictors.items()}
         if len(results) == 1:
             return next(iter(results.values()))
         return results
@@ -97,20 +97,20 @@ class _Prediction(NamedTuple):
 
 
 class BatchPredictor:
-    """Gives a wrapper's result for the batches of a loader, with or without labels."""
+    """Gives a wrapper's result for the batches of a loader, with or without labels.
 
-    def __init__(self, state: RunState, wrapper: Wrapper) -> None:
+    ``input_names`` says which entries of a batch were the model's inputs during the fit.
+    """
+
+    def __init__(
+        self, wrapper: Wrapper, batch_fn: BatchFn | None, input_names: Sequence[str]
+    ) -> None:
         self._wrapper = wrapper
-        runner = state.reader().runner
-        self._unpacker = Unpacker(
-            runner.inputs.signature,
-            state.settings.batch_fn,
-            runner.class_names,
-            input_names=state.calibration.run.get("inputs", ()),
-        )
-        self._decoder = DecoderInputs(state.module, runner.inputs, class_axis=-1)
+        signature = wrapper._network().signature()
+        self._unpacker = Unpacker(signature, batch_fn, input_names=input_names)
+        self._decoder = DecoderInputs(wrapper.model, self._unpacker.inputs, class_axis=-1)
 
-    def predict(self, raw: Any) -> Any:
+    def __call__(self, raw: Any) -> Any:
         """Unpack a loader's batch, and give the result for it."""
         readings = self._unpacker.readings(raw, labelled=False)
         _, prediction = self._unpacker.choose(raw, readings, self._try_reading)

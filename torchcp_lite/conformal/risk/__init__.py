@@ -1,5 +1,8 @@
 """Conformal risk control, which bounds an expected loss."""
 
-from .rule import RiskControl
+from ..._storage.older_formats import former_name
 
-__all__ = ["RiskControl"]  # pickles of format 1 look for it here
+
+def __getattr__(name: str) -> object:
+    """Find what older pickles look for under this folder's name."""
+    return former_name(__name__, name)

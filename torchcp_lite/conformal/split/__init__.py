@@ -1,5 +1,8 @@
 """Split conformal prediction, and the predictive distributions that build on it."""
 
-from .rule import SplitConformal
+from ..._storage.older_formats import former_name
 
-__all__ = ["SplitConformal"]  # pickles of format 1 look for it here
+
+def __getattr__(name: str) -> object:
+    """Find what older pickles look for under this folder's name."""
+    return former_name(__name__, name)
