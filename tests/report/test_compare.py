@@ -281,3 +281,23 @@ def test_the_comparison_recommends_a_calibrator_that_is_free_and_draws_all_metho
     found.save(tmp_path / "page.html")
     assert 'alt="methods"' in (tmp_path / "page.html").read_text()
     assert [label.get_text() for label in found._overview().axes[0].get_yticklabels()] == [*methods]
+
+
+def test_methods_with_the_same_code_are_all_kept():
+    losses = [lambda *a: cp.miscoverage_rate(*a), lambda *a: cp.miscoverage_rate(*a) / 2]
+    rules = [cp.RiskControl(cp.LAC(), loss) for loss in losses]
+    first, second = compare(LOGITS[:200], LABELS[:200], methods=rules, repeats=1).to_dict().values()
+    assert second["set_size"] < first["set_size"]
+
+
+def test_a_single_split_counts_each_test_sample_once():
+    y = noisy_line(400)[1]
+    groups = ["all"] * 400
+    (found,) = (
+        compare(torch.zeros(400), y, groups=groups, methods=[cp.Residual()], repeats=1)
+        .to_dict()
+        .values()
+    )
+    coverage = found["worst_group_coverage"]
+    binomial_error = math.sqrt(coverage * (1 - coverage) / 200)
+    assert found["worst_group_coverage_std"] == pytest.approx(binomial_error)

@@ -313,9 +313,10 @@ def _worst_cell(tally: Tensor, n_splits: int) -> tuple[float, float, float]:
     covered, counted, *rest = tally[:, tally[1] > 0].numpy()
     squared_counts = rest[0] if rest else counted
     coverages = covered / counted
+    times_tested = max(1, n_splits / 2)  # on average, for a sample that is tested at all
     # The number of independent samples that a cell is worth. An image's pixels may all be missed
-    # together, hence the squares; and each sample is tested in about n_splits / 2 of the splits.
-    n_effective = np.maximum(1, counted**2 / squared_counts * 2 / n_splits)
+    # together, hence the squares.
+    n_effective = np.maximum(1, counted**2 / squared_counts / times_tested)
     n_missed = np.maximum((1 - coverages) * n_effective, 1e-9)  # a Beta's parameter must be above 0
     bounds = beta.isf(0.025 / len(coverages), coverages * n_effective + 1, n_missed)
     worst = coverages.argmin()

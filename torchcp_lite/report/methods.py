@@ -171,11 +171,13 @@ def read_methods(methods: Mapping[str, Any] | Sequence[Any], alpha: float) -> di
     if isinstance(methods, Mapping):
         return {str(name): _as_method(entry, alpha) for name, entry in methods.items()}
     by_name = {}
-    for entry in methods:
+    for number, entry in enumerate(methods, start=1):
         method = _as_method(entry, alpha)
         name = _code(method.rule)
         if method.calibrator is not None:
             name += f", {_code(method.calibrator)}"
+        if name in by_name:  # two losses that are lambdas have the same code
+            name += f" (method {number})"
         by_name[name] = method
     return by_name
 
