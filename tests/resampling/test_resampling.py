@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 import torch
 from mapie.regression import CrossConformalRegressor
-from scipy import stats
+from scipy import sparse, stats
 from sklearn import linear_model
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.datasets import load_iris
@@ -297,6 +297,7 @@ def never(x, y):
             lambda x, y: cp.FullConformal(mean_learner, cp.Residual()).fit(x, y)(x.repeat(5, 1)),
             "12,000 refits",
         ),
+        (lambda x, y: cp.CVPlus(never, folds=y).fit(x, y), "folds is fractional"),
         (lambda x, y: cp.CVPlus(never, folds=30).fit(x, y), "at least 30 samples"),
         (lambda x, y: cp.CVPlus(never, folds=ShuffleSplit(3)).fit(x, y), "exactly once"),
         (lambda x, y: cp.CVPlus(linear_model.Ridge()), "SklearnLearner"),
@@ -444,3 +445,15 @@ def test_folds_that_lack_classes_are_refused(folds, calibrator):
         cp.CrossCalibrated(learner, calibrator(), folds=KFold(3, shuffle=True, random_state=0)).fit(
             x, y
         )
+
+
+def test_full_conformal_gives_a_sparse_matrix_the_sets_of_its_array():
+    x, y = (array[::5] for array in load_iris(return_X_y=True))
+
+    def sets(convert):
+        method = cp.FullConformal(
+            cp.SklearnLearner(KNeighborsClassifier(algorithm="brute")), cp.LAC()
+        )
+        return method.fit(convert(x.round()), y)(convert(x[::6].round()))
+
+    assert torch.equal(sets(sparse.csr_matrix), sets(np.asarray))

@@ -63,3 +63,9 @@ def test_results_require_grad_only_if_an_input_does():
 def test_numpy_inputs_are_taken_at_prediction_too():
     wrapped = conformal(classifier_net()).fit([(X.numpy(), Y.numpy())])
     torch.testing.assert_close(wrapped(X.numpy()), wrapped(X))
+
+
+def test_an_output_fn_without_arguments_is_refused_with_the_form_to_use():
+    wrapped = lac_model(nn.Linear(4, 3), output_fn=lambda: None)
+    with pytest.raises(TypeError, match=r"output_fn\(model, \*inputs\)"):
+        wrapped.fit([(torch.zeros(20, 4), torch.arange(20) % 3)])

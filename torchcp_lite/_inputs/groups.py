@@ -15,20 +15,23 @@ from .values import refuse_nan, refuse_samples
 MOST_LISTED = 20
 
 
-def as_groups(groups: ArrayLike, n_samples: int) -> np.ndarray[Any, Any]:
-    """Give ``(N,)`` groups as an array, either of int64 or of objects that are all strings."""
-    refuse_masked(groups, "groups")
-    array = _as_names(groups)
+def as_groups(groups: ArrayLike, n_samples: int, argument: str = "groups") -> np.ndarray[Any, Any]:
+    """Give ``(N,)`` groups as an array, either of int64 or of objects that are all strings.
+
+    ``argument`` is what messages call them.
+    """
+    refuse_masked(groups, argument)
+    array = _as_names(groups, argument)
     if array is None:
-        array = _as_integers(groups)
+        array = _as_integers(groups, argument)
     if array.shape not in ((n_samples,), (n_samples, 1)):
         raise ValueError(
-            f"groups has shape {array.shape}; expected ({n_samples},), one for each sample."
+            f"{argument} has shape {array.shape}; expected ({n_samples},), one for each sample."
         )
     return array.reshape(n_samples)
 
 
-def _as_names(groups: ArrayLike) -> np.ndarray[Any, Any] | None:
+def _as_names(groups: ArrayLike, argument: str) -> np.ndarray[Any, Any] | None:
     """Give the groups as an array of string objects, or None if they hold no text."""
     if isinstance(groups, Tensor):
         return None
@@ -38,7 +41,7 @@ def _as_names(groups: ArrayLike) -> np.ndarray[Any, Any] | None:
     if array.dtype.kind not in "OU" or not any(_are_text(array)):
         return None
     if array.dtype.kind == "O" and not all(_are_text(array)):
-        raise ValueError("groups mixes names with missing or other values; name every sample.")
+        raise ValueError(f"{argument} mixes names with missing or other values; name every sample.")
     return array.astype(object)
 
 
@@ -47,12 +50,12 @@ def _are_text(array: np.ndarray[Any, Any]) -> Iterator[bool]:
     return map(isinstance, array.flat, itertools.repeat(str))
 
 
-def _as_integers(groups: ArrayLike) -> np.ndarray[Any, Any]:
-    numbers = as_tensor(groups, "groups").detach().cpu()
+def _as_integers(groups: ArrayLike, argument: str) -> np.ndarray[Any, Any]:
+    numbers = as_tensor(groups, argument).detach().cpu()
     if numbers.is_floating_point() and numbers.ndim > 0:
-        refuse_nan(numbers, "groups")
+        refuse_nan(numbers, argument)
         remedy = "Expected integers or names; cut a continuous value into bins first."
-        refuse_samples(numbers != numbers.round(), "groups is fractional", remedy)
+        refuse_samples(numbers != numbers.round(), f"{argument} is fractional", remedy)
     return numbers.long().numpy()
 
 

@@ -113,6 +113,8 @@ class Network(NamedTuple):
             signature = inspect.signature(self.output_fn)
         except (TypeError, ValueError):
             return None
+        if not signature.parameters:
+            raise TypeError("output_fn takes no arguments; expected output_fn(model, *inputs).")
         for_the_model, *for_inputs = signature.parameters.values()
         if for_the_model.kind is inspect.Parameter.VAR_POSITIONAL:  # it takes the inputs too
             return signature

@@ -92,5 +92,5 @@ def _from_fold_names(folds: Folds, n_samples: int) -> list[Tensor]:
         raise ValueError(
             f"folds has {len(folds)} entries; expected the fold of each of {n_samples} samples."
         )
-    names = as_groups(folds, n_samples)
+    names = as_groups(folds, n_samples, "folds")
     return [torch.from_numpy(names == name).nonzero()[:, 0] for name in sorted(set(names))]

@@ -67,6 +67,10 @@ def append(table: Table, samples: Table) -> Table:
         return pd.concat([table, samples], ignore_index=True)
     if isinstance(samples, Tensor):
         samples = samples.cpu().numpy()
+    if _is_sparse(table):
+        from scipy import sparse
+
+        return sparse.vstack([table, sparse.csr_matrix(samples)], format="csr")
     return np.concatenate([table, samples])
 
 
@@ -76,8 +80,14 @@ def as_text(table: Table) -> str:
         return str(table)
     if _is_pandas(table):
         table = table.to_numpy()
+    elif _is_sparse(table):
+        table = table.toarray()
     return str(table.tolist())
 
 
 def _is_pandas(table: Table) -> bool:
     return hasattr(table, "iloc")
+
+
+def _is_sparse(table: Table) -> bool:
+    return hasattr(table, "toarray")
