@@ -20,7 +20,8 @@ NO_DATA = (
     "Pass dataloader= to the callback, or define calibration_dataloader() on the datamodule or "
     "the module, with labelled samples that the model was not trained on."
 )
-#: The datamodules whose ``setup("fit")`` was called for the calibration set alone, by ``id``.
+#: By ``id``, the datamodules on which :func:`_request` has called ``setup("fit")`` outside a fit.
+#: No training has used the split that this made, which ``new_split.py`` needs to know.
 SET_UP_HERE: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 
 
@@ -32,7 +33,7 @@ class Found(NamedTuple):
 
 
 def find_calibration_loader(trainer: Trainer) -> Found | None:
-    """Ask the datamodule or the module for ``calibration_dataloader()``, else for validation."""
+    """Give the loader of a ``calibration_dataloader()`` hook, or else the validation loader."""
     for owner in (datamodule_of(trainer), trainer.lightning_module):
         hook = getattr(owner, "calibration_dataloader", None)
         if hook is not None:
@@ -123,7 +124,10 @@ def _has_data(loader: Any) -> bool:
 
 
 def _bounded(loader: Loader, limit: int | float) -> Loader:
-    """Hold a stream, which may be endless, to the Trainer's limit. Other loaders are read whole."""
+    """Cut a stream, which may be endless, to the Trainer's ``limit`` on the number of batches.
+
+    A float ``limit`` is a share, which cuts nothing here. Other loaders are always read whole.
+    """
     if is_stream(loader) and isinstance(limit, int) and limit > 0:
         return _FirstBatches(loader, limit)
     return loader

@@ -41,8 +41,9 @@ class HeldOut:
 
     #: The calibration set of the last fit or calibration.
     found: Found | None = None
-    #: That of the set which was held out from training a module, and the ``id`` of that module.
+    #: The fingerprint of the calibration set that was held out while a module was trained.
     fingerprint: Fingerprint | None = None
+    #: The ``id`` of that module.
     module_id: int | None = None
 
     def forget_unless_for(self, module: nn.Module) -> None:
@@ -75,6 +76,7 @@ class CalibrationSet:
         #: The calibration set that has passed :meth:`check` in this call.
         self._checked: Found | None = None
         self._loaded_at_epoch = 0
+        #: The comparison with the training batches, while it is under way.
         self._overlap: TrainingOverlap | None = None
         self._has_compared = False
 
@@ -104,6 +106,7 @@ class CalibrationSet:
         try:
             self.check()
         except RedrawnError:
+            # The loader of an earlier call may still hold the samples that training left out.
             self._held_out.found = earlier
             if earlier is None or not self._was_held_out(earlier):
                 raise
@@ -165,13 +168,15 @@ class CalibrationSet:
             self._refuse_training_samples(runtime)
         is_trained = self._trainer.global_step > 0 or not is_fitting
         comes_from_a_hook = self._settings.dataloader is None
-        if is_trained and comes_from_a_hook and self._checked is None:
+        is_first_check = self._checked is None
+        if is_trained and comes_from_a_hook and is_first_check:
             self._refuse_new_split(runtime, found, fingerprint)
 
         self._checked = found
         if is_fitting:
             self._held_out.fingerprint = fingerprint
             self._held_out.module_id = id(self._state.module)
+            # The datamodule's split is now the one that is trained on, whoever set it up.
             SET_UP_HERE.pop(id(datamodule_of(self._trainer)), None)
 
     def _refuse_training_samples(self, runtime: TrainerRuntime) -> None:
@@ -195,6 +200,7 @@ class CalibrationSet:
             )
 
     def _shares_samples(self, loaders: list[Loader]) -> bool:
+        """Tell by their indices whether any of ``loaders`` draws calibration samples."""
         found = self._held_out.found
         return found is not None and any(share_indices(found.loader, other) for other in loaders)
 

@@ -1,9 +1,10 @@
 """Whether a datamodule has drawn its split anew since training, and so mixed the two sets.
 
-To tell, ``setup`` runs on a deep copy of the datamodule with another seed. A calibration set that
-matches the fingerprint from training needs no such trial. Without one, these are missed: a
-``setup`` that splits only at its first call, the module's own ``setup``, and a datamodule that
-holds over 1 GB of arrays or cannot be copied.
+To tell, a *trial* runs ``setup`` on a deep copy of the datamodule with another seed. If the trial
+trains on the present calibration samples, the split is random. A calibration set that matches the
+fingerprint from training needs no trial. Without such a fingerprint, these are missed: a ``setup``
+that splits only at its first call, the module's own ``setup``, and a datamodule that holds over
+1 GB of arrays or cannot be copied.
 """
 
 import copy
@@ -32,7 +33,8 @@ from .overlap import read_some
 _MOST_COPIED_BYTES = 1 << 30
 _MOST_TRAINING_SAMPLES = 20_000  # that are loaded after a trial
 _MOST_COMPARED_SAMPLES = 500
-_CLEARLY_NEARER = 0.3  # a share of the calibration samples
+#: By how much two shares of samples with a near copy in training must differ to show a leak.
+_CLEARLY_NEARER = 0.3
 _LOADER_HOOKS = ("train_dataloader", "val_dataloader", "test_dataloader")
 
 
@@ -46,7 +48,11 @@ class _Split(NamedTuple):
 def was_drawn_anew(
     runtime: TrainerRuntime, found: Found, present: Fingerprint, in_training: Fingerprint | None
 ) -> bool:
-    """Tell by the calibration set's fingerprints now and in training, and by a trial of setup."""
+    """Tell whether the calibration set ``found`` comes from another split than training did.
+
+    ``present`` is its fingerprint. ``in_training`` is the fingerprint of the calibration set that
+    training held out, or None if that is not known.
+    """
     is_as_in_training = present == in_training and present.knows_indices
     if in_training is not None and all(runtime.gather(is_as_in_training)):
         return False
@@ -71,7 +77,9 @@ def _try_setup(runtime: TrainerRuntime, found: Found, *, knows_training: bool) -
     if any(runtime.gather(trial_copy is None)):
         return None
 
-    # Without one of these signs, a setup that skips its work the second time has not run anew.
+    # A setup that splits only at its first call may still hold the split of training, so as a rule
+    # the trial just repeats the present stage. It starts from scratch (a stage of None) only if
+    # training's fingerprint has failed to confirm the split, or our own setup("fit") made it.
     stage: str | None = trainer.state.fn
     if knows_training or id(datamodule) in SET_UP_HERE:
         stage = None
@@ -97,7 +105,8 @@ def _copy_of(datamodule: Any, trainer: Trainer) -> Any:
 def _set_up_again(datamodule: Any, hook: str, stage: str | None) -> _Split:
     """Run ``setup`` with another global seed. Without a ``stage``, it runs as for a first fit."""
     for value in vars(datamodule).values():
-        if isinstance(value, torch.Generator):  # it may have been seeded in __init__
+        # Rewind it, since a generator that __init__ has seeded gives the same split in each run.
+        if isinstance(value, torch.Generator):
             value.manual_seed(value.initial_seed())
     with isolated_generators(stage_seed(0, "another split")):
         if stage is None:
@@ -131,7 +140,10 @@ def _first_member(value: Any) -> Any:
 
 
 def _are_mixed(runtime: Runtime, split: _Split, trial: _Split) -> bool | None:
-    """Tell whether the trial trains on samples that the split holds out; None if both are alike."""
+    """Tell whether the trial trains on samples that the present ``split`` holds out.
+
+    It gives None if both hold out the same samples, as they also do when ``setup`` skips its work.
+    """
     calibration_print, training_prints = _fingerprints(runtime, split)
     trial_calibration_print, trial_training_prints = _fingerprints(runtime, trial)
     if calibration_print == trial_calibration_print and is_indexed(split.calibration):
@@ -148,8 +160,9 @@ def _are_mixed(runtime: Runtime, split: _Split, trial: _Split) -> bool | None:
         if count_leaked(held_out, trained_on, data_set_length(training)):
             return True
 
-    # Training may be unknown, or transformed. Then see if the two at least draw on one pool.
-    inputs = held_out[:, 0]
+    # The training samples may be unknown, or transformed beyond recognition. Two calibration sets
+    # that differ and yet share some samples also show a random split.
+    inputs = held_out[:, 0]  # column 0 holds the digest of each sample's first input
     trial_inputs = read_some(trial.calibration)[:, 0]
     was_read_whole = len(sampled_indices(split.calibration)) == len(held_out)
     differ = np.isin(inputs, trial_inputs).sum() < 0.9 * len(inputs)
@@ -166,7 +179,9 @@ def _fingerprints(runtime: Runtime, split: _Split) -> tuple[Fingerprint, list[Fi
 def _has_near_copies(training: Loader, suspected: Loader, held_out: Loader) -> bool:
     """Tell whether far more ``suspected`` than ``held_out`` samples nearly equal a training one.
 
-    They need not be equal, since each run may scale them by its own training set's statistics.
+    ``held_out`` is the calibration set that goes with ``training``, so it shows how many near
+    copies are usual. Exact copies would be too strict a test, since each run of ``setup`` may scale
+    the samples by its own training set's statistics.
     """
     training_values = read_some(training, some_values, _MOST_TRAINING_SAMPLES)
     shares = []

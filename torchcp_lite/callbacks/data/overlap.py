@@ -1,7 +1,8 @@
 """Whether training draws some of the calibration samples.
 
-Samples are compared by their indices where two loaders share a data set, and else by digests of
-their inputs.
+Samples are compared by their indices where two loaders share a data set, and else by *digests*,
+which are hashes of their inputs and labels (``_data/digests.py``). A calibration sample that
+training draws too has *leaked*.
 
 Digests are kept of up to 2,000 calibration samples, and compared with the first 512 training
 batches. An overlap counts only if it is over 5% of the calibration set, with the same labels, and
@@ -40,7 +41,10 @@ class TrainingOverlap:
     """Refuses a calibration set that training draws from. Every rank calls each method."""
 
     def __init__(self, runtime: Runtime, loader: Loader, training: list[Loader]) -> None:
-        """Compare the indices now, and get ready to compare digests unless that has settled it."""
+        """Compare the indices of the calibration ``loader`` with those of the ``training`` loaders.
+
+        Unless the indices rule out an overlap, get ready to compare digests as batches come.
+        """
         self._runtime = runtime
         self._training_size = sum(map(data_set_length, training))
         self._training_digests: list[Digests] = []  # of each batch so far
@@ -54,7 +58,9 @@ class TrainingOverlap:
             n_batches = _enough_batches(training, len(self._held_out_digests))
         self._enough_batches = min(runtime.gather(n_batches))
 
-        if runtime.has_hooks:  # they may augment the training batches, so compare some before that
+        # Batch-transfer hooks may augment the training batches, which would hide an overlap. So
+        # some samples are also compared as the loaders give them.
+        if runtime.has_hooks:
             n_leaked = 0
             if not is_settled:
                 n_leaked = _count_leaked_before_hooks(loader, training)
@@ -85,6 +91,7 @@ class TrainingOverlap:
         return batch_digests(self._runtime.cast(self._runtime.transfer(batch, 0)))
 
     def _refuse(self, n_leaked_here: int) -> None:
+        """Raise on all ranks if any of them has counted leaked samples."""
         n_leaked = max(self._runtime.gather(n_leaked_here))
         if n_leaked:
             raise overlap_error(
@@ -98,11 +105,12 @@ def _compare_indices(runtime: Runtime, loader: Loader, training: list[Loader]) -
     drawn = by_data_set(loader, sampled_indices(loader))
     # Each rank may have split the data otherwise, so what any of them holds out counts.
     indices_by_rank = runtime.gather([items.indices for items in drawn.values()])
-    held_out = {}
+    held_out = {}  # by the id of a data set, the items of it that any rank calibrates on
     for (key, items), *indices in zip(drawn.items(), *indices_by_rank, strict=False):
         if is_split_by_index(items):
             held_out[key] = Drawn(items.dataset, np.concatenate(indices))
 
+    # A count is None where a training loader has no indices that can be compared.
     counts = [count_shared(held_out, training_loader) for training_loader in training]
     n_shared = sum(runtime.gather(sum(count or 0 for count in counts)))
     if n_shared:
@@ -119,7 +127,11 @@ def _count_leaked_before_hooks(loader: Loader, training: list[Loader]) -> int:
 
 
 def _enough_batches(training: list[Any], n_held_out: int) -> float:
-    """Count the shuffled batches in which an overlap of a tenth would show about 30 samples."""
+    """Give the number of training batches to compare with ``n_held_out`` calibration samples.
+
+    If a tenth of those samples had leaked, so many shuffled batches would hold about 30 of them.
+    It is rounded up to a power of two, since ``TrainingOverlap.add`` only compares at those.
+    """
     loader = training[0]
     is_shuffled = type(getattr(loader, "sampler", None)) is RandomSampler
     if len(training) > 1 or not is_shuffled or not loader.batch_size:
@@ -131,7 +143,10 @@ def _enough_batches(training: list[Any], n_held_out: int) -> float:
 def read_some(
     loader: Any, read: Callable[[Any], _Array] = batch_digests, most: int = _MOST_DIGESTS
 ) -> _Array:
-    """Join what ``read`` makes of the batches of about ``most`` samples; nothing on an error."""
+    """Apply ``read`` to the batches of about ``most`` samples, and concatenate its arrays.
+
+    The samples are spread evenly over a loader that has indices. Any error gives an empty array.
+    """
     batch_size = getattr(loader, "batch_size", None)
     indices = sampled_indices(loader)
     if batch_size and len(indices):
