@@ -16,12 +16,16 @@ from ..trainer_runtime import TrainerRuntime
 
 
 class CheckpointFile:
-    """A checkpoint that this run has written, and so can load with whatever the user put in it."""
+    """A checkpoint of the run, read into ``contents``.
+
+    It is trusted, and so loaded with ``weights_only=False``: the user may have put anything in it.
+    """
 
     def __init__(self, runtime: TrainerRuntime, path: str) -> None:
         self._runtime = runtime
         self._path = path
-        #: The folder of a sharded checkpoint, in which ``_path`` holds all but the weights.
+        #: The folder of a sharded checkpoint, or None. ``_path`` is then the file in that folder
+        #: which holds all but the weights.
         self._folder: str | None = None
         self._io: Any = runtime.trainer.strategy.checkpoint_io
         if runtime.is_fsdp and is_sharded_checkpoint(path):
@@ -29,11 +33,12 @@ class CheckpointFile:
             self._path = f"{path}/{SHARDED_META}"
             self._io = TorchCheckpointIO()
         elif "AsyncCheckpointIO" in class_names_of(self._io):
-            self._io = copy.copy(self._io)  # it would raise a failed write's error ever after
+            # Use a copy, or the Trainer's own would raise the error of a failed write ever after.
+            self._io = copy.copy(self._io)
         self.contents: dict[str, Any] = self._read()
 
     def _read(self) -> Any:
-        if self._runtime.is_fsdp:  # mapped, so that each rank reads its part alone
+        if self._runtime.is_fsdp:  # memory-mapped, so that each rank reads only its own shard
             return torch.load(self._path, map_location="cpu", mmap=True, weights_only=False)
         innermost_io = getattr(self._io, "checkpoint_io", self._io)
         if "weights_only" in inspect.signature(innermost_io.load_checkpoint).parameters:
@@ -48,15 +53,16 @@ class CheckpointFile:
 
         tensors = state_tensors(self._runtime.module)
         into = {name: tensor.detach() for name, tensor in tensors.items()}
-        return {**self.contents, "state_dict": read_shards(self._folder, False, into)}
+        weights = read_shards(self._folder, weights_only=False, into=into)
+        return {**self.contents, "state_dict": weights}
 
     def record(self, key: str) -> Record:
-        """Give the record that it holds for the callback with this state key, if any."""
+        """Give the file's record for the callback with this state key; empty if it has none."""
         record: Record = self.contents.get("callbacks", {}).get(key, {})
         return record
 
     def add(self, key: str, record: Record) -> None:
-        """Replace it by a file that also holds ``record``, all at once or not at all."""
+        """Replace the file by one that also holds ``record``, all at once or not at all."""
         self.contents.setdefault("callbacks", {})[key] = record
         replace_file(self._path, self._write)
 

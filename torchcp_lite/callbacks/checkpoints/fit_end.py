@@ -23,7 +23,7 @@ _TRAINED = "the trained weights"
 
 
 class FitEnd:
-    """The work at the end of a fit. Every rank runs it, and what fails does so on all at once."""
+    """The work at the end of a fit. Every rank runs it, and a failure on one is shared by all."""
 
     def __init__(self, state: RunState, fitter: Fitter, saves: SaveLog) -> None:
         self._state = state
@@ -32,13 +32,13 @@ class FitEnd:
         self._runtime = state.runtime()
         self._calibration = state.calibration
         self._key = state.settings.state_key
-        #: By cause, what is left without a calibration that can be used.
+        #: For each cause, the names (mostly paths) of what it left without a usable calibration.
         self._problems: dict[str, list[str]] = {}
-        #: The record of each set of weights so far, so that each takes only one pass.
+        #: The record for each set of weights so far, so that equal weights are calibrated once.
         self._records: dict[str, Record] = {}
 
     def calibrate_all(self) -> None:
-        """Calibrate the trained weights, then each checkpoint, and then go back to the former."""
+        """Calibrate the trained weights, then each checkpoint, and put the trained ones back."""
         runtime = self._runtime
         with self._noting_errors("the checkpoints"), ExitStack() as on_exit:
             try:
@@ -80,7 +80,7 @@ class FitEnd:
         runtime = self._runtime
         file = None
         step = saved_step
-        stored: Record = {}
+        stored: Record = {}  # the record that the file holds already, if any
         with runtime.failing_together():
             if runtime.holds_weights:
                 file = CheckpointFile(runtime, path)
@@ -93,7 +93,8 @@ class FitEnd:
 
         try:
             lacking = swap.load(file)
-            # A load hook may make another model of the same weights, so then each step counts.
+            # An on_load_checkpoint may make different models of equal weights. With such a hook,
+            # only files of the same global step share a calibration.
             record = self._record_of_module(path, stored, step if swap.has_hook else None)
         except Exception as error:
             lacking = []
@@ -103,7 +104,8 @@ class FitEnd:
                 path, f"it lacks trained weights such as {lacking[0]}, so no new model can match"
             )
 
-        # A valid calibration from before a resume is never overwritten with a failure.
+        # A calibration from before a resume is never overwritten with a failure. Only the record of
+        # a successful fit has a "state".
         would_lose_a_fit = "failure" in record and "state" in stored
         if record is stored or would_lose_a_fit:
             return
@@ -117,7 +119,8 @@ class FitEnd:
     ) -> Record:
         """Give the record for the module's present weights, which messages call ``name``.
 
-        A ``stored`` one serves if it is theirs. Equal weights share a record at equal ``step``.
+        A checkpoint's ``stored`` record is given back if it is for these weights and settings.
+        Otherwise the module is calibrated, once for each pair of weights and ``step``.
         """
         pipeline = self._calibration.pipeline
         stored_identity = identity_in(stored or {})
@@ -154,6 +157,7 @@ class FitEnd:
                         self._note(path, "this run is not known to own it, so it was left alone")
 
     def _failure(self, name: str, error: Exception) -> Record:
+        """Note the error for the final warning, and give the record that stands for it."""
         self._note(name, _in_words(error))
         return failure_record(self._calibration.pipeline, _in_words(error))
 

@@ -2,6 +2,9 @@
 
 Each checkpoint lists the files that its run had written, under ``"torchcp_lite/saved"``. A resumed
 run calibrates those too if they lie in its ``ModelCheckpoint``'s folder, and touches no others.
+
+Here a *run* is a whole training with all its resumes, a *step* is the Trainer's ``global_step``,
+and a *saver* is one of the Trainer's ``ModelCheckpoint`` callbacks.
 """
 
 import os
@@ -20,7 +23,8 @@ from .swapping import Baseline
 
 #: Under this key a checkpoint lists the files that its run had written by then.
 LOG_KEY = "torchcp_lite/saved"
-#: That list for each Trainer whose fit was interrupted, since another call goes on with its run.
+#: For each Trainer whose fit was interrupted, a dict that has this list as a checkpoint would.
+#: Another ``fit`` of that Trainer goes on with the same run.
 _UNFINISHED: "weakref.WeakKeyDictionary[Trainer, dict[str, Any]]" = weakref.WeakKeyDictionary()
 
 
@@ -33,12 +37,13 @@ class SaveLog:
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self._save = trainer.save_checkpoint
+        #: Any ``save_checkpoint`` that was set on the Trainer object itself, to be put back.
         self._shadowed = vars(trainer).get("save_checkpoint")
         #: The global step at which each path was last written in this call, oldest first.
         self._steps: dict[str, int] = {}
         #: The same from before a resume; None if the resumed checkpoint has no such list.
         self._earlier_steps: dict[str, int] | None = None
-        #: The checkpoints that were in its folders when the run first began.
+        #: The checkpoints that were in the savers' folders when the run first began.
         self._files_of_others: list[str] = []
         #: The module before training. :meth:`begin` sets it.
         self.baseline: Baseline
@@ -79,7 +84,7 @@ class SaveLog:
         vars(self).update(upgraded_save_log(state))
 
     def finish(self) -> None:
-        """Detach it from a Trainer whose training has come to its end."""
+        """Detach the log once training has come to its end, so that no later fit continues it."""
         self.detach()
         _UNFINISHED.pop(self._trainer, None)
 
@@ -107,7 +112,8 @@ class SaveLog:
     def kept_files(self) -> dict[str, int | None]:
         """Give the run's remaining files, oldest first, with the step of each if known."""
         earlier: dict[str, int | None] = {**(self._earlier_steps or {})}
-        if self._trainer.ckpt_path is not None:  # these may have been written again since
+        if self._trainer.ckpt_path is not None:
+            # The savers' files may have been written again since, so their steps are unknown.
             earlier |= dict.fromkeys(self._files_of_savers())
         steps = {
             path: step
@@ -116,13 +122,13 @@ class SaveLog:
         }
         for path, step in self._steps.items():
             resolved = canonical(path)
-            steps.pop(resolved, None)
+            steps.pop(resolved, None)  # so that it moves to the end
             is_a_link = resolved != path
             steps[resolved] = None if is_a_link else step
         return {path: step for path, step in steps.items() if _exists(path)}
 
     def missing_files(self) -> list[str]:
-        """List the paths that were saved and not removed, under which there is nothing."""
+        """List the paths that this call saved and a saver still tracks, but that do not exist."""
         expected = set(self._files_of_savers()) & set(self._steps)
         return [path for path in expected if not _exists(path)]
 
@@ -137,7 +143,11 @@ class SaveLog:
         return sorted(paths - set(self.kept_files()))
 
     def _files_beside(self, resumed: str, saver: Any) -> set[str]:
-        """Give the checkpoints beside the resumed one, but for those from before the run."""
+        """Give the checkpoints in the resumed one's folder, except those from before the run.
+
+        If the resumed checkpoint has no list of files, and the saver does not keep every
+        checkpoint, only the resumed one is given.
+        """
         keeps_all = getattr(saver, "save_top_k", 1) == -1
         if self._earlier_steps is None and not keeps_all:
             return set(filter(_exists, [resumed]))
@@ -156,7 +166,10 @@ class SaveLog:
 
 
 class WeightsOnlySave:
-    """Stands in for ``strategy.save_checkpoint``, since ``weights_only`` leaves callbacks out."""
+    """Stands in for ``strategy.save_checkpoint``, to add the calibrations to a checkpoint.
+
+    A checkpoint that is saved with ``weights_only=True`` would otherwise hold no callback's state.
+    """
 
     def __init__(self, strategy: Any, callbacks: list[Any]) -> None:
         self._strategy = strategy

@@ -19,7 +19,11 @@ _COMPARED_VALUES = 64  # of each parameter, to tell whether training has changed
 
 
 class Baseline:
-    """The module before training, which stands in for what a checkpoint leaves out."""
+    """What is remembered of the module before training, for checkpoints that leave tensors out.
+
+    Its buffers are kept whole, to stand in for missing ones. Of each parameter only a few values
+    are kept, which tell whether training has changed it.
+    """
 
     def __init__(self, processes: Processes, module: nn.Module) -> None:
         self.buffers: dict[str, Tensor] = {}
@@ -54,7 +58,7 @@ class WeightSwap:
         self.has_hook = overrides(module, "on_load_checkpoint")
         self._trained_state: dict[str, Any] = {}
         self._trained_buffers: dict[str, Tensor] = {}
-        self._before_hook: _StateBeforeHook | None = None
+        self._before_hook: _StateBeforeHook | None = None  # set if has_hook
         with processes.failing_together():
             reshard(module)
             if processes.holds_weights:
@@ -77,7 +81,8 @@ class WeightSwap:
                     overwrite(tensors[name], initial)
             if file is not None:
                 checkpoint = file.contents_with_weights()
-        versions = {
+        # A later rise in a tensor's count of writes shows that the hook has loaded it.
+        write_counts = {
             name: private.write_count(t) for name, t in tensors.items() if not t.is_inference()
         }
 
@@ -92,28 +97,29 @@ class WeightSwap:
         with processes.failing_together():
             if processes.holds_weights:
                 load_weights(self._module, weights, must_fit=not self.has_hook)
-                lacking = self._trained_but_not_loaded(weights, tensors, versions)
+                lacking = self._trained_but_not_loaded(weights, tensors, write_counts)
         share_weights(processes, self._module)
         clear_caches(self._module)
         return lacking
 
     def _trained_but_not_loaded(
-        self, weights: Mapping[str, Any], tensors: dict[str, Tensor], versions: dict[str, int]
+        self, weights: Mapping[str, Any], tensors: dict[str, Tensor], write_counts: dict[str, int]
     ) -> list[str]:
         """Name the trained tensors that neither ``weights`` had nor a hook has written to."""
         loaded_ids = {id(tensors[name]) for name in plain_keys(weights) & set(tensors)}
         lacking = []
-        for name, version_before in versions.items():
+        for name, count_before in write_counts.items():
             tensor = tensors[name]
-            was_loaded = id(tensor) in loaded_ids or private.write_count(tensor) != version_before
+            was_loaded = id(tensor) in loaded_ids or private.write_count(tensor) != count_before
             if not was_loaded and self._baseline.was_trained(name, tensor):
                 lacking.append(name)
         return lacking
 
     def _on_all_ranks(self, checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Send rank 0's checkpoint to the others, for their hooks.
+        """Send rank 0's checkpoint to the other ranks, for their ``on_load_checkpoint``.
 
-        They see their own weights in it, and are sent those of the file afterwards.
+        It is sent without the weights, and each rank fills in its module's present ones.
+        :meth:`load` sends the file's weights afterwards.
         """
         processes = self._processes
         if processes.world_size == 1 or processes.is_fsdp:
@@ -161,8 +167,8 @@ class _StateBeforeHook:
                     self._tables.append((table, dict(table)))
         self._requires_grad = [(p, p.requires_grad) for p in module.parameters()]
 
-        # What the hook changes within an object, such as an average, only the hook can put back.
-        # So it is later given a checkpoint of this moment.
+        # The copies above are shallow, so they cannot undo what the hook changes within an object,
+        # such as a moving average. So restore() runs the hook on a checkpoint of this moment.
         self._checkpoint: dict[str, Any] = {
             "epoch": module.current_epoch,
             "global_step": module.global_step,
@@ -183,7 +189,7 @@ class _StateBeforeHook:
         self._checkpoint = {**checkpoint, **self._checkpoint}
 
     def restore(self) -> None:
-        """Put it all back."""
+        """Undo what ``on_load_checkpoint`` has changed beside the weights."""
         with suppress(Exception):
             weights_after_load_hook(self._module, self._checkpoint)
         reshard(self._module)
