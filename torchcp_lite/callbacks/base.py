@@ -50,12 +50,12 @@ class _Run:
 
 
 class PipelineCallback(Callback):
-    """Calibrates a LightningModule with a pipeline. The two public callbacks only build that.
+    """Calibrates a LightningModule with a pipeline, which the two public subclasses build.
 
-    Its public attributes are the ``Settings`` that its collaborators read.
+    Its public attributes are the ``Settings`` (in ``run_state.py``) that its collaborators read.
     """
 
-    # Older pickles lack these.
+    # Defaults for callbacks from older pickles, which lack these attributes.
     check_data = True
     log_validation = False
 
@@ -108,7 +108,7 @@ class PipelineCallback(Callback):
 
     @property
     def class_names(self) -> Sequence[str] | None:
-        """Those that were given, or that came with a loaded calibration."""
+        """The names of the classes, as they were given or came with a loaded calibration."""
         return self._stored.calibration.pipeline.class_names
 
     @class_names.setter
@@ -116,7 +116,8 @@ class PipelineCallback(Callback):
         self._stored.name_classes(names)
 
     def _wrap(self, model: nn.Module) -> Wrapper:
-        if self._run is not None:  # the module's own start hook may ask, before our first batch
+        # The module's own start hook may call wrap before the first batch, where we calibrate.
+        if self._run is not None:
             self._run.fitter.calibrate_if_due()
         return self._stored.wrap(model, self.output_fn)
 
@@ -135,7 +136,10 @@ class PipelineCallback(Callback):
         self._stored.stop_sharing_with(callback._stored for callback in earlier)
 
     def _run_of(self, trainer: Trainer) -> _Run:
-        """Give the run in progress. A hook also gets one after another Trainer's teardown."""
+        """Give the run in progress, and start one if there is none.
+
+        There may be none even after ``setup``, if another Trainer's teardown has ended it.
+        """
         if self._run is None:
             self._run = _Run(RunState(trainer, self, self._stored), self._held_out)
         return self._run
@@ -162,7 +166,8 @@ class PipelineCallback(Callback):
         self._run_of(trainer).fitter.raise_refusal()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        # An untrained network may have hidden a difference from the sanity check.
+        # The sanity check compared the module's step with our own call. An untrained model may
+        # have hidden a difference between the two, so they are compared again.
         self._run_of(trainer).steps.check_next_step()
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
@@ -180,6 +185,8 @@ class PipelineCallback(Callback):
     def on_train_batch_end(self, trainer: Any, pl_module: Any, *_: Any, **__: Any) -> None:
         run = self._run_of(trainer)
         if run.state.awaits_step:
+            # A training step shows which submodule predicts. It runs in training mode, so the
+            # comparison of outputs is left to a later step.
             run.steps.check_step("training_step", loader_index=0)
             run.steps.check_next_step()
             run.fitter.resume_after_step()
@@ -193,7 +200,7 @@ class PipelineCallback(Callback):
         saves = run.saves
         if saves is None:
             return
-        run.saves = None
+        run.saves = None  # from here on, hooks no longer take a fit to be in progress
         is_last = self is _pipeline_callbacks(trainer)[-1]
         if is_last:
             saves.finish()
@@ -233,9 +240,9 @@ class PipelineCallback(Callback):
     def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._run_of(trainer).metrics.log_validation()
 
-    # Test and predict. The module's own start hooks run after ours and may change it, so one
-    # process calibrates only at its first batch. Of several, some may never get a batch, so they
-    # calibrate when the epoch starts.
+    # Test and predict. The module's own start hooks run after ours and may change it, so a
+    # single process calibrates only at its first batch. With several processes, some may never get
+    # a batch, so all of them calibrate when the epoch starts.
 
     def _begin_test_or_predict(self, run: _Run) -> None:
         if run.averaged_weights is not None:
@@ -320,7 +327,8 @@ class PipelineCallback(Callback):
         return self._stored.calibration.to_record()
 
     def load_state_dict(self, state_dict: Record) -> None:
-        if state_dict and self._saves is None:  # a resumed fit would copy it into new files
+        # A resumed fit ignores the old calibration, or it would be saved with the new weights.
+        if state_dict and self._saves is None:
             self._stored.load(state_dict)
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
@@ -333,11 +341,12 @@ class PipelineCallback(Callback):
         if self._saves is not None:
             self._saves.resume_from(checkpoint)
         elif "current_model_state" in checkpoint and trainer.state.fn != "validate":
-            # WeightAveraging loads the weights to train on, but the file stands for the others.
+            # WeightAveraging wrote this file, and loads its "current_model_state", the weights to
+            # train on. The calibration is for the averaged weights, which are in "state_dict".
             self._run_of(trainer).averaged_weights = checkpoint["state_dict"]
 
     def __getstate__(self) -> dict[str, Any]:
-        """Give the collaborators' contents in their place, so that their classes may change."""
+        """Pickle what ``_stored`` and ``_held_out`` contain, so that their classes may change."""
         state = dict(vars(self))
         del state["_stored"], state["_held_out"], state["_run"]
         return state | {

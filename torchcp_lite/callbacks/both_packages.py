@@ -4,7 +4,8 @@ import sys
 
 from lightning_utilities.core import rank_zero
 
-# Importing either package reroutes the other's messages to its own logger; undo that.
+# Both packages send their messages through rank_zero.log, and importing either one points that at
+# its own logger. If the user has imported one already, that logger is put back below.
 _users_logger = rank_zero.log if {"lightning", "pytorch_lightning"} & set(sys.modules) else None
 
 import pytorch_lightning  # noqa: E402, I001
@@ -14,4 +15,4 @@ rank_zero.log = _users_logger or rank_zero.log
 
 
 class Callback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
-    """Either package's LightningCLI accepts it."""
+    """A callback of both packages at once, so that the LightningCLI of either accepts it."""

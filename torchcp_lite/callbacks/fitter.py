@@ -34,7 +34,8 @@ class Fitter:
         self._has_reported_hooks = False
         #: Whether a ``test`` or ``predict`` has yet to make sure that it has a calibration.
         self._is_due = False
-        #: The module's plain attributes before its own start hooks, if it has any such hook.
+        #: A snapshot of the module's numbers, strings and tensors, to see if its own start hooks
+        #: change any. It is None if the module has no such hook.
         self._attributes_before_hooks: list[Any] | None = None
 
     # Before training
@@ -69,8 +70,9 @@ class Fitter:
     def first_call(self) -> Iterator[None]:
         """Surround the first call of the module, which may be unlike that of its own step.
 
-        If it has no ``forward``, the block's work is put off until a step has shown what predicts.
-        Other errors get advice.
+        If the module has no ``forward``, the ``with`` block is abandoned. :meth:`resume_after_step`
+        does its work once a step has shown which submodule predicts. To a general error, such as a
+        mismatch of shapes, this adds advice on ``batch_fn`` and ``output_fn``.
         """
         try:
             yield
@@ -85,7 +87,7 @@ class Fitter:
             raise kind(f"{error}\n\n{_UNLIKE_THE_STEP}") from error
 
     def resume_after_step(self) -> None:
-        """Do the work that had to wait for a step. It raises if that showed no submodule."""
+        """Do what :meth:`first_call` put off. Raise if the step showed no predicting submodule."""
         if not self._state.awaits_step:
             return
         self._state.awaits_step = False
@@ -109,7 +111,7 @@ class Fitter:
             state.stored.options,
             notice=notice,
             check_weights=state.stored.check_weights,
-            check_data=False,  # the check above will do for all the checkpoints
+            check_data=False,  # checked above, only once however many checkpoints follow
         )
         if state.calibration.run["input_hooks"] and not self._has_reported_hooks:
             self._has_reported_hooks = True
@@ -117,7 +119,7 @@ class Fitter:
                 inform(INPUT_HOOKS)
 
     def raise_refusal(self) -> None:
-        """Raise on all ranks the refusal that any of them has put off."""
+        """Raise on all ranks if any of them has noted a reason not to calibrate."""
         for refusal in self._state.runtime().gather(self._state.refusal):
             if refusal:
                 self._state.calibration.clear()
@@ -164,14 +166,14 @@ class Fitter:
 
         try:
             has_data = self._calibration_set.find_held_out()
-        except RedrawnError:
+        except RedrawnError:  # the split has been drawn anew since training
             if is_needed:
                 raise
             has_data = False
         if is_needed and not has_data:
             reason = reason or StaleCalibrationError("Another rank has no calibration")
             raise type(reason)(f"{reason}, and there is no data to calibrate on. {NO_DATA}")
-        if not has_data:
+        if not has_data:  # only the hooks spoke for a new calibration, so the stored one stays
             return
 
         self.calibrate(ReadingNotice(state.callback_class))
@@ -183,7 +185,10 @@ class Fitter:
             )
 
     def _reason_to_calibrate(self, runtime: Runtime) -> Exception | None:
-        """Give the error to raise if no new calibration can be made; None if none is needed."""
+        """Say why a new calibration is needed, or give None if the stored one will do.
+
+        The reason is an error, which the caller raises if there is no data to calibrate on.
+        """
         state = self._state
         error = state.stored.why_unusable(state.module)
         if error is not None:

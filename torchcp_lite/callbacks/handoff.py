@@ -1,4 +1,8 @@
-"""Getting a calibration out of a process that was spawned or forked for one call."""
+"""Getting a calibration out of a process that was spawned or forked for one call.
+
+Under a strategy such as ``ddp_spawn``, the ranks end with the Trainer's call. The *launcher*, which
+is the user's own process, goes on without having seen what they fitted.
+"""
 
 import os
 import tempfile
@@ -40,7 +44,7 @@ class Handoff:
         self._taken = self._stamp()
 
     def receive(self) -> Record | None:
-        """Give the record that was left since the last look, if any."""
+        """Give the record that another process has left, if any. Each is given only once."""
         stamp = self._stamp()
         if stamp is None or stamp == self._taken:
             return None
@@ -57,5 +61,5 @@ class Handoff:
 
 
 def _remove(path: Path, owner_pid: int) -> None:
-    if os.getpid() == owner_pid:  # a forked rank must leave it for the launcher
+    if os.getpid() == owner_pid:  # a forked rank must leave the file for the launcher
         path.unlink(missing_ok=True)

@@ -6,7 +6,10 @@ from lightning.pytorch import LightningModule, Trainer
 
 
 def class_names_of(value: object) -> set[str]:
-    """Name an object's class and its bases, which both of Lightning's packages name alike."""
+    """Give the names of an object's class and of its bases.
+
+    Unlike ``isinstance``, a test by name holds for both ``lightning`` and ``pytorch_lightning``.
+    """
     return {kind.__name__ for kind in type(value).__mro__}
 
 
@@ -16,7 +19,7 @@ def training_source(trainer: Trainer) -> Any:
 
 
 def validation_source(trainer: Trainer) -> Any:
-    """Give the validation loader's source, which has the same members."""
+    """Give the validation loader's source, which is like :func:`training_source`'s."""
     return trainer.fit_loop.epoch_loop.val_loop._data_source
 
 

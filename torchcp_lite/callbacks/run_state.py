@@ -28,12 +28,12 @@ class Settings(Protocol):
     figures: bool
     check_data: bool
     log_validation: bool
-    #: Whether it was given ``head_loader="train"``.
+    #: Whether the callback was given ``head_loader="train"``.
     _head_learns_from_training: bool
 
     @property
     def state_key(self) -> str:
-        """The key of its calibration in a checkpoint."""
+        """The key of the callback's calibration in a checkpoint."""
 
 
 @dataclass
@@ -73,7 +73,8 @@ class RunState:
     def network(self) -> Network:
         """Give the module and how to call it, and remember the ``submodule`` that predicts.
 
-        It raises ``NoForwardError`` if the module has no ``forward``, and that is not yet known.
+        It raises ``NoForwardError`` if the module has no ``forward``, and it is not yet known which
+        submodule predicts.
         """
         output_fn = self.settings.output_fn
         if output_fn is not None or has_forward(self.module):

@@ -27,14 +27,15 @@ class StoredCalibration:
         self.options = options
         self.check_weights = check_weights
         self.handoff = handoff
-        #: The class names that the user gave. Those of a loaded calibration go with the next load.
+        #: The class names that the user gave. Each load starts from these, so that names which
+        #: came with one checkpoint do not carry over to the next.
         self.given_names: list[str] | None = None
         self._calibration = calibration
         self._wrapper: Wrapper | None = None
 
     @property
     def calibration(self) -> Calibration:
-        """The calibration, with whatever a spawned or forked rank has fitted meanwhile."""
+        """The calibration. Reading it first loads any that a spawned or forked rank has left."""
         record = self.handoff.receive()
         if record is not None:
             self._load(record)
@@ -42,7 +43,7 @@ class StoredCalibration:
 
     def load(self, record: Record) -> None:
         """Take the calibration that a checkpoint holds."""
-        self.handoff.receive()  # anything that waits there is older
+        self.handoff.receive()  # discard any record that a rank has left, since it is older
         self._load(record)
 
     def _load(self, record: Record) -> None:
@@ -67,7 +68,10 @@ class StoredCalibration:
         return {part for part in (*nested, *pipeline.parts()) if part._learns}
 
     def why_unusable(self, model: nn.Module) -> Exception | None:
-        """Give the error that says why it cannot serve ``model``, if it cannot."""
+        """Give an error that says why the calibration cannot serve ``model``; None if it can.
+
+        It hashes the weights anew, so for a sharded model every rank must call it.
+        """
         calibration = self.calibration
         if not calibration.is_bound:
             return calibration.unbound_error()
@@ -89,7 +93,7 @@ class StoredCalibration:
                 f"{error}. Run trainer.fit, trainer.test or trainer.predict on this model "
                 "first, or use from_checkpoint."
             )
-        if wrapper is not None:
+        if wrapper is not None:  # the thorough check has found it sound after all
             return wrapper
 
         pipeline = calibration.pipeline
@@ -105,11 +109,13 @@ class StoredCalibration:
         wrapper = self._wrapper
         if wrapper is None or wrapper.model is not model:
             return None
-        if wrapper._calibration.record is not self._calibration.record:  # each fit makes a new one
+        # Each fit makes a new record, which the wrappers of that fit share.
+        if wrapper._calibration.record is not self._calibration.record:
             return None
         return wrapper
 
     def _still_holds(self, wrapper: Wrapper) -> bool:
+        """Tell by cheap checks alone whether the wrapper's model is still the calibrated one."""
         if self._calibration.staleness(wrapper.model, Look.NONE) is not None:
             return False
         look = Look.QUICK

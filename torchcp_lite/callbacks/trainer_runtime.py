@@ -39,7 +39,11 @@ class TrainerRuntime(Runtime):
         self._made_by_hooks: list[Tensor] = []
 
     def transfer(self, batch: Any, loader_index: int) -> Any:
-        """Cast the batch and run the hooks, in Lightning's order, but let targets stay exact."""
+        """Cast the batch and run the batch-transfer hooks, in Lightning's order.
+
+        A precision such as ``"bf16-true"`` would round the targets too. So each tensor that was
+        only rounded gets its exact values back, and :meth:`cast` later rounds the inputs alone.
+        """
         strategy = self.trainer.strategy
         if not self.has_hooks:
             return strategy.batch_to_device(batch, dataloader_idx=loader_index)
@@ -50,6 +54,7 @@ class TrainerRuntime(Runtime):
             batch = strategy.batch_to_device(batch, dataloader_idx=loader_index)
 
         tensors = [tensor for _, tensor in named_tensors(batch, "")]
+        # By id, the loader's tensor that each one copies; None if a hook has made its values.
         originals = {id(tensor): _original_of(tensor, loaded) for tensor in tensors}
         self._made_by_hooks = [tensor for tensor in tensors if originals[id(tensor)] is None]
         if not rounds_batches(self.trainer):
@@ -76,7 +81,10 @@ class TrainerRuntime(Runtime):
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        """Also put the module on its device, and set a stage at which hooks do not augment."""
+        """Get ready as the base class does, with the module on the Trainer's device.
+
+        ``trainer.training`` is False meanwhile, or batch-transfer hooks might augment the batches.
+        """
         stage = self.trainer.state.stage
         device = self.module.device
         if self.trainer.training:
@@ -91,7 +99,8 @@ class TrainerRuntime(Runtime):
                 self._move_to(device)
 
     def _move_to(self, device: torch.device | None) -> None:
-        if self.module.device != device:  # else a part that the user keeps elsewhere stays there
+        # A needless move would also fetch any submodule that the user keeps on another device.
+        if self.module.device != device:
             self.module.to(device)
 
     def settings(self) -> RunRecord:
