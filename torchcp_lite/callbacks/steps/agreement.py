@@ -1,7 +1,9 @@
 """Where a recorded step compares a prediction with the truth, and whether that is our output.
 
-The words are those of ``_model/tracer.py``. An operation only *reads* a prediction if it leaves it
-the same prediction, as softmax, argmax and reshaping do.
+*Our output* is what the callback's own call of the model gives. ``_model/tracer.py`` defines
+``Value``, ``Operation``, *layer* and *predicted*. A *path* names an entry of the batch, as in
+``batch['y']``. An operation only *reads* a prediction if it leaves it the same prediction, as
+softmax, argmax and reshaping do.
 """
 
 import functools
@@ -30,7 +32,7 @@ _CHANGING = {
     *("matmul", "mm", "bmm", "linear", "einsum", "mean", "sum", "stack", "cat", "logsumexp"),
     *("flip", "interpolate", "masked_fill", "normalize"),
 }
-#: These do so too for a regressor, whose units they change.
+#: More operations that make another prediction, but only for a regressor: they change its units.
 _CHANGING_UNITS = {
     *("exp", "expm1", "log", "log1p", "sigmoid", "softplus", "relu", "tanh", "abs"),
     *("clamp", "clamp_min", "clamp_max", "clip", "square", "sinh"),
@@ -42,11 +44,13 @@ class TruthComparison(NamedTuple):
     """A place where a prediction meets something that follows from an entry of the batch."""
 
     prediction: Value
-    #: The entry's path, and the names of the operations that have changed its units on the way.
+    #: The entry's path.
     path: str
+    #: The names of the operations that have changed the entry's units on the way.
     conversions: list[str]
-    #: The operation in which they meet, and the form of the entry that it got.
+    #: The operation in which the prediction and the entry meet.
     operation: Operation
+    #: The entry as that operation got it, such as after a reshape.
     truth: Value
 
 
@@ -62,7 +66,8 @@ def comparisons(recording: Recording, paths: Collection[str]) -> list[TruthCompa
     listed = []
     for operation in recording.operations:
         truth = next((parent for parent in operation.parents if parent in truths), None)
-        # A layer may be given the labels, and still predicts unless it gives only a loss.
+        # A layer that is given the labels makes a prediction, and is not a comparison, unless it
+        # returns only a loss.
         predicts = operation.is_layer_call and any(map(has_samples, operation.results))
         if truth is None or predicts:
             continue
@@ -79,7 +84,7 @@ def comparisons(recording: Recording, paths: Collection[str]) -> list[TruthCompa
 
 
 def _converts_units(recording: Recording, operation: Operation) -> bool:
-    if not isinstance(operation.function, str):
+    if not isinstance(operation.function, str):  # a torch function, and not a submodule's name
         return operation.name in _CONVERSIONS
     submodule = recording.module.get_submodule(operation.function)
     return next(submodule.buffers(), None) is not None  # a scaler keeps its statistics in buffers
@@ -102,9 +107,12 @@ def last_predictions(recording: Recording, paths: Collection[str]) -> list[Value
 
 
 def main_prediction(candidates: list[Value], task: Task) -> Value | None:
-    """Choose the first candidate with the most layers behind it, before it is read."""
-    sources = [_with_what_it_reads(value, task)[-1] for value in candidates]
-    with_samples = filter(has_samples, sources)
+    """Choose the prediction with the most calls of layers behind it; in a tie, the first.
+
+    Each candidate is first traced back to what it only reads, such as from a softmax to its logits.
+    """
+    earliest = [_with_what_it_reads(value, task)[-1] for value in candidates]
+    with_samples = filter(has_samples, earliest)
     return max(with_samples, key=lambda value: len(layer_calls(value)), default=None)
 
 
@@ -120,7 +128,10 @@ def layer_calls(value: Value) -> list[Operation]:
 
 
 def has_samples(value: Value) -> bool:
-    """Tell whether a value may be a prediction for each sample, and is no loss or class."""
+    """Tell whether a value may be a prediction for each sample.
+
+    A loss is not, since it has no axis. Nor is an argmax: ``prediction`` is None for integers.
+    """
     return value.prediction is not None and value.prediction.ndim > 0
 
 
@@ -158,8 +169,12 @@ def _changes(value: Value, source: Value, task: Task) -> bool:
 
 
 def agrees(candidates: list[Value], output: Tensor, task: Task) -> bool:
-    """Tell whether any of the step's predictions reads the logits, or the values, ``output``."""
-    # Where it combines several calls of one layer, that is its predictor, whatever else it logs.
+    """Tell whether any of the step's predictions is ``output``, or only reads it.
+
+    ``output`` holds our logits, or a regressor's values.
+    """
+    # Where the step combines several calls of one layer, as in averaging over augmented inputs,
+    # that combination is its predictor, whatever else it logs.
     combined = [value for value in candidates if _calls_a_layer_twice(value)]
     for candidate in combined or candidates:
         for start in (candidate, *_last_probabilities(candidate, task)):
@@ -170,6 +185,7 @@ def agrees(candidates: list[Value], output: Tensor, task: Task) -> bool:
 
 
 def _calls_a_layer_twice(value: Value) -> bool:
+    """Tell whether ``value`` comes from several calls of one layer on unpredicted inputs."""
     on_inputs = [c for c in layer_calls(value) if not any(p.predicted for p in c.parents)]
     return _has_repeats(on_inputs)
 
@@ -179,7 +195,10 @@ def _has_repeats(calls: list[Operation]) -> bool:
 
 
 def _last_probabilities(value: Value, task: Task) -> list[Value]:
-    """Find the probabilities after the last layer. What follows is a loss, such as focal."""
+    """List the probabilities on the way to ``value`` that were computed after its last layer.
+
+    What a step computes from those probabilities is taken for a loss, such as the focal loss.
+    """
     if task.regression:
         return []
     n_calls = len(layer_calls(value))
@@ -192,7 +211,10 @@ def _last_probabilities(value: Value, task: Task) -> list[Value]:
 
 
 def _is_output(seen: Tensor, output: Tensor, task: Task) -> bool:
-    """Tell whether ``seen`` is ``output``, its probabilities, or one side of a pair."""
+    """Tell whether the step's tensor ``seen`` is ``output``, or its probabilities.
+
+    Where a regressor gives a pair for each prediction, either of the two values counts too.
+    """
     if not output.is_floating_point():
         output = output.double()
     rounding = 2 * max(torch.finfo(seen.dtype).eps, torch.finfo(output.dtype).eps)
@@ -227,26 +249,32 @@ def _is_close(seen: Tensor, expected: Tensor, rounding: float) -> bool:
 def is_of_whole_batch(prediction: Value, inputs: list[Tensor]) -> bool:
     """Tell whether a prediction comes from calls on the whole batch, so that it can equal ours.
 
-    It does not where the step slides a window, goes through chunks or feeds outputs back in.
+    That is not so where the step slides a window, goes through chunks or feeds outputs back in.
     """
     calls = layer_calls(prediction)
     batch_sizes = {tensor.shape[:1] for tensor in inputs}
     for call in calls:
         earlier_calls = [c.name for parent in call.parents for c in layer_calls(parent)]
-        if call.name in earlier_calls:
+        if call.name in earlier_calls:  # the layer is fed what it gave before
             return False
         shapes = [parent.shape for parent in call.parents]
+        # Only a call on the inputs, before any other layer, can show that they were cut up.
         if earlier_calls or not _are_pieces(shapes, inputs):
             continue
         has_other_samples = batch_sizes.isdisjoint(shape[:1] for shape in shapes)
         if _has_repeats(calls) or has_other_samples:
             return False
+    # A prediction that was written into a tensor may have been put together from pieces.
     operations = [value.operation for value in history(prediction) if value.predicted]
     return not any(operation and operation.name == "setitem" for operation in operations)
 
 
 def _are_pieces(shapes: list[tuple[int, ...]], inputs: list[Tensor]) -> bool:
-    """Tell whether no argument of these shapes is a whole input, or several views of one."""
+    """Tell whether a layer's arguments, which have these shapes, are only pieces of the inputs.
+
+    They are not if any has as many numbers as an input, or has an input's shape with more samples,
+    as when several augmented views are joined along the batch.
+    """
     for shape, tensor in itertools.product(shapes, inputs):
         is_several_views = shape[1:] == tensor.shape[1:] and shape[:1] > tensor.shape[:1]
         if math.prod(shape) == tensor.numel() or is_several_views:
@@ -266,7 +294,9 @@ def how_it_is_made(prediction: Value) -> str:
     after = _operation_names(prediction, predicted=True)
     if after:
         clauses.append(f"computes more from that ({after})")
-    if clauses == ["calls self"] and not prediction.path:  # as we do, so only this can differ
+    # With an empty path, the prediction is all that the module returned. We call the module and
+    # take that too, so only the arguments can differ.
+    if clauses == ["calls self"] and not prediction.path:
         return "calls self with other arguments"
     return ", then ".join(clauses)
 

@@ -1,4 +1,7 @@
-"""What a callback does around the module's steps: comparing with one, and taking their outputs."""
+"""What a callback does around the module's steps: checking a step, and taking the steps' outputs.
+
+A step is checked against *our call*, which is the callback's own call of the model on that batch.
+"""
 
 import inspect
 import weakref
@@ -22,7 +25,8 @@ from .stand_ins import NextStep
 from .step_check import Mismatch, StepPrediction, find_mismatch
 from .step_outputs import StepOutputs
 
-_WARNED: "weakref.WeakSet[LightningModule]" = weakref.WeakSet()  # once, however many callbacks
+#: The modules that were warned of a mismatch. Each is warned once, however many callbacks it has.
+_WARNED: "weakref.WeakSet[LightningModule]" = weakref.WeakSet()
 
 
 class StepObserver:
@@ -39,8 +43,8 @@ class StepObserver:
         self._is_check_due = True
         self._outputs: StepOutputs | None = None
         self._n_samples = Counter[int]()  # in this epoch, by the loader's index
-        # Of the step in progress: its batch as it was before it, its recording if one is made, and
-        # its samples if the check has read them.
+        # About the step in progress: a copy of the batch from before the step, the recording if one
+        # is made, and the samples if check_step has read them already.
         self._raw: Any = None
         self._recording: Recording | None = None
         self._checked_samples: Samples | None = None
@@ -53,7 +57,8 @@ class StepObserver:
         """Begin a validation or a test, whose outputs are wanted if it ``is_measured``."""
         trainer = self._state.trainer
         self._n_samples = Counter()
-        # Several processes repeat samples to even out the ranks, so they make a pass of their own.
+        # With several processes the steps repeat samples to even out the ranks, so the loaders are
+        # measured in a separate pass instead.
         self.is_collecting = is_measured and trainer.world_size == 1
         if merges_batches(trainer):
             self._stop_observing()
@@ -72,7 +77,7 @@ class StepObserver:
             return
         try:
             self._raw = copied(batch)
-        except (RuntimeError, TypeError):  # an object that cannot be copied is loaded again instead
+        except (RuntimeError, TypeError):  # the batch cannot be copied, so a separate pass reads it
             self._stop_observing()
             return
 
@@ -135,7 +140,10 @@ class StepObserver:
         return samples
 
     def _may_be_rounded(self, samples: Samples) -> bool:
-        """Tell whether a cast of the batch to 16 bits could change more than the model's inputs."""
+        """Tell whether a cast of the batch to 16 bits could change more than the model's inputs.
+
+        It would round real targets and the samples' weights, and whatever a ``batch_fn`` reads.
+        """
         has_real_numbers = samples.target.is_floating_point() or samples.weights is not None
         return has_real_numbers or self._state.settings.batch_fn is not None
 
@@ -146,7 +154,11 @@ class StepObserver:
         return self._outputs
 
     def _report_step_mismatch(self, mismatch: Mismatch) -> None:
-        """Refuse before training. Later, only a false guarantee is worth more than a warning."""
+        """Refuse to calibrate, or warn, or both.
+
+        In the sanity check, before any training, every mismatch is refused. Later on, only one that
+        voids the guarantee is. ``Fitter.raise_refusal`` raises the refusal that is noted here.
+        """
         trainer = self._state.trainer
         if trainer.sanity_checking or mismatch.voids_guarantee:
             self._state.refusal = mismatch.message
@@ -164,8 +176,9 @@ class StepObserver:
             readings = Unpacker(None, state.settings.batch_fn).readings(self._raw, labelled=True)
         except ValueError:
             return
+        likeliest_reading = readings[0][0]  # the readings come in tiers, the likeliest first
         prediction = StepPrediction(
-            recording, self._raw, readings[0][0], state.calibration.pipeline
+            recording, self._raw, likeliest_reading, state.calibration.pipeline
         )
         state.submodule = prediction.sole_submodule()
         is_in_doubt = state.submodule is None and len(predicting_children(state.module)) > 1

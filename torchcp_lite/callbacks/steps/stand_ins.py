@@ -29,6 +29,7 @@ class NextStep:
         self._name = name
         self._contexts = contexts
         self._step = getattr(module, name)
+        # What the instance itself held under this name, to be put back; None if it held nothing.
         self._shadowed = vars(module).get(name)
         self.__wrapped__ = getattr(self._step, "__wrapped__", self._step)  # for its signature
 
@@ -41,7 +42,7 @@ class NextStep:
 
     @classmethod
     def withdraw(cls, module: nn.Module) -> None:
-        """Take back any that was never called."""
+        """Remove from the module each ``NextStep`` that was attached but never called."""
         attributes = vars(module)
         for name in STEPS:
             while isinstance(attributes.get(name), cls):  # each callback may have added one
@@ -62,7 +63,9 @@ class PredictStep:
     """
 
     def __init__(self, shadowed: Any) -> None:
-        self._shadowed = shadowed  # torch.compile leaves a method on the instance
+        # The instance's own predict_step, to be put back. It is None unless something, such as
+        # torch.compile, has left a method on the instance.
+        self._shadowed = shadowed
         self._predictors: dict[str, BatchPredictor] = {}
 
     @classmethod
@@ -117,6 +120,7 @@ class BatchPredictor:
         return prediction.result
 
     def _try_reading(self, batch: Batch, *, check_targets: bool) -> _Prediction:
+        """Predict on one reading. ``Unpacker.choose`` passes ``check_targets``, unused here."""
         pipeline = self._wrapper.pipeline
         options = pipeline.rule_options(batch.groups, batch.weights)
         if "decoder_inputs" in call_record(pipeline):

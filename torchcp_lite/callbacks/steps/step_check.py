@@ -1,4 +1,7 @@
-"""Comparing a recorded step with the callback's own call, and advising where they differ."""
+"""Comparing a recorded step with the callback's own call, and advising where they differ.
+
+"We" and "our" stand for the callback. ``_model/tracer.py`` defines the terms of a recording.
+"""
 
 import math
 from collections.abc import Iterable
@@ -28,7 +31,7 @@ from .agreement import (
 from .step_outputs import StepOutputs
 from .targets import target_problem
 
-#: A prediction that meets the target in one of these is a term of a likelihood.
+#: A prediction that meets the target in one of these operations is a term of a likelihood.
 _PRODUCTS = ("mul", "rmul", "div", "truediv", "xlogy")
 _PASS_OUTPUT_FN = """pass an output_fn to the callback and to from_checkpoint:
 
@@ -57,6 +60,7 @@ def find_mismatch(
     if not outputs_agree:  # the step's output may only be rounded by autocast, or be random
         first, _ = outputs.run_as_in_the_step(raw, seed=0)
         second, changes_buffers = outputs.run_as_in_the_step(raw, seed=1)
+        # A model that gives another output at each call cannot be compared, and is let pass.
         is_random = changes_buffers or not torch.equal(first, second)
         outputs_agree = is_random or prediction.agrees_with(first)
 
@@ -77,7 +81,11 @@ def find_mismatch(
 
 
 class StepPrediction:
-    """The prediction of a recorded step: what it compares with the target, or else ends with."""
+    """What a recorded step predicts.
+
+    The candidates are the values that the step compares with the target. If there are none, they
+    are the last values that it computes. The main candidate is the one that advice speaks of.
+    """
 
     def __init__(self, recording: Recording, raw: Any, batch: Batch, pipeline: Pipeline) -> None:
         self._recording = recording
@@ -94,8 +102,10 @@ class StepPrediction:
         compared = []
         if not recording.gave_up:
             compared = comparisons(recording, truth_paths)
+        #: Empty unless the target is known to be an entry of the batch.
         self._target_comparisons = compared if target_paths else []
-        #: Where a regressor's step never meets the target as it is, the first other form.
+        #: If a regressor's step compares its prediction only with converted targets, such as their
+        #: logarithm, this is the first of those comparisons. Otherwise it is None.
         self._with_converted_target: TruthComparison | None = None
         if pipeline.task.regression and self._target_comparisons:
             direct = [comparison for comparison in compared if not comparison.conversions]
@@ -126,16 +136,18 @@ class StepPrediction:
             candidates = [v for last in candidates for v in _with_source(last, output.numel())]
             sizes = {math.prod(value.shape) for value in _predicted_history(candidates)}
             if output.numel() not in sizes:
-                return True  # it keeps something else, such as embeddings
+                return True  # the step keeps something else, such as embeddings
         is_a_summary = math.prod(self._main.shape) < output.numel()
         if task.regression and (self._is_in_a_likelihood or is_a_summary):
-            # A likelihood may do anything with a prediction, and so may a summary of a pair.
+            # A likelihood may compute anything from our output, and so may a summary such as the
+            # middle of two quantiles. So it is enough that our output is among the earlier values.
             candidates = _predicted_history(candidates)
 
         is_our_output = agrees(candidates, self._as_in_step(output), task)
         if self._with_converted_target is None:
             return is_our_output
-        # If it compares our very output with a converted target, ours is in other units.
+        # Here a match is the fault: if the step compares our very output with a converted target,
+        # our output is in other units than the target. A likelihood shows nothing about units.
         return not is_our_output or self._is_in_a_likelihood
 
     def other_targets(self, samples: Samples) -> str | None:
@@ -186,7 +198,10 @@ def _predicted_history(values: list[Value]) -> list[Value]:
 
 
 def _with_source(last: Value, size: int) -> list[Value]:
-    """Give a step's last value, and if that is a summary, the prediction of ``size`` behind it."""
+    """List a step's last value and, if that is a summary, the prediction that it sums up.
+
+    That prediction has ``size`` numbers, as our output does, and comes after the last layer.
+    """
     if last.prediction is not None and last.prediction.numel() >= size:
         return [last]
     n_calls = len(layer_calls(last))
@@ -239,8 +254,11 @@ def _takes_for_target(recording: Recording, calls: list[Operation], path: str) -
 
 
 def _plain_arguments(calls: list[Operation]) -> list[str] | None:
-    """Give the paths of the entries, if the step calls the module once, on entries as they came."""
-    if len(calls) != 1 or calls[0].function != "":
+    """Give the paths of the batch's entries that the step passes to the module.
+
+    It is None unless the step calls only the module itself, once, and on unchanged entries.
+    """
+    if len(calls) != 1 or calls[0].function != "":  # "" is the name of the module itself
         return None
     keywords = [value for name, value in calls[0].kwargs.items() if name not in TARGET_KEYS]
     arguments = [*calls[0].args, *keywords]

@@ -1,7 +1,8 @@
 """Taking the model's outputs from the steps that a Trainer runs anyway, to save a second call.
 
-A step's output is used once it has equalled our own call on a loader's first batch. Else the model
-runs twice for each batch: with an ``output_fn``, a compiled module, or a step that does more.
+On a loader's first batch the callback calls the model itself ("our call"). If the step's output
+equals ours, the later steps' outputs are used. Otherwise the model runs twice for each batch, as it
+does with an ``output_fn``, a compiled module, or a step that does more.
 """
 
 import functools
@@ -26,6 +27,7 @@ from ..._torch.generators import isolated_generators
 from ..._torch.modules import intercepted_forwards
 from ..._torch.private import compiles_its_call, has_output_hooks, is_compiled
 
+#: What ``forward`` may do to its input, and still count as only handing it to a submodule.
 _RESHAPES = ("view", "reshape", "flatten")
 
 
@@ -68,7 +70,8 @@ class StepOutputs:
         # Within compiled code, each batch's new forward would have it compiled again.
         if is_compiled(self._network.model) or compiles_its_call(module):
             return False
-        # A divided model is called again on every rank, since they might not all decide alike.
+        # Under FSDP all ranks must call the model together, and they might not all decide alike
+        # whether to reuse a step's output. So none does.
         if self.reader.runtime.is_fsdp:
             return False
         return self._network.output_fn is None and not has_output_hooks(module)
@@ -90,13 +93,19 @@ class StepOutputs:
         return [catching, self._features.catching()]
 
     def read(self, raw: Any, first_number: int) -> tuple[Batch, Samples]:
-        """Read a copy of the batch from before the step, and number its samples from there on."""
+        """Give our reading of a batch, and its samples, numbered from ``first_number`` on.
+
+        ``raw`` is a copy of the batch from before the step.
+        """
         batch, samples = self._read(raw, first_number, self._reuse_or_run, seed=None)
         self._caught = {}
         return batch, samples
 
     def run_as_in_the_step(self, raw: Any, seed: int) -> tuple[Tensor, bool]:
-        """Give the output of a plain call under the step's autocast, and if it changed buffers."""
+        """Call the model as a step would: under the autocast in force, and adding no positions.
+
+        It gives the output, and whether the call changed any buffers, which are then put back.
+        """
         with buffers_kept(self._network.model) as changed_buffers:
             _, samples = self._read(copied(raw), 0, self._run_plainly, seed)
         return samples.output, bool(changed_buffers)
@@ -131,7 +140,8 @@ class StepOutputs:
         run = functools.partial(run_model, self._pipeline)
         with self._leaving_training_alone():
             ours, delegation = run_traced(run, self._pipeline, network, copied(call), _RESHAPES)
-        # A submodule counts only if forward hands on its very output: a clamp may be idle so far.
+        # A submodule counts only if forward returns its very output. Equal numbers are not enough:
+        # a clamp after the submodule may change nothing in this batch, and something in the next.
         candidates = [network.callee()]
         if delegation.submodule:
             candidates.append(network.model.get_submodule(delegation.submodule))
@@ -144,6 +154,7 @@ class StepOutputs:
         return ours
 
     def _leaving_training_alone(self) -> AbstractContextManager[Any]:
+        """Give a context that, during a fit, undoes what our call does to the model's buffers."""
         if self._in_training:
             return buffers_kept(self._network.model)
         return nullcontext()
@@ -195,7 +206,10 @@ def _by_name(call: Call, positional_names: list[str]) -> dict[Any, Any]:
 
 
 def _same_value(first: Any, second: Any) -> bool:
-    """Compare two values. Of containers only the type counts, since their entries come next."""
+    """Compare two values.
+
+    Of containers and other objects only the type counts. ``_same_call`` compares their entries.
+    """
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         return _same_form(first, second) and _same_numbers(first, second)
     if isinstance(first, Tensor) or isinstance(second, Tensor):

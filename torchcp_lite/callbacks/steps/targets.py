@@ -26,7 +26,11 @@ def target_problem(
     samples: Samples,
     task: Task,
 ) -> str | None:
-    """Say how the targets that a step measures differ from the labelled ones among ``samples``."""
+    """Say how the targets that a step measures differ from the labelled ones among ``samples``.
+
+    The text goes on from the step's name, and is None if no difference is found. ``target`` is the
+    batch's own entry, and ``compared`` lists where the step compares a prediction with it.
+    """
     positions = {
         value: value_positions.to(target.device)
         for value, value_positions in _follow_positions(recording, compared[0].path).items()
@@ -34,7 +38,8 @@ def target_problem(
     is_labelled = task.labelled(target)
     if not task.regression:
         is_labelled = is_labelled & (target.long() != PADDING)
-    if task.padded:  # no loss can count a truth that is not among the candidates
+    # Where each sample has its own candidates, no loss can count a truth that is not among them.
+    if task.padded:
         is_labelled = is_labelled & ~is_missing(target)
 
     for comparison in compared:
@@ -51,7 +56,8 @@ def target_problem(
         return None
     n_measured = int((is_measured & is_labelled.flatten()).sum())
     n_labelled = int(is_labelled.sum())
-    if samples.target.numel() == target.numel():  # we too drop some, where labels are shifted
+    # The calibration too drops some labels, where it shifts those of a causal language model.
+    if samples.target.numel() == target.numel():
         n_labelled = min(n_labelled, int(task.labelled(samples.target).sum()))
     if n_measured >= n_labelled:
         return None
@@ -77,11 +83,14 @@ def _is_relabelled(truth: Value, positions: Tensor | None, target: Tensor, ignor
 def _measured_positions(
     recording: Recording, positions: dict[Value, Tensor], target: Tensor
 ) -> Tensor | None:
-    """Mark the target's flat positions that reach the step's end; None if it computes no metric."""
+    """Mark the target's flat positions that reach a value from which the step computes no more.
+
+    It gives None if no such value is a loss or a metric: a single number that is predicted.
+    """
     used = {parent for operation in recording.operations for parent in operation.parents}
     last_values = [value for value in positions if value not in used]
     if not any(value.predicted and not value.shape for value in last_values):
-        return None  # it may only show a few samples
+        return None  # the step may only display a few samples
     # The extra entry at the end is where _LEFT_OUT points.
     is_measured = torch.zeros(target.numel() + 1, dtype=torch.bool, device=target.device)
     for value in last_values:
@@ -94,7 +103,8 @@ def _measured_positions(
 def _follow_positions(recording: Recording, path: str) -> dict[Value, Tensor]:
     """For each value that follows from the entry at ``path``, give the positions that it holds.
 
-    They have the value's own shape for as long as that can be followed. In doubt, none is dropped.
+    The positions have the value's own shape for as long as that can be followed. Where it is not
+    clear what an operation does with them, all are kept.
     """
     entry = next(entry for entry in recording.entries if entry.path == path)
     device = getattr(entry.original, "device", None)
@@ -108,6 +118,7 @@ def _follow_positions(recording: Recording, path: str) -> dict[Value, Tensor]:
         if not all(torch.equal(positions[other], incoming) for other in parents[1:]):
             incoming = torch.cat([positions[parent].flatten() for parent in parents]).unique()
         elif operation.replay and len(parents) == 1 and operation.args[0] is parents[0]:
+            # The operation picks or rearranges targets, so do the same to their positions.
             if incoming.shape == parents[0].shape:
                 rearranged = dict(named_tensors(operation.replay(incoming), ""))
         else:
@@ -130,7 +141,10 @@ def _without_dropped(positions: Tensor, is_kept: Tensor | None) -> Tensor:
 
 
 def _kept_mask(recording: Recording, operation: Operation, truths: list[Value]) -> Tensor | None:
-    """Give the mask of a loss that ignores some labels, or of a product with ones and zeros."""
+    """Mark the targets that an operation keeps; None if it is not known to drop any.
+
+    A loss drops the labels that it ignores, and a product with ones and zeros those at the zeros.
+    """
     ignored = _ignored_label(recording, operation)
     if ignored is not None:
         labels = truths[0].original
