@@ -22,7 +22,7 @@ def log_figures(trainer: Trainer, figures: dict[str, "Figure"]) -> None:
     """Log figures through each logger's own image API, or else as PNG files in its folder."""
     for logger in trainer.loggers:
         try:
-            folder = None
+            folder = None  # found once for all figures, since its name may be random
             for tag, figure in figures.items():
                 if not _log_natively(logger, tag, figure, trainer.global_step):
                     folder = folder or _run_folder(trainer, logger)
@@ -68,7 +68,7 @@ def _run_folder(trainer: Trainer, logger: Any) -> str:
 
 
 def upload_again(trainer: Trainer, rewritten: list[str]) -> None:
-    """Have loggers that upload checkpoints send these again, now that they hold a calibration."""
+    """Have the loggers upload the ``rewritten`` checkpoints again, which now hold a calibration."""
     if not trainer.is_global_zero:
         return
     for saver in trainer.checkpoint_callbacks:
@@ -87,7 +87,11 @@ def upload_again(trainer: Trainer, rewritten: list[str]) -> None:
 
 
 def _listing_all(saver: Any, paths: list[str]) -> Any:
-    """Give a ``ModelCheckpoint`` that lists these files. One that keeps all lists only its last."""
+    """Give ``saver``, or a copy of it, that lists ``paths`` among its checkpoints.
+
+    A logger uploads the files that a ``ModelCheckpoint`` lists. With ``save_top_k=-1`` that keeps
+    every file, but may list only the last.
+    """
     if getattr(saver, "save_top_k", None) != -1:
         return saver
     listing_all = copy.copy(saver)

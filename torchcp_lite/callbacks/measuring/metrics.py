@@ -1,7 +1,7 @@
 """Measuring a validation or a test epoch, and logging its metrics.
 
-In one process the samples come from the module's own steps. Where they cannot, the loaders are read
-in passes of our own.
+With a single process, the samples and their outputs come from the module's own steps. With several,
+or where the steps cannot give them, the callback goes through the loaders itself: its *own passes*.
 """
 
 import math
@@ -33,13 +33,14 @@ class MetricsLogger:
     def __init__(self, state: RunState, steps: StepObserver) -> None:
         self._state = state
         self._steps = steps
-        #: Whether every rank is sure to get a validation batch, so that all can cooperate there.
+        #: Whether every rank is sure to get a validation batch. Only then may a batch's hook do
+        #: work that needs all ranks, since a rank without batches never reaches that hook.
         self.all_ranks_have_batches = False
         self._is_measured = False
         #: By the loader's index, what the steps of a validation or of a test have given.
         self._validation_tallies: dict[int, ValidationTally] = {}
         self._test_summaries: dict[int, Summary] = {}
-        #: By the loader's index, what a validation pass of our own has given.
+        #: By the loader's index, what the own passes have given; None until they are made.
         self._own_pass_tallies: dict[int, ValidationTally] | None = None
         self._evaluation: Evaluation | None = None
 
@@ -66,7 +67,8 @@ class MetricsLogger:
             if loader_index not in self._validation_tallies:
                 self._validation_tallies[loader_index] = self._new_tally()
             self._validation_tallies[loader_index].add(self._pipeline, in_pieces(samples))
-        # This is done early, since WeightAveraging may put the other weights back by the end.
+        # Any own passes are made after the first step, since WeightAveraging may have swapped the
+        # averaged weights out again by the time of log_validation.
         if self.all_ranks_have_batches:
             self._validate_in_own_passes()
 
@@ -108,7 +110,10 @@ class MetricsLogger:
         self._test_summaries.setdefault(loader_index, Summary()).add(summary)
 
     def log_test(self, *, measure_anew: bool) -> None:
-        """Log the metrics and the figures of the test that has just ended."""
+        """Log the metrics and the figures of the test that has just ended.
+
+        ``measure_anew`` discards what the steps gave, as is needed after a new calibration.
+        """
         trainer = self._state.trainer
         settings = self._state.settings
         evaluation = Evaluation(self._pipeline)
@@ -162,6 +167,7 @@ class MetricsLogger:
         for loader_index, loader in enumerate(running_loaders(trainer)):
             most_batches = None
             if is_limited and math.isfinite(batch_counts[loader_index]):
+                # Lightning counts the batches of one process, and most_batches those of all.
                 most_batches = int(batch_counts[loader_index]) * trainer.world_size
             source = LoaderOutputs(
                 reader,

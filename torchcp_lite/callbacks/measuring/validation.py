@@ -22,7 +22,10 @@ _REGION_METRICS = ("set_size", "interval_width")
 
 
 class ValidationTally:
-    """Sums over the model's own probabilities, and a bounded sample of outputs for the regions.
+    """What is kept of one validation loader's samples until their metrics are logged.
+
+    That is sums for the metrics of the uncalibrated probabilities, and a random subset of the
+    samples, of bounded size, for the size of the regions.
 
     It does not hold the pipeline, so that it can be sent to other processes.
     """
@@ -38,7 +41,8 @@ class ValidationTally:
         names = [name for name in _OUTPUT_METRICS if name in measures]
         has_region_sizes = any(name in pipeline.task.region_metrics for name in _REGION_METRICS)
         for samples in stream:
-            # A run that diverges is EarlyStopping's to end, and not ours. Minus infinity is a mask.
+            # A run that diverges raises nothing here: its metrics are NaN, and EarlyStopping may
+            # end it. An output of minus infinity only masks a class, and is no sign of divergence.
             unmasked = samples.output.nan_to_num(nan=math.inf, posinf=math.inf, neginf=0)
             self._has_diverged |= not unmasked.isfinite().all()
             if self._has_diverged:
@@ -85,12 +89,13 @@ class ValidationTally:
         reservoir = Reservoir.merge([self._reservoir])  # which trims it to its limit
         if len(reservoir) == 0:
             return {}
-        samples = reservoir.up_to()
+        samples = reservoir.up_to()  # without a limit, all that it holds
         trial = pipeline.copy()
         try:
             with warnings.catch_warnings(), torch.inference_mode(False):
                 warnings.simplefilter("ignore", CalibrationWarning)  # about a fit that is not kept
                 source = HeldOutputs(samples.map(torch.clone))
+                # The model is still in training, so its outputs need not fit the targets yet.
                 fit_pipeline(trial, source, replace(options, trained=False))
                 evaluation = Evaluation(trial, only=_REGION_METRICS)
                 return evaluation.values(evaluation.over(source))
