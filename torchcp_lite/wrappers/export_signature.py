@@ -1,8 +1,8 @@
-"""Letting torch's exporters take a wrapper's dynamic shapes as they would the bare network's.
+"""Letting torch's exporters take a wrapper's dynamic shapes as they would the bare model's.
 
-They match the shapes to the signature of ``forward``. For ``forward(*inputs)`` they would expect
-those of all the inputs in one tuple, while users give one entry for each input. So during an export
-the signature has one parameter for each input of that export's example.
+The exporters match the shapes to the signature of ``forward``. For ``forward(*inputs)`` they would
+expect the shapes of all the inputs in one tuple, while users give one entry for each input. So
+during an export the signature has one parameter for each input of that export's example.
 """
 
 import inspect
@@ -16,7 +16,7 @@ _Forward = TypeVar("_Forward", bound=Callable[..., Any])
 
 
 def exportable(forward: _Forward) -> _Forward:
-    """Give a wrapper's ``forward`` that signature. Calls of it are not affected."""
+    """Give a wrapper's ``forward`` a signature that follows an export. Calls are not affected."""
     signature = inspect.signature(forward)
     vars(forward)["__signature__"] = _ExportSignature(
         list(signature.parameters.values()), return_annotation=signature.return_annotation
@@ -26,17 +26,25 @@ def exportable(forward: _Forward) -> _Forward:
 
 class _ExportSignature(Signature):
     def replace(self, **changes: Any) -> Any:
-        """Give the bound method's signature, which ``inspect`` asks for by dropping ``self``."""
+        """Give the signature for the export in progress, or else the ordinary one.
+
+        ``inspect.signature`` calls this method to drop ``self`` from a bound method's signature.
+        """
         export = _export_arguments()
+        # torch.onnx.export calls its first argument "model", and torch.export.export "mod".
         wrapper = export.get("model", export.get("mod"))
-        if hasattr(wrapper, "_input_names") and _needs_each_input(export):
+        is_wrapper = hasattr(wrapper, "_input_names")
+        if is_wrapper and _needs_each_input(export):
             return _signature_of_example(wrapper, export)
         parameters = changes.get("parameters", list(self.parameters.values()))
         return Signature(parameters, return_annotation=self.return_annotation)
 
 
 def _export_arguments() -> Mapping[str, Any]:
-    """Give the arguments of the outermost ``torch.onnx.export`` or ``torch.export.export``."""
+    """Give the arguments of the outermost ``torch.onnx.export`` or ``torch.export.export``.
+
+    They are read from the call stack. Outside an export, the mapping is empty.
+    """
     arguments: Mapping[str, Any] = {}
     frame = inspect.currentframe()
     while frame is not None:
@@ -48,7 +56,7 @@ def _export_arguments() -> Mapping[str, Any]:
 
 
 def _needs_each_input(export: Mapping[str, Any]) -> bool:
-    """Tell whether an export matches anything to the parameters."""
+    """Tell whether an export matches its shapes or its keywords to the signature's parameters."""
     shapes = export.get("dynamic_shapes")
     has_shapes = isinstance(shapes, dict | tuple | list) and len(shapes) > 0
     return has_shapes or _passes_keywords_by_position(export)
@@ -77,6 +85,6 @@ def _signature_of_example(wrapper: Any, export: Mapping[str, Any]) -> Signature:
 
 
 def positional_names(model_names: list[str], n_inputs: int) -> list[str]:
-    """Name so many positional inputs: as the model does, and by their number where it does not."""
+    """Name ``n_inputs`` positional inputs, as in ``["x", "input_1"]`` if the model names only x."""
     numbered = [f"input_{position}" for position in range(len(model_names), n_inputs)]
     return [*model_names, *numbered][:n_inputs]

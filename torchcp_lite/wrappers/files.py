@@ -57,8 +57,9 @@ class WrapperWithFiles(Wrapper):
 
         Args:
             path: A checkpoint of a run with the callback: a file, a folder of shards, or a URL.
-            model: A module of the trained class. The checkpoint's weights are loaded into it. Where
-                that only hands its inputs on to one submodule, a network like that one will do.
+            model: A module of the trained class. The checkpoint's weights are loaded into it. If
+                the trained module only hands its inputs on to one submodule, a network like that
+                submodule will do.
             name: Which callback's calibration, if there were several.
             rule: If the saved rule uses code of your own, such as a loss, build it again and pass
                 it.
@@ -81,10 +82,10 @@ class WrapperWithFiles(Wrapper):
             inverse_transform=inverse_transform,
         )
         calibration = wrapper._calibration
-        if calibration.inner_submodule:
+        if calibration.inner_submodule:  # one submodule made all the trained module's predictions
             saved = checkpoint.get("state_dict", {})
             weights = submodule_weights(saved, calibration.inner_submodule, model)
-            if weights:  # the model is that submodule alone
+            if weights:  # the user has passed that submodule alone as the model
                 checkpoint = {"state_dict": weights}
                 calibration.narrow_to_submodule()
         if calibration.run.get("input_hooks"):
@@ -152,8 +153,10 @@ class WrapperWithFiles(Wrapper):
             inverse_transform=inverse_transform,
         )
         calibration = wrapper._calibration
+        # A model that is not the calibrated one may be the submodule that made all its predictions.
+        # If it is not that either, _ready_to_serve refuses it.
         if calibration.inner_submodule and change_after_load(model, calibration):
-            calibration.narrow_to_submodule()  # the model may be that submodule alone
+            calibration.narrow_to_submodule()
         return wrapper._ready_to_serve(
             "Load the weights that were saved with it, in their dtype, before this call."
         )
@@ -183,7 +186,10 @@ class WrapperWithFiles(Wrapper):
         return wrapper
 
     def _ready_to_serve(self: _Self, remedy: str) -> _Self:
-        """Refuse a model that a loaded calibration is not for, and else switch to eval mode."""
+        """Check that the loaded calibration is for this model, and give the wrapper in eval mode.
+
+        The pipeline is moved to the model's device. ``remedy`` is the advice in a refusal.
+        """
         change = change_after_load(self.model, self._calibration)
         if change is not None:
             raise StaleCalibrationError(

@@ -40,7 +40,7 @@ class LastLayerModel:
         output_fn: ``output_fn(model, *inputs, **kwargs)``, if ``model(...)`` is not one tensor.
     """
 
-    #: That of the method's fit, to notice if it is fitted again elsewhere.
+    #: The ID of the fit that ``method`` got here, to notice if it is fitted again elsewhere.
     _fit_id: str | None = None
 
     def __init__(
@@ -59,7 +59,8 @@ class LastLayerModel:
         self.model = model
         self.layer = layer
         self.output_fn = output_fn
-        # Its pipeline has no parts, so it only knows the model that the method was fitted to.
+        # The pipeline is empty. This calibration serves only to notice if the model has changed
+        # since the method was fitted to its features.
         self._calibration = Calibration(Pipeline())
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -203,7 +203,7 @@ class ConformalModel(WrapperWithFiles):
         alpha: float | None = None,
         u: ArrayLike | None = None,
     ) -> dict[str, Tensor]:
-        """Give what a call gives, for what the model gave elsewhere, such as in onnxruntime.
+        """Give a call's result for an output that was computed elsewhere, such as in onnxruntime.
 
         Args:
             output: What the model or the ``output_fn`` returns, as tensors or NumPy arrays.
@@ -219,7 +219,11 @@ class ConformalModel(WrapperWithFiles):
     def _hand_to_model(
         self, options: dict[str, Any], n_positional: int, model_kwargs: dict[str, Any]
     ) -> None:
-        """Move those of the rule's ``options`` into ``model_kwargs`` that the model took at fit."""
+        """Pass on to the model each of the rule's ``options`` that the model itself took at fit.
+
+        Both dicts are changed in place. An option such as ``weights`` is put into ``model_kwargs``,
+        and is set to None in ``options`` unless the rule got it at fit too.
+        """
         model_arguments = call_record(self.pipeline).get("model_arguments", {})
         for name, (position, rule_got_it_too) in model_arguments.items():
             is_given_by_position = position is not None and position < n_positional
@@ -264,6 +268,7 @@ class ConformalModel(WrapperWithFiles):
             result = pipeline.forward(model_output.output, model_output.features, **options)
             calibrated = pipeline.calibrator is not None
             return self.rule._for_caller(result, model_output.detections, calibrated=calibrated)
+        # The model has its classes last, as in (N, L, K), and the pipeline wants them second.
         task = pipeline.task
         result = pipeline.forward(task.from_model_layout(model_output.output), None, **options)
         return {key: task.to_model_layout(value) for key, value in result.items()}
@@ -293,7 +298,7 @@ class ConformalModel(WrapperWithFiles):
             target = pipeline.task.from_names(target, self.class_names, output)
             refined = pipeline.for_rule(output, pipeline.refined(output, model_output.features))
             units = pipeline.units(output)
-            if units is None:
+            if units is None:  # there is no inverse_transform
                 stream_rule.update(refined, target, region=region)
                 return self
             # The scores are in the model's units, and the issued regions in the user's.

@@ -1,7 +1,7 @@
-"""An ONNX file that a runtime can serve on its own: named outputs, dynamic sizes, metadata.
+"""Writing an ONNX file that can be served on its own: named outputs, dynamic sizes, metadata.
 
-The batch axis is always dynamic. Another axis of the inputs is made so if the model takes other
-sizes along it, and the exported graph then gives what the model gives.
+The batch axis is always dynamic. Another axis of the inputs is made dynamic on two conditions: the
+model takes other sizes along it, and at those sizes the exported graph gives what the model gives.
 """
 
 import functools
@@ -25,11 +25,16 @@ from .._torch.modes import eval_mode
 from ..conformal.split.grouping import GroupPlaces
 from .export_signature import positional_names
 
-_TOLERANCE = 5e-3  # of the largest output; TF32 and float16 stay within it
+#: How far the graph's output may be from the model's, as a share of the largest output. The
+#: rounding of TF32 and float16 stays within it.
+_TOLERANCE = 5e-3
 
 
 class _Axis(NamedTuple):
-    """An axis of the inputs. Inputs that share one, like tokens and mask, change together."""
+    """An axis of the inputs. It equals a pair from ``enumerate(tensor.shape)``.
+
+    Inputs with the same size at the same position, like tokens and mask, are resized together.
+    """
 
     position: int
     size_in_example: int
@@ -51,7 +56,11 @@ def write_onnx(
     *,
     are_tokens: bool,
 ) -> None:
-    """Export a wrapper on an example ``call``. ``model_names`` are the model's positional ones."""
+    """Export a wrapper on an example ``call``.
+
+    ``model_names`` are the names of the model's positional arguments. ``are_tokens`` says that the
+    inputs are sequences of tokens, whose length is then dynamic without a trial.
+    """
     example = _Example(wrapper, _as_example(call), has_named_groups="groups" in metadata)
     with eval_mode(example), torch.no_grad():
         output_names = list(example.result(example.tensors))
@@ -59,7 +68,7 @@ def write_onnx(
         export = functools.partial(_export, example, input_names, output_names)
 
         token_axes = set()
-        if are_tokens:  # their length is dynamic in any case
+        if are_tokens:
             token_axes = {
                 _Axis(1, tensor.shape[1]) for tensor in example.tensors if tensor.ndim > 1
             }
@@ -120,7 +129,7 @@ class _Example(nn.Module):
 
 def _as_example(call: Call) -> Call:
     """Copy a call, with tensors for its NumPy arrays and with at least two samples."""
-    call = map_movable(call, lambda value: value)
+    call = map_movable(call, lambda value: value)  # which turns NumPy arrays into tensors
     n_samples = _count_samples(call)
     if n_samples == 0:
         raise ValueError(
@@ -128,7 +137,7 @@ def _as_example(call: Call) -> Call:
         )
 
     def copy_tensor(tensor: Tensor) -> Tensor:
-        if n_samples == 1 and tensor.shape[:1] == (1,):  # torch would take 1 for a constant
+        if n_samples == 1 and tensor.shape[:1] == (1,):  # torch would fix a batch size of 1
             return torch.cat([tensor, tensor])
         return tensor.clone()  # or a tensor that is passed twice would become one input
 
@@ -152,7 +161,7 @@ def _map_tensors(call: Any, function: Callable[[Tensor], Tensor]) -> Any:
 
 
 def _input_names(model_names: list[str], call: Call, output_names: set[str]) -> list[str]:
-    """Name each tensor of a call as the model does, with its keys if it is within a container."""
+    """Name each tensor of a call as the model does, such as "x", or "batch.image" within a dict."""
     args, kwargs = call
     positional = zip(positional_names(model_names, len(args)), args, strict=True)
     names = []
@@ -175,7 +184,8 @@ def _try_other_sizes(example: _Example, skipped: set[_Axis]) -> dict[_Axis, list
         if axis.position == 0 or size <= 1:
             continue
         other_sizes = {size - 1, size // 2}
-        if batched[0].is_cpu:  # on a GPU, an index past an embedding table ends the process
+        # A larger size may index past a table of embeddings, which on a GPU ends the process.
+        if batched[0].is_cpu:
             other_sizes.add(2 * size)
         for other_size in other_sizes:
             inputs = _resized_inputs(example, axis, other_size)
@@ -234,7 +244,11 @@ def _agrees(program: Any, trial: _Trial) -> bool:
 
 
 def _save(program: Any, path: PathOrUrl) -> None:
-    """Write the graph to a path or URL. Past 2 GB its weights go into a second file, first."""
+    """Write the graph to a path or URL.
+
+    Past 2 GB, torch puts the weights into a second file with a longer name. The reversed order
+    writes that file first, so that the graph is never there without its weights.
+    """
     name = os.path.basename(path)
     with tempfile.TemporaryDirectory() as folder:
         program.save(os.path.join(folder, name))

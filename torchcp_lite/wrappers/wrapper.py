@@ -48,7 +48,10 @@ _WRAPPERS: "weakref.WeakValueDictionary[int, Wrapper]" = weakref.WeakValueDictio
 
 @constant_when_compiled
 def _look_before_compiling(wrapper_id: int) -> None:
-    """Check the model for real while its call is traced. The graph itself cannot look."""
+    """Check the model for changes while its call is compiled, since the compiled graph cannot.
+
+    The decorator has ``torch.compile`` run this function at once, instead of tracing it.
+    """
     wrapper = _WRAPPERS[wrapper_id]
     if wrapper._calibration.watch is not None and not is_exporting():
         wrapper._calibration.watch.prepare_for_compiling(wrapper.model)
@@ -61,6 +64,7 @@ class Wrapper(FittedModule):
     """
 
     _has_rule: ClassVar[bool]
+    #: The attributes that a pickle leaves out. ``_finish_loading`` makes the calibration anew.
     _unpickled = (*FittedModule._unpickled, "_calibration")
     check_weights = True
 
@@ -280,13 +284,18 @@ class Wrapper(FittedModule):
 
     @property
     def _look_at_calls(self) -> Look:
+        """How closely each call checks the model for changes."""
         if self.check_weights:
             return Look.QUICK
         return Look.NONE
 
     def _calibration_in_use(self) -> Calibration:
-        """Give the calibration, which parts that were fitted elsewhere may have brought along."""
+        """Give the calibration. If that is tied to no model yet, first let it inherit a fit.
+
+        A rule or a calibrator that was fitted in another wrapper or callback remembers its model.
+        """
         calibration = self._calibration
+        # The watch notices changes of the model. It is None before a fit or a load.
         if calibration.watch is None and not torch.compiler.is_dynamo_compiling():
             calibration.inherit()
         return calibration
@@ -323,7 +332,8 @@ class Wrapper(FittedModule):
         watch = calibration.watch
         if self.check_weights and watch is not None and torch.compiler.is_dynamo_compiling():
             _look_before_compiling(id(self))
-            # The graph is guarded by this flag, and so is compiled again once it is true.
+            # Reading this flag makes it a guard of the graph. A load_state_dict sets it, and so has
+            # the graph compiled again, and the model checked again.
             assert not watch.loaded_since_compiling
         calibration.refuse_if_stale(self.model, self._look_at_calls, alpha)
 
@@ -339,11 +349,13 @@ class Wrapper(FittedModule):
         return self._run_watched(watch, call)
 
     def _run_watched(self, watch: ModelWatch, call: Call) -> ModelOutput:
-        """Run the model, let the watch learn from that, and check the precision of intervals."""
+        """Run the model, keep its watch up to date, and check the precision of intervals."""
         pipeline = self.pipeline
+        # The signs of change list the model's modules and 16-bit dtypes, which saves a walk here.
         signs = watch.signs(self.model, just_looked=self.check_weights)
         start = time.perf_counter()
         model_output = run_model(pipeline, self._network(signs.modules), call)
+        # The longer the model runs, the more of its weights the next check may read.
         signs.checksums.add_model_time(time.perf_counter() - start)
         if self.check_weights:
             signs.follow_own_moves()
@@ -356,7 +368,7 @@ class Wrapper(FittedModule):
         return model_output
 
     def _postprocess(self, output: Any, options: dict[str, Any]) -> Any:
-        """Give what a call gives, for an output that the model gave elsewhere."""
+        """Give a call's result for an output of the model that was computed elsewhere."""
         pipeline = self.pipeline
         if pipeline.head is not None:
             raise TypeError(
@@ -375,7 +387,7 @@ class Wrapper(FittedModule):
     def _network(self, modules: list[nn.Module] | None = None) -> Network:
         record = call_record(self.pipeline)
         network = Network(self.model, self.output_fn, modules, record.get("submodule"))
-        if "causal" in record:
+        if "causal" in record:  # a causal language model, which needs its tokens' positions
             return network.with_backbones()
         return network
 
@@ -387,7 +399,10 @@ class Wrapper(FittedModule):
         return arguments_to_tensors(inputs, model_kwargs, self.model)
 
     def _takes_as_keywords(self, mapping: Mapping[str, Any], model_kwargs: dict[str, Any]) -> bool:
-        """Tell whether the model takes a mapping's entries by name, and cannot take it whole."""
+        """Tell whether the model takes a mapping's entries by name, and cannot take it whole.
+
+        To find out the latter, it runs the model on a copy of the whole mapping.
+        """
         inputs = Inputs(self._network().signature())
         names_an_argument = bool(set(inputs.names) & set(mapping))
         if not (names_an_argument and inputs.accept((), {**mapping, **model_kwargs})):
@@ -424,11 +439,12 @@ class Wrapper(FittedModule):
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Wrapper":
+        """Move or cast the wrapper, as for ``.to`` or ``.half``, and let the calibration follow."""
         was_valid = self._calibration_in_use().is_bound and not self.stale
         dtypes_before = _dtypes(self.model)
         super()._apply(fn, recurse)
         update_lightning_modules(self.model, fn)
-        if device_of(self.model) == torch.device("meta"):
+        if device_of(self.model) == torch.device("meta"):  # the weights' values are gone
             self._calibration.clear()
             for part in self.pipeline.parts():
                 part._fitted_for = None
@@ -448,15 +464,19 @@ class Wrapper(FittedModule):
     def _check_loaded(
         self, shapes: dict[str, list[int]], state: Mapping[str, Tensor], prefix: str
     ) -> None:
-        """Allow a state with only the pipeline or only the model. The calibration then notices."""
+        """Allow a state with only the pipeline or only the model.
+
+        If the two then do not belong together, the calibration is found to be stale.
+        """
 
     def _finish_loading(self, *, unpickled: bool) -> None:
         _WRAPPERS[id(self)] = self
-        # Loading has put what _saved_metadata gave here, and the calibration takes it over.
+        # Loading has put the model's saved identity (see _saved_metadata) into fit_metadata. It
+        # belongs in the calibration, so it is moved there.
         saved: Record = dict(self.fit_metadata)
         self.fit_metadata = {}
         if saved:  # else a partial load brought no header, and the old calibration goes on
-            inner_submodule = vars(self).pop("inner", None)
+            inner_submodule = vars(self).pop("inner", None)  # only a pickle has it
             if inner_submodule:
                 saved["inner"] = {"name": inner_submodule}
             # A new object, so that a load which fails later on can put the old one back.
@@ -469,12 +489,15 @@ class Wrapper(FittedModule):
 
 
 def _needs_graph(call: Call) -> bool:
-    """Tell whether an input requires grad. An exporter's graph is left as the caller has set it."""
+    """Tell whether to leave gradients on: for an input that requires grad, or during an export."""
     return is_exporting() or requires_grad(call)
 
 
 def _is_list_of_samples(output: Any, task: Task) -> bool:
-    """Tell a list with an entry for each sample from a list of another runtime's outputs."""
+    """Tell whether ``output`` is a list with an entry for each sample.
+
+    The other kind of list has an entry for each output of the model, as onnxruntime returns.
+    """
     if not isinstance(output, list) or not output:
         return False
     if isinstance(output[0], list | float | int):
