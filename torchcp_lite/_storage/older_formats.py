@@ -1,4 +1,8 @@
-"""What earlier releases stored, and what it is called now."""
+"""What earlier releases stored, and what it is called now.
+
+A *place* is a name within the package, written as ``"module:name"``. ``state_format.py`` describes
+the present format, which is 2.
+"""
 
 import importlib
 import sys
@@ -7,7 +11,8 @@ from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any
 
-#: Stands for the weights' digest in a state whose parts had been fitted again elsewhere.
+#: A digest of weights that matches no model. It is stored for a calibration whose calibrator, head
+#: or rule had changed since the fit, so that it stays stale once loaded.
 NO_MODEL = "those of another model"
 
 #: By the name that a pickle has for a module, the module that holds its classes and functions now.
@@ -68,7 +73,8 @@ _REPLACED = {
     "wrappers.base:_watch_after_load": "_storage.older_formats:_former_hook",
     "wrappers.pipeline:_seal_after_load": "_storage.older_formats:_former_hook",
 }
-#: The former modules whose names now belong to folders. Each hands its lookups to ``former_name``.
+#: The former modules whose names now belong to folders. The ``__init__.py`` of each hands its
+#: lookups to ``former_name``.
 _NOW_FOLDERS = {
     *("callbacks.checkpoints", "callbacks.data", "callbacks.steps"),
     *("conformal.detection", "conformal.drift", "conformal.risk", "conformal.split"),
@@ -87,7 +93,8 @@ LATER_SETTINGS = {
     "side": "both",
     "bounds": [None, None],
 }
-#: What older pickles of a callback hold of its last run, or now keep elsewhere.
+#: The attributes that are dropped from older pickles of a callback. They were about its last run,
+#: or are now kept elsewhere.
 _FORMER_CALLBACK_STATE = {
     *("_averaged", "_compared", "_loaded_at_epoch", "_refusal", "_run", "_saves", "_submodule"),
     *("_told_of_hooks", "_tried_a_batch", "_warned_of_alignment", "_keeper", "class_names"),
@@ -95,7 +102,7 @@ _FORMER_CALLBACK_STATE = {
 
 
 def _find(place: str) -> Any:
-    """Import a name of the package only now, since this module lies below all the others."""
+    """Import what is at ``place``. An import at the top of this file would make a cycle."""
     module, attribute = place.split(":")
     return getattr(importlib.import_module(f"torchcp_lite.{module}"), attribute)
 
@@ -105,7 +112,8 @@ def former_name(module: str, name: str) -> Any:
     module = module.removeprefix("torchcp_lite.")
     if f"{module}:{name}" in _REPLACED:
         return _find(_REPLACED[f"{module}:{name}"])
-    # Tools ask modules for __file__, and imports ask a folder for its files, which are lower-case.
+    # Two kinds of lookup are not a pickle's, and must fail as usual: a tool's for a name such as
+    # __file__, and an import's for a file in a folder. Those files have lower-case names.
     is_for_a_tool = name.startswith("__") or (module in _NOW_FOLDERS and name.islower())
     if module in _MOVED_MODULES and not is_for_a_tool:
         return _find(f"{_MOVED_MODULES[module]}:{name}")
@@ -137,7 +145,7 @@ def _weight_watch(fingerprint: str) -> Any:
 
 
 def _former_hook(*arguments: Any) -> None:
-    """Stand in for the load hooks that pickles name, until they are dropped below."""
+    """Stand in for the load hooks that pickles name, until ``upgraded_attributes`` drops them."""
 
 
 def _former_predict(wrapper: Any, unpacker: Any, decoder: Any, raw: Any) -> Any:
@@ -174,6 +182,7 @@ def upgraded_attributes(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def _wrapper_identity(old: dict[str, Any]) -> dict[str, Any]:
+    """Give the identity of a format 1 wrapper's model. Its "weights" are None if it had no fit."""
     if old["_bound_revision"] not in (None, old["_modules"]["pipeline"].revision):
         return {"weights": NO_MODEL}
     if old["_watch"] is None:
@@ -183,14 +192,17 @@ def _wrapper_identity(old: dict[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_head(state: dict[str, Any], usual_quantiles: tuple[float, ...]) -> dict[str, Any]:
-    """Give a head's attributes. Format 1 does not say whether its quantiles were the default."""
+    """Give a head's attributes. Format 1 does not say whether its quantiles were the default.
+
+    So the usual quantiles count as not given by the user, which ``_automatic`` records.
+    """
     if state["quantiles"] == usual_quantiles:
         return {"_automatic": ("quantiles",), **state}
     return {"_automatic": (), **state}
 
 
 def upgraded_last_layer(old: dict[str, Any]) -> dict[str, Any]:
-    """Give a ``LastLayerModel``'s attributes, also from a pickle that held a watch alone."""
+    """Give a ``LastLayerModel``'s attributes, with a calibration for an older ``_watch``."""
     state = dict(old)
     if "_watch" in state:
         identity = getattr(state.pop("_watch"), "identity", None)
@@ -248,13 +260,17 @@ def _saved_by_keeper(keeper: dict[str, Any]) -> dict[str, Any] | None:
 def _calibration(
     pipeline: Any, saved: Any, failure: str | None = None, refusal: str | None = None
 ) -> Any:
+    """Make a ``Calibration`` as unpickling does. Without ``saved``, it is tied to no model."""
     calibration = _find("_binding.calibration:Calibration")(pipeline)
     calibration.__setstate__((saved or {"weights": None}, failure, refusal))
     return calibration
 
 
 def add_precision(call_record: Any, run: Mapping[str, Any] | None) -> None:
-    """Complete the record of a fit that saved only the Trainer's name for its precision."""
+    """Add "precision" to an older fit's ``CallRecord``, from the record ``run`` of its training.
+
+    Such a fit saved only the Trainer's name for the precision, such as "bf16-mixed".
+    """
     trainer_precision = (run or {}).get("precision")
     if not trainer_precision or "precision" in call_record:
         return
