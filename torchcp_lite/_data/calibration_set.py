@@ -30,13 +30,14 @@ class Fingerprint(NamedTuple):
     #: Digests of those items' indices, and of the inputs of a few of them.
     indices: str
     inputs: str
-    #: A digest of item 0 of the first such data set, whether or not the loader draws that item.
-    #: It is a digest of nothing if the loader draws the whole data set.
+    #: A digest of item 0 of the first such data set, whether or not the loader draws that item. It
+    #: tells whether two splits were drawn from the same data set. A loader that draws a whole data
+    #: set is no split of it, and then this is a digest of nothing.
     source: str
 
     @property
     def knows_indices(self) -> bool:
-        """Whether its loader had indices. The fingerprints of all other loaders are equal."""
+        """Whether its loader had indices. All loaders without indices have one fingerprint."""
         return self.sizes != "[]"
 
     def is_other_split(self, other: "Fingerprint") -> bool:
@@ -85,8 +86,8 @@ def take_fingerprint(runtime: Runtime, loader: Loader) -> tuple[Fingerprint, boo
     fingerprint = Fingerprint(
         sizes=str([(len(items.dataset), len(items.indices)) for items in drawn]),
         indices=hashlib.sha256(index_bytes).hexdigest(),
-        inputs=digest([("", first_fetch)]),
-        source=digest([("", first_item)]),
+        inputs=_digest_of(first_fetch),
+        source=_digest_of(first_item),
     )
     return fingerprint, first_fetch != second_fetch
 
@@ -99,7 +100,7 @@ def _item_digests(loader: Any, indices: list[int]) -> list[str]:
     one_by_one = with_attributes(one_by_one, num_workers=min(1, loader.num_workers))
     # If the loader is really broken, the fit itself will raise.
     with suppress(Exception), seeded_loader(one_by_one, 0) as batches:
-        return [digest([("", likely_inputs(batch) or batch)]) for batch in batches]
+        return [_digest_of(likely_inputs(batch) or batch) for batch in batches]
     return []
 
 
@@ -111,5 +112,9 @@ def _hooks_are_random(runtime: Runtime, loader: Loader) -> bool:
         batch = next(iter(batches))
         first = likely_inputs(runtime.transfer(copied(batch), 0))
         second = likely_inputs(runtime.transfer(copied(batch), 0))
-        return digest([("", first)]) != digest([("", second)])
+        return _digest_of(first) != _digest_of(second)
     return False
+
+
+def _digest_of(value: Any) -> str:
+    return digest([("", value)])  # digest takes named values, and this one needs no name

@@ -12,7 +12,13 @@ from torch import Tensor
 
 from .._math.arrays import log_sigmoid, map_in_chunks
 from .._torch.tensors import ArrayLike, as_float, on_device_of
-from .values import ADD_A_BATCH_AXIS, all_finite, check_sample_axis, refuse_nan, refuse_samples
+from .values import (
+    ADD_A_BATCH_AXIS,
+    check_sample_axis,
+    needs_no_closer_look,
+    refuse_nan,
+    refuse_samples,
+)
 
 #: A logit more than this below the largest is a mask, such as -1e4: its class is impossible.
 MASK_GAP = 5000.0
@@ -126,7 +132,7 @@ def _top_log_odds(logits: Tensor) -> Tensor:
 
 def check_logits(logits: Tensor, multilabel: bool = False) -> None:
     """Refuse NaN, and under a softmax any sample whose distribution is undefined."""
-    if all_finite(logits):
+    if needs_no_closer_look(logits):
         return
     refuse_nan(logits, "The output")
     if not is_sigmoid(logits, multilabel):

@@ -8,9 +8,9 @@ from torch import Tensor
 from .._math.arrays import map_in_chunks
 from .._torch.tensors import ArrayLike, as_tensor
 from .values import (
-    all_finite,
     check_same_length,
     defer_check,
+    needs_no_closer_look,
     refuse_nan,
     refuse_non_finite,
     refuse_samples,
@@ -167,7 +167,7 @@ def regression_targets(
             f"target has shape {tuple(values.shape)}; expected {shape} for an output of shape "
             f"{tuple(output.shape)}. {hint}"
         )
-    if not all_finite(values):
+    if not needs_no_closer_look(values):
         checked = without_nan(values) if ignore_nan else values
         refuse_nan_targets(checked)
         refuse_non_finite(checked, "target")
@@ -176,7 +176,7 @@ def regression_targets(
 
 def refuse_nan_targets(target: Tensor) -> None:
     """Raise for NaN among regression targets."""
-    if not all_finite(target):
+    if not needs_no_closer_look(target):
         remedy = (
             "Drop those samples; for gaps or holes, pass ignore_nan=True to the rule or metric."
         )

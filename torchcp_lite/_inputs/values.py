@@ -35,19 +35,19 @@ def refuse_samples(bad: Tensor, problem: str, remedy: str) -> None:
 
 def refuse_nan(values: Tensor, name: str) -> None:
     """Raise if any value is NaN."""
-    if defer_check(values, lambda: values.sum().isnan()) or all_finite(values):
+    if defer_check(values, lambda: values.sum().isnan()) or needs_no_closer_look(values):
         return
     refuse_samples(values.isnan(), f"{name} is NaN", "Drop those samples, or mend what made them.")
 
 
 def refuse_non_finite(values: Tensor, name: str) -> None:
     """Raise if any value is NaN or infinite."""
-    if not all_finite(values):
+    if not needs_no_closer_look(values):
         refuse_nan(values, name)
         refuse_samples(values.isinf(), f"{name} is infinite", "Expected finite numbers.")
 
 
-def all_finite(values: Tensor) -> bool:
+def needs_no_closer_look(values: Tensor) -> bool:
     """Tell in one pass, by their sum, that the values need no closer look for NaN or infinity.
 
     False does not prove that they hold NaN or infinity, since the sum may only have overflowed.
@@ -67,7 +67,8 @@ def all_finite(values: Tensor) -> bool:
 def with_one_wait(work: Callable[[], _Result], device: torch.device) -> _Result:
     """Run ``work`` with its checks deferred, so that the host waits for the device only once.
 
-    If any check had a doubt, ``work`` runs a second time, with checks that look and raise at once.
+    If any check had a doubt, or ``work`` raised, it runs a second time, with checks that look and
+    raise at once. So ``work`` must be safe to run twice.
     """
     if device.type == "cpu":
         return work()

@@ -64,13 +64,15 @@ class Network(NamedTuple):
 
         Intervals need that: in bfloat16, a prediction of 300 is off by up to 1.
         """
-        # Each pass of this recursion switches autocast off for one type of device.
+        # Autocast is on or off for each type of device. Where one is on, switch it off and begin
+        # again, until the loop finds none.
         for device in _AUTOCAST_DEVICES:
             if torch.is_autocast_enabled(device):
                 with torch.autocast(device, enabled=False):
                     return self.call_without_autocast(*self._in_own_dtype((args, kwargs)))
         if is_tracing():
             return self.call(args, kwargs)
+        # Fabric and Accelerate put an autocast of their own into a model's call.
         bare_model = without_own_autocast(self.model)
         if bare_model is self.model:
             return self.call(args, kwargs)
@@ -130,7 +132,10 @@ class Network(NamedTuple):
         return _class_names_in(getattr(unwrapped(self.callee()), "config", None))
 
     def head_config(self) -> "HeadConfig | None":
-        """Give those settings of a Hugging Face classifier that an adapter's folder lacks."""
+        """Give the settings of a Hugging Face classifier's last layer.
+
+        They are saved with a fit, since the folder of a PEFT adapter does not hold them.
+        """
         pretrained = next(filter(is_pretrained_model, self.model.modules()), None)
         config = getattr(pretrained, "config", None)
         names = _class_names_in(config)
@@ -139,9 +144,11 @@ class Network(NamedTuple):
         return {"names": names, "pad_token_id": getattr(config, "pad_token_id", None)}
 
     def _without_logging(self) -> AbstractContextManager[Any]:
-        if is_lightning_module(self.model) and not is_tracing() and "log" not in vars(self.model):
-            return without_logging(self.model)
-        return nullcontext()
+        if not is_lightning_module(self.model) or is_tracing():
+            return nullcontext()
+        if "log" in vars(self.model):  # the user or an outer call has replaced it, and it must stay
+            return nullcontext()
+        return without_logging(self.model)
 
     def _without_buffer_sync(self) -> AbstractContextManager[Any]:
         if not is_tracing() and in_process_group():
@@ -152,9 +159,13 @@ class Network(NamedTuple):
         if self.backbones is None:
             return nullcontext()
         modules = self.all_modules()
-        # Hooks add the positions, and compiled code would miss them. So compiled code is switched
-        # off, but only for a call that may need positions.
-        if _runs_compiled_code(modules) and not self.backbones.may_need_positions(call):
+        # The backbones are watched through hooks, which also note their inputs. Compiled code would
+        # miss the hooks, and running it uncompiled is slow. So a compiled model is watched only in
+        # a call that may need positions, and any other model always.
+        can_stay_compiled = _runs_compiled_code(modules) and not self.backbones.may_need_positions(
+            call
+        )
+        if can_stay_compiled:
             return nullcontext()
         return _watching_uncompiled(self.backbones, modules)
 

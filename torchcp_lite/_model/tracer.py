@@ -29,7 +29,7 @@ _REARRANGING = {
     *("transpose", "permute"),
 }
 #: In ``output.view_as(y)`` and the like, the values owe nothing to ``y``.
-_TAKING_A_TEMPLATE = ("view_as", "reshape_as", "type_as", "to")
+_TEMPLATE_OPERATIONS = ("view_as", "reshape_as", "type_as", "to")
 #: Set while a recording copies a result, so that no other recording takes that for the step's work.
 _COPYING = threading.local()
 
@@ -131,23 +131,24 @@ class Recording(TorchFunctionMode):
         with mode_suspended(self):
             return self._call(name, forward, args, kwargs, is_layer_call=is_layer_call)
 
-    def _call(self, function: Any, run: Any, args: Any, kwargs: Any, *, is_layer_call: bool) -> Any:
-        """Give ``run(*args, **kwargs)``, and record that as an operation of ``function``.
+    def _call(self, label: Any, run: Any, args: Any, kwargs: Any, *, is_layer_call: bool) -> Any:
+        """Give ``run(*args, **kwargs)``, and record that as an operation.
 
+        ``label`` becomes the operation's ``function``: the torch function, or the module's name.
         Calls within another operation, or from another thread, are not recorded.
         """
         is_other_thread = threading.get_ident() != self._thread
         if self._is_within_operation or is_other_thread or getattr(_COPYING, "now", False):
             return run(*args, **kwargs)
         if is_layer_call:
-            self._n_calls[function] += 1
-            self.gave_up |= self._n_calls[function] > _MOST_CALLS
+            self._n_calls[label] += 1
+            self.gave_up |= self._n_calls[label] > _MOST_CALLS
         if self.gave_up:
             return run(*args, **kwargs)
 
         self._is_within_operation = True
         try:
-            operation = self._begin(function, args, kwargs, is_layer_call)
+            operation = self._begin(label, args, kwargs, is_layer_call)
             result = run(*args, **kwargs)
             if is_layer_call:
                 operation.returned = result
@@ -170,7 +171,7 @@ class Recording(TorchFunctionMode):
             function, self._with_values(args), self._with_values(kwargs), parents, is_layer_call
         )
         first = next(iter(operation.args), None)
-        if operation.name in _TAKING_A_TEMPLATE and isinstance(first, Value):
+        if operation.name in _TEMPLATE_OPERATIONS and isinstance(first, Value):
             operation.parents = [first]
         return operation
 
@@ -222,4 +223,5 @@ def sole_submodule(operations: list[Operation]) -> str | None:
     """Name the submodule, if these operations are one call of it and no more."""
     if len(operations) != 1 or not operations[0].is_layer_call:
         return None
-    return str(operations[0].function) or None
+    name = str(operations[0].function)
+    return name or None  # the recorded module itself has the name "", and is no submodule

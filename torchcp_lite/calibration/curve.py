@@ -47,13 +47,14 @@ def fit_curve(data: Labelled) -> Tensor:
     n_classes = max(2, data.classes)
     floor = 1 / (10 * data.labels.numel() * n_classes)
     fewer = data.sample(_MOST_POSITIONS)
-    if fewer.has_positions():
+    if fewer.has_positions():  # thinning may have kept only ignored positions
         data = fewer
     inverse = fit_inverse_temperature(data)
     middles, group_sizes = _rank_groups(n_classes, data.values.device)
     log_probs, weights = _label_and_group_log_probs(data, inverse, middles)
     lowest = _lowest_log_prob(log_probs)
-    features = torch.stack(_features(log_probs.double(), lowest))  # (F, 1 + G, M), label first
+    # The axes are: the coefficients; the label and then the groups of classes; the samples.
+    features = torch.stack(_features(log_probs.double(), lowest))
     coefficients = _newton(
         label_features=features[:, 0],
         group_features=features[:, 1:].contiguous(),
@@ -75,12 +76,14 @@ def along_curve(logits: Tensor, curve: Tensor, multilabel: bool) -> Tensor:
         coefficient * feature
         for coefficient, feature in zip(coefficients, _features(log_probs, lowest), strict=True)
     )
-    above_floor = sum(other_terms, first_term).log_softmax(dim=1) - log_floor
-    below_floor = (-above_floor).clamp(min=0)
-    # This is log(1 + p / floor), which is flat far below the floor. The line after it adds a slight
-    # slope there, so that those classes keep their order in float32.
-    curved = above_floor.clamp(min=0) + (-above_floor.abs().clamp(max=50)).exp().log1p()
-    curved = curved - _SLOPE_BELOW_FLOOR * below_floor.log1p()
+    log_ratio = sum(other_terms, first_term).log_softmax(dim=1) - log_floor  # log(p / floor)
+    # This is log(1 + p / floor), written so that nothing overflows. Beyond a distance of 50 from
+    # the floor, the second term is too small to matter.
+    distance = log_ratio.abs().clamp(max=50)
+    curved = log_ratio.clamp(min=0) + (-distance).exp().log1p()
+    # That is flat far below the floor. A slight slope there keeps those classes' order in float32.
+    depth_below_floor = (-log_ratio).clamp(min=0)
+    curved = curved - _SLOPE_BELOW_FLOOR * depth_below_floor.log1p()
     if sigmoid:
         return (curved[:, 1] - curved[:, 0]).reshape(logits.shape)
     return curved + log_floor
@@ -173,11 +176,13 @@ def _newton(
     identity = torch.eye(
         len(group_features), dtype=group_features.dtype, device=group_features.device
     )
-    start = 1 - identity[-1]  # the bare temperature: slopes of 1, and zeros at the lowest level
+    # The search starts at the bare temperature, [1, ..., 1, 0]: every slope is 1, and zeros lie at
+    # the curve's value at ``lowest``.
+    start = 1 - identity[-1]
     bends = identity.diff(dim=0)[:-1]  # each row takes the change of slope at one knot
     penalty = _BEND_PENALTY * bends.T @ bends + _SLOPE_PENALTY * identity
     penalty[-1, -1] = _ZERO_PENALTY
-    lower_bounds = start * _LEAST_SLOPE
+    lower_bounds = start * _LEAST_SLOPE  # the last one, for the level of zeros, is 0
     observed = label_features @ weights
 
     def loss_and_logits(coefficients: Tensor) -> tuple[Tensor, Tensor]:

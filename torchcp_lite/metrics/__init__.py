@@ -1,7 +1,7 @@
-"""Metrics, each a ``torchmetrics.Metric`` with a functional twin.
+"""Metrics, each a ``torchmetrics.Metric``. Most have a function of the same name too.
 
-All update with ``(preds, target)``. Their state is float64 sums, so a result does not depend
-on how the samples were batched or divided among processes.
+All update with ``(preds, target)``, and ``GroupCoverage`` also with ``groups``. Their state is in
+float64, so a result does not depend on how the samples were batched or divided among processes.
 """
 
 from .calibration_error import ExpectedCalibrationError, expected_calibration_error

@@ -129,8 +129,8 @@ class ExactMetric(Metric):
 def option_settings(**options: Any) -> list[str]:
     """List the options that are set, as ``"name=value"``, for a metric's ``settings``.
 
-    An option that is None or False is left out, so that it does not change the name of the state,
-    and a state that was saved without that option still loads.
+    An option that is None, False or 0 is left out, so that it does not change the name of the
+    state, and a state that was saved without that option still loads.
     """
     return [f"{name}={value}" for name, value in options.items() if value]
 

@@ -132,7 +132,7 @@ class Refitter(ABC):
         names = sorted(set(labels))
         return np.array(names), from_names(labels, names, multilabel=False)
 
-    def _read_new(self, x: ArrayLike) -> Table:
+    def _read_call_input(self, x: ArrayLike) -> Table:
         """Give new inputs as a table, checked against what ``fit`` saw."""
         if not self._fitted:
             raise NotFittedError(f"This {type(self).__name__} is not fitted. Call fit(x, y) first.")

@@ -86,7 +86,7 @@ class CrossCalibrated(Refitter):
         Args:
             x: The inputs, as a tensor, an array, a data frame or a list.
         """
-        table = self._read_new(x)
+        table = self._read_call_input(x)
         log_total = None  # the log of the sum of the folds' probabilities so far
         for predictor, calibrator in self._members:
             logits = calibrator(predictor(table))

@@ -152,7 +152,7 @@ class FullConformal(Resampler):
         Args:
             x: The inputs, as a tensor, an array, a data frame or a list.
         """
-        table = self._read_new(x)
+        table = self._read_call_input(x)
         return on_device_of(x, self._predictor(table))
 
     def __call__(
@@ -166,7 +166,7 @@ class FullConformal(Resampler):
             u: For a randomised score, your own uniform draw for each sample. By default the draw
                 follows from the output, so that the same input gets the same set.
         """
-        table = self._read_new(x)
+        table = self._read_call_input(x)
         n_new = count_samples(table)
         rank = self._rank(count_samples(self._x), alpha)
         fit = self._predictor.predictor

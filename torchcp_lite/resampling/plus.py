@@ -203,7 +203,7 @@ class CVPlus(Resampler):
             u: For a randomised score, your own uniform draw for each sample. By default the draw
                 follows from the output, so that the same input gets the same set.
         """
-        table = self._read_new(x)
+        table = self._read_call_input(x)
         rank = self._rank(len(self._scores), alpha)
         if not self._is_regression:
             return on_device_of(x, self._sets(table, rank, u))
@@ -215,7 +215,7 @@ class CVPlus(Resampler):
         Args:
             x: The inputs, as a tensor, an array, a data frame or a list.
         """
-        table = self._read_new(x)
+        table = self._read_call_input(x)
         mean = self._in_chunks(table, self._refits.mean)
         if not (self._float64 and self._is_regression):
             mean = mean.float()

@@ -21,7 +21,7 @@ from .._inputs.logit_checks import (
 from .._inputs.logits import MASK_GAP, check_logits, is_sigmoid, with_class_axis
 from .._inputs.samples import Samples
 from .._inputs.targets import class_labels
-from .._inputs.values import all_finite, check_sample_axis, read_draws
+from .._inputs.values import check_sample_axis, needs_no_closer_look, read_draws
 from .._math.arrays import classes_last, classes_second, in_column_order, map_in_chunks
 from .._math.draws import coarse_draws, output_draws, uniforms_by_label
 from .._math.ties import lowered_by_tolerance
@@ -240,7 +240,7 @@ class ClassScore(SetScore):
         if not shows_undefined:
             check_logits(logits)
         scores = self._map_chunks(score, logits, u, labels.reshape(-1, 1))
-        if shows_undefined and not all_finite(scores):
+        if shows_undefined and not needs_no_closer_look(scores):
             check_logits(logits)
         return scores
 

@@ -2,9 +2,9 @@
 
 To tell, a *trial* runs ``setup`` on a deep copy of the datamodule with another seed. If the trial
 trains on the present calibration samples, the split is random. A calibration set that matches the
-fingerprint from training needs no trial. Without such a fingerprint, these are missed: a ``setup``
-that splits only at its first call, the module's own ``setup``, and a datamodule that holds over
-1 GB of arrays or cannot be copied.
+fingerprint from training needs no trial. Without such a fingerprint, a split that was drawn anew
+goes unnoticed if ``setup`` splits only at its first call, if it is the module's own ``setup``, or
+if the datamodule holds over 1 GB of arrays or cannot be copied.
 """
 
 import copy
@@ -35,6 +35,8 @@ _MOST_TRAINING_SAMPLES = 20_000  # that are loaded after a trial
 _MOST_COMPARED_SAMPLES = 500
 #: By how much two shares of samples with a near copy in training must differ to show a leak.
 _CLEARLY_NEARER = 0.3
+#: Two calibration sets count as the same if they have this share of their samples in common.
+_SAME_SET_SHARE = 0.9
 _LOADER_HOOKS = ("train_dataloader", "val_dataloader", "test_dataloader")
 
 
@@ -56,13 +58,18 @@ def was_drawn_anew(
     is_as_in_training = present == in_training and present.knows_indices
     if in_training is not None and all(runtime.gather(is_as_in_training)):
         return False
-    is_random = _try_setup(runtime, found, knows_training=in_training is not None)
+    # The trial usually repeats the present stage of setup, as the Trainer has just run it. If setup
+    # splits only at its first call, that shows nothing, which is right: the datamodule may still
+    # hold the split of training. In two cases that is in doubt, and the trial starts from scratch.
+    is_unconfirmed = in_training is not None  # the fingerprint from training did not match, above
+    is_split_by_us = id(datamodule_of(runtime.trainer)) in SET_UP_HERE  # no training has used it
+    is_random = _try_setup(runtime, found, from_scratch=is_unconfirmed or is_split_by_us)
     if is_random is None:
         is_random = in_training is not None and present.is_other_split(in_training)
     return any(runtime.gather(is_random))
 
 
-def _try_setup(runtime: TrainerRuntime, found: Found, *, knows_training: bool) -> bool | None:
+def _try_setup(runtime: TrainerRuntime, found: Found, *, from_scratch: bool) -> bool | None:
     """Tell whether another run of ``setup`` mixes the sets; None if the trial shows nothing."""
     trainer = runtime.trainer
     datamodule = datamodule_of(trainer)
@@ -77,13 +84,9 @@ def _try_setup(runtime: TrainerRuntime, found: Found, *, knows_training: bool) -
     if any(runtime.gather(trial_copy is None)):
         return None
 
-    # A setup that splits only at its first call may still hold the split of training, so as a rule
-    # the trial just repeats the present stage. It starts from scratch (a stage of None) only if
-    # training's fingerprint has failed to confirm the split, or our own setup("fit") made it.
-    stage: str | None = trainer.state.fn
-    if knows_training or id(datamodule) in SET_UP_HERE:
-        stage = None
-    with suppress(Exception):  # the user's own, of any kind
+    stage = None if from_scratch else trainer.state.fn
+    # The user's setup and data sets may raise anything. The trial then shows nothing.
+    with suppress(Exception):
         with runtime.failing_together():
             trial = _set_up_again(trial_copy, hook, stage)
         split = _Split(found.loader, prepared_training_loaders(datamodule))
@@ -105,7 +108,8 @@ def _copy_of(datamodule: Any, trainer: Trainer) -> Any:
 def _set_up_again(datamodule: Any, hook: str, stage: str | None) -> _Split:
     """Run ``setup`` with another global seed. Without a ``stage``, it runs as for a first fit."""
     for value in vars(datamodule).values():
-        # Rewind it, since a generator that __init__ has seeded gives the same split in each run.
+        # A generator that __init__ has seeded gives the same split in each run of the program. It
+        # is rewound, so that the trial gets that split too, and raises no false alarm.
         if isinstance(value, torch.Generator):
             value.manual_seed(value.initial_seed())
     with isolated_generators(stage_seed(0, "another split")):
@@ -164,8 +168,9 @@ def _are_mixed(runtime: Runtime, split: _Split, trial: _Split) -> bool | None:
     # that differ and yet share some samples also show a random split.
     inputs = held_out[:, 0]  # column 0 holds the digest of each sample's first input
     trial_inputs = read_some(trial.calibration)[:, 0]
+    # Two subsets of one and the same set would also differ and overlap, so all must have been read.
     was_read_whole = len(sampled_indices(split.calibration)) == len(held_out)
-    differ = np.isin(inputs, trial_inputs).sum() < 0.9 * len(inputs)
+    differ = np.isin(inputs, trial_inputs).sum() < _SAME_SET_SHARE * len(inputs)
     if was_read_whole and differ and excess_shared(inputs, trial_inputs) > 0:
         return True
     return calibration_print.is_other_split(trial_calibration_print)
@@ -176,16 +181,16 @@ def _fingerprints(runtime: Runtime, split: _Split) -> tuple[Fingerprint, list[Fi
     return of_calibration, [take_fingerprint(runtime, loader)[0] for loader in split.training]
 
 
-def _has_near_copies(training: Loader, suspected: Loader, held_out: Loader) -> bool:
-    """Tell whether far more ``suspected`` than ``held_out`` samples nearly equal a training one.
+def _has_near_copies(training: Loader, suspected: Loader, usual: Loader) -> bool:
+    """Tell whether far more ``suspected`` than ``usual`` samples nearly equal a training one.
 
-    ``held_out`` is the calibration set that goes with ``training``, so it shows how many near
+    ``usual`` is the calibration set that goes with ``training``, so it shows how many near
     copies are usual. Exact copies would be too strict a test, since each run of ``setup`` may scale
     the samples by its own training set's statistics.
     """
     training_values = read_some(training, some_values, _MOST_TRAINING_SAMPLES)
     shares = []
-    for loader in (suspected, held_out):
+    for loader in (suspected, usual):
         values = read_some(loader, some_values, _MOST_COMPARED_SAMPLES)
         shares.append(share_with_a_near_copy(values, training_values))
     suspected_share, usual_share = shares

@@ -33,7 +33,7 @@ class DecisionRule(Rule):
     def _choose_pilot(self, statistics: SampleStatistics) -> Tensor:
         """Mark the pilot: the samples from which the candidate thresholds are chosen.
 
-        The other samples test those thresholds. Only the seed and a sample's index decide.
+        The other samples test those thresholds. Only the seed and the samples' indices decide.
         """
         order = split_keys(self.seed, statistics.index).argsort()
         n_pilot = int(PILOT_SHARE * len(order))
@@ -57,7 +57,7 @@ class DecisionRule(Rule):
                 "tests would not hold; use RiskControl."
             )
 
-    def _read_new(
+    def _read_call_input(
         self,
         output: ArrayLike,
         groups: ArrayLike | None,

@@ -284,7 +284,7 @@ class OperatingPoint(DecisionRule):
             alpha: Must be None; this rule gives no guarantee with it.
             u: It has no effect.
         """
-        values = self._read_new(output, groups, weights, alpha)
+        values = self._read_call_input(output, groups, weights, alpha)
         is_nan = per_sample(values).isnan()
         flagged = _finite_scores(values) >= self.log_odds.to(values.device)
         flagged = flagged | is_nan if self.recall else flagged & ~is_nan

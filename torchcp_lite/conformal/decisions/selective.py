@@ -129,7 +129,7 @@ class SelectivePrediction(DecisionRule):
             alpha: Must be None; this rule gives no guarantee with it.
             u: It has no effect.
         """
-        logits = self._read_new(output, groups, weights, alpha)
+        logits = self._read_call_input(output, groups, weights, alpha)
         # A sample without candidates has a confidence of -MOST_LOG_ODDS. Stay above that, so that
         # not even a threshold of -inf accepts it.
         threshold = self.log_odds.to(logits.device).clamp(min=1 - MOST_LOG_ODDS)

@@ -22,7 +22,7 @@ from ..._errors import warn
 from ..._inputs.arguments import check_integer, check_rate
 from ..._inputs.class_names import from_names, holds_names, require_names
 from ..._inputs.samples import Samples
-from ..._inputs.values import all_finite, check_not_empty, check_sample_axis
+from ..._inputs.values import check_not_empty, check_sample_axis, needs_no_closer_look
 from ..._math.draws import sample_uniforms
 from ..._storage.fitted_module import FitMetadata, FittedModule
 from ..._tasks.candidates import classification
@@ -274,7 +274,7 @@ class DriftMonitor(FittedModule):
         if truth is not None and self.fit_metadata["guessed_without_labels"]:
             spec = _spec_with_labels(spec, values, truth)
 
-        if not all_finite(values):
+        if not needs_no_closer_look(values):
             is_defined = ~spec.undefined_samples(values)
             values = values[is_defined]
             if truth is not None:
