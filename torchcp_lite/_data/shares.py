@@ -2,6 +2,7 @@
 
 A *rank* here is the number of a process. A sample's *index* or *key* is what the data set is asked
 for, and its *number* is its place in the whole calibration set, from which splits and draws follow.
+Elsewhere, ``Samples.index`` holds that number.
 """
 
 import math
@@ -129,9 +130,9 @@ def planned_share(
 ) -> Share:
     """Choose a rank's batches, from the plans of all ranks.
 
-    Where the plans name the same samples, the batches of rank 0 are dealt out. Otherwise the
-    sampler has divided them already, and only the repeats that even out the ranks are dropped.
-    The samples of a plain ``DistributedSampler`` are put into new batches, which are dealt out.
+    The samples of a plain ``DistributedSampler`` are put into new batches, which are dealt out. For
+    other samplers, the batches of rank 0 are dealt out if all plans name the same samples. If not,
+    the sampler has divided them already, and only the repeats that even out the ranks are dropped.
     """
     world_size = len(plans)
     named = [{_sortable(key) for batch in plan for key in batch} for plan in plans]

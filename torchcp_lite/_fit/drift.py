@@ -25,7 +25,7 @@ def with_drift_statistics(
 ) -> SampleStatistics:
     """Add the monitor's numbers for ``samples``, whose outputs are those that a user would get."""
     spec = OutputSpec.for_task(samples.output, task)
-    with samples.numbered():
+    with samples.numbering_errors():
         watched = statistics_of(spec, samples.output, samples.target)
     columns = dict(statistics.columns)
     for name, column in watched.items():

@@ -92,7 +92,7 @@ class Evaluation:
         """Measure some batches of samples."""
         summary = Summary()
         for samples in stream:
-            with samples.numbered():
+            with samples.numbering_errors():
                 summary.add(self._measure(samples))
         return summary
 

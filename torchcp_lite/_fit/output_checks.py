@@ -28,7 +28,7 @@ def check_first_outputs(pipeline: Pipeline, samples: Samples, *, trained: bool =
     task = pipeline.task
     task.check_names(pipeline.class_names, samples.output)
     any_scale = not trained or pipeline.takes_any_scale
-    with samples.numbered():
+    with samples.numbering_errors():
         task.check_scale(samples.output, from_logits=pipeline.from_logits, any_scale=any_scale)
     if pipeline.rule is None:
         return
@@ -47,7 +47,7 @@ def check_first_outputs(pipeline: Pipeline, samples: Samples, *, trained: bool =
 
 def refuse_nan_samples(pipeline: Pipeline, samples: Samples) -> None:
     """Raise for NaN among the outputs, and among the targets unless it marks a gap."""
-    with samples.numbered():
+    with samples.numbering_errors():
         refuse_nan(samples.output, "The output")
         pipeline.task.refuse_nan_targets(samples.target)
 

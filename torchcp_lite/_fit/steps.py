@@ -19,8 +19,7 @@ from .units import UnitsFit, inspect_transform
 def start_fit(pipeline: Pipeline) -> None:
     """Drop the earlier fit, and let the calibrator take on the pipeline's task."""
     pipeline._forget()
-    # The pipeline's constructor has tried this already, but a calibrator that was fitted at that
-    # time kept its own ignore_index.
+    # A fitted calibrator does not take the task's ignore_index. Now that it has no fit, it can.
     if pipeline.calibrator is not None and pipeline.calibrator.learns:
         pipeline.calibrator._set_task(pipeline.task)
 
@@ -30,7 +29,7 @@ def learn(pipeline: Pipeline, samples: Samples, *, with_head: bool) -> None:
     if with_head:
         fit_head(pipeline, samples)
     if pipeline.calibrator is not None and pipeline.calibrator.learns:
-        with samples.numbered(), warnings.catch_warnings():
+        with samples.numbering_errors(), warnings.catch_warnings():
             # check_first_outputs has given this warning already.
             warnings.filterwarnings("ignore", "These logits look like")
             logits = pipeline.logits(samples.output)
@@ -51,7 +50,7 @@ def fit_head(pipeline: Pipeline, samples: Samples) -> None:
     has_gaps = pipeline.task.padding is not None
     if has_gaps:
         target = target.double().where(pipeline.task.labelled(target), torch.nan)
-    with samples.numbered():
+    with samples.numbering_errors():
         head.fit(
             samples.features,
             samples.output,
@@ -68,14 +67,14 @@ def inspect_units(pipeline: Pipeline, samples: Samples) -> UnitsFit | None:
     units = pipeline.units(samples.output, samples.target)
     if units is None:
         return None
-    with samples.numbered():
+    with samples.numbering_errors():
         return inspect_transform(units, samples.target)
 
 
 def calibration_scores(pipeline: Pipeline, samples: Samples) -> SampleStatistics:
     """Reduce some samples to the few numbers that the rule and the drift monitor keep."""
     rule = pipeline.rule
-    with samples.numbered():
+    with samples.numbering_errors():
         pipeline.task.refuse_nan_targets(samples.target)
         if rule is None or pipeline.head is not None:  # otherwise the rule's score refuses NaN
             refuse_nan(samples.output, "The output")
@@ -90,7 +89,7 @@ def calibration_scores(pipeline: Pipeline, samples: Samples) -> SampleStatistics
 
     units = pipeline.units(samples.output, samples.target)
     if units is not None:
-        with samples.numbered():
+        with samples.numbering_errors():
             units.check_bounds(samples.target)
 
     if pipeline.drift is None:
@@ -106,6 +105,7 @@ def set_thresholds(pipeline: Pipeline, statistics: SampleStatistics) -> None:
     """Fit the rule and the drift monitor, from the :func:`calibration_scores` of all samples."""
     if pipeline.drift is not None:
         statistics = fit_monitor(pipeline.drift, statistics, pipeline.class_names)
+        # This checksum of the monitor's fit shows later if another pipeline has fitted it again.
         pipeline.add_to_fit({"drift": pipeline.drift._mark})
     if pipeline.converts_logits and statistics.probes is not None:
         precision = Precision.from_probes(statistics.probes)
@@ -121,8 +121,8 @@ def set_thresholds(pipeline: Pipeline, statistics: SampleStatistics) -> None:
 def _as_the_rule_sees(pipeline: Pipeline, samples: Samples, refined: Tensor) -> Samples:
     """Put the ``refined`` outputs in place of the model's.
 
-    The ``layout`` tells the rule whether the logits were converted or calibrated, and whether an
-    ``inverse_transform`` will be applied to its intervals.
+    The samples' ``layout``, their dict of plain facts, tells the rule whether the logits were
+    converted or calibrated, and whether an ``inverse_transform`` will be applied to its intervals.
     """
     layout = dict(samples.layout)
     if pipeline.inverse_transform is not None:

@@ -222,7 +222,7 @@ class Samples(SampleTable):
         )
         return draws.to(self.output.device)
 
-    def numbered(self) -> AbstractContextManager[None]:
+    def numbering_errors(self) -> AbstractContextManager[None]:
         """Make errors about these samples give their number in the whole calibration set."""
         return numbered_as(self.index)
 

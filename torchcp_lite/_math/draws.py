@@ -45,9 +45,10 @@ _HIDDEN_SIZE = 20.0
 
 #: The steps in each unit of gap, for :func:`coarse_draws`.
 _COARSE_STEPS = 256
-#: :func:`uniforms_by_label_and_output` has this many steps in each unit of gap, up to a gap of
-#: about this size. Past that, a step grows with the gap.
+#: :func:`uniforms_by_label_and_output` has this many steps in each unit of gap.
 _GAP_STEPS = 16
+#: Past a gap of about this size, those steps grow with the gap.
+_EVEN_STEPS_END = 16
 #: Keeps round gaps, such as 0, off the edge of a step.
 _STEP_OFFSET = 0.3
 #: A logit of this size is a mask. It counts as 0, or it would hide the other logit of a gap.
@@ -78,6 +79,8 @@ def draw_from_gap(top: Any, second: Any) -> tuple[Any, Any]:
         turns = stretch.log() * (_SWEEPS * _BEND / 2) + 0.25
         phase = turns - turns.floor()
     draw = abs(2 * phase - 1)  # one turn sweeps [0, 1] twice, down and up
+    # The draw moves by _SWEEPS / stretch for each unit of gap. The gap is allowed half of its
+    # gap_error here, which is as much as one of its two logits may move.
     tolerance = gap_error(abs(top) + gap + _HIDDEN_SIZE) * (_SWEEPS / 2) / stretch
     return draw, tolerance
 
@@ -217,7 +220,7 @@ def _shifted_uniforms(
     # A single logit is itself the gap from class 1 to class 0.
     gap = label_logit - next_logit if n_classes > 1 else label_logit.where(labels > 0, -label_logit)
     # NumPy's asinh is vectorised, and torch's is not.
-    squeezed = torch.from_numpy(np.arcsinh(gap.detach().numpy() / _GAP_STEPS))
-    step = (_GAP_STEPS**2 * squeezed + _STEP_OFFSET).floor()
+    squeezed = torch.from_numpy(np.arcsinh(gap.detach().numpy() / _EVEN_STEPS_END))
+    step = (_GAP_STEPS * _EVEN_STEPS_END * squeezed + _STEP_OFFSET).floor()
     shifted = sample_uniforms(seed, stage, index) + _GAP_TURN * step + _LABEL_TURN * labels
     return shifted - shifted.floor()

@@ -83,7 +83,7 @@ def logit_tolerance(size: _Size) -> _Size:
 
     A softmax or a calibrator removes any offset that the logits share, but they keep the rounding
     error of their earlier size. So all but tiny logits get, beyond their own :func:`gap_error`,
-    a further 1e-4, which is about the ``gap_error`` of logits near 30.
+    a further ``_OFFSET_ERROR * _TINY_SIZE``. That is about the ``gap_error`` of logits near 30.
     """
     return gap_error(size) + _OFFSET_ERROR * _at_most(size, _TINY_SIZE)
 

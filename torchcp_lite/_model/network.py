@@ -132,7 +132,7 @@ class Network(NamedTuple):
         return _class_names_in(getattr(unwrapped(self.callee()), "config", None))
 
     def head_config(self) -> "HeadConfig | None":
-        """Give the settings of a Hugging Face classifier's last layer.
+        """Give a Hugging Face classifier's class names and padding token.
 
         They are saved with a fit, since the folder of a PEFT adapter does not hold them.
         """
@@ -184,7 +184,7 @@ class Network(NamedTuple):
 
 
 class HeadConfig(TypedDict):
-    """The settings of a Hugging Face classifier's last layer."""
+    """What the classification head of a Hugging Face model needs from its config."""
 
     names: list[str]
     pad_token_id: int | None

@@ -52,7 +52,8 @@ class Task:
 
     multilabel: ClassVar[bool] = False
     regression: ClassVar[bool] = False
-    #: Whether each sample has candidates of its own, in place of classes that all share.
+    #: Whether each sample has candidates of its own, in place of classes that all share. Their
+    #: logits are padded to one width, which has nothing to do with the targets' :attr:`padding`.
     padded: ClassVar[bool] = False
     #: Whether its output can be compared with what a traced validation step computes.
     follows_steps: ClassVar[bool] = True
@@ -254,7 +255,8 @@ class Task:
     def keep_positions(self, samples: Samples, count: int) -> Samples:
         """Keep ``count`` pseudo-random positions of each sample, the labelled ones first.
 
-        Samples with fewer positions are filled up with :attr:`padding`.
+        Samples with fewer positions are filled up with :attr:`padding`. If that is None, ``count``
+        must not exceed their positions.
         """
         flat = self.by_position(samples)
         is_labelled = self.labelled(flat.target).any(dim=1)

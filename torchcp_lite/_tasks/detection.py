@@ -37,10 +37,12 @@ class Detection(Task):
                 raise ValueError(f"{name} does not go with DetectionControl. Leave it out.")
 
     def from_names(self, target: Any, names: list[str] | None, output: Tensor) -> Tensor:
+        """Turn each image's dict of boxes and labels into a table, with numbers for names."""
         return boxes.object_table(target, names)
 
     def in_layout(self, samples: Samples, *, own_loss: bool = False) -> Samples:
-        return replace(samples, ragged={"output": 0, "target": 0})
+        padding = 0  # batches differ in their numbers of boxes, and are padded when joined
+        return replace(samples, ragged={"output": padding, "target": padding})
 
     def for_calibrator(self, logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """Give the log-odds of each detection that is right or wrong, and whether it is right."""

@@ -229,7 +229,7 @@ class Rule(FittedModule, ABC):
 
     def tune(self, samples: Samples) -> None:
         """Let the score learn from samples that will not set the threshold."""
-        with samples.numbered():
+        with samples.numbering_errors():
             samples = self._as_classes(samples)
             u = samples.uniforms(self.seed, "tune")
             self.score.tune(samples.output, samples.target, self.alpha, u)
@@ -239,7 +239,7 @@ class Rule(FittedModule, ABC):
         task = self.task
         suspects = self.score._suspect_samples(samples.output)
         probes = probe_precision(samples.output, samples.index)
-        with samples.numbered():
+        with samples.numbering_errors():
             samples = self._as_classes(samples)
             columns = self._summarise(samples)
             self._check_bounds(samples)

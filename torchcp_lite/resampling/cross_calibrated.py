@@ -71,7 +71,7 @@ class CrossCalibrated(Refitter):
             train = training_samples(held_out, len(target))
             predictor = self._train(take(x, train), take(y, train), n_classes)
             samples = Samples(held_out, predictor(take(x, held_out)), target[held_out])
-            with samples.numbered():
+            with samples.numbering_errors():
                 calibrator = copy.deepcopy(self.calibrator).fit(samples.output, samples.target)
             members.append((predictor, calibrator))
             outputs.append(samples.output)

@@ -166,7 +166,9 @@ class CVPlus(Resampler):
             if not self._is_regression and output.ndim > 2:
                 raise ValueError(f"Got a dense output, {tuple(output.shape)}; use RiskControl.")
             samples = Samples(held_out, output, target[held_out].to(output.device))
-            with samples.numbered():  # scored now, so that an error comes before the other refits
+            with (
+                samples.numbering_errors()
+            ):  # scored now, so that an error comes before the other refits
                 fold_scores.append(self._held_out_scores(samples))
             predictors.append(predictor)
             fold_samples.append(samples)

@@ -48,7 +48,7 @@ class ValidationTally:
             if self._has_diverged:
                 continue
             result = {"logits": pipeline.logits(samples.output)}
-            with samples.numbered():
+            with samples.numbering_errors():
                 sums = {n: measures[n].statistics(result, samples.target).cpu() for n in names}
             self._summary.add(Summary(sums))
             if pipeline.rule is not None and has_region_sizes:

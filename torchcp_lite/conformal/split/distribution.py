@@ -187,7 +187,7 @@ class ConformalDistribution(Rule):
             like = like.double()
         distribution = PredictiveDistribution(
             cells=self.split.cells._shallow_copy(),  # a later fit must leave this one alone
-            cell=cell,
+            cell_pairs=cell,
             band=(location, scale),
             rounding=(relative_error(pairs.dtype), self.output_size),
             weights=sample_weights,

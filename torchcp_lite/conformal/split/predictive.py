@@ -35,7 +35,7 @@ class PredictiveDistribution(Distribution):
     def __init__(
         self,
         cells: ScoreCells,
-        cell: Tensor,
+        cell_pairs: Tensor,
         band: tuple[Tensor, Tensor],
         rounding: tuple[float, Tensor],
         weights: Tensor | None,
@@ -46,8 +46,8 @@ class PredictiveDistribution(Distribution):
 
         Args:
             cells: The residuals of the calibration samples, in sorted lists called cells.
-            cell: Two numbers of cells for each target, on a last axis: the cell that holds its
-                residuals negated, and the cell that holds them as they are.
+            cell_pairs: For each target, the indices of two cells on a last axis: the one that holds
+                its residuals negated, and the one that holds them as they are.
             band: The location and the scale of each target.
             rounding: The relative error of the outputs, and their typical size.
             weights: ``(N,)`` weights of the new samples, if the fit had weights.
@@ -55,7 +55,7 @@ class PredictiveDistribution(Distribution):
             like: A tensor with the dtype and the device that results are to have.
         """
         self._cells = cells
-        self._cell = cell
+        self._cell = cell_pairs
         self._location, self._scale = band
         self._error, self._size = rounding
         self._weights = _with_target_axes(weights, self._location)
