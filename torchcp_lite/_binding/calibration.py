@@ -90,7 +90,7 @@ class Calibration:
         return self.watch is not None
 
     @property
-    def run(self) -> RunRecord:
+    def run_record(self) -> RunRecord:
         """What is remembered of the training loop that made this calibration."""
         return self.record.get("run", {})
 

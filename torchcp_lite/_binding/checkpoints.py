@@ -67,7 +67,7 @@ def restore_model(model: Any, checkpoint: Mapping[str, Any], calibration: Calibr
     if not overrides(model, "on_load_checkpoint"):
         load_weights(model, saved)
         return
-    was_fitted_after_the_hook = calibration.run.get("load_hook", False)
+    was_fitted_after_the_hook = calibration.run_record.get("load_hook", False)
     if not was_fitted_after_the_hook:
         load_weights(model, saved, must_fit=False)
         if not change_after_load(model, calibration):

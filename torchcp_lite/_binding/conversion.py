@@ -61,7 +61,7 @@ def convert_model(
     if calibration.watch is not None and "depth" in calibration.watch.identity:
         identity["depth"] = str(depth(model))
     converted_calibration = Calibration(pipeline)
-    converted_calibration.bind(identity, {"run": calibration.run}, model)
+    converted_calibration.bind(identity, {"run": calibration.run_record}, model)
     return model, converted_calibration
 
 

@@ -40,7 +40,7 @@ def check_first_outputs(pipeline: Pipeline, samples: Samples, *, trained: bool =
     if task.regression:
         score._check_outputs(samples.output, samples.target)
     units = pipeline.units(samples.output, samples.target)
-    if units is not None:
+    if units is not None:  # there is an inverse_transform
         check_model_units(units, samples.target)
     score._warn_of_other_units(samples.output, samples.target)
 
@@ -58,7 +58,7 @@ def dry_run(pipeline: Pipeline, samples: Samples) -> None:
     It fits a copy of the parts on a few of the samples, with a constant in place of their outputs.
     """
     check_first_outputs(pipeline, samples, trained=False)
-    inspect_units(pipeline, samples)
+    inspect_units(pipeline, samples)  # only for what it raises about an inverse_transform
 
     samples_per_chunk = max(2, CHUNK_VALUES // samples.values_per_sample)
     count = min(len(samples), _MOST_TRIED_SAMPLES, samples_per_chunk)
@@ -71,7 +71,8 @@ def dry_run(pipeline: Pipeline, samples: Samples) -> None:
     with warnings.catch_warnings(), suppress(NoSamplesError):
         warnings.simplefilter("ignore", CalibrationWarning)
         to_learn_from = tried
-        if pipeline.task.position_counts(tried):  # of pixels or tokens, one will do
+        has_positions = pipeline.task.position_counts(tried) is not None
+        if has_positions:  # one pixel or token of each sample is enough to learn from
             to_learn_from = pipeline.task.keep_positions(tried, 1)
         learn(trial, to_learn_from, with_head=pipeline.head is not None)
         if pipeline.rule is None:

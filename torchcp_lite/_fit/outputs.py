@@ -29,7 +29,7 @@ class SeveralOutputsError(TypeError):
 
 def find_output(output: Any) -> Tensor:
     """Find the logits or the prediction in a tensor, a distribution, or a container."""
-    if isinstance(output, Tensor) and output.ndim:
+    if isinstance(output, Tensor) and output.ndim > 0:  # a scalar is reshaped below
         return output
     if isinstance(output, Distribution):
         return _class_logits(output)
@@ -39,7 +39,7 @@ def find_output(output: Any) -> Tensor:
     if isinstance(logits, Mapping):  # "out" is torchvision's key for segmentation
         logits = logits.get("logits", logits.get("out"))
     elif isinstance(logits, (list, tuple)):
-        # In (loss, logits), the loss is None or 0 where no labels were given.
+        # In (loss, logits), the loss is None or the plain number 0 where no labels were given.
         entries = [x for x in logits if x is not None and not isinstance(x, (int, float))]
         if len(entries) == 1:
             logits = entries[0]

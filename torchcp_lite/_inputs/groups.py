@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._torch.tensors import ArrayLike, as_tensor, refuse_masked
 from .class_names import holds_text
-from .values import refuse_nan, refuse_samples
+from .values import refuse_non_finite, refuse_samples
 
 #: The most groups or classes that one message lists.
 MOST_LISTED = 20
@@ -53,7 +53,7 @@ def _are_text(array: np.ndarray[Any, Any]) -> Iterator[bool]:
 def _as_integers(groups: ArrayLike, argument: str) -> np.ndarray[Any, Any]:
     numbers = as_tensor(groups, argument).detach().cpu()
     if numbers.is_floating_point() and numbers.ndim > 0:
-        refuse_nan(numbers, argument)
+        refuse_non_finite(numbers, argument)
         remedy = "Expected integers or names; cut a continuous value into bins first."
         refuse_samples(numbers != numbers.round(), f"{argument} is fractional", remedy)
     return numbers.long().numpy()

@@ -50,6 +50,9 @@ if hasattr(os, "register_at_fork"):
 def eval_mode(model: nn.Module, modules: list[nn.Module] | None = None) -> Iterator[None]:
     """Put a model into the state that its ``eval()`` gives, and afterwards restore every mode.
 
+    A layer's own ``train`` is called only if its first argument is named ``mode``. With another,
+    such as ``verbose=True``, it may run a training.
+
     Args:
         model: The model to switch.
         modules: All of its modules, if the caller has listed them already. That saves a walk.
@@ -63,15 +66,15 @@ def eval_mode(model: nn.Module, modules: list[nn.Module] | None = None) -> Itera
 
     with _LOCK:
         claimed = _claimed_ids()
-        were_training = [m for m in filter(_is_training, modules) if id(m) not in claimed]
+        to_switch_back = [m for m in filter(_is_training, modules) if id(m) not in claimed]
         switched_on = []
-        if were_training:
-            switched_on = _switch_to_eval(modules, were_training)
+        if to_switch_back:
+            switched_on = _switch_to_eval(modules, to_switch_back)
         if claimed:
             # Another block has switched the claimed modules to eval mode. This block claims them
             # too, since it may be the last to end, and must then switch them back.
-            were_training += [module for module in modules if id(module) in claimed]
-        claim = were_training + switched_on
+            to_switch_back += [module for module in modules if id(module) in claimed]
+        claim = to_switch_back + switched_on
         _CLAIMS.append(claim)
     try:
         yield
@@ -80,10 +83,10 @@ def eval_mode(model: nn.Module, modules: list[nn.Module] | None = None) -> Itera
             _CLAIMS[:] = [other for other in _CLAIMS if other is not claim]
             claimed = _claimed_ids()
             if claimed:  # only the last thread to leave may turn training back on
-                were_training = [module for module in were_training if id(module) not in claimed]
-            for layer in _with_custom_train(were_training):
-                _call_custom_train(layer, True)
-            _set_training(were_training, True)
+                to_switch_back = [module for module in to_switch_back if id(module) not in claimed]
+            for layer in _with_custom_train(to_switch_back):
+                _call_train_or_eval(layer, [True])
+            _set_training(to_switch_back, True)
             _set_training(switched_on, False)
 
 
@@ -96,9 +99,9 @@ def clear_caches(model: nn.Module) -> None:
     with _LOCK:
         for layer in _with_custom_train(list(model.modules())):
             if layer.training:
-                _call_custom_train(layer, True)
+                _call_train_or_eval(layer, [True])
             else:
-                _call_custom_train(layer, True, False)
+                _call_train_or_eval(layer, [True, False])
 
 
 def switch_mode(module: nn.Module, training: bool) -> None:
@@ -116,23 +119,23 @@ def _claimed_ids() -> set[int]:
     return set(map(id, itertools.chain.from_iterable(_CLAIMS)))
 
 
-def _switch_to_eval(modules: list[nn.Module], training: list[nn.Module]) -> list[nn.Module]:
-    """Switch off the modules in ``training``, and call each custom ``eval`` among ``modules``.
+def _switch_to_eval(modules: list[nn.Module], to_switch_off: list[nn.Module]) -> list[nn.Module]:
+    """Switch off these modules, and call each custom ``eval`` among ``modules``.
 
     A custom ``eval`` may switch modules on, as for Monte Carlo dropout. Give those that were in
     eval mode before and are now on, since the caller must switch them off again.
     """
     custom_layers = _with_custom_train(modules)
     if not custom_layers:
-        _set_training(training, False)
+        _set_training(to_switch_off, False)
         return []
     were_on = set(filter(_is_training, modules))
-    _set_training(training, False)
+    _set_training(to_switch_off, False)
     reached: set[nn.Module] = set()
     for layer in custom_layers:  # parents come first, and their call reaches their children
         if layer not in reached:
             reached.update(layer.modules())
-            _call_custom_train(layer, False, restore_modes=False)
+            _call_train_or_eval(layer, [False], restore_modes=False)
     return [module for module in reached if module.training and module not in were_on]
 
 
@@ -146,7 +149,7 @@ def _set_training(modules: Iterable[nn.Module], training: bool) -> None:
             module.training = training
 
 
-def _call_custom_train(layer: nn.Module, *modes: bool, restore_modes: bool = True) -> None:
+def _call_train_or_eval(layer: nn.Module, modes: list[bool], *, restore_modes: bool = True) -> None:
     """Call ``layer.train(True)`` for each True in ``modes``, and ``layer.eval()`` for each False.
 
     Afterwards every parameter gets its ``requires_grad`` back, and with ``restore_modes`` every

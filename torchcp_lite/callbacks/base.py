@@ -53,6 +53,13 @@ class PipelineCallback(Callback):
     """Calibrates a LightningModule with a pipeline, which the two public subclasses build.
 
     Its public attributes are the ``Settings`` (in ``run_state.py``) that its collaborators read.
+
+    A module without ``forward`` cannot be called until one of its steps has shown which submodule
+    predicts. ``first_call`` then abandons its block and sets ``awaits_step``, and
+    ``resume_after_step`` does the work that was put off.
+
+    A reason not to calibrate is only noted where it is found, which may be on one rank alone.
+    ``raise_if_refused`` raises it later, in hooks that all ranks reach.
     """
 
     # Defaults for callbacks from older pickles, which lack these attributes.
@@ -132,6 +139,7 @@ class PipelineCallback(Callback):
             run.saves = SaveLog.attach(trainer)
         callbacks = _pipeline_callbacks(trainer)
         WeightsOnlySave.attach(trainer.strategy, callbacks)
+        # Two callbacks may have been given the same rule. The later one goes on with a copy.
         earlier = callbacks[: callbacks.index(self)]
         self._stored.stop_sharing_with(callback._stored for callback in earlier)
 
@@ -163,12 +171,12 @@ class PipelineCallback(Callback):
             run.saves.begin()
 
     def on_sanity_check_end(self, trainer: Any, pl_module: Any) -> None:
-        self._run_of(trainer).fitter.raise_refusal()
+        self._run_of(trainer).fitter.raise_if_refused()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         # The sanity check compared the module's step with our own call. An untrained model may
         # have hidden a difference between the two, so they are compared again.
-        self._run_of(trainer).steps.check_next_step()
+        self._run_of(trainer).steps.request_check()
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._run_of(trainer).calibration_set.reload_if_due()
@@ -188,7 +196,7 @@ class PipelineCallback(Callback):
             # A training step shows which submodule predicts. It runs in training mode, so the
             # comparison of outputs is left to a later step.
             run.steps.check_step("training_step", loader_index=0)
-            run.steps.check_next_step()
+            run.steps.request_check()
             run.fitter.resume_after_step()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
@@ -279,16 +287,16 @@ class PipelineCallback(Callback):
     ) -> None:
         run = self._run_of(trainer)
         run.steps.check_step("test_step", dataloader_idx)
-        if trainer.world_size == 1:
+        if trainer.world_size == 1:  # several processes wait for the epoch's end, which all reach
             run.fitter.resume_after_step()
         run.metrics.add_test_step(dataloader_idx)
 
     def on_test_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         run = self._run_of(trainer)
-        run.fitter.raise_refusal()
+        run.fitter.raise_if_refused()
         run.fitter.calibrate_if_due()
         run.fitter.resume_after_step()
-        was_recalibrated = run.fitter.follow_weights()
+        was_recalibrated = run.fitter.recalibrate_if_weights_changed()
         run.calibration_set.warn_if_tested_on()
         run.metrics.log_test(measure_anew=was_recalibrated)
 
@@ -306,7 +314,7 @@ class PipelineCallback(Callback):
             return
         run = self._run_of(trainer)
         run.fitter.calibrate_if_due()
-        input_names = run.state.calibration.run.get("inputs", ())
+        input_names = run.state.calibration.run_record.get("inputs", ())
         predictor = BatchPredictor(self._wrap(pl_module), self.batch_fn, input_names)
         PredictStep.attach(pl_module, self.name, predictor)
 

@@ -101,7 +101,7 @@ class Fitter:
     def calibrate(self, notice: ReadingNotice | None = None) -> None:
         """Fit the calibration to the module's present weights."""
         state = self._state
-        self.raise_refusal()
+        self.raise_if_refused()
         self._calibration_set.check()
         fit_to_model(
             state.calibration,
@@ -113,12 +113,12 @@ class Fitter:
             check_weights=state.stored.check_weights,
             check_data=False,  # checked above, only once however many checkpoints follow
         )
-        if state.calibration.run["input_hooks"] and not self._has_reported_hooks:
+        if state.calibration.run_record["input_hooks"] and not self._has_reported_hooks:
             self._has_reported_hooks = True
             if state.trainer.is_global_zero:
                 inform(INPUT_HOOKS)
 
-    def raise_refusal(self) -> None:
+    def raise_if_refused(self) -> None:
         """Raise on all ranks if any of them has noted a reason not to calibrate."""
         for refusal in self._state.runtime().gather(self._state.refusal):
             if refusal:
@@ -144,7 +144,7 @@ class Fitter:
         hooks_changed_module = before is not None and plain_attributes(self._state.module) != before
         self._ensure_calibrated(hooks_changed_module=hooks_changed_module)
 
-    def follow_weights(self) -> bool:
+    def recalibrate_if_weights_changed(self) -> bool:
         """Calibrate again if hooks that ran after ours put in other weights, and tell if so."""
         runtime = self._state.runtime()
         with runtime.failing_together():
@@ -193,7 +193,10 @@ class Fitter:
         error = state.stored.why_unusable(state.module)
         if error is not None:
             return error
-        if state.calibration.run.get("fast_dev_run") and not runtime.settings()["fast_dev_run"]:
+        if (
+            state.calibration.run_record.get("fast_dev_run")
+            and not runtime.settings()["fast_dev_run"]
+        ):
             return StaleCalibrationError("The calibration comes from a fast_dev_run")
         if state.settings.recalibrate:
             return ValueError("recalibrate=True asks for a new calibration")

@@ -70,7 +70,7 @@ class AURC(ExactMetric):
         **kwargs: Any,
     ) -> None:
         forecasts = Forecasts(from_logits, multilabel, ignore_index)
-        super().__init__(forecasts, None, **kwargs)
+        super().__init__(settings=forecasts, shape=None, **kwargs)
         self.forecasts = forecasts
 
     def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
@@ -104,12 +104,12 @@ def aurc(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
 
 
 def risk_coverage_curve(preds: ArrayLike, target: ArrayLike, **options: Any) -> RiskCoverage:
-    """A point for each distinct confidence, from the surest down. Options are :class:`AURC`'s.
+    """A point for each distinct confidence, from the surest down.
 
     Args:
         preds: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
         target: The truth for each sample.
-        options: The arguments of :class:`AURC`.
+        options: ``from_logits``, ``multilabel`` and ``ignore_index``, as for :class:`AURC`.
     """
     pairs = _log_odds_and_errors(Forecasts(**options), preds, target)
     check_not_empty(len(pairs))

@@ -88,7 +88,7 @@ class WrapperWithFiles(Wrapper):
             if weights:  # the user has passed that submodule alone as the model
                 checkpoint = {"state_dict": weights}
                 calibration.narrow_to_submodule()
-        if calibration.run.get("input_hooks"):
+        if calibration.run_record.get("input_hooks"):
             inform(INPUT_HOOKS)
         restore_model(model, checkpoint, calibration)
         return wrapper._ready_to_serve(

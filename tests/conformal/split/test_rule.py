@@ -164,6 +164,7 @@ LOGITS, LABELS = calibrated_logits(40, 3)
         (lambda: lac_rule().fit(LOGITS, LABELS, groups=[0] * 40)(LOGITS), "with groups"),
         (lambda: lac_rule().fit(LOGITS, LABELS, weights=-torch.ones(40)), "weights is negative"),
         (lambda: lac_rule().fit(LOGITS, LABELS, groups=torch.rand(40)), "groups is fractional"),
+        (lambda: lac_rule().fit(LOGITS, LABELS, groups=torch.ones(40) / 0), "groups is infinite"),
         (lambda: lac_rule(class_weights=[1, 2]).fit(LOGITS, LABELS), "one for each class"),
         (lambda: cp.SplitConformal(cp.CQR(), by_class=True), "groups="),
         (lambda: cp.SplitConformal(cp.APS()).fit(LOGITS, LABELS)(LOGITS, u=[0.5]), r"\(40,\)"),

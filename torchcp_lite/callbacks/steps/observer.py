@@ -49,7 +49,7 @@ class StepObserver:
         self._recording: Recording | None = None
         self._checked_samples: Samples | None = None
 
-    def check_next_step(self) -> None:
+    def request_check(self) -> None:
         """Have the next step recorded and compared with our call."""
         self._is_check_due = True
 
@@ -157,7 +157,7 @@ class StepObserver:
         """Refuse to calibrate, or warn, or both.
 
         In the sanity check, before any training, every mismatch is refused. Later on, only one that
-        voids the guarantee is. ``Fitter.raise_refusal`` raises the refusal that is noted here.
+        voids the guarantee is. ``Fitter.raise_if_refused`` raises the refusal that is noted here.
         """
         trainer = self._state.trainer
         if trainer.sanity_checking or mismatch.voids_guarantee:

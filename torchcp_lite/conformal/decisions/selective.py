@@ -73,8 +73,8 @@ class SelectivePrediction(DecisionRule):
         log_odds = top_log_odds(logits)
         if not self.padded:
             return log_odds
-        # A last class has been added, which stands for "none of the candidates". Its logit is 0
-        # for a sample without candidates, and otherwise -inf.
+        # Reading a padded output has added a last class, which stands for "none of the candidates".
+        # Its logit is 0 for a sample without candidates, and otherwise -inf.
         has_no_candidates = logits[:, -1] == 0
         return log_odds.masked_fill(has_no_candidates, -MOST_LOG_ODDS)
 
@@ -136,7 +136,7 @@ class SelectivePrediction(DecisionRule):
         return on_device_of(output, self._confidence(logits) >= threshold)
 
     def measures(self) -> dict[str, Measure]:
-        from ...metrics.selective import selective_measures
+        from ...metrics.selective import selective_measures  # serving does without torchmetrics
 
         def confidence_and_errors(result: WrapperResult, target: Tensor) -> tuple[Tensor, Tensor]:
             samples = self._as_classes(Samples.read(result["logits"].cpu(), target))

@@ -55,7 +55,7 @@ class PredictiveDistribution(Distribution):
             like: A tensor with the dtype and the device that results are to have.
         """
         self._cells = cells
-        self._cell = cell_pairs
+        self._cell = cell_pairs  # pickles hold these attributes under their short names
         self._location, self._scale = band
         self._error, self._size = rounding
         self._weights = _with_target_axes(weights, self._location)
@@ -101,7 +101,8 @@ class PredictiveDistribution(Distribution):
         least, greatest = self._clip(targets.new_tensor([-math.inf, math.inf]))
 
         # A p-value is the share of a cell at or above a value, so among the negated residuals it is
-        # the share at or below. It always counts the new sample too, and at +inf nothing else.
+        # the share at or below. It always includes the new sample's own share, so the p-value of
+        # +inf is exactly that share.
         share_at_most = self._cells.p_values(-residuals - tolerance, negated_cell, self._weights)
         if self._u is None:
             infinity = torch.full_like(self._location, math.inf)
@@ -279,7 +280,7 @@ class PredictiveDistribution(Distribution):
         centre = self._clip(self._targets(residuals[start + size // 2]))
         power_sums = centre.new_zeros(3, *centre.shape)
         for chunk in chunk_slices(largest_size, centre.numel(), CHUNK_VALUES):
-            # A smaller cell repeats the entry after its residuals, which has a share of 0.
+            # Each cell ends in a +inf with a share of 0. A smaller cell repeats that entry.
             entry = start + within_cell[chunk].minimum(size)
             share = shares[entry]
             offset = (self._clip(self._targets(residuals[entry])) - centre).where(share > 0, 0)
