@@ -25,7 +25,7 @@ from .support.modules import Classifier, Data, quiet_trainer
 PACKAGE = Path(__file__).parent.parent / "torchcp_lite"
 #: Each imports only from those before it. docs/development.md lists them in this order.
 LAYERS = [
-    *("_errors", "_torch", "_math", "_inputs", "_tasks", "_storage"),
+    *("_version", "_errors", "_torch", "_math", "_inputs", "_tasks", "_storage"),
     *("calibration", "scores", "heads", "metrics", "conformal", "resampling"),
     *("_fit", "_data", "_model", "_running", "_binding"),
     *("wrappers", "hf", "plots", "report", "callbacks"),

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from ._errors import CalibrationWarning, NotFittedError, StaleCalibrationError
 from ._inputs.logits import to_logits
 from ._storage.older_formats import register_former_modules
+from ._version import __version__ as __version__
 from .calibration import (
     AutoCalibration,
     Calibrator,
@@ -62,8 +63,6 @@ from .scores import (
     Score,
 )
 from .wrappers import CalibratedModel, ConformalModel, LastLayerModel
-
-__version__ = "0.1.0"
 
 register_former_modules()
 

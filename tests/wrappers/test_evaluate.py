@@ -76,4 +76,4 @@ def test_evaluate_refuses_what_holds_no_batches():
     with pytest.raises(ValueError, match="no samples"):
         wrapped.evaluate(iter([]))
     with pytest.raises(TypeError, match="DataLoader"):
-        wrapped.evaluate(torch.utils.data.TensorDataset(X, Y))
+        wrapped.evaluate((X, Y))

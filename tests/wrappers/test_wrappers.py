@@ -151,7 +151,7 @@ def with_head():
             "both fit",
         ),
         (lambda: conformal(nn.LSTM(4, 3)).fit(loader(X, Y)), "def output_fn"),
-        (lambda: conformal(nn.Identity()).fit(ROWS), "Wrap a data set in a DataLoader"),
+        (lambda: conformal(nn.Identity()).fit("data.csv"), "expected a DataLoader"),
         (lambda: conformal(nn.Identity()).fit([]), "no samples"),
         (lambda: conformal(nn.Identity()).fit((X, Y)), r"\[\(x, y\)\] is one batch"),
         (

@@ -7,16 +7,19 @@ from typing import Any, NamedTuple, TypedDict, cast
 from torch import nn
 
 from .._data.runtime import RunRecord
-from .._errors import NotFittedError, StaleCalibrationError
+from .._errors import NotFittedError, StaleCalibrationError, inform
 from .._fit.pipeline import Pipeline, PipelineMetadata
 from .._model.detector_settings import detector_settings, harmful_change
-from .._model.identity import Identity, compare_identity, identify, unwatched
+from .._model.identity import Identity, compare_identity, depth, identify, unwatched
+from .._model.network import Model, Network
 from .._model.watch import Look, ModelWatch
+from .._model.weights import half_dtypes
 from .._running.calls import call_record
 from .._storage.older_formats import NO_MODEL, add_precision
 from .._storage.settings import describe, first_difference
 from ..conformal.detection.rule import DetectionControl
 from .records import (
+    ANY_MODEL,
     FitRecord,
     Record,
     check_record,
@@ -37,6 +40,12 @@ _SHARED_HINT = "(Give each wrapper or callback objects of its own.)"
 _ADAPTS_HINT = (
     "(If the model is meant to go on learning under this rule, pass check_weights=False.)"
 )
+_NOT_FOR_A_FUNCTION = (
+    "This calibration belongs to an nn.Module, whose weights a function would hide",
+    ". Pass that module, with an output_fn if need be; or None, to work on its outputs.",
+)
+#: The keys of a ``FitRecord`` that describe the model, and not one fit of it.
+_OF_THE_MODEL = ("inner", "rounded")
 _FIT_AGAIN = ", so the calibration does not hold. Call fit again."
 
 
@@ -83,11 +92,18 @@ class Calibration:
         self.failure: str | None = None
         #: Why ``load_record`` refused the last record; :meth:`unbound_error` reports it later.
         self._refusal: str | None = None
+        #: Whether the fit was not made or loaded here, but came with the parts.
+        self.is_inherited = False
 
     @property
     def is_bound(self) -> bool:
         """Whether it has been tied to a model, by a fit or a load."""
         return self.watch is not None
+
+    @property
+    def belongs_to_a_module(self) -> bool:
+        """Whether it is tied to a module's weights, unlike a fit on a function or on outputs."""
+        return self.watch is not None and self.watch.identity["weights"] != ANY_MODEL
 
     @property
     def run_record(self) -> RunRecord:
@@ -101,19 +117,22 @@ class Calibration:
 
     # Whether the calibration holds
 
-    def staleness(
-        self, model: nn.Module, look: Look, alpha: float | None = None
-    ) -> Staleness | None:
+    def staleness(self, model: Model, look: Look, alpha: float | None = None) -> Staleness | None:
         """Say what has changed since the fit: the parts, the model, or a detector's settings.
 
         This is the one place to ask. ``look`` says how closely the model's weights are looked at,
         and ``alpha`` is the level of the prediction at hand. Without a fit, nothing is stale.
+        A model that is no module has no weights to look at.
         """
         if self.watch is None:
             return None
         changed_parts = self._changed_parts()
         if changed_parts is not None:
             return Staleness(changed_parts, f"{_FIT_AGAIN} {_SHARED_HINT}")
+        if not isinstance(model, nn.Module):
+            if model is not None and self.belongs_to_a_module:
+                return Staleness(*_NOT_FOR_A_FUNCTION)
+            return None
 
         # A rule that goes on adapting in use holds for any model. So with check_weights=False, even
         # a change that was found at loading is let pass.
@@ -129,7 +148,7 @@ class Calibration:
             return Staleness(changed_setting, ". Set it back, or call fit again.")
         return None
 
-    def refuse_if_stale(self, model: nn.Module, look: Look, alpha: float | None = None) -> None:
+    def refuse_if_stale(self, model: Model, look: Look, alpha: float | None = None) -> None:
         """Raise the :meth:`staleness`, if there is any."""
         staleness = self.staleness(model, look, alpha)
         if staleness is not None:
@@ -209,6 +228,7 @@ class Calibration:
         if is_origin_of_rule and "fit" in first:
             self._inherit_metadata(first, origins)
         self.bind_saved(first["model"])
+        self.is_inherited = True
 
     def _inherit_metadata(self, of_rule: _Origin, of_all_parts: list[_Origin]) -> None:
         """Take the earlier pipeline's metadata, if the rule was fitted with these very parts.
@@ -227,6 +247,34 @@ class Calibration:
             )
         else:
             pipeline.replace_fit(of_rule["metadata"])
+
+    def adopt(self, network: Network) -> None:
+        """Tie a fit that was made on a function or on outputs to a module, which is trusted.
+
+        Any other calibration, and any other model, is left as it is.
+        """
+        if not self.is_bound or self.belongs_to_a_module or not network.is_module:
+            return
+        model = network.model
+        submodule = network.with_sole_submodule().submodule
+        inform(
+            "This calibration was fitted without a module, so it is taken on trust that this one "
+            "gives the same outputs. From now on it belongs to these weights."
+        )
+        # The record must say how this module is called, as that of a fit on it would.
+        record = call_record(self.pipeline)
+        record.pop("model_arguments", None)  # those were the function's
+        record["precision"] = half_dtypes(model)
+        if submodule is not None:
+            record["submodule"] = submodule
+        if self.pipeline.output_fn_name is not None:
+            record["output_fn"] = self.pipeline.output_fn_name
+        if isinstance(self.pipeline.rule, DetectionControl):
+            record["detector"] = detector_settings(model)
+        self.pipeline.note_output_fn(is_used=network.output_fn is not None)
+        # No call has shown whether the outer modules compute, so they may not be taken away.
+        identity = {**identify(model), "depth": str(depth(model))}
+        self.bind(identity, self.record, model)
 
     def follow_cast(self, model: nn.Module, *, rounded: bool) -> None:
         """Tie the calibration to the model again, after its wrapper was moved or cast.
@@ -288,6 +336,13 @@ class Calibration:
             identity["rounded"] = self.record["rounded"]
         return identity
 
+    def owner(self) -> Record:
+        """Give all that is stored of the module that this belongs to, or else ``ANY_MODEL``."""
+        if self.watch is None:
+            return {"weights": ANY_MODEL}
+        of_the_model = {key: value for key, value in self.record.items() if key in _OF_THE_MODEL}
+        return {**self.watch.identity, **of_the_model}
+
     def to_record(self) -> Record:
         """Give the whole calibration as tensors and plain values; nothing if there is none."""
         if self.failure is not None:
@@ -305,10 +360,12 @@ class Calibration:
             return Look.FULL
         return Look.NONE
 
-    def to_file_record(self, model: nn.Module, *, check_weights: bool) -> Record:
+    def to_file_record(self, model: Model, *, check_weights: bool) -> Record:
         """Give what a calibration file holds, for ``model`` as it is now."""
         look = self.look_for_writing(check_weights)
         self.refuse_if_stale(model, look)
+        if not isinstance(model, nn.Module):
+            return fitted_record(self.pipeline, self.owner())
         identity = self.saved_identity()
         if look is Look.NONE:  # the rule holds for any weights, so the file names the present ones
             identity = identify(model)

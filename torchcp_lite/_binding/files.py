@@ -1,14 +1,18 @@
 """A calibration file, which holds one record without the model's weights."""
 
 import io
+import json
 import os
 import re
 from collections.abc import Mapping
+from datetime import datetime, timezone
+from typing import Any
 
 import torch
 
 from .._storage.files import HoldsCodeError, PathOrUrl, locate, read_file, write_file
-from .records import Record
+from .._version import __version__
+from .records import FileFacts, Record
 
 _FILE_NAME = "calibration.pt"
 #: The endings by which a path that does not exist yet means a file. With any other it means a
@@ -32,6 +36,19 @@ def read_record(path: PathOrUrl) -> Record:
             "use from_checkpoint, and for a wrapper's state dict, load_state_dict."
         )
     return dict(record)
+
+
+def file_facts(notes: Any) -> FileFacts:
+    """Give what a file that is written now says of itself. ``notes`` is any JSON value."""
+    try:
+        text = json.dumps(notes, allow_nan=False, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise type(error)(
+            f"notes cannot be written as JSON ({error}); expected text, finite numbers, and lists "
+            "and dicts of those. Convert dates with str, and tensors or arrays with tolist."
+        ) from None
+    now = datetime.now(timezone.utc)
+    return {"created": now.isoformat(timespec="seconds"), "version": __version__, "notes": text}
 
 
 def write_record(path: PathOrUrl, record: Record) -> None:

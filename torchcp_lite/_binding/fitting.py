@@ -22,9 +22,16 @@ from .._model.detector_settings import detector_settings
 from .._model.identity import ExtraStateTracker, depth
 from .._model.network import Network
 from .._model.side_effects import buffers_kept, left_as_it_was, refuse_offloaded
-from .._running.calls import CallRecord, RunModel, keep_call_record, run_model
+from .._running.calls import (
+    CallRecord,
+    RunModel,
+    entries_about_the_model,
+    keep_call_record,
+    run_model,
+)
 from .._running.class_order import check_class_order
 from .._running.delegation import DelegationTracer
+from .._running.given_inputs import InputBatches
 from .._running.loader_outputs import LoaderOutputs
 from .._running.reader import Reader, ReadingNotice
 from .._running.texts import TextTally
@@ -33,6 +40,7 @@ from .._torch.modules import device_of
 from ..conformal.detection.rule import DetectionControl
 from .calibration import Calibration
 from .loader_checks import check_loaders
+from .records import ANY_MODEL, Record
 
 
 class CalibrationData(NamedTuple):
@@ -82,11 +90,34 @@ def fit_to_model(
     if data.head_loader is not None:
         head_source = model_run.outputs(data.head_loader)
     options = replace(options, trained=model_run.is_trained)
+    owner = _Owner.before_a_fit(calibration, network)
     with calibration.all_or_nothing():
         with model_run.running(check_weights=check_weights):
             fit_pipeline(pipeline, source, options, head_source)
             pipeline.to(device_of(network.model))
-        model_run.bind(calibration)
+        if network.is_module:
+            converts_arrays = isinstance(data.loader, InputBatches) and data.loader.converts_arrays
+            model_run.bind(calibration, converts_arrays=converts_arrays)
+        else:
+            keep_call_record(pipeline, owner.call | model_run.report().call)
+            calibration.bind_saved(owner.saved)
+
+
+class _Owner(NamedTuple):
+    """The module that a fit on a function or on outputs will belong to, if any."""
+
+    #: Its identity, as it is stored.
+    saved: Record
+    #: How it is called.
+    call: CallRecord
+
+    @classmethod
+    def before_a_fit(cls, calibration: Calibration, network: Network) -> "_Owner":
+        """Give the owner of a calibration that was opened without its model, and else none."""
+        was_opened = calibration.belongs_to_a_module and not calibration.is_inherited
+        if network.takes_outputs and was_opened:
+            return cls(calibration.owner(), entries_about_the_model(calibration.pipeline))
+        return cls({"weights": ANY_MODEL}, {})
 
 
 class ModelRun:
@@ -144,16 +175,21 @@ class ModelRun:
         ):
             yield
 
-    def bind(self, calibration: Calibration) -> None:
-        """Mark the calibration as valid for this model, when it is called as it was here."""
-        runtime = self._runtime
+    def report(self) -> "_Report":
+        """Say how the batches were read. All processes must ask."""
         runner = self.reader.runner
+        own_report = _Report(runner.last_call, self.reader.unpacker.input_names, runner.class_names)
         # A process may have had no samples, so the first one that had any speaks for all.
-        reports = runtime.gather(
-            _Report(runner.last_call, self.reader.unpacker.input_names, runner.class_names)
-        )
-        report = next(report for report in reports if report.call)
-        keep_call_record(self._pipeline, self._completed(report.call))
+        return next(report for report in self._runtime.gather(own_report) if report.call)
+
+    def bind(self, calibration: Calibration, *, converts_arrays: bool = False) -> None:
+        """Mark the calibration as valid for this module, when it is called as it was here."""
+        runtime = self._runtime
+        report = self.report()
+        call = self._completed(report.call)
+        if converts_arrays:
+            call["converts_arrays"] = True
+        keep_call_record(self._pipeline, call)
         self._pipeline.class_names = report.class_names
 
         identity = runtime.on_ranks_with_weights(self._extra_state.identify)

@@ -4,6 +4,7 @@ A checkpoint has it under ``checkpoint["callbacks"]["torchcp_lite/<name>"]``, wi
 
 - ``format`` and ``state``: the version, and the pipeline's state dict.
 - Those of the model's ``Identity``, of which only ``weights`` is always there.
+  It is ``ANY_MODEL`` if the fit saw no module, but only a function or outputs.
 - Those of the :class:`FitRecord`. A calibration file has no ``run``.
 
 For weights that could not be calibrated it has only ``format``, the ``failure``, and under ``part``
@@ -25,6 +26,9 @@ from .._storage.state_format import FORMAT_VERSION, check_format, damaged_state,
 #: A calibration as it is stored: ``format``, the model's identity, a :class:`FitRecord`, ``state``.
 Record = dict[str, Any]
 
+#: In place of a digest of weights, for a calibration that belongs to no module yet.
+ANY_MODEL = "any model"
+
 
 class FitRecord(TypedDict, total=False):
     """What is known of a fit beside its parts and its model's identity."""
@@ -35,6 +39,18 @@ class FitRecord(TypedDict, total=False):
     inner: dict[str, str]
     #: In an older state, the 16-bit types that the weights were cast to after the fit.
     rounded: str
+    #: What a calibration file says of itself.
+    file: "FileFacts"
+
+
+class FileFacts(TypedDict):
+    """When and by which version a calibration file was written, and the user's notes."""
+
+    #: The time in UTC, in ISO 8601.
+    created: str
+    version: str
+    #: As JSON text, so that nothing but JSON is ever stored.
+    notes: str
 
 
 def identity_in(record: Record) -> Identity:
@@ -85,6 +101,11 @@ def saved_settings(record: Record) -> dict[str, Any]:
 def has_rule(record: Record) -> bool:
     """Tell whether a record's pipeline has a conformal rule, and not only a calibrator."""
     return saved_settings(record)["settings"]["rule"] is not None
+
+
+def uses_output_fn(record: Record) -> bool:
+    """Tell whether a record's model was called through an ``output_fn``."""
+    return bool(saved_settings(record)["settings"]["uses_output_fn"])
 
 
 def settings_difference(record: Record, pipeline: Pipeline) -> str | None:

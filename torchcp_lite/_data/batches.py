@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._inputs.class_names import has_only_empty_lists, holds_text, text_per_sample
-from .._inputs.containers import named_values
+from .._inputs.containers import is_pandas, named_values
 from .._torch.tensors import as_tensor
 
 BatchFn = Callable[[Any], Any]
@@ -78,7 +78,7 @@ def is_numeric(value: Any) -> bool:
     """Tell whether an entry holds numbers, as a target does and a list of paths does not."""
     if isinstance(value, list | tuple):
         return bool(value) and is_numeric(value[0])
-    if isinstance(value, np.ndarray) or hasattr(value, "iloc"):  # iloc marks pandas' objects
+    if isinstance(value, np.ndarray) or is_pandas(value):
         return np.asarray(value).dtype.kind in "biuf"
     return isinstance(value, Tensor | numbers.Number)
 

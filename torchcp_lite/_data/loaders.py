@@ -33,7 +33,8 @@ def check_loader(loader: Any, name: str, needs_targets: bool = True) -> None:
     if not isinstance(loader, Iterable) or _is_the_data_itself(loader, needs_targets):
         raise TypeError(
             f"{name} is a {type(loader).__name__}; expected a DataLoader or another iterable of "
-            "batches. Wrap a data set in a DataLoader; for tensors, [(x, y)] is one batch."
+            "batches. Wrap a data set in a DataLoader; for tensors, [(x, y)] is one batch. The "
+            "fit and evaluate of a wrapper also take two arguments, as in fit(x, y)."
         )
 
 

@@ -8,7 +8,7 @@ Each reading is a ``Batch``. One whose target is not filled in yet is named a ``
 """
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -97,15 +97,20 @@ def _refuse_required_labels(inputs: Inputs) -> None:
         )
 
 
-def _as_inputs(entry: Any, name: str) -> Iterator[Batch]:
-    """Yield the ways for one entry to be all the inputs: spread out if possible, then whole."""
+def _as_inputs(entry: Any, name: str, inputs: Inputs) -> list[Batch]:
+    """List the ways for one entry to be all the inputs, whole or spread out, the likelier first."""
+    whole = Batch((entry,), {}, input_names=(name,))
     if isinstance(entry, Mapping):
         names = tuple(f"{name}[{key!r}]" for key in entry)
-        yield Batch((), dict(entry), input_names=names)
+        spread = Batch((), dict(entry), input_names=names)
     elif isinstance(entry, list | tuple) and not any(isinstance(item, str) for item in entry):
         names = tuple(f"{name}[{place}]" for place in range(len(entry)))
-        yield Batch(tuple(entry), {}, input_names=names)
-    yield Batch((entry,), {}, input_names=(name,))
+        spread = Batch(tuple(entry), {}, input_names=names)
+    else:
+        return [whole]
+    if inputs.prefers_whole and not isinstance(entry, tuple):
+        return [whole, spread]
+    return [spread, whole]
 
 
 # Batches that are tuples or lists
@@ -117,7 +122,8 @@ def _by_position(
     """Read the first entries as the inputs and the next as the target, and leave the rest aside.
 
     There are three tiers: the usual readings, with one or several entries as the inputs; the first
-    entry passed whole, if the usual reading spreads it out; and the whole batch as one input.
+    entry whole, if the usual reading spreads it out, or the reverse; and the whole batch as one
+    input.
     """
     if not batch:
         return []
@@ -131,9 +137,9 @@ def _by_position(
             target=batch[n_inputs], target_name=names[n_inputs], unused_fields=unused
         )
 
-    calls = list(_as_inputs(batch[0], names[0]))
+    calls = _as_inputs(batch[0], names[0], inputs)
     if is_image_list(batch[0]) and any(map(holds_boxes, batch)):  # one input, however many images
-        calls = calls[-1:]  # the last call passes the entry whole
+        calls = [call for call in calls if call.input_names == (names[0],)]
     of_first_entry = [with_target(c, 1) for c in calls if inputs.accept(c.args, c.kwargs)]
 
     usual = of_first_entry[:1]
@@ -204,7 +210,7 @@ def _by_name(batch: Any, inputs: Inputs, from_batch_fn: bool, labelled: bool) ->
         )
 
     if list(entries) == ["inputs"]:
-        tiers = [[call] for call in _as_inputs(entries["inputs"], names["inputs"])]
+        tiers = [[call] for call in _as_inputs(entries["inputs"], names["inputs"], inputs)]
     elif from_batch_fn and "inputs" in entries:  # a misspelt "groups" must not pass
         raise UnreadableError(f"batch_fn gave the unknown keys {sorted(set(entries) - {'inputs'})}")
     else:

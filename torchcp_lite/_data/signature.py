@@ -14,11 +14,13 @@ from .batches import TARGET_KEYS
 class Inputs:
     """The names of a model's arguments, sorted by how a batch can fill them.
 
-    With a ``signature`` of None, the model is taken to accept any call.
+    With a ``signature`` of None, the model is taken to accept any call. One that
+    ``prefers_whole`` gets a list or a mapping as one argument, and not spread out over several.
     """
 
-    def __init__(self, signature: inspect.Signature | None) -> None:
+    def __init__(self, signature: inspect.Signature | None, *, prefers_whole: bool = False) -> None:
         self.signature = signature
+        self.prefers_whole = prefers_whole
         parameters = []
         if signature is not None:
             parameters = list(signature.parameters.values())

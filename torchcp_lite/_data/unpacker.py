@@ -48,6 +48,7 @@ class Unpacker:
         batch_fn: The user's own first step of unpacking, if there is one.
         class_names: Text that may be a target.
         input_names: The entries that were the inputs in an earlier fit, if those are known.
+        prefers_whole: As for :class:`Inputs`.
     """
 
     def __init__(
@@ -56,10 +57,12 @@ class Unpacker:
         batch_fn: BatchFn | None,
         class_names: Sequence[str] | None = None,
         input_names: Sequence[str] = (),
+        *,
+        prefers_whole: bool = False,
     ) -> None:
         if batch_fn is not None and not callable(batch_fn):
             raise TypeError(f"batch_fn must be a function of one batch, got {batch_fn!r}.")
-        self.inputs = Inputs(signature)
+        self.inputs = Inputs(signature, prefers_whole=prefers_whole)
         self.batch_fn = batch_fn
         self._class_names = class_names or ()
         #: The ``input_names`` of the reading that was chosen.
@@ -70,6 +73,10 @@ class Unpacker:
 
     def readings(self, raw: Any, *, labelled: bool) -> Readings:
         """List the readings of a loader's batch, or only the chosen one if this batch has it."""
+        if isinstance(raw, Batch):  # the user has given the inputs and the targets apart
+            self.input_names = raw.input_names
+            self._keywords = set(raw.kwargs)
+            return [[raw]]
         batch = raw
         if self.batch_fn is not None:
             batch = self.batch_fn(raw)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import numbers
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
@@ -13,7 +14,7 @@ from .._errors import NotFittedError, StaleCalibrationError
 from .._inputs.arguments import check_class_axis, check_instance
 from .._inputs.boxes import holds_boxes
 from .._inputs.class_names import check_names
-from .._inputs.containers import output_to_tensors
+from .._inputs.containers import is_pandas, output_to_tensors
 from .._inputs.precision import Precision
 from .._inputs.samples import Samples
 from .._storage.fitted_module import FitMetadata, FittedModule
@@ -49,6 +50,8 @@ class PipelineMetadata(FitMetadata, total=False):
     drift: int | None
     #: The ``Precision`` of the model's outputs, if the rule gets them only after a conversion.
     output_precision: list[Any]
+    #: How many samples the calibrator, the head or the score has learnt from.
+    learnt_from: int
     #: Only a saved state has this key. A live pipeline has the attribute ``class_names`` instead.
     class_names: list[str]
 
@@ -203,6 +206,11 @@ class Pipeline(FittedModule):
             return None
         return self.fit_metadata.get("layer", self.head.layer)
 
+    @property
+    def n_learnt_from(self) -> int | None:
+        """How many samples the parts learnt from; None if none did, or for an older fit."""
+        return self.fit_metadata.get("learnt_from")
+
     def rule_options(self, groups: Any, weights: Any) -> dict[str, Any]:
         """Pick what the rule takes of a batch's groups and weights, as keyword arguments."""
         if self.rule is None:
@@ -228,6 +236,12 @@ class Pipeline(FittedModule):
         if not isinstance(output, Tensor) and holds_boxes(output):
             return ModelOutput(self.output_tensor(output), detections=output)
         return ModelOutput(self.output_tensor(output))
+
+    def outside_output(self, output: Any) -> ModelOutput:
+        """Read an output that no module gave, which may also be a pandas object or a plain list."""
+        if is_pandas(output) or _is_list_of_samples(output, self.task):
+            output = as_tensor(output, "output")
+        return self.model_output(output)
 
     def output_tensor(self, output: Any) -> Tensor:
         """Turn what the model gave into the tensor that the parts take."""
@@ -383,6 +397,11 @@ class Pipeline(FittedModule):
         """Note that the layer which feeds the head has another name in another model."""
         self.fit_metadata["layer"] = name
 
+    def note_output_fn(self, *, is_used: bool) -> None:
+        """Note whether the model that now gets this fit is called through an ``output_fn``."""
+        vars(self)["uses_output_fn"] = is_used  # plain assignment is refused once there is a fit
+        self._take_snapshot()
+
     def mark_stale(self, cause: str) -> None:
         """Note that the fit no longer holds, so that it is refused from now on."""
         self.fit_metadata["stale"] = cause
@@ -420,6 +439,19 @@ class Pipeline(FittedModule):
         self._take_task_from_parts()
         self.fit_metadata.pop("class_names", None)  # a pickle has them as an attribute too
         super()._finish_loading(unpickled=unpickled)
+
+
+def _is_list_of_samples(output: Any, task: Task) -> bool:
+    """Tell whether ``output`` is a list with an entry for each sample.
+
+    The other kind of list has an entry for each output of the model, as onnxruntime returns.
+    """
+    if not isinstance(output, list) or not output:
+        return False
+    if isinstance(output[0], (list, numbers.Number)):
+        return True
+    are_vectors = getattr(output[0], "ndim", 0) == 1
+    return are_vectors and len(output) > 1 and not task.regression
 
 
 def _for_tokens(

@@ -38,6 +38,7 @@ def learn(pipeline: Pipeline, samples: Samples, *, with_head: bool) -> None:
     if pipeline.rule is not None and pipeline.rule.score.learns:
         refined = pipeline.refined(samples.output, samples.features)
         pipeline.rule.tune(_as_the_rule_sees(pipeline, samples, refined))
+    pipeline.add_to_fit({"learnt_from": len(samples)})
 
 
 def fit_head(pipeline: Pipeline, samples: Samples) -> None:

@@ -78,6 +78,11 @@ def requires_grad(value: Any) -> bool:
     return any(tensor.requires_grad for _, tensor in named_tensors(value, ""))
 
 
+def is_pandas(value: Any) -> bool:
+    """Tell whether a value is a data frame or a series, without importing pandas."""
+    return hasattr(type(value), "iloc")
+
+
 def is_image_list(value: Any) -> bool:
     """Tell whether a value is a list of ``(C, H, W)`` tensors, as a detector takes its images."""
     if not isinstance(value, list | tuple) or not value:

@@ -26,6 +26,11 @@ from .._torch.tensors import is_tracing
 from .text_backbones import TextBackbones, is_pretrained_model
 
 OutputFn = Callable[..., Any]
+#: What a wrapper takes for its model: a module, any other callable, or None if it is given outputs.
+Model = nn.Module | Callable[..., Any] | None
+
+#: Takes the place of the module in the ``Network`` of a callable, or of None.
+_NO_LAYERS = nn.Module().eval()
 
 _AUTOCAST_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _AUTOCAST_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -36,7 +41,11 @@ class NoForwardError(ValueError):
 
 
 class Network(NamedTuple):
-    """A model, and how it is called."""
+    """A model, and how it is called.
+
+    A model that is no module is held as ``function``, and ``model`` is then a module without
+    layers. So whatever looks at layers or weights finds none, and needs no case of its own.
+    """
 
     model: nn.Module
     output_fn: OutputFn | None
@@ -46,9 +55,34 @@ class Network(NamedTuple):
     submodule: str | None = None
     #: The Hugging Face backbones to watch during a call, if there are any.
     backbones: TextBackbones | None = None
+    #: What is called in place of a module. It gets its inputs untouched.
+    function: Callable[..., Any] | None = None
+
+    @classmethod
+    def of(cls, model: Model, output_fn: OutputFn | None = None) -> "Network":
+        """Make the network of a module, of any other callable, or of None."""
+        if isinstance(model, nn.Module):
+            return cls(model, output_fn)
+        if model is None:
+            return cls(_NO_LAYERS, None, function=_as_given)
+        if output_fn is not None:
+            model = functools.partial(output_fn, model)
+        return cls(_NO_LAYERS, None, function=model)
+
+    @property
+    def is_module(self) -> bool:
+        """Whether the user's model is an ``nn.Module``."""
+        return self.function is None
+
+    @property
+    def takes_outputs(self) -> bool:
+        """Whether there is no model, so that the one input is the output."""
+        return self.function is _as_given
 
     def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Call the model in eval mode, and give whatever it gives."""
+        """Call the model, in eval mode if it is a module, and give whatever it gives."""
+        if self.function is not None:
+            return self.function(*args, **kwargs)
         with (
             eval_mode(self.model, self.modules),
             self._without_logging(),
@@ -70,7 +104,7 @@ class Network(NamedTuple):
             if torch.is_autocast_enabled(device):
                 with torch.autocast(device, enabled=False):
                     return self.call_without_autocast(*self._in_own_dtype((args, kwargs)))
-        if is_tracing():
+        if is_tracing() or not self.is_module:
             return self.call(args, kwargs)
         # Fabric and Accelerate put an autocast of their own into a model's call.
         bare_model = without_own_autocast(self.model)
@@ -90,7 +124,9 @@ class Network(NamedTuple):
 
     def with_sole_submodule(self) -> "Network":
         """Name the submodule to call, if the model has no ``forward`` and only one can be meant."""
-        if self.submodule is not None or self.output_fn is not None or has_forward(self.model):
+        if not self.is_module or self.output_fn is not None:
+            return self
+        if self.submodule is not None or has_forward(self.model):
             return self
         names = predicting_children(self.model)
         if len(names) == 1 and has_forward(self.model.get_submodule(names[0])):
@@ -110,6 +146,8 @@ class Network(NamedTuple):
     def signature(self) -> inspect.Signature | None:
         """Give the arguments that a batch's inputs must fit, where Python can tell."""
         try:
+            if self.function is not None:
+                return inspect.signature(self.function)
             if self.output_fn is None:
                 return inspect.signature(unwrapped(self.callee()).forward)
             signature = inspect.signature(self.output_fn)
@@ -171,6 +209,8 @@ class Network(NamedTuple):
 
     def _in_own_dtype(self, inputs: Any) -> Any:
         """Cast inputs as autocast would have done, but to the dtype of the weights."""
+        if not self.is_module:
+            return inputs
         dtypes = [weight.dtype for weight in self.model.parameters()]
         # The first of these is taken, which is float32 for a model without such weights.
         dtypes = [dtype for dtype in dtypes if dtype in _AUTOCAST_DTYPES] + [torch.float32]
@@ -181,6 +221,24 @@ class Network(NamedTuple):
             return value
 
         return map_movable(inputs, cast_input)
+
+
+def _as_given(outputs: Any) -> Any:
+    """Stand in for the model None."""
+    return outputs
+
+
+def check_model(model: Any) -> None:
+    """Refuse what is neither a module, nor another callable, nor None."""
+    if model is None or (callable(model) and not isinstance(model, type)):
+        return
+    got = f"a {type(model).__name__}"
+    if isinstance(model, type):
+        got = f"the class {model.__name__}"
+    raise TypeError(
+        f"model is {got}; expected your trained network as an nn.Module, a function that predicts "
+        "(such as model.predict_proba), or None to work on outputs."
+    )
 
 
 class HeadConfig(TypedDict):

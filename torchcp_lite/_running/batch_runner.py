@@ -87,6 +87,8 @@ class BatchRunner:
 
     def as_called(self, batch: Batch) -> Batch:
         """Give the batch with the very arguments that the model gets."""
+        if not self.network.is_module:
+            return batch
         args, kwargs = self.runtime.cast(self._decoder.completed(batch).call)
         return batch._replace(args=args, kwargs=kwargs)
 
@@ -114,9 +116,7 @@ class BatchRunner:
         ):
             self.class_names = None
         with numbered_as(index):
-            if (
-                batch.target is None
-            ):  # only a rule that needs no targets gets here; all are negatives
+            if batch.target is None:  # the rule needs none, and takes all samples for negatives
                 target = torch.zeros_like(output, dtype=torch.bool)
             else:
                 target = task.from_names(batch.target, self.class_names, output)
@@ -140,7 +140,11 @@ class BatchRunner:
         return replace(samples, index=index, features=features, layout=layout, images=images)
 
     def _call_record(self, batch: Batch, output: Tensor) -> CallRecord:
-        record: CallRecord = {"dtype": None, "precision": self._half_dtypes}
+        record: CallRecord = {"dtype": None}
+        if self.network.is_module:
+            record["precision"] = self._half_dtypes
+        if self.network.takes_outputs:
+            record["given_outputs"] = True
         if self.pipeline.rule is not None:
             record["dtype"] = str(output.dtype)
         output_fn_name = function_name(self.network.output_fn)

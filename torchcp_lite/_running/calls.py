@@ -47,11 +47,22 @@ class CallRecord(TypedDict, total=False):
     config: HeadConfig
     #: The settings by which a detector dropped detections.
     detector: list[DetectorSettings]
+    #: Present if pandas objects and float64 arrays were turned into tensors of the weights' dtype.
+    converts_arrays: bool
+    #: Present if the fit ran no model, and was given outputs.
+    given_outputs: bool
 
 
 def call_record(pipeline: Pipeline) -> CallRecord:
     """Give the record of a pipeline's fit. It is saved within the pipeline's own metadata."""
     return cast("CallRecord", pipeline.fit_metadata)
+
+
+def entries_about_the_model(pipeline: Pipeline) -> CallRecord:
+    """Copy what the record says of the model and its calls, and not of the fit's own outputs."""
+    keys = CallRecord.__annotations__.keys() - {"dtype", "given_outputs"}
+    entries = {key: value for key, value in call_record(pipeline).items() if key in keys}
+    return cast("CallRecord", entries)
 
 
 def keep_call_record(pipeline: Pipeline, record: CallRecord) -> None:
@@ -68,6 +79,8 @@ def run_model(pipeline: Pipeline, network: Network, call: Call) -> ModelOutput:
     call_network = network.call
     if pipeline.task.regression and not used_autocast(call_record(pipeline)):
         call_network = network.call_without_autocast
+    if not network.is_module:
+        return pipeline.outside_output(call_network(args, kwargs))
     if pipeline.head is None:
         return pipeline.model_output(call_network(args, kwargs))
     features = Features(network, pipeline.layer)

@@ -64,7 +64,12 @@ class Reader:
         self.network = network.with_sole_submodule().with_backbones()
         self.runtime = runtime
         self.runner = BatchRunner(pipeline, self.network, runtime, keeps_images=keeps_images)
-        self.unpacker = Unpacker(self.runner.inputs.signature, batch_fn, self.runner.class_names)
+        self.unpacker = Unpacker(
+            self.runner.inputs.signature,
+            batch_fn,
+            self.runner.class_names,
+            prefers_whole=not network.is_module,
+        )
         #: Whether the training loop's hooks have changed a batch's inputs.
         self.hooks_change_inputs = False
         self._token_labels = TokenLabels(self.runner, is_trained=is_trained)
@@ -105,7 +110,7 @@ class Reader:
         if self._token_labels.is_undecided(samples):
             self._token_labels.decide(samples, batch)
             # A large output is no copy, so the model may have overwritten it in that second run.
-            if is_large(samples):
+            if is_large(samples) and self.network.is_module:
                 del samples
                 samples = self.runner.run(batch, index=index, run_model=run_model)
         samples = self._token_labels.aligned(samples, text_inputs.get("attention_mask"))

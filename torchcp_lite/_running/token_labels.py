@@ -19,7 +19,7 @@ from torch.nn.parameter import is_lazy
 
 from .._data.batches import Batch
 from .._errors import ClassAxisError, warn
-from .._inputs.containers import named_tensors
+from .._inputs.containers import moved_to, named_tensors
 from .._inputs.samples import Samples
 from .._math.arrays import CHUNK_VALUES
 from .._tasks.base import PADDING
@@ -59,6 +59,8 @@ class TokenLabels:
     def is_undecided(self, samples: Samples) -> bool:
         """Tell whether these are tokens, and no batch has yet settled how they are labelled."""
         if self._needs_shift is not None or not self._are_tokens(samples):
+            return False
+        if self._runner.network.takes_outputs:  # without inputs, nothing shows a need to shift
             return False
         # Another call would initialise a lazy module.
         return not any(map(is_lazy, self._runner.network.model.parameters()))
@@ -278,7 +280,8 @@ def _shifted(labels: Tensor, padding: float | None) -> Tensor:
 def _token_inputs(batch: Batch) -> list[Tensor]:
     """List the integer ``(N, L)`` inputs, except the labels and any mask of 0s and 1s."""
     tokens = []
-    for name, tensor in named_tensors(batch.call, ""):
+    call = moved_to(batch.call, None)  # a function's inputs may still be NumPy arrays
+    for name, tensor in named_tensors(call, ""):
         is_integer_matrix = tensor.ndim == 2 and tensor.dtype in (torch.int32, torch.int64)
         if is_integer_matrix and "label" not in name and (tensor > 1).any():
             tokens.append(tensor)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .._inputs.containers import is_pandas
 from .._torch.tensors import as_tensor
 
 #: Anything that holds an entry for each sample, along its first axis.
@@ -50,7 +51,7 @@ def take(table: Table, index: Tensor) -> Table:
         return [table[i] for i in index.tolist()]
     if isinstance(table, Tensor):
         return table[index]
-    if _is_pandas(table):
+    if is_pandas(table):
         return table.iloc[index.numpy()]
     return table[index.numpy()]
 
@@ -61,7 +62,7 @@ def append(table: Table, samples: Table) -> Table:
         return table + list(samples)
     if isinstance(table, Tensor):
         return torch.cat([table, as_tensor(samples, "x").to(table)])
-    if _is_pandas(table):
+    if is_pandas(table):
         import pandas as pd  # whoever has a data frame has pandas
 
         return pd.concat([table, samples], ignore_index=True)
@@ -78,15 +79,11 @@ def as_text(table: Table) -> str:
     """Write out all of a table's values, as text that is the same in every process, for a seed."""
     if isinstance(table, list):
         return str(table)
-    if _is_pandas(table):
+    if is_pandas(table):
         table = table.to_numpy()
     elif _is_sparse(table):
         table = table.toarray()
     return str(table.tolist())
-
-
-def _is_pandas(table: Table) -> bool:
-    return hasattr(table, "iloc")
 
 
 def _is_sparse(table: Table) -> bool:

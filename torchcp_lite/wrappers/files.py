@@ -1,5 +1,6 @@
 """A wrapper's files: Lightning checkpoints, calibration files and ONNX."""
 
+import json
 import os
 from collections.abc import Callable
 from contextlib import suppress
@@ -8,15 +9,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from .._binding.calibration import CONVERT_HINT
+from .._binding.calibration import CONVERT_HINT, Calibration
 from .._binding.checkpoints import change_after_load, pick_record, restore_model
-from .._binding.files import read_record, write_record
-from .._binding.records import Record, has_rule, rebuild_parts
+from .._binding.files import file_facts, read_record, write_record
+from .._binding.records import ANY_MODEL, Record, has_rule, rebuild_parts, uses_output_fn
 from .._errors import StaleCalibrationError, inform
+from .._fit.pipeline import Pipeline
 from .._inputs.arguments import check_rate
+from .._inputs.containers import moved_to
 from .._inputs.groups import as_groups
 from .._model.loading import submodule_weights
-from .._model.network import OutputFn
+from .._model.network import Model, Network, OutputFn
+from .._model.watch import Look
 from .._running.calls import call_record
 from .._storage.checkpoints import read_checkpoint
 from .._torch.modules import device_of
@@ -42,7 +46,7 @@ class WrapperWithFiles(Wrapper):
     def from_checkpoint(
         cls: type[_Self],
         path: str | os.PathLike[str],
-        model: nn.Module,
+        model: nn.Module | None = None,
         *,
         name: str | None = None,
         rule: Rule | None = None,
@@ -59,7 +63,7 @@ class WrapperWithFiles(Wrapper):
             path: A checkpoint of a run with the callback: a file, a folder of shards, or a URL.
             model: A module of the trained class. The checkpoint's weights are loaded into it. If
                 the trained module only hands its inputs on to one submodule, a network like that
-                submodule will do.
+                submodule will do. None opens the calibration alone, as in ``load_calibration``.
             name: Which callback's calibration, if there were several.
             rule: If the saved rule uses code of your own, such as a loss, build it again and pass
                 it.
@@ -81,6 +85,8 @@ class WrapperWithFiles(Wrapper):
             head=head,
             inverse_transform=inverse_transform,
         )
+        if not isinstance(model, nn.Module):
+            return wrapper._ready_without_module()
         calibration = wrapper._calibration
         if calibration.inner_submodule:  # one submodule made all the trained module's predictions
             saved = checkpoint.get("state_dict", {})
@@ -96,23 +102,29 @@ class WrapperWithFiles(Wrapper):
             "model's weights where the file holds only some."
         )
 
-    def save_calibration(self, path: str | os.PathLike[str]) -> None:
+    def save_calibration(self, path: str | os.PathLike[str], notes: Any = None) -> None:
         """Write the fit and a fingerprint of the weights, but not the weights, to a small file.
 
         Args:
             path: A file, or a folder in which to write "calibration.pt". The folder is made if need
                 be. Either may be a URL. A new path is taken for a folder unless it ends in an
                 extension. A file that is no calibration is never overwritten.
+            notes: Any JSON value, such as where the samples came from, for ``info["notes"]``. A
+                loaded calibration keeps its notes by default, until it is fitted again.
         """
         self._require_fitted_parts()
+        loaded = self._calibration.record.get("file")
+        if notes is None and loaded is not None:
+            notes = json.loads(loaded["notes"])
+        facts = file_facts(notes)
         record = self._calibration.to_file_record(self.model, check_weights=self.check_weights)
-        write_record(path, record)
+        write_record(path, {**record, "file": facts})
 
     @classmethod
     def load_calibration(
         cls: type[_Self],
         path: str | os.PathLike[str],
-        model: nn.Module,
+        model: Model = None,
         *,
         rule: Rule | None = None,
         calibrator: Calibrator | None = None,
@@ -123,16 +135,20 @@ class WrapperWithFiles(Wrapper):
     ) -> _Self:
         """Rebuild the predictor around a model that already has the calibrated weights.
 
-        Other weights raise ``StaleCalibrationError``.
+        Other weights raise ``StaleCalibrationError``. A calibration that was fitted on a function
+        or on outputs goes onto any model, and belongs to a module from then on.
+
+        Without a model, the wrapper takes that model's raw outputs, and can be fitted again on
+        them. The calibration goes on belonging to its model, and so does a file that it saves.
 
         Args:
             path: The file or folder that ``save_calibration`` was given.
-            model: The model, with the weights that were calibrated.
+            model: The model, with the weights that were calibrated; or None.
             rule: If the saved rule uses code of your own, such as a loss, build it again and pass
                 it.
             calibrator: Likewise.
             head: Likewise.
-            output_fn: Needed if the wrapper had one.
+            output_fn: Needed with a module, if the wrapper had one.
             check_weights: As for the wrapper. The weights are checked once here in any case.
             inverse_transform: Needed if it was a function of your own.
         """
@@ -152,7 +168,10 @@ class WrapperWithFiles(Wrapper):
             head=head,
             inverse_transform=inverse_transform,
         )
+        if not isinstance(model, nn.Module):
+            return wrapper._ready_without_module()
         calibration = wrapper._calibration
+        calibration.adopt(Network(model, output_fn))
         # A model that is not the calibrated one may be the submodule that made all its predictions.
         # If it is not that either, _ready_to_serve refuses it.
         if calibration.inner_submodule and change_after_load(model, calibration):
@@ -165,7 +184,7 @@ class WrapperWithFiles(Wrapper):
     def _from_record(
         cls: type[_Self],
         record: Record,
-        model: nn.Module,
+        model: Model,
         output_fn: OutputFn | None,
         check_weights: bool,
         *,
@@ -181,9 +200,18 @@ class WrapperWithFiles(Wrapper):
                 )
             conformal_parts = {}
         arguments = rebuild_parts(record, **conformal_parts, calibrator=calibrator, drift=None)
-        wrapper = cls(model, **arguments, output_fn=output_fn, check_weights=check_weights)
+        if isinstance(model, nn.Module) and record["weights"] != ANY_MODEL:
+            wrapper = cls(model, **arguments, output_fn=output_fn, check_weights=check_weights)
+        else:  # the fit or this wrapper has no module, so their output_fns cannot be compared
+            pipeline = Pipeline(**arguments, uses_output_fn=uses_output_fn(record))
+            wrapper = cls._around(model, Calibration(pipeline), output_fn, check_weights)
         wrapper._calibration.load_record(record)
         return wrapper
+
+    def _ready_without_module(self: _Self) -> _Self:
+        """Refuse a module's calibration for a function, and give the wrapper in eval mode."""
+        self._calibration.refuse_if_stale(self.model, Look.NONE)
+        return self.eval()
 
     def _ready_to_serve(self: _Self, remedy: str) -> _Self:
         """Check that the loaded calibration is for this model, and give the wrapper in eval mode.
@@ -220,12 +248,20 @@ class WrapperWithFiles(Wrapper):
                 such as ``alpha``, are fixed. Named groups become an input of indices into the list
                 that the metadata has as ``groups``; any other index is an unseen group.
         """
+        if self.model is not None and not self._has_module:
+            raise TypeError(
+                "to_onnx cannot export a function. Load this calibration onto the nn.Module; or "
+                "without a model, for a graph that takes the model's outputs."
+            )
         rule = self.pipeline.rule
         if rule is not None:
             rule._check_exportable()
         calibration = self._calibration_in_use()
         calibration.refuse_if_stale(self.model, calibration.look_for_writing(self.check_weights))
-        args, kwargs = self._read_call(example_inputs, {})
+        if self._has_module:
+            args, kwargs = self._read_call(example_inputs, {})
+        else:
+            args, kwargs = moved_to((example_inputs, {}), None)  # arrays become tensors
         kwargs |= keywords
 
         metadata: dict[str, Any] = {"class_names": self.class_names}

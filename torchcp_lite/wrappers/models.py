@@ -12,7 +12,7 @@ from .._fit.parts import check_calibrator, check_rule
 from .._fit.pipeline import Pipeline
 from .._fit.units import check_model_units
 from .._inputs.samples import Samples
-from .._model.network import OutputFn
+from .._model.network import Model, OutputFn
 from .._running.calls import call_record
 from .._torch.tensors import ArrayLike
 from ..calibration import Calibrator
@@ -24,11 +24,17 @@ from .export_signature import exportable
 from .files import WrapperWithFiles
 
 
+def _module_has_output_fn(model: Model, output_fn: OutputFn | None) -> bool:
+    """Tell whether to save that there is an ``output_fn``. A function's counts as its own code."""
+    return isinstance(model, nn.Module) and output_fn is not None
+
+
 class CalibratedModel(WrapperWithFiles):
     """A wrapper that calibrates a classifier's logits. It always predicts in eval mode.
 
     Args:
-        model: Any trained ``nn.Module``.
+        model: Any trained ``nn.Module``; or any other callable, such as ``predict_proba``, whose
+            weights are not watched; or None, to work on a model's raw outputs.
         calibrator: Such as ``TemperatureScaling()``.
         output_fn: ``output_fn(model, *inputs, **kwargs)``, if ``model(...)`` is not the logits.
         from_logits: False for a model that gives probabilities.
@@ -40,7 +46,7 @@ class CalibratedModel(WrapperWithFiles):
     Example:
         >>> from torchcp_lite import PlattScaling
         >>> x, y = torch.linspace(-3, 3, 200)[:, None], torch.arange(200) % 2
-        >>> CalibratedModel(nn.Linear(1, 2), PlattScaling()).fit([(x, y)], progress=False)(x).shape
+        >>> CalibratedModel(nn.Linear(1, 2), PlattScaling()).fit(x, y, progress=False)(x).shape
         torch.Size([200, 2])
     """
 
@@ -48,7 +54,7 @@ class CalibratedModel(WrapperWithFiles):
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Model,
         calibrator: Calibrator,
         *,
         output_fn: OutputFn | None = None,
@@ -62,7 +68,7 @@ class CalibratedModel(WrapperWithFiles):
         pipeline = Pipeline(
             calibrator=calibrator,
             from_logits=from_logits,
-            uses_output_fn=output_fn is not None,
+            uses_output_fn=_module_has_output_fn(model, output_fn),
             drift=drift,
             class_axis=class_axis,
         )
@@ -83,7 +89,8 @@ class CalibratedModel(WrapperWithFiles):
         """Give the calibrated logits for what the model gave elsewhere, such as in onnxruntime.
 
         Args:
-            output: What the model returns, as a tensor or a NumPy array.
+            output: The model's **raw output**, as a tensor or a NumPy array. What this wrapper
+                gives is calibrated already, and must not be passed in again.
         """
         return cast("Tensor", self._postprocess(output, {}))
 
@@ -97,7 +104,8 @@ class ConformalModel(WrapperWithFiles):
     """Conformal prediction sets or intervals around a network, which always runs in eval mode.
 
     Args:
-        model: Any trained ``nn.Module``.
+        model: Any trained ``nn.Module``; or any other callable, such as ``predict_proba``, whose
+            weights are not watched; or None, to work on a model's raw outputs.
         rule: Such as ``SplitConformal(APS(), alpha=0.1)``.
         calibrator: Applied to the logits first, and fitted on samples apart from the threshold's.
         head: A ``QuantileHead()``, which learns a low and a high quantile for the ``CQR`` score.
@@ -116,7 +124,7 @@ class ConformalModel(WrapperWithFiles):
         >>> from torchcp_lite import LAC, SplitConformal
         >>> x, y = torch.linspace(-3, 3, 200)[:, None], torch.arange(200) % 3
         >>> wrapped = ConformalModel(nn.Linear(1, 3), SplitConformal(LAC()))
-        >>> list(wrapped.fit([(x, y)], progress=False)(x))
+        >>> list(wrapped.fit(x, y, progress=False)(x))
         ['logits', 'probs', 'sets']
     """
 
@@ -124,7 +132,7 @@ class ConformalModel(WrapperWithFiles):
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Model,
         rule: Rule,
         *,
         calibrator: Calibrator | None = None,
@@ -143,13 +151,15 @@ class ConformalModel(WrapperWithFiles):
             calibrator,
             head,
             from_logits=from_logits,
-            uses_output_fn=output_fn is not None,
+            uses_output_fn=_module_has_output_fn(model, output_fn),
             drift=drift,
             class_axis=class_axis,
             inverse_transform=inverse_transform,
         )
         pipeline.name_classes(class_names)
         super().__init__(model, Calibration(pipeline), output_fn, check_weights)
+        if not self._has_module:
+            self._refuse_head()
 
     @property
     def rule(self) -> Rule:
@@ -177,7 +187,10 @@ class ConformalModel(WrapperWithFiles):
         A classifier gives a dict of ``"logits"``, ``"probs"`` and ``"sets"``, and a regressor one
         of ``"prediction"`` and ``"intervals"``.
 
-        ``logits`` and ``probs`` are calibrated, and ``prediction`` is a regressor's own output.
+        ``logits`` and ``probs`` are calibrated, and ``prediction`` is a regressor's own output, in
+        the units of any ``inverse_transform``. **Do not log these to fit on them later**: run the
+        model yourself, log its raw output, and give that to :meth:`postprocess`.
+
         ``groups``, ``weights``, ``alpha`` and ``u`` go to the rule, unless the model took an
         argument of that name at ``fit``; everything else goes to the model.
 
@@ -206,7 +219,8 @@ class ConformalModel(WrapperWithFiles):
         """Give a call's result for an output that was computed elsewhere, such as in onnxruntime.
 
         Args:
-            output: What the model or the ``output_fn`` returns, as tensors or NumPy arrays.
+            output: The **raw output** of the model or the ``output_fn``, as tensors or NumPy
+                arrays. A result's ``"logits"`` are calibrated already, and must not be passed.
             groups: Each sample's group, if ``fit`` had groups.
             weights: Each sample's weight, if ``fit`` had weights.
             alpha: Another miss rate than the fitted one. It needs no new fit.
@@ -224,6 +238,8 @@ class ConformalModel(WrapperWithFiles):
         Both dicts are changed in place. An option such as ``weights`` is put into ``model_kwargs``,
         and is set to None in ``options`` unless the rule got it at fit too.
         """
+        if self.model is None:
+            return
         model_arguments = call_record(self.pipeline).get("model_arguments", {})
         for name, (position, rule_got_it_too) in model_arguments.items():
             is_given_by_position = position is not None and position < n_positional

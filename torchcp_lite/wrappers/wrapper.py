@@ -7,6 +7,7 @@ from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Dataset
 
 from .._binding.calibration import Calibration
 from .._binding.conversion import ATOL, convert_model
@@ -18,22 +19,21 @@ from .._data.signature import Inputs
 from .._errors import NotFittedError, warn
 from .._fit.fitting import FitOptions
 from .._fit.outputs import ModelOutput
-from .._inputs.arguments import check_instance
 from .._inputs.class_names import to_names
 from .._inputs.containers import arguments_to_tensors, copied, requires_grad
 from .._math.arrays import MAX_VALUES
-from .._model.network import Network, OutputFn, function_name
+from .._model.network import Model, Network, OutputFn, check_model, function_name
 from .._model.side_effects import buffers_kept
 from .._model.watch import Look, ModelWatch
 from .._model.weights import weights_of
 from .._running.calls import call_record, refuse_rounding, run_model
 from .._running.class_order import check_class_order
 from .._running.decoder_inputs import require_decoder_inputs
+from .._running.given_inputs import BATCH_SIZE, Given, InputBatches, as_loader, convert_arrays
 from .._running.loader_outputs import LoaderOutputs
 from .._running.process_group import plain_loader, require_one_model, runtime_for
 from .._running.reader import Reader, ReadingNotice
 from .._storage.fitted_module import FittedModule
-from .._tasks.base import Task
 from .._torch.modes import switch_mode
 from .._torch.modules import device_of, update_lightning_modules
 from .._torch.private import constant_when_compiled, is_exporting
@@ -67,16 +67,23 @@ class Wrapper(FittedModule):
     #: The attributes that a pickle leaves out. ``_finish_loading`` makes the calibration anew.
     _unpickled = (*FittedModule._unpickled, "_calibration")
     check_weights = True
+    #: What the user gave: an ``nn.Module``, any other callable, or None.
+    model: Any
 
     def __init__(
         self,
-        model: nn.Module,
+        model: Model,
         calibration: Calibration,
         output_fn: OutputFn | None,
         check_weights: bool,
     ) -> None:
         super().__init__()
-        check_instance(model, "model", nn.Module, "your trained network")
+        check_model(model)
+        if model is None and output_fn is not None:
+            raise ValueError(
+                "Got an output_fn but no model for it to call. Leave it out, and pass the outputs "
+                "that it would give."
+            )
         if output_fn is not None and not callable(output_fn):
             raise TypeError(f"output_fn must be a function of (model, *inputs), got {output_fn!r}.")
         # The pipeline comes first, so that a state which it refuses leaves the weights alone.
@@ -88,15 +95,22 @@ class Wrapper(FittedModule):
         _WRAPPERS[id(self)] = self
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("model", "output_fn") and "_calibration" in vars(self):
+            # Another module is known by its weights. Nothing else would tell another function.
+            is_function = name == "output_fn" or not self._has_module
+            if is_function and self._calibration.is_bound and value != getattr(self, name):
+                self.pipeline.mark_stale(f"{name} was changed after the fit")
         if name == "output_fn":
-            is_fitted = "_calibration" in vars(self) and self._calibration.is_bound
-            if is_fitted and value != self.output_fn:
-                self.pipeline.mark_stale("output_fn was changed after the fit")
             self.pipeline.output_fn_name = function_name(value)
         super().__setattr__(name, value)
 
     def settings(self) -> dict[str, Any]:
         return {}
+
+    @property
+    def _has_module(self) -> bool:
+        """Whether the model is an ``nn.Module``, and so has weights to watch."""
+        return isinstance(self.model, nn.Module)
 
     @property
     def fitted(self) -> bool:
@@ -142,10 +156,14 @@ class Wrapper(FittedModule):
 
     def fit(
         self: _Self,
-        loader: Loader,
+        loader: Any,
+        targets: ArrayLike | None = None,
         *,
+        groups: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        batch_size: int = BATCH_SIZE,
         batch_fn: BatchFn | None = None,
-        head_loader: Loader | None = None,
+        head_loader: Loader | Dataset[Any] | None = None,
         learn_share: float | None = None,
         max_values: int = MAX_VALUES,
         progress: bool = True,
@@ -154,8 +172,20 @@ class Wrapper(FittedModule):
     ) -> _Self:
         """Calibrate on samples that the model was not trained on. The model is left as it was.
 
+        Call it as ``fit(inputs, targets)`` or as ``fit(loader)``. Without a model, the inputs are
+        the model's **raw outputs**. A result's ``"logits"`` are calibrated already, and a fit on
+        those gives a guarantee that is false.
+
         Args:
-            loader: An iterable of batches: ``(*inputs, target, *extras)``, mappings or objects.
+            loader: With ``targets``, the inputs: tensors, arrays or pandas objects. A tuple is
+                several arguments and, for a module, a mapping is keywords. Without ``targets``, a
+                ``Dataset``, or an iterable of batches: ``(*inputs, target, *extras)``, mappings or
+                objects.
+            targets: The truth for each of the inputs, in their order.
+            groups: With inputs, an integer or a name for each, for a guarantee within each group.
+            weights: With inputs, each one's weight for covariate shift, as for the rule.
+            batch_size: For a ``Dataset``, and for a module's inputs. A function gets its inputs in
+                one call.
             batch_fn: For other batches: returns ``(inputs, target)``, or a mapping with those keys
                 and optionally ``groups`` and ``weights``.
             head_loader: Samples for the head to learn from, such as the training data.
@@ -172,15 +202,24 @@ class Wrapper(FittedModule):
                 must call this, and they end with the same calibration. By default that holds for a
                 loader with a distributed sampler, and for one that Accelerate has prepared.
         """
-        runtime = runtime_for(self.model, loader, progress=progress, sharded=sharded)
-        require_one_model(runtime, self.model)
+        network = self._network()
+        given = Given(loader, targets, groups, weights, batch_size, batch_fn)
+        loader = as_loader(given, network, needs_targets=self.pipeline.needs_targets)
+        head_batches = None
+        if head_loader is not None:
+            head_batches = as_loader(Given(head_loader, batch_size=batch_size), network)
+        notice = None
+        if not isinstance(loader, InputBatches):
+            notice = ReadingNotice(type(self).__name__, always=progress)
+        runtime = runtime_for(network.model, loader, progress=progress, sharded=sharded)
+        require_one_model(runtime, network.model)
         fit_to_model(
             self._calibration,
-            self._network(),
+            network,
             runtime,
-            CalibrationData(plain_loader(loader), plain_loader(head_loader), batch_fn),
+            CalibrationData(plain_loader(loader), plain_loader(head_batches), batch_fn),
             FitOptions(learn_share, max_values),
-            notice=ReadingNotice(type(self).__name__, always=progress),
+            notice=notice,
             check_weights=self.check_weights,
             check_data=check_data,
         )
@@ -188,8 +227,12 @@ class Wrapper(FittedModule):
 
     def evaluate(
         self,
-        loader: Loader,
+        loader: Any,
+        targets: ArrayLike | None = None,
         *,
+        groups: ArrayLike | None = None,
+        weights: ArrayLike | None = None,
+        batch_size: int = BATCH_SIZE,
         batch_fn: BatchFn | None = None,
         progress: bool = True,
         check_data: bool = True,
@@ -202,7 +245,11 @@ class Wrapper(FittedModule):
         :meth:`fit`; pass samples that neither training nor the calibration has seen.
 
         Args:
-            loader: An iterable of batches, such as a ``DataLoader``.
+            loader: With ``targets``, the inputs. Else a ``Dataset``, or an iterable of batches.
+            targets: The truth for each of the inputs.
+            groups: With inputs, each one's group, which adds the worst group's coverage.
+            weights: With inputs, each one's weight, if ``fit`` had weights.
+            batch_size: For a ``Dataset``, and for a module's inputs.
             batch_fn: Unpacks a batch, as in ``ConformalModel.fit``.
             progress: Show a progress bar.
             check_data: False skips the check of the order of the data set's classes.
@@ -210,12 +257,16 @@ class Wrapper(FittedModule):
         """
         from .._fit.evaluation import Evaluation  # it loads torchmetrics
 
-        runtime = runtime_for(self.model, loader, progress=progress, sharded=sharded)
+        network = self._network()
+        given = Given(loader, targets, groups, weights, batch_size, batch_fn)
+        loader = as_loader(given, network, needs_targets=self.pipeline.needs_targets)
+        runtime = runtime_for(network.model, loader, progress=progress, sharded=sharded)
         with runtime.failing_together():
             self._require_fitted_parts()
             check_loader(loader, "loader", self.pipeline.needs_targets)
         with runtime.failing_together():
             self._calibration.refuse_if_stale(self.model, self._look_at_calls)
+        # The network is asked for again, since an inherited fit has only now said how to call it.
         reader = Reader(self.pipeline, self._network(), runtime, batch_fn, is_trained=True)
         loader = plain_loader(loader)
         if check_data:
@@ -223,7 +274,7 @@ class Wrapper(FittedModule):
                 check_class_order(reader, loader)
 
         evaluation = Evaluation(self.pipeline)
-        with runtime.evaluating(), buffers_kept(self.model):
+        with runtime.evaluating(), buffers_kept(network.model):
             summary = evaluation.over(LoaderOutputs(reader, loader))
         if not summary.sums:
             raise ValueError(
@@ -250,6 +301,11 @@ class Wrapper(FittedModule):
             atol: How far an output may move, beyond the rounding of the model's dtype.
             example_keywords: The model's keyword arguments for that batch.
         """
+        if not self._has_module:
+            raise TypeError(
+                "convert compares two modules, but this wrapper's model is no nn.Module. Load its "
+                "calibration onto the module first."
+            )
         if not (example_inputs or example_keywords):
             raise TypeError("convert got no inputs; pass a batch of them after the function.")
         self._require_fitted_parts()
@@ -264,7 +320,7 @@ class Wrapper(FittedModule):
     @classmethod
     def _around(
         cls: type[_Self],
-        model: nn.Module,
+        model: Model,
         calibration: Calibration,
         output_fn: OutputFn | None,
         check_weights: bool,
@@ -272,15 +328,28 @@ class Wrapper(FittedModule):
         """Make a wrapper of a model and a calibration that exists already."""
         wrapper = cls.__new__(cls)
         Wrapper.__init__(wrapper, model, calibration, output_fn, check_weights)
-        calibration.pipeline.to(device_of(model))
+        if isinstance(model, nn.Module):
+            calibration.pipeline.to(device_of(model))
         return wrapper
 
     # Whether it is fitted, and whether that still holds
 
     @property
     def stale(self) -> bool:
-        """Whether the model, the calibrator, the head or the rule has changed since the fit."""
-        return self._calibration_in_use().staleness(self.model, Look.FULL) is not None
+        """Whether the model, the calibrator, the head or the rule has changed since the fit.
+
+        A function's weights are not watched. A file that was opened without its model cannot tell,
+        and raises.
+        """
+        calibration = self._calibration_in_use()
+        if calibration.staleness(self.model, Look.FULL) is not None:
+            return True
+        if self.model is None and calibration.belongs_to_a_module:
+            raise TypeError(
+                "stale compares a model's weights with those of the fit, but this calibration was "
+                "opened without its model. Pass the model to load_calibration."
+            )
+        return False
 
     @property
     def _look_at_calls(self) -> Look:
@@ -298,6 +367,7 @@ class Wrapper(FittedModule):
         # The watch notices changes of the model. It is None before a fit or a load.
         if calibration.watch is None and not torch.compiler.is_dynamo_compiling():
             calibration.inherit()
+            calibration.adopt(Network.of(self.model, self.output_fn))
         return calibration
 
     def _require_fitted_parts(self) -> None:
@@ -330,6 +400,9 @@ class Wrapper(FittedModule):
         calibration = self._calibration_in_use()
         pipeline = calibration.pipeline
         watch = calibration.watch
+        if not self._has_module:
+            calibration.refuse_if_stale(self.model, Look.NONE)
+            return self._run_outside(self._network(), (inputs, model_kwargs))
         if self.check_weights and watch is not None and torch.compiler.is_dynamo_compiling():
             _look_before_compiling(id(self))
             # Reading this flag makes it a guard of the graph. A load_state_dict sets it, and so has
@@ -367,24 +440,34 @@ class Wrapper(FittedModule):
                 warn(f"Intervals were cast to {rounded_to} after the fit; fit again.")
         return model_output
 
-    def _postprocess(self, output: Any, options: dict[str, Any]) -> Any:
-        """Give a call's result for an output of the model that was computed elsewhere."""
+    def _run_outside(self, network: Network, call: Call) -> ModelOutput:
+        """Run a function, or take outputs as they come, and check the precision of intervals."""
         pipeline = self.pipeline
-        if pipeline.head is not None:
-            raise TypeError(
-                "A head reads the model's features, which its output does not hold. Call the "
-                "wrapper itself, or export it whole with to_onnx."
-            )
-        self._require_fitted_parts()
-        self._calibration.refuse_if_stale(self.model, self._look_at_calls)
-        if _is_list_of_samples(output, pipeline.task):
-            output = as_tensor(output, "output")
-        model_output = pipeline.model_output(output)
+        model_output = run_model(pipeline, network, call)
         if pipeline.task.regression:
             refuse_rounding(call_record(pipeline), model_output.output, half_dtypes=[])
+        return model_output
+
+    def _postprocess(self, output: Any, options: dict[str, Any]) -> Any:
+        """Give a call's result for an output of the model that was computed elsewhere."""
+        self._refuse_head()
+        self._require_fitted_parts()
+        self._calibration.refuse_if_stale(self.model, self._look_at_calls)
+        model_output = self._run_outside(Network.of(None), ((output,), {}))
         return self._result(model_output._replace(output=model_output.output.detach()), options)
 
+    def _refuse_head(self) -> None:
+        """Raise if there is a head, where only a model's outputs are at hand."""
+        if self.pipeline.head is not None:
+            raise TypeError(
+                "A head reads the model's features, which its output does not hold. Give the "
+                "wrapper the nn.Module and call the wrapper itself, or export it with to_onnx."
+            )
+
     def _network(self, modules: list[nn.Module] | None = None) -> Network:
+        if not self._has_module:
+            self._refuse_head()
+            return Network.of(self.model, self.output_fn)
         record = call_record(self.pipeline)
         network = Network(self.model, self.output_fn, modules, record.get("submodule"))
         if "causal" in record:  # a causal language model, which needs its tokens' positions
@@ -393,6 +476,8 @@ class Wrapper(FittedModule):
 
     def _read_call(self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any]) -> Call:
         """Read a call as a batch is read: NumPy arrays as tensors, a tokenizer's output by name."""
+        if "converts_arrays" in call_record(self.pipeline):
+            inputs, model_kwargs = convert_arrays((inputs, model_kwargs), self.model)
         is_one_mapping = len(inputs) == 1 and isinstance(inputs[0], Mapping)
         if is_one_mapping and self._takes_as_keywords(inputs[0], model_kwargs):
             return arguments_to_tensors((), {**inputs[0], **model_kwargs}, self.model)
@@ -434,12 +519,16 @@ class Wrapper(FittedModule):
             mode: True for training mode. The wrapper predicts in eval mode either way.
         """
         self.pipeline.train(mode)
-        switch_mode(self.model, mode)
+        if self._has_module:
+            switch_mode(self.model, mode)
         self.training = mode
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Wrapper":
         """Move or cast the wrapper, as for ``.to`` or ``.half``, and let the calibration follow."""
+        if not self._has_module:
+            super()._apply(fn, recurse)
+            return self
         was_valid = self._calibration_in_use().is_bound and not self.stale
         dtypes_before = _dtypes(self.model)
         super()._apply(fn, recurse)
@@ -459,7 +548,9 @@ class Wrapper(FittedModule):
         return self._calibration_in_use().saved_identity()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "inner": self._calibration.inner_submodule}
+        # Unlike a state dict, a pickle keeps all that was read from a file or a checkpoint.
+        record = self._calibration.record
+        return {**super().__getstate__(), "inner": record.get("inner"), "file": record.get("file")}
 
     def _check_loaded(
         self, shapes: dict[str, list[int]], state: Mapping[str, Tensor], prefix: str
@@ -475,14 +566,16 @@ class Wrapper(FittedModule):
         # belongs in the calibration, so it is moved there.
         saved: Record = dict(self.fit_metadata)
         self.fit_metadata = {}
+        of_a_pickle = {key: vars(self).pop(key, None) for key in ("inner", "file")}
+        if isinstance(of_a_pickle["inner"], str):  # an older pickle has only the submodule's name
+            of_a_pickle["inner"] = {"name": of_a_pickle["inner"]}
         if saved:  # else a partial load brought no header, and the old calibration goes on
-            inner_submodule = vars(self).pop("inner", None)  # only a pickle has it
-            if inner_submodule:
-                saved["inner"] = {"name": inner_submodule}
+            saved |= {key: value for key, value in of_a_pickle.items() if value}
             # A new object, so that a load which fails later on can put the old one back.
             self._calibration = Calibration(self.pipeline)
             self._calibration.bind_saved(saved)
-        if not unpickled:
+        if not unpickled and self._has_module:
+            self._calibration.adopt(Network(self.model, self.output_fn))
             self.pipeline.to(device_of(self.model))
             # The digests are taken now, and not at the first prediction.
             self._calibration.staleness(self.model, Look.AFTER_LOAD)
@@ -491,19 +584,6 @@ class Wrapper(FittedModule):
 def _needs_graph(call: Call) -> bool:
     """Tell whether to leave gradients on: for an input that requires grad, or during an export."""
     return is_exporting() or requires_grad(call)
-
-
-def _is_list_of_samples(output: Any, task: Task) -> bool:
-    """Tell whether ``output`` is a list with an entry for each sample.
-
-    The other kind of list has an entry for each output of the model, as onnxruntime returns.
-    """
-    if not isinstance(output, list) or not output:
-        return False
-    if isinstance(output[0], list | float | int):
-        return True
-    are_vectors = getattr(output[0], "ndim", 0) == 1
-    return are_vectors and len(output) > 1 and not task.regression
 
 
 def _dtypes(model: nn.Module) -> set[torch.dtype]:
