@@ -173,3 +173,35 @@ def _name(description: Any) -> str:
     if isinstance(description, list):
         return f"[{', '.join(map(_name, description))}]"
     return repr(description)
+
+
+# Writing settings as code
+
+
+def as_code(value: Any) -> str:
+    """Write the Python expression for a rule, a score, a calibrator, or one of their settings."""
+    if isinstance(value, list | tuple | nn.ModuleList):
+        return f"[{', '.join(map(as_code, value))}]"
+    if isinstance(value, Configured):
+        return f"{type(value).__name__}({', '.join(_arguments_code(value))})"
+    name: str | None = getattr(value, "__name__", None)  # of a function, such as a loss
+    if name:
+        return name
+    return repr(value)
+
+
+def _arguments_code(configured: Configured) -> list[str]:
+    """Write the arguments that are required or differ from their defaults, and always ``alpha``."""
+    parameters = inspect.signature(type(configured)).parameters
+    arguments = []
+    for name, setting in configured.settings().items():
+        code = as_code(setting)
+        # ``_automatic`` names the arguments that were left at None, and whose values the object has
+        # chosen itself. They count as left at their defaults.
+        default = setting if name in configured._automatic else parameters[name].default
+        is_required = default is inspect.Parameter.empty
+        if is_required and parameters[name].kind is not inspect.Parameter.KEYWORD_ONLY:
+            arguments.append(code)
+        elif name == "alpha" or code != as_code(default):
+            arguments.append(f"{name}={code}")
+    return arguments

@@ -1,14 +1,13 @@
 """The methods that a comparison tries, and the code that builds each."""
 
-import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._inputs.samples import Samples
-from .._storage.settings import Configured
+from .._storage.settings import as_code
 from ..calibration import Calibrator, IsotonicCalibration, PlattScaling, TemperatureScaling
 from ..conformal import RiskControl, Rule, SplitConformal, false_negative_rate, miscoverage_rate
 from ..conformal.drift.statistics import OutputSpec
@@ -33,9 +32,9 @@ class Method(NamedTuple):
 
     def code(self) -> str:
         """Write a line of Python that builds this method around ``model``."""
-        arguments = ["model", _code(self.rule)]
+        arguments = ["model", as_code(self.rule)]
         if self.calibrator is not None:
-            arguments.append(f"calibrator={_code(self.calibrator)}")
+            arguments.append(f"calibrator={as_code(self.calibrator)}")
         if not self.from_logits:
             arguments.append("from_logits=False")
         line = f"ConformalModel({', '.join(arguments)})"
@@ -173,9 +172,9 @@ def read_methods(methods: Mapping[str, Any] | Sequence[Any], alpha: float) -> di
     by_name = {}
     for number, entry in enumerate(methods, start=1):
         method = _as_method(entry, alpha)
-        name = _code(method.rule)
+        name = as_code(method.rule)
         if method.calibrator is not None:
-            name += f", {_code(method.calibrator)}"
+            name += f", {as_code(method.calibrator)}"
         if name in by_name:  # two losses that are lambdas have the same code
             name += f" (method {number})"
         by_name[name] = method
@@ -200,32 +199,3 @@ def _as_method(entry: Any, alpha: float) -> Method:
         f"A method is {entry!r}; expected a rule, a score or a calibrator, or a pair such as "
         "(SplitConformal(APS()), TemperatureScaling())."
     )
-
-
-def _code(value: Any) -> str:
-    """Write the Python expression for a rule, a score, a calibrator, or one of their settings."""
-    if isinstance(value, list | tuple | nn.ModuleList):
-        return f"[{', '.join(map(_code, value))}]"
-    if isinstance(value, Configured):
-        return f"{type(value).__name__}({', '.join(_arguments_code(value))})"
-    name: str | None = getattr(value, "__name__", None)  # of a function, such as a loss
-    if name:
-        return name
-    return repr(value)
-
-
-def _arguments_code(configured: Configured) -> list[str]:
-    """Write the arguments that are required or differ from their defaults, and always ``alpha``."""
-    parameters = inspect.signature(type(configured)).parameters
-    arguments = []
-    for name, setting in configured.settings().items():
-        code = _code(setting)
-        # ``_automatic`` names the arguments that were left at None, and whose values the object has
-        # chosen itself. They count as left at their defaults.
-        default = setting if name in configured._automatic else parameters[name].default
-        is_required = default is inspect.Parameter.empty
-        if is_required and parameters[name].kind is not inspect.Parameter.KEYWORD_ONLY:
-            arguments.append(code)
-        elif name == "alpha" or code != _code(default):
-            arguments.append(f"{name}={code}")
-    return arguments
