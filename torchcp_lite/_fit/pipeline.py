@@ -239,6 +239,11 @@ class Pipeline(FittedModule):
 
     def outside_output(self, output: Any) -> ModelOutput:
         """Read an output that no module gave, which may also be a pandas object or a plain list."""
+        if isinstance(output, dict) and _is_a_result(output):
+            raise ValueError(
+                "Got a wrapper's result, whose logits are calibrated already; expected the model's "
+                "raw output. Run the model yourself, and log and pass what it gives."
+            )
         if is_pandas(output) or _is_list_of_samples(output, self.task):
             output = as_tensor(output, "output")
         return self.model_output(output)
@@ -439,6 +444,12 @@ class Pipeline(FittedModule):
         self._take_task_from_parts()
         self.fit_metadata.pop("class_names", None)  # a pickle has them as an attribute too
         super()._finish_loading(unpickled=unpickled)
+
+
+def _is_a_result(entries: dict[str, Any]) -> bool:
+    """Tell whether a dict has the keys of what a classifier's wrapper returns."""
+    has_regions = any(key in entries for key in ("sets", "accepted", "flagged"))
+    return has_regions and "logits" in entries and "probs" in entries
 
 
 def _is_list_of_samples(output: Any, task: Task) -> bool:

@@ -206,14 +206,20 @@ def to_names(sets: ArrayLike, names: list[str], probs: ArrayLike | None = None) 
             "sample, sets[i : i + 1]; for pixels or tokens, sets.movedim(1, -1).flatten(0, -2)."
         )
     members = members.cpu()
-    samples, labels = members.nonzero(as_tuple=True)
+    class_probs = None
+    if probs is not None:
+        class_probs = _class_probs(probs, members)
+    return [[names[label] for label in labels] for labels in members_of(members, class_probs)]
+
+
+def members_of(sets: Tensor, probs: Tensor | None) -> list[list[int]]:
+    """List the classes in each of ``(N, K)`` sets: in their order, or by falling ``probs``."""
+    samples, labels = sets.nonzero(as_tuple=True)
     if probs is not None:  # two stable sorts: by probability, and then back into their samples
-        member_probs = _class_probs(probs, members)[samples, labels]
-        by_prob = member_probs.argsort(descending=True, stable=True)
+        by_prob = probs[samples, labels].argsort(descending=True, stable=True)
         by_sample = samples[by_prob].argsort(stable=True)
         labels = labels[by_prob][by_sample]
-    labels_per_set = labels.split(members.sum(dim=1).tolist())
-    return [[names[label] for label in one_set.tolist()] for one_set in labels_per_set]
+    return [one_set.tolist() for one_set in labels.split(sets.sum(dim=1).tolist())]
 
 
 def _class_probs(probs: ArrayLike, members: Tensor) -> Tensor:

@@ -510,6 +510,10 @@ class Rule(FittedModule, ABC):
         """Whether its fit took the outputs for scores that stand for no probability."""
         return False
 
+    def _guarantee(self) -> str | None:
+        """State in a sentence what the fit guarantees for new samples like its own."""
+        return None
+
     def measures(self) -> dict[str, Measure]:
         """What a test logs and draws of its results, by name."""
         from ..metrics.measures import region_measures  # serving does without torchmetrics

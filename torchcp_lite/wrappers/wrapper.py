@@ -16,7 +16,7 @@ from .._binding.records import Record
 from .._data.batches import BatchFn, Call
 from .._data.loaders import Loader, check_loader
 from .._data.signature import Inputs
-from .._errors import NotFittedError, warn
+from .._errors import NotFittedError, StaleCalibrationError, warn
 from .._fit.fitting import FitOptions
 from .._fit.outputs import ModelOutput
 from .._inputs.class_names import to_names
@@ -40,6 +40,8 @@ from .._torch.private import constant_when_compiled, is_exporting
 from .._torch.tensors import HALF_DTYPES, ArrayLike, as_tensor, is_tracing
 from ..calibration import Calibrator
 from ..conformal import DriftMonitor
+from .info import gist, info_of
+from .json_results import to_records
 
 _Self = TypeVar("_Self", bound="Wrapper")
 #: Every wrapper by its ``id``, since code that runs while compiling takes only plain values.
@@ -153,6 +155,50 @@ class Wrapper(FittedModule):
         if probs is None:
             return [self.to_names(sequence) for sequence in members]
         return [self.to_names(*pair) for pair in zip(members, probs, strict=True)]
+
+    def to_records(self, result: Any) -> list[dict[str, Any]]:
+        """Give a dict for each sample of a result, in strict JSON, as a server would send it.
+
+        A classifier's has the likeliest ``"label"``, its ``"probability"``, and the ``"set"`` with
+        the likeliest first; all by name if there are ``class_names``. A regressor's has
+        ``"prediction"``, ``"lower"`` and ``"upper"``. A rule that decides adds ``"accepted"`` or
+        ``"flagged"``. A number that is not finite, such as an unbounded end, is None.
+
+        Several targets or tokens give lists. With several labels, ``"label"`` lists those with a
+        probability over a half. A detector's record is its dict, with lists. Masks are refused.
+
+        Args:
+            result: What a call of this wrapper, or its ``postprocess``, has returned.
+        """
+        return to_records(self.pipeline, result)
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """What this calibration is, in strict JSON values. ``print`` gives the gist.
+
+        An entry is None where it does not apply, or where an older file does not say.
+
+        - ``guarantee``, ``alpha``: The guarantee in a sentence, and the rule's miss rate.
+        - ``thresholds``, ``groups``: The rule's ``threshold``, with None for an infinite one, and
+          any groups in the order of its first axis.
+        - ``samples``: How many set the threshold or, without a rule, the calibrator.
+        - ``learning_samples``: How many a calibrator, a head or a tuned score has learnt from.
+        - ``parts``, ``class_names``: The rule and the other components as code, and the names.
+        - ``model``, ``output_fn``: A digest of the weights that it belongs to, and that name.
+        - ``fitted_on``: ``"model"`` if the last fit ran one, and else ``"outputs"``.
+        - ``created``, ``version``, ``notes``: For a loaded file, when it was written (in UTC), by
+          which version, and the notes that ``save_calibration`` was given.
+        """
+        return info_of(self._calibration_in_use())
+
+    def __str__(self) -> str:
+        try:
+            self._require_fitted_parts()
+            self._calibration.refuse_if_stale(self.model, self._look_at_calls)
+            problem = None
+        except (NotFittedError, StaleCalibrationError) as error:
+            problem = str(error)
+        return "\n  ".join([type(self).__name__, *gist(self.info, self.model, problem)])
 
     def fit(
         self: _Self,

@@ -18,6 +18,7 @@ from ..._tasks.base import Measure
 from ..._torch.tensors import ArrayLike, as_tensor, on_device_of, per_sample
 from ...scores import MultiLabel
 from ..base import CONVERTED, IMPOSSIBLE, RuleMetadata
+from ..guarantees import percent, percent_of_rest, sentence
 from .base import DecisionRule
 from .learn_then_test import Array, Certificate, certify_selection, certify_tail
 
@@ -131,6 +132,12 @@ class OperatingPoint(DecisionRule):
         if self._has_plain_scores:
             return self.log_odds.clone()
         return super().threshold
+
+    def _guarantee(self) -> str:
+        claim = f"The {self._goal} on new samples is at least {percent_of_rest(self.alpha)}"
+        if self.false_positive_rate is not None:
+            claim = f"At most {percent(self.alpha)} of new negative samples are flagged"
+        return sentence(claim, within=[], delta=self.delta)
 
     def fit(
         self: _Self,

@@ -14,6 +14,7 @@ from ..._math import ties
 from ..._tasks.base import Measure, WrapperResult
 from ..._torch.tensors import ArrayLike, on_device_of
 from ...scores import LAC
+from ..guarantees import percent, sentence
 from .base import DecisionRule
 from .learn_then_test import certify_selection
 
@@ -51,6 +52,10 @@ class SelectivePrediction(DecisionRule):
     ) -> None:
         super().__init__(LAC(), alpha, delta, seed)
         self._set_padded(padded)
+
+    def _guarantee(self) -> str:
+        claim = f"The top class is wrong for at most {percent(self.alpha)} of the accepted samples"
+        return sentence(claim, within=[], delta=self.delta)
 
     def _summarise(self, samples: Samples) -> dict[str, Tensor]:
         self._refuse_options(groups=samples.groups, weights=samples.weights)

@@ -19,6 +19,7 @@ from ..._inputs.values import check_not_empty, refuse_nan
 from ..._tasks.base import Measure
 from ..._tasks.matching import match
 from ..base import Rule
+from ..guarantees import percent, sentence
 from ..risk.budget import loss_budget
 from .kept import kept_detections
 from .outer_boxes import (
@@ -287,6 +288,18 @@ class DetectionControl(Rule):
 
     def _for_caller(self, result: dict[str, Tensor], detections: Any, *, calibrated: bool) -> Any:
         return self._kept_detections(result["detections"], detections or [], calibrated=calibrated)
+
+    def _guarantee(self) -> str:
+        within = []
+        if self.by_class:
+            within.append("class")
+        missed = percent(self.alpha)
+        claim = f"The mean share of a new image's objects that is missed is at most {missed}"
+        recall = sentence(claim, within=within, delta=self.delta)
+        if self.box_alpha is None:
+            return recall
+        sticking_out = percent(self.box_alpha)
+        return f"{recall} On average, at most {sticking_out} of those found exceed their outer box."
 
     def _lowest_kept_score(self, alpha: float | None) -> float:
         """Give the lowest detection score that is kept, among the classes that the fit has seen.

@@ -23,11 +23,13 @@ from ..._inputs.logits import class_count
 from ..._inputs.samples import Samples, SampleStatistics, numbered_as
 from ..._math.arrays import chunk_slices, classes_last, piece_values
 from ..._math.rank import fewest_samples
+from ..._storage.settings import as_code
 from ..._tasks.base import Measure, WrapperResult
 from ..._tasks.regions import truth_classes
 from ..._torch.tensors import ArrayLike, on_device_of
 from ...scores import ClassScore, Score, SetScore
 from ..base import FOR_U, Rule, RuleMetadata
+from ..guarantees import sentence
 from . import class_risk
 from .any_loss import any_loss_curves, takes_argument, with_holes
 from .budget import loss_budget
@@ -195,6 +197,16 @@ class RiskControl(Rule):
         """The learnt threshold: a number, or one for each class."""
         self._require_fit()
         return self.score.published(self.thresholds)
+
+    def _guarantee(self) -> str:
+        samples = "new samples"
+        if self.skip_empty:
+            samples += " that have a truth"
+        within = []
+        if self.by_class:
+            within.append("class")
+        claim = f"The mean of {as_code(self.loss)} over {samples} is at most {self.alpha:g}"
+        return sentence(claim, within=within, delta=self.delta)
 
     def losses(self, region: Tensor, target: Tensor) -> Tensor:
         """``loss`` on some regions, with ``ignore_index`` and ``ignore_nan`` if it takes them."""

@@ -97,6 +97,9 @@ class ConformalDistribution(Rule):
     def _takes_groups(self) -> bool:
         return self.split._takes_groups
 
+    def _guarantee(self) -> str:
+        return self.split._guarantee()
+
     def measures(self) -> dict[str, Measure]:
         from ...metrics.distributions import distribution_measures
 

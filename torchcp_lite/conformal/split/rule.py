@@ -27,6 +27,7 @@ from ..._torch.private import buffers, write_count
 from ..._torch.tensors import ArrayLike, is_readable, on_device_of, per_sample
 from ...scores import ClassScore, Score, SetScore
 from ..base import FOR_U, Rule, RuleMetadata
+from ..guarantees import percent_of_rest, sentence
 from ..quantiles import ScoreCells
 from .collapse import band_widths, collapsing_alpha, warn_if_collapsing
 from .grouping import GroupIndex
@@ -150,6 +151,28 @@ class SplitConformal(Rule):
         if self._takes_groups:
             return self.score.published(by_group)
         return self.score.published(by_group[0])
+
+    def _guarantee(self) -> str:
+        task = self.task
+        held = "the truth"
+        if task.whole_samples:
+            held = "all of a sample's truths"
+        samples = "new samples"
+        if task.multilabel:
+            samples += " that have a true label"
+        if self.class_weights is not None or self.fit_metadata["weighted"]:
+            samples += ", under the shift that the weights describe"
+        within = []
+        if self.by_class:
+            within.append("class")
+        if self._takes_groups:
+            within.append("group")
+        has_several_targets = any(size != 1 for size in self.fit_metadata.get("targets", ()))
+        if has_several_targets and not task.whole_samples:
+            within.append("target")
+        coverage = percent_of_rest(self.alpha)
+        claim = f"The {task.region_key} hold {held} for at least {coverage} of {samples}"
+        return sentence(claim, within=within, delta=self.delta)
 
     @property
     def _n_group_slots(self) -> int:

@@ -16,6 +16,7 @@ from ..._tasks.regions import as_intervals, as_sets, interval_targets
 from ..._torch.tensors import ArrayLike, on_device_of, per_sample
 from ...scores import RegressionScore, Score, SetScore
 from ..base import FOR_U, Rule, RuleMetadata
+from ..guarantees import percent
 
 _Self = TypeVar("_Self", bound="StreamRule")
 
@@ -74,6 +75,12 @@ class StreamRule(Rule):
         """The current threshold."""
         self._require_fit()
         return self.score.published(self._thresholds_in_force())
+
+    def _guarantee(self) -> str:
+        return (
+            f"In the long run, the {self.task.region_key} miss {percent(self.alpha)} of the truths "
+            "that update is told, on any sequence. Nothing is promised for any one sample."
+        )
 
     def _thresholds_in_force(self) -> Tensor:
         """Give the thresholds that regions are made with."""
