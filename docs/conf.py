@@ -20,7 +20,7 @@ METHODS = re.findall(
     r"\w+",
     "fit forward __call__ update compute evaluate postprocess convert to_names distribution "
     "p_values predict predict_proba bounds reset wrap save_calibration load_calibration "
-    "from_checkpoint to_onnx plot save to_dict",
+    "from_checkpoint to_onnx to_records plot save to_dict",
 )
 #: What only these classes show, for those who write their own.
 HOOKS = {
@@ -31,7 +31,7 @@ HOOKS = {
 ATTRIBUTES = re.findall(
     r"\w+",
     "threshold temperature choice losses tuned_penalty current_alpha groups margin alarm reason "
-    "evidence history stale class_names rule calibrator head drift recommended code",
+    "evidence history stale info class_names rule calibrator head drift recommended code",
 )
 
 
