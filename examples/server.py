@@ -22,6 +22,8 @@ from typing import Any
 import torch
 import uvicorn
 from fastapi import FastAPI, HTTPException
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
@@ -140,6 +142,11 @@ def create_app(folder: Path) -> FastAPI:
     recalibrating = threading.Lock()
     app = FastAPI()
     app.state.in_service = InService(path, model)
+
+    @app.exception_handler(RequestValidationError)
+    def refuse(_: Any, error: RequestValidationError) -> JSONResponse:
+        # FastAPI's own reply repeats the input, which fails if that holds NaN.
+        return JSONResponse({"detail": [problem["msg"] for problem in error.errors()]}, 422)
 
     @app.post("/predict")
     def predict(request: Request) -> list[dict[str, Any]]:

@@ -80,7 +80,7 @@ def test_bad_requests_are_refused_and_change_nothing(client):
         assert client.post("/predict", json={"images": images}).status_code == 422
     assert (
         client.post(
-            "/predict", content=b'{"images": [[NaN]]}', headers={"content-type": "application/json"}
+            "/predict", content=b'{"images": NaN}', headers={"content-type": "application/json"}
         ).status_code
         == 422
     )

@@ -62,7 +62,7 @@ def test_info_of_a_fit():
     assert "95% of new samples, for each group separately" in info["guarantee"]
 
     nn.init.zeros_(wrapped.model.weight)
-    assert "guarantee:" not in str(wrapped)
+    assert wrapped.info["guarantee"] is None
     assert "other weights" in str(wrapped)
     assert wrapped.fit(X, Y).info["model"] not in (None, info["model"])
 
@@ -79,6 +79,7 @@ def test_info_of_a_fit():
         (cp.OperatingPoint(recall=0.8), (X[:, 0], Y == 0), ["recall", "at least 80%"]),
         (cp.OperatingPoint(false_positive_rate=0.2), (X[:, 0],), ["At most 20%"]),
         (cp.AdaptiveConformal(cp.LAC()), (LOGITS, Y), ["long run", "10%"]),
+        (cp.QuantileTracker(cp.Residual()), (X[:, 0], X[:, 1]), ["unless the errors keep"]),
     ],
 )
 @pytest.mark.filterwarnings("ignore::torchcp_lite.CalibrationWarning")

@@ -222,7 +222,8 @@ def test_a_module_s_calibration_is_refused_for_a_function(tmp_path):
 def test_a_rule_that_once_served_a_module_is_free_after_a_fit_on_outputs():
     wrapped = cp.ConformalModel(None, wrap(nn.Linear(4, 3)).fit(X, Y).rule)
     assert wrapped.info["model"] is not None
-    assert wrapped.fit(X[:, :3], Y).info["model"] is None
+    for twin in (copy.deepcopy(wrapped), wrapped):
+        assert twin.fit(X[:, :3], Y).info["model"] is None
 
 
 def first_three(model, x):
@@ -314,3 +315,73 @@ def test_an_onnx_session_is_a_model_and_a_wrapper_of_outputs_can_be_exported(tmp
     assert_close(around.rule.threshold, expected, rtol=1e-4, atol=1e-5)
     compiled = torch.compile(wrapped, fullgraph=True, backend="eager")
     assert torch.equal(compiled(X[:, :3])["sets"], wrapped(logits)["sets"])
+
+
+def test_columns_in_another_order_are_refused(tmp_path):
+    frame, model = pd.DataFrame(X.double(), columns=list("abcd")), nn.Linear(4, 4)
+    swapped = frame[list("abdc")]
+    on_outputs = wrap(None).fit(frame, Y)
+    on_inputs = wrap(model).fit(frame, Y)
+    on_inputs.save_calibration(tmp_path)
+    load(tmp_path).fit(frame.add_prefix("logit "), Y).save_calibration(tmp_path)
+    for attempt in (
+        lambda: on_outputs(swapped),
+        lambda: on_outputs.postprocess(swapped),
+        lambda: on_inputs(swapped),
+        lambda: on_inputs.evaluate(swapped, Y),
+        lambda: load(tmp_path, model)(swapped),
+        lambda: load(tmp_path).fit(swapped.add_prefix("logit "), Y),
+        lambda: wrap(lambda _: swapped, class_names=list("abcd")).fit(X, Y),
+    ):
+        with refused("d' as column 2, where '.*c' is expected"):
+            attempt()
+    assert on_outputs.fit(swapped, Y)(swapped)["sets"].shape == (600, 4)
+
+
+def test_a_module_that_got_a_calibration_from_outputs_takes_data_frames(tmp_path):
+    model = nn.Linear(4, 3)
+    wrap(None).fit(pd.Series(model(X).tolist()), Y).save_calibration(tmp_path)
+    served = load(tmp_path, model)
+    assert_close(served(pd.DataFrame(X.double())), served(X))
+
+
+@pytest.mark.parametrize("output", [np.array(["a"] * 600), pd.DataFrame(X).assign(label="a")])
+def test_text_among_the_outputs_is_refused_with_advice(output):
+    with pytest.raises(TypeError, match=r"predict_proba.*select the columns"):
+        wrap(lambda _: output).fit(X, Y)
+
+
+def test_a_function_s_file_remembers_its_output_fn(tmp_path):
+    wrap(abs, output_fn=first_three).fit(X, Y).save_calibration(tmp_path)
+    assert load(tmp_path, abs, output_fn=first_three).info["output_fn"] == "first_three"
+    with refused("other settings"):
+        load(tmp_path, abs)
+
+
+def test_a_fit_on_probabilities_refuses_logits(tmp_path):
+    model = nn.Linear(4, 3)
+    wrap(lambda x: model(x).softmax(1), from_logits=False).fit(X, Y).save_calibration(tmp_path)
+    for wrapped in (load(tmp_path, model), load(tmp_path), load(tmp_path, model.forward)):
+        with refused("fitted on probabilities"):
+            wrapped(X[:, :3] if wrapped.model is None else X)
+    served = load(tmp_path, model, output_fn=lambda model, x: model(x).softmax(1))
+    assert served(X * torch.nan)["sets"].all()
+    assert "on trust" in str(served)
+    assert not served.fit(X, Y).info["on_trust"]
+
+
+def test_a_function_may_take_a_data_set():
+    wrapped = wrap(lambda data: data.tensors[0][:, :3]).fit(torch.utils.data.TensorDataset(X), Y)
+    assert wrapped.rule.threshold == by_the_rule_alone(X[:, :3], Y).threshold
+
+
+def test_unclear_outputs_get_advice_that_needs_no_model():
+    labels = pd.Series(Y)
+    for message, attempt in [
+        ("torch.cat", lambda: wrap(None).fit(list(X.split(100)), Y)),
+        ("without targets", lambda: wrap(None).fit(X.tolist())),
+        ("only the outputs", lambda: wrap(None).fit(X, Y)(X, Y)),
+        ("same index in different orders", lambda: wrap(None).fit(pd.DataFrame(X), labels[::-1])),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            attempt()

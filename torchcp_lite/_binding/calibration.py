@@ -45,7 +45,11 @@ _NOT_FOR_A_FUNCTION = (
     ". Pass that module, with an output_fn if need be; or None, to work on its outputs.",
 )
 #: The keys of a ``FitRecord`` that describe the model, and not one fit of it.
-_OF_THE_MODEL = ("inner", "rounded")
+_OWNER_KEYS = ("inner", "rounded")
+_ON_TRUST = (
+    "This calibration was fitted without a module, so it is taken on trust that this model gives "
+    "the same outputs."
+)
 _FIT_AGAIN = ", so the calibration does not hold. Call fit again."
 
 
@@ -251,20 +255,22 @@ class Calibration:
     def adopt(self, network: Network) -> None:
         """Tie a fit that was made on a function or on outputs to a module, which is trusted.
 
-        Any other calibration, and any other model, is left as it is.
+        A function is trusted too, but nothing can be tied to it. Any other calibration is left.
         """
-        if not self.is_bound or self.belongs_to_a_module or not network.is_module:
+        if not self.is_bound or self.belongs_to_a_module or network.takes_outputs:
+            return
+        if not network.is_module:
+            inform(f"{_ON_TRUST} Nothing shows if it is another function.")
             return
         model = network.model
         submodule = network.with_sole_submodule().submodule
-        inform(
-            "This calibration was fitted without a module, so it is taken on trust that this one "
-            "gives the same outputs. From now on it belongs to these weights."
-        )
+        inform(f"{_ON_TRUST} From now on it belongs to these weights.")
         # The record must say how this module is called, as that of a fit on it would.
         record = call_record(self.pipeline)
         record.pop("model_arguments", None)  # those were the function's
         record["precision"] = half_dtypes(model)
+        record["converts_arrays"] = True
+        record["on_trust"] = True
         if submodule is not None:
             record["submodule"] = submodule
         if self.pipeline.output_fn_name is not None:
@@ -340,8 +346,8 @@ class Calibration:
         """Give all that is stored of the module that this belongs to, or else ``ANY_MODEL``."""
         if self.watch is None:
             return {"weights": ANY_MODEL}
-        of_the_model = {key: value for key, value in self.record.items() if key in _OF_THE_MODEL}
-        return {**self.watch.identity, **of_the_model}
+        of_owner = {key: value for key, value in self.record.items() if key in _OWNER_KEYS}
+        return {**self.watch.identity, **of_owner}
 
     def to_record(self) -> Record:
         """Give the whole calibration as tensors and plain values; nothing if there is none."""

@@ -95,11 +95,13 @@ def fit_to_model(
         with model_run.running(check_weights=check_weights):
             fit_pipeline(pipeline, source, options, head_source)
             pipeline.to(device_of(network.model))
+        of_inputs: CallRecord = {}
+        if isinstance(data.loader, InputBatches):
+            of_inputs = data.loader.call_record()
         if network.is_module:
-            converts_arrays = isinstance(data.loader, InputBatches) and data.loader.converts_arrays
-            model_run.bind(calibration, converts_arrays=converts_arrays)
+            model_run.bind(calibration, of_inputs)
         else:
-            keep_call_record(pipeline, owner.call | model_run.report().call)
+            keep_call_record(pipeline, owner.completed(of_inputs | model_run.report().call))
             calibration.bind_saved(owner.saved)
 
 
@@ -118,6 +120,15 @@ class _Owner(NamedTuple):
         if network.takes_outputs and was_opened:
             return cls(calibration.owner(), entries_about_the_model(calibration.pipeline))
         return cls({"weights": ANY_MODEL}, {})
+
+    def completed(self, of_fit: CallRecord) -> CallRecord:
+        """Add how the owner is called to the record of a fit on outputs."""
+        record = self.call | of_fit
+        columns = self.call.get("columns", [])  # those may be of the owner's inputs, and so stay
+        columns = columns + [names for names in of_fit.get("columns", []) if names not in columns]
+        if columns:
+            record["columns"] = columns
+        return record
 
 
 class ModelRun:
@@ -182,14 +193,14 @@ class ModelRun:
         # A process may have had no samples, so the first one that had any speaks for all.
         return next(report for report in self._runtime.gather(own_report) if report.call)
 
-    def bind(self, calibration: Calibration, *, converts_arrays: bool = False) -> None:
-        """Mark the calibration as valid for this module, when it is called as it was here."""
+    def bind(self, calibration: Calibration, of_inputs: CallRecord | None = None) -> None:
+        """Mark the calibration as valid for this module, when it is called as it was here.
+
+        ``of_inputs`` says how the inputs were converted, if they did not come from a loader.
+        """
         runtime = self._runtime
         report = self.report()
-        call = self._completed(report.call)
-        if converts_arrays:
-            call["converts_arrays"] = True
-        keep_call_record(self._pipeline, call)
+        keep_call_record(self._pipeline, self._completed(report.call) | (of_inputs or {}))
         self._pipeline.class_names = report.class_names
 
         identity = runtime.on_ranks_with_weights(self._extra_state.identify)

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,13 +15,14 @@ from .._errors import NotFittedError, StaleCalibrationError
 from .._inputs.arguments import check_class_axis, check_instance
 from .._inputs.boxes import holds_boxes
 from .._inputs.class_names import check_names
-from .._inputs.containers import is_pandas, output_to_tensors
+from .._inputs.containers import is_pandas, outline, output_to_tensors
+from .._inputs.frames import output_table, refuse_reordered
 from .._inputs.precision import Precision
 from .._inputs.samples import Samples
 from .._storage.fitted_module import FitMetadata, FittedModule
 from .._tasks.base import PADDING, Task
 from .._tasks.classes import Classes
-from .._torch.tensors import as_tensor, is_tracing, on_device_of
+from .._torch.tensors import NUMERIC_KINDS, as_tensor, is_tracing, on_device_of
 from ..calibration.base import Calibrator
 from ..conformal.base import Rule
 from ..conformal.drift.monitor import DriftMonitor
@@ -32,7 +34,7 @@ from ..scores.bands import RegressionScore
 from ..scores.base import Score
 from ..scores.intervals import Residual
 from .inverse_transform import InverseTransform
-from .outputs import ModelOutput, find_output
+from .outputs import ModelOutput, SeveralOutputsError, find_output
 from .parts import check_parts, check_token_parts, check_transformable
 from .units import Units, UnitsFit
 
@@ -241,12 +243,21 @@ class Pipeline(FittedModule):
         """Read an output that no module gave, which may also be a pandas object or a plain list."""
         if isinstance(output, dict) and _is_a_result(output):
             raise ValueError(
-                "Got a wrapper's result, whose logits are calibrated already; expected the model's "
+                "Got a wrapper's result, which is calibrated already; expected the model's "
                 "raw output. Run the model yourself, and log and pass what it gives."
             )
-        if is_pandas(output) or _is_list_of_samples(output, self.task):
-            output = as_tensor(output, "output")
-        return self.model_output(output)
+        if self.class_names:
+            refuse_reordered(output, [self.class_names])
+        may_be_text = isinstance(output, np.ndarray) and output.dtype.kind not in NUMERIC_KINDS
+        if may_be_text or is_pandas(output) or _is_list_of_samples(output, self.task):
+            output = output_table(output)
+        try:
+            return self.model_output(output)
+        except SeveralOutputsError:  # its advice is an output_fn, which is for a module
+            raise SeveralOutputsError(
+                f"The output is {outline(output)}; expected one tensor or array. Join batches with "
+                "torch.cat and samples with torch.stack. Of several outputs, pick the prediction."
+            ) from None
 
     def output_tensor(self, output: Any) -> Tensor:
         """Turn what the model gave into the tensor that the parts take."""
@@ -447,7 +458,9 @@ class Pipeline(FittedModule):
 
 
 def _is_a_result(entries: dict[str, Any]) -> bool:
-    """Tell whether a dict has the keys of what a classifier's wrapper returns."""
+    """Tell whether a dict has the keys of what a wrapper returns."""
+    if "prediction" in entries and "intervals" in entries:
+        return True
     has_regions = any(key in entries for key in ("sets", "accepted", "flagged"))
     return has_regions and "logits" in entries and "probs" in entries
 
@@ -461,8 +474,11 @@ def _is_list_of_samples(output: Any, task: Task) -> bool:
         return False
     if isinstance(output[0], (list, numbers.Number)):
         return True
-    are_vectors = getattr(output[0], "ndim", 0) == 1
-    return are_vectors and len(output) > 1 and not task.regression
+    n_axes = {getattr(entry, "ndim", None) for entry in output}
+    if n_axes == {0}:
+        return True
+    # A single vector is the model's only output, and a regressor's two vectors are a pair.
+    return n_axes == {1} and len(output) > 1 and not task.regression
 
 
 def _for_tokens(

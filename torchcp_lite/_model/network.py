@@ -67,7 +67,7 @@ class Network(NamedTuple):
             return cls(_NO_LAYERS, None, function=_as_given)
         if output_fn is not None:
             model = functools.partial(output_fn, model)
-        return cls(_NO_LAYERS, None, function=model)
+        return cls(_NO_LAYERS, output_fn, function=model)
 
     @property
     def is_module(self) -> bool:

@@ -13,7 +13,7 @@ from .._model.detector_settings import DetectorSettings
 from .._model.features import Features
 from .._model.network import HeadConfig, Network
 from .._storage.older_formats import used_autocast
-from .._torch.tensors import HALF_DTYPES
+from .._torch.tensors import HALF_DTYPES, is_readable
 from .texts import TextRecord
 
 #: Runs a network on the arguments of one call. :func:`run_model` is the usual way.
@@ -21,6 +21,8 @@ RunModel = Callable[[Network, Call], ModelOutput]
 
 #: The keywords of a wrapper's call that are meant for its rule.
 RULE_ARGUMENTS = ("groups", "weights", "alpha", "u")
+#: How far rounding may take a probability beyond 0 or 1.
+_ROUNDING = 0.01
 
 
 class CallRecord(TypedDict, total=False):
@@ -49,8 +51,12 @@ class CallRecord(TypedDict, total=False):
     detector: list[DetectorSettings]
     #: Present if pandas objects and float64 arrays were turned into tensors of the weights' dtype.
     converts_arrays: bool
+    #: The names of the columns of each data frame that was turned into a tensor.
+    columns: list[list[str]]
     #: Present if the fit ran no model, and was given outputs.
     given_outputs: bool
+    #: Present if no fit has run the module that the calibration belongs to.
+    on_trust: bool
 
 
 def call_record(pipeline: Pipeline) -> CallRecord:
@@ -100,4 +106,15 @@ def refuse_rounding(record: CallRecord, output: Tensor, half_dtypes: list[str]) 
         raise StaleCalibrationError(
             f"The model now has {causes[0]}, but its intervals were calibrated without that "
             "rounding, and no longer cover as promised. Call fit again at this precision."
+        )
+
+
+def refuse_logits_for_probabilities(pipeline: Pipeline, output: Tensor) -> None:
+    """Refuse values outside [0, 1] where the fit was on probabilities, if looking costs no wait."""
+    if pipeline.from_logits or not is_readable(output):
+        return
+    if ((output < -_ROUNDING) | (output > 1 + _ROUNDING)).any():
+        raise ValueError(
+            "This calibration was fitted on probabilities (from_logits=False), but got values "
+            "outside [0, 1]. Apply the softmax or the sigmoid first; for a module, in an output_fn."
         )

@@ -19,10 +19,12 @@ from .._data.signature import Inputs
 from .._inputs.arguments import check_integer
 from .._inputs.class_names import holds_text
 from .._inputs.containers import copied, is_pandas, outline
+from .._inputs.frames import column_names, output_table, refuse_reordered
 from .._inputs.groups import as_groups
 from .._model.network import Network
 from .._torch.modules import device_of
 from .._torch.tensors import as_tensor
+from .calls import CallRecord
 
 #: How many samples a module is run on at once, unless the user says otherwise.
 BATCH_SIZE = 256
@@ -43,8 +45,10 @@ class Given(NamedTuple):
 def as_loader(given: Given, network: Network, *, needs_targets: bool = True) -> Loader:
     """Give the batches of a loader, of a data set, or of inputs and targets."""
     check_integer(given.batch_size, "batch_size", 1)
-    if given.targets is not None or _is_array(given.data):
-        _check_inputs(given, needs_targets)
+    is_list_of_inputs = given.batch_fn is None and _is_list_of_numbers(given.data)
+    if given.targets is not None or _is_array(given.data) or is_list_of_inputs:
+        _check_inputs(given, network, needs_targets)
+        _refuse_other_index_order(given)
         return InputBatches(given, network)
     if given.groups is not None or given.weights is not None:
         raise ValueError(
@@ -59,9 +63,10 @@ def as_loader(given: Given, network: Network, *, needs_targets: bool = True) -> 
     return loader
 
 
-def _check_inputs(given: Given, needs_targets: bool) -> None:
+def _check_inputs(given: Given, network: Network, needs_targets: bool) -> None:
     kind = type(given.data).__name__
-    if isinstance(given.data, DataLoader | Dataset):
+    takes_anything = not network.is_module and not network.takes_outputs
+    if isinstance(given.data, DataLoader | Dataset) and not takes_anything:
         raise TypeError(
             f"Got a {kind} and also targets. Its batches hold their own targets, so leave those "
             "out; or pass the inputs themselves, as in fit(x, y)."
@@ -78,6 +83,20 @@ def _check_inputs(given: Given, needs_targets: bool) -> None:
         )
     if given.batch_fn is not None:
         raise ValueError("batch_fn unpacks a loader's batches. With fit(x, y), leave it out.")
+
+
+def _refuse_other_index_order(given: Given) -> None:
+    """Raise for pandas objects that have the same index in different orders."""
+    values = (*_leaves(given.data), given.targets, given.groups, given.weights)
+    indices = [value.index for value in values if is_pandas(value)]
+    for index in indices[1:]:
+        is_other_order = len(index) == len(indices[0]) and not index.equals(indices[0])
+        if is_other_order and set(index) == set(indices[0]):
+            raise ValueError(
+                "These pandas objects have the same index in different orders, so it is unclear "
+                "which entries belong together. Align them, as in y.loc[x.index]; or, to pair them "
+                "by position, pass y.to_numpy()."
+            )
 
 
 class InputBatches(Sequence[Batch]):
@@ -104,19 +123,23 @@ class InputBatches(Sequence[Batch]):
 
         #: The samples of each batch. None stands for all of them, with nothing cut.
         self._spans: list[slice | None] = [None]
-        if network.is_module and _can_be_cut(self._call, n_samples):
-            starts = range(0, n_samples, given.batch_size)
-            self._spans = [slice(start, start + given.batch_size) for start in starts]
+        if network.is_module:
+            self._spans = _spans(self._call, n_samples, given.batch_size)
         if n_samples == 0:
             self._spans = []
 
-    @property
-    def converts_arrays(self) -> bool:
-        """Whether :func:`convert_arrays` changes an input, as later calls must then do too."""
-        dtype = _narrower_dtype(self._network.model)
-        return self._network.is_module and any(
-            _needs_conversion(leaf, dtype) for leaf in _leaves(self._call)
-        )
+    def call_record(self) -> CallRecord:
+        """Say what later calls must do alike: convert arrays, and keep the order of columns."""
+        record: CallRecord = {}
+        network = self._network
+        leaves = list(_leaves(self._call))
+        dtype = _dtype_for_float64(network.model)
+        if network.is_module and any(_needs_conversion(leaf, dtype) for leaf in leaves):
+            record["converts_arrays"] = True
+        columns = [names for names in map(column_names, leaves) if names]
+        if columns and (network.is_module or network.takes_outputs):  # a function gets the names
+            record["columns"] = columns
+        return record
 
     def __len__(self) -> int:
         return len(self._spans)
@@ -148,8 +171,8 @@ class InputBatches(Sequence[Batch]):
 def _as_call(inputs: Any, network: Network) -> Call:
     """Make a tuple several arguments and, for a module, a mapping keywords."""
     if network.takes_outputs:
-        if _is_array(inputs):
-            inputs = as_tensor(inputs, "output")  # a later conversion would copy them all
+        if isinstance(inputs, np.ndarray):
+            inputs = output_table(inputs)  # a later conversion would copy them all
         return (inputs,), {}
     if type(inputs) is tuple:
         return inputs, {}
@@ -172,21 +195,24 @@ def _as_weights(weights: Any, n_samples: int) -> Tensor:
 # Cutting inputs into batches
 
 
-def _can_be_cut(call: Call, n_samples: int) -> bool:
-    """Tell whether each input has an entry for each sample, or is a constant such as a flag.
-
-    The inputs of a graph network, for one, have not. If even the first has another length, it
-    raises.
-    """
+def _input_lengths(call: Call) -> list[int | None]:
+    """Give the :func:`_length` of each input, other than constants such as flags."""
     leaves = [leaf for leaf in _leaves(call) if not isinstance(leaf, numbers.Number | str | None)]
-    lengths = [_length(leaf) for leaf in leaves]
+    return [_length(leaf) for leaf in leaves]
+
+
+def _spans(call: Call, n_samples: int, batch_size: int) -> list[slice | None]:
+    """Give the samples of each of a module's batches. None stands for all, with nothing cut."""
+    lengths = _input_lengths(call)
     if lengths and lengths[0] not in (None, n_samples):
         raise ValueError(
             f"Got {lengths[0]} inputs and {n_samples} targets; expected a target for each input. "
             "Several inputs go in a tuple. If the samples are not on the inputs' first axis, pass "
             "batches, as in fit([(inputs, targets)])."
         )
-    return set(lengths) == {n_samples}
+    if set(lengths) != {n_samples}:  # some input is not by sample, such as a graph's edges
+        return [None]
+    return [slice(start, start + batch_size) for start in range(0, n_samples, batch_size)]
 
 
 def _length(value: Any) -> int | None:
@@ -234,7 +260,7 @@ def convert_arrays(call: Call, model: nn.Module) -> Call:
     pandas and NumPy use float64 by default, which a float32 layer refuses. A tensor's dtype is the
     user's own choice, and stays.
     """
-    dtype = _narrower_dtype(model)
+    dtype = _dtype_for_float64(model)
 
     def convert(leaf: Any) -> Any:
         if not _needs_conversion(leaf, dtype):
@@ -248,13 +274,20 @@ def convert_arrays(call: Call, model: nn.Module) -> Call:
     return converted
 
 
+def refuse_reordered_columns(inputs: Any, record: CallRecord) -> None:
+    """Raise if a data frame among the inputs has the fit's columns in another order."""
+    if "columns" in record:
+        for leaf in _leaves(inputs):
+            refuse_reordered(leaf, record["columns"])
+
+
 def _needs_conversion(leaf: Any, dtype: torch.dtype | None) -> bool:
     if is_pandas(leaf):
         return not holds_text(leaf.iloc[:1])
     return dtype is not None and isinstance(leaf, np.ndarray) and leaf.dtype == np.float64
 
 
-def _narrower_dtype(model: nn.Module) -> torch.dtype | None:
+def _dtype_for_float64(model: nn.Module) -> torch.dtype | None:
     """Give the dtype of the model's first floating-point weight, unless that is float64."""
     first = next((weight for weight in model.parameters() if weight.is_floating_point()), None)
     if first is None or first.dtype == torch.float64:
@@ -264,3 +297,13 @@ def _narrower_dtype(model: nn.Module) -> torch.dtype | None:
 
 def _is_array(value: Any) -> bool:
     return isinstance(value, Tensor | np.ndarray) or is_pandas(value)
+
+
+def _is_list_of_numbers(value: Any) -> bool:
+    """Tell whether a list has a number, or a list of numbers, for each sample. No loader has."""
+    if not isinstance(value, list) or not value:
+        return False
+    first = value[0]
+    if isinstance(first, list) and first:
+        first = first[0]
+    return isinstance(first, numbers.Number)

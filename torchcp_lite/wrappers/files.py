@@ -86,7 +86,7 @@ class WrapperWithFiles(Wrapper):
             inverse_transform=inverse_transform,
         )
         if not isinstance(model, nn.Module):
-            return wrapper._ready_without_module()
+            return wrapper._ready_for_function_or_none()
         calibration = wrapper._calibration
         if calibration.inner_submodule:  # one submodule made all the trained module's predictions
             saved = checkpoint.get("state_dict", {})
@@ -148,7 +148,7 @@ class WrapperWithFiles(Wrapper):
                 it.
             calibrator: Likewise.
             head: Likewise.
-            output_fn: Needed with a module, if the wrapper had one.
+            output_fn: Needed with a model, if the wrapper had one.
             check_weights: As for the wrapper. The weights are checked once here in any case.
             inverse_transform: Needed if it was a function of your own.
         """
@@ -169,7 +169,7 @@ class WrapperWithFiles(Wrapper):
             inverse_transform=inverse_transform,
         )
         if not isinstance(model, nn.Module):
-            return wrapper._ready_without_module()
+            return wrapper._ready_for_function_or_none()
         calibration = wrapper._calibration
         calibration.adopt(Network(model, output_fn))
         # A model that is not the calibrated one may be the submodule that made all its predictions.
@@ -200,15 +200,18 @@ class WrapperWithFiles(Wrapper):
                 )
             conformal_parts = {}
         arguments = rebuild_parts(record, **conformal_parts, calibrator=calibrator, drift=None)
-        if isinstance(model, nn.Module) and record["weights"] != ANY_MODEL:
-            wrapper = cls(model, **arguments, output_fn=output_fn, check_weights=check_weights)
-        else:  # the fit or this wrapper has no module, so their output_fns cannot be compared
+        # The saved use of an output_fn must match this wrapper's, unless there is no model now, or
+        # the fit saw only outputs, which a module may need an output_fn to give.
+        saw_only_outputs = record["weights"] == ANY_MODEL and not uses_output_fn(record)
+        if model is None or (saw_only_outputs and isinstance(model, nn.Module)):
             pipeline = Pipeline(**arguments, uses_output_fn=uses_output_fn(record))
             wrapper = cls._around(model, Calibration(pipeline), output_fn, check_weights)
+        else:
+            wrapper = cls(model, **arguments, output_fn=output_fn, check_weights=check_weights)
         wrapper._calibration.load_record(record)
         return wrapper
 
-    def _ready_without_module(self: _Self) -> _Self:
+    def _ready_for_function_or_none(self: _Self) -> _Self:
         """Refuse a module's calibration for a function, and give the wrapper in eval mode."""
         self._calibration.refuse_if_stale(self.model, Look.NONE)
         return self.eval()

@@ -18,21 +18,23 @@ _SHOWN_DIGITS = 12  # of a digest
 _SHOWN_CHARACTERS = 200  # of the notes
 
 
-def info_of(calibration: Calibration) -> dict[str, Any]:
+def info_of(calibration: Calibration, problem: str | None) -> dict[str, Any]:
     """Describe a calibration in strict JSON values. ``Wrapper.info`` lists the keys."""
     pipeline = calibration.pipeline
     parts = {name: getattr(pipeline, name) for name in _PARTS}
     return {
-        **_of_rule(pipeline.rule, pipeline.n_learnt_from),
+        **_of_rule(pipeline.rule, pipeline.n_learnt_from, holds=problem is None),
+        "problem": problem,
         "learning_samples": pipeline.n_learnt_from,
         "parts": {name: as_code(part) for name, part in parts.items() if part is not None},
         "class_names": list(pipeline.class_names or ()) or None,
+        "from_logits": pipeline.from_logits,
         **_of_model(calibration),
         **_of_file(calibration),
     }
 
 
-def _of_rule(rule: Rule | None, n_learnt_from: int | None) -> dict[str, Any]:
+def _of_rule(rule: Rule | None, n_learnt_from: int | None, *, holds: bool) -> dict[str, Any]:
     entries: dict[str, Any] = dict.fromkeys(
         ["guarantee", "alpha", "thresholds", "groups", "samples"]
     )
@@ -42,7 +44,8 @@ def _of_rule(rule: Rule | None, n_learnt_from: int | None) -> dict[str, Any]:
     entries["alpha"] = rule.alpha
     if not rule.fitted or rule._change_since_fit() is not None:
         return entries
-    entries["guarantee"] = rule._guarantee()
+    if holds:
+        entries["guarantee"] = rule._guarantee()
     entries["samples"] = rule._n_samples
     if rule._takes_groups:
         entries["groups"] = getattr(rule, "groups", None)
@@ -62,7 +65,12 @@ def _of_model(calibration: Calibration) -> dict[str, Any]:
         fitted_on = "outputs"
     elif calibration.is_bound:
         fitted_on = "model"
-    return {"model": digest, "output_fn": record.get("output_fn"), "fitted_on": fitted_on}
+    return {
+        "model": digest,
+        "output_fn": record.get("output_fn"),
+        "fitted_on": fitted_on,
+        "on_trust": "on_trust" in record,
+    }
 
 
 def _of_file(calibration: Calibration) -> dict[str, Any]:
@@ -72,11 +80,15 @@ def _of_file(calibration: Calibration) -> dict[str, Any]:
     return {**facts, "notes": json.loads(facts["notes"])}
 
 
-def gist(info: dict[str, Any], model: Model, problem: str | None) -> list[str]:
-    """Put the main entries of ``info`` into lines. ``problem`` says why the fit cannot be used."""
+def gist(info: dict[str, Any], model: Model) -> list[str]:
+    """Put the main entries of ``info`` into lines."""
     lines = {**info["parts"], "model": _model_in_words(model, info["model"])}
-    if problem is not None:
-        lines["not usable"] = problem
+    if not info["from_logits"]:
+        lines["outputs"] = "probabilities"
+    if info["on_trust"]:
+        lines["model"] += ", on trust"
+    if info["problem"] is not None:
+        lines["not usable"] = info["problem"]
     elif info["guarantee"] is not None:
         lines["guarantee"] = info["guarantee"]
         lines["threshold"] = _thresholds_in_words(info["thresholds"])
@@ -118,7 +130,8 @@ def _thresholds_in_words(thresholds: Any) -> str:
 def _samples_in_words(info: dict[str, Any]) -> str:
     words = f"{info['samples']:,}"
     if "rule" in info["parts"] and info["learning_samples"]:
-        words += f" for the threshold, and {info['learning_samples']:,} others to learn from"
+        n_others = info["learning_samples"]
+        words += f" for the threshold, and {n_others:,} others for the calibrator, head or score"
     if info["fitted_on"] == "outputs":
         words += ", given as outputs"
     return words

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .._binding.calibration import Calibration
 from .._fit.outputs import ModelOutput
@@ -22,11 +22,6 @@ from ..conformal.streams.base import StreamRule
 from ..heads import QuantileHead
 from .export_signature import exportable
 from .files import WrapperWithFiles
-
-
-def _module_has_output_fn(model: Model, output_fn: OutputFn | None) -> bool:
-    """Tell whether to save that there is an ``output_fn``. A function's counts as its own code."""
-    return isinstance(model, nn.Module) and output_fn is not None
 
 
 class CalibratedModel(WrapperWithFiles):
@@ -68,7 +63,7 @@ class CalibratedModel(WrapperWithFiles):
         pipeline = Pipeline(
             calibrator=calibrator,
             from_logits=from_logits,
-            uses_output_fn=_module_has_output_fn(model, output_fn),
+            uses_output_fn=output_fn is not None,
             drift=drift,
             class_axis=class_axis,
         )
@@ -151,7 +146,7 @@ class ConformalModel(WrapperWithFiles):
             calibrator,
             head,
             from_logits=from_logits,
-            uses_output_fn=_module_has_output_fn(model, output_fn),
+            uses_output_fn=output_fn is not None,
             drift=drift,
             class_axis=class_axis,
             inverse_transform=inverse_transform,

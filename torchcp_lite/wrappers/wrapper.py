@@ -26,10 +26,22 @@ from .._model.network import Model, Network, OutputFn, check_model, function_nam
 from .._model.side_effects import buffers_kept
 from .._model.watch import Look, ModelWatch
 from .._model.weights import weights_of
-from .._running.calls import call_record, refuse_rounding, run_model
+from .._running.calls import (
+    call_record,
+    refuse_logits_for_probabilities,
+    refuse_rounding,
+    run_model,
+)
 from .._running.class_order import check_class_order
 from .._running.decoder_inputs import require_decoder_inputs
-from .._running.given_inputs import BATCH_SIZE, Given, InputBatches, as_loader, convert_arrays
+from .._running.given_inputs import (
+    BATCH_SIZE,
+    Given,
+    InputBatches,
+    as_loader,
+    convert_arrays,
+    refuse_reordered_columns,
+)
 from .._running.loader_outputs import LoaderOutputs
 from .._running.process_group import plain_loader, require_one_model, runtime_for
 from .._running.reader import Reader, ReadingNotice
@@ -98,9 +110,9 @@ class Wrapper(FittedModule):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("model", "output_fn") and "_calibration" in vars(self):
-            # Another module is known by its weights. Nothing else would tell another function.
-            is_function = name == "output_fn" or not self._has_module
-            if is_function and self._calibration.is_bound and value != getattr(self, name):
+            # Another module is known by its weights, but nothing else would show this change.
+            is_watched = name == "model" and self._has_module
+            if not is_watched and self._calibration.is_bound and value != getattr(self, name):
                 self.pipeline.mark_stale(f"{name} was changed after the fit")
         if name == "output_fn":
             self.pipeline.output_fn_name = function_name(value)
@@ -161,8 +173,9 @@ class Wrapper(FittedModule):
 
         A classifier's has the likeliest ``"label"``, its ``"probability"``, and the ``"set"`` with
         the likeliest first; all by name if there are ``class_names``. A regressor's has
-        ``"prediction"``, ``"lower"`` and ``"upper"``. A rule that decides adds ``"accepted"`` or
-        ``"flagged"``. A number that is not finite, such as an unbounded end, is None.
+        ``"prediction"``, which is a pair if the model gives one, ``"lower"`` and ``"upper"``. A
+        rule that decides adds ``"accepted"`` or ``"flagged"``. A number that is not finite, such as
+        an unbounded end, is None.
 
         Several targets or tokens give lists. With several labels, ``"label"`` lists those with a
         probability over a half. A detector's record is its dict, with lists. Masks are refused.
@@ -179,26 +192,30 @@ class Wrapper(FittedModule):
         An entry is None where it does not apply, or where an older file does not say.
 
         - ``guarantee``, ``alpha``: The guarantee in a sentence, and the rule's miss rate.
+        - ``problem``: Why a call would be refused, as after a change. There is no guarantee then.
         - ``thresholds``, ``groups``: The rule's ``threshold``, with None for an infinite one, and
-          any groups in the order of its first axis.
+          any groups in the order of its first axis. It is in the units of the score.
         - ``samples``: How many set the threshold or, without a rule, the calibrator.
         - ``learning_samples``: How many a calibrator, a head or a tuned score has learnt from.
         - ``parts``, ``class_names``: The rule and the other components as code, and the names.
-        - ``model``, ``output_fn``: A digest of the weights that it belongs to, and that name.
+        - ``from_logits``: False if the model gives probabilities.
+        - ``model``, ``output_fn``: A digest of the module's weights that it belongs to, and that
+          function's name.
         - ``fitted_on``: ``"model"`` if the last fit ran one, and else ``"outputs"``.
+        - ``on_trust``: Whether it was put onto a module that no fit has run.
         - ``created``, ``version``, ``notes``: For a loaded file, when it was written (in UTC), by
           which version, and the notes that ``save_calibration`` was given.
         """
-        return info_of(self._calibration_in_use())
-
-    def __str__(self) -> str:
+        problem = None
         try:
             self._require_fitted_parts()
             self._calibration.refuse_if_stale(self.model, self._look_at_calls)
-            problem = None
         except (NotFittedError, StaleCalibrationError) as error:
             problem = str(error)
-        return "\n  ".join([type(self).__name__, *gist(self.info, self.model, problem)])
+        return info_of(self._calibration, problem)
+
+    def __str__(self) -> str:
+        return "\n  ".join([type(self).__name__, *gist(self.info, self.model)])
 
     def fit(
         self: _Self,
@@ -251,6 +268,8 @@ class Wrapper(FittedModule):
         network = self._network()
         given = Given(loader, targets, groups, weights, batch_size, batch_fn)
         loader = as_loader(given, network, needs_targets=self.pipeline.needs_targets)
+        if self.model is None and self._calibration.belongs_to_a_module:
+            refuse_reordered_columns(given.data, call_record(self.pipeline))
         head_batches = None
         if head_loader is not None:
             head_batches = as_loader(Given(head_loader, batch_size=batch_size), network)
@@ -312,6 +331,7 @@ class Wrapper(FittedModule):
             check_loader(loader, "loader", self.pipeline.needs_targets)
         with runtime.failing_together():
             self._calibration.refuse_if_stale(self.model, self._look_at_calls)
+            refuse_reordered_columns(given.data, call_record(self.pipeline))
         # The network is asked for again, since an inherited fit has only now said how to call it.
         reader = Reader(self.pipeline, self._network(), runtime, batch_fn, is_trained=True)
         loader = plain_loader(loader)
@@ -447,6 +467,11 @@ class Wrapper(FittedModule):
         pipeline = calibration.pipeline
         watch = calibration.watch
         if not self._has_module:
+            if self.model is None and (len(inputs) != 1 or model_kwargs):
+                raise TypeError(
+                    f"Got {len(inputs)} arguments and the keywords {list(model_kwargs)}; without a "
+                    "model, pass only the outputs, by position. A pair of them goes in a tuple."
+                )
             calibration.refuse_if_stale(self.model, Look.NONE)
             return self._run_outside(self._network(), (inputs, model_kwargs))
         if self.check_weights and watch is not None and torch.compiler.is_dynamo_compiling():
@@ -478,6 +503,8 @@ class Wrapper(FittedModule):
         signs.checksums.add_model_time(time.perf_counter() - start)
         if self.check_weights:
             signs.follow_own_moves()
+        if "on_trust" in call_record(pipeline):
+            refuse_logits_for_probabilities(pipeline, model_output.output)
         if pipeline.task.regression:
             rounded_to = self._calibration.record.get("rounded")
             if rounded_to is None:
@@ -489,7 +516,9 @@ class Wrapper(FittedModule):
     def _run_outside(self, network: Network, call: Call) -> ModelOutput:
         """Run a function, or take outputs as they come, and check the precision of intervals."""
         pipeline = self.pipeline
+        refuse_reordered_columns(call, call_record(pipeline))
         model_output = run_model(pipeline, network, call)
+        refuse_logits_for_probabilities(pipeline, model_output.output)
         if pipeline.task.regression:
             refuse_rounding(call_record(pipeline), model_output.output, half_dtypes=[])
         return model_output
@@ -522,7 +551,9 @@ class Wrapper(FittedModule):
 
     def _read_call(self, inputs: tuple[Any, ...], model_kwargs: dict[str, Any]) -> Call:
         """Read a call as a batch is read: NumPy arrays as tensors, a tokenizer's output by name."""
-        if "converts_arrays" in call_record(self.pipeline):
+        record = call_record(self.pipeline)
+        if "converts_arrays" in record:
+            refuse_reordered_columns((inputs, model_kwargs), record)
             inputs, model_kwargs = convert_arrays((inputs, model_kwargs), self.model)
         is_one_mapping = len(inputs) == 1 and isinstance(inputs[0], Mapping)
         if is_one_mapping and self._takes_as_keywords(inputs[0], model_kwargs):
@@ -595,8 +626,13 @@ class Wrapper(FittedModule):
 
     def __getstate__(self) -> dict[str, Any]:
         # Unlike a state dict, a pickle keeps all that was read from a file or a checkpoint.
-        record = self._calibration.record
-        return {**super().__getstate__(), "inner": record.get("inner"), "file": record.get("file")}
+        calibration = self._calibration
+        return {
+            **super().__getstate__(),
+            "inner": calibration.record.get("inner"),
+            "file": calibration.record.get("file"),
+            "is_inherited": calibration.is_inherited,
+        }
 
     def _check_loaded(
         self, shapes: dict[str, list[int]], state: Mapping[str, Tensor], prefix: str
@@ -620,6 +656,7 @@ class Wrapper(FittedModule):
             # A new object, so that a load which fails later on can put the old one back.
             self._calibration = Calibration(self.pipeline)
             self._calibration.bind_saved(saved)
+            self._calibration.is_inherited = vars(self).pop("is_inherited", False)
         if not unpickled and self._has_module:
             self._calibration.adopt(Network(self.model, self.output_fn))
             self.pipeline.to(device_of(self.model))

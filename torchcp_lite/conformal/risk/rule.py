@@ -23,7 +23,6 @@ from ..._inputs.logits import class_count
 from ..._inputs.samples import Samples, SampleStatistics, numbered_as
 from ..._math.arrays import chunk_slices, classes_last, piece_values
 from ..._math.rank import fewest_samples
-from ..._storage.settings import as_code
 from ..._tasks.base import Measure, WrapperResult
 from ..._tasks.regions import truth_classes
 from ..._torch.tensors import ArrayLike, on_device_of
@@ -205,7 +204,8 @@ class RiskControl(Rule):
         within = []
         if self.by_class:
             within.append("class")
-        claim = f"The mean of {as_code(self.loss)} over {samples} is at most {self.alpha:g}"
+        loss = getattr(self.loss, "__name__", "the loss")
+        claim = f"The mean of {loss} over {samples} is at most {self.alpha:g}"
         return sentence(claim, within=within, delta=self.delta)
 
     def losses(self, region: Tensor, target: Tensor) -> Tensor:

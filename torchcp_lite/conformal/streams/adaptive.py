@@ -52,6 +52,7 @@ class AdaptiveConformal(StreamRule):
         0.0955
     """
 
+    _condition = "on any sequence"
     #: The running level α_t of each threshold. A higher level gives a smaller region.
     level: Tensor
 

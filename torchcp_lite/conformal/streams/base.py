@@ -42,6 +42,8 @@ class StreamRule(Rule):
 
     fit_metadata: StreamMetadata
     _adapts = True
+    #: When the long-run miss rate is reached, for the sentence that states the guarantee.
+    _condition: str
     #: Each threshold's latest scores, up to ``window``. Where it has had fewer, NaN comes first.
     recent: Tensor
     thresholds: Tensor
@@ -79,7 +81,7 @@ class StreamRule(Rule):
     def _guarantee(self) -> str:
         return (
             f"In the long run, the {self.task.region_key} miss {percent(self.alpha)} of the truths "
-            "that update is told, on any sequence. Nothing is promised for any one sample."
+            f"that update is told, {self._condition}. Nothing is promised for any one sample."
         )
 
     def _thresholds_in_force(self) -> Tensor:

@@ -66,6 +66,7 @@ class QuantileTracker(StreamRule):
         1.09
     """
 
+    _condition = "unless the errors keep growing or shrinking"
     #: Where labels of probability 0 were met, the thresholds past which the set is full.
     ceilings: Tensor
 
