@@ -39,6 +39,7 @@ class CalibratedModel(WrapperWithFiles):
         drift: A ``DriftMonitor()``, to be fitted with the rest.
 
     Example:
+        >>> from torch import nn
         >>> from torchcp_lite import PlattScaling
         >>> x, y = torch.linspace(-3, 3, 200)[:, None], torch.arange(200) % 2
         >>> CalibratedModel(nn.Linear(1, 2), PlattScaling()).fit(x, y, progress=False)(x).shape
@@ -116,6 +117,7 @@ class ConformalModel(WrapperWithFiles):
             it is undefined or stops being monotone, that end of an interval is infinite.
 
     Example:
+        >>> from torch import nn
         >>> from torchcp_lite import LAC, SplitConformal
         >>> x, y = torch.linspace(-3, 3, 200)[:, None], torch.arange(200) % 3
         >>> wrapped = ConformalModel(nn.Linear(1, 3), SplitConformal(LAC()))
