@@ -204,6 +204,8 @@ def test_the_picture_of_mask_sets():
     assert len(cp.plots.plot_mask_sets(None, sets).child_axes) == 2
     with pytest.raises(ValueError, match="plot_mask_sets"):
         cp.plots.plot_image_sets(torch.rand(1, 2, 2), sets)
+    with pytest.raises(ValueError, match="one column"):
+        cp.plots.plot_image_sets(torch.rand(1, 2, 2), torch.ones(1, 1, dtype=torch.bool), [1])
     with pytest.raises(ValueError, match="plot_image_sets"):
         cp.plots.plot_mask_sets(None, sets[:, :, 0, 0])
     pyplot.close("all")

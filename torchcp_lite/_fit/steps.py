@@ -19,7 +19,7 @@ from .units import UnitsFit, inspect_transform
 def start_fit(pipeline: Pipeline) -> None:
     """Drop the earlier fit, and let the calibrator take on the pipeline's task."""
     pipeline._forget()
-    # A fitted calibrator does not take the task's ignore_index. Now that it has no fit, it can.
+    # Only an unfitted calibrator accepts the task's ignore_index, so pass the task again now.
     if pipeline.calibrator is not None and pipeline.calibrator.learns:
         pipeline.calibrator._set_task(pipeline.task)
 
@@ -123,7 +123,8 @@ def _as_the_rule_sees(pipeline: Pipeline, samples: Samples, refined: Tensor) -> 
     """Put the ``refined`` outputs in place of the model's.
 
     The samples' ``layout``, their dict of plain facts, tells the rule whether the logits were
-    converted or calibrated, and whether an ``inverse_transform`` will be applied to its intervals.
+    changed, by conversion or a calibrator, and whether an ``inverse_transform`` will be applied to
+    its intervals.
     """
     layout = dict(samples.layout)
     if pipeline.inverse_transform is not None:

@@ -168,7 +168,7 @@ def regression_targets(
             f"{tuple(output.shape)}. {hint}"
         )
     if not needs_no_closer_look(values):
-        checked = without_nan(values) if ignore_nan else values
+        checked = nan_as_zero(values) if ignore_nan else values
         refuse_nan_targets(checked)
         refuse_non_finite(checked, "target")
     return values.reshape(shape)
@@ -183,11 +183,11 @@ def refuse_nan_targets(target: Tensor) -> None:
         refuse_samples(target.isnan(), "target is NaN", remedy)
 
 
-def without_nan(target: Tensor) -> Tensor:
+def nan_as_zero(target: Tensor) -> Tensor:
     """Put 0 in place of missing targets, for arithmetic whose result is masked there."""
     return target.masked_fill(target.isnan(), 0)
 
 
 def needs_float64(target: Tensor) -> bool:
-    """Tell whether float32 results would be coarser than these regression targets."""
+    """Tell whether regression targets have 64 bits, so that their intervals should have too."""
     return target.dtype in (torch.float64, torch.int64)

@@ -2,6 +2,8 @@
 
 Many have two forms with the same result. NumPy's is the faster where the values are on the CPU and
 nothing traces, which ``is_readable`` tells. The plain torch form serves compilers and GPUs.
+Callers pass float32 or float64 values that need no gradient, since NumPy has neither bfloat16 nor
+autograd.
 
 A *chunk* is a run of consecutive rows that is worked on at once. Its size is counted in values, and
 not in rows. In shapes, M counts the rows, which are samples, pixels or tokens, and K the classes.
@@ -19,7 +21,7 @@ from torch import Tensor
 from .._torch.tensors import is_readable, is_tracing, numpy_view
 
 #: The values in a chunk, wherever memory would otherwise grow with the data. It is the same on all
-#: devices, unlike :func:`chunk_values`, which is chosen for the speed of a tensor operation.
+#: devices, unlike :func:`values_per_operation`, which is chosen for speed.
 CHUNK_VALUES = 1 << 20
 #: The default limit on the numbers that are kept for a calibrator or a head to learn from.
 MAX_VALUES = 10_000_000
@@ -53,19 +55,19 @@ def map_in_chunks(
     """
     if is_tracing():
         return function(first, *others)
-    budget = chunks_at_once * chunk_values(first.device)
+    budget = chunks_at_once * values_per_operation(first.device)
     if first.numel() <= budget:
         return function(first, *others)
     n_rows = first.shape[0]
 
-    def pieces() -> Iterator[tuple[slice, Tensor]]:
+    def results() -> Iterator[tuple[slice, Tensor]]:
         for rows in chunk_slices(n_rows, first.numel() // n_rows, budget):
             yield rows, function(first[rows], *(other[rows] for other in others))
 
-    return assemble(pieces(), n_rows)
+    return assemble(results(), n_rows)
 
 
-def chunk_values(device: torch.device) -> int:
+def values_per_operation(device: torch.device) -> int:
     """Give the number of values that one tensor operation should work on at a time."""
     if device.type == "cpu":
         return _CPU_CHUNK * torch.get_num_threads()
@@ -79,22 +81,22 @@ def piece_values(device: torch.device) -> int:
     return _CHUNKS_IN_A_PIECE * _DEVICE_CHUNK
 
 
-def chunk_slices(n_rows: int, values_per_sample: int, budget: int) -> Iterator[slice]:
+def chunk_slices(n_rows: int, values_per_row: int, budget: int) -> Iterator[slice]:
     """Give consecutive slices of about ``budget`` values each, and of one row at least."""
-    step = max(1, budget // max(1, values_per_sample))
+    step = max(1, budget // max(1, values_per_row))
     return (slice(start, start + step) for start in range(0, n_rows, step))
 
 
-def assemble(pieces: Iterable[tuple[slice, Tensor]], n_rows: int) -> Tensor:
-    """Build one tensor from pieces that each come with their slice of its rows.
+def assemble(results: Iterable[tuple[slice, Tensor]], n_rows: int) -> Tensor:
+    """Build one tensor from results that each come with their slice of its rows.
 
-    Unlike ``torch.cat`` it keeps no piece alive, so memory stays flat.
+    Unlike ``torch.cat`` it keeps none of them alive, so memory stays flat.
     """
     result = None
-    for rows, piece in pieces:
+    for rows, of_rows in results:
         if result is None:
-            result = piece.new_empty((n_rows, *piece.shape[1:]))
-        result[rows] = piece
+            result = of_rows.new_empty((n_rows, *of_rows.shape[1:]))
+        result[rows] = of_rows
     assert result is not None
     return result
 

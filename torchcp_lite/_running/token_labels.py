@@ -148,7 +148,7 @@ class TokenLabels:
             # A loss that comes with our very logits differs only by smoothing or class weights.
             if self._is_trained and not any(loss.of_our_logits for loss in losses):
                 warn(_OTHER_LOGITS)
-        return needs_shift and self._may_shift(is_sure=losses_agree and is_clear)
+        return needs_shift and self._shift_allowed_or_raise(is_sure=losses_agree and is_clear)
 
     def _judge_without_loss(self, logits: Tensor, labels: "_Labels") -> bool | None:
         """Where the labels are the inputs, see whether the model is better at those or the next."""
@@ -160,7 +160,7 @@ class TokenLabels:
         plain_loss, _ = mean_and_total_loss(logits, labels.counted)
         shifted_loss, _ = mean_and_total_loss(logits, _shifted(labels.counted, PADDING))
         if shifted_loss < _CLEARLY_LOWER * plain_loss:
-            return self._may_shift(is_sure=False)
+            return self._shift_allowed_or_raise(is_sure=False)
         # A model that copies its input has at most half the loss on the labels as they are.
         if self._is_trained and 2 * plain_loss > shifted_loss:
             raise ValueError(
@@ -170,7 +170,7 @@ class TokenLabels:
             )
         return False
 
-    def _may_shift(self, *, is_sure: bool) -> bool:
+    def _shift_allowed_or_raise(self, *, is_sure: bool) -> bool:
         """Tell whether the user has allowed a shift, by ``class_axis=-1``.
 
         If not, it raises an error that asks for that option, unless the need for a shift is only a
@@ -265,6 +265,8 @@ def _differ_clearly(first_gap: float, second_gap: float, tolerance: float) -> bo
     near, far = sorted((first_gap, second_gap))
     if near <= 1:
         return far > 1
+    # Neither agrees. The farther must then be 4 times as far as the nearer, and off by _CLEAR_SHARE
+    # of the loss, which the division puts into units of the tolerance.
     return far > max(4 * near, _CLEAR_SHARE / tolerance)
 
 
@@ -302,6 +304,7 @@ def _equal_inputs(target: Tensor, is_counted: Tensor, inputs: list[Tensor], offs
 
 def _as_long_as_inputs(labels: Tensor, inputs: list[Tensor], batch: Batch) -> list[Tensor]:
     """Pad the labels in each way that makes up for positions which an ``output_fn`` cut off."""
+    # Compare with the input whose length is nearest to that of the labels.
     n_cut = min((tokens.shape[1] - labels.shape[1] for tokens in inputs), key=abs, default=0)
     if "labels" in batch.kwargs or not 0 < n_cut <= _MOST_CUT:
         return [labels]

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 from .._inputs.class_names import numbers_for_names
 from .._inputs.logits import class_count, is_sigmoid, unchecked_logits
 from .._inputs.samples import Samples
-from .._inputs.targets import without_nan
+from .._inputs.targets import nan_as_zero
 from .._inputs.values import refuse_nan
 from .._math.positions import at_positions, chosen_positions
 from .._torch.tensors import ArrayLike, at_least_float32, per_sample
@@ -234,7 +234,7 @@ class Task:
     def without_gaps(self, target: Tensor) -> Tensor:
         """Put numbers in place of any NaN that marks a gap, so that a score takes the targets."""
         if self.ignore_nan:
-            return without_nan(target)
+            return nan_as_zero(target)
         return target
 
     # Pixels and tokens

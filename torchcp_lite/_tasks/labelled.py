@@ -10,7 +10,13 @@ from torch import Tensor
 
 from .._inputs.targets import class_labels
 from .._inputs.values import check_sample_axis, check_weights
-from .._math.arrays import chunk_slices, chunk_values, classes_last, classes_second, map_in_chunks
+from .._math.arrays import (
+    chunk_slices,
+    classes_last,
+    classes_second,
+    map_in_chunks,
+    values_per_operation,
+)
 from .._math.positions import chosen_positions
 from .._torch.tensors import ArrayLike, as_tensor, at_least_float32
 
@@ -118,7 +124,7 @@ class Labelled:
     def blocks(self) -> Iterator["Block"]:
         """Yield every position that counts, a cache-sized block at a time."""
         n_samples, n_classes, n_positions = self.values.shape
-        budget = chunk_values(self.values.device)
+        budget = values_per_operation(self.values.device)
         values_per_sample = n_classes * n_positions
         for sample_slice in chunk_slices(n_samples, values_per_sample, budget):
             # Slicing takes time, so it is skipped where it would keep everything.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from .._math.arrays import chunk_slices, chunk_values
+from .._math.arrays import chunk_slices, values_per_operation
 from .._tasks.labelled import Labelled
 from .one_vs_rest import Columns, OneAgainstRest
 from .zeros import has_zeros, is_zero
@@ -181,6 +181,8 @@ def _newton_step(
 def _float64_chunks(columns: Columns) -> Iterator[Columns]:
     """Yield the samples in chunks that stay in the cache, with their log-odds in float64."""
     n_samples, n_columns = columns.odds.shape
-    for samples in chunk_slices(n_samples, n_columns, chunk_values(columns.odds.device) // 4):
+    for samples in chunk_slices(
+        n_samples, n_columns, values_per_operation(columns.odds.device) // 4
+    ):
         chunk = columns.select_samples(samples)
         yield chunk._replace(odds=chunk.odds.double())

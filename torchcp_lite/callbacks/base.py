@@ -52,14 +52,14 @@ class _Run:
 class PipelineCallback(Callback):
     """Calibrates a LightningModule with a pipeline, which the two public subclasses build.
 
-    Its public attributes are the ``Settings`` (in ``run_state.py``) that its collaborators read.
+    Its attributes include the ``Settings`` (in ``run_state.py``) that its collaborators read.
 
     A module without ``forward`` cannot be called until one of its steps has shown which submodule
-    predicts. ``first_call`` then abandons its block and sets ``awaits_step``, and
-    ``resume_after_step`` does the work that was put off.
+    predicts. ``Fitter.first_call`` then abandons its block and sets ``RunState.awaits_step``, and
+    ``Fitter.resume_after_step`` does the work that was put off.
 
     A reason not to calibrate is only noted where it is found, which may be on one rank alone.
-    ``raise_if_refused`` raises it later, in hooks that all ranks reach.
+    ``Fitter.raise_if_refused`` raises it later, in hooks that all ranks reach.
     """
 
     # Defaults for callbacks from older pickles, which lack these attributes.
@@ -153,6 +153,7 @@ class PipelineCallback(Callback):
         return self._run
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        # Give the module back its own step methods, if stand-ins are still in their place.
         PredictStep.detach(pl_module)
         NextStep.withdraw(pl_module)
         if self._saves is not None:
@@ -167,6 +168,7 @@ class PipelineCallback(Callback):
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         run = self._run_of(trainer)
         run.fitter.check_before_training()
+        # All our callbacks share one log of saves, so the first begins it and the last finishes it.
         if run.saves is not None and self is _pipeline_callbacks(trainer)[0]:
             run.saves.begin()
 
@@ -208,7 +210,7 @@ class PipelineCallback(Callback):
         saves = run.saves
         if saves is None:
             return
-        run.saves = None  # from here on, hooks no longer take a fit to be in progress
+        run.saves = None  # this tells the checkpoint hooks that training is over
         is_last = self is _pipeline_callbacks(trainer)[-1]
         if is_last:
             saves.finish()

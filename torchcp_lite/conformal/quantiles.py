@@ -162,7 +162,7 @@ class ScoreCells(FittedModule):
         rank = rank_by_size.to(cell.device, non_blocking=True)[self.size_places[cell]]
         return self.scores[self.starts[cell] + rank - 1].to(result_device)
 
-    def at_level(self, cell: Tensor, new_weight: Tensor, alpha: float) -> Tensor:
+    def at_alpha(self, cell: Tensor, new_weight: Tensor, alpha: float) -> Tensor:
         """Give :meth:`at_share` for a share of 1 − α."""
         return self.at_share(cell, new_weight.new_full((1,), 1 - alpha), new_weight)
 
@@ -252,7 +252,8 @@ class ScoreCells(FittedModule):
         if is_tracing():
             return False
         # Of neighbouring cells that must have the same count, the first speaks for all.
-        stride = tails if cell_noun else cells_per_group
+        has_cell_per_class_or_target = bool(cell_noun)
+        stride = tails if has_cell_per_class_or_target else cells_per_group
         n_cells = max(1, len(groups)) * cells_per_group
         counts = self._derived["counts"][:n_cells:stride]
         too_small = np.flatnonzero(counts < _samples_needed(alpha, delta, tails))

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 #: Text properties under which ``$`` and ``_`` in users' names are drawn as they are.
-PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+LITERAL_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 #: The style of a horizontal line that marks a target or a limit.
 LIMIT_LINE: dict[str, Any] = {"linestyle": "--", "color": "0.4", "linewidth": 1}
 #: A matplotlib artist, and its label.
@@ -49,7 +49,7 @@ def plain_legend(ax: "Axes", entries: Sequence[LegendEntry]) -> None:
         frameon=False,
     )
     for text, (_, label) in zip(legend.get_texts(), entries, strict=True):
-        text.set(text=str(label), **PLAIN)
+        text.set(text=str(label), **LITERAL_TEXT)
 
 
 def chance_band(counts: Any, rates: Any, n_calibration: Any = None) -> tuple[Floats, Floats]:

@@ -28,7 +28,14 @@ from ..metrics import (
     SizeCoverage,
 )
 from ..metrics.conditional import ConditionalCoverage, distinct_groups
-from ..metrics.drawing import LIMIT_LINE, PLAIN, LegendEntry, chance_band, new_axes, plain_legend
+from ..metrics.drawing import (
+    LIMIT_LINE,
+    LITERAL_TEXT,
+    LegendEntry,
+    chance_band,
+    new_axes,
+    plain_legend,
+)
 from ..metrics.regions import coverage_masks
 
 if TYPE_CHECKING:
@@ -245,4 +252,4 @@ def _label_cells(ax: "Axes", labels: list[str]) -> None:
     if sum(map(len, labels)) > _MOST_HORIZONTAL_CHARACTERS:
         rotation = 90 if len(labels) > _MOST_SLANTED_LABELS else 45
         style = {"rotation": rotation, "ha": "right", "va": "center", "rotation_mode": "anchor"}
-    ax.set_xticks(np.arange(len(labels)), labels, fontsize="small", **style, **PLAIN)
+    ax.set_xticks(np.arange(len(labels)), labels, fontsize="small", **style, **LITERAL_TEXT)

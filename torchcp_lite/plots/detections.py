@@ -17,7 +17,7 @@ from .._inputs.boxes import BOX, LABEL, OUTER, PRESENT, PROB
 from .._inputs.class_names import check_names
 from .._inputs.values import check_not_empty, check_same_length
 from .._tasks.matching import match
-from ..metrics.drawing import PLAIN, new_axes, plain_legend
+from ..metrics.drawing import LITERAL_TEXT, new_axes, plain_legend
 from .images import as_picture
 
 if TYPE_CHECKING:
@@ -171,5 +171,5 @@ def _draw_captions(panel: "Axes", detections: Tensor, names: Sequence[str] | Non
             fontsize=7,
             va="top",
             clip_on=True,
-            **PLAIN,
+            **LITERAL_TEXT,
         )

@@ -15,7 +15,7 @@ from .._inputs.targets import class_labels
 from .._inputs.values import check_not_empty
 from .._tasks.regions import as_sets
 from .._torch.tensors import ArrayLike, as_tensor
-from ..metrics.drawing import PLAIN, new_axes
+from ..metrics.drawing import LITERAL_TEXT, new_axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -64,6 +64,11 @@ def plot_image_sets(
     labels = None
     title = "Prediction sets"
     if target is not None:
+        if sets.shape[1:] == (1,):
+            raise ValueError(
+                "Got sets with one column, and a target; expected a column for each of at least "
+                "two classes. For a single label, leave the target out."
+            )
         labels = class_labels(target, sets).long()
         title += " (red: the set misses the true class)"
     max_images = check_integer(max_images, "max_images", 1, _MOST_IMAGES)
@@ -82,7 +87,7 @@ def plot_image_sets(
         _title_with_set(panel, members, colour="red" if is_missed else "black")
         if labels is not None:
             caption = f"true: {names[labels[sample]]}"
-            panel.set_xlabel(caption[:_MOST_CAPTION_CHARACTERS], fontsize=9, **PLAIN)
+            panel.set_xlabel(caption[:_MOST_CAPTION_CHARACTERS], fontsize=9, **LITERAL_TEXT)
     return ax
 
 
@@ -121,7 +126,7 @@ def _add_panel(ax: "Axes", position: int, n_rows: int, n_columns: int) -> "Axes"
 def _title_with_set(panel: "Axes", members: Sequence[str], colour: str) -> None:
     text = "{" + ", ".join(members) + "}"
     wrapped = textwrap.fill(text, width=20, max_lines=3, placeholder=" ...}")
-    panel.set_title(wrapped, fontsize=9, color=colour, **PLAIN)
+    panel.set_title(wrapped, fontsize=9, color=colour, **LITERAL_TEXT)
 
 
 def as_picture(item: Any) -> Tensor:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from .._fit.evaluation import Evaluation, Summary
 from .._storage.files import write_file
-from ..metrics.drawing import PLAIN
+from ..metrics.drawing import LITERAL_TEXT
 from ..plots.summaries import draw_figures
 from .methods import Method
 
@@ -352,7 +352,7 @@ class Comparison:
         for ax, key in zip(panels, keys, strict=True):
             self._draw_column(ax, key)
         names = [textwrap.shorten(name, 40, placeholder="...") for name in self.results]
-        panels[0].set_yticks(range(len(names)), names, **PLAIN)
+        panels[0].set_yticks(range(len(names)), names, **LITERAL_TEXT)
         panels[0].set_ylim(len(names) - 0.5, -0.5)  # the first method is at the top
         return figure
 

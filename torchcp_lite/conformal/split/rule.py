@@ -502,7 +502,7 @@ class SplitConformal(Rule):
         new_weight = self._new_weight(weights, cell.device)
         if new_weight is None:
             return self.cells.at_rank(cell, alpha, self.delta, self.score.tails)
-        return self.cells.at_level(cell, new_weight, alpha / self.score.tails)
+        return self.cells.at_alpha(cell, new_weight, alpha / self.score.tails)
 
     def _new_weight(self, weights: Tensor | None, device: torch.device) -> Tensor | None:
         """Give the weight that each new sample would have with each label.
