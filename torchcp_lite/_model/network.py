@@ -57,6 +57,8 @@ class Network(NamedTuple):
     backbones: TextBackbones | None = None
     #: What is called in place of a module. It gets its inputs untouched.
     function: Callable[..., Any] | None = None
+    #: Whether there is no ``function``. torch 2.9 could not compile this as a property.
+    is_module: bool = True
 
     @classmethod
     def of(cls, model: Model, output_fn: OutputFn | None = None) -> "Network":
@@ -64,15 +66,10 @@ class Network(NamedTuple):
         if isinstance(model, nn.Module):
             return cls(model, output_fn)
         if model is None:
-            return cls(_NO_LAYERS, None, function=_as_given)
+            return cls(_NO_LAYERS, None, function=_as_given, is_module=False)
         if output_fn is not None:
             model = functools.partial(output_fn, model)
-        return cls(_NO_LAYERS, output_fn, function=model)
-
-    @property
-    def is_module(self) -> bool:
-        """Whether the user's model is an ``nn.Module``."""
-        return self.function is None
+        return cls(_NO_LAYERS, output_fn, function=model, is_module=False)
 
     @property
     def takes_outputs(self) -> bool:
