@@ -4,6 +4,9 @@ python docs/gallery.py [NAME ...]
 
 That runs the examples and keeps their pictures in docs/images/gallery. Building the site only reads
 those. An example's docstring has a title, two sentences and its commands, as three paragraphs.
+
+This script does not draw two of the pictures. The picture for `cli` is a plot that its `test`
+command logs. The README's is cut from the report of `image_classifier` on Fashion-MNIST.
 """
 
 import ast
@@ -43,7 +46,7 @@ class Example(NamedTuple):
         source = self.path.relative_to(ROOT).as_posix()
         return (
             f"# {self.title}\n\n{self.summary}\n\n"
-            f"![What the example draws](../images/gallery/{self.name}.png)\n\n"
+            f"![A plot from the example: {self.title}](../images/gallery/{self.name}.png)\n\n"
             f"```sh\n{self.commands}\n```\n\n"
             f"```{{literalinclude}} /{source}\n:language: python\n:caption: {source}\n```\n"
         )

@@ -1,7 +1,7 @@
 """Comparing methods, abstaining and watching drift.
 
-A trained image classifier goes through four decisions before it ships. They are which method to
-use, when to abstain, where to put a threshold, and when the guarantee has lapsed.
+This compares conformal methods on a trained image classifier, lets it abstain, and sets a threshold
+for flagging one class. It then uses a drift monitor to detect changed images.
 
 python -m examples.classification.decisions
 

@@ -1,7 +1,7 @@
 """Every method on Iris.
 
-The methods for sets predict the species, and those for intervals the petal width. One table gives
-the coverage, size and time of each.
+The classification methods predict the species, and the regression methods predict the petal width.
+One table gives the coverage, size and time of each.
 
 python -m examples.classification.iris
 

@@ -1,7 +1,7 @@
 """A LoRA text classifier, served by a pipeline.
 
 Hugging Face's Trainer tunes an adapter to tell which library a sentence of documentation is from.
-It is calibrated, merged, saved, and served with sets in a new process.
+The model is then calibrated, merged with its adapter, saved, and served with sets in a new process.
 
 pip install ".[examples,hf]" peft accelerate
 python -m examples.language.lora_pipeline

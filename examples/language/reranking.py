@@ -1,7 +1,7 @@
 """Reranking with a cross-encoder.
 
-A retriever picks passages, and the set keeps the few among them that may be the right one. Where
-the retriever has missed that one, the label is -1, so the guarantee covers the retriever too.
+A retriever picks passages, and the set keeps the few among them that may be the right one. If the
+retriever misses the right passage, that counts as a miss, so the guarantee includes its failures.
 
 pip install ".[examples,hf]"
 python -m examples.language.reranking

@@ -1,7 +1,7 @@
 """Intervals for a drifting series.
 
-Each day of Google's share price is predicted by the day before, and the moves grow with the price.
-A threshold that is frozen after 200 days soon stops covering, while `AdaptiveConformal` follows.
+Google's share price is predicted from the day before, and the daily changes grow with the price.
+Intervals with a fixed threshold soon miss too often, while `AdaptiveConformal` widens them.
 
 python -m examples.regression.drift
 

@@ -1,7 +1,8 @@
 """Forecasts with labels that arrive late.
 
-A share price is forecast for three horizons, and each label arrives when its day comes. When the
-market gets rougher, a frozen threshold stops covering and `QuantileTracker` follows.
+A share price is forecast for three horizons, so each label arrives some days after its forecast.
+`QuantileTracker` learns from these late labels, and keeps its coverage when the market gets
+rougher.
 
 python -m examples.regression.forecasting
 

@@ -1,8 +1,8 @@
-"""Many series of very different sizes.
+"""Many series of very different magnitudes.
 
-A small network forecasts a week of simulated sales for 300 series, with three calibration windows
-each. One threshold is too wide for the small series and too narrow for the large, so each learns
-its own scale.
+A small network forecasts a week of simulated sales for 300 series, each with only three past
+forecasts to calibrate on. With `scale_by_group=True`, small series get narrow intervals and large
+series get wide ones.
 
 python -m examples.regression.many_series
 

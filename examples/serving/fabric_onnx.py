@@ -1,7 +1,7 @@
 """From Lightning Fabric to onnxruntime.
 
-An image classifier is trained and calibrated in several processes. It is then fused, exported, and
-served by onnxruntime with the same coverage.
+An image classifier is trained and calibrated in several processes. Its BatchNorm layers are then
+fused into its convolutions, and onnxruntime serves it with the same coverage.
 
 pip install ".[examples,onnx]"
 python -m examples.serving.fabric_onnx --devices 2

@@ -1,7 +1,7 @@
 """A server that recalibrates from its log.
 
-FastAPI serves a digit classifier's sets, logs its raw outputs and watches for drift. When labels
-have come in, it fits a new calibration and swaps it in.
+A FastAPI server returns a digit classifier's sets, logs its raw outputs and watches for drift. When
+labels have come in, the server fits a new calibration and swaps it in.
 
 python -m examples.serving.server
 

@@ -1,7 +1,7 @@
 """An interval for each pixel.
 
-A network denoises enlarged digits whose bright pixels are the noisier ones, as on a camera. Its
-intervals miss 10% of an image's pixels on average, and leave out those whose truth is unknown.
+A network denoises enlarged digits whose bright pixels are the noisier ones, as on a camera. Each
+pixel gets an interval, and on average these cover 90% of an image's labelled pixels.
 
 python -m examples.vision.denoising
 

@@ -1,7 +1,7 @@
 """Object detection with a guaranteed recall.
 
-A tiny FCOS detector learns to find digits on a canvas. The callback picks the score threshold for a
-recall of 90%, and adds outer boxes that contain the objects.
+A tiny FCOS detector learns to find digits on a canvas. The callback picks the confidence threshold
+for a recall of 90%, and adds enlarged boxes that contain 90% of the found digits.
 
 python -m examples.vision.detection
 

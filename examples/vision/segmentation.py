@@ -1,7 +1,7 @@
 """Masks that miss little.
 
 A torchvision FCN finds the ink in noisy digits, and its masks miss at most 10% of it on average. A
-second network tells background, outline and ink apart, with a guarantee for each.
+second network tells background, outline and ink apart, with a guarantee for each of these classes.
 
 python -m examples.vision.segmentation
 

@@ -86,7 +86,9 @@ class Sections:
             headline = f"The {tested} agree with the guarantee, but are too few to prove much."
             return Banner(headline, [meaning, *overall, too_few], "caution")
         if self._subsets is not None and self._subsets.cautions():
-            headline = f"The {tested} agree with the guarantee, but some are served worse."
+            headline = (
+                f"The {tested} agree with the guarantee, but the model does worse on some of them."
+            )
             return Banner(headline, [meaning, *overall], "caution")
         return Banner(f"The {tested} agree with the guarantee.", [meaning, *overall], "good")
 
@@ -126,7 +128,7 @@ class Sections:
         text = (
             f"The {name} {where} is {percent(finding.value)}, for a target of "
             f"{'at most' if is_loss else 'at least'} {100 * finding.target:g}%. With this many "
-            f"samples, chance could put a sound model anywhere from {percent(finding.low)} to "
+            f"samples, chance alone could give anything from {percent(finding.low)} to "
             f"{percent(finding.high)}"
         )
         sign = -1 if is_loss else 1
