@@ -27,7 +27,7 @@ myst_enable_extensions = ["attrs_block"]
 templates_path = [str(DOCS / "templates")]
 html_theme, html_title = "furo", f"{project} {release}"
 html_static_path, html_css_files = ["static"], ["site.css"]
-html_copy_source = html_show_copyright = add_module_names = False
+html_copy_source = html_show_copyright = False
 autodoc_typehints, autodoc_member_order = "description", "bysource"
 autodoc_typehints_description_target = "documented_params"
 python_use_unqualified_type_names = True
@@ -37,15 +37,16 @@ METHODS = re.findall(
     r"\w+",
     "fit forward __call__ update compute evaluate postprocess convert to_names distribution "
     "p_values predict predict_proba bounds reset wrap save_calibration load_calibration "
-    "from_checkpoint to_onnx to_records plot save to_dict",
+    "from_checkpoint to_onnx to_records plot save to_dict region",
 )
 #: What only these classes show, for those who write their own.
 HOOKS = {
     "Calibrator": ["learn", "transform", "store"],
     "ClassScore": ["all_scores"],
-    "Score": ["region"],
     "PredictiveDistribution": ["cdf", "icdf", "sample"],
 }
+#: Only the library builds these, so the reference leaves their constructors out.
+BUILT_FOR_USERS = ("CalibrationReport", "Comparison", "ModelReport", "PredictiveDistribution")
 #: The methods that the guides name without their class.
 WRAPPER_METHODS = re.findall(
     r"\w+",
@@ -94,6 +95,9 @@ def reference_targets() -> dict[str, str]:
     """Give the full name for each way in which the guides write a public name."""
     targets = {name: f"{project}.ConformalModel.{name}" for name in WRAPPER_METHODS}
     targets |= {f"wrapped.{name}": target for name, target in targets.items()}
+    targets |= {
+        f"{kind}.fit": f"{project}.{kind}.fit" for kind in ("ConformalModel", "SplitConformal")
+    }
     for module in ("metrics", "hf", "plots", "report", "callbacks", ""):
         prefix = f"{module}." if module else ""
         for name in importlib.import_module(f"{project}.{prefix}".rstrip(".")).__all__:
@@ -106,9 +110,7 @@ def reference_targets() -> dict[str, str]:
 
 
 def link_names(app, page: nodes.document) -> None:
-    """Link the public names in a guide to the reference, and the examples to the gallery."""
-    if app.env.docname.startswith("docs/generated/torchcp_lite"):
-        return
+    """Link the public names on a page to the reference, and the examples to the gallery."""
     targets = reference_targets()
     for code in list(page.findall(nodes.literal)):
         if isinstance(code.parent, (nodes.reference, nodes.title, pending_xref)):
@@ -145,10 +147,15 @@ def keep_alias(app, function, is_bound: bool) -> None:
             function.__annotations__[argument.arg] = eval(ast.unparse(argument.annotation), names)
 
 
-def keep_colon(app, kind: str, name: str, item, options, lines: list[str]) -> None:
-    """Keep napoleon from taking what stands before a property's first colon for its type."""
-    if kind == "property" and lines:
-        lines[0] = lines[0].replace(": ", " – ")
+def hide_constructor_signature(app, kind: str, name: str, *others) -> tuple[str, None] | None:
+    if name.endswith(BUILT_FOR_USERS):
+        return "", None
+    return None
+
+
+def hide_constructor_arguments(app, kind: str, name: str, item, options, lines: list[str]) -> None:
+    if name.endswith(BUILT_FOR_USERS):
+        del lines[lines.index("Args:") :]
 
 
 def setup(app) -> None:
@@ -156,4 +163,5 @@ def setup(app) -> None:
     app.connect("source-read", add_navigation)
     app.connect("doctree-read", link_names)
     app.connect("autodoc-before-process-signature", keep_alias)
-    app.connect("autodoc-process-docstring", keep_colon, priority=0)
+    app.connect("autodoc-process-signature", hide_constructor_signature, priority=0)
+    app.connect("autodoc-process-docstring", hide_constructor_arguments, priority=0)

@@ -14,7 +14,7 @@ if _LOGGER.level == logging.NOTSET:
 
 
 class NotFittedError(RuntimeError):
-    """Something was used before its ``fit``."""
+    """A wrapper, rule or calibrator was used before its ``fit``."""
 
 
 class StaleCalibrationError(RuntimeError):
@@ -52,7 +52,11 @@ class ClassAxisError(ValueError):
 
 
 class CalibrationWarning(UserWarning):
-    """The result is usable, but weaker than it looks."""
+    """This library's warning, for a result that may be less useful than it looks.
+
+    Examples are sets that contain every class because there were too few calibration samples, and a
+    test set on which the guarantee does not hold. The message says what to do.
+    """
 
 
 def warn(message: str) -> None:

@@ -55,24 +55,29 @@ class QuantileHeadMetadata(FitMetadata, total=False):
 
 
 class QuantileHead(FittedModule):
-    """A layer that predicts quantiles of the target, which cannot cross.
+    """A layer that predicts quantiles of a regression target, always in increasing order.
 
-    Its output is ``(N, Q)``, or ``(N, D, Q)`` for D targets.
+    Its output is ``(N, Q)``, or ``(N, D, Q)`` for D targets. There are two ways to use it:
 
-    With ``in_features`` it is a last layer to train yourself, with :func:`pinball_loss`. Given as
-    ``head=QuantileHead()`` to a wrapper or callback, it is fitted for you on the frozen network's
-    features: one hidden layer that learns offsets from the point prediction, on standardised
-    values, and stops early on held-out samples. For a dense output it does so for each pixel, from
-    the last feature map and the pixel's place, and then takes images of any size.
+    - Pass ``head=QuantileHead()`` to a wrapper or callback, which fits it for you on the frozen
+      network's features.
+    - Give it ``in_features``, use it as your network's last layer, and train it with
+      :func:`pinball_loss`.
+
+    In the first case it is a small network with one hidden layer, which predicts how far each
+    quantile lies from your model's prediction. It standardises its inputs, and uses early stopping.
+    For image outputs it works on each pixel's features and coordinates, so images may have any
+    size.
 
     Args:
         in_features: The width of its input, if you train it yourself.
-        quantiles: The levels, of which ``head=`` uses the first and the last. By default they
-            follow the rule: alpha/2 and 1 − alpha/2, or the one that a score with ``side`` needs.
-            Without a rule they are 0.05 and 0.95.
-        n_targets: D, if you train it yourself.
-        layer: As ``head=``, the name of the submodule whose input is the features. By default
-            the last ``nn.Linear`` that runs, or for a dense output the last convolution.
+        quantiles: Which quantiles to predict. A wrapper or callback uses the first and the last. By
+            default they are alpha / 2 and 1 − alpha / 2; for a one-sided interval, the bound is at
+            alpha or 1 − alpha. Without a rule they are 0.05 and 0.95.
+        n_targets: The number of targets, if you train it yourself.
+        layer: In a wrapper or callback, the name of the submodule whose input is used as the
+            features. By default it is the last ``nn.Linear`` that runs, or for image outputs the
+            last convolution.
 
     Example:
         >>> QuantileHead(8)(torch.zeros(5, 8)).shape
@@ -109,11 +114,11 @@ class QuantileHead(FittedModule):
         self.in_features = in_features
 
     def forward(self, features: Tensor, prediction: Tensor | None = None) -> Tensor:
-        """Quantiles from ``features``; after :meth:`fit`, around the point ``prediction``.
+        """Return the predicted quantiles.
 
         Args:
             features: The input of the network's last layer.
-            prediction: The network's point predictions, if the head was fitted on those.
+            prediction: The network's point predictions. They are needed after :meth:`fit`.
         """
         if prediction is None:
             return self._as_layer(features)
@@ -185,16 +190,16 @@ class QuantileHead(FittedModule):
         ignore_nan: bool = False,
         quantiles: Sequence[float] | None = None,
     ) -> "QuantileHead":
-        """Learn from a frozen network's ``(N, F)`` features, or maps, and its predictions.
+        """Learn from a frozen network's predictions, and its ``(N, F)`` features or feature maps.
 
         Args:
             features: The input of the network's last layer.
             prediction: The network's point predictions.
-            target: The truth for each sample.
-            seed: For the random choices, so that they repeat.
+            target: The true label or value of each sample.
+            seed: The seed for the random choices.
             ignore_nan: Leave out the targets that are NaN.
-            quantiles: Levels to learn in place of the head's own. If the head was built with
-                ``quantiles``, there must be as many.
+            quantiles: Quantiles to learn in place of those that the head was built with. If you
+                gave the constructor ``quantiles``, the two lists must have the same length.
         """
         levels = self.quantiles
         if quantiles is not None:
@@ -255,12 +260,14 @@ class QuantileHead(FittedModule):
 
 
 def pinball_loss(output: ArrayLike, target: ArrayLike, quantiles: Sequence[float]) -> Tensor:
-    """The mean of max(q·(y − ŷ), (q − 1)·(y − ŷ)), which the true q-quantiles minimise.
+    """The quantile loss: the mean of max(q·(y − ŷ), (q − 1)·(y − ŷ)) for each quantile q.
+
+    It is lowest when the prediction ŷ is the true q-quantile of the target y.
 
     Args:
         output: ``(N, Q)`` or ``(N, D, Q)``, one column for each of ``quantiles``.
         target: ``(N,)``, ``(N, 1)`` or ``(N, D)``.
-        quantiles: The levels, rising.
+        quantiles: The quantiles that the output predicts, in increasing order.
 
     Example:
         >>> round(float(pinball_loss([[0.0, 2.0]], [1.0], (0.1, 0.9))), 3)

@@ -68,9 +68,15 @@ def test_every_public_argument_is_described():
         (name, argument)
         for name, item in DOCUMENTED.items()
         for argument in arguments(item)
-        if not re.search(rf"^ +{argument}: \S", inspect.getdoc(item), re.M)
+        if not re.search(rf"^ +\**{argument}: \S", inspect.getdoc(item), re.M)
     ]
     assert missing == []
+
+
+def test_no_property_begins_with_what_sphinx_would_take_for_its_type():
+    properties = {name: item for name, item in DOCUMENTED.items() if isinstance(item, property)}
+    first_lines = {name: inspect.getdoc(item).splitlines()[0] for name, item in properties.items()}
+    assert [name for name, line in first_lines.items() if ":" in re.sub("``.*?``", "", line)] == []
 
 
 @pytest.mark.parametrize(

@@ -38,11 +38,14 @@ _PRINTED_TOLERANCE = 1e-6
 
 
 def to_logits(probs: ArrayLike, *, multilabel: bool = False) -> Tensor:
-    """Logits that give back ``probs``. A probability of zero becomes ``-inf``, which is legal.
+    """Convert probabilities to logits, whose softmax or sigmoid gives them back.
+
+    A probability of 0 becomes ``-inf``, which all calibrators and rules accept.
 
     Args:
         probs: ``(N, K, ...)`` probabilities, or the positive class's, ``(N,)`` or ``(N, 1)``.
-        multilabel: Each entry is the probability of its own label.
+        multilabel: True if the entries are probabilities of independent labels, and need not sum to
+            1.
 
     Example:
         >>> to_logits([0.5, 0.0]).tolist()

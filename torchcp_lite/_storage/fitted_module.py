@@ -151,10 +151,13 @@ class FittedModule(Configured, nn.Module):
     # Changing the fit
 
     def store(self, **tensors: Tensor) -> None:
-        """Keep copies of ``tensors`` as buffers that autograd can use, even in inference mode.
+        """Save fitted parameters as buffers of this module.
+
+        They are copied, so that autograd can use them even if they were made in inference mode.
 
         Args:
-            tensors: What the fit consists of. Each becomes a saved attribute of its name.
+            **tensors: The fitted parameters, by name. Each becomes an attribute, and is saved with
+                the module.
         """
         with torch.inference_mode(False):
             for name, tensor in tensors.items():

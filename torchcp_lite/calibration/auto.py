@@ -69,22 +69,29 @@ class AutoMetadata(CalibratorMetadata, total=False):
 
 
 class AutoCalibration(Calibrator):
-    """The blend of calibrators with the least cross-validated log loss, or none of them.
+    """Try several calibrators, and blend them to get the lowest cross-validated log loss.
 
-    By default it tries a temperature, isotonic calibration, and a rising curve on the
-    log-probabilities that also learns what a probability of 0 is worth. Behind that curve it tries
-    Platt and vector scaling; with 3 to 128 classes, the latter gets a small matrix that mixes them.
-    Where the classes have biases of their own, it also tries vector scaling without the curve.
+    If none beats the uncalibrated logits by more than a standard error, the logits stay unchanged.
+    With under 500 samples, that comparison is too noisy, so the blend stays close to temperature
+    scaling unless the samples clearly favour something else. After ``fit``, ``choice`` says what
+    was chosen, and ``losses`` says why.
 
-    The outputs are left alone unless a calibrator beats them by more than a standard error. Under
-    500 samples that test often misses, so the blend is then held close to a temperature, unless
-    that is clearly worse. ``choice`` and ``losses`` say what was chosen and why.
+    By default it tries:
+
+    - temperature scaling and isotonic calibration;
+    - ``"curve"``, an increasing function of the log-probabilities, which also learns a small
+      positive value for probabilities of 0;
+    - that curve followed by Platt scaling;
+    - that curve followed by vector scaling, which with 3 to 128 classes also learns how each
+      class's logit should affect the others;
+    - vector scaling without the curve, if the model favours some classes.
 
     Args:
-        candidates: Calibrators of your own choice, which get the outputs as they are.
-        folds: For the cross-validation. Folds hold whole samples (images).
-        seed: For the folds.
-        multilabel: Each logit is a label of its own.
+        candidates: Your own list of calibrators to try instead. They are applied directly to the
+            logits, without the curve.
+        folds: The number of cross-validation folds. The pixels of one image stay in one fold.
+        seed: The seed for the folds.
+        multilabel: True for independent yes-or-no labels, with a sigmoid for each logit.
         ignore_index: A target value to leave out of the fit.
     """
 
@@ -122,7 +129,7 @@ class AutoCalibration(Calibrator):
 
     @property
     def losses(self) -> dict[str, float]:
-        """The cross-validated log loss of everything that was tried."""
+        """The cross-validated log loss of each calibrator that was tried."""
         self._require_fit()
         return {self._name(index): loss for index, loss in self.fit_metadata["losses"]}
 

@@ -76,18 +76,20 @@ class CalibratorMetadata(FitMetadata, total=False):
 
 
 class Calibrator(FittedModule, ABC):
-    """Maps logits to logits of the same shape, whose probabilities are closer to the truth.
+    """The base class of calibrators, which map logits to better calibrated logits.
 
-    To write your own, define :meth:`learn` and :meth:`transform`, and keep the fit with ``store``.
+    To write your own, define :meth:`learn` and :meth:`transform`.
 
-    Where a calibrator would leave a probability of exactly 0, all are raised to a small learnt
-    floor, so that the log loss is finite. Zeros that never came true in the fit are taken for
-    masks, and stay out of a wrapper's sets. If all samples are of one class, or a confident model
-    is right on all of them, the built-in calibrators leave the model unchanged.
+    A calibrator never gives a probability of exactly 0, since that could make the log loss
+    infinite. It gives a small learnt value instead. If no true class had a probability of 0 during
+    ``fit``, such classes are assumed to be masked on purpose, and stay out of a wrapper's sets.
+
+    The built-in calibrators leave the logits unchanged if there is nothing to learn from: if all
+    samples are of one class, or a confident model is right on all of them.
 
     Args:
-        multilabel: Each logit is a label of its own, under a sigmoid.
-        ignore_index: A target value that marks positions to leave out of the fit.
+        multilabel: True for independent yes-or-no labels, with a sigmoid for each logit.
+        ignore_index: A target value to leave out of the fit.
     """
 
     fit_metadata: CalibratorMetadata
@@ -116,11 +118,11 @@ class Calibrator(FittedModule, ABC):
 
     @abstractmethod
     def learn(self, data: Labelled) -> None:
-        """Fit to checked data.
+        """Learn the parameters, and save them with :meth:`store`. ``fit`` calls this method.
 
         Args:
-            data: The calibration set. Its ``flat()`` gives ``(M, K)`` logits, their labels and any
-                weights.
+            data: The calibration set, already validated. ``data.flat()`` returns its ``(M, K)``
+                logits, their labels and any weights. M counts samples, or pixels if there are any.
         """
 
     @abstractmethod
@@ -158,13 +160,13 @@ class Calibrator(FittedModule, ABC):
     def fit(
         self: _Self, logits: ArrayLike, target: ArrayLike, *, weights: ArrayLike | None = None
     ) -> _Self:
-        """Learn from held-out ``logits`` and their labels. A weight of 2 counts a sample twice.
+        """Learn from the logits and labels of samples that the model was not trained on.
 
         Args:
             logits: The model's logits on the calibration set: ``(N, K, ...)``, or ``(N,)`` for one
                 logit.
             target: The class of each sample or pixel; for multi-label, a 0 or 1 for each logit.
-            weights: How many times each sample counts.
+            weights: How many times each sample counts. A weight of 2 counts it twice.
         """
         values = as_tensor(logits, "logits")
         data = self.task.read(values, target, weights)
@@ -295,10 +297,10 @@ class Calibrator(FittedModule, ABC):
         )
 
     def forward(self, logits: ArrayLike) -> Tensor:
-        """Calibrated logits in the shape of ``logits``, in float32 or float64.
+        """Return calibrated logits of the same shape, in float32 or float64.
 
         Args:
-            logits: Logits of shape ``(N, K)``, or ``(N,)`` for one logit.
+            logits: Logits of shape ``(N, K, ...)``, or ``(N,)`` for one logit.
         """
         values = self._read(logits)
         # A server's usual call is one sample that needs no converting, reshaping or chunks.

@@ -10,12 +10,12 @@ from .base import Calibrator
 
 
 class Chain(Calibrator):
-    """Calibrators in order, each fitted on what those before it give.
+    """Apply several calibrators in order. Each is fitted on the logits of the one before it.
 
     Args:
         calibrators: The calibrators, from first to last.
-        multilabel: Each value is a label of its own, under a sigmoid.
-        ignore_index: A target value that marks what to leave out.
+        multilabel: True for independent yes-or-no labels, which need not sum to 1.
+        ignore_index: A target value to leave out.
 
     Example:
         >>> from torchcp_lite import PlattScaling, UndersamplingCorrection

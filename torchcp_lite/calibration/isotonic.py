@@ -21,20 +21,23 @@ _OUTER_SLOPE = 0.05  # keeps the ranking beyond the fitted range
 
 
 class IsotonicCalibration(StepFit):
-    """Isotonic regression: the rising map from logit to probability that fits best.
+    """Isotonic regression: the increasing function from logit to probability that fits best.
 
-    Zadrozny and Elkan (2002). It mends any shape of miscalibration, given a thousand samples or
-    more. With more than two classes, each is fitted against the rest; those with under 150
-    positives share one map (under 50 without ``strict``), unless they are clearly biased.
+    It corrects any shape of miscalibration, given a thousand samples or more. With more than two
+    classes, each is fitted against the rest. Classes with under 150 positives (50 with
+    ``strict=False``) share one function, unless their samples clearly call for a different one.
 
     Args:
-        strict: Join the centres of the fitted steps by straight lines in log-odds, and add half a
-            sample of doubt to a step at 0 or 1. The map then rises strictly, so a binary model
-            keeps its ranking, and never reaches 0 or 1. ``False`` gives the plain steps, as
-            scikit-learn's ``IsotonicRegression(out_of_bounds="clip")`` does on the log-odds, but
-            for a probability of 1e-15 in place of 0.
-        multilabel: Each logit is a label of its own.
+        strict: Isotonic regression gives a step function. If True, the steps are joined by straight
+            lines in log-odds, and kept away from probabilities of 0 and 1. A binary model then
+            keeps its ranking of the samples. False gives the plain steps, like scikit-learn's
+            ``IsotonicRegression(out_of_bounds="clip")`` on the log-odds, except that 0 becomes
+            1e-15.
+        multilabel: True for independent yes-or-no labels, with a sigmoid for each logit.
         ignore_index: A target value to leave out of the fit.
+
+    References:
+        Zadrozny and Elkan (2002).
     """
 
     #: ``(C, W)``: for each of C columns, the log-odds at its knots. The last one repeats up to W.

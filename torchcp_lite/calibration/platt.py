@@ -29,19 +29,22 @@ _LEAST_STEP_SIZE = 1e-15
 class PlattScaling(OneAgainstRest):
     """Platt scaling: a logistic regression on the logit, sigmoid(slope · logit + intercept).
 
-    Platt (1999). The labels are smoothed as if each class had one more sample of either kind. With
-    more than two classes, each is fitted against the rest and the results are renormalised;
-    multi-label outputs each get their own. Classes or labels with under 50 positives share one
-    slope and intercept, unless they are clearly biased.
+    The labels are smoothed slightly towards 0.5, against overfitting. With more than two classes,
+    each is fitted against the rest, and the probabilities are renormalised. Each label of a
+    multi-label output gets its own slope and intercept. Classes or labels with under 50 positives
+    share one slope and intercept, unless their samples clearly call for different ones.
 
     Args:
-        multilabel: Each value is a label of its own, under a sigmoid.
-        ignore_index: A target value that marks what to leave out.
+        multilabel: True for independent yes-or-no labels, which need not sum to 1.
+        ignore_index: A target value to leave out.
 
     Example:
         >>> fitted = PlattScaling().fit([-4.0] * 6 + [4.0] * 6, [0] * 5 + [1] * 6 + [0])
         >>> fitted([4.0]).sigmoid().round(decimals=3).tolist()
         [0.75]
+
+    References:
+        Platt (1999).
     """
 
     #: ``(C,)`` each: one line for each column.

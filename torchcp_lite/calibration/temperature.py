@@ -33,26 +33,26 @@ _TINY = 1e-300  # keeps a divisor above 0
 
 
 class TemperatureScaling(Calibrator):
-    """Temperature scaling: divides the logits by the number T that gives the least log loss.
+    """Temperature scaling: divides the logits by the number T that gives the lowest log loss.
 
-    Guo, Pleiss, Sun and Weinberger (2017). Log loss is convex in 1 / T, and Newton steps inside a
-    bracket reach its minimum at any scale of logits. Multi-label outputs share one T.
-
-    References:
-        On Calibration of Modern Neural Networks
-        https://arxiv.org/abs/1706.04599
+    The predicted class does not change. All the labels of a multi-label output share one T.
 
     Args:
-        multilabel: Each logit is a label of its own, under a sigmoid.
-        ignore_index: A target value that marks positions to leave out of the fit.
-        padded: Each sample has its own candidates, as for ``SplitConformal``. In a wrapper or
-            callback, it is enough to pass this to the rule. The probabilities are those given that
-            the truth is a candidate, so samples with a target of -1 are left out of the fit.
+        multilabel: True for independent yes-or-no labels, with a sigmoid for each logit.
+        ignore_index: A target value to leave out of the fit.
+        padded: True if each sample has its own candidates, as in ``SplitConformal``. In a wrapper
+            or callback, it is enough to pass this to the rule. The probabilities assume that one
+            candidate is right, so samples with a target of -1 are left out of the fit.
 
     Example:
-        >>> fitted = TemperatureScaling().fit([[8.0, 0.0]] * 100, [0] * 80 + [1] * 20)
-        >>> round(float(fitted.temperature), 3)
-        5.771
+        >>> logits = [[8.0, 0.0]] * 100  # 99.97% sure of class 0, but right only 80% of the time
+        >>> fitted = TemperatureScaling().fit(logits, [0] * 80 + [1] * 20)
+        >>> fitted(logits[:1]).softmax(dim=1).round(decimals=2).tolist()
+        [[0.8, 0.2]]
+
+    References:
+        Guo, Pleiss, Sun and Weinberger (2017). On Calibration of Modern Neural Networks.
+        https://arxiv.org/abs/1706.04599
     """
 
     learn_share = 0.2  # it fits one number
@@ -71,7 +71,7 @@ class TemperatureScaling(Calibrator):
 
     @property
     def temperature(self) -> Tensor:
-        """T: above 1 for a model that was overconfident."""
+        """The temperature T, which is above 1 for a model that was overconfident."""
         self._require_fit()
         return 1 / self.inverse
 

@@ -14,20 +14,23 @@ from .base import Calibrator
 class UndersamplingCorrection(Calibrator):
     """Correct the probabilities of a model that was trained on undersampled classes.
 
-    The formula is p ↦ βp / (βp − p + 1), which adds log β to the log-odds.
-
-    Dal Pozzolo, Caelen, Johnson and Bontempi (2015). It needs no ``fit``.
+    If training kept a share β of the negatives, the positive class's probability p becomes βp / (βp
+    − p + 1). That adds log β to the log-odds. There is nothing to learn, so calling ``fit`` is
+    optional.
 
     Args:
-        keep_rate: The share of each class that training kept, such as ``[1.0, 0.2]`` if class 1
-            was cut to a fifth. One number β means ``[β, 1.0]``: it is class 0 that was cut. For
-            multi-label outputs it is the share of negatives, for all labels or for each.
-        multilabel: Each logit is a label of its own.
+        keep_rate: The share of each class that training kept, such as ``[1.0, 0.2]`` if class 1 was
+            cut to a fifth. A single number is the share of class 0, the negatives. For multi-label
+            outputs, give the share of negatives: one number, or one for each label.
+        multilabel: True for independent yes-or-no labels, with a sigmoid for each logit.
         ignore_index: A target value to leave out, should ``fit`` be called.
 
     Example:
         >>> UndersamplingCorrection([0.1, 1.0])([0.0]).sigmoid().round(decimals=4).tolist()
         [0.0909]
+
+    References:
+        Dal Pozzolo, Caelen, Johnson and Bontempi (2015).
     """
 
     def __init__(

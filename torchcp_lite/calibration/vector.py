@@ -30,15 +30,18 @@ _TINY = 1e-300  # keeps a divisor above 0
 class VectorScaling(Calibrator):
     """Vector scaling: a temperature, and then a slope and an intercept for each class.
 
-    The formula is slope_k · log softmax(z / T)_k + intercept_k, shrunk toward temperature.
+    For logits z, the new logit of class k is ``slope[k] * log_softmax(z / T)[k] + intercept[k]``.
 
-    Guo, Pleiss, Sun and Weinberger (2017), with a Gaussian prior around slope 1 and intercept 0.
-    The prior's width is estimated from how much more the classes differ than chance explains, so
-    with few samples of each class the result is close to :class:`TemperatureScaling`.
+    A Gaussian prior pulls the slopes towards 1 and the intercepts towards 0. The pull is weaker the
+    more evidence there is that the classes need different corrections. So with few samples of each
+    class, the result is close to :class:`TemperatureScaling`.
 
     Args:
-        multilabel: Each value is a label of its own, under a sigmoid.
-        ignore_index: A target value that marks what to leave out.
+        multilabel: True for independent yes-or-no labels, which need not sum to 1.
+        ignore_index: A target value to leave out.
+
+    References:
+        Guo, Pleiss, Sun and Weinberger (2017).
     """
 
     #: 1 / T, without axes.

@@ -28,22 +28,26 @@ class VennAbersMetadata(CalibratorMetadata, total=False):
 
 
 class VennAbers(StepFit):
-    """Venn-Abers predictor: a lower and an upper probability for a binary model.
+    """Venn-Abers predictor: a calibrator for binary models that also gives a range.
 
-    The formula is p = p₁ / (1 − p₀ + p₁), from :meth:`bounds`.
+    For each new sample, it fits isotonic regression twice: with the sample added as a negative,
+    which gives the lower probability p₀, and as a positive, which gives the upper probability p₁.
+    :meth:`bounds` returns both. A wide gap means that few calibration samples had a similar logit.
+    Calling the object returns the logit of the single probability p₁ / (1 − p₀ + p₁).
 
-    Vovk, Petej and Fedorova (2015). p₀ and p₁ are the isotonic fits at the new sample when it is
-    added with label 0 and with label 1. On exchangeable, unweighted samples the one for the true
-    label is perfectly calibrated, and their gap shows how little data there is nearby. Both are
-    tabulated at ``fit``, so a prediction is a binary search.
+    On exchangeable, unweighted samples, a predictor that always chose p₀ for negatives and p₁ for
+    positives would be perfectly calibrated. The fits are precomputed, so predicting is fast.
 
     Args:
-        multilabel: Each value is a label of its own, under a sigmoid.
-        ignore_index: A target value that marks what to leave out.
+        multilabel: True for independent yes-or-no labels, which need not sum to 1.
+        ignore_index: A target value to leave out.
 
     Example:
         >>> VennAbers().fit([-2.0, -1.0, 1.0, 2.0], [0, 0, 1, 1]).bounds([3.0]).round(decimals=2)
         tensor([[0.6700, 1.0000]], dtype=torch.float64)
+
+    References:
+        Vovk, Petej and Fedorova (2015).
     """
 
     fit_metadata: VennAbersMetadata
@@ -103,10 +107,10 @@ class VennAbers(StepFit):
         return upper.log() - (-lower).log1p()  # the log-odds of p₁ / (1 − p₀ + p₁)
 
     def bounds(self, logits: ArrayLike) -> Tensor:
-        """``(N, ..., 2)``: p₀ and p₁ for the positive class, from the model's own logits.
+        """Return the lower and upper probability of the positive class, on a last axis of 2.
 
         Args:
-            logits: Logits of shape ``(N, K)``, or ``(N,)`` for one logit.
+            logits: The model's uncalibrated logits, in the shape that ``fit`` took.
         """
         values = at_least_float32(self._read(logits))
         if values.ndim == 1:

@@ -17,34 +17,41 @@ from .base import PipelineCallback
 
 
 class CalibrationCallback(PipelineCallback):
-    """Calibrated probabilities for any LightningModule.
+    """A callback that gives any LightningModule calibrated probabilities.
 
-    It calibrates when ``fit`` ends, and stores that in every checkpoint of the run. ``test`` logs
-    accuracy, ECE before and after, Brier score and log loss; ``predict`` gives calibrated logits.
-    Both calibrate first if the weights have no calibration.
+    When ``trainer.fit`` ends, it calibrates the final weights and each saved checkpoint.
+    ``trainer.test`` logs the accuracy, the Brier score, the log loss, and the ECE before and after
+    calibration. ``trainer.predict`` returns calibrated logits. If the weights have no calibration
+    yet, ``test`` and ``predict`` make one first.
 
     Args:
-        calibrator: Such as ``TemperatureScaling()``.
-        name: The prefix of its metrics, and its key in checkpoints.
-        dataloader: The calibration samples. By default ``calibration_dataloader()`` of the
+        calibrator: The calibrator, such as ``TemperatureScaling()``.
+        name: The prefix of its logged metrics, and its key in checkpoints.
+        dataloader: The calibration set. By default it uses ``calibration_dataloader()`` of the
             datamodule or the module, or else the validation loader.
-        batch_fn: Unpacks a batch that cannot be read without help.
-        output_fn: ``output_fn(module, *inputs, **kwargs)``, if ``module(...)`` is not the logits.
+        batch_fn: A function that takes a batch and returns ``(inputs, target)``. It is needed only
+            for unusual batches.
+        output_fn: A function ``output_fn(module, *inputs, **kwargs)`` that runs the module and
+            returns the output to calibrate. By default the module is simply called.
         from_logits: False for a module that gives probabilities.
-        max_values: The most logits held for the calibrator; past it, those of a random subset.
-        sharded: With several processes, whether an iterable data set yields only its rank's own
-            samples. It must be given for those, and does not concern other loaders.
+        max_values: The most logits to keep in memory for fitting. If there are more, a random
+            subset of the samples is used.
+        sharded: Required for an ``IterableDataset`` in distributed training. True if each rank
+            yields different samples, and False if each yields them all.
         recalibrate: Calibrate at every ``test`` and ``predict``, even with a stored calibration.
-        figures: Hand figures to the logger after ``test``.
-        check_weights: For the wrappers that ``predict`` uses and ``wrap`` gives. False also lets a
-            module change its own weights or attributes when it runs.
-        check_data: False skips the checks that the calibration samples are held out from
-            training, come once each, and are not augmented at random; and that they are the
-            inputs and the targets that the module's step would take.
-        log_validation: Log metrics of each validation epoch's samples, for monitors to watch.
-        class_names: In the order of the output's columns. Targets may then be these names.
-        class_axis: -1 for the ``(N, L, K)`` logits of tokens, with labels of -100 for padding.
-        drift: A ``DriftMonitor()``, to be fitted with the rest.
+        figures: Whether to send plots to the logger after ``test``.
+        check_weights: Whether to raise an error if the module's weights or attributes change after
+            calibration, as in ``ConformalModel``. Pass False for a module that changes them as it
+            runs.
+        check_data: False skips the checks on the calibration set. They make sure that its samples
+            are held out from training, not repeated and not augmented at random, and that your
+            validation step uses the same inputs and targets as the callback.
+        log_validation: Whether to log ``val_ece``, ``val_set_size`` and similar metrics at each
+            validation epoch, for ``EarlyStopping`` or ``ModelCheckpoint`` to monitor.
+        class_names: A name for each column of the output. Targets may then be these names.
+        class_axis: The output's axis of classes. Pass -1 for the ``(N, L, K)`` logits of tokens;
+            labels of -100 are then left out as padding.
+        drift: A ``DriftMonitor()``, which is then fitted on the calibration set too.
     """
 
     def __init__(
@@ -93,51 +100,60 @@ class CalibrationCallback(PipelineCallback):
         )
 
     def wrap(self, model: nn.Module) -> CalibratedModel:
-        """The fitted wrapper around ``model``, whose weights must be the calibrated ones.
+        """Return a wrapper that applies this callback's calibration to ``model``.
 
         Args:
-            model: The module, with the weights that were calibrated.
+            model: The module. It must have the weights that it had when it was calibrated.
         """
         return cast("CalibratedModel", self._wrap(model))
 
 
 class ConformalCallback(PipelineCallback):
-    """Prediction sets or intervals for any LightningModule.
+    """A callback that gives any LightningModule prediction sets or intervals.
 
-    It calibrates when ``fit`` ends, and stores that in every checkpoint of the run. ``test`` logs
-    coverage, size and the calibration metrics; ``predict`` gives what :class:`ConformalModel`
-    does. Both calibrate first if the weights have no calibration.
+    When ``trainer.fit`` ends, it calibrates the final weights and each saved checkpoint.
+    ``trainer.test`` logs the coverage, the size of the sets or intervals, and other metrics.
+    ``trainer.predict`` returns the same results as :class:`ConformalModel`. If the weights have no
+    calibration yet, ``test`` and ``predict`` make one first.
 
     Args:
-        rule: Such as ``SplitConformal(APS(), alpha=0.1)``.
-        calibrator: Applied to the logits first, and fitted on samples apart from the threshold's.
+        rule: The rule that makes the sets or intervals, such as ``SplitConformal(APS(),
+            alpha=0.1)``.
+        calibrator: A calibrator to apply before the rule, such as ``TemperatureScaling()``. It is
+            fitted on its own share of the calibration set.
         head: A ``QuantileHead()``, which learns a low and a high quantile for the ``CQR`` score.
-        head_loader: Samples for the head to learn from, or ``"train"`` for the training loader.
-        name: The prefix of its metrics, and its key in checkpoints.
-        dataloader: The calibration samples. By default ``calibration_dataloader()`` of the
+        head_loader: A loader to fit the head on, or ``"train"`` for the training loader. By default
+            the head takes half of the calibration set.
+        name: The prefix of its logged metrics, and its key in checkpoints.
+        dataloader: The calibration set. By default it uses ``calibration_dataloader()`` of the
             datamodule or the module, or else the validation loader.
-        batch_fn: Unpacks a batch that cannot be read without help; it can also give
-            ``groups`` and ``weights``.
-        output_fn: ``output_fn(module, *inputs, **kwargs)``, if ``module(...)`` is not the output.
+        batch_fn: A function that unpacks an unusual batch, as in ``ConformalModel.fit``. It can
+            also return ``groups`` and ``weights``.
+        output_fn: A function ``output_fn(module, *inputs, **kwargs)`` that runs the module and
+            returns the output to calibrate. By default the module is simply called.
         from_logits: False for a classifier that gives probabilities.
-        learn_share: The share of samples that a calibrator, head or score learns from, as in
+        learn_share: The share of the calibration set that fits the calibrator or head, as in
             ``ConformalModel.fit``.
-        max_values: The most logits or features that are held to learn from.
-        sharded: With several processes, whether an iterable data set yields only its rank's own
-            samples. It must be given for those, and does not concern other loaders.
+        max_values: The most logits or features to keep in memory for the calibrator or head, as in
+            ``ConformalModel.fit``.
+        sharded: Required for an ``IterableDataset`` in distributed training. True if each rank
+            yields different samples, and False if each yields them all.
         recalibrate: Calibrate at every ``test`` and ``predict``, even with a stored calibration.
-        figures: Hand figures to the logger after ``test``.
-        check_weights: For the wrappers that ``predict`` uses and ``wrap`` gives. False also lets a
-            module change its own weights or attributes when it runs.
-        check_data: False skips the checks that the calibration samples are held out from
-            training, come once each, and are not augmented at random; and that they are the
-            inputs and the targets that the module's step would take.
-        log_validation: Log metrics of each validation epoch's samples, for monitors to watch.
-        class_names: In the order of the output's columns. Targets may then be these names.
-        class_axis: -1 for the ``(N, L, K)`` logits of tokens, with labels of -100 for padding.
-        drift: A ``DriftMonitor()``, to be fitted with the rest.
-        inverse_transform: For regression, a monotone map from the model's units to yours, such as
-            ``AffineTransform(mean, std)``. Targets stay in the model's units.
+        figures: Whether to send plots to the logger after ``test``.
+        check_weights: Whether to raise an error if the module's weights or attributes change after
+            calibration, as in ``ConformalModel``. Pass False for a module that changes them as it
+            runs.
+        check_data: False skips the checks on the calibration set. They make sure that its samples
+            are held out from training, not repeated and not augmented at random, and that your
+            validation step uses the same inputs and targets as the callback.
+        log_validation: Whether to log ``val_ece``, ``val_set_size`` and similar metrics at each
+            validation epoch, for ``EarlyStopping`` or ``ModelCheckpoint`` to monitor.
+        class_names: A name for each column of the output. Targets may then be these names.
+        class_axis: The output's axis of classes. Pass -1 for the ``(N, L, K)`` logits of tokens;
+            labels of -100 are then left out as padding.
+        drift: A ``DriftMonitor()``, which is then fitted on the calibration set too.
+        inverse_transform: For a regressor that was trained on transformed targets, the inverse of
+            that transform, as in ``ConformalModel``.
     """
 
     def __init__(
@@ -195,7 +211,7 @@ class ConformalCallback(PipelineCallback):
 
     @property
     def rule(self) -> Rule:
-        """The rule, fitted to the weights that were last calibrated or loaded."""
+        """The rule, with its latest calibration."""
         return cast("Rule", self._stored.calibration.pipeline.rule)
 
     @property
@@ -204,9 +220,9 @@ class ConformalCallback(PipelineCallback):
         return self._stored.calibration.pipeline.head
 
     def wrap(self, model: nn.Module) -> ConformalModel:
-        """The fitted wrapper around ``model``, whose weights must be the calibrated ones.
+        """Return a wrapper that applies this callback's calibration to ``model``.
 
         Args:
-            model: The module, with the weights that were calibrated.
+            model: The module. It must have the weights that it had when it was calibrated.
         """
         return cast("ConformalModel", self._wrap(model))

@@ -91,15 +91,15 @@ class RuleMetadata(FitMetadata, total=False):
 
 
 class Rule(FittedModule, ABC):
-    """Turns held-out samples into a threshold for ``score``.
+    """The base class of rules, which learn a threshold for ``score`` from a calibration set.
 
-    A new rule defines ``_summarise``, ``_calibrate`` and ``forward``. One that gives something
-    other than a region also sets ``answer_key`` and defines :meth:`measures`.
+    Rules are modules of ``torch.nn``. To add one to the library, see "Adding to it" in the
+    contributor's guide.
 
     Args:
-        score: Says how badly a label fits an output.
+        score: The score, which says how badly a label fits an output.
         alpha: The miss rate.
-        seed: For the random choices, so that they repeat.
+        seed: The seed for the random choices.
     """
 
     fit_metadata: RuleMetadata
@@ -197,15 +197,15 @@ class Rule(FittedModule, ABC):
         alpha: float | None = None,
         u: ArrayLike | None = None,
     ) -> Tensor:
-        """The region of each sample.
+        """Return each sample's prediction set or interval.
 
         Args:
             output: The model's outputs, in the form that ``fit`` took.
             groups: Each sample's group, if ``fit`` had groups.
             weights: Each sample's weight, if ``fit`` had weights.
-            alpha: Another miss rate than the fitted one. It needs no new fit.
-            u: For a randomised score, your own uniform draw for each sample. By default the draw
-                follows from the output, so that the same input gets the same set.
+            alpha: A different miss rate for this call. It needs no new fit.
+            u: Your own random number between 0 and 1 for each sample, for a randomised score such
+                as ``APS``. By default it is a hash of the output. Other scores ignore it.
         """
 
     # Fitting
@@ -218,14 +218,16 @@ class Rule(FittedModule, ABC):
         groups: ArrayLike | None = None,
         weights: ArrayLike | None = None,
     ) -> _Self:
-        """Calibrate on the outputs of samples that the model has never learnt from.
+        """Calibrate on the outputs of samples that the model was not trained on.
 
         Args:
             output: The model's outputs: logits, predictions or quantiles, as the score expects.
-            target: The truth for each sample.
+            target: The true label or value of each sample.
             groups: An integer or a name for each sample, for a guarantee within each group.
-            weights: For covariate shift, each sample's density under the new data over that under
-                the calibration data, up to a constant.
+                ``AdaptiveConformal`` and ``QuantileTracker`` do not take groups.
+            weights: For covariate shift, how many times more common each sample's kind of input is
+                in the new data than in the calibration set. ``DensityRatio`` estimates that. Only
+                ``SplitConformal`` and ``ConformalDistribution`` take weights.
         """
         samples = Samples.read(output, target, groups, weights)
         check_not_empty(len(samples))

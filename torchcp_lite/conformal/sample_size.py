@@ -14,17 +14,18 @@ _DEFAULT_DELTA = 0.1
 def rows_needed(
     alpha: float = 0.1, *, delta: float | None = None, tolerance: float | None = None
 ) -> int:
-    """How many calibration samples do I need?
+    """Return how many calibration samples you need.
+
+    For a guarantee in each class or group, each needs that many.
 
     Args:
         alpha: The miss rate.
-        delta: The chance, over the draw of the calibration samples, of falling short.
-        tolerance: Without it, the result is the fewest samples for which
-            ``SplitConformal(score, alpha, delta=delta)`` has a finite threshold. With it, the
-            result is enough samples for plain split conformal's coverage to lie within
-            ``1 - alpha ± tolerance`` with probability ``1 - delta`` (0.9 if not given).
-
-    With ``by_class`` or ``groups``, each class or group needs that many.
+        delta: The allowed chance of an unlucky calibration set. With a ``tolerance``, the default
+            is 0.1.
+        tolerance: If given, the result is enough samples for the coverage to lie within ``1 - alpha
+            ± tolerance``, with probability ``1 - delta``. If not, the result is the bare minimum:
+            with fewer samples, ``SplitConformal(score, alpha, delta=delta)`` puts everything in
+            every set.
 
     Example:
         >>> rows_needed(0.1), rows_needed(0.1, delta=0.05)

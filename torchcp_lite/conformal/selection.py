@@ -14,26 +14,23 @@ from .._torch.tensors import ArrayLike, as_tensor, on_device_of
 def conformal_select(
     scores: ArrayLike, good: ArrayLike, new_scores: ArrayLike, alpha: float = 0.1
 ) -> Tensor:
-    """Select as many samples of a pool as it can, with an expected share of bad ones of at most α.
+    """Pick as many new samples as possible, while the expected share of wrong picks is at most α.
 
-    That share is the false discovery rate, and counts as 0 if nothing is selected. The expectation
-    is over calibration sets and pools, which must be exchangeable. A new sample's p-value is
-    (1 + the bad calibration samples that score at least as high) / (n + 1), and the procedure of
-    Benjamini and Hochberg selects by those (Jin and Candès, 2023).
+    That share is the false discovery rate, and counts as 0 if nothing is picked. The new samples
+    must be exchangeable with the calibration samples. Pass all the new samples in one call, since
+    the guarantee does not hold for the picks of several calls together.
 
-    Pass the whole pool in one call. The bound does not hold for the union of several calls.
-
-    References:
-        Selection by Prediction with Conformal p-values
-        https://arxiv.org/abs/2210.01408
+    Each new sample gets a p-value, and the Benjamini-Hochberg procedure picks the smallest. With n
+    calibration samples, the p-value is (1 + c) / (n + 1), where c counts those that are not
+    ``good`` and score at least as high.
 
     Args:
-        scores: ``(n,)``, a number for each calibration sample that is higher where it is more
-            promising, such as a confidence. The model must not have learnt from these samples.
-        good: ``(n,)`` bools: whether selecting that sample would have been right. To find outliers
-            given only normal samples, they are all False.
-        new_scores: ``(m,)``, the same number for each sample of the pool. NaN is never selected.
-        alpha: The most that the expected share of bad samples among the selected may be.
+        scores: ``(n,)``, a number for each calibration sample that is higher if it is a better
+            pick, such as a confidence. The model must not have been trained on these samples.
+        good: ``(n,)`` bools, True where picking that calibration sample would have been right. When
+            you look for outliers, it is True for outliers, and may be all False.
+        new_scores: ``(m,)``, the scores of the new samples. A NaN is never picked.
+        alpha: The highest allowed expected share of wrong picks.
 
     Returns:
         ``(m,)`` bools, True for the selected samples.
@@ -42,6 +39,10 @@ def conformal_select(
         >>> scores = torch.arange(100.0)
         >>> conformal_select(scores, scores > 40, [99.0, 70.0, 10.0], alpha=0.1)
         tensor([ True,  True, False])
+
+    References:
+        Jin and Candès (2023). Selection by Prediction with Conformal p-values.
+        https://arxiv.org/abs/2210.01408
     """
     alpha = check_alpha(alpha)
     old, new = _comparable(_one_axis(scores, "scores"), _one_axis(new_scores, "new_scores"))

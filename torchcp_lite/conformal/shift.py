@@ -32,15 +32,12 @@ class DensityRatioMetadata(FitMetadata, total=False):
 
 
 class DensityRatio(FittedModule):
-    """Weights for covariate shift: the odds of a logistic regression of new samples against old.
+    """Estimate the sample weights for covariate shift, which is a change in the inputs.
 
-    Tibshirani, Barber, Candès and Ramdas (2019). The log of the ratio is taken to be linear in
-    the features, so pass ones in which the shift is simple, such as a network's last layer.
-    Coverage with these weights is **approximate**: it is as good as the estimate.
-
-    References:
-        Conformal Prediction Under Covariate Shift
-        https://arxiv.org/abs/1904.06019
+    It trains a logistic regression to tell new samples from calibration samples, and a sample's
+    weight is its odds of being new. That model is linear, so give it informative features, such as
+    a network's embeddings. Coverage with these weights is **approximate**: it is only as good as
+    the estimate.
 
     Args:
         penalty: The L2 penalty on the standardised coefficients.
@@ -50,6 +47,10 @@ class DensityRatio(FittedModule):
         >>> ratio = DensityRatio().fit(old, old + 1)
         >>> bool(ratio(torch.tensor([2.0])) > 1 > ratio(torch.tensor([-2.0])))
         True
+
+    References:
+        Tibshirani, Barber, Candès and Ramdas (2019). Conformal Prediction Under Covariate Shift.
+        https://arxiv.org/abs/1904.06019
     """
 
     fit_metadata: DensityRatioMetadata
@@ -140,16 +141,21 @@ def _logistic_regression(x: Tensor, labels: Tensor, penalties: Tensor) -> Tensor
 
 
 def estimate_class_weights(logits: ArrayLike, target: ArrayLike, new_logits: ArrayLike) -> Tensor:
-    """``(K,)`` weights for label shift, from labelled logits and unlabelled new ones.
+    """Estimate by what factor each class's frequency has changed (label shift).
 
-    Black-box shift estimation (Lipton, Wang and Smola, 2018): the non-negative weights under
-    which the labelled samples' mean prediction matches that of the new samples. Coverage with them
-    is **approximate**.
+    Pass the ``(K,)`` result to ``SplitConformal`` as ``class_weights``. Coverage is then
+    **approximate**: it is only as good as the estimate.
+
+    The method is black-box shift estimation. It finds non-negative weights under which the
+    calibration samples' mean predicted probabilities match those of the new samples.
 
     Args:
         logits: The model's logits on the calibration set.
         target: Their labels.
         new_logits: Its logits on unlabelled new samples.
+
+    References:
+        Lipton, Wang and Smola (2018).
     """
     from scipy.optimize import nnls
 

@@ -12,12 +12,11 @@ from .loading import refuse_output_fn
 
 
 class LogitsProcessor(transformers.LogitsProcessor):
-    """Lets ``generate`` choose only the tokens in the prediction set, or the likeliest token.
+    """Make ``generate`` choose from the prediction set. The likeliest token is always allowed.
 
-    The guarantee is about the true next token after **true** earlier ones, in text like that of the
-    calibration. Once the model continues its own text, nothing is guaranteed: not that the text is
-    correct, nor that a whole true continuation could be reached. It is then a way to cut off
-    unlikely tokens, as ``top_p`` is, with a cut that was measured on real text.
+    The guarantee is about the true next token of real text like the calibration set, as in teacher
+    forcing. Nothing is guaranteed once the model continues its own text. Think of it as a ``top_p``
+    whose cut-off was measured on real text.
 
     Args:
         wrapped: A fitted ``ConformalModel`` around the language model, with ``class_axis=-1``.

@@ -46,25 +46,39 @@ def pipeline(
     calibrator: Calibrator | None = None,
     **kwargs: Any,
 ) -> Any:
-    """Load a transformers pipeline whose scores are calibrated, and whose results have a ``"set"``.
+    """Load a transformers pipeline whose results have a prediction set.
 
-    Each result has the usual entries, and the names in its prediction set, likeliest first. A token
-    that the pipeline would leave out as "O" is listed if its set holds another tag. The set of
-    several tokens that form one entity is the union of theirs; the guarantee is about tokens, and
-    not about whole entities. A calibration with groups or an ``output_fn`` is refused.
+    Each result has the usual entries, and a ``"set"`` of class names with the likeliest first. With
+    a calibrator, its ``"score"`` is a calibrated probability. The pipeline's ``save_pretrained``
+    saves the calibration too. A calibration with groups or an ``output_fn`` is not supported.
 
-    If the calibration texts were cut at some length, new ones are cut there too. The pipeline's
-    ``save_pretrained`` writes the calibration as well.
+    **Truncation.** If three or more calibration texts had the maximum length, the pipeline assumes
+    that they were truncated, and truncates new texts to that length. Token classification needs
+    stronger evidence, since truncating loses entities: far more texts must have had the maximum
+    length than one token less. With a ``stride``, long texts are split into chunks of that length
+    instead.
+
+    **One logit.** With ``id2label={0: "toxic"}``, every result has the label ``"toxic"`` and its
+    probability, as in transformers. The set contains ``"toxic"``, ``"not toxic"`` or both. If the
+    wrapper had two ``class_names``, the label is the likelier of the two.
+
+    **Named entities.** You get the same entities as from transformers, plus the doubtful words:
+    those whose likeliest tag is "O" (no entity), but whose set also has another tag. An entity's
+    set is the union of its tokens' sets, and the guarantee is about tokens, not whole entities. A
+    word gets just its first token's set with ``aggregation_strategy="first"``, or if only first
+    tokens were labelled in the calibration set.
 
     Args:
         task: "text-classification", "image-classification" or "token-classification".
-        folder: Where ``save_pretrained`` and ``save_calibration`` have written the model or its
-            PEFT adapter, its tokenizer or image processor, and the calibration.
-        alpha: Another level than the fitted one. A call of the pipeline takes it too.
+        folder: The folder where you saved the model or its PEFT adapter, its tokenizer or image
+            processor, and the calibration.
+        alpha: A different miss rate from the one used in ``fit``. You can also pass it when calling
+            the pipeline.
         rule: If the saved rule uses code of your own, such as a loss, build it again and pass it.
         calibrator: If the saved calibrator is a class of your own, build it again and pass it.
-        kwargs: For ``transformers.pipeline``, such as ``device``, ``dtype`` or ``top_k``.
-            ``max_length`` cuts texts at another number of tokens, and None leaves them whole.
+        **kwargs: Passed on to ``transformers.pipeline``, such as ``device``, ``dtype`` or
+            ``top_k``. ``max_length`` sets the length at which texts are truncated, and None turns
+            truncation off.
     """
     if task not in _PIPELINES:
         raise ValueError(

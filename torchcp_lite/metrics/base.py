@@ -86,11 +86,12 @@ class ExactMetric(Metric):
             setattr(self, self._name, state + statistics.to(state.device))
 
     def update(self, preds: ArrayLike, target: ArrayLike = None) -> None:
-        """Count one batch.
+        """Add one batch.
 
         Args:
-            preds: The predictions, in the form that the class describes.
-            target: The truth for each sample.
+            preds: The probabilities, sets or intervals that this metric measures.
+            target: The true labels or values. Only metrics of size, such as ``SetSize``, can do
+                without them.
         """
         self._require_target(target)
         self._add(self.statistics(preds, target))
@@ -101,7 +102,7 @@ class ExactMetric(Metric):
             raise TypeError(f"{name} got no target; call it as update(preds, target).")
 
     def compute(self) -> Tensor:
-        """The metric over all the samples so far; NaN if none counted."""
+        """Return the metric over all the samples so far, or NaN if there were none."""
         return self.value(self.state).float().to(self._result_device)
 
     def _evaluate_once(self, preds: ArrayLike, target: ArrayLike, **others: Any) -> Tensor:

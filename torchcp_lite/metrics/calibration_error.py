@@ -32,27 +32,34 @@ _MOST_NUMPY_VALUES = 1 << 18
 class ExpectedCalibrationError(ExactMetric):
     """Expected calibration error (ECE): the mean gap between confidence and accuracy.
 
-    The formula is Σ_b (n_b / n) · abs(mean probability − observed rate).
+    It puts the predictions into bins by their confidence. In each bin it takes the gap between the
+    mean confidence and the accuracy, and it averages those gaps, weighted by the bins' counts. Bins
+    include their upper edge.
 
-    Naeini, Cooper and Hauskrecht (2015). Bins are (lower, upper].
-    For ``(N,)`` predictions it is about the positive class,
-    and for ``(N, K, ...)`` about the top label. Even a perfect model shows some ECE on a finite
-    sample; ``calibration_report`` says how much.
+    For ``(N, K, ...)`` probabilities, the confidence is that of the top class. For ``(N,)``, it
+    compares the positive class's probability with how often that class occurs. Even a perfect model
+    shows some ECE on a finite test set; ``calibration_report`` says how much.
 
     Args:
         n_bins: The number of bins.
-        norm: ``"l2"`` is the root of the mean squared gap, and ``"max"`` the largest.
-        binning: ``"width"``, or ``"mass"`` for equal counts, which has to keep every sample.
+        norm: How to combine the gaps: ``"l1"`` is their mean, ``"l2"`` their root mean square, and
+            ``"max"`` the largest.
+        binning: ``"width"`` for bins of equal width, or ``"mass"`` for equal counts. The latter
+            keeps every sample in memory.
         classwise: Average over every class or label, each against the rest.
         num_classes: The size of the class axis; needed for ``classwise``.
         from_logits: The predictions are logits, not probabilities.
-        multilabel: Each prediction is a label of its own. They are pooled unless ``classwise``.
+        multilabel: True for independent yes-or-no labels. They are pooled, unless you pass
+            ``classwise``.
         ignore_index: A target value to leave out.
-        kwargs: Passed on to ``torchmetrics.Metric``.
+        **kwargs: Passed on to ``torchmetrics.Metric``.
 
     Example:
         >>> ExpectedCalibrationError(n_bins=10)([0.92, 1.0], [1, 0])
         tensor(0.4600)
+
+    References:
+        Naeini, Cooper and Hauskrecht (2015).
     """
 
     higher_is_better = False
@@ -149,13 +156,13 @@ class ExpectedCalibrationError(ExactMetric):
 def expected_calibration_error(
     preds: ArrayLike, target: ArrayLike, n_bins: int = 15, **options: Any
 ) -> Tensor:
-    """:class:`ExpectedCalibrationError` of these samples; ``num_classes`` is not needed.
+    """Compute :class:`ExpectedCalibrationError` in one call. It needs no ``num_classes``.
 
     Args:
         preds: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
-        target: The truth for each sample.
+        target: The true label or value of each sample.
         n_bins: The number of bins.
-        options: The arguments of :class:`ExpectedCalibrationError`.
+        **options: The arguments of :class:`ExpectedCalibrationError`.
     """
     if options.get("classwise"):
         options.setdefault("num_classes", class_count(as_tensor(preds, "preds")))

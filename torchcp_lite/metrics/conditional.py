@@ -97,13 +97,13 @@ def _cell_coverages(tally: Tensor) -> Tensor:
 
 
 class ClassCoverage(ConditionalCoverage):
-    """Coverage of each true class, or of the worst one.
+    """The coverage of ``(N, K)`` bool sets for each true class, or for the worst class.
 
     Args:
         num_classes: The number of classes.
-        options: The other options are ``reduction``, ``"worst"`` for the lowest coverage or
-            ``"none"`` for each; ``min_rows``, below which a cell is left out; ``ignore_index`` and
-            ``ignore_nan``.
+        **options: ``reduction="worst"``, the default, gives the lowest coverage, and
+            ``reduction="none"`` gives each. A class with fewer than ``min_rows`` samples (1 by
+            default) is left out. ``ignore_index`` and ``ignore_nan`` are as in :class:`Coverage`.
     """
 
     plot_legend_name = "Class"
@@ -130,13 +130,14 @@ class ClassCoverage(ConditionalCoverage):
 
 
 class GroupCoverage(ConditionalCoverage):
-    """Coverage in each group; update with ``(preds, target, groups=groups)``.
+    """The coverage of sets or intervals in each group, or in the worst group.
 
     Args:
-        groups: How many there are, if they are numbered from 0; or else all their names or ids.
+        groups: The number of groups, if they are numbered from 0. Otherwise, a list of their names
+            or ids.
         joint: As for :class:`Coverage`.
         multilabel: As for :class:`Coverage`.
-        options: As for :class:`ClassCoverage`.
+        **options: As for :class:`ClassCoverage`.
     """
 
     plot_legend_name = "Group"
@@ -163,12 +164,12 @@ class GroupCoverage(ConditionalCoverage):
         return {name: cell for cell, name in enumerate(self.names)}
 
     def update(self, preds: ArrayLike, target: ArrayLike = None, groups: ArrayLike = None) -> None:
-        """Count one batch.
+        """Add one batch.
 
         Args:
-            preds: The predictions, in the form that the class describes.
-            target: The truth for each sample.
-            groups: Each sample's group.
+            preds: Prediction sets or intervals.
+            target: The true label or value of each sample.
+            groups: Each sample's group. It is required.
         """
         self._require_target(target)
         self._add(self.statistics(preds, target, groups))
@@ -195,13 +196,17 @@ class GroupCoverage(ConditionalCoverage):
 
 
 class SizeCoverage(ConditionalCoverage):
-    """Coverage by the size of the set, or the width of the interval.
+    """The coverage for each range of set sizes or interval widths, or for the worst range.
 
-    Angelopoulos, Bates, Malik and Jordan (2021). It shows whether small sets can be trusted.
+    It shows whether small sets can be trusted.
 
     Args:
-        edges: The largest size in each cell but the last.
-        options: As for :class:`ClassCoverage`.
+        edges: The upper ends of the ranges. The default gives the set sizes 0 to 1, 2 to 3, 4 to
+            10, 11 to 100, and over 100.
+        **options: As for :class:`ClassCoverage`.
+
+    References:
+        Angelopoulos, Bates, Malik and Jordan (2021).
     """
 
     plot_legend_name = "Size"
@@ -229,12 +234,14 @@ class SizeCoverage(ConditionalCoverage):
 
 
 def class_coverage(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
-    """:class:`ClassCoverage` of these samples: the worst, or with ``reduction="none"`` each.
+    """Compute :class:`ClassCoverage` in one call.
+
+    It returns the worst class's coverage, or with ``reduction="none"`` that of each class.
 
     Args:
         preds: Prediction sets.
-        target: The truth for each sample.
-        options: The arguments of :class:`ClassCoverage`.
+        target: The true label or value of each sample.
+        **options: The arguments of :class:`ClassCoverage`.
     """
     return ClassCoverage(class_count(as_sets(preds)), **options)._evaluate_once(preds, target)
 
@@ -242,25 +249,25 @@ def class_coverage(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tenso
 def group_coverage(
     preds: ArrayLike, target: ArrayLike, groups: ArrayLike, **options: Any
 ) -> Tensor:
-    """:class:`GroupCoverage` of these samples, over the groups that occur, in sorted order.
+    """Compute :class:`GroupCoverage` in one call, for the groups that occur, in sorted order.
 
     Args:
         preds: Prediction sets or intervals.
-        target: The truth for each sample.
+        target: The true label or value of each sample.
         groups: Each sample's group.
-        options: The arguments of :class:`GroupCoverage`.
+        **options: The arguments of :class:`GroupCoverage`.
     """
     metric = GroupCoverage(distinct_groups(groups), **options)
     return metric._evaluate_once(preds, target, groups=groups)
 
 
 def size_coverage(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
-    """:class:`SizeCoverage` of these samples.
+    """Compute :class:`SizeCoverage` in one call.
 
     Args:
         preds: Prediction sets or intervals.
-        target: The truth for each sample.
-        options: The arguments of :class:`SizeCoverage`.
+        target: The true label or value of each sample.
+        **options: The arguments of :class:`SizeCoverage`.
     """
     return SizeCoverage(**options)._evaluate_once(preds, target)
 

@@ -24,7 +24,7 @@ _BARS_HEADROOM = 4.5
 
 
 class Curve(NamedTuple):
-    """For each bin that has samples: the observed rate, the mean prediction and the count.
+    """The result of ``calibration_curve``, with one entry for each bin that has samples.
 
     Args:
         observed: How often the prediction came true.
@@ -53,18 +53,19 @@ def calibration_curve(
     multilabel: bool = False,
     ignore_index: int | None = None,
 ) -> Curve:
-    """Observed rate against predicted probability, of the positive class or the top label.
+    """Compute the points of a reliability diagram, for the positive class or the top class.
 
-    It equals scikit-learn's, whose ``"uniform"`` is ``"width"`` here and ``"quantile"`` ``"mass"``.
+    The result equals that of scikit-learn's function. Its strategy ``"uniform"`` is called
+    ``"width"`` here, and its ``"quantile"`` is called ``"mass"``.
 
     Args:
         preds: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
-        target: The truth for each sample.
+        target: The true label or value of each sample.
         n_bins: The number of bins.
         binning: ``"width"`` for bins of equal width, or ``"mass"`` for equal counts.
         from_logits: The predictions are logits, and not probabilities.
-        multilabel: Each value is a label of its own, under a sigmoid.
-        ignore_index: A target value that marks what to leave out.
+        multilabel: True for independent yes-or-no labels, which need not sum to 1.
+        ignore_index: A target value to leave out.
 
     Example:
         >>> calibration_curve([0.1, 0.3, 0.8, 0.9], [0, 1, 1, 1], n_bins=2).observed.tolist()

@@ -26,12 +26,13 @@ from .forecasts import bin_sums, equal_width_edges
 class DetectionRecall(ExactMetric):
     """The share of an image's objects that are found, averaged over the images that have objects.
 
-    That is what ``DetectionControl`` bounds. Each image is a dict, with ``boxes`` as (x1, y1, x2,
-    y2) and ``labels``; detections also have ``scores``, and targets may have ``iscrowd``.
+    This is the recall that ``DetectionControl`` guarantees. Detections and targets are lists with a
+    dict for each image, with ``boxes`` as (x1, y1, x2, y2) and ``labels``. Detections also have
+    ``scores``, and targets may have ``iscrowd``.
 
     Args:
         iou: The least intersection over union at which a detection finds an object of its class.
-        kwargs: Passed on to ``torchmetrics.Metric``.
+        **kwargs: Passed on to ``torchmetrics.Metric``.
 
     Example:
         >>> found = [{"boxes": [[0, 0, 9, 9]], "labels": [1], "scores": [0.8]}]
@@ -54,15 +55,16 @@ class DetectionRecall(ExactMetric):
 
 
 class DetectionCalibrationError(ExactMetric):
-    """The expected calibration error of the claim that each detection finds an object.
+    """The expected calibration error of a detector's confidences.
 
-    It takes the inputs of :class:`DetectionRecall`, and judges the detections' ``probs``, or their
-    ``scores`` if they have none. A detection within a crowd region is left out.
+    A detection counts as right if it is matched to an object. The metric takes the same lists of
+    dicts as :class:`DetectionRecall`. It uses the detections' ``probs``, which a wrapper with a
+    calibrator adds, or else their ``scores``. A detection within a crowd region is left out.
 
     Args:
         n_bins: The number of bins of equal width.
         iou: The least intersection over union at which a detection finds an object of its class.
-        kwargs: Passed on to ``torchmetrics.Metric``.
+        **kwargs: Passed on to ``torchmetrics.Metric``.
     """
 
     higher_is_better = False

@@ -21,22 +21,27 @@ _PIT_BINS = 20
 
 
 class CRPS(ExactMetric):
-    """Continuous ranked probability score (CRPS): how well distributions fit the targets.
+    """Continuous ranked probability score (CRPS): how well distributions predict the targets.
 
-    It is the mean of ∫ (F(t) − [y ≤ t])² dt, for a distribution function F and a target y.
+    It generalises the mean absolute error to distributions, so it is in the target's units, and
+    lower is better. For a predicted CDF F and a target y, it is ∫ (F(t) − H(t))² dt, where H jumps
+    from 0 to 1 at y.
 
-    Matheson and Winkler (1976). It is in the target's units, and for a point it is the absolute
-    error. The prediction is a conformal distribution, a ``torch.distributions`` object with an
-    ``icdf`` (taken at 4,096 levels), or samples along a last axis.
+    The prediction may be a ``PredictiveDistribution``, a tensor with random draws along its last
+    axis, or any ``torch.distributions`` object with an ``icdf``, which is evaluated at 4,096
+    points.
 
     Args:
         ignore_nan: Leave out the targets that are NaN.
-        num_outputs: For D targets, D, to get a value for each.
-        kwargs: Passed on to ``torchmetrics.Metric``.
+        num_outputs: The number of targets per sample, if you want a separate value for each.
+        **kwargs: Passed on to ``torchmetrics.Metric``.
 
     Example:
         >>> CRPS()([[0.0, 2.0]], [1.0])
         tensor(0.5000)
+
+    References:
+        Matheson and Winkler (1976).
     """
 
     higher_is_better = False
@@ -104,12 +109,12 @@ def _quantiles_of_draws(draws: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def crps(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
-    """:class:`CRPS` of these samples.
+    """Compute :class:`CRPS` in one call.
 
     Args:
         preds: A distribution with an ``icdf``, or draws from one along a last axis.
-        target: The truth for each sample.
-        options: The arguments of :class:`CRPS`.
+        target: The true label or value of each sample.
+        **options: The arguments of :class:`CRPS`.
     """
     n_targets = as_tensor(target, "target").shape[1:].numel()
     metric = CRPS(**resolve_reduction(lambda: n_targets, options))

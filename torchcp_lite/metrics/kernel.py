@@ -17,20 +17,24 @@ _MIN_BANDWIDTH = 0.001
 
 
 class MMCE(ExactMetric):
-    """Maximum mean calibration error (MMCE).
+    """Maximum mean calibration error (MMCE): a calibration error that needs no bins.
 
-    √(Σ_ij (c_i − r_i)(c_j − r_j) · exp(−|r_i − r_j| / bandwidth)) / n, without bins.
+    It takes probabilities of shape ``(N, K, ...)`` or ``(N,)``, and lower is better. Let r be the
+    probability of the top class (or of the positive class), and let c be 1 if that class is right
+    and 0 if not. Then MMCE is √(Σᵢ Σⱼ (cᵢ − rᵢ)(cⱼ − rⱼ) · exp(−|rᵢ − rⱼ| / bandwidth)) / n.
 
-    Kumar, Sarawagi and Jain (2018); r is the stated probability of the top label (or of the
-    positive class), and c whether it came true. It takes O(n log n) time, and keeps two numbers
-    for each sample. To train with it, use :func:`mmce`.
+    It takes O(n log n) time, and keeps two numbers per sample in memory. To train with it, use
+    :func:`mmce`.
 
     Args:
         bandwidth: The width of the Laplace kernel.
         from_logits: The predictions are logits, not probabilities.
-        multilabel: Each prediction is a label of its own; they are pooled.
+        multilabel: True for independent yes-or-no labels. They are pooled.
         ignore_index: A target value to leave out.
-        kwargs: Passed on to ``torchmetrics.Metric``.
+        **kwargs: Passed on to ``torchmetrics.Metric``.
+
+    References:
+        Kumar, Sarawagi and Jain (2018).
     """
 
     higher_is_better = False
@@ -73,15 +77,15 @@ def mmce(
     multilabel: bool = False,
     ignore_index: int | None = None,
 ) -> Tensor:
-    """:class:`MMCE` of these samples, differentiable in ``preds``.
+    """Compute :class:`MMCE` in one call. It is differentiable in ``preds``.
 
     Args:
         preds: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
-        target: The truth for each sample.
+        target: The true label or value of each sample.
         bandwidth: The width of the kernel.
         from_logits: The predictions are logits, and not probabilities.
-        multilabel: Each value is a label of its own, under a sigmoid.
-        ignore_index: A target value that marks what to leave out.
+        multilabel: True for independent yes-or-no labels, which need not sum to 1.
+        ignore_index: A target value to leave out.
 
     Example:
         >>> logits, labels = torch.zeros(8, 3, requires_grad=True), torch.arange(8) % 3

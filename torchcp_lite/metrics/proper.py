@@ -44,13 +44,16 @@ class _MeanLoss(ExactMetric):
 
 
 class BrierScore(_MeanLoss):
-    """Brier score: the mean of (p − y)² for ``(N,)``; for ``(N, K, ...)``, summed over classes.
+    """Brier score: the mean squared error of the probabilities. Lower is better.
+
+    For ``(N,)`` probabilities it is the mean of (p − y)². For ``(N, K, ...)``, each sample's
+    squared errors are summed over the classes.
 
     Args:
         from_logits: The predictions are logits, not probabilities.
-        multilabel: Each prediction is a label of its own, and the mean is over all of them.
+        multilabel: True for independent yes-or-no labels. The mean is then over all the labels.
         ignore_index: A target value to leave out.
-        kwargs: Passed on to ``torchmetrics.Metric``.
+        **kwargs: Passed on to ``torchmetrics.Metric``.
 
     Example:
         >>> BrierScore()([0.7, 0.7], [1, 1])
@@ -67,15 +70,16 @@ class BrierScore(_MeanLoss):
 
 
 class LogLoss(_MeanLoss):
-    """Log loss: the mean of −log p_y, unclipped, so infinite if a true class has probability 0.
+    """Log loss (cross-entropy): the mean of −log(probability of the true class).
 
-    It takes the same arguments as :class:`BrierScore`.
+    It takes probabilities of shape ``(N, K, ...)`` or ``(N,)``. They are not clipped, so the loss
+    is infinite if a true class has probability 0.
 
     Args:
         from_logits: The predictions are logits, and not probabilities.
-        multilabel: Each value is a label of its own, under a sigmoid.
-        ignore_index: A target value that marks what to leave out.
-        kwargs: Passed on to ``torchmetrics.Metric``.
+        multilabel: True for independent yes-or-no labels, which need not sum to 1.
+        ignore_index: A target value to leave out.
+        **kwargs: Passed on to ``torchmetrics.Metric``.
     """
 
     def _losses(self, values: Tensor, labels: Tensor) -> Tensor:
@@ -87,22 +91,22 @@ class LogLoss(_MeanLoss):
 
 
 def brier_score(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
-    """:class:`BrierScore` of these samples.
+    """Compute :class:`BrierScore` in one call.
 
     Args:
         preds: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
-        target: The truth for each sample.
-        options: The arguments of :class:`BrierScore`.
+        target: The true label or value of each sample.
+        **options: The arguments of :class:`BrierScore`.
     """
     return BrierScore(**options)._evaluate_once(preds, target)
 
 
 def log_loss(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
-    """:class:`LogLoss` of these samples.
+    """Compute :class:`LogLoss` in one call.
 
     Args:
         preds: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
-        target: The truth for each sample.
-        options: The arguments of :class:`LogLoss`.
+        target: The true label or value of each sample.
+        **options: The arguments of :class:`LogLoss`.
     """
     return LogLoss(**options)._evaluate_once(preds, target)

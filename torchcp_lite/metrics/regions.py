@@ -25,21 +25,23 @@ from .base import (
 
 
 class Coverage(ExactMetric):
-    """The share of truths inside their region: bool sets, or intervals with both ends included.
+    """The share of targets that lie in their prediction set or interval.
 
-    Each pixel of a dense output counts, and each of several targets. For ``(N, K)`` sets, a label
-    of -1 is a truth that is not among the sample's candidates, and counts as a miss.
+    It takes bool sets ``(N, K, ...)``, or intervals ``(N, ..., 2)`` that include both ends. If a
+    sample has several pixels or targets, each counts separately. For ``(N, K)`` sets, a label of -1
+    means that no candidate is right, and counts as a miss.
 
     Args:
-        joint: Count samples instead, as covered if all their targets or pixels are.
-        multilabel: The sets hold independent labels; a sample is covered if all its true ones are.
-            Samples without any are left out.
+        joint: Count whole samples instead. A sample is covered if all its targets or pixels are.
+        multilabel: True for independent yes-or-no labels. A sample is covered if its set has all
+            its true labels, and samples without a true label are left out.
         ignore_index: A target value to leave out.
         ignore_nan: For intervals, leave out the targets that are NaN.
-        num_outputs: For intervals of D targets, D, to get a value for each.
-        class_axis: For sets of three axes: -1 for tokens, ``(N, L, K)``, whose labels of -100 are
-            left out, or 1 for ``(N, K, L)``. It is needed unless the target's shape tells.
-        kwargs: Passed on to ``torchmetrics.Metric``.
+        num_outputs: The number of targets per sample, if you want a separate value for each.
+        class_axis: Where three-dimensional sets have their classes. Pass -1 for ``(N, L, K)``
+            tokens, which also leaves out labels of -100, or 1 for ``(N, K, L)``. It is needed only
+            if the target's shape fits both.
+        **kwargs: Passed on to ``torchmetrics.Metric``.
 
     Example:
         >>> Coverage()([[True, False], [True, True], [False, True]], [0, 1, 0])
@@ -94,13 +96,15 @@ class Coverage(ExactMetric):
 
 
 class SetSize(ExactMetric):
-    """The mean number of classes in a set. The target is needed only to leave some out.
+    """The mean number of classes in bool sets ``(N, K, ...)``.
+
+    Targets are needed only to leave out padding or ``ignore_index``.
 
     Args:
         multilabel: Count all of a sample's labels or mask pixels as one set.
         ignore_index: A target value to leave out.
         class_axis: As for :class:`Coverage`.
-        kwargs: Passed on to ``torchmetrics.Metric``.
+        **kwargs: Passed on to ``torchmetrics.Metric``.
     """
 
     higher_is_better = False
@@ -133,13 +137,13 @@ class SetSize(ExactMetric):
 
 
 class EmptyRate(SetSize):
-    """The share of sets that are empty. It takes the same arguments as :class:`SetSize`.
+    """The share of bool sets ``(N, K, ...)`` that are empty.
 
     Args:
-        multilabel: Each value is a label of its own, under a sigmoid.
-        ignore_index: A target value that marks what to leave out.
+        multilabel: Count all of a sample's labels or mask pixels as one set.
+        ignore_index: A target value to leave out.
         class_axis: As for :class:`Coverage`.
-        kwargs: Passed on to ``torchmetrics.Metric``.
+        **kwargs: Passed on to ``torchmetrics.Metric``.
     """
 
     def statistics(self, preds: ArrayLike, target: ArrayLike) -> Tensor:
@@ -197,17 +201,18 @@ class _OfIntervals(ExactMetric):
 
 
 class IntervalWidth(_OfIntervals):
-    """The mean of upper − lower; infinite if any interval is.
+    """The mean width of intervals ``(N, ..., 2)``. It is infinite if any interval is.
 
-    With ``side``, it is the mean margin by which that one bound lies beyond the truth. The target
-    is needed only for that, and with ``ignore_index`` or ``ignore_nan``. See :class:`Coverage`.
+    One-sided intervals have no finite width. For those, pass ``side`` to get the mean distance from
+    the target to the bound, which is negative for a miss. Targets are needed only with ``side``,
+    ``ignore_index`` or ``ignore_nan``.
 
     Args:
-        ignore_index: A target value that marks what to leave out.
+        ignore_index: A target value to leave out.
         ignore_nan: Leave out the targets that are NaN.
-        side: ``"upper"`` or ``"lower"`` for intervals of that one bound.
-        num_outputs: For intervals of D targets, D, to get a value for each.
-        kwargs: Passed on to ``torchmetrics.Metric``.
+        side: For one-sided intervals, ``"upper"`` or ``"lower"``. Otherwise ``"both"``.
+        num_outputs: The number of targets per sample, if you want a separate value for each.
+        **kwargs: Passed on to ``torchmetrics.Metric``.
     """
 
     _needs_target = False
@@ -233,25 +238,26 @@ class IntervalWidth(_OfIntervals):
 
 
 class IntervalScore(_OfIntervals):
-    """Interval (Winkler) score: an interval's width, plus a penalty where it misses.
+    """Interval (Winkler) score: an interval's width, plus a penalty if it misses.
 
-    The formula is the mean of width + (2 / α) · (the truth's distance outside).
-
-    Winkler (1972); Gneiting and Raftery (2007). The true α/2 and 1 − α/2 quantiles minimise it.
-    With ``side`` it is margin + (1 / α) · (the distance outside): the pinball loss of that one
-    bound, divided by α.
+    For intervals ``(N, ..., 2)``, it is the mean of width + (2 / α) · (the distance by which the
+    target lies outside). Lower is better, and the true α / 2 and 1 − α / 2 quantiles give the
+    lowest score. For one-sided intervals, it is the pinball loss of the one bound, divided by α.
 
     Args:
         alpha: The miss rate that the intervals were made for.
-        ignore_index: A target value that marks what to leave out.
+        ignore_index: A target value to leave out.
         ignore_nan: Leave out the targets that are NaN.
-        side: ``"upper"`` or ``"lower"`` for intervals of that one bound.
-        num_outputs: For intervals of D targets, D, to get a value for each.
-        kwargs: Passed on to ``torchmetrics.Metric``.
+        side: For one-sided intervals, ``"upper"`` or ``"lower"``. Otherwise ``"both"``.
+        num_outputs: The number of targets per sample, if you want a separate value for each.
+        **kwargs: Passed on to ``torchmetrics.Metric``.
 
     Example:
         >>> IntervalScore(alpha=0.1)([[0.0, 2.0]], [3.0])
         tensor(22.)
+
+    References:
+        Winkler (1972); Gneiting and Raftery (2007).
     """
 
     def __init__(
@@ -284,58 +290,59 @@ class IntervalScore(_OfIntervals):
 
 
 def coverage(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
-    """:class:`Coverage` of these samples.
+    """Compute :class:`Coverage` in one call.
 
     Args:
         preds: Prediction sets or intervals.
-        target: The truth for each sample.
-        options: The arguments of :class:`Coverage`, or ``reduction="none"`` for each target's
+        target: The true label or value of each sample.
+        **options: The arguments of :class:`Coverage`, or ``reduction="none"`` for each target's
             value.
     """
     return Coverage(**_metric_options(preds, options))._evaluate_once(preds, target)
 
 
 def set_size(preds: ArrayLike, target: ArrayLike | None = None, **options: Any) -> Tensor:
-    """:class:`SetSize` of these samples.
+    """Compute :class:`SetSize` in one call.
 
     Args:
         preds: Prediction sets.
-        target: The truths; needed only with ``ignore_index``.
-        options: The arguments of :class:`SetSize`.
+        target: The true labels. They are needed only with ``ignore_index``.
+        **options: The arguments of :class:`SetSize`.
     """
     return SetSize(**options)._evaluate_once(preds, target)
 
 
 def empty_rate(preds: ArrayLike, target: ArrayLike | None = None, **options: Any) -> Tensor:
-    """:class:`EmptyRate` of these samples.
+    """Compute :class:`EmptyRate` in one call.
 
     Args:
         preds: Prediction sets.
-        target: The truths; needed only with ``ignore_index``.
-        options: The arguments of :class:`EmptyRate`.
+        target: The true labels. They are needed only with ``ignore_index``.
+        **options: The arguments of :class:`EmptyRate`.
     """
     return EmptyRate(**options)._evaluate_once(preds, target)
 
 
 def interval_width(preds: ArrayLike, target: ArrayLike | None = None, **options: Any) -> Tensor:
-    """:class:`IntervalWidth` of these samples.
+    """Compute :class:`IntervalWidth` in one call.
 
     Args:
         preds: Prediction intervals.
-        target: The truths; needed only to leave some out, or with ``side``.
-        options: The arguments of :class:`IntervalWidth`.
+        target: The true values. They are needed only with ``side``, ``ignore_index`` or
+            ``ignore_nan``.
+        **options: The arguments of :class:`IntervalWidth`.
     """
     return IntervalWidth(**_metric_options(preds, options))._evaluate_once(preds, target)
 
 
 def interval_score(preds: ArrayLike, target: ArrayLike, alpha: float, **options: Any) -> Tensor:
-    """:class:`IntervalScore` of these samples.
+    """Compute :class:`IntervalScore` in one call.
 
     Args:
         preds: Prediction intervals.
-        target: The truth for each sample.
+        target: The true label or value of each sample.
         alpha: The miss rate that the intervals were made for.
-        options: The arguments of :class:`IntervalScore`.
+        **options: The arguments of :class:`IntervalScore`.
     """
     return IntervalScore(alpha, **_metric_options(preds, options))._evaluate_once(preds, target)
 

@@ -30,10 +30,11 @@ _STEADY_COVERAGE = 0.02
 
 
 class RiskCoverage(NamedTuple):
-    """For each threshold on the top probability: the share of samples accepted, and their error.
+    """The result of ``risk_coverage_curve``, with one entry for each confidence threshold.
 
     Args:
-        coverage: The share of samples that is accepted.
+        coverage: The share of samples that is accepted. This is not the coverage of prediction
+            sets.
         risk: The error rate among the accepted samples.
         thresholds: The least top probability that is accepted.
     """
@@ -44,17 +45,20 @@ class RiskCoverage(NamedTuple):
 
 
 class AURC(ExactMetric):
-    """Area under the risk-coverage curve (AURC).
+    """Area under the risk-coverage curve (AURC): how well confidence ranks right above wrong.
 
-    It is the error rate of the k surest samples, averaged over k from 1 to N.
-    Lower is better: it rewards a model that is accurate, and unsure where it is wrong. Samples of
-    equal confidence count as if in random order. It keeps two numbers for each sample.
+    It takes probabilities of shape ``(N, K, ...)`` or ``(N,)``. It is the error rate of the k most
+    confident samples, averaged over k from 1 to N, so lower is better. Samples of equal confidence
+    count as if in random order. It keeps two numbers per sample in memory.
+
+    In this name, "coverage" means the share of samples that is accepted, and "risk" means their
+    error rate.
 
     Args:
         from_logits: The predictions are logits, not probabilities.
-        multilabel: Each prediction is a label of its own; they are pooled.
+        multilabel: True for independent yes-or-no labels. They are pooled.
         ignore_index: A target value to leave out.
-        kwargs: Passed on to ``torchmetrics.Metric``.
+        **kwargs: Passed on to ``torchmetrics.Metric``.
     """
 
     higher_is_better = False
@@ -89,12 +93,12 @@ class AURC(ExactMetric):
 
 
 def aurc(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
-    """:class:`AURC` of these samples.
+    """Compute :class:`AURC` in one call.
 
     Args:
         preds: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
-        target: The truth for each sample.
-        options: The arguments of :class:`AURC`.
+        target: The true label or value of each sample.
+        **options: The arguments of :class:`AURC`.
 
     Example:
         >>> aurc([0.9, 0.2, 0.6, 0.55], [1, 0, 0, 1])  # (0 + 0 + 1/3 + 1/4) / 4
@@ -104,12 +108,14 @@ def aurc(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
 
 
 def risk_coverage_curve(preds: ArrayLike, target: ArrayLike, **options: Any) -> RiskCoverage:
-    """A point for each distinct confidence, from the surest down.
+    """Compute the error rate of the accepted samples against the share that is accepted.
+
+    The curve has one point for each distinct confidence, from the highest down.
 
     Args:
         preds: Probabilities: ``(N, K, ...)``, or ``(N,)`` for the positive class.
-        target: The truth for each sample.
-        options: ``from_logits``, ``multilabel`` and ``ignore_index``, as for :class:`AURC`.
+        target: The true label or value of each sample.
+        **options: ``from_logits``, ``multilabel`` and ``ignore_index``, as for :class:`AURC`.
     """
     pairs = _log_odds_and_errors(Forecasts(**options), preds, target)
     check_not_empty(len(pairs))

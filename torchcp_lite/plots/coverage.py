@@ -61,12 +61,12 @@ def plot_coverage(
     weights: ArrayLike | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """The coverage of a fitted rule on test samples at each of ``alphas``, against 1 − alpha.
+    """Plot a fitted rule's coverage on a test set against 1 − alpha, for each of ``alphas``.
 
     Args:
         rule: A fitted rule.
         output: The model's outputs on a test set.
-        target: The truth for each sample.
+        target: The true label or value of each sample.
         alphas: The miss rates to try.
         groups: Each sample's group, if ``fit`` had groups.
         weights: Each sample's weight, if ``fit`` had weights.
@@ -114,20 +114,23 @@ def plot_conditional_coverage(
     ax: "Axes | None" = None,
     **options: Any,
 ) -> "Axes":
-    """Coverage by class, group or set size, with the range that chance explains.
+    """Plot the coverage by class, group or set size, with the range to expect by chance.
 
     Args:
         region: Sets or intervals.
-        target: The truths.
+        target: The true labels or values.
         alpha: The rule's miss rate.
         by: What to divide the samples by; passing ``groups`` means ``"group"``.
         groups: Each sample's group.
-        names: For the classes, or the sorted groups. Past 40 cells, the worst 40 are shown.
-        calibration_rows: How many samples set each threshold: one number, or one for each cell, as
-            under ``by_class``. Without it the band is the noise of the test samples alone.
+        names: Names for the classes, or for the groups in sorted order. If there are over 40, the
+            worst 40 are shown.
+        calibration_rows: The number of calibration samples behind the threshold, or a number for
+            each class or group if each has its own threshold. Without it, the range allows only for
+            the size of the test set.
         ignore_index: A target value to leave out, such as 255 in masks.
         ax: Where to draw.
-        options: For the metric, such as ``edges``.
+        **options: Passed on to ``class_coverage``, ``group_coverage`` or ``size_coverage``, such as
+            ``edges``.
     """
     options["ignore_index"] = ignore_index
     metric: ConditionalCoverage

@@ -57,16 +57,16 @@ def plot_image_intervals(
     ignore_nan: bool = False,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """For the first images: the input, the width of each pixel's interval, and the misses.
+    """Show the first few images, the width of each pixel's interval, and the missed pixels.
 
     Args:
         images: As for :func:`plot_image_sets`, or None to leave the inputs out.
-        intervals: ``(N, H, W, 2)``, or ``(N, C, H, W, 2)``, which shows the mean width and a miss
-            in any channel. Images of several sizes come in lists.
-        target: The truths.
-        max_images: At most 16.
-        ignore_index: A target value that marks holes, which are grey.
-        ignore_nan: A target of NaN marks a hole too.
+        intervals: ``(N, H, W, 2)`` or ``(N, C, H, W, 2)``. With channels, it shows the mean width,
+            and a miss if any channel is missed. Pass a list if the images differ in size.
+        target: The true labels or values.
+        max_images: How many images to show, at most 16.
+        ignore_index: A target value that marks unlabelled pixels, which are drawn grey.
+        ignore_nan: Treat targets of NaN as unlabelled too.
         ax: Where to draw; each picture gets one of its ``child_axes``.
     """
     maps = [
@@ -87,19 +87,19 @@ def plot_mask_sets(
     class_names: Sequence[str] | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """For the first images: the input, the number of classes in each pixel's set, and the misses.
+    """Show the first few images, the size of each pixel's set, and the missed pixels.
 
-    With several classes it also shows the true ones and those in the sets. Of a volume it shows the
-    slice with the most foreground, or without a target the middle one.
+    With several classes, two more panels colour the true classes and the classes in the sets. For a
+    volume, it shows the slice with the most foreground, or the middle slice if there is no target.
 
     Args:
         images: As for :func:`plot_image_sets`, or None to leave the inputs out.
-        sets: Bool ``(N, K, H, W)``, ``(N, K, D, H, W)`` for volumes, or ``(N, H, W)`` for one
-            binary mask. Images of several sizes come in lists.
+        sets: Bool ``(N, K, H, W)``, ``(N, K, depth, H, W)`` for volumes, or ``(N, H, W)`` for one
+            binary mask. Pass a list if the images differ in size.
         target: The true masks, if they are known.
-        multilabel: Whether each channel is a binary mask of its own. By default it is if there is
-            only one, or if the target has the shape of the sets.
-        max_images: At most 16.
+        multilabel: Whether each channel is a separate binary mask. By default that is assumed if
+            there is only one channel, or if the target has the same shape as the sets.
+        max_images: How many images to show, at most 16.
         ignore_index: A target value that marks unlabelled pixels, which are grey.
         class_names: For the legend. By default the classes' numbers.
         ax: Where to draw; each picture gets one of its ``child_axes``.

@@ -53,8 +53,8 @@ def plot_detections(
         detections: What ``DetectionControl`` or its wrapper gave.
         targets: The true objects, if they are known.
         iou: The least intersection over union at which a detection finds an object.
-        class_names: By default the labels' numbers.
-        max_images: At most 64.
+        class_names: A name for each label. By default labels are shown by number.
+        max_images: How many images to show, at most 64.
         ax: Where to draw; each image gets one of its ``child_axes``.
     """
     boxes.check_images(detections, "detections")

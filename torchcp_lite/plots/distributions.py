@@ -28,12 +28,12 @@ def plot_distribution(
     max_rows: int = 5,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """The CDF of each of the first samples, with a dot at its truth.
+    """Plot the predicted CDFs of the first few samples, each with a dot at its true value.
 
     Args:
-        distribution: What ``distribution`` of a rule or a wrapper gave, or any with an ``icdf``.
-        target: The truths; NaN has no dot.
-        column: Which of several targets.
+        distribution: A ``PredictiveDistribution``, or any other distribution with an ``icdf``.
+        target: The true values. A NaN gets no dot.
+        column: Which target to show, if there are several.
         max_rows: How many samples to draw: at most 10, so that each has its own colour.
         ax: Where to draw.
     """

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def plot_drift(monitor: DriftMonitor, *, ax: "Axes | None" = None) -> "Axes":
-    """The evidence of a change in each statistic against the samples seen, with the alarm's level.
+    """Plot how a drift monitor's evidence for a change grew, with a line where the alarm starts.
 
     Args:
         monitor: A ``DriftMonitor`` that has seen some samples.

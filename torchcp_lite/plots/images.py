@@ -36,16 +36,17 @@ def plot_image_sets(
     max_images: int = 24,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """A grid of images, each titled with its set, chosen to span the set sizes from small to large.
+    """Show a grid of images, each titled with its set. They range from small sets to large ones.
 
     Args:
-        images: A tensor or array, or a data set whose items are or begin with an image. Each is
-            ``(H, W)``, or has 1, 3 or 4 channels first or last, on any scale.
+        images: A tensor or array, or a data set of images or of ``(image, label)`` pairs. Each
+            image is ``(H, W)``, or has 1, 3 or 4 channels first or last. Its values may have any
+            range.
         sets: Bool ``(N, K)``.
-        target: The true classes, or their names. A set that misses its true class is red, and
-            one such is shown if there is any.
-        class_names: By default the classes' numbers.
-        max_images: At most 200.
+        target: The true classes, or their names. A set that misses its true class is red. If there
+            are any misses, at least one is shown.
+        class_names: A name for each class. By default classes are shown by number.
+        max_images: How many images to show, at most 200.
         ax: Where to draw; each image gets one of its ``child_axes``.
     """
     sets = as_sets(sets).cpu()

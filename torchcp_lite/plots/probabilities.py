@@ -25,13 +25,15 @@ def plot_reliability(
     ax: "Axes | None" = None,
     **options: Any,
 ) -> "Axes":
-    """A reliability diagram, with the histogram of predictions and the band that noise explains.
+    """Plot a reliability diagram and a histogram of the confidences.
+
+    A band around the diagonal shows how far a calibrated model would deviate by chance.
 
     Args:
         prediction: Probabilities, or several by name: ``{"before": ..., "after": ...}``.
         target: The labels.
         ax: Where to draw.
-        options: For ``calibration_curve``: ``n_bins``, ``binning``, ``from_logits`` and so on.
+        **options: For ``calibration_curve``: ``n_bins``, ``binning``, ``from_logits`` and so on.
     """
     curves = {
         name: calibration_curve(values, target, **options)
@@ -50,14 +52,14 @@ def plot_risk_coverage(
     ax: "Axes | None" = None,
     **options: Any,
 ) -> "Axes":
-    """The error rate of the most confident samples against the share that is kept, with AURC.
+    """Plot the error rate of the most confident samples against the share that is accepted.
 
     Args:
         prediction: Probabilities, or several by name.
         target: The labels.
-        alpha: An error to draw as the limit.
+        alpha: If given, a line is drawn at this error rate.
         ax: Where to draw.
-        options: For ``risk_coverage_curve``: ``from_logits``, ``multilabel``, ``ignore_index``.
+        **options: For ``risk_coverage_curve``: ``from_logits``, ``multilabel``, ``ignore_index``.
     """
     curves = {}
     for name, values in _by_name(prediction).items():

@@ -28,11 +28,11 @@ def plot_set_sizes(
     class_axis: int | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """How many sets there are of each size.
+    """Plot a histogram of the set sizes.
 
     Args:
         sets: Prediction sets.
-        multilabel: Each value is a label of its own, under a sigmoid.
+        multilabel: Count all of a sample's labels or mask pixels as one set.
         class_axis: For sets of three axes: -1 for tokens, ``(N, L, K)``, or 1 for ``(N, K, L)``.
         ax: The matplotlib axes to draw on. By default it makes a new figure.
     """
@@ -69,14 +69,18 @@ def plot_intervals(
     ignore_nan: bool = False,
     ax: "Axes | None" = None,
 ) -> "Axes":
-    """Intervals against the truth, in order of their middles. Infinite ends run off the axes.
+    """Plot intervals and their true values, sorted by the intervals' midpoints.
+
+    Infinite ends run off the axes.
 
     Args:
         intervals: ``(N, 2)`` or ``(N, D, 2)``.
-        target: The truths.
+        target: The true labels or values.
         prediction: Point predictions, to draw and order by.
-        column: Which of several targets. Of images, all positions are taken.
-        max_rows: The most samples to draw, evenly spaced. The title is about all the samples.
+        column: Which target to show, if there are several. For images, every pixel counts as a
+            sample.
+        max_rows: The most samples to draw, evenly spaced. The numbers in the title use all the
+            samples.
         ignore_index: A target value to leave out.
         ignore_nan: Leave out the targets that are NaN.
         ax: Where to draw.

@@ -49,22 +49,25 @@ _LABEL_WIDTH = 18
 
 @dataclass(frozen=True)
 class SplitReport:
-    """The findings on one split. ``brier = reliability − resolution + uncertainty``, exactly.
+    """What ``calibration_report`` found on one split.
+
+    The Brier score is broken down as ``brier = reliability − resolution + uncertainty``.
 
     Args:
         rows: The number of samples, or of their pixels or labels if they have several.
         mean_prediction: The mean probability of the positive class or the top label.
-        observed_rate: How often that was the truth.
+        observed_rate: How often that class was the true one.
         ece: The expected calibration error.
         ece_if_calibrated: The mean ECE that chance alone would give a calibrated model.
         p_value: How often chance alone gives an ECE as large as ``ece``.
         brier: The Brier score.
         reliability: What miscalibration adds to the Brier score.
-        resolution: What the model's skill takes off it.
+        resolution: By how much the model's ability to tell the classes apart lowers the Brier
+            score.
         uncertainty: The Brier score of always predicting the base rate.
         log_loss: The log loss.
         miscalibrated: Whether ``ece`` is more than chance explains.
-        verdict: The same in words.
+        verdict: That finding as a sentence.
     """
 
     rows: int
@@ -102,11 +105,11 @@ class CalibrationReport:
         return self.splits[split]
 
     def to_dict(self) -> dict[str, dict[str, Any]]:
-        """Plain values, by split."""
+        """Return each split's numbers as a plain dict."""
         return {name: asdict(split) for name, split in self.splits.items()}
 
     def plot(self, ax: "Axes | None" = None) -> "Axes":
-        """The reliability diagram of every split.
+        """Plot the reliability diagram of every split.
 
         Args:
             ax: The matplotlib axes to draw on. By default it makes a new figure.
@@ -152,30 +155,34 @@ def calibration_report(
     seed: int = 0,
     **named: tuple[ArrayLike, ArrayLike],
 ) -> CalibrationReport:
-    """Compare each split's calibration error with what sampling noise alone would give.
+    """Test whether probabilities are miscalibrated by more than chance explains.
 
-    The noise is found by drawing labels from the model's own probabilities. The pixels or labels
-    of one sample often err together, so for those the noise is also found by resampling whole
-    samples, and the larger of the two estimates is used. Resampling takes a few dozen samples to
-    show anything. The Brier score is taken apart by isotonic regression, which needs no bins
-    (Dimitriadis, Gneiting and Jordan, 2021).
+    Pass held-out splits, since a model's calibration on its training samples says little about new
+    ones. Each split gets a ``SplitReport``.
 
-    Trust held-out splits: a model looks different on its training samples.
+    To find the ECE that chance alone would give, it draws labels from the model's own
+    probabilities. The pixels or labels of one sample often err together, so for those it also
+    resamples whole samples, and uses the larger estimate. That needs a few dozen samples to detect
+    anything.
 
     Args:
         splits: ``{"test": (probabilities, labels), ...}``; or pass them by name.
-        n_bins: For the ECE, which is about the positive class or the top label.
+        n_bins: The number of bins for the ECE.
         false_alarm_rate: How often a calibrated model is called miscalibrated, for each split.
         from_logits: The predictions are logits, or the decision values of an SVM.
-        multilabel: Each prediction is a label of its own; they are pooled.
+        multilabel: True for independent yes-or-no labels. They are pooled.
         ignore_index: A target value to leave out.
-        class_names: In the order of the columns. Labels may then be these names.
-        seed: For the simulation.
-        named: More splits, such as ``validation=(probabilities, labels)``.
+        class_names: A name for each column. Labels may then be these names.
+        seed: The seed for the simulation.
+        **named: More splits, such as ``validation=(probabilities, labels)``.
 
     Example:
         >>> calibration_report(test=([0.9] * 200, [1, 0] * 100))["test"].miscalibrated
         True
+
+    References:
+        For the breakdown of the Brier score by isotonic regression: Dimitriadis, Gneiting and
+        Jordan (2021).
     """
     all_splits = _merge_splits(splits, named)
     false_alarm_rate = check_rate(false_alarm_rate, "false_alarm_rate")

@@ -59,19 +59,21 @@ def collect_outputs(
     output_fn: OutputFn | None = None,
     class_names: Sequence[str] | None = None,
 ) -> tuple[Any, Any]:
-    """Run a model once over a loader, as a wrapper would: the outputs and targets, on the CPU.
+    """Run a model over a loader, and return its outputs and the targets on the CPU.
 
-    A pair of tensors is stacked along a last axis, and so are the mean and the standard deviation
-    of a distribution over numbers. Targets that are ``class_names`` come back as indices, or as a
-    0 or 1 for each name where a sample has a list of them. Images of several sizes come back in
-    lists, with a tensor for each, which :func:`compare` takes too. Logits of several widths are
-    filled up with -inf, as ``padded=True`` takes them.
+    The two can be passed to :func:`compare`. Some forms are converted:
+
+    - If the model returns two tensors, they are stacked on a last axis. If it returns a
+      regression's distribution, its mean and standard deviation are stacked.
+    - Class names among the targets become indices. A list of names becomes a 0 or 1 for each class.
+    - If images differ in size, you get lists with one tensor per image.
+    - If batches have different numbers of candidates, the logits are padded with -inf.
 
     Args:
         model: Your trained network.
         loader: An iterable of batches, such as a ``DataLoader``.
         batch_fn: Unpacks a batch, as in ``ConformalModel.fit``.
-        output_fn: ``output_fn(model, *inputs, **kwargs)``, if ``model(...)`` is not the output.
+        output_fn: A function that runs the model, as in ``ConformalModel``.
         class_names: A name for each column of the output. Targets may then be these names.
     """
     check_instance(model, "model", nn.Module, "your trained network")
@@ -122,18 +124,20 @@ def compare(
     seed: int = 0,
     from_logits: bool = True,
 ) -> Comparison:
-    """Compare calibrators and scores: fit each on half of the samples and measure it on the others.
+    """Compare calibrators and scores, by fitting each on half the samples and testing on the rest.
 
     Args:
-        output: Logits, or a regressor's outputs, of samples that the model has never learnt from.
-        target: The truths; with ``class_names``, they may be those names.
-        alpha: The miss rate. A rule of your own keeps its own.
-        methods: Your own, by name or in a list: rules, scores or calibrators, alone or in pairs.
-            They are copied, and not fitted. By default the usual ones for such outputs.
+        output: Logits, or a regressor's outputs, for samples that the model was not trained on.
+        target: The true labels or values. With ``class_names``, labels may be those names.
+        alpha: The miss rate. Any rule that you pass in ``methods`` keeps its own alpha.
+        methods: The methods to compare, as a list or as a dict by name. Each is a rule, a score, a
+            calibrator, or a calibrator paired with a rule or score. Copies are fitted, so your
+            objects do not change. By default it compares the built-in methods that suit the
+            outputs.
         groups: Each sample's group, for the worst group's coverage.
-        class_names: In the order of the output's columns.
+        class_names: A name for each column of the output.
         repeats: How many random splits, at most 1,000. All methods get the same ones.
-        seed: For the splits.
+        seed: The seed for the splits.
         from_logits: False for a classifier's probabilities.
 
     Example:

@@ -124,7 +124,10 @@ class Comparison:
     class_names: list[str] | None
 
     def to_dict(self) -> dict[str, dict[str, float]]:
-        """By method, each metric's mean, and its noise under ``<metric>_std``."""
+        """Return each method's metrics, as means over the random splits.
+
+        Each metric's standard deviation is under the key ``<metric>_std``.
+        """
         table = {}
         for name, result in self.results.items():
             spreads = {f"{key}_std": spread for key, spread in result.spreads.items()}
@@ -133,7 +136,11 @@ class Comparison:
 
     @property
     def recommended(self) -> str:
-        """The method with the smallest regions, of those that treat classes and groups evenly."""
+        """The name of the method with the smallest sets or intervals.
+
+        If possible, it avoids methods whose coverage of some class or group is significantly more
+        than 5 percentage points below 1 − alpha.
+        """
         ranked = self._ranked()
         even = [name for name in ranked if self.results[name].is_even]
         if even:

@@ -37,7 +37,11 @@ class ModelReport:
 
     @property
     def holds(self) -> bool | None:
-        """Whether the test set agrees with the guarantee; None if there is no verdict."""
+        """Whether the test set agrees with the guarantee.
+
+        It is None if there is no guarantee to test, as for a calibrator alone or a time-series
+        rule.
+        """
         verdict = self._measured.verdict
         if verdict is None:
             return None
@@ -50,11 +54,16 @@ class ModelReport:
 
     @property
     def weak_slices(self) -> list[WeakSlice]:
-        """Where, by the ``columns``, coverage is lower than elsewhere. The weakest comes first."""
+        """The subsets of the test set with lower coverage than the rest, weakest first.
+
+        They are found from the ``columns`` that you passed to ``model_report``.
+        """
         return list(self._measured.weak_slices)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one self-contained HTML page, which by default shows a few test samples.
+        """Write one self-contained HTML page.
+
+        It shows a few test samples, unless you passed ``examples=False`` to ``model_report``.
 
         Args:
             path: The HTML file to write.
@@ -94,29 +103,30 @@ def model_report(
 ) -> ModelReport:
     """Report on a fitted wrapper, for a reader who must decide whether to ship it.
 
-    The page has the guarantee and whether the test set agrees, how large the results are, tables by
-    class and by group, the reliability diagram, examples, and what the calibration is. It takes one
-    pass over the samples, which neither training nor the calibration may have seen.
+    The page has the guarantee and whether the test set agrees with it, the sizes of the sets or
+    intervals, tables by class and group, the reliability diagram, examples, and the calibration's
+    settings. Pass test samples that were used for neither training nor calibration.
 
     Args:
         wrapped: A fitted ``ConformalModel`` or ``CalibratedModel``, such as
             ``callback.wrap(model)``.
-        loader_or_inputs: With ``targets``, the inputs. Else a ``Dataset``, or an iterable of
-            batches.
-        targets: The truth for each of the inputs.
-        columns: A data frame or a mapping, with a value for each test sample in their order, such
-            as its site, device or age. The report names the values where coverage is lower than
-            elsewhere. Numbers, categories, dates and missing values will do. The loader must not
-            shuffle.
-        groups: With inputs, each one's group, for a table by group.
-        weights: With inputs, each one's weight, if ``fit`` had weights.
+        loader_or_inputs: If you pass ``targets``, the inputs. Otherwise a ``Dataset`` or an
+            iterable of batches.
+        targets: The true label or value for each input.
+        columns: Metadata about the test samples, such as site, device or age, as a data frame or a
+            dict of columns. The report names the values for which coverage is lower than elsewhere.
+            Columns may have numbers, categories, dates and missing values. They are matched to the
+            samples by order, so the loader must not shuffle.
+        groups: If you pass ``targets``, each sample's group, for a table by group.
+        weights: If you pass ``targets``, each sample's weight. They are needed if ``fit`` had
+            weights.
         title: The page's heading.
         examples: False keeps the test samples' images and labels off the page.
-        batch_size: For a ``Dataset``, and for a module's inputs.
+        batch_size: How many samples of a ``Dataset`` or of the inputs a module gets at once.
         batch_fn: Unpacks a batch, as in ``ConformalModel.fit``.
         progress: Show a progress bar.
-        check_data: False skips the check of the order of the data set's classes.
-        sharded: Whether each process reads its own share, as in ``ConformalModel.fit``.
+        check_data: False skips the check that the data set's ``classes`` match ``class_names``.
+        sharded: Whether each rank yields a different shard, as in ``ConformalModel.fit``.
     """
     check_instance(
         wrapped, "wrapped", Wrapper, "ConformalModel(model, rule) or callback.wrap(model)"

@@ -29,16 +29,16 @@ _ROUNDING_TOLERANCE = 1e-5
 
 
 class WeakSlice(NamedTuple):
-    """Test samples with something in common, on which the model does worse than on the others.
+    """A subset of the test samples on which the model does worse, as found by ``model_report``.
 
     Args:
         description: Which samples these are, such as "site is B" or "age is 71 or more".
-        column: The name of the column that tells them apart.
-        n_samples: How many they are.
-        coverage: One minus their mean loss. A slice that a search has found tends to look a little
-            worse than it is.
-        p_value: The chance that the search finds as clear a slice where misses owe nothing to any
-            column. It is at least 0.002.
+        column: The name of the column that defines the subset.
+        n_samples: The number of samples in it.
+        coverage: Its coverage or, for ``RiskControl``, 1 − its mean loss. This tends to be a little
+            pessimistic, since the subset was picked for looking bad.
+        p_value: The chance of finding so weak a subset if no column were related to the misses. It
+            comes from 499 random permutations, so its lowest value is 0.002.
     """
 
     description: str

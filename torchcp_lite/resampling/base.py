@@ -72,9 +72,10 @@ class Refitter(ABC):
         """Whether each sample's target is one class."""
 
     def fit(self: _Self, x: ArrayLike, y: ArrayLike) -> _Self:
-        """Learn from all the samples. The learner gets them in the type in which they came.
+        """Learn from all the samples. The learner gets ``x`` and ``y`` in the types that you pass.
 
-        With a ``SklearnLearner``, labels may be strings; ``classes_`` then has their order.
+        With a ``SklearnLearner``, labels may be strings. The attribute ``classes_`` then lists them
+        in the order of the output's columns.
 
         Args:
             x: The inputs, as a tensor, an array, a data frame or a list.

@@ -21,18 +21,19 @@ _COMMON_CLASS_SAMPLES = 12
 
 
 class CrossCalibrated(Refitter):
-    """A model and a calibrator for each fold, with their probabilities averaged.
+    """Train a model and a calibrator for each fold, and average their probabilities.
 
     It does what scikit-learn's ``CalibratedClassifierCV`` does, for any learner and calibrator.
-    Like a calibrator it returns logits; :meth:`predict_proba` gives the probabilities.
+    Calling it returns logits; :meth:`predict_proba` returns probabilities.
 
     Args:
-        learner: ``learner(x, y)`` returns a function from x to logits.
+        learner: A function ``learner(x, y)`` that trains a new model, and returns a function from
+            inputs to logits.
         calibrator: Each fold fits a copy of it.
-        folds: A count (seeded and stratified), each sample's fold, a list of (train, held-out)
-            indices, or a scikit-learn splitter.
-        seed: For the folds.
-        max_refits: A larger job is refused before it starts.
+        folds: The number of stratified folds, each sample's fold number, a list of (train,
+            held-out) indices, or a scikit-learn splitter.
+        seed: The seed for the folds.
+        max_refits: If more training runs than this are needed, it raises an error at once.
         progress: Show a progress bar in long runs.
     """
 
@@ -81,7 +82,7 @@ class CrossCalibrated(Refitter):
         self._members = members
 
     def __call__(self, x: ArrayLike) -> Tensor:
-        """The logits of the mean calibrated probabilities, in the shape of the learner's.
+        """Return the logits of the averaged calibrated probabilities.
 
         Args:
             x: The inputs, as a tensor, an array, a data frame or a list.

@@ -24,25 +24,32 @@ _GRID_POINTS = 100
 
 
 class FullConformal(Resampler):
-    """Full conformal prediction: refit with each candidate label, and keep those that conform.
+    """Full conformal prediction, which needs no calibration set but retrains for every prediction.
 
-    Vovk, Gammerman and Shafer (2005). **The learner must treat its samples symmetrically**: neither
-    their order nor which one is new may matter to it. Samples are shuffled before each new sample's
-    refits, which sees to that for training by minibatches.
+    For each new input and each trial label, it adds that pair to the data and retrains. The label
+    is in the set unless the pair's score is among the highest α of all the samples' scores.
 
-    For regression the interval reaches to the first rejected grid point on each side, so that
-    nothing between points is lost. Where the region touches the grid's end there is a warning,
-    and that side is infinite. ``Ridge`` with ``Residual()`` is exact and needs no grid.
+    **The learner must treat all samples alike**, whatever their order. The samples are shuffled for
+    each new input, so training in minibatches is fine.
+
+    For regression, the trial labels form a grid. The interval extends to the nearest rejected grid
+    point on each side. If an end of the grid is accepted, that side is infinite, with a warning.
+    ``Ridge`` with ``Residual()`` is solved exactly, without a grid or retraining.
 
     Args:
-        learner: ``learner(x, y)`` returns a function from x to outputs.
+        learner: A function ``learner(x, y)`` that trains a new model, and returns a function from
+            inputs to outputs.
         score: Such as ``Residual()``, ``CQR()``, ``LAC()`` or ``APS()``.
         alpha: The miss rate.
-        candidates: The labels to try. By default every class, or 100 values from half the
-            targets' range below their least to as far above their greatest.
-        seed: For that shuffle, and for the training samples' draws in a call with ``u``.
-        max_refits: A call needs new samples × candidates; more than this is refused at once.
+        candidates: The labels to try. By default these are all the classes, or 100 values from
+            ``y.min() - r / 2`` to ``y.max() + r / 2``, where r is the range of the targets.
+        seed: The seed for shuffling, and for randomised scores.
+        max_refits: A call trains once per new sample and trial label. If that is more often than
+            this limit, it raises an error before it starts.
         progress: Show a progress bar in long runs.
+
+    References:
+        Vovk, Gammerman and Shafer (2005).
     """
 
     #: Copies of the training samples, since every call refits on them.
@@ -162,9 +169,9 @@ class FullConformal(Resampler):
 
         Args:
             x: The inputs, as a tensor, an array, a data frame or a list.
-            alpha: Another miss rate than the fitted one. It needs no new fit.
-            u: For a randomised score, your own uniform draw for each sample. By default the draw
-                follows from the output, so that the same input gets the same set.
+            alpha: A different miss rate for this call. It needs no new fit.
+            u: Your own random number between 0 and 1 for each sample, for a randomised score such
+                as ``APS``. By default it is a hash of the output. Other scores ignore it.
         """
         table = self._read_call_input(x)
         n_new = count_samples(table)

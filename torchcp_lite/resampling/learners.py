@@ -19,17 +19,20 @@ from .._torch.tensors import as_tensor
 
 
 class SklearnLearner:
-    """Fits a clone of ``estimator``. A classifier's predictor gives logits.
+    """A learner that fits a clone of a scikit-learn estimator.
 
-    They come from ``decision_function`` if it has no ``predict_proba``. Labels are 0 to K − 1, or
-    strings; a class that a fold lacks gets probability zero.
+    For a classifier, the returned function gives logits. They are computed from ``predict_proba``,
+    or from ``decision_function`` if there is none. Labels must be 0 to K − 1, or strings. A class
+    that is absent from a training fold gets probability 0.
 
     Args:
         estimator: A scikit-learn regressor or classifier.
 
     Example:
         >>> from sklearn.linear_model import LinearRegression
-        >>> SklearnLearner(LinearRegression())([[0.0], [1.0]], [1.0, 3.0])([[2.0]]).round().tolist()
+        >>> learner = SklearnLearner(LinearRegression())
+        >>> predict = learner([[0.0], [1.0]], [1.0, 3.0])
+        >>> predict([[2.0]]).round().tolist()
         [5.0]
     """
 
@@ -41,12 +44,13 @@ class SklearnLearner:
         self.estimator = estimator
 
     def __call__(self, x: Any, y: Any, names: Any = None) -> Callable[[Any], Tensor]:
-        """Fit, and give the predictor. A string label's column is its index in ``names``.
+        """Fit a clone of the estimator, and return its prediction function.
 
         Args:
             x: The inputs, as a tensor, an array, a data frame or a list.
             y: The target of each sample.
-            names: For string labels, all the classes in sorted order. By default, those in ``y``.
+            names: For string labels, all the classes in sorted order, which is the order of the
+                output's columns. By default, those in ``y``.
         """
         from sklearn.base import clone
 
@@ -110,13 +114,14 @@ def _logits_of_seen_classes(fitted: Any, x: Any) -> Tensor:
 
 
 class LightningLearner:
-    """Trains a new LightningModule with a new Trainer at each call, on ``(x, y)`` batches.
+    """A learner that trains a new LightningModule with a new Trainer, on ``(x, y)`` batches.
 
     Args:
         make_module: Returns an untrained module, whose ``forward`` gives the outputs.
         make_trainer: Returns a Trainer. Turn its logger, checkpoints and progress bar off.
         batch_size: For training and prediction.
-        seed: Every fit starts from it, and the global generators are left as they were.
+        seed: Each training run is seeded with this. The global random generators are restored
+            afterwards.
     """
 
     def __init__(
@@ -139,7 +144,7 @@ class LightningLearner:
         self.seed = check_integer(seed, "seed")
 
     def __call__(self, x: Any, y: Any) -> Callable[[Any], Tensor]:
-        """The trained module, as a function that runs it in eval mode.
+        """Train a new module, and return a function that runs it in eval mode.
 
         Args:
             x: The inputs, as a tensor, an array, a data frame or a list.

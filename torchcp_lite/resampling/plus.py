@@ -44,29 +44,27 @@ _LEAST_VALUES_PER_SAMPLE = 256
 
 
 class CVPlus(Resampler):
-    """CV+: every sample trains, and every sample is scored by a model that did not see it.
+    """Cross-validation+ (CV+): sets or intervals from cross-validation, with no calibration set.
 
-    Barber, Candès, Ramdas and Tibshirani (2021). With R_i the held-out score of sample i and μ₋ᵢ
-    the model without its fold, the interval runs from the ⌊α(n + 1)⌋-th smallest μ₋ᵢ(x) − R_i to
-    the ⌈(1 − α)(n + 1)⌉-th smallest μ₋ᵢ(x) + R_i. Class sets follow Romano, Sesia and Candès
-    (2020).
+    It trains one model per fold, and measures each sample's error with the model that did not see
+    it. For a new input, each sample then gives a low and a high value: its model's prediction minus
+    and plus its error. The interval runs from the α quantile of the low values to the 1 − α
+    quantile of the high values. Classifiers get sets in a similar way.
 
-    The guarantee is 1 − 2α − √(2/n), for folds of equal size; coverage is usually near 1 − α.
-    Stratified folds look at the labels, which the proof does not allow for: give ``folds`` of
-    your own to keep to its letter.
-
-    References:
-        Predictive inference with the jackknife+
-        https://arxiv.org/abs/1905.02928
+    With n samples in folds of equal size, coverage is at least 1 − 2α − √(2/n), and usually near 1
+    − α. Strictly, the proof does not cover stratified folds, which are the default for classes. To
+    avoid them, pass your own ``folds``.
 
     Args:
-        learner: ``learner(x, y)`` returns a function from x to outputs.
-        alpha: The nominal miss rate.
-        folds: A count (seeded, and stratified for classes), each sample's fold, a list of (train,
-            held-out) indices, or a scikit-learn splitter.
+        learner: A function ``learner(x, y)`` that trains a new model, and returns a function from
+            inputs to outputs.
+        alpha: The miss rate to aim at.
+        folds: The number of folds, each sample's fold number, a list of (train, held-out) indices,
+            or a scikit-learn splitter.
         score: ``Residual()`` by default; ``CQR()``, ``LAC()`` and the others work too.
-        seed: For the folds, and for the scores that serve calls with ``u``.
-        max_refits: A larger job is refused before it starts. ``Ridge`` needs none.
+        seed: The seed for the folds, and for randomised scores.
+        max_refits: If more training runs than this are needed, it raises an error at once. It does
+            not apply to ``Ridge``.
         progress: Show a progress bar in long runs.
 
     Example:
@@ -74,6 +72,12 @@ class CVPlus(Resampler):
         >>> x = torch.linspace(0, 1, 50)[:, None]
         >>> CVPlus(Ridge()).fit(x, x[:, 0].sin())(x[:3]).shape
         torch.Size([3, 2])
+
+    References:
+        Barber, Candès, Ramdas and Tibshirani (2021). Predictive inference with the jackknife+.
+        https://arxiv.org/abs/1905.02928
+
+        For classifiers: Romano, Sesia and Candès (2020).
     """
 
     #: The models that were each fitted without one fold.
@@ -201,9 +205,9 @@ class CVPlus(Resampler):
 
         Args:
             x: The inputs, as a tensor, an array, a data frame or a list.
-            alpha: Another miss rate than the fitted one. It needs no new fit.
-            u: For a randomised score, your own uniform draw for each sample. By default the draw
-                follows from the output, so that the same input gets the same set.
+            alpha: A different miss rate for this call. It needs no new fit.
+            u: Your own random number between 0 and 1 for each sample, for a randomised score such
+                as ``APS``. By default it is a hash of the output. Other scores ignore it.
         """
         table = self._read_call_input(x)
         rank = self._rank(len(self._scores), alpha)
@@ -294,17 +298,19 @@ class CVPlus(Resampler):
 
 
 class JackknifePlus(CVPlus):
-    """Jackknife+: :class:`CVPlus` with a fold for each sample, which guarantees 1 − 2α.
+    """Jackknife+: :class:`CVPlus` with one fold per sample.
 
-    Coverage is usually near 1 − α. It refits n times, or not at all with ``Ridge``. The learner
-    must treat its samples symmetrically.
+    Coverage is at least 1 − 2α, and usually near 1 − α. It trains once per sample, or only once
+    with ``Ridge``. The learner must treat all samples alike, whatever their order.
 
     Args:
-        learner: ``learner(x, y)`` trains a new model, and returns a function from x to outputs.
-        alpha: The nominal miss rate.
+        learner: A function ``learner(x, y)`` that trains a new model, and returns a function from
+            inputs to outputs.
+        alpha: The miss rate to aim at.
         score: ``Residual()`` by default; ``CQR()``, ``LAC()`` and the others work too.
-        seed: For the random choices, so that they repeat.
-        max_refits: A larger job is refused before it starts. ``Ridge`` needs none.
+        seed: The seed for the random choices.
+        max_refits: If more training runs than this are needed, it raises an error at once. It does
+            not apply to ``Ridge``.
         progress: Show a progress bar.
     """
 

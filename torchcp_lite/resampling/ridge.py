@@ -19,17 +19,19 @@ _SINGULAR_SHARE = 1e-12
 
 
 class Ridge:
-    """A learner: least squares with ``penalty`` · ‖coefficients‖², solved by SVD in float64.
+    """A learner for ridge regression: least squares with an L2 penalty, solved in float64.
 
-    With it, ``JackknifePlus``, ``CVPlus`` and ``FullConformal`` refit nothing. Features are not
-    rescaled, and choosing the penalty on the same samples makes the guarantee approximate.
+    Its leave-out fits have a closed form, so ``JackknifePlus``, ``CVPlus`` and ``FullConformal``
+    need to fit it only once. It does not rescale the features. If you tune the penalty on the
+    samples that you then fit on, the guarantee is only approximate.
 
     Args:
         penalty: As scikit-learn's ``Ridge(alpha=penalty)``.
         intercept: Fit an intercept, which is not penalised.
 
     Example:
-        >>> Ridge(penalty=0.0)([[0.0], [1.0]], [1.0, 3.0])([[2.0]]).round().tolist()
+        >>> predict = Ridge(penalty=0.0)([[0.0], [1.0]], [1.0, 3.0])
+        >>> predict([[2.0]]).round().tolist()
         [5.0]
     """
 
@@ -41,7 +43,7 @@ class Ridge:
         return f"Ridge(penalty={self.penalty}, intercept={self.intercept})"
 
     def __call__(self, x: ArrayLike, y: ArrayLike) -> "RidgeFit":
-        """The predictor fitted to ``(N, F)`` features and ``(N,)`` or ``(N, D)`` targets.
+        """Fit to ``(N, F)`` features and their targets, and return the prediction function.
 
         Args:
             x: The inputs, as a tensor, an array, a data frame or a list.

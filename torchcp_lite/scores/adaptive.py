@@ -25,26 +25,31 @@ class RAPSMetadata(FitMetadata, total=False):
 
 
 class APS(ClassScore):
-    """Adaptive prediction sets (APS): a class scores the total probability of likelier ones.
+    """Adaptive prediction sets (APS): a score that covers hard samples as often as easy ones.
 
-    Romano, Sesia and Candès (2020). A random share u of its own probability is added. Where you
-    call the score or its ``region`` yourself, 1 is subtracted, which keeps the precision of scores
-    near 1. A class of probability 0 has an infinite score.
+    A class's score is the total probability of the likelier classes, plus u times its own
+    probability. Here u is a random number between 0 and 1. A class of probability 0 has an infinite
+    score.
 
-    References:
-        Classification with Valid and Adaptive Coverage
-        https://arxiv.org/abs/2006.02544
+    A rule's ``threshold`` is on that scale. But if you call the score or its ``region`` directly,
+    scores and thresholds are lower by 1, which is numerically more accurate.
 
     Args:
-        randomized: Use a draw u between 0 and 1, which makes coverage exact. The draw follows from
-            the logits, so the same input gets the same set. Otherwise u = 1.
-        include_last: The textbook form: add classes until their mass reaches the threshold, so
-            that the one which crosses it is in. It is deterministic, never empty and very
-            conservative: a confident model is covered nearly always, whatever alpha is.
+        randomized: If True, u is a hash of the logits, so the same logits always get the same set.
+            Coverage is then close to 1 − α, or higher if many samples have identical logits. If
+            False, u is 1.
+        include_last: Use the textbook form, without randomness: add classes until their
+            probabilities reach the threshold, including the class that crosses it. Sets are then
+            never empty. For a confident model, coverage is near 100% whatever alpha is.
 
     Example:
-        >>> APS(randomized=False).region(torch.tensor([[0.5, 0.3, 0.2]]).log(), threshold=0.8 - 1)
+        >>> logits = torch.tensor([[0.5, 0.3, 0.2]]).log()
+        >>> APS(randomized=False).region(logits, threshold=-0.2)  # a total probability of 0.8
         tensor([[ True,  True, False]])
+
+    References:
+        Romano, Sesia and Candès (2020). Classification with Valid and Adaptive Coverage.
+        https://arxiv.org/abs/2006.02544
     """
 
     _ranks_classes = True
@@ -69,24 +74,22 @@ class APS(ClassScore):
 
 
 class RAPS(APS):
-    """Regularised adaptive prediction sets (RAPS): APS with a penalty for unlikely classes.
+    """Regularised adaptive prediction sets (RAPS): APS with a penalty for low-ranked classes.
 
-    It is the APS score + penalty · max(0, rank_y − k_reg), computed less 1.
-
-    Angelopoulos, Bates, Malik and Jordan (2021). The penalty keeps the long tail of unlikely
-    classes out of the sets.
-
-    References:
-        Uncertainty Sets for Image Classifiers using Conformal Prediction
-        https://arxiv.org/abs/2009.14193
+    It adds ``penalty * max(0, rank - k_reg)`` to the :class:`APS` score, where the likeliest class
+    has rank 1. That keeps the long tail of unlikely classes out of the sets.
 
     Args:
-        penalty: The cost of each rank past ``k_reg``. ``"auto"`` picks the one that gives the
-            smallest sets, on samples that are then kept from the threshold; see ``tuned_penalty``.
-        k_reg: How many ranks are free.
+        penalty: What each rank past ``k_reg`` adds to the score. ``"auto"`` picks the value that
+            gives the smallest sets, using a quarter of the calibration set; see ``tuned_penalty``.
+        k_reg: The number of top classes that get no penalty.
         randomized: As for :class:`APS`.
-        include_last: As for :class:`APS`, and as in the authors' code without its randomising: the
-            class whose score crosses the threshold is in, so no set is empty.
+        include_last: As for :class:`APS`.
+
+    References:
+        Angelopoulos, Bates, Malik and Jordan (2021). Uncertainty Sets for Image Classifiers using
+        Conformal Prediction.
+        https://arxiv.org/abs/2009.14193
     """
 
     fit_metadata: RAPSMetadata
@@ -144,17 +147,17 @@ class RAPS(APS):
 class SAPS(ClassScore):
     """Sorted adaptive prediction sets (SAPS): a score from the top probability and the rank.
 
-    With a draw u, s = u·p_max for the top class, else p_max + weight · (rank_y − 2 + u).
-
-    Huang, Xi, Zhang, Yao, Qiu and Wei (2024). Only the top probability and the order of the
-    classes count, so badly calibrated small probabilities do no harm.
-
-    References:
-        Conformal Prediction for Deep Classifier via Label Ranking
-        https://arxiv.org/abs/2310.06430
+    Let p be the top probability, and u a random number as in :class:`APS`. The likeliest class
+    scores ``u * p``. The others score ``p + weight * (rank - 2 + u)``, with ranks from 2 on. The
+    small probabilities are not used, so it does not matter if they are badly calibrated.
 
     Args:
-        weight: The cost of each rank past the first.
+        weight: What each further rank adds to the score.
+
+    References:
+        Huang, Xi, Zhang, Yao, Qiu and Wei (2024). Conformal Prediction for Deep Classifier via
+        Label Ranking.
+        https://arxiv.org/abs/2310.06430
     """
 
     randomized = True

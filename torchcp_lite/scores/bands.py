@@ -70,17 +70,22 @@ class Band(NamedTuple):
 
 
 class RegressionScore(Score):
-    """The base of the scores for intervals: max(lower − y, y − upper) / scale, for a target y.
+    """The base class of ``Residual``, ``ScaledResidual`` and ``CQR``.
 
-    With several targets each has its own score and threshold. With ``joint=True`` a sample's score
-    is the worst over its targets, after putting them on one scale that is learnt on samples apart
-    from the threshold's, so that all targets are covered at once.
+    Each reads a lower end, an upper end and a scale from the model's output. For a point
+    prediction, the two ends are equal and the scale is 1. The score of a target y is max(lower − y,
+    y − upper) / scale.
+
+    With several targets, each has its own score and threshold. With ``joint=True``, a sample's
+    score is the worst of its targets' scores, so that all are covered at once. To make those
+    comparable, each target's scores are first rescaled, using a quarter of the calibration set.
 
     Args:
-        symmetric: If False, each end gets its own threshold, and each tail at most alpha / 2.
-        joint: Cover all of a sample's targets at once.
-        side: ``"upper"`` or ``"lower"`` for that one bound, at the full alpha.
-        bounds: The least and the most that a target can be. Intervals are clipped to them.
+        symmetric: If False, each end of the interval gets its own threshold, and is missed at most
+            alpha / 2 of the time.
+        joint: For a model with several targets, guarantee that all of them are covered at once.
+        side: ``"upper"`` or ``"lower"`` gives a one-sided interval, whose other end is infinite.
+        bounds: The lowest and highest possible target. Intervals are clipped to them.
     """
 
     fit_metadata: RegressionScoreMetadata
@@ -155,13 +160,13 @@ class RegressionScore(Score):
         return output[..., 0], output[..., 1]
 
     def forward(self, output: ArrayLike, target: ArrayLike, u: ArrayLike | None = None) -> Tensor:
-        """Give the score of each target, or for ``joint`` the worst of them in each sample.
+        """Return the score of each target or, with ``joint``, each sample's worst score.
 
         Args:
             output: The model's outputs.
-            target: The truth for each sample.
-            u: For a randomised score, your own uniform draw for each sample. By default the draw
-                follows from the output, so that the same input gets the same set.
+            target: The true label or value of each sample.
+            u: Your own random number between 0 and 1 for each sample, for a randomised score such
+                as ``APS``. By default it is a hash of the output. Other scores ignore it.
         """
         scores = self._per_target(output, target)
         if self.joint:
@@ -212,7 +217,13 @@ class RegressionScore(Score):
         return {"spreads": self.centres.shape}
 
     def region(self, output: ArrayLike, threshold: ArrayLike, u: ArrayLike | None = None) -> Tensor:
-        """``(N, 2)`` or ``(N, D, 2)``. ``threshold`` is a number, or shaped as the scores."""
+        """Return the intervals of all values whose score is at most ``threshold``.
+
+        Args:
+            output: The model's outputs.
+            threshold: A number, or a tensor in the shape of the scores.
+            u: This score ignores it.
+        """
         values = read_output(output)
         intervals = self._intervals(values, threshold, relative_error(values.dtype))
         return on_device_of(output, self._clipped(intervals))

@@ -35,7 +35,7 @@ _ENTRY_MARGIN = 2e-5  # twice the tolerance for the rounding of a score's own ar
 
 
 class Score(FittedModule, ABC):
-    """How badly a target fits an output (higher is worse), in float64."""
+    """The base class of scores, which say how badly a target fits an output. Higher is worse."""
 
     #: Whether it uses a draw ``u`` between 0 and 1 for each sample. Unless the caller gives one,
     #: that follows from the sample's output.
@@ -73,24 +73,25 @@ class Score(FittedModule, ABC):
 
     @abstractmethod
     def forward(self, output: ArrayLike, target: ArrayLike, u: ArrayLike | None = None) -> Tensor:
-        """The score of each sample's target.
+        """Return the score of each sample's target, in float64.
 
         Args:
             output: The model's outputs.
-            target: The truth for each sample.
-            u: For a randomised score, your own uniform draw for each sample. By default the draw
-                follows from the output, so that the same input gets the same set.
+            target: The true label or value of each sample.
+            u: Your own random number between 0 and 1 for each sample, for a randomised score such
+                as ``APS``. By default it is a hash of the output. Other scores ignore it.
         """
 
     @abstractmethod
     def region(self, output: ArrayLike, threshold: ArrayLike, u: ArrayLike | None = None) -> Tensor:
-        """Give the set or interval of all targets whose score is at most ``threshold``.
+        """Return the set or interval of all targets whose score is at most ``threshold``.
 
         Args:
             output: The model's outputs.
-            threshold: The highest score that is in the region.
-            u: For a randomised score, your own uniform draw for each sample. By default the draw
-                follows from the output, so that the same input gets the same set.
+            threshold: The highest score to include, on the scale that calling the score returns. A
+                rule's ``threshold`` may be on a different scale; see ``LAC`` and ``APS``.
+            u: Your own random number between 0 and 1 for each sample, for a randomised score such
+                as ``APS``. By default it is a hash of the output. Other scores ignore it.
         """
 
     @property
@@ -182,7 +183,7 @@ class Score(FittedModule, ABC):
 
 
 class SetScore(Score):
-    """A score whose regions are bool masks over classes or labels."""
+    """The base class of the scores whose regions are bool sets of classes or labels."""
 
     multilabel = False
 
@@ -206,17 +207,19 @@ class SetScore(Score):
 
 
 class ClassScore(SetScore):
-    """A score for one class out of K. Subclasses see chunks of ``(M, K)`` logits only.
+    """The base class of the scores for classification with one true class per sample.
 
     To write your own, or to change a built-in one, define :meth:`all_scores`.
     """
 
     def all_scores(self, logits: Tensor, u: Tensor) -> Tensor:
-        """``(M, K)`` scores of every class. ``u`` is ``(M, 1)``, and 1 unless ``randomized``.
+        """Return the ``(M, K)`` scores of every class. Lower means a better fit.
 
         Args:
-            logits: ``(M, K)`` logits.
-            u: A draw between 0 and 1 for each sample.
+            logits: ``(M, K)`` logits. Large inputs come in several calls, and pixels or tokens come
+                flattened into M.
+            u: ``(M, 1)`` random numbers between 0 and 1 if the score's attribute ``randomized`` is
+                True, and otherwise ones.
         """
         raise NotImplementedError(f"{type(self).__name__} must define all_scores(logits, u).")
 
@@ -225,13 +228,13 @@ class ClassScore(SetScore):
         return Kernel(self.all_scores, self.randomized)
 
     def forward(self, output: ArrayLike, target: ArrayLike, u: ArrayLike | None = None) -> Tensor:
-        """``(N, ...)`` scores of the labels ``target`` under ``(N, K, ...)`` logits.
+        """Return the score of each true class, for ``(N, K, ...)`` logits.
 
         Args:
-            output: The model's outputs.
-            target: The truth for each sample.
-            u: For a randomised score, your own uniform draw for each sample. By default the draw
-                follows from the output, so that the same input gets the same set.
+            output: The model's logits.
+            target: The true label or value of each sample.
+            u: Your own random number between 0 and 1 for each sample, for a randomised score such
+                as ``APS``. By default it is a hash of the output. Other scores ignore it.
         """
         logits = read_output(output)
         labels = class_labels(target, logits).long()
@@ -285,7 +288,15 @@ class ClassScore(SetScore):
         return on_device_of(output, scores.double())
 
     def region(self, output: ArrayLike, threshold: ArrayLike, u: ArrayLike | None = None) -> Tensor:
-        """Bool ``(N, K, ...)``. ``threshold`` is a number, ``(K,)``, ``(N, 1)`` or ``(N, K)``."""
+        """Return bool ``(N, K, ...)`` sets of the classes whose score is at most ``threshold``.
+
+        Args:
+            output: The model's logits.
+            threshold: A number, ``(K,)``, ``(N, 1)`` or ``(N, K)``, on the scale that calling the
+                score returns. A rule's ``threshold`` may be on a different scale.
+            u: Your own random number between 0 and 1 for each sample, for a randomised score such
+                as ``APS``. By default it is a hash of the output. Other scores ignore it.
+        """
         logits = read_output(output)
         thresholds = _for_each_sample(read_threshold(threshold, logits), logits)
         thresholds = _for_each_position(thresholds, logits)

@@ -34,21 +34,23 @@ _LEAST_SCALE = 1e-12
 class Residual(RegressionScore):
     """The score for intervals of one width: the absolute error of the prediction.
 
-    Lei, G'Sell, Rinaldo, Tibshirani and Wasserman (2018).
-
-    References:
-        Distribution-Free Predictive Inference for Regression
-        https://arxiv.org/abs/1604.04173
+    The model's output has the same shape as the target.
 
     Args:
-        symmetric: If False, each end gets its own threshold, and each tail at most alpha / 2.
-        joint: Cover all of a sample's targets at once.
-        side: ``"upper"`` or ``"lower"`` for that one bound, at the full alpha.
-        bounds: The least and the most that a target can be, to clip intervals to.
+        symmetric: If False, each end of the interval gets its own threshold, and is missed at most
+            alpha / 2 of the time.
+        joint: For a model with several targets, guarantee that all of them are covered at once.
+        side: ``"upper"`` or ``"lower"`` gives a one-sided interval, whose other end is infinite.
+        bounds: The lowest and highest possible target. Intervals are clipped to them.
 
     Example:
         >>> Residual().region(torch.tensor([10.0]), threshold=2.0).round()
         tensor([[ 8., 12.]])
+
+    References:
+        Lei, G'Sell, Rinaldo, Tibshirani and Wasserman (2018). Distribution-Free Predictive
+        Inference for Regression.
+        https://arxiv.org/abs/1604.04173
     """
 
     def _band(self, output: Tensor) -> Band:
@@ -65,18 +67,21 @@ class Residual(RegressionScore):
 
 
 class ScaledResidual(RegressionScore):
-    """The score for a predicted mean and spread: the error in units of that spread.
+    """The score for a predicted mean and standard deviation: abs(y − mean) / std.
 
-    The score of a target y is abs(y − mean) / std.
-
-    Papadopoulos, Gammerman and Vovk (2008). The output is (mean, spread) along its last axis.
+    The model's output is ``(N, 2)`` or ``(N, D, 2)``: the mean, and then the spread.
 
     Args:
-        spread: What the model's second number is.
-        symmetric: If False, each end gets its own threshold, and each tail at most alpha / 2.
-        joint: Cover all of a sample's targets at once.
-        side: ``"upper"`` or ``"lower"`` for that one bound, at the full alpha.
-        bounds: The least and the most that a target can be, to clip intervals to.
+        spread: How the model gives the spread: as a standard deviation, a variance, or the
+            logarithm of either.
+        symmetric: If False, each end of the interval gets its own threshold, and is missed at most
+            alpha / 2 of the time.
+        joint: For a model with several targets, guarantee that all of them are covered at once.
+        side: ``"upper"`` or ``"lower"`` gives a one-sided interval, whose other end is infinite.
+        bounds: The lowest and highest possible target. Intervals are clipped to them.
+
+    References:
+        Papadopoulos, Gammerman and Vovk (2008).
     """
 
     def __init__(
@@ -135,30 +140,32 @@ class ScaledResidual(RegressionScore):
 
 
 class CQR(RegressionScore):
-    """Conformalised quantile regression (CQR): the score for a low and a high quantile.
+    """Conformalised quantile regression (CQR): the score for a low and a high predicted quantile.
 
-    The score of a target y is max(lower − y, y − upper).
-
-    Romano, Patterson and Candès (2019). The threshold moves both ends of the model's own band.
-
-    References:
-        Conformalized Quantile Regression
-        https://arxiv.org/abs/1905.03222
+    The model's output is ``(N, 2)`` or ``(N, D, 2)``: the lower and the upper quantile. The score
+    of a target y is max(lower − y, y − upper). So a positive threshold moves both ends outwards,
+    and a negative one moves them inwards.
 
     Args:
-        symmetric: If False, each end gets its own threshold, and each tail at most alpha / 2.
-        joint: Cover all of a sample's targets at once.
-        side: ``"upper"`` or ``"lower"`` for that one bound, at the full alpha.
-        bounds: The least and the most that a target can be, to clip intervals to.
-        scaled: Widen each band in proportion to its width, and not all by the same amount. The
-            score is then divided by half the band's width.
-        quantiles: For a model with many quantiles, their levels on the output's last axis, such as
-            ``[0.05, 0.25, 0.5, 0.75, 0.95]``. The pair nearest to the rule's ``alpha`` is used,
-            also when a call asks for another ``alpha``.
+        symmetric: If False, each end of the interval gets its own threshold, and is missed at most
+            alpha / 2 of the time.
+        joint: For a model with several targets, guarantee that all of them are covered at once.
+        side: ``"upper"`` or ``"lower"`` gives a one-sided interval, whose other end is infinite.
+        bounds: The lowest and highest possible target. Intervals are clipped to them.
+        scaled: Widen each interval in proportion to its width, instead of by a fixed amount. The
+            score is then divided by (upper − lower) / 2.
+        quantiles: For a model with many quantiles, which ones lie along the output's last axis,
+            such as ``[0.05, 0.25, 0.5, 0.75, 0.95]``. The two nearest to the rule's alpha / 2 and 1
+            − alpha / 2 are used. Passing a different ``alpha`` when predicting does not change that
+            pair.
 
     Example:
         >>> CQR().region(torch.tensor([[1.0, 5.0]]), threshold=-1.0).round()
         tensor([[2., 4.]])
+
+    References:
+        Romano, Patterson and Candès (2019). Conformalized Quantile Regression.
+        https://arxiv.org/abs/1905.03222
     """
 
     _reads_quantiles = True

@@ -11,19 +11,22 @@ from .kernels import Kernel, log_softmax
 class LAC(ClassScore):
     """Least ambiguous set-valued classifier (LAC): the score of a class is 1 − its probability.
 
-    Sadinle, Lei and Wasserman (2019). Sets are the smallest on average, at the price of
-    covering easy samples more often than hard ones.
+    Its sets are the smallest on average, at the price of covering easy samples more often than hard
+    ones.
 
-    ``rule.threshold`` is on that scale. Where you call a score or its ``region`` yourself, the
-    scale is −log(probability), which has the same order and does not round to 0.
-
-    References:
-        Least Ambiguous Set-Valued Classifiers with Bounded Error Levels
-        https://arxiv.org/abs/1609.00451
+    A rule's ``threshold`` is given as 1 − probability. But if you call the score or its ``region``
+    directly, scores and thresholds are −log(probability), which is numerically more accurate. So do
+    not pass a rule's ``threshold`` to ``region``.
 
     Example:
-        >>> LAC().region(torch.tensor([[0.7, 0.2, 0.1]]).log(), threshold=2.0)
+        >>> logits = torch.tensor([[0.7, 0.2, 0.1]]).log()
+        >>> LAC().region(logits, threshold=2.0)  # a probability of at least exp(-2) = 0.135
         tensor([[ True,  True, False]])
+
+    References:
+        Sadinle, Lei and Wasserman (2019). Least Ambiguous Set-Valued Classifiers with Bounded Error
+        Levels.
+        https://arxiv.org/abs/1609.00451
     """
 
     def all_scores(self, logits: Tensor, u: Tensor) -> Tensor:

@@ -15,28 +15,28 @@ from .base import SetScore, read_output, read_threshold
 class MultiLabel(SetScore):
     """The score for independent labels and for binary masks.
 
-    For labels y and probabilities p, the score is max{1 − p_l : y_l = 1}, computed as minus that
-    label's logit.
+    A set has every label whose probability is high enough. With ``SplitConformal``, it contains
+    *all* of a sample's true labels with probability 1 − α. With ``RiskControl``, it contains on
+    average a share 1 − α of them.
 
-    A region holds every label whose probability clears the threshold. Under ``SplitConformal``
-    it holds *all* true labels of a sample with probability 1 − α; under ``RiskControl`` it misses a
-    share α of them on average.
+    A sample's score is 1 − the lowest probability of any true label. If you call the score or its
+    ``region`` directly, scores and thresholds are negated logits instead.
 
     Example:
-        >>> MultiLabel().region([[2.0, -0.5, -3.0]], threshold=1.0)
+        >>> MultiLabel().region([[2.0, -0.5, -3.0]], threshold=1.0)  # a logit of at least -1
         tensor([[ True,  True, False]])
     """
 
     multilabel = True
 
     def forward(self, output: ArrayLike, target: ArrayLike, u: ArrayLike | None = None) -> Tensor:
-        """``(N,)`` scores; ``-inf`` for a sample without a true label.
+        """Return ``(N,)`` scores, with ``-inf`` for a sample that has no true label.
 
         Args:
             output: The model's outputs.
-            target: The truth for each sample.
-            u: For a randomised score, your own uniform draw for each sample. By default the draw
-                follows from the output, so that the same input gets the same set.
+            target: The true label or value of each sample.
+            u: Your own random number between 0 and 1 for each sample, for a randomised score such
+                as ``APS``. By default it is a hash of the output. Other scores ignore it.
         """
         logits = read_output(output)
         labels = class_labels(target, logits, multilabel=True)
@@ -56,7 +56,13 @@ class MultiLabel(SetScore):
         return on_device_of(output, -read_output(output).double())
 
     def region(self, output: ArrayLike, threshold: ArrayLike, u: ArrayLike | None = None) -> Tensor:
-        """Bool, as ``output``. ``threshold`` is a number, ``(L,)``, ``(N, 1)`` or ``(N, L)``."""
+        """Return a bool for each logit: whether it is at least ``-threshold``.
+
+        Args:
+            output: The model's logits.
+            threshold: A number, ``(L,)``, ``(N, 1)`` or ``(N, L)``.
+            u: This score ignores it.
+        """
         logits = read_output(output)
         thresholds = _broadcastable(read_threshold(threshold, logits), logits)
         return on_device_of(output, self.entry_thresholds(logits) <= thresholds)

@@ -26,27 +26,27 @@ class PASMetadata(FitMetadata, total=False):
 
 
 class PAS(ClassScore):
-    """Prevalence-adjusted softmax (PAS): a score that lets rare classes in more easily.
+    """Prevalence-adjusted softmax (PAS): a score that includes rare classes more readily.
 
-    For a class y of probability p_y, the score is −log p_y + log prevalence_y.
+    The score of a class is −log(probability) + log(prevalence), so a rare class enters the set at a
+    lower probability than a common one. If the probabilities are calibrated, no sets of the same
+    size have a higher average per-class coverage.
 
-    Ding, Fermanian and Salmon (2025). A rare class enters the set at a lower probability than a
-    common one. For their size, these sets have the highest mean coverage over the classes, if the
-    probabilities are calibrated. The guarantee is still one over all samples; for one that holds in
-    each class, use ``by_class=True``.
-
-    References:
-        Conformal Prediction for Long-Tailed Classification
-        https://arxiv.org/abs/2507.06867
+    The guarantee is still an average over all samples. For a guarantee in each class, give the rule
+    ``by_class=True``.
 
     Args:
-        prevalence: How common each class was in training, as counts or shares in class order.
-            ``None`` learns it as the model's mean probabilities, on samples that are then kept from
-            the threshold.
+        prevalence: How common each class was in training, as counts or shares in class order. By
+            default it is estimated as the model's mean probabilities, using a quarter of the
+            calibration set.
 
     Example:
         >>> PAS([98, 2]).region(torch.tensor([[0.9, 0.1]]).log(), threshold=0.0)
         tensor([[False,  True]])
+
+    References:
+        Ding, Fermanian and Salmon (2025). Conformal Prediction for Long-Tailed Classification.
+        https://arxiv.org/abs/2507.06867
     """
 
     fit_metadata: PASMetadata

@@ -132,8 +132,8 @@ class WrapperCore(FittedModule):
     def stale(self) -> bool:
         """Whether the model, the calibrator, the head or the rule has changed since the fit.
 
-        A function's weights are not watched. A file that was opened without its model cannot tell,
-        and raises.
+        It cannot see the weights behind a function. If a module's calibration was loaded without
+        the module, it raises a ``TypeError``.
         """
         calibration = self._calibration_in_use()
         if calibration.staleness(self.model, Look.FULL) is not None:

@@ -57,22 +57,25 @@ class WrapperWithFiles(Wrapper):
         check_weights: bool = True,
         inverse_transform: Callable[..., Any] | None = None,
     ) -> _Self:
-        """Rebuild the predictor from a Lightning checkpoint, with no Trainer and no data.
+        """Load a wrapper from a Lightning checkpoint, without a Trainer or data.
 
         Args:
             path: A checkpoint of a run with the callback: a file, a folder of shards, or a URL.
-            model: A module of the trained class. The checkpoint's weights are loaded into it. If
-                the trained module only hands its inputs on to one submodule, a network like that
-                submodule will do. None opens the calibration alone, as in ``load_calibration``.
-            name: Which callback's calibration, if there were several.
-            rule: If the saved rule uses code of your own, such as a loss, build it again and pass
-                it.
-            calibrator: Likewise.
-            head: Likewise.
-            output_fn: Needed if the callback had one.
-            weights_only: Passed to ``torch.load``. False runs code from the file.
-            check_weights: As for the wrapper. The weights are checked once here in any case.
-            inverse_transform: Needed if the callback had a function of your own.
+            model: A new module of the trained class. The checkpoint's weights are loaded into it.
+                If its ``forward`` only calls one inner network, you may pass a new instance of that
+                network instead. None loads the calibration alone, as in ``load_calibration``.
+            name: The ``name`` of the callback, if the run had several.
+            rule: Needed only if the saved rule uses your own code, such as a loss. Build it again
+                and pass it.
+            calibrator: Needed only if the saved calibrator is a class of your own.
+            head: Needed only if the saved head is a class of your own.
+            output_fn: The callback's ``output_fn``, if it had one.
+            weights_only: Passed to ``torch.load``. False can run code from the file, so use it only
+                if you trust the file.
+            check_weights: Whether later calls check the weights, as in the constructor. Loading
+                always checks them.
+            inverse_transform: Needed only if the saved ``inverse_transform`` was a function of your
+                own.
         """
         checkpoint = read_checkpoint(path, weights_only)
         wrapper = cls._from_record(
@@ -103,14 +106,15 @@ class WrapperWithFiles(Wrapper):
         )
 
     def save_calibration(self, path: str | os.PathLike[str], notes: Any = None) -> None:
-        """Write the fit and a fingerprint of the weights, but not the weights, to a small file.
+        """Save the calibration to a small file, with a hash of the weights but not the weights.
 
         Args:
-            path: A file, or a folder in which to write "calibration.pt". The folder is made if need
-                be. Either may be a URL. A new path is taken for a folder unless it ends in an
-                extension. A file that is no calibration is never overwritten.
-            notes: Any JSON value, such as where the samples came from, for ``info["notes"]``. A
-                loaded calibration keeps its notes by default, until it is fitted again.
+            path: A file, or a folder in which to write "calibration.pt". A path that does not exist
+                becomes a folder, unless it ends in an extension such as ".pt". Any URL that fsspec
+                can write also works. An existing file is overwritten only if it is a calibration.
+            notes: Any JSON value, such as where the samples came from. It appears as
+                ``info["notes"]`` after loading. If you leave it out, a loaded calibration keeps its
+                old notes, unless you have refitted it.
         """
         self._require_fitted_parts()
         loaded = self._calibration.record.get("file")
@@ -133,24 +137,27 @@ class WrapperWithFiles(Wrapper):
         check_weights: bool = True,
         inverse_transform: Callable[..., Any] | None = None,
     ) -> _Self:
-        """Rebuild the predictor around a model that already has the calibrated weights.
+        """Load a saved calibration, and return a wrapper around ``model``.
 
-        Other weights raise ``StaleCalibrationError``. A calibration that was fitted on a function
-        or on outputs goes onto any model, and belongs to a module from then on.
+        If the calibration was fitted on a module, ``model`` must have the same weights, or you get
+        a ``StaleCalibrationError``. If it was fitted on a function or on logged outputs, any model
+        is accepted. If that model is a module, the calibration is tied to its weights from then on.
 
-        Without a model, the wrapper takes that model's raw outputs, and can be fitted again on
-        them. The calibration goes on belonging to its model, and so does a file that it saves.
+        If you pass no model, the wrapper takes raw outputs as its inputs, and you can refit it on
+        such outputs. A file that you then save still requires the original weights.
 
         Args:
-            path: The file or folder that ``save_calibration`` was given.
-            model: The model, with the weights that were calibrated; or None.
-            rule: If the saved rule uses code of your own, such as a loss, build it again and pass
-                it.
-            calibrator: Likewise.
-            head: Likewise.
-            output_fn: Needed with a model, if the wrapper had one.
-            check_weights: As for the wrapper. The weights are checked once here in any case.
-            inverse_transform: Needed if it was a function of your own.
+            path: The file or folder that you passed to ``save_calibration``.
+            model: The model, with the weights that it had during calibration; or None.
+            rule: Needed only if the saved rule uses your own code, such as a loss. Build it again
+                and pass it.
+            calibrator: Needed only if the saved calibrator is a class of your own.
+            head: Needed only if the saved head is a class of your own.
+            output_fn: The wrapper's ``output_fn``, if it had one and you pass a model.
+            check_weights: Whether later calls check the weights, as in the constructor. Loading
+                always checks them.
+            inverse_transform: Needed only if the saved ``inverse_transform`` was a function of your
+                own.
         """
         record = read_record(path)
         if has_rule(record) != cls._has_rule:
@@ -235,21 +242,25 @@ class WrapperWithFiles(Wrapper):
     def to_onnx(
         self, path: str | os.PathLike[str], /, *example_inputs: Any, **keywords: Any
     ) -> None:
-        """Export to ONNX, with a dynamic batch, and ``class_names`` and ``alpha`` as JSON metadata.
+        """Export the model and its calibration as one ONNX file. It needs the ``onnx`` extra.
 
-        The outputs are named as the result's keys, and the inputs as the model's arguments. Length,
-        height and width are dynamic too, where the model allows. It needs the ``onnx`` extra.
+        The graph's inputs are named after the model's arguments, and its outputs after the result's
+        keys. Any ``class_names`` and ``alpha`` are stored in the metadata as JSON.
 
-        To tell which axes may vary, it compares the graph with the model at half and at twice the
-        example's size, and so misses a branch on a size beyond those. To choose the axes yourself,
-        call ``torch.onnx.export`` on the wrapper, with ``dynamic_shapes``.
+        The batch size is dynamic. Length, height and width are dynamic too, if the graph agrees
+        with the model at half and at twice the example's size. If your model has an ``if`` on sizes
+        outside that range, the graph may be wrong there. To choose the dynamic axes yourself, call
+        ``torch.onnx.export`` on the wrapper, with ``dynamic_shapes``.
+
+        If the groups have names, the metadata lists them under ``groups``, and the graph's
+        ``groups`` input takes indices into that list. Any other index is treated as an unseen
+        group.
 
         Args:
             path: A file or a URL.
-            example_inputs: As for a call.
-            keywords: Likewise. Tensors, such as ``u`` and ``groups``, become inputs; other values,
-                such as ``alpha``, are fixed. Named groups become an input of indices into the list
-                that the metadata has as ``groups``; any other index is an unseen group.
+            *example_inputs: Example inputs, as you would pass them to the wrapper.
+            **keywords: Example keyword arguments. Tensors and ``groups`` become inputs of the
+                graph. Other values, such as ``alpha``, become constants.
         """
         if self.model is not None and not self._has_module:
             raise TypeError(

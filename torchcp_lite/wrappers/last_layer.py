@@ -27,17 +27,22 @@ from ..resampling import JackknifePlus, Resampler, Ridge
 
 
 class LastLayerModel:
-    """Replace a network's last layer by ridge regression, with intervals from all the samples.
+    """Replace a network's last layer by ridge regression, and get intervals without a split.
 
-    The backbone runs once for each sample, and with :class:`Ridge` nothing is refitted. **The
-    backbone must not have been trained on the samples given to** ``fit``: its features would know
-    their targets, and the intervals would be too narrow.
+    It runs the network once per sample to get features, and fits a method such as
+    :class:`JackknifePlus` on them. So all your samples serve both to fit the new layer and to
+    calibrate.
+
+    **The network must not have been trained on the samples that you pass to** ``fit``, or the
+    intervals will be too narrow.
 
     Args:
-        model: A pretrained network. Its own output is not used.
-        method: By default ``JackknifePlus(Ridge())``; or a ``CVPlus`` or ``FullConformal``.
+        model: A pretrained network. Only its features are used.
+        method: By default ``JackknifePlus(Ridge())``. You may also pass a ``CVPlus`` or
+            ``FullConformal``, with a classifier as its learner if you want sets.
         layer: The submodule whose input is the features; by default the last ``nn.Linear``.
-        output_fn: ``output_fn(model, *inputs, **kwargs)``, if ``model(...)`` is not one tensor.
+        output_fn: A function ``output_fn(model, *inputs, **kwargs)`` that runs the model and
+            returns one tensor. By default the model is simply called.
     """
 
     #: The ID of the fit that ``method`` got here, to notice if it is fitted again elsewhere.
@@ -75,16 +80,14 @@ class LastLayerModel:
         check_data: bool = True,
         sharded: bool | None = None,
     ) -> "LastLayerModel":
-        """Fit ``method`` to the features and targets of all the samples of ``loader``.
-
-        The other arguments are as for :meth:`ConformalModel.fit`.
+        """Fit ``method`` on the features and targets of all the samples in ``loader``.
 
         Args:
             loader: An iterable of batches, such as a ``DataLoader``.
             batch_fn: Unpacks a batch, as in ``ConformalModel.fit``.
             progress: Show a progress bar.
             check_data: False skips the checks for repeated and for randomly augmented samples.
-            sharded: Whether each process reads its own share, as in ``ConformalModel.fit``.
+            sharded: Whether each rank yields a different shard, as in ``ConformalModel.fit``.
         """
         runtime = runtime_for(self.model, loader, progress=progress, sharded=sharded)
         require_one_model(runtime, self.model)
@@ -111,11 +114,11 @@ class LastLayerModel:
 
     @torch.no_grad()
     def __call__(self, *inputs: Any, **model_kwargs: Any) -> dict[str, Tensor]:
-        """``{"prediction", "intervals"}``, or ``{"prediction", "sets"}`` for a class score.
+        """Return a dict with ``"prediction"``, and ``"intervals"`` or a classifier's ``"sets"``.
 
         Args:
-            inputs: The model's positional arguments.
-            model_kwargs: The model's keyword arguments.
+            *inputs: The model's positional arguments.
+            **model_kwargs: The model's keyword arguments.
         """
         if not self._calibration.is_bound:
             raise NotFittedError("This LastLayerModel is not fitted. Call fit first.")

@@ -25,18 +25,21 @@ from .files import WrapperWithFiles
 
 
 class CalibratedModel(WrapperWithFiles):
-    """A wrapper that calibrates a classifier's logits. It always predicts in eval mode.
+    """A wrapper that calibrates a classifier's logits. It always runs the model in eval mode.
 
     Args:
-        model: Any trained ``nn.Module``; or any other callable, such as ``predict_proba``, whose
-            weights are not watched; or None, to work on a model's raw outputs.
-        calibrator: Such as ``TemperatureScaling()``.
-        output_fn: ``output_fn(model, *inputs, **kwargs)``, if ``model(...)`` is not the logits.
+        model: A trained ``nn.Module``, any other function such as ``predict_proba``, or None to
+            work on a model's raw outputs.
+        calibrator: The calibrator, such as ``TemperatureScaling()``.
+        output_fn: A function ``output_fn(model, *inputs, **kwargs)`` that runs the model and
+            returns the output to calibrate. By default the model is simply called.
         from_logits: False for a model that gives probabilities.
-        check_weights: False skips the check, at each call, that the weights are those of the fit.
-        class_names: In the order of the output's columns. Targets may then be these names.
-        class_axis: -1 for the ``(N, L, K)`` logits of tokens, with labels of -100 for padding.
-        drift: A ``DriftMonitor()``, to be fitted with the rest.
+        check_weights: Whether a call raises an error if the weights have changed since ``fit``.
+            Only an ``nn.Module`` can be checked.
+        class_names: A name for each column of the output. Targets may then be these names.
+        class_axis: The output's axis of classes. Pass -1 for the ``(N, L, K)`` logits of tokens;
+            labels of -100 are then left out as padding.
+        drift: A ``DriftMonitor()``, which is then fitted on the calibration set too.
 
     Example:
         >>> from torch import nn
@@ -73,20 +76,20 @@ class CalibratedModel(WrapperWithFiles):
 
     @exportable
     def forward(self, *inputs: Any, **model_kwargs: Any) -> Tensor:
-        """Calibrated logits, in the shape of the model's.
+        """Run the model, and return its calibrated logits.
 
         Args:
-            inputs: The model's positional arguments.
-            model_kwargs: The model's keyword arguments.
+            *inputs: The model's positional arguments.
+            **model_kwargs: The model's keyword arguments.
         """
         return cast("Tensor", self._predict(inputs, model_kwargs, {}))
 
     def postprocess(self, output: Any) -> Tensor:
-        """Give the calibrated logits for what the model gave elsewhere, such as in onnxruntime.
+        """Calibrate an output that was computed elsewhere, such as in onnxruntime.
 
         Args:
-            output: The model's **raw output**, as a tensor or a NumPy array. What this wrapper
-                gives is calibrated already, and must not be passed in again.
+            output: The model's **raw output**, as a tensor or a NumPy array. Never pass what this
+                wrapper returned, since that is calibrated already.
         """
         return cast("Tensor", self._postprocess(output, {}))
 
@@ -97,24 +100,30 @@ class CalibratedModel(WrapperWithFiles):
 
 
 class ConformalModel(WrapperWithFiles):
-    """Conformal prediction sets or intervals around a network, which always runs in eval mode.
+    """A wrapper that adds prediction sets or intervals. It always runs the model in eval mode.
 
     Args:
-        model: Any trained ``nn.Module``; or any other callable, such as ``predict_proba``, whose
-            weights are not watched; or None, to work on a model's raw outputs.
-        rule: Such as ``SplitConformal(APS(), alpha=0.1)``.
-        calibrator: Applied to the logits first, and fitted on samples apart from the threshold's.
+        model: A trained ``nn.Module``, any other function such as ``predict_proba``, or None to
+            work on a model's raw outputs.
+        rule: The rule that makes the sets or intervals, such as ``SplitConformal(APS(),
+            alpha=0.1)``.
+        calibrator: A calibrator to apply before the rule, such as ``TemperatureScaling()``. It is
+            fitted on its own share of the calibration set.
         head: A ``QuantileHead()``, which learns a low and a high quantile for the ``CQR`` score.
-        output_fn: ``output_fn(model, *inputs, **kwargs)``, if ``model(...)`` is not the output.
+        output_fn: A function ``output_fn(model, *inputs, **kwargs)`` that runs the model and
+            returns the output to calibrate. By default the model is simply called.
         from_logits: False for a classifier that gives probabilities.
-        check_weights: False skips the check, at each call, that the weights are those of the fit.
-        class_names: In the order of the output's columns. Targets may then be these names.
-        class_axis: -1 for the ``(N, L, K)`` logits of tokens, with labels of -100 for padding.
-        drift: A ``DriftMonitor()``, to be fitted with the rest.
-        inverse_transform: For regression, a monotone map from the model's units to yours, such as
-            ``AffineTransform(mean, std)``. Targets stay in the model's units. A function of your
-            own gets float64 tensors shaped as the predictions, and must map each value alone. Where
-            it is undefined or stops being monotone, that end of an interval is infinite.
+        check_weights: Whether a call raises an error if the weights have changed since ``fit``.
+            Only an ``nn.Module`` can be checked.
+        class_names: A name for each column of the output. Targets may then be these names.
+        class_axis: The output's axis of classes. Pass -1 for the ``(N, L, K)`` logits of tokens;
+            labels of -100 are then left out as padding.
+        drift: A ``DriftMonitor()``, which is then fitted on the calibration set too.
+        inverse_transform: For a regressor that was trained on transformed targets, the inverse of
+            that transform, such as ``torch.distributions.AffineTransform(mean, std)``. Results are
+            then in the original units, but you still pass transformed targets to ``fit`` and
+            ``evaluate``. A function of your own must be monotone and elementwise, and gets float64
+            tensors. If it is undefined or not monotone at an interval's end, that end is infinite.
 
     Example:
         >>> from torch import nn
@@ -179,26 +188,28 @@ class ConformalModel(WrapperWithFiles):
         u: ArrayLike | None = None,
         **model_kwargs: Any,
     ) -> dict[str, Tensor]:
-        """Run the model, and give its prediction sets, its intervals or its kept detections.
+        """Run the model, and return a dict with its prediction sets or intervals.
 
-        A classifier gives a dict of ``"logits"``, ``"probs"`` and ``"sets"``, and a regressor one
-        of ``"prediction"`` and ``"intervals"``.
+        A classifier's result has the calibrated ``"logits"`` and ``"probs"``, and ``"sets"``. A
+        regressor's result has ``"prediction"`` and ``"intervals"``, after any
+        ``inverse_transform``. With ``DetectionControl``, the result is a list with a dict for each
+        image.
 
-        ``logits`` and ``probs`` are calibrated, and ``prediction`` is a regressor's own output, in
-        the units of any ``inverse_transform``. **Do not log these to fit on them later**: run the
-        model yourself, log its raw output, and give that to :meth:`postprocess`.
+        If you log outputs to recalibrate on later, **do not log this result**. Run the model
+        yourself, log its raw output, and get the result from :meth:`postprocess`.
 
-        ``groups``, ``weights``, ``alpha`` and ``u`` go to the rule, unless the model took an
-        argument of that name at ``fit``; everything else goes to the model.
+        The arguments ``groups``, ``weights``, ``alpha`` and ``u`` go to the rule, and all others go
+        to the model. The exception is a name that the model itself was given during ``fit``, which
+        keeps going to the model.
 
         Args:
-            inputs: The model's positional arguments.
+            *inputs: The model's positional arguments.
             groups: Each sample's group, if ``fit`` had groups.
             weights: Each sample's weight, if ``fit`` had weights.
-            alpha: Another miss rate than the fitted one. It needs no new fit.
-            u: For a randomised score, your own uniform draw for each sample. By default the draw
-                follows from the output, so that the same input gets the same set.
-            model_kwargs: The model's keyword arguments.
+            alpha: A different miss rate for this call. It needs no new fit.
+            u: Your own random number between 0 and 1 for each sample, for a randomised score such
+                as ``APS``. By default it is a hash of the output. Other scores ignore it.
+            **model_kwargs: The model's keyword arguments.
         """
         options = {"groups": groups, "weights": weights, "alpha": alpha, "u": u}
         self._hand_to_model(options, len(inputs), model_kwargs)
@@ -213,16 +224,17 @@ class ConformalModel(WrapperWithFiles):
         alpha: float | None = None,
         u: ArrayLike | None = None,
     ) -> dict[str, Tensor]:
-        """Give a call's result for an output that was computed elsewhere, such as in onnxruntime.
+        """Return the wrapper's result for an output that was computed elsewhere.
 
         Args:
             output: The **raw output** of the model or the ``output_fn``, as tensors or NumPy
-                arrays. A result's ``"logits"`` are calibrated already, and must not be passed.
+                arrays. Never pass the wrapper's own ``"logits"``, since those are calibrated
+                already.
             groups: Each sample's group, if ``fit`` had groups.
             weights: Each sample's weight, if ``fit`` had weights.
-            alpha: Another miss rate than the fitted one. It needs no new fit.
-            u: For a randomised score, your own uniform draw for each sample. By default the draw
-                follows from the output, so that the same input gets the same set.
+            alpha: A different miss rate for this call. It needs no new fit.
+            u: Your own random number between 0 and 1 for each sample, for a randomised score such
+                as ``APS``. By default it is a hash of the output. Other scores ignore it.
         """
         options = {"groups": groups, "weights": weights, "alpha": alpha, "u": u}
         return cast("dict[str, Tensor]", self._postprocess(output, options))
@@ -257,11 +269,11 @@ class ConformalModel(WrapperWithFiles):
         """Give each sample's predictive distribution, if the rule is ``ConformalDistribution``.
 
         Args:
-            inputs: The model's positional arguments.
+            *inputs: The model's positional arguments.
             groups: Each sample's group, if ``fit`` had groups.
             weights: Each sample's weight, if ``fit`` had weights.
-            u: A uniform draw for each sample, with which ``cdf`` breaks ties.
-            model_kwargs: The model's keyword arguments.
+            u: A random number between 0 and 1 for each sample, with which ``cdf`` breaks ties.
+            **model_kwargs: The model's keyword arguments.
         """
         if not self.rule._gives_distributions:
             raise TypeError(
@@ -289,13 +301,13 @@ class ConformalModel(WrapperWithFiles):
     def update(
         self, *inputs: Any, target: ArrayLike, region: ArrayLike, **model_kwargs: Any
     ) -> "ConformalModel":
-        """Tell a time-series rule the truth about samples that it has predicted.
+        """Pass newly arrived labels to ``QuantileTracker`` or ``AdaptiveConformal``.
 
         Args:
-            inputs: The model's positional arguments.
-            target: The truth for each sample.
-            region: The sets or intervals that were issued for these samples at the time.
-            model_kwargs: The model's keyword arguments.
+            *inputs: The model's positional arguments.
+            target: The true label or value of each sample.
+            region: The sets or intervals that the wrapper returned for these samples at the time.
+            **model_kwargs: The model's keyword arguments.
         """
         rule = self.rule
         if not rule._adapts:

@@ -53,7 +53,7 @@ class Wrapper(WrapperCore):
 
     @property
     def drift(self) -> DriftMonitor | None:
-        """The drift monitor, if there is one. Give its ``update`` this wrapper's results."""
+        """The drift monitor, if there is one. Pass this wrapper's results to its ``update``."""
         return self.pipeline.own_monitor()
 
     @property
@@ -62,12 +62,12 @@ class Wrapper(WrapperCore):
         return self.pipeline.class_names
 
     def to_names(self, sets: ArrayLike, probs: ArrayLike | None = None) -> list[Any]:
-        """List the names in each set: of a sample in ``(N, K)``, or of a token in ``(N, L, K)``.
+        """Return the class names in each set, for ``(N, K)`` sets or ``(N, L, K)`` sets of tokens.
 
-        They come in the order of the classes or, given the result's ``probs``, likeliest first.
+        The names are in class order or, if you pass ``probs``, likeliest first.
 
         Args:
-            sets: The ``"sets"`` of a result.
+            sets: The ``"sets"`` of a ``ConformalModel``'s result.
             probs: The ``"probs"`` of the same result, to order the names by.
         """
         if self.class_names is None:
@@ -85,16 +85,18 @@ class Wrapper(WrapperCore):
         return [self.to_names(*pair) for pair in zip(members, probs, strict=True)]
 
     def to_records(self, result: Any) -> list[dict[str, Any]]:
-        """Give a dict for each sample of a result, in strict JSON, as a server would send it.
+        """Convert a result to one dict per sample, which can be sent as strict JSON.
 
-        A classifier's has the likeliest ``"label"``, its ``"probability"``, and the ``"set"`` with
-        the likeliest first; all by name if there are ``class_names``. A regressor's has
-        ``"prediction"``, which is a pair if the model gives one, ``"lower"`` and ``"upper"``. A
-        rule that decides adds ``"accepted"`` or ``"flagged"``. A number that is not finite, such as
-        an unbounded end, is None.
+        - For a classifier, a record has the likeliest ``"label"``, its ``"probability"``, and any
+          ``"set"``, likeliest first. Classes are given by name if there are ``class_names``.
+        - For a multi-label model, ``"label"`` lists the labels with a probability over 0.5.
+        - For a regressor, a record has ``"lower"``, ``"upper"`` and ``"prediction"``. The
+          prediction is two numbers if the model gives two, such as quantiles.
+        - ``SelectivePrediction`` adds ``"accepted"``, and ``OperatingPoint`` adds ``"flagged"``.
+        - For a detector, a record is the image's dict, with lists in place of tensors.
 
-        Several targets or tokens give lists. With several labels, ``"label"`` lists those with a
-        probability over a half. A detector's record is its dict, with lists. Masks are refused.
+        With several targets or tokens, each entry is a list. An infinite number or NaN becomes
+        None. Segmentation masks are not supported.
 
         Args:
             result: What a call of this wrapper, or its ``postprocess``, has returned.
@@ -103,24 +105,28 @@ class Wrapper(WrapperCore):
 
     @property
     def info(self) -> dict[str, Any]:
-        """What this calibration is, in strict JSON values. ``print`` gives the gist.
+        """A description of the calibration, as a JSON-ready dict. ``print(wrapped)`` sums it up.
 
-        An entry is None where it does not apply, or where an older file does not say.
+        An entry is None if it does not apply, or if an older file did not record it.
 
-        - ``guarantee``, ``alpha``: The guarantee in a sentence, and the rule's miss rate.
-        - ``problem``: Why a call would be refused, as after a change. There is no guarantee then.
-        - ``thresholds``, ``groups``: The rule's ``threshold``, with None for an infinite one, and
-          any groups in the order of its first axis. It is in the units of the score.
-        - ``samples``: How many set the threshold or, without a rule, the calibrator.
-        - ``learning_samples``: How many a calibrator, a head or a tuned score has learnt from.
-        - ``parts``, ``class_names``: The rule and the other components as code, and the names.
-        - ``from_logits``: False if the model gives probabilities.
-        - ``model``, ``output_fn``: A digest of the module's weights that it belongs to, and that
-          function's name.
-        - ``fitted_on``: ``"model"`` if the last fit ran one, and else ``"outputs"``.
-        - ``on_trust``: Whether it was put onto a module that no fit has run.
+        - ``guarantee``: The guarantee, as a sentence.
+        - ``alpha``: The rule's miss rate.
+        - ``problem``: Why a call would raise an error, such as changed weights.
+        - ``thresholds``: The rule's ``threshold``, with None in place of infinity.
+        - ``groups``: The groups, in the order of ``thresholds``.
+        - ``samples``: The number of samples that set the threshold or, without a rule, that fitted
+          the calibrator.
+        - ``learning_samples``: The number of samples that fitted a calibrator, head or score.
+        - ``parts``: The rule, calibrator and head, each as a string of Python code.
+        - ``class_names``, ``from_logits``: The wrapper's arguments of those names.
+        - ``model``: A hash of the weights that the calibration is tied to.
+        - ``output_fn``: The name of the ``output_fn``.
+        - ``fitted_on``: ``"model"`` if the last fit ran the model, or ``"outputs"`` if it was given
+          outputs.
+        - ``on_trust``: True if the calibration was fitted without a module and then loaded onto
+          one, so nothing has verified that they belong together.
         - ``created``, ``version``, ``notes``: For a loaded file, when it was written (in UTC), by
-          which version, and the notes that ``save_calibration`` was given.
+          which version of this library, and with which notes.
         """
         problem = None
         try:
@@ -150,37 +156,45 @@ class Wrapper(WrapperCore):
         check_data: bool = True,
         sharded: bool | None = None,
     ) -> _Self:
-        """Calibrate on samples that the model was not trained on. The model is left as it was.
+        """Calibrate on samples that the model was not trained on. The model does not change.
 
-        Call it as ``fit(inputs, targets)`` or as ``fit(loader)``. Without a model, the inputs are
-        the model's **raw outputs**. A result's ``"logits"`` are calibrated already, and a fit on
-        those gives a guarantee that is false.
+        Call it as ``fit(inputs, targets)`` or as ``fit(loader)``. If the wrapper's model is None,
+        pass the model's **raw outputs** as the inputs. Never pass logits that a wrapper has already
+        calibrated, or the guarantee will be false.
+
+        ``groups``, ``weights``, ``head_loader`` and ``learn_share`` are for ``ConformalModel``.
 
         Args:
-            loader: With ``targets``, the inputs: tensors, arrays or pandas objects. A tuple is
-                several arguments and, for a module, a mapping is keywords. Without ``targets``, a
-                ``Dataset``, or an iterable of batches: ``(*inputs, target, *extras)``, mappings or
-                objects.
-            targets: The truth for each of the inputs, in their order.
-            groups: With inputs, an integer or a name for each, for a guarantee within each group.
-            weights: With inputs, each one's weight for covariate shift, as for the rule.
-            batch_size: For a ``Dataset``, and for a module's inputs. A function gets its inputs in
-                one call.
-            batch_fn: For other batches: returns ``(inputs, target)``, or a mapping with those keys
-                and optionally ``groups`` and ``weights``.
-            head_loader: Samples for the head to learn from, such as the training data.
-            learn_share: The share of the samples that is set aside to fit a calibrator, a head or a
-                score that needs tuning. The others set the threshold. The default is 0.2 for a
-                temperature, 0.25 for a score, and 0.5 for all else. By default a calibrator gets at
-                least 100 samples, or half of them if there are under 200.
-            max_values: The most logits or features that are kept in memory to learn from. If there
-                are more, a random subset of the samples is kept, and the loader is read twice.
-            progress: Show a progress bar, and say what was taken as input and as target.
-            check_data: False skips the checks for repeated and for randomly augmented samples, and
-                of the order of the data set's classes.
-            sharded: Whether each process of a group reads its own share of the samples. If so, all
-                must call this, and they end with the same calibration. By default that holds for a
-                loader with a distributed sampler, and for one that Accelerate has prepared.
+            loader: If you pass ``targets``, this is the inputs: tensors, arrays or pandas objects.
+                A tuple is passed to the model as ``*args``, and a dict to a module as ``**kwargs``.
+                Otherwise it is a ``Dataset`` or an iterable of batches. A batch is a tuple of the
+                model's inputs followed by the target, or a dict with a key such as ``"labels"``.
+            targets: The true label or value for each input.
+            groups: If you pass ``targets``, an integer or a name for each sample, for a guarantee
+                within each group.
+            weights: If you pass ``targets``, each sample's weight for covariate shift, as in
+                ``SplitConformal.fit``.
+            batch_size: How many samples of a ``Dataset`` or of the inputs a module gets at once. A
+                function gets all the inputs in one call.
+            batch_fn: A function that unpacks an unusual batch. It returns ``(inputs, target)``, or
+                a dict with the keys ``"inputs"``, ``"target"``, and optionally ``"groups"`` and
+                ``"weights"``.
+            head_loader: A loader to fit the head on, such as the training loader. The whole
+                calibration set is then left for the threshold.
+            learn_share: The share of the samples that fits the calibrator, the head, or a score
+                that learns something, such as ``PAS()``. The rest sets the threshold. The default
+                is 0.2 for temperature scaling, 0.25 for a score, and otherwise 0.5. By default a
+                calibrator gets at least 100 samples, but never more than half.
+            max_values: The most numbers (logits or features) to keep in memory for the calibrator
+                or head. If there are more, a random subset of the samples is used, and the loader
+                is read twice.
+            progress: Whether to show a progress bar, and to log which entries of a batch were used
+                as the inputs and the target.
+            check_data: False skips three checks: that samples are not repeated, that they are not
+                augmented at random, and that the data set's ``classes`` match ``class_names``.
+            sharded: In distributed training, whether each rank's loader yields a different shard of
+                the samples. If so, every rank must call ``fit``, and all get the same calibration.
+                It defaults to True for a loader with a distributed sampler or from Accelerate.
         """
         network = self._network()
         given = Given(loader, targets, groups, weights, batch_size, batch_fn)
@@ -220,25 +234,28 @@ class Wrapper(WrapperCore):
         check_data: bool = True,
         sharded: bool | None = None,
     ) -> dict[str, float]:
-        """Measure coverage, set size, calibration error and the like on a test set.
+        """Return a dict of metrics on a test set, such as ``"coverage"`` and ``"ece"``.
 
-        The keys are those that a callback logs after its own name, such as ``"coverage"``. Padding
-        is left out, and a causal language model's labels are shifted. The arguments are as for
-        :meth:`fit`; pass samples that neither training nor the calibration has seen.
+        Pass samples that were used for neither training nor calibration. Which metrics you get
+        depends on the rule; the Lightning guide lists them under "Test metrics". Padding is left
+        out, and a causal language model's labels are shifted.
 
-        It warns if a guaranteed figure is short of its target by more than chance explains. For a
-        sound calibration and independent samples, that happens at most 1 time in 1,000.
+        It warns if the results fall short of the guarantee by more than chance explains. If the
+        guarantee does hold and the samples are independent, that happens at most 1 time in 1,000.
 
         Args:
-            loader: With ``targets``, the inputs. Else a ``Dataset``, or an iterable of batches.
-            targets: The truth for each of the inputs.
-            groups: With inputs, each one's group, which adds the worst group's coverage.
-            weights: With inputs, each one's weight, if ``fit`` had weights.
-            batch_size: For a ``Dataset``, and for a module's inputs.
+            loader: If you pass ``targets``, the inputs. Otherwise a ``Dataset`` or an iterable of
+                batches.
+            targets: The true label or value for each input.
+            groups: If you pass ``targets``, each sample's group. The metrics then include the worst
+                group's.
+            weights: If you pass ``targets``, each sample's weight. They are needed if ``fit`` had
+                weights.
+            batch_size: How many samples of a ``Dataset`` or of the inputs a module gets at once.
             batch_fn: Unpacks a batch, as in ``ConformalModel.fit``.
             progress: Show a progress bar.
-            check_data: False skips the check of the order of the data set's classes.
-            sharded: Whether each process reads its own share, as in ``ConformalModel.fit``.
+            check_data: False skips the check that the data set's ``classes`` match ``class_names``.
+            sharded: Whether each rank yields a different shard, as in ``ConformalModel.fit``.
         """
         from .._fit.evaluation import Evaluation  # it loads torchmetrics
 
@@ -298,16 +315,18 @@ class Wrapper(WrapperCore):
         atol: float = ATOL,
         **example_keywords: Any,
     ) -> _Self:
-        """Carry the calibration over to a model that computes the same, and give its wrapper.
+        """Convert the model without changing its outputs, and return a wrapper of the new model.
 
-        Use it to merge a LoRA adapter, fuse convolutions or compile. A model that gives other
-        outputs, as a quantised one does, is refused: calibrate that one itself.
+        Use it to merge a LoRA adapter, fuse convolutions or compile, and keep the calibration. It
+        raises an error if the outputs change, as they do after quantisation; calibrate such a model
+        anew. The comparison runs with TF32 off.
 
         Args:
             function: Takes the model, and returns the new one or changes it in place.
-            example_inputs: A batch of real inputs, as for a call, on which the two are compared.
+            *example_inputs: A batch of real inputs, on which the old and the new model are
+                compared.
             atol: How far an output may move, beyond the rounding of the model's dtype.
-            example_keywords: The model's keyword arguments for that batch.
+            **example_keywords: The model's keyword arguments for that batch.
         """
         if not self._has_module:
             raise TypeError(

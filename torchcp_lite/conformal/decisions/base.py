@@ -44,7 +44,7 @@ class DecisionRule(GroupedRule):
 
     @property
     def threshold(self) -> Tensor:
-        """The learnt threshold, as a probability; infinite where nothing could be certified."""
+        """The lowest top-class probability that is accepted; infinite if nothing is accepted."""
         self._require_fit()
         return torch.where(self.log_odds == math.inf, self.log_odds, self.log_odds.sigmoid())
 

@@ -42,32 +42,42 @@ class OperatingPointMetadata(DecisionMetadata, total=False):
 
 
 class OperatingPoint(DecisionRule):
-    """A threshold for a binary or multi-label model, with one guaranteed rate. Give one of three.
+    """A decision threshold with a guaranteed precision, recall or false-positive rate.
 
-    With probability 1 − δ over independent calibration samples, the rate holds on new samples. Each
-    label has a threshold of its own and an equal share of δ, so that it holds for all labels at
-    once, and for their pooled counts too.
+    Pass exactly one of these three. The guarantee holds with probability 1 − δ over the draw of the
+    calibration samples, which must be independent.
 
-    It takes any score that rises towards the positives, such as an anomaly score. For
-    ``false_positive_rate``, normal samples without targets are enough.
+    It takes a logit, or any other number that is higher for positives, such as an anomaly score.
+    For ``false_positive_rate``, normal samples without targets are enough. After ``fit``, the
+    attribute ``log_odds`` is the threshold, in the units that you passed.
 
-    References:
-        Learn then Test: Calibrating Predictive Algorithms to Achieve Risk Control
-        https://arxiv.org/abs/2110.01052
+    For a multi-label model, each label gets its own threshold. With probability 1 − δ the guarantee
+    holds for all the labels at once, and so for their micro-average too.
+
+    If the calibration set cannot prove the rate for any threshold, you get a warning and the safe
+    result: every sample is flagged for ``recall``, and none otherwise. The same goes for a group
+    that is unseen or too small.
 
     Args:
-        precision: At least this share of what is flagged is positive; as much as can be is flagged.
-        recall: At least this share of the positives is flagged; as little else as can be.
+        precision: At least this share of the flagged samples is positive. Within that limit, it
+            flags as many samples as it can.
+        recall: At least this share of the positives is flagged. Within that limit, it flags as few
+            samples as it can.
         false_positive_rate: At most this share of the negatives is flagged.
-        delta: The chance, over the draw of the calibration samples, that it does not hold. With
-            ``groups``, that is for each group separately.
-        seed: For ``precision``, the choice of the tenth of the samples that lays out the
-            candidates.
+        delta: The allowed chance that the guarantee fails. With ``groups``, it applies to each
+            group separately.
+        seed: For ``precision``, 10% of the calibration samples are used to choose which thresholds
+            to test. This seeds their choice.
 
     Example:
         >>> logits = torch.linspace(-9, 9, 2000)
         >>> OperatingPoint(recall=0.9).fit(logits, logits > 0)([-3.0, 3.0])
         tensor([False,  True])
+
+    References:
+        Angelopoulos et al. (2021). Learn then Test: Calibrating Predictive Algorithms to Achieve
+        Risk Control.
+        https://arxiv.org/abs/2110.01052
     """
 
     fit_metadata: OperatingPointMetadata
@@ -121,12 +131,11 @@ class OperatingPoint(DecisionRule):
 
     @property
     def threshold(self) -> Tensor:
-        """The learnt threshold; infinite where nothing could be certified.
+        """The threshold for display. To apply it in your own code, use ``log_odds``.
 
-        For logits it is a probability. It is in the outputs' own units where they cannot be told
-        to be logits: if no calibration sample was positive, or if the outputs are never negative
-        and fill the range from 0 to 1, go far beyond it, or would as logits imply far more
-        positives than there are.
+        If the calibration outputs looked like logits, this is the sigmoid of ``log_odds``.
+        Otherwise it equals ``log_odds``. Outputs do not look like logits if no sample was positive,
+        or if they were never negative and their range does not suit logits.
         """
         if self._has_plain_scores:
             return self.log_odds.clone()
@@ -173,7 +182,7 @@ class OperatingPoint(DecisionRule):
             target: A 0 or 1 for each of those. For ``false_positive_rate`` it may be left out, if
                 all the samples are negatives.
             groups: An integer or a name for each sample, for a guarantee within each group.
-            weights: Must be None; this rule gives no guarantee with it.
+            weights: This rule does not support it, so it must be None.
         """
         if target is None:
             if self._needs_targets:
@@ -283,13 +292,15 @@ class OperatingPoint(DecisionRule):
         alpha: float | None = None,
         u: ArrayLike | None = None,
     ) -> Tensor:
-        """Bool, shaped as the logits. A NaN is flagged for ``recall``, and otherwise not.
+        """Return a bool for each logit: whether it is flagged as positive.
+
+        A NaN is flagged if you asked for ``recall``, and otherwise not.
 
         Args:
             output: The model's outputs, in the form that ``fit`` took.
             groups: Each sample's group, if ``fit`` had groups.
-            weights: Must be None; this rule gives no guarantee with it.
-            alpha: Must be None; this rule gives no guarantee with it.
+            weights: This rule does not support it, so it must be None.
+            alpha: This rule does not support it, so it must be None.
             u: It has no effect.
         """
         values = self._read_call_input(output, weights, alpha)

@@ -17,31 +17,35 @@ from .learn_then_test import Certificate, certify_selection
 
 
 class SelectivePrediction(DecisionRule):
-    """Selective prediction (a reject option): accept a sample only where the error is at most α.
+    """Selective prediction (a reject option): accept only the confident predictions.
 
-    With probability 1 − δ over independent calibration samples, the top class is wrong for at most
-    a share α of the new samples that are accepted. Samples are accepted by that class's
-    probability. A tenth of the calibration samples lays out the candidate thresholds, and the
-    others test them.
+    It learns a threshold on the top class's probability, so that at most a share α of the accepted
+    predictions is wrong. That holds with probability 1 − δ over the draw of the calibration
+    samples, which must be independent. It uses 10% of them to choose which thresholds to test, and
+    the rest to test them.
 
-    References:
-        Learn then Test: Calibrating Predictive Algorithms to Achieve Risk Control
-        https://arxiv.org/abs/2110.01052
+    If no threshold passes, you get a warning and nothing is accepted. The same goes for a group
+    that is unseen or too small.
 
     Args:
-        alpha: The most that the error among accepted samples may be.
-        delta: The chance, over the draw of the calibration samples, that it is more. With
-            ``groups``, that is for each group separately.
-        seed: For the split of the calibration samples.
-        padded: Each sample has its own candidates, as for ``SplitConformal``. The top one is wrong
-            where the target is -1, and a sample without candidates is never accepted.
+        alpha: The highest allowed error rate among the accepted samples.
+        delta: The allowed chance that the guarantee fails. With ``groups``, it applies to each
+            group separately.
+        seed: The seed for choosing those 10%.
+        padded: True if each sample has its own candidates, as in ``SplitConformal``. A target of -1
+            makes the prediction wrong, and a sample without candidates is never accepted.
 
     Example:
         >>> import torch
         >>> logits = torch.linspace(-9, 9, 2000)
-        >>> rule = SelectivePrediction(0.05).fit(logits, logits + (9 * logits).sin() * 4 > 0)
-        >>> rule([8.0, 0.1, -8.0])
+        >>> labels = torch.where(logits.abs() > 2, logits > 0, logits < 0)  # wrong when unsure
+        >>> SelectivePrediction(alpha=0.05).fit(logits, labels)([8.0, 0.1, -8.0])
         tensor([ True, False,  True])
+
+    References:
+        Angelopoulos et al. (2021). Learn then Test: Calibrating Predictive Algorithms to Achieve
+        Risk Control.
+        https://arxiv.org/abs/2110.01052
     """
 
     answer_key = "accepted"
@@ -120,13 +124,13 @@ class SelectivePrediction(DecisionRule):
         alpha: float | None = None,
         u: ArrayLike | None = None,
     ) -> Tensor:
-        """Bool ``(N,)``: whether to accept each sample's top class. A NaN sample is not accepted.
+        """Return ``(N,)`` bools: whether to accept each prediction. A NaN is never accepted.
 
         Args:
             output: The model's outputs, in the form that ``fit`` took.
             groups: Each sample's group, if ``fit`` had groups.
-            weights: Must be None; this rule gives no guarantee with it.
-            alpha: Must be None; this rule gives no guarantee with it.
+            weights: This rule does not support it, so it must be None.
+            alpha: This rule does not support it, so it must be None.
             u: It has no effect.
         """
         logits = self._read_call_input(output, weights, alpha)

@@ -44,35 +44,36 @@ _BOXES_PER_INVERTED = 10
 
 
 class DetectionControl(Rule):
-    """The highest score threshold at which a detector misses at most a share α of the objects.
+    """Choose a detector's confidence threshold so that its mean recall is at least 1 − α.
 
-    The guarantee is on the share of an image's objects that is missed, on average over images that
-    have objects. An object is found by a kept detection of its class with an intersection over
-    union of at least ``iou``, matched one to one in order of score. This is conformal risk control
-    (see ``RiskControl``) with the image as the unit, since the objects of one image err together.
-    It assumes that the detector can reach the target when all its detections are kept.
+    Recall is computed for each image that has objects, and then averaged. An object is found by a
+    kept detection of its class whose intersection over union is at least ``iou``. Detections and
+    objects are matched one to one, highest confidence first. The method is conformal risk control,
+    as in ``RiskControl``. If the recall is too low even with every detection kept, ``fit`` raises
+    an error.
 
-    With ``box_alpha``, each kept box also gets an outer box. Each side moves outwards by the box's
-    width or height times a learnt factor, the ``margin``. Two guarantees then hold:
+    With ``box_alpha``, each kept detection also gets an enlarged box, called its outer box. Each
+    side moves outwards by the box's width or height times a learnt factor, the ``margin``. Two
+    guarantees then hold:
 
     - Recall: on average, at most a share ``alpha`` of an image's objects is missed.
     - Containment: on average over images with a found object, at most a share ``box_alpha`` of the
       found objects sticks out of its outer box.
 
-    So on average at most ``alpha + box_alpha`` of an image's objects is missed or sticks out.
-
-    Both are fitted on the same images, which needs care, since the threshold decides which objects
-    are found. But replacing one calibration image can move the threshold only within a small range.
-    The margin is made large enough for every threshold in that range, so containment still holds.
+    So on average at most ``alpha + box_alpha`` of an image's objects is missed or sticks out. The
+    threshold and the margin are learnt from the same images. To keep that valid, the margin is made
+    large enough for any threshold that changing one calibration image could have given.
 
     Args:
-        alpha: The most that the expected missed share may be.
+        alpha: The highest allowed mean share of missed objects.
         iou: The least intersection over union at which a detection finds an object.
-        box_alpha: Add ``"outer_boxes"``, which fail to contain at most this share.
-        by_class: A threshold for each class, which bounds its missed share over the images that
+        box_alpha: If given, detections get ``"outer_boxes"``. It is the allowed share of found
+            objects that stick out of them.
+        by_class: Give each class its own threshold, and so its own guarantee over the images that
             contain it. A class in too few images keeps all its detections.
-        delta: Guarantee the recall with probability 1 − δ over the calibration images; with
-            ``by_class``, for each class separately. Containment is guaranteed only on average.
+        delta: If given, the recall is reached for a share 1 − δ of calibration sets, and not only
+            on average. With ``by_class``, that applies to each class separately. It does not apply
+            to the outer boxes.
 
     Example:
         >>> truth = [{"boxes": [[0, 0, 9, 9]], "labels": [1]}] * 99
@@ -120,7 +121,7 @@ class DetectionControl(Rule):
 
     @property
     def threshold(self) -> Tensor:
-        """The lowest score that is kept; with ``by_class``, one for each label from 0 on."""
+        """The lowest confidence that is kept. With ``by_class``, it is indexed by label."""
         self._require_fit()
         return (-self.thresholds).clamp(min=0)
 
@@ -227,14 +228,14 @@ class DetectionControl(Rule):
     def forward(  # type: ignore[override]
         self, detections: Any, *, alpha: float | None = None
     ) -> list[dict[str, Any]]:
-        """Give the detections that are kept, in the form in which they came.
+        """Return each image's dict, with only the detections that pass the threshold.
 
-        Each entry that is as long as ``boxes`` is cut down with them, apart from ``image_id``,
-        ``orig_size`` and ``size``.
+        Every entry with one value per box, such as ``masks``, is filtered too. ``image_id``,
+        ``orig_size`` and ``size`` are never filtered.
 
         Args:
             detections: A dict for each image, as in ``fit``.
-            alpha: Another miss rate than the fitted one. It needs no new fit, unless there is a
+            alpha: A different miss rate for this call. It cannot be used together with
                 ``box_alpha``.
         """
         table = self._result_in_layout(boxes.detection_table(detections), alpha=alpha)

@@ -74,17 +74,20 @@ class DriftMetadata(FitMetadata, total=False):
 
 
 class DriftMonitor(FittedModule):
-    """A drift detector for a model's outputs, by conformal test martingales.
+    """Watch a model's outputs, and raise an alarm if their distribution changes.
 
-    While the calibration samples and the new ones are exchangeable, the chance that it ever raises
-    an alarm is at most ``false_alarm_rate``, however long it runs and however often it is read. Of
-    a classifier it watches the confidence, the size of the logits and the predicted class, of a
-    regressor the outputs, and with labels also how the truth stands to them. Its memory is fixed.
+    If new samples are exchangeable with the calibration samples, the chance that it ever raises an
+    alarm is at most ``false_alarm_rate``, however long it runs and however often you look. The
+    method is called a conformal test martingale, and uses constant memory.
+
+    For a classifier, it watches the confidence, the predicted class, and the size of the logits
+    (their log-sum-exp). For a regressor, it watches the predictions. Given labels, it also watches
+    the errors.
 
     Args:
-        false_alarm_rate: The chance of any alarm without a change.
-        seed: For breaking ties, and for choosing the samples (a fifth, up to 1,000) that set its
-            resolution.
+        false_alarm_rate: The allowed chance of ever raising an alarm if nothing changes.
+        seed: The seed for breaking ties, and for choosing the samples (a fifth, up to 1,000) that
+            set the bins in which values are counted.
 
     Example:
         >>> outputs = torch.randn(2000, generator=torch.Generator().manual_seed(0))
@@ -115,24 +118,32 @@ class DriftMonitor(FittedModule):
 
     @property
     def evidence(self) -> float:
-        """The highest evidence so far against "no change". 1 / this is a p-value at any time."""
+        """How strongly the samples so far point to a change, at the strongest moment.
+
+        It starts at 1. Without a change, the chance that it ever reaches a value v is at most 1 /
+        v.
+        """
         self._require_fit()
         return math.exp(min(self.fit_metadata["log_evidence"], _MOST_LOG_EVIDENCE))
 
     @property
     def alarm(self) -> bool:
-        """Whether the evidence has reached 1 / ``false_alarm_rate``. It stays until a reset."""
+        """Whether ``evidence`` has reached 1 / ``false_alarm_rate``. It stays on until a reset."""
         return self.reason is not None
 
     @property
     def reason(self) -> str | None:
-        """What raised the alarm and when, in words; None before one."""
+        """A sentence that says what raised the alarm and when, or None if there is no alarm."""
         self._require_fit()
         return self.fit_metadata["reason"]
 
     @property
     def history(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """For each statistic, the sample counts and evidence at up to 256 points of the stream."""
+        """The evidence over time, as ``plot_drift`` draws it.
+
+        Each key names a watched value, such as the confidence. It maps to two tensors of up to 256
+        entries: the number of samples seen, and the evidence at that point.
+        """
         self._require_fit()
         now = self._shallow_copy()  # another thread may be updating it
         peaks = now.peaks.cpu()
@@ -152,12 +163,12 @@ class DriftMonitor(FittedModule):
         return f"{super().extra_repr()}; {self.reason or 'no alarm'}"
 
     def fit(self, output: ArrayLike, target: ArrayLike | None = None) -> "DriftMonitor":
-        """Learn what is usual, from the outputs of samples that the model has never learnt from.
+        """Learn the usual distribution, from the outputs on the calibration set.
 
         Args:
             output: Logits or a regressor's predictions, on the calibration set.
-            target: Their truths. They are needed unless the outputs are a classifier's logits or
-                single numbers.
+            target: The true labels or values. They are optional for a classifier, or for one output
+                per sample. Other outputs need them, so that the monitor can tell what the task is.
         """
         values, truth = _read_samples(output, target)
         spec = OutputSpec.guess(values, truth)
@@ -227,7 +238,10 @@ class DriftMonitor(FittedModule):
         return self.fit_metadata.get("mark")
 
     def reset(self) -> "DriftMonitor":
-        """Forget the alarm and the samples since ``fit``. A new run may raise a false one again."""
+        """Clear the alarm, and forget the samples since ``fit``.
+
+        Each reset brings a new chance of a false alarm, of up to ``false_alarm_rate``.
+        """
         self._require_fit()
         return self._change_at_once(DriftMonitor._start_run)
 
@@ -253,15 +267,15 @@ class DriftMonitor(FittedModule):
         }
 
     def update(self, output: ArrayLike, target: ArrayLike | None = None) -> "DriftMonitor":
-        """Watch more samples, in the order in which they came.
+        """Add new samples, in the order in which they arrived.
 
-        Samples with and without labels are two streams, so a sample can be given when it is
-        predicted and again when its label comes. Within a stream, give each sample once. A sample
-        whose output is NaN is skipped.
+        Samples with and without labels are tracked separately. So you can add each sample once when
+        you predict it, and once more when its label arrives. A sample whose output is NaN is
+        skipped.
 
         Args:
             output: New outputs, or a wrapper's result for them.
-            target: Their truths, if they are known.
+            target: Their true labels or values, if known.
         """
         self._require_fit()
         spec = OutputSpec(*self.fit_metadata["watched"])

@@ -11,12 +11,14 @@ from ..._torch.tensors import ArrayLike, per_sample
 def false_negative_rate(
     region: ArrayLike, target: ArrayLike, ignore_index: int | None = None
 ) -> Tensor:
-    """The share of a sample's true labels or mask pixels that its region lacks; 0 if it has none.
+    """Return the share of each sample's true labels or mask pixels that its set leaves out.
+
+    A sample without any true label has a loss of 0.
 
     Args:
         region: Bool sets or masks.
         target: A 0 or 1 for each of their entries.
-        ignore_index: A target value that marks what to leave out.
+        ignore_index: A target value to leave out.
 
     Example:
         >>> false_negative_rate([[True, False, True]], [[1, 1, 0]]).tolist()
@@ -34,12 +36,12 @@ def miscoverage_rate(
     *,
     ignore_nan: bool = False,
 ) -> Tensor:
-    """The share of a sample's pixels, tokens or targets whose truth is outside the region.
+    """Return the share of each sample's pixels, tokens or targets that its region misses.
 
     Args:
         region: The prediction sets or intervals.
-        target: The truth for each sample.
-        ignore_index: A target value that marks what to leave out.
+        target: The true label or value of each sample.
+        ignore_index: A target value to leave out.
         ignore_nan: Leave out the targets that are NaN.
 
     Example:

@@ -63,41 +63,50 @@ class RiskMetadata(GroupedMetadata, total=False):
 
 
 class RiskControl(GroupedRule):
-    """Conformal risk control: the smallest regions whose expected loss on a sample is at most α.
+    """Conformal risk control: the smallest regions whose mean loss per sample is at most α.
 
-    The threshold is the first with (Σ loss + 1) / (n + 1) ≤ α (Angelopoulos, Bates, Fisch, Lei
-    and Schuster, 2024). With ``delta`` it is the first whose Hoeffding-Bentkus bound is at most α
-    (Bates, Angelopoulos, Lei, Malik and Jordan, 2021). Of each sample only a staircase of up to 256
-    steps is kept, which overstates the built-in losses by less than 1/256.
+    With n calibration samples, it takes the lowest threshold for which (total loss + 1) / (n + 1) ≤
+    α. The two built-in losses are ``false_negative_rate`` and ``miscoverage_rate``.
 
-    References:
-        Conformal Risk Control
-        https://arxiv.org/abs/2208.02814
+    To save memory, it stores each sample's loss at no more than 256 thresholds. For samples with
+    more pixels or tokens than that, it rounds a built-in loss up by less than 1/256, so the
+    guarantee still holds.
 
     Args:
-        score: ``MultiLabel()`` for labels and binary masks, ``LAC()`` for a class at each pixel,
-            or any other score with one threshold.
-        loss: ``loss(region, target)``, giving ``(N,)`` values in [0, 1] that never rise as the
-            region grows. Your own is called up to 257 times for each batch, with the targets as
-            they came.
-        alpha: The most that the expected loss may be.
-        delta: Hold the risk with probability 1 − δ over the calibration samples. With
-            ``groups``, that holds for each group separately.
-        seed: For the random choices of the fit, such as how it splits the calibration set.
-        ignore_index: A target value to leave out. Your own loss is given it if it has an argument
-            of that name, and must leave such targets out itself.
-        skip_empty: Average only over the samples that have a truth: a positive label, or a target
-            that is not ignored. With one label for each sample, that bounds 1 − recall. It is the
-            default with the built-in losses, for which the other samples can never be missed.
-        by_class: A threshold for each class or label, which bounds that class's missed share over
-            the samples that contain it. With ``delta``, that holds for each class separately.
-        ignore_nan: Leave out the regression targets that are NaN, as for ``ignore_index``.
-        padded: Each sample has its own candidates, as for ``SplitConformal``. With ``MultiLabel``,
-            a true label whose logit is -inf counts as missed.
+        score: ``MultiLabel()`` for labels and binary masks, ``LAC()`` for a class at each pixel or
+            token, or any other score without ``symmetric=False``.
+        loss: A function ``loss(region, target)`` that returns ``(N,)`` values between 0 and 1. They
+            must never rise as the region grows. A loss of your own is called up to 257 times per
+            batch, with your targets unchanged.
+        alpha: The highest allowed mean loss.
+        delta: If given, the mean loss is at most α for a share 1 − δ of calibration sets, and not
+            only on average. With ``groups``, that applies to each group separately.
+        seed: The seed for the fit's random choices, such as which samples go to a calibrator.
+        ignore_index: A target value to leave out. A loss of your own must leave it out itself; if
+            the loss has an argument ``ignore_index``, it is passed this value.
+        skip_empty: Whether to leave out the samples that have nothing to miss, such as an image
+            with an empty mask. By default the built-in losses leave them out. For a binary
+            classifier, that makes the guarantee one on recall.
+        by_class: Give each class or label its own threshold, and so its own guarantee over the
+            samples that contain it. With ``delta``, that applies to each class separately.
+        ignore_nan: Leave out the regression targets that are NaN.
+        padded: True if each sample has its own candidates, as in ``SplitConformal``. With
+            ``MultiLabel``, a true label whose logit is -inf counts as missed.
 
     Example:
         >>> from torchcp_lite import MultiLabel, false_negative_rate
-        >>> rule = RiskControl(MultiLabel(), false_negative_rate, alpha=0.1)
+        >>> logits = torch.tensor([[3.0, 1.0, -2.0]]).repeat(20, 1)
+        >>> labels = torch.tensor([[1, 1, 0]]).repeat(20, 1)
+        >>> rule = RiskControl(MultiLabel(), false_negative_rate, alpha=0.1).fit(logits, labels)
+        >>> rule([[2.0, 0.0, 1.5]])  # a logit of 1 or more is in
+        tensor([[ True, False,  True]])
+
+    References:
+        Angelopoulos, Bates, Fisch, Lei and Schuster (2024). Conformal Risk Control.
+        https://arxiv.org/abs/2208.02814
+
+        For ``delta``, which uses the Hoeffding-Bentkus bound on the mean loss: Bates, Angelopoulos,
+        Lei, Malik and Jordan (2021).
     """
 
     fit_metadata: RiskMetadata
@@ -200,7 +209,7 @@ class RiskControl(GroupedRule):
 
     @property
     def threshold(self) -> Tensor:
-        """The learnt threshold: a number, or one for each group, each class, or both."""
+        """The learnt threshold, or a tensor with one for each group, each class, or both."""
         self._require_fit()
         return self.score.published(self.thresholds)
 
@@ -532,15 +541,15 @@ class RiskControl(GroupedRule):
         alpha: float | None = None,
         u: ArrayLike | None = None,
     ) -> Tensor:
-        """The region of each sample. Another ``alpha`` needs no new fit.
+        """Return each sample's prediction set, mask or intervals.
 
         Args:
             output: The model's outputs, in the form that ``fit`` took.
             groups: Each sample's group, if ``fit`` had groups.
-            weights: Must be None; this rule gives no guarantee with it.
-            alpha: Another miss rate than the fitted one. It needs no new fit.
-            u: For a randomised score, your own uniform draw for each sample. By default the draw
-                follows from the output, so that the same input gets the same set.
+            weights: This rule does not support it, so it must be None.
+            alpha: A different miss rate for this call. It needs no new fit.
+            u: Your own random number between 0 and 1 for each sample, for a randomised score such
+                as ``APS``. By default it is a hash of the output. Other scores ignore it.
         """
         self._refuse_options(weights=weights)
         values = self._read(output)

@@ -28,27 +28,25 @@ _FLOOR_SHARE = 1 / 8
 
 
 class ConformalDistribution(Rule):
-    """Split conformal predictive distribution: P(y ≤ t), any quantile and any level from one fit.
+    """Give each sample a whole predictive distribution, from a regressor's calibration errors.
 
-    Vovk, Shen, Manokhin and Xie, in the split form of Vovk, Petej, Nouretdinov, Manokhin and
-    Gammerman (2019). The held-out residuals (y − location) / scale give each new sample a
-    distribution, whose CDF at the truth is uniform if samples are exchangeable. Calling the rule
-    gives the central interval, with at most α / 2 in each tail.
+    A new sample's distribution consists of its prediction plus each of the n calibration errors.
+    With ``ScaledResidual`` or ``CQR``, the errors are rescaled to that sample's predicted spread.
+    :meth:`distribution` returns it, and calling the rule returns its central interval, which misses
+    at most α / 2 on each side.
 
-    The CDF is uniform to within 1 / (n + 1), and exactly so with draws ``u``. ``icdf`` errs
-    outwards, and is infinite within 1 / (n + 1) of 0 and 1. There is no ``log_prob``, and exports
-    hold only the intervals. With ``CQR``, the scale has a floor that comes from the calibration
-    set's own outputs, so the guarantee is exact only as far as no single sample changes it.
+    For exchangeable samples, a share q of the targets lies below their predicted q-quantile, to
+    within 1 / (n + 1). Exported models, such as ONNX files, give only the intervals.
 
-    References:
-        Computationally efficient versions of conformal predictive distributions
-        https://arxiv.org/abs/1911.00941
+    With ``CQR``, a very small predicted spread is raised to a minimum that is computed from the
+    calibration set. That makes the guarantee slightly approximate.
 
     Args:
-        score: ``Residual()`` for a point, ``ScaledResidual()`` for a mean and a spread, or
-            ``CQR()`` for two quantiles or a head, whose half width is then the scale.
+        score: ``Residual()`` for a point prediction, ``ScaledResidual()`` for a mean and a standard
+            deviation, or ``CQR()`` for two quantiles or a head. For ``CQR``, the spread is half the
+            distance between the quantiles.
         alpha: The share of samples that the central interval may miss.
-        seed: For any split of the calibration samples.
+        seed: The seed for splitting the calibration set, if the score learns from some of it.
         ignore_nan: Calibrate each target on the samples where it is not NaN.
 
     Example:
@@ -56,6 +54,11 @@ class ConformalDistribution(Rule):
         >>> rule = ConformalDistribution(Residual()).fit(torch.zeros(19), torch.arange(1.0, 20))
         >>> rule.distribution(torch.zeros(1)).icdf(0.75)
         tensor([15.0000])
+
+    References:
+        Vovk, Petej, Nouretdinov, Manokhin and Gammerman (2019). Computationally efficient versions
+        of conformal predictive distributions.
+        https://arxiv.org/abs/1911.00941
     """
 
     _gives_distributions = True
@@ -92,7 +95,10 @@ class ConformalDistribution(Rule):
 
     @property
     def threshold(self) -> Tensor:
-        """How many scales the central interval reaches below and above the location."""
+        """How far the central interval reaches below and above the prediction.
+
+        For ``ScaledResidual`` and ``CQR``, these distances are in units of the predicted spread.
+        """
         return self.split.threshold
 
     @property
@@ -154,13 +160,13 @@ class ConformalDistribution(Rule):
         alpha: float | None = None,
         u: ArrayLike | None = None,
     ) -> Tensor:
-        """The central intervals. ``groups`` and ``weights`` are needed if ``fit`` had them.
+        """Return each sample's central interval.
 
         Args:
             output: The model's outputs, in the form that ``fit`` took.
             groups: Each sample's group, if ``fit`` had groups.
             weights: Each sample's weight, if ``fit`` had weights.
-            alpha: Another miss rate than the fitted one. It needs no new fit.
+            alpha: A different miss rate for this call. It needs no new fit.
             u: It has no effect on intervals.
         """
         pairs = self._location_and_scale(self._read(output))
@@ -174,15 +180,13 @@ class ConformalDistribution(Rule):
         weights: ArrayLike | None = None,
         u: ArrayLike | None = None,
     ) -> PredictiveDistribution:
-        """With ``cdf``, ``icdf`` and ``sample``, and a batch shape of ``(N,)`` or ``(N, D)``.
-
-        ``u`` is a uniform draw for each sample, with which ``cdf`` breaks ties.
+        """Return a ``PredictiveDistribution``, with a batch shape of ``(N,)`` or ``(N, D)``.
 
         Args:
             output: The model's outputs, in the form that ``fit`` took.
             groups: Each sample's group, if ``fit`` had groups.
             weights: Each sample's weight, if ``fit`` had weights.
-            u: A uniform draw for each sample, with which ``cdf`` breaks ties.
+            u: A random number between 0 and 1 for each sample, with which ``cdf`` breaks ties.
         """
         pairs = self._location_and_scale(self._read(output))
         cell, sample_weights = self.split._target_cells(pairs, groups, weights)

@@ -23,16 +23,20 @@ _BISECTION_STEPS = 64
 
 
 class PredictiveDistribution(Distribution):
-    """For each sample and target, location + scale · (one of the n held-out residuals).
+    """The predicted distribution of each target, which ``ConformalDistribution`` makes.
 
-    The n + 1 gaps between the residuals are equally likely to hold the truth. ``cdf`` and ``icdf``
-    allow for the two outer ones; ``sample``, ``mean`` and ``variance`` use the residuals alone.
-    You get one from the method ``distribution`` of ``ConformalDistribution`` or of its wrapper.
+    You get one from the ``distribution`` method of that rule or of its wrapper. It is a
+    ``torch.distributions`` object without ``log_prob``.
+
+    It consists of n values: the prediction plus each rescaled calibration error. The truth is
+    equally likely to fall into any of the n + 1 gaps that these values leave. ``cdf`` and ``icdf``
+    allow for the truth being below or above all of them. ``sample``, ``mean`` and ``variance`` use
+    just the n values.
 
     Args:
         cells: The residuals of the calibration samples, in sorted lists called cells.
-        cell_pairs: For each target, the indices of two cells on a last axis: the one that holds
-            its residuals negated, and the one that holds them as they are.
+        cell_pairs: For each target, the indices of two cells on a last axis: the one that holds its
+            residuals negated, and the one that holds them as they are.
         band: The location and the scale of each target.
         rounding: The relative error of the outputs, and their typical size.
         weights: ``(N,)`` weights of the new samples, if the fit had weights.
@@ -83,14 +87,15 @@ class PredictiveDistribution(Distribution):
         return self
 
     def cdf(self, value: ArrayLike) -> Tensor:
-        """P(y ≤ value) = (residuals at or below it + ½) / (n + 1).
+        """Return the probability that the target is at most ``value``.
 
-        With draws ``u`` it is (those below + u · (those equal + 1)) / (n + 1), which for the true
-        targets is exactly uniform. With a single target, an ``(N, 1)`` column is read as one value
-        for each sample.
+        If c of the distribution's n values are at most ``value``, that is (c + ½) / (n + 1). If you
+        passed random numbers ``u`` to ``distribution``, it is (number below + u · (number equal +
+        1)) / (n + 1) instead, which is exactly uniform at the true targets.
 
         Args:
-            value: A number, or one for each sample and target.
+            value: A number, or one for each sample and target. With a single target, ``(N, 1)`` is
+                read as one value per sample.
         """
         values = as_tensor(value, "value")
         is_column = len(self.batch_shape) == 1 and values.shape == (*self.batch_shape, 1)
@@ -124,10 +129,11 @@ class PredictiveDistribution(Distribution):
         return shares
 
     def icdf(self, value: ArrayLike) -> Tensor:
-        """Quantiles that keep their promise: from ½ up y ≤ icdf(q) with probability at least q.
+        """Return the q-quantile, for q = ``value``, rounded away from the median to be safe.
 
-        Below ½, y < icdf(q) with probability at most q. Within 1 / (n + 1) of 0 and 1 they are
-        infinite, unless there are bounds.
+        For q ≥ ½, the target is at most this quantile with probability at least q. For q < ½, the
+        target is below it with probability at most q. Quantiles within 1 / (n + 1) of 0 or 1 are
+        infinite, unless the score has ``bounds``.
 
         Args:
             value: The level q between 0 and 1: a number, or one for each sample and target.

@@ -60,35 +60,42 @@ class SplitMetadata(RuleMetadata, total=False):
 
 
 class SplitConformal(Rule):
-    """Split conformal prediction: regions that hold the truth with probability at least 1 − α.
+    """Split conformal prediction: regions that contain the truth at least 1 − α of the time.
 
-    The threshold is the ⌈(n + 1)(1 − α)⌉-th smallest of n held-out scores (Vovk, Gammerman and
-    Shafer, 2005). The probability is over calibration and new samples alike, which must be
-    exchangeable, apart from any shift that ``weights`` or ``class_weights`` describe.
-    With ``MultiLabel``, the guarantee is over the samples that have a true label.
+    The threshold is the ⌈(n + 1)(1 − α)⌉-th smallest of the n calibration scores. The guarantee is
+    an average over calibration sets and new samples. These must be exchangeable, unless you correct
+    for a shift with ``weights`` or ``class_weights``. With ``MultiLabel``, the guarantee is for the
+    samples that have a true label.
 
     Args:
         score: Such as ``LAC()``, ``APS()``, ``Residual()`` or ``CQR()``.
         alpha: The share of samples that may be missed: 0.1 for 90% coverage.
-        by_class: A threshold, and so a guarantee, for each class.
+        by_class: Give each class its own threshold, and so its own guarantee.
         allow_empty: If False, a set that would be empty gets the most probable class.
-        delta: Reach 1 − α with probability 1 − δ over the calibration samples, not only on average.
-            With classes, groups or targets, that holds for each of them separately.
-        class_weights: For label shift, each class's new frequency over its calibration frequency.
-        seed: For the random choices of the fit, such as how it splits the calibration set.
+        delta: If given, coverage reaches 1 − α for a share 1 − δ of calibration sets, and not only
+            on average. If classes, groups or regression targets have their own thresholds, that
+            applies to each separately.
+        class_weights: For label shift, each class's new frequency divided by its frequency in the
+            calibration set. ``estimate_class_weights`` estimates them.
+        seed: The seed for the fit's random choices, such as which samples go to a calibrator.
         ignore_nan: Calibrate each regression target on the samples where it is not NaN.
-        padded: Each sample has its own candidates, as in multiple choice or reranking. A logit of
-            -inf is no candidate, and widths may differ between batches. A target of -1 means that
-            the truth is not among them, and counts as a miss.
-        scale_by_group: For ``Residual``, with many ``groups`` of different sizes and few samples
-            each, such as series. Each group learns its own scale, and all share the threshold.
-            Coverage is then guaranteed for a group that is picked at random, and not for each one.
+        padded: True if each sample has its own candidates, as in multiple choice or reranking. Pad
+            the logits with -inf; batches may have different numbers of columns. A target of -1
+            means that no candidate is right, and counts as a miss.
+        scale_by_group: For ``Residual`` with many ``groups`` that have few samples each and errors
+            of different magnitudes, such as sales series. Errors are divided by their group's mean
+            error, its scale, and all groups share one threshold. Coverage is guaranteed on average
+            over groups, each counting equally. A scale of 0 is replaced by the 10th percentile of
+            the other groups' scales.
 
     Example:
         >>> from torchcp_lite import Residual
         >>> rule = SplitConformal(Residual(), alpha=0.1).fit(torch.zeros(19), torch.arange(1.0, 20))
         >>> float(rule.threshold)
         18.0
+
+    References:
+        Vovk, Gammerman and Shafer (2005).
     """
 
     fit_metadata: SplitMetadata
@@ -166,11 +173,11 @@ class SplitConformal(Rule):
 
     @property
     def threshold(self) -> Tensor:
-        """The learnt threshold: one number, or one for each group, class or target.
+        """The learnt threshold, or a tensor with one for each group, class or target.
 
-        After a fit with ``weights`` it is that of a new sample of the mean calibration weight.
-        With ``scale_by_group`` it is shared, and a group's own is that times its entry in
-        ``scales``.
+        With ``weights``, the threshold depends on the new sample's weight, and this is its value
+        for an average weight. With ``scale_by_group``, multiply it by the attribute ``scales`` to
+        get each group's own threshold.
         """
         self._require_fit()
         by_group = self.thresholds[: self._n_group_slots - 1]
@@ -460,15 +467,15 @@ class SplitConformal(Rule):
         alpha: float | None = None,
         u: ArrayLike | None = None,
     ) -> Tensor:
-        """Bool sets ``(N, K)``, or intervals ``(N, 2)`` or ``(N, D, 2)``.
+        """Return bool sets ``(N, K)``, or intervals ``(N, 2)`` or ``(N, D, 2)``.
 
         Args:
             output: The model's outputs, in the form that ``fit`` took.
             groups: Each sample's group, if ``fit`` had groups.
             weights: Each sample's weight, if ``fit`` had weights.
-            alpha: Another miss rate than the fitted one. It needs no new fit.
-            u: For a randomised score, your own uniform draw for each sample. By default the draw
-                follows from the output, so that the same input gets the same set.
+            alpha: A different miss rate for this call. It needs no new fit.
+            u: Your own random number between 0 and 1 for each sample, for a randomised score such
+                as ``APS``. By default it is a hash of the output. Other scores ignore it.
         """
         has_no_options = groups is None and weights is None and alpha is None
         if has_no_options and type(output) is Tensor and is_readable(output):
@@ -497,14 +504,16 @@ class SplitConformal(Rule):
         groups: ArrayLike | None = None,
         weights: ArrayLike | None = None,
     ) -> Tensor:
-        """``(N, K)`` conformal p-values. The set at level α is the classes whose p exceeds α.
+        """Return each class's conformal p-value, ``(N, K)``.
 
-        They take no account of ``delta`` or ``allow_empty``.
+        It is about the share of calibration samples whose true label fitted at least as badly as
+        this class does. The set for a miss rate α has the classes whose p-value exceeds α, before
+        any effect of ``delta`` or ``allow_empty``.
 
         Args:
             output: The model's outputs, in the form that ``fit`` took.
-            u: For a randomised score, your own uniform draw for each sample. By default the draw
-                follows from the output, so that the same input gets the same set.
+            u: Your own random number between 0 and 1 for each sample, for a randomised score such
+                as ``APS``. By default it is a hash of the output. Other scores ignore it.
             groups: Each sample's group, if ``fit`` had groups.
             weights: Each sample's weight, if ``fit`` had weights.
         """

@@ -17,39 +17,41 @@ from .base import StreamRule
 
 
 class AdaptiveConformal(StreamRule):
-    """Adaptive conformal inference (ACI): a miss rate that is adjusted as labels arrive.
+    """Adaptive conformal inference (ACI): for time series, adjust alpha as labels arrive.
 
-    The update is α_t ← α_t + step · (α − miss_t).
+    The threshold is that of ``SplitConformal`` on the latest ``window`` scores, but at a miss rate
+    ``current_alpha`` that keeps changing. After a miss, ``update`` lowers it by ``step * (1 -
+    alpha)``, so regions grow. After a hit, it raises it by ``step * alpha``. Below 0, regions
+    contain everything. Above 1, sets are empty and intervals are points.
 
-    Its long-run miss rate is α on any sequence.
-    Gibbs and Candès (2021). The threshold is the conformal quantile of the latest ``window``
-    scores at the running level α_t. That level is never clipped: below 0 it gives the full region
-    and above 1 an empty one (a point, for intervals). After T updates the miss rate is within
-    (1 + B · step) / (T · step) of α, where B is the most labels that were ever awaited at once.
-    It promises nothing about any one sample.
+    On any sequence, the observed miss rate converges to α. After T labels it is within (1 + B ·
+    step) / (T · step) of α, where B is the most predictions that were ever waiting for their
+    labels. That says nothing about any one sample.
 
-    Some truths are in even the smallest region, such as a prediction that is exact. While they
-    make a miss rate of α unreachable, the level waits where it would otherwise climb, so the rate
-    can be lower than that bound but never higher. ``update`` may be called from several threads.
-
-    References:
-        Adaptive Conformal Inference Under Distribution Shift
-        https://arxiv.org/abs/2106.00170
+    The miss rate can stay below α if even the smallest regions seldom miss, as when many
+    predictions are exact. ``current_alpha`` then stops rising, so that it can react quickly later.
+    ``update`` is thread-safe.
 
     Args:
         score: Any score.
         alpha: The long-run share of samples that may be missed.
-        step: How fast the level reacts. Keep step × (labels awaited) well below 1.
+        step: How fast ``current_alpha`` reacts. Keep it well below 1 / (the number of predictions
+            that wait for their labels).
         window: How many recent scores are kept.
-        seed: For any split of the calibration samples.
-        ignore_nan: Each regression target learns from the samples where it is not NaN.
+        seed: The seed for splitting the calibration set, if the score learns from some of it.
+        ignore_nan: Skip the regression targets that are NaN.
 
     Example:
         >>> from torchcp_lite import Residual
         >>> rule = AdaptiveConformal(Residual()).fit(torch.zeros(50), torch.linspace(-1, 1, 50))
         >>> issued = rule(torch.zeros(1))
-        >>> round(float(rule.update(torch.zeros(1), [5.0], region=issued).current_alpha), 4)
+        >>> rule = rule.update(torch.zeros(1), [5.0], region=issued)  # a miss
+        >>> round(float(rule.current_alpha), 4)  # lowered from 0.1
         0.0955
+
+    References:
+        Gibbs and Candès (2021). Adaptive Conformal Inference Under Distribution Shift.
+        https://arxiv.org/abs/2106.00170
     """
 
     _condition = "on any sequence"
@@ -71,7 +73,10 @@ class AdaptiveConformal(StreamRule):
 
     @property
     def current_alpha(self) -> Tensor:
-        """The running level α_t, for each target and tail."""
+        """The miss rate at which the threshold is now set.
+
+        Each target has its own, and so has each end of an interval with ``symmetric=False``.
+        """
         self._require_fit()
         return self.level.clone()
 

@@ -125,15 +125,16 @@ class StreamRule(Rule):
         self.store(recent=scores[-self.window :])
 
     def update(self: _Self, output: ArrayLike, target: ArrayLike, *, region: ArrayLike) -> _Self:
-        """Learn the truth about some samples, however late and however many at once.
+        """Adjust the threshold, given the true values of samples that were predicted earlier.
 
-        With ``ignore_nan``, a sample may come once for each of its targets, with NaN for the
-        others.
+        Labels may come late and in batches. If a sample's targets become known at different times,
+        as in a multi-step forecast, build the rule with ``ignore_nan=True``. Then call this
+        whenever one arrives, with NaN for the others.
 
         Args:
             output: The model's outputs for those samples.
-            target: Their truths.
-            region: The regions that were issued for them at the time.
+            target: Their true labels or values.
+            region: The sets or intervals that the rule returned for them at the time.
         """
         samples = Samples.read(output, target)
         return self._update_samples(samples, region, samples.target)
@@ -209,15 +210,15 @@ class StreamRule(Rule):
         alpha: float | None = None,
         u: ArrayLike | None = None,
     ) -> Tensor:
-        """The region of each sample at the current threshold. Keep it, for :meth:`update`.
+        """Return each sample's set or interval. Keep it, to pass to :meth:`update` later.
 
         Args:
             output: The model's outputs, in the form that ``fit`` took.
-            groups: Must be None; this rule gives no guarantee with it.
-            weights: Must be None; this rule gives no guarantee with it.
-            alpha: Must be None; this rule gives no guarantee with it.
-            u: For a randomised score, your own uniform draw for each sample. By default the draw
-                follows from the output, so that the same input gets the same set.
+            groups: This rule does not support it, so it must be None.
+            weights: This rule does not support it, so it must be None.
+            alpha: This rule does not support it, so it must be None.
+            u: Your own random number between 0 and 1 for each sample, for a randomised score such
+                as ``APS``. By default it is a hash of the output. Other scores ignore it.
         """
         self._refuse_options(groups=groups, weights=weights, alpha=alpha)
         values = self._read(output)

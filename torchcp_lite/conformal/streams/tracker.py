@@ -32,38 +32,43 @@ _NO_SCORES: Sequence[float] = (0.0,)
 
 
 class QuantileTracker(StreamRule):
-    """Quantile tracking (online conformal prediction): a threshold that follows the errors.
+    """Quantile tracking: for time series, move the threshold as labels arrive.
 
-    The update is q_t ← q_t + η_t · (miss_t − α).
+    After a miss, ``update`` raises the threshold by η · (1 − α). After a hit, it lowers it by η ·
+    α. The step size η is ``rate`` times the largest of the latest ``window`` scores. If their
+    median is negative, as it can be for ``CQR``, scores are measured from that median instead of
+    from 0. Unlike with ``AdaptiveConformal``, an interval is never infinite.
 
-    Angelopoulos, Candès and Tibshirani (2023). It moves the threshold itself, so an interval is
-    never infinite. η_t is ``rate`` times the largest of the latest ``window`` scores, less their
-    median if that is negative. No finite threshold covers a label of probability 0, so once it has
-    met one, it gives the full set while the threshold is well above the other scores.
+    On any sequence, the mean of the misses, each weighted by its η, converges to α. So does the
+    ordinary miss rate, unless the errors keep growing or shrinking. That says nothing about any one
+    sample. The miss rate can stay below α if even the smallest regions seldom miss. ``update`` is
+    thread-safe.
 
-    On any sequence Σ η_t · (miss_t − α) = q_T − q_0, which stays within the scores' range and a few
-    steps. So the miss rate, weighted by η_t, tends to α; the plain rate does so as far as the
-    scores keep one scale. It promises nothing about any one sample. Where even the smallest region
-    holds the truth the threshold waits, and the rate can be lower. ``update`` is thread-safe.
-
-    References:
-        Conformal PID Control for Time Series Prediction
-        https://arxiv.org/abs/2307.16895
+    For a classifier, no finite threshold covers a true class of probability 0. After such a label,
+    the rule therefore returns every class whenever its threshold is far above the recent finite
+    scores.
 
     Args:
         score: Any score.
         alpha: The long-run share of samples that may be missed.
-        rate: How fast the threshold reacts. Keep rate × (labels awaited) below about 2.
+        rate: How fast the threshold reacts. Keep it below about 2 / (the number of predictions that
+            wait for their labels).
         window: How many recent scores set the size of a step.
-        seed: For any split of the calibration samples.
-        ignore_nan: Each regression target learns from the samples where it is not NaN.
+        seed: The seed for splitting the calibration set, if the score learns from some of it.
+        ignore_nan: Skip the regression targets that are NaN.
 
     Example:
         >>> from torchcp_lite import Residual
         >>> rule = QuantileTracker(Residual()).fit(torch.zeros(9), torch.ones(9))
         >>> issued = rule(torch.zeros(1))
-        >>> round(float(rule.update(torch.zeros(1), [5.0], region=issued).threshold), 4)
+        >>> rule = rule.update(torch.zeros(1), [5.0], region=issued)  # a miss
+        >>> round(float(rule.threshold), 4)  # raised from 1
         1.09
+
+    References:
+        Angelopoulos, Candès and Tibshirani (2023). Conformal PID Control for Time Series
+        Prediction.
+        https://arxiv.org/abs/2307.16895
     """
 
     _condition = "unless the errors keep growing or shrinking"
