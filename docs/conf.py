@@ -91,6 +91,12 @@ def add_navigation(app, name: str, source: list[str]) -> None:
         source[0] += gallery.overview()
 
 
+def keep_numbers_whole(app, name: str, source: list[str]) -> None:
+    """Keep a narrow column from breaking a number from its unit, or a shape in two."""
+    if name == "docs/benchmarks":
+        source[0] = re.sub(r"(?<=\d) (?=(µs|ms|s|MB)\b|×)|(?<= ×) ", "\N{NBSP}", source[0])
+
+
 def reference_targets() -> dict[str, str]:
     """Give the full name for each way in which the guides write a public name."""
     targets = {name: f"{project}.ConformalModel.{name}" for name in WRAPPER_METHODS}
@@ -104,7 +110,8 @@ def reference_targets() -> dict[str, str]:
             target = f"{project}.{prefix}{name}"
             targets[f"{prefix}{name}"] = targets[f"cp.{prefix}{name}"] = target
             # A bare "coverage" or "pipeline" is more often a key or another library's name.
-            if name[0].isupper() or module not in ("metrics", "hf"):
+            is_distinct = name[0].isupper() or name.endswith("_curve")
+            if is_distinct or module not in ("metrics", "hf"):
                 targets[name] = target
     return targets
 
@@ -126,8 +133,9 @@ def link_names(app, page: nodes.document) -> None:
         else:
             continue
         link["refdoc"] = app.env.docname
-        code.replace_self(link)
-        link += code
+        # A link to a page keeps only the text within it, so the code's font must stay outside.
+        link += nodes.inline(text=text)
+        code[:] = [link]
 
 
 ARRAY_LIKE = type("ArrayLike", (), {"__module__": "builtins"})
@@ -161,6 +169,7 @@ def hide_constructor_arguments(app, kind: str, name: str, item, options, lines: 
 def setup(app) -> None:
     gallery.write_pages(DOCS / "generated")
     app.connect("source-read", add_navigation)
+    app.connect("source-read", keep_numbers_whole)
     app.connect("doctree-read", link_names)
     app.connect("autodoc-before-process-signature", keep_alias)
     app.connect("autodoc-process-signature", hide_constructor_signature, priority=0)

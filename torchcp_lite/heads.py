@@ -72,8 +72,9 @@ class QuantileHead(FittedModule):
     Args:
         in_features: The width of its input, if you train it yourself.
         quantiles: Which quantiles to predict. A wrapper or callback uses the first and the last. By
-            default they are alpha / 2 and 1 − alpha / 2; for a one-sided interval, the bound is at
-            alpha or 1 − alpha. Without a rule they are 0.05 and 0.95.
+            default they are alpha / 2 and 1 − alpha / 2. If the score has ``side="upper"``, the
+            upper one is 1 − alpha; with ``side="lower"``, the lower one is alpha. Without a rule
+            they are 0.05 and 0.95.
         n_targets: The number of targets, if you train it yourself.
         layer: In a wrapper or callback, the name of the submodule whose input is used as the
             features. By default it is the last ``nn.Linear`` that runs, or for image outputs the

@@ -73,14 +73,15 @@ class AutoCalibration(Calibrator):
 
     If none beats the uncalibrated logits by more than a standard error, the logits stay unchanged.
     With under 500 samples, that comparison is too noisy, so the blend stays close to temperature
-    scaling unless the samples clearly favour something else. After ``fit``, ``choice`` says what
-    was chosen, and ``losses`` says why.
+    scaling unless that is significantly worse. After ``fit``, ``choice`` says what was chosen, and
+    ``losses`` says why.
 
     By default it tries:
 
     - temperature scaling and isotonic calibration;
-    - ``"curve"``, an increasing function of the log-probabilities, which also learns a small
-      positive value for probabilities of 0;
+    - ``"curve"``, a piecewise linear function of the log-probabilities, which in effect gives
+      likely and unlikely classes different temperatures, and learns a small value for probabilities
+      of 0;
     - that curve followed by Platt scaling;
     - that curve followed by vector scaling, which with 3 to 128 classes also learns how each
       class's logit should affect the others;

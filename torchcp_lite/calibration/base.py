@@ -80,9 +80,10 @@ class Calibrator(FittedModule, ABC):
 
     To write your own, define :meth:`learn` and :meth:`transform`.
 
-    A calibrator never gives a probability of exactly 0, since that could make the log loss
-    infinite. It gives a small learnt value instead. If no true class had a probability of 0 during
-    ``fit``, such classes are assumed to be masked on purpose, and stay out of a wrapper's sets.
+    A calibrator replaces a logit of -inf by a small learnt probability, so that the log loss stays
+    finite. Padding under ``padded=True`` keeps its probability of 0. If ``fit`` saw logits of -inf,
+    and never for a true class, it assumes that you mask classes on purpose. A wrapper then keeps
+    classes with a logit of -inf out of its sets.
 
     The built-in calibrators leave the logits unchanged if there is nothing to learn from: if all
     samples are of one class, or a confident model is right on all of them.

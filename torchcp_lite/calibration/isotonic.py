@@ -25,7 +25,7 @@ class IsotonicCalibration(StepFit):
 
     It corrects any shape of miscalibration, given a thousand samples or more. With more than two
     classes, each is fitted against the rest. Classes with under 150 positives (50 with
-    ``strict=False``) share one function, unless their samples clearly call for a different one.
+    ``strict=False``) share one function, unless that is significantly biased for them.
 
     Args:
         strict: Isotonic regression gives a step function. If True, the steps are joined by straight

@@ -32,7 +32,7 @@ class PlattScaling(OneAgainstRest):
     The labels are smoothed slightly towards 0.5, against overfitting. With more than two classes,
     each is fitted against the rest, and the probabilities are renormalised. Each label of a
     multi-label output gets its own slope and intercept. Classes or labels with under 50 positives
-    share one slope and intercept, unless their samples clearly call for different ones.
+    share one slope and intercept, unless that is significantly biased for them.
 
     Args:
         multilabel: True for independent yes-or-no labels, which need not sum to 1.

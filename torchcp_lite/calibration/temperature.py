@@ -141,6 +141,8 @@ def _newton(
 ) -> tuple[float, _Derivatives]:
     """Find the 1 / T at which the gradient is 0, from a start at ``inverse``.
 
+    The log loss is convex in 1 / T, so that root is its minimum.
+
     The root stays between ``low`` and ``high``, and a Newton step that would leave them gives way
     to bisection. The derivatives that it also gives are those before the last step.
     """

@@ -32,11 +32,14 @@ class VennAbers(StepFit):
 
     For each new sample, it fits isotonic regression twice: with the sample added as a negative,
     which gives the lower probability p₀, and as a positive, which gives the upper probability p₁.
-    :meth:`bounds` returns both. A wide gap means that few calibration samples had a similar logit.
-    Calling the object returns the logit of the single probability p₁ / (1 − p₀ + p₁).
+    :meth:`bounds` returns both. The fits are precomputed, so predicting is fast.
 
-    On exchangeable, unweighted samples, a predictor that always chose p₀ for negatives and p₁ for
-    positives would be perfectly calibrated. The fits are precomputed, so predicting is fast.
+    On exchangeable, unweighted samples, one of the two is a perfectly calibrated probability. Which
+    one depends on the unknown label, so this tells you most when they are close. A wide gap means
+    that few calibration samples had a similar logit.
+
+    Calling the object returns the logit of a compromise, p₁ / (1 − p₀ + p₁), which has no guarantee
+    of its own.
 
     Args:
         multilabel: True for independent yes-or-no labels, which need not sum to 1.

@@ -40,14 +40,15 @@ class CalibrationCallback(PipelineCallback):
             yields different samples, and False if each yields them all.
         recalibrate: Calibrate at every ``test`` and ``predict``, even with a stored calibration.
         figures: Whether to send plots to the logger after ``test``.
-        check_weights: Whether to raise an error if the module's weights or attributes change after
-            calibration, as in ``ConformalModel``. Pass False for a module that changes them as it
-            runs.
-        check_data: False skips the checks on the calibration set. They make sure that its samples
-            are held out from training, not repeated and not augmented at random, and that your
-            validation step uses the same inputs and targets as the callback.
-        log_validation: Whether to log ``val_ece``, ``val_set_size`` and similar metrics at each
-            validation epoch, for ``EarlyStopping`` or ``ModelCheckpoint`` to monitor.
+        check_weights: Whether the wrappers that ``predict`` uses and ``wrap`` returns check the
+            weights, as in ``ConformalModel``. Pass False for a module that changes its own weights
+            or attributes as it runs.
+        check_data: False skips the checks on the calibration set. They look for training samples,
+            repeated samples and random augmentation, and make sure that your validation step uses
+            the same inputs and targets as the callback.
+        log_validation: Whether to log ``<name>/val_ece``, ``<name>/val_brier`` and
+            ``<name>/val_log_loss`` at each validation epoch, for ``EarlyStopping`` or
+            ``ModelCheckpoint`` to monitor.
         class_names: A name for each column of the output. Targets may then be these names.
         class_axis: The output's axis of classes. Pass -1 for the ``(N, L, K)`` logits of tokens;
             labels of -100 are then left out as padding.
@@ -140,14 +141,15 @@ class ConformalCallback(PipelineCallback):
             yields different samples, and False if each yields them all.
         recalibrate: Calibrate at every ``test`` and ``predict``, even with a stored calibration.
         figures: Whether to send plots to the logger after ``test``.
-        check_weights: Whether to raise an error if the module's weights or attributes change after
-            calibration, as in ``ConformalModel``. Pass False for a module that changes them as it
-            runs.
-        check_data: False skips the checks on the calibration set. They make sure that its samples
-            are held out from training, not repeated and not augmented at random, and that your
-            validation step uses the same inputs and targets as the callback.
-        log_validation: Whether to log ``val_ece``, ``val_set_size`` and similar metrics at each
-            validation epoch, for ``EarlyStopping`` or ``ModelCheckpoint`` to monitor.
+        check_weights: Whether the wrappers that ``predict`` uses and ``wrap`` returns check the
+            weights, as in ``ConformalModel``. Pass False for a module that changes its own weights
+            or attributes as it runs.
+        check_data: False skips the checks on the calibration set. They look for training samples,
+            repeated samples and random augmentation, and make sure that your validation step uses
+            the same inputs and targets as the callback.
+        log_validation: Whether to log ``<name>/val_ece``, ``<name>/val_set_size`` and similar
+            metrics at each validation epoch, for ``EarlyStopping`` or ``ModelCheckpoint`` to
+            monitor.
         class_names: A name for each column of the output. Targets may then be these names.
         class_axis: The output's axis of classes. Pass -1 for the ``(N, L, K)`` logits of tokens;
             labels of -100 are then left out as padding.

@@ -52,21 +52,21 @@ def pipeline(
     a calibrator, its ``"score"`` is a calibrated probability. The pipeline's ``save_pretrained``
     saves the calibration too. A calibration with groups or an ``output_fn`` is not supported.
 
-    **Truncation.** If three or more calibration texts had the maximum length, the pipeline assumes
-    that they were truncated, and truncates new texts to that length. Token classification needs
-    stronger evidence, since truncating loses entities: far more texts must have had the maximum
-    length than one token less. With a ``stride``, long texts are split into chunks of that length
-    instead.
+    **Truncation.** Suppose that the longest calibration text had L tokens. If three or more texts
+    had exactly L tokens, the pipeline assumes that they were truncated, and truncates new texts to
+    L. For token classification, truncating loses entities, so it also requires significantly more
+    texts of length L than of length L − 1. With a ``stride``, long texts are split into chunks of L
+    tokens instead.
 
     **One logit.** With ``id2label={0: "toxic"}``, every result has the label ``"toxic"`` and its
     probability, as in transformers. The set contains ``"toxic"``, ``"not toxic"`` or both. If the
     wrapper had two ``class_names``, the label is the likelier of the two.
 
-    **Named entities.** You get the same entities as from transformers, plus the doubtful words:
-    those whose likeliest tag is "O" (no entity), but whose set also has another tag. An entity's
-    set is the union of its tokens' sets, and the guarantee is about tokens, not whole entities. A
-    word gets just its first token's set with ``aggregation_strategy="first"``, or if only first
-    tokens were labelled in the calibration set.
+    **Named entities.** Entities are formed as in transformers, from the calibrated probabilities.
+    You also get the doubtful words: those whose likeliest tag is "O" (no entity), but whose set
+    also has another tag. An entity's set is the union of its tokens' sets, and the guarantee is
+    about tokens, not whole entities. A word gets just its first token's set with
+    ``aggregation_strategy="first"``, or if only first tokens were labelled in the calibration set.
 
     Args:
         task: "text-classification", "image-classification" or "token-classification".

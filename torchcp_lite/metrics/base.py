@@ -89,7 +89,8 @@ class ExactMetric(Metric):
         """Add one batch.
 
         Args:
-            preds: The probabilities, sets or intervals that this metric measures.
+            preds: The predictions. The description at the top of the metric's page gives their
+                form.
             target: The true labels or values. Only metrics of size, such as ``SetSize``, can do
                 without them.
         """

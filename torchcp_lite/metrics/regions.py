@@ -295,8 +295,8 @@ def coverage(preds: ArrayLike, target: ArrayLike, **options: Any) -> Tensor:
     Args:
         preds: Prediction sets or intervals.
         target: The true label or value of each sample.
-        **options: The arguments of :class:`Coverage`, or ``reduction="none"`` for each target's
-            value.
+        **options: The arguments of :class:`Coverage`. If each sample has D targets,
+            ``reduction="none"`` gives D coverages.
     """
     return Coverage(**_metric_options(preds, options))._evaluate_once(preds, target)
 

@@ -45,7 +45,7 @@ class RiskCoverage(NamedTuple):
 
 
 class AURC(ExactMetric):
-    """Area under the risk-coverage curve (AURC): how well confidence ranks right above wrong.
+    """Area under the risk-coverage curve (AURC): whether errors have low confidence.
 
     It takes probabilities of shape ``(N, K, ...)`` or ``(N,)``. It is the error rate of the k most
     confident samples, averaged over k from 1 to N, so lower is better. Samples of equal confidence

@@ -74,11 +74,11 @@ def plot_intervals(
     Infinite ends run off the axes.
 
     Args:
-        intervals: ``(N, 2)`` or ``(N, D, 2)``.
+        intervals: ``(N, 2)`` or ``(N, D, 2)``. If there are more axes, as for images, each pixel is
+            drawn as a sample.
         target: The true labels or values.
         prediction: Point predictions, to draw and order by.
-        column: Which target to show, if there are several. For images, every pixel counts as a
-            sample.
+        column: Which of the D targets to show.
         max_rows: The most samples to draw, evenly spaced. The numbers in the title use all the
             samples.
         ignore_index: A target value to leave out.

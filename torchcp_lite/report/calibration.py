@@ -161,9 +161,9 @@ def calibration_report(
     ones. Each split gets a ``SplitReport``.
 
     To find the ECE that chance alone would give, it draws labels from the model's own
-    probabilities. The pixels or labels of one sample often err together, so for those it also
-    resamples whole samples, and uses the larger estimate. That needs a few dozen samples to detect
-    anything.
+    probabilities. That understates the noise if the pixels or labels of one sample err together. So
+    for such outputs it also bootstraps over whole samples, and uses whichever estimate of the noise
+    is larger. That needs a few dozen samples to detect anything.
 
     Args:
         splits: ``{"test": (probabilities, labels), ...}``; or pass them by name.

@@ -126,7 +126,9 @@ class Comparison:
     def to_dict(self) -> dict[str, dict[str, float]]:
         """Return each method's metrics, as means over the random splits.
 
-        Each metric's standard deviation is under the key ``<metric>_std``.
+        Each metric's standard deviation is under the key ``<metric>_std``. The worst class's or
+        group's coverage is pooled over all the splits instead, and its ``_std`` is a standard
+        error.
         """
         table = {}
         for name, result in self.results.items():
@@ -136,10 +138,14 @@ class Comparison:
 
     @property
     def recommended(self) -> str:
-        """The name of the method with the smallest sets or intervals.
+        """The name of the best method.
 
-        If possible, it avoids methods whose coverage of some class or group is significantly more
-        than 5 percentage points below 1 − alpha.
+        That is the one with the smallest sets, the best interval score, or the largest accepted
+        share. Among methods that are about equally good it prefers the simplest, unless another has
+        a clearly lower log loss.
+
+        If it can, it avoids methods whose coverage of some class or group is below 1 − alpha − 0.05
+        by more than chance explains.
         """
         ranked = self._ranked()
         even = [name for name in ranked if self.results[name].is_even]

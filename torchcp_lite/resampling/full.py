@@ -27,7 +27,8 @@ class FullConformal(Resampler):
     """Full conformal prediction, which needs no calibration set but retrains for every prediction.
 
     For each new input and each trial label, it adds that pair to the data and retrains. The label
-    is in the set unless the pair's score is among the highest α of all the samples' scores.
+    is in the set unless the pair's score is among the highest of all the samples' scores (the top
+    10% for alpha=0.1).
 
     **The learner must treat all samples alike**, whatever their order. The samples are shuffled for
     each new input, so training in minibatches is fine.

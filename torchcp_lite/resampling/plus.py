@@ -46,10 +46,11 @@ _LEAST_VALUES_PER_SAMPLE = 256
 class CVPlus(Resampler):
     """Cross-validation+ (CV+): sets or intervals from cross-validation, with no calibration set.
 
-    It trains one model per fold, and measures each sample's error with the model that did not see
-    it. For a new input, each sample then gives a low and a high value: its model's prediction minus
-    and plus its error. The interval runs from the α quantile of the low values to the 1 − α
-    quantile of the high values. Classifiers get sets in a similar way.
+    It trains one model per fold, and measures each training sample's error with the model that did
+    not see it. For a new input, it takes that model's prediction, and subtracts and adds the error.
+    That gives a low and a high value for each training sample. The interval runs from the α
+    quantile of the low values to the 1 − α quantile of the high values. Classifiers get sets in a
+    similar way.
 
     With n samples in folds of equal size, coverage is at least 1 − 2α − √(2/n), and usually near 1
     − α. Strictly, the proof does not cover stratified folds, which are the default for classes. To

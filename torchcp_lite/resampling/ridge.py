@@ -26,7 +26,7 @@ class Ridge:
     samples that you then fit on, the guarantee is only approximate.
 
     Args:
-        penalty: As scikit-learn's ``Ridge(alpha=penalty)``.
+        penalty: The strength of the L2 penalty, which scikit-learn calls ``alpha``.
         intercept: Fit an intercept, which is not penalised.
 
     Example:

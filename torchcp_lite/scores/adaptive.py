@@ -25,14 +25,18 @@ class RAPSMetadata(FitMetadata, total=False):
 
 
 class APS(ClassScore):
-    """Adaptive prediction sets (APS): a score that covers hard samples as often as easy ones.
+    """Adaptive prediction sets (APS): a score that aims to cover hard and easy samples alike.
+
+    It does so if the probabilities are calibrated. The guarantee itself is only an average over all
+    samples.
 
     A class's score is the total probability of the likelier classes, plus u times its own
     probability. Here u is a random number between 0 and 1. A class of probability 0 has an infinite
     score.
 
-    A rule's ``threshold`` is on that scale. But if you call the score or its ``region`` directly,
-    scores and thresholds are lower by 1, which is numerically more accurate.
+    A rule's ``threshold`` is such a total probability. But if you call the score or its ``region``
+    directly, subtract 1 from scores and thresholds, so that 0.8 becomes -0.2. That scale is
+    numerically more accurate.
 
     Args:
         randomized: If True, u is a hash of the logits, so the same logits always get the same set.
@@ -81,10 +85,11 @@ class RAPS(APS):
 
     Args:
         penalty: What each rank past ``k_reg`` adds to the score. ``"auto"`` picks the value that
-            gives the smallest sets, using a quarter of the calibration set; see ``tuned_penalty``.
+            gives the smallest sets, using some of the calibration set (a quarter by default); see
+            ``tuned_penalty``.
         k_reg: The number of top classes that get no penalty.
         randomized: As for :class:`APS`.
-        include_last: As for :class:`APS`.
+        include_last: As for :class:`APS`. This matches the authors' code with its randomising off.
 
     References:
         Angelopoulos, Bates, Malik and Jordan (2021). Uncertainty Sets for Image Classifiers using

@@ -78,7 +78,8 @@ class RegressionScore(Score):
 
     With several targets, each has its own score and threshold. With ``joint=True``, a sample's
     score is the worst of its targets' scores, so that all are covered at once. To make those
-    comparable, each target's scores are first rescaled, using a quarter of the calibration set.
+    comparable, each target's scores are first rescaled, using some of the calibration set (a
+    quarter by default).
 
     Args:
         symmetric: If False, each end of the interval gets its own threshold, and is missed at most

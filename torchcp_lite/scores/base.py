@@ -209,7 +209,8 @@ class SetScore(Score):
 class ClassScore(SetScore):
     """The base class of the scores for classification with one true class per sample.
 
-    To write your own, or to change a built-in one, define :meth:`all_scores`.
+    To write your own, or to change a built-in one, define :meth:`all_scores`. The rule's guarantee
+    holds with any score.
     """
 
     def all_scores(self, logits: Tensor, u: Tensor) -> Tensor:

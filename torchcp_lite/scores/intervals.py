@@ -156,8 +156,8 @@ class CQR(RegressionScore):
             score is then divided by (upper − lower) / 2.
         quantiles: For a model with many quantiles, which ones lie along the output's last axis,
             such as ``[0.05, 0.25, 0.5, 0.75, 0.95]``. The two nearest to the rule's alpha / 2 and 1
-            − alpha / 2 are used. Passing a different ``alpha`` when predicting does not change that
-            pair.
+            − alpha / 2 are used; with ``side``, those nearest to alpha and 1 − alpha. Passing a
+            different ``alpha`` when predicting does not change that pair.
 
     Example:
         >>> CQR().region(torch.tensor([[1.0, 5.0]]), threshold=-1.0).round()

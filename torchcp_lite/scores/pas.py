@@ -29,16 +29,16 @@ class PAS(ClassScore):
     """Prevalence-adjusted softmax (PAS): a score that includes rare classes more readily.
 
     The score of a class is −log(probability) + log(prevalence), so a rare class enters the set at a
-    lower probability than a common one. If the probabilities are calibrated, no sets of the same
-    size have a higher average per-class coverage.
+    lower probability than a common one. If the probabilities are calibrated, this gives the highest
+    average per-class coverage that is possible at a given mean set size.
 
     The guarantee is still an average over all samples. For a guarantee in each class, give the rule
     ``by_class=True``.
 
     Args:
         prevalence: How common each class was in training, as counts or shares in class order. By
-            default it is estimated as the model's mean probabilities, using a quarter of the
-            calibration set.
+            default it is estimated as the model's mean probabilities, using some of the calibration
+            set (a quarter by default).
 
     Example:
         >>> PAS([98, 2]).region(torch.tensor([[0.9, 0.1]]).log(), threshold=0.0)

@@ -139,12 +139,12 @@ class WrapperWithFiles(Wrapper):
     ) -> _Self:
         """Load a saved calibration, and return a wrapper around ``model``.
 
-        If the calibration was fitted on a module, ``model`` must have the same weights, or you get
-        a ``StaleCalibrationError``. If it was fitted on a function or on logged outputs, any model
-        is accepted. If that model is a module, the calibration is tied to its weights from then on.
-
-        If you pass no model, the wrapper takes raw outputs as its inputs, and you can refit it on
-        such outputs. A file that you then save still requires the original weights.
+        - If the calibration was fitted on a module, ``model`` must have the same weights, or you
+          get a ``StaleCalibrationError``.
+        - If it was fitted on a function or on logged outputs, any model is accepted. If you pass a
+          module, later changes to its weights raise that error.
+        - If you pass no model, the wrapper takes raw outputs as its inputs, and you can refit it on
+          those. It remembers which weights it was for, also when you save it again.
 
         Args:
             path: The file or folder that you passed to ``save_calibration``.

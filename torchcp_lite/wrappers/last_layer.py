@@ -33,13 +33,14 @@ class LastLayerModel:
     :class:`JackknifePlus` on them. So all your samples serve both to fit the new layer and to
     calibrate.
 
-    **The network must not have been trained on the samples that you pass to** ``fit``, or the
-    intervals will be too narrow.
+    **The frozen network must have been pretrained on other data.** If it has seen the samples that
+    you pass to ``fit``, the intervals will be too narrow.
 
     Args:
         model: A pretrained network. Only its features are used.
         method: By default ``JackknifePlus(Ridge())``. You may also pass a ``CVPlus`` or
-            ``FullConformal``, with a classifier as its learner if you want sets.
+            ``FullConformal``. For sets, give it a classifier as its learner and a score such as
+            ``LAC()``.
         layer: The submodule whose input is the features; by default the last ``nn.Linear``.
         output_fn: A function ``output_fn(model, *inputs, **kwargs)`` that runs the model and
             returns one tensor. By default the model is simply called.

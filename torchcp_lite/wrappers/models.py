@@ -122,8 +122,9 @@ class ConformalModel(WrapperWithFiles):
         inverse_transform: For a regressor that was trained on transformed targets, the inverse of
             that transform, such as ``torch.distributions.AffineTransform(mean, std)``. Results are
             then in the original units, but you still pass transformed targets to ``fit`` and
-            ``evaluate``. A function of your own must be monotone and elementwise, and gets float64
-            tensors. If it is undefined or not monotone at an interval's end, that end is infinite.
+            ``evaluate``. A function of your own must be elementwise and monotone over the targets'
+            range, and gets float64 tensors. If an interval reaches beyond where that is true, as
+            below 0 for a square, that end becomes infinite.
 
     Example:
         >>> from torch import nn
@@ -198,9 +199,9 @@ class ConformalModel(WrapperWithFiles):
         If you log outputs to recalibrate on later, **do not log this result**. Run the model
         yourself, log its raw output, and get the result from :meth:`postprocess`.
 
-        The arguments ``groups``, ``weights``, ``alpha`` and ``u`` go to the rule, and all others go
-        to the model. The exception is a name that the model itself was given during ``fit``, which
-        keeps going to the model.
+        The keyword arguments ``groups``, ``weights``, ``alpha`` and ``u`` go to the rule, and all
+        others go to the model. But if your model has its own argument called ``weights``, say, and
+        got it during ``fit``, then that keyword keeps going to the model.
 
         Args:
             *inputs: The model's positional arguments.

@@ -99,7 +99,7 @@ class Wrapper(WrapperCore):
         None. Segmentation masks are not supported.
 
         Args:
-            result: What a call of this wrapper, or its ``postprocess``, has returned.
+            result: A result of this wrapper.
         """
         return to_records(self.pipeline, result)
 
@@ -117,7 +117,7 @@ class Wrapper(WrapperCore):
         - ``samples``: The number of samples that set the threshold or, without a rule, that fitted
           the calibrator.
         - ``learning_samples``: The number of samples that fitted a calibrator, head or score.
-        - ``parts``: The rule, calibrator and head, each as a string of Python code.
+        - ``parts``: The rule, calibrator, head and drift monitor, each as a string of Python code.
         - ``class_names``, ``from_logits``: The wrapper's arguments of those names.
         - ``model``: A hash of the weights that the calibration is tied to.
         - ``output_fn``: The name of the ``output_fn``.
@@ -158,17 +158,22 @@ class Wrapper(WrapperCore):
     ) -> _Self:
         """Calibrate on samples that the model was not trained on. The model does not change.
 
-        Call it as ``fit(inputs, targets)`` or as ``fit(loader)``. If the wrapper's model is None,
-        pass the model's **raw outputs** as the inputs. Never pass logits that a wrapper has already
-        calibrated, or the guarantee will be false.
+        There are two ways to call it:
 
-        ``groups``, ``weights``, ``head_loader`` and ``learn_share`` are for ``ConformalModel``.
+        - ``fit(inputs, targets)``, with tensors, arrays or pandas objects. A tuple of inputs is
+          unpacked as ``*args``. For an ``nn.Module``, a dict is unpacked as ``**kwargs``.
+        - ``fit(loader)``, with a ``Dataset`` or an iterable of batches. A batch is a tuple of the
+          model's inputs followed by the target, or a dict with a key such as ``"labels"``.
+
+        If the wrapper's model is None, pass the model's **raw outputs** as the inputs. Never pass
+        logits that a wrapper has already calibrated, or the guarantee will be false.
+
+        Both wrappers share this method. A ``CalibratedModel`` has no threshold, head or guarantee,
+        so skip what is said about those.
 
         Args:
-            loader: If you pass ``targets``, this is the inputs: tensors, arrays or pandas objects.
-                A tuple is passed to the model as ``*args``, and a dict to a module as ``**kwargs``.
-                Otherwise it is a ``Dataset`` or an iterable of batches. A batch is a tuple of the
-                model's inputs followed by the target, or a dict with a key such as ``"labels"``.
+            loader: The inputs if you pass ``targets``, and otherwise a ``Dataset`` or an iterable
+                of batches.
             targets: The true label or value for each input.
             groups: If you pass ``targets``, an integer or a name for each sample, for a guarantee
                 within each group.
@@ -179,12 +184,12 @@ class Wrapper(WrapperCore):
             batch_fn: A function that unpacks an unusual batch. It returns ``(inputs, target)``, or
                 a dict with the keys ``"inputs"``, ``"target"``, and optionally ``"groups"`` and
                 ``"weights"``.
-            head_loader: A loader to fit the head on, such as the training loader. The whole
-                calibration set is then left for the threshold.
+            head_loader: A loader to fit the head on, such as the training loader. The head then
+                takes none of the calibration set.
             learn_share: The share of the samples that fits the calibrator, the head, or a score
-                that learns something, such as ``PAS()``. The rest sets the threshold. The default
-                is 0.2 for temperature scaling, 0.25 for a score, and otherwise 0.5. By default a
-                calibrator gets at least 100 samples, but never more than half.
+                that learns something, such as ``PAS()``. The rest sets the threshold. By default,
+                temperature scaling asks for 0.2 (raised to 100 samples, if that is at most half), a
+                score for 0.25, and anything else for 0.5. The largest request is used.
             max_values: The most numbers (logits or features) to keep in memory for the calibrator
                 or head. If there are more, a random subset of the samples is used, and the loader
                 is read twice.

@@ -48,8 +48,12 @@ class OperatingPoint(DecisionRule):
     calibration samples, which must be independent.
 
     It takes a logit, or any other number that is higher for positives, such as an anomaly score.
-    For ``false_positive_rate``, normal samples without targets are enough. After ``fit``, the
-    attribute ``log_odds`` is the threshold, in the units that you passed.
+    For ``false_positive_rate``, normal samples without targets are enough.
+
+    To apply the threshold in your own code, use the attribute ``log_odds``, and not ``threshold``.
+    Despite its name, it is in the units of the numbers that the rule was fitted on. Inside a
+    wrapper with a calibrator or ``from_logits=False``, those are the result's ``"logits"``, and not
+    your model's outputs.
 
     For a multi-label model, each label gets its own threshold. With probability 1 − δ the guarantee
     holds for all the labels at once, and so for their micro-average too.
@@ -134,8 +138,12 @@ class OperatingPoint(DecisionRule):
         """The threshold for display. To apply it in your own code, use ``log_odds``.
 
         If the calibration outputs looked like logits, this is the sigmoid of ``log_odds``.
-        Otherwise it equals ``log_odds``. Outputs do not look like logits if no sample was positive,
-        or if they were never negative and their range does not suit logits.
+        Otherwise it equals ``log_odds``.
+
+        They look like logits if some sample has the label 1 and some output is below 0. Outputs
+        that are never below 0 count as logits only if they stay at or below 10, do not spread over
+        the range from 0 to 1, and their mean sigmoid is less than 0.25 above the share of
+        positives.
         """
         if self._has_plain_scores:
             return self.log_odds.clone()

@@ -49,8 +49,11 @@ class DetectionControl(Rule):
     Recall is computed for each image that has objects, and then averaged. An object is found by a
     kept detection of its class whose intersection over union is at least ``iou``. Detections and
     objects are matched one to one, highest confidence first. The method is conformal risk control,
-    as in ``RiskControl``. If the recall is too low even with every detection kept, ``fit`` raises
-    an error.
+    as in ``RiskControl``.
+
+    The guarantee assumes that the detector can reach this recall with every detection kept. ``fit``
+    raises an error if the calibration images show that it cannot. With ``by_class``, a rare class
+    may get only a warning, and no guarantee.
 
     With ``box_alpha``, each kept detection also gets an enlarged box, called its outer box. Each
     side moves outwards by the box's width or height times a learnt factor, the ``margin``. Two
@@ -60,9 +63,12 @@ class DetectionControl(Rule):
     - Containment: on average over images with a found object, at most a share ``box_alpha`` of the
       found objects sticks out of its outer box.
 
-    So on average at most ``alpha + box_alpha`` of an image's objects is missed or sticks out. The
-    threshold and the margin are learnt from the same images. To keep that valid, the margin is made
-    large enough for any threshold that changing one calibration image could have given.
+    So on average at most ``alpha + box_alpha`` of an image's objects is missed or sticks out.
+
+    The threshold is learnt from the same images as the margin, which could make the margin look
+    better than it is. To rule that out, the margin must also work for a small range of nearby
+    thresholds: all that would result from replacing one calibration image. That makes outer boxes
+    slightly larger.
 
     Args:
         alpha: The highest allowed mean share of missed objects.
@@ -71,9 +77,9 @@ class DetectionControl(Rule):
             objects that stick out of them.
         by_class: Give each class its own threshold, and so its own guarantee over the images that
             contain it. A class in too few images keeps all its detections.
-        delta: If given, the recall is reached for a share 1 − δ of calibration sets, and not only
-            on average. With ``by_class``, that applies to each class separately. It does not apply
-            to the outer boxes.
+        delta: If given, your own calibration reaches the recall with probability 1 − δ. With
+            ``by_class``, that applies to each class separately. It does not apply to the outer
+            boxes.
 
     Example:
         >>> truth = [{"boxes": [[0, 0, 9, 9]], "labels": [1]}] * 99

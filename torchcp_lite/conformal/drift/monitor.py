@@ -86,8 +86,9 @@ class DriftMonitor(FittedModule):
 
     Args:
         false_alarm_rate: The allowed chance of ever raising an alarm if nothing changes.
-        seed: The seed for breaking ties, and for choosing the samples (a fifth, up to 1,000) that
-            set the bins in which values are counted.
+        seed: The seed for the monitor's random choices. It counts each watched value in a
+            histogram, whose bins come from a random fifth of the calibration samples (at most
+            1,000), and it breaks ties at random.
 
     Example:
         >>> outputs = torch.randn(2000, generator=torch.Generator().manual_seed(0))
@@ -167,8 +168,9 @@ class DriftMonitor(FittedModule):
 
         Args:
             output: Logits or a regressor's predictions, on the calibration set.
-            target: The true labels or values. They are optional for a classifier, or for one output
-                per sample. Other outputs need them, so that the monitor can tell what the task is.
+            target: The true labels or values. Without them, ``(N, K)`` outputs are taken for a
+                classifier's logits. So pass them for a regressor with several outputs, or a
+                multi-label model.
         """
         values, truth = _read_samples(output, target)
         spec = OutputSpec.guess(values, truth)

@@ -68,9 +68,9 @@ class RiskControl(GroupedRule):
     With n calibration samples, it takes the lowest threshold for which (total loss + 1) / (n + 1) ≤
     α. The two built-in losses are ``false_negative_rate`` and ``miscoverage_rate``.
 
-    To save memory, it stores each sample's loss at no more than 256 thresholds. For samples with
-    more pixels or tokens than that, it rounds a built-in loss up by less than 1/256, so the
-    guarantee still holds.
+    A sample's loss can change at each of its pixels or tokens as the threshold rises. To save
+    memory, at most 256 of those changes are stored, and the loss is rounded up between them, so the
+    guarantee still holds. For the built-in losses, the rounding is less than 1/256.
 
     Args:
         score: ``MultiLabel()`` for labels and binary masks, ``LAC()`` for a class at each pixel or
@@ -79,14 +79,15 @@ class RiskControl(GroupedRule):
             must never rise as the region grows. A loss of your own is called up to 257 times per
             batch, with your targets unchanged.
         alpha: The highest allowed mean loss.
-        delta: If given, the mean loss is at most α for a share 1 − δ of calibration sets, and not
-            only on average. With ``groups``, that applies to each group separately.
+        delta: If given, your own calibration has a mean loss of at most α with probability 1 − δ.
+            With ``groups``, that applies to each group separately.
         seed: The seed for the fit's random choices, such as which samples go to a calibrator.
         ignore_index: A target value to leave out. A loss of your own must leave it out itself; if
             the loss has an argument ``ignore_index``, it is passed this value.
         skip_empty: Whether to leave out the samples that have nothing to miss, such as an image
-            with an empty mask. By default the built-in losses leave them out. For a binary
-            classifier, that makes the guarantee one on recall.
+            with an empty mask. By default the built-in losses leave them out. With a binary
+            classifier and ``false_negative_rate``, that leaves out all the negatives, so recall is
+            guaranteed.
         by_class: Give each class or label its own threshold, and so its own guarantee over the
             samples that contain it. With ``delta``, that applies to each class separately.
         ignore_nan: Leave out the regression targets that are NaN.

@@ -35,11 +35,14 @@ class ConformalDistribution(Rule):
     :meth:`distribution` returns it, and calling the rule returns its central interval, which misses
     at most α / 2 on each side.
 
-    For exchangeable samples, a share q of the targets lies below their predicted q-quantile, to
-    within 1 / (n + 1). Exported models, such as ONNX files, give only the intervals.
+    For exchangeable samples whose errors do not tie, a share q of the targets lies below their
+    predicted q-quantile. That holds to within 1 / (n + 1), on average over calibration sets. For
+    ties, see the distribution's ``icdf``. Exported models, such as ONNX files, give only the
+    intervals.
 
-    With ``CQR``, a very small predicted spread is raised to a minimum that is computed from the
-    calibration set. That makes the guarantee slightly approximate.
+    With ``CQR``, a spread is never taken to be less than about an eighth of the mean spread in the
+    calibration set, rounded down to a power of two. The guarantee is exact unless changing one
+    calibration sample could change that minimum, which is rare.
 
     Args:
         score: ``Residual()`` for a point prediction, ``ScaledResidual()`` for a mean and a standard
@@ -57,7 +60,7 @@ class ConformalDistribution(Rule):
 
     References:
         Vovk, Petej, Nouretdinov, Manokhin and Gammerman (2019). Computationally efficient versions
-        of conformal predictive distributions.
+        of conformal predictive distributions. It builds on work by Vovk, Shen, Manokhin and Xie.
         https://arxiv.org/abs/1911.00941
     """
 

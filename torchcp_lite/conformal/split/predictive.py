@@ -89,9 +89,12 @@ class PredictiveDistribution(Distribution):
     def cdf(self, value: ArrayLike) -> Tensor:
         """Return the probability that the target is at most ``value``.
 
-        If c of the distribution's n values are at most ``value``, that is (c + ½) / (n + 1). If you
-        passed random numbers ``u`` to ``distribution``, it is (number below + u · (number equal +
-        1)) / (n + 1) instead, which is exactly uniform at the true targets.
+        Suppose that b of the distribution's n values are below ``value``, and e are equal to it.
+        The result is (b + e + ½) / (n + 1).
+
+        If you passed random numbers ``u`` to ``distribution``, it is (b + u · (e + 1)) / (n + 1)
+        instead. Then ``cdf(targets)`` is uniformly distributed even if errors tie, which a test of
+        calibration may need.
 
         Args:
             value: A number, or one for each sample and target. With a single target, ``(N, 1)`` is
@@ -131,9 +134,8 @@ class PredictiveDistribution(Distribution):
     def icdf(self, value: ArrayLike) -> Tensor:
         """Return the q-quantile, for q = ``value``, rounded away from the median to be safe.
 
-        For q ≥ ½, the target is at most this quantile with probability at least q. For q < ½, the
-        target is below it with probability at most q. Quantiles within 1 / (n + 1) of 0 or 1 are
-        infinite, unless the score has ``bounds``.
+        For q ≥ ½, P(target ≤ quantile) ≥ q. For smaller q, P(target < quantile) ≤ q. Quantiles
+        within 1 / (n + 1) of 0 or 1 are infinite, unless the score has ``bounds``.
 
         Args:
             value: The level q between 0 and 1: a number, or one for each sample and target.

@@ -62,19 +62,19 @@ class SplitMetadata(RuleMetadata, total=False):
 class SplitConformal(Rule):
     """Split conformal prediction: regions that contain the truth at least 1 − α of the time.
 
-    The threshold is the ⌈(n + 1)(1 − α)⌉-th smallest of the n calibration scores. The guarantee is
-    an average over calibration sets and new samples. These must be exchangeable, unless you correct
-    for a shift with ``weights`` or ``class_weights``. With ``MultiLabel``, the guarantee is for the
-    samples that have a true label.
+    The threshold is the k-th smallest of the n calibration scores, where k is (n + 1)(1 − α),
+    rounded up. The guarantee is an average over calibration sets and new samples. These must be
+    exchangeable, unless you correct for a shift with ``weights`` or ``class_weights``. With
+    ``MultiLabel``, the guarantee is for the samples that have a true label.
 
     Args:
         score: Such as ``LAC()``, ``APS()``, ``Residual()`` or ``CQR()``.
         alpha: The share of samples that may be missed: 0.1 for 90% coverage.
         by_class: Give each class its own threshold, and so its own guarantee.
         allow_empty: If False, a set that would be empty gets the most probable class.
-        delta: If given, coverage reaches 1 − α for a share 1 − δ of calibration sets, and not only
-            on average. If classes, groups or regression targets have their own thresholds, that
-            applies to each separately.
+        delta: If given, your own calibration reaches a coverage of 1 − α with probability 1 − δ. If
+            classes, groups or regression targets have their own thresholds, that applies to each
+            separately.
         class_weights: For label shift, each class's new frequency divided by its frequency in the
             calibration set. ``estimate_class_weights`` estimates them.
         seed: The seed for the fit's random choices, such as which samples go to a calibrator.
@@ -82,11 +82,11 @@ class SplitConformal(Rule):
         padded: True if each sample has its own candidates, as in multiple choice or reranking. Pad
             the logits with -inf; batches may have different numbers of columns. A target of -1
             means that no candidate is right, and counts as a miss.
-        scale_by_group: For ``Residual`` with many ``groups`` that have few samples each and errors
-            of different magnitudes, such as sales series. Errors are divided by their group's mean
-            error, its scale, and all groups share one threshold. Coverage is guaranteed on average
-            over groups, each counting equally. A scale of 0 is replaced by the 10th percentile of
-            the other groups' scales.
+        scale_by_group: For ``Residual`` with many ``groups`` that have few samples each (at least
+            two) and errors of different magnitudes, such as sales series. A group's *scale* is its
+            mean error. Errors are divided by their scale, and all groups share one threshold.
+            Coverage is guaranteed on average over groups, each counting equally. A scale of 0 is
+            replaced by the 10th percentile of the other groups' scales.
 
     Example:
         >>> from torchcp_lite import Residual
@@ -506,9 +506,9 @@ class SplitConformal(Rule):
     ) -> Tensor:
         """Return each class's conformal p-value, ``(N, K)``.
 
-        It is about the share of calibration samples whose true label fitted at least as badly as
-        this class does. The set for a miss rate α has the classes whose p-value exceeds α, before
-        any effect of ``delta`` or ``allow_empty``.
+        A class's p-value is roughly the share of calibration scores that are at least as high as
+        its own, so a plausible class has a high one. The set for a miss rate α has the classes
+        whose p-value exceeds α, before any effect of ``delta`` or ``allow_empty``.
 
         Args:
             output: The model's outputs, in the form that ``fit`` took.

@@ -24,13 +24,13 @@ class AdaptiveConformal(StreamRule):
     alpha)``, so regions grow. After a hit, it raises it by ``step * alpha``. Below 0, regions
     contain everything. Above 1, sets are empty and intervals are points.
 
-    On any sequence, the observed miss rate converges to α. After T labels it is within (1 + B ·
-    step) / (T · step) of α, where B is the most predictions that were ever waiting for their
-    labels. That says nothing about any one sample.
+    In the long run, the observed miss rate is at most α on any sequence. After T labels it is
+    within (1 + B · step) / (T · step) of α, where B is the most predictions that were ever waiting
+    for their labels. That says nothing about any one sample.
 
-    The miss rate can stay below α if even the smallest regions seldom miss, as when many
-    predictions are exact. ``current_alpha`` then stops rising, so that it can react quickly later.
-    ``update`` is thread-safe.
+    There is one exception, in which the miss rate stays lower: if many predictions are exact, even
+    a point interval seldom misses. ``current_alpha`` does not keep rising then, so that it can
+    react quickly later. ``update`` is thread-safe.
 
     Args:
         score: Any score.

@@ -35,18 +35,18 @@ class QuantileTracker(StreamRule):
     """Quantile tracking: for time series, move the threshold as labels arrive.
 
     After a miss, ``update`` raises the threshold by η · (1 − α). After a hit, it lowers it by η ·
-    α. The step size η is ``rate`` times the largest of the latest ``window`` scores. If their
-    median is negative, as it can be for ``CQR``, scores are measured from that median instead of
-    from 0. Unlike with ``AdaptiveConformal``, an interval is never infinite.
+    α. Unlike with ``AdaptiveConformal``, an interval is never infinite.
 
-    On any sequence, the mean of the misses, each weighted by its η, converges to α. So does the
-    ordinary miss rate, unless the errors keep growing or shrinking. That says nothing about any one
-    sample. The miss rate can stay below α if even the smallest regions seldom miss. ``update`` is
-    thread-safe.
+    The step size is η = rate · (largest − min(0, median)), where the largest and the median are
+    those of the previous ``window`` scores. For ``Residual`` that is simply ``rate`` times the
+    largest recent error. For a classifier, scores are on the scale of a direct call; see ``LAC``.
 
-    For a classifier, no finite threshold covers a true class of probability 0. After such a label,
-    the rule therefore returns every class whenever its threshold is far above the recent finite
-    scores.
+    The miss rate converges to α, unless the errors keep growing or shrinking. It can stay lower if
+    many predictions are exact. That says nothing about any one sample. ``update`` is thread-safe.
+
+    If a classifier gives a true class the probability 0, only a set of all classes can cover it.
+    Once that has happened, the rule returns all classes whenever misses have pushed the threshold
+    half as high again as the largest recent finite score.
 
     Args:
         score: Any score.
