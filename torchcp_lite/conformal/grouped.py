@@ -107,7 +107,7 @@ class GroupedRule(Rule):
 
     @property
     def groups(self) -> list[int] | list[str]:
-        """The groups seen at ``fit``, in the order of ``threshold``'s first axis."""
+        """The groups seen at ``fit``. The i-th group has the threshold ``threshold[i]``."""
         return list(self.fit_metadata.get("groups", ()))
 
     @property

@@ -122,9 +122,9 @@ class ConformalModel(WrapperWithFiles):
         inverse_transform: For a regressor that was trained on transformed targets, the inverse of
             that transform, such as ``torch.distributions.AffineTransform(mean, std)``. Results are
             then in the original units, but you still pass transformed targets to ``fit`` and
-            ``evaluate``. A function of your own must be elementwise and monotone over the targets'
-            range, and gets float64 tensors. If an interval reaches beyond where that is true, as
-            below 0 for a square, that end becomes infinite.
+            ``evaluate``. A function of your own gets float64 tensors, and must be elementwise and
+            monotone. If it returns NaN at an interval's end, or has stopped being monotone there,
+            that end is made infinite, to be safe.
 
     Example:
         >>> from torch import nn
@@ -273,7 +273,8 @@ class ConformalModel(WrapperWithFiles):
             *inputs: The model's positional arguments.
             groups: Each sample's group, if ``fit`` had groups.
             weights: Each sample's weight, if ``fit`` had weights.
-            u: A random number between 0 and 1 for each sample, with which ``cdf`` breaks ties.
+            u: Optional, and seldom needed: a random number between 0 and 1 for each sample. See
+                ``PredictiveDistribution`` for how its ``cdf`` uses them.
             **model_kwargs: The model's keyword arguments.
         """
         if not self.rule._gives_distributions:

@@ -51,9 +51,10 @@ class OperatingPoint(DecisionRule):
     For ``false_positive_rate``, normal samples without targets are enough.
 
     To apply the threshold in your own code, use the attribute ``log_odds``, and not ``threshold``.
-    Despite its name, it is in the units of the numbers that the rule was fitted on. Inside a
-    wrapper with a calibrator or ``from_logits=False``, those are the result's ``"logits"``, and not
-    your model's outputs.
+    Despite its name, ``log_odds`` is in the same units as the numbers that you fitted the rule on.
+    But if the rule is in a wrapper with a calibrator or ``from_logits=False``, compare ``log_odds``
+    with the result's ``"logits"``. Both attributes have one value for each group and label, in that
+    order of axes.
 
     For a multi-label model, each label gets its own threshold. With probability 1 − δ the guarantee
     holds for all the labels at once, and so for their micro-average too.
@@ -140,10 +141,8 @@ class OperatingPoint(DecisionRule):
         If the calibration outputs looked like logits, this is the sigmoid of ``log_odds``.
         Otherwise it equals ``log_odds``.
 
-        They look like logits if some sample has the label 1 and some output is below 0. Outputs
-        that are never below 0 count as logits only if they stay at or below 10, do not spread over
-        the range from 0 to 1, and their mean sigmoid is less than 0.25 above the share of
-        positives.
+        The rule guesses whether outputs are logits from their range and the labels. Without a
+        positive sample, it assumes that they are not.
         """
         if self._has_plain_scores:
             return self.log_odds.clone()

@@ -86,9 +86,7 @@ class DriftMonitor(FittedModule):
 
     Args:
         false_alarm_rate: The allowed chance of ever raising an alarm if nothing changes.
-        seed: The seed for the monitor's random choices. It counts each watched value in a
-            histogram, whose bins come from a random fifth of the calibration samples (at most
-            1,000), and it breaks ties at random.
+        seed: The seed for the monitor's random choices, such as how to rank two equal values.
 
     Example:
         >>> outputs = torch.randn(2000, generator=torch.Generator().manual_seed(0))

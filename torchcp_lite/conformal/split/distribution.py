@@ -189,7 +189,8 @@ class ConformalDistribution(Rule):
             output: The model's outputs, in the form that ``fit`` took.
             groups: Each sample's group, if ``fit`` had groups.
             weights: Each sample's weight, if ``fit`` had weights.
-            u: A random number between 0 and 1 for each sample, with which ``cdf`` breaks ties.
+            u: Optional, and seldom needed: a random number between 0 and 1 for each sample. See
+                ``PredictiveDistribution`` for how its ``cdf`` uses them.
         """
         pairs = self._location_and_scale(self._read(output))
         cell, sample_weights = self.split._target_cells(pairs, groups, weights)

@@ -157,7 +157,7 @@ class SplitConformal(Rule):
 
     @property
     def groups(self) -> list[int] | list[str]:
-        """The groups seen at ``fit``, in the order of ``threshold``'s first axis."""
+        """The groups seen at ``fit``, in the order of their thresholds (or ``scales``)."""
         return list(self.group_index.names)
 
     @property

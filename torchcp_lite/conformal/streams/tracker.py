@@ -39,20 +39,19 @@ class QuantileTracker(StreamRule):
 
     The step size is η = rate · (largest − min(0, median)), where the largest and the median are
     those of the previous ``window`` scores. For ``Residual`` that is simply ``rate`` times the
-    largest recent error. For a classifier, scores are on the scale of a direct call; see ``LAC``.
+    largest recent error. For ``LAC``, this formula uses the score −log(probability).
 
     The miss rate converges to α, unless the errors keep growing or shrinking. It can stay lower if
     many predictions are exact. That says nothing about any one sample. ``update`` is thread-safe.
 
-    If a classifier gives a true class the probability 0, only a set of all classes can cover it.
-    Once that has happened, the rule returns all classes whenever misses have pushed the threshold
-    half as high again as the largest recent finite score.
+    If a classifier often gives true classes the probability 0, the rule sometimes returns all
+    classes, since that is the only way to cover those samples.
 
     Args:
         score: Any score.
         alpha: The long-run share of samples that may be missed.
         rate: How fast the threshold reacts. Keep it below about 2 / (the number of predictions that
-            wait for their labels).
+            wait for their labels), or the threshold overshoots and swings.
         window: How many recent scores set the size of a step.
         seed: The seed for splitting the calibration set, if the score learns from some of it.
         ignore_nan: Skip the regression targets that are NaN.
