@@ -308,7 +308,7 @@ class OperatingPoint(DecisionRule):
             groups: Each sample's group, if ``fit`` had groups.
             weights: This rule does not support it, so it must be None.
             alpha: This rule does not support it, so it must be None.
-            u: It has no effect.
+            u: Other rules take random numbers here. This one ignores them.
         """
         values = self._read_call_input(output, weights, alpha)
         is_nan = per_sample(values).isnan()

@@ -131,7 +131,7 @@ class SelectivePrediction(DecisionRule):
             groups: Each sample's group, if ``fit`` had groups.
             weights: This rule does not support it, so it must be None.
             alpha: This rule does not support it, so it must be None.
-            u: It has no effect.
+            u: Other rules take random numbers here. This one ignores them.
         """
         logits = self._read_call_input(output, weights, alpha)
         # A sample without candidates has a confidence of -MOST_LOG_ODDS. Stay above that, so that

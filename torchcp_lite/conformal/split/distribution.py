@@ -170,7 +170,7 @@ class ConformalDistribution(Rule):
             groups: Each sample's group, if ``fit`` had groups.
             weights: Each sample's weight, if ``fit`` had weights.
             alpha: A different miss rate for this call. It needs no new fit.
-            u: It has no effect on intervals.
+            u: Other rules take random numbers here. Intervals do not use them.
         """
         pairs = self._location_and_scale(self._read(output))
         return on_device_of(output, self.split(pairs, groups=groups, weights=weights, alpha=alpha))
