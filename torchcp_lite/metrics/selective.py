@@ -229,5 +229,5 @@ def draw_risk_coverage(
     if top == 0:  # a model without errors
         top = 0.01
     ax.set(xlim=(0, 1), ylim=(0, top))
-    ax.set(xlabel="share of samples accepted (coverage)", ylabel="error among them (risk)")
+    ax.set(xlabel="share of samples accepted", ylabel="error among them (risk)")
     return ax
