@@ -49,7 +49,7 @@ class ConformalDistribution(Rule):
             deviation, or ``CQR()`` for two quantiles or a head. For ``CQR``, the spread is half the
             distance between the quantiles.
         alpha: The share of samples that the central interval may miss.
-        seed: The seed for splitting the calibration set, if the score learns from some of it.
+        seed: The seed for the random choices in ``fit``.
         ignore_nan: Calibrate each target on the samples where it is not NaN.
 
     Example:

@@ -38,7 +38,7 @@ class AdaptiveConformal(StreamRule):
         step: How fast ``current_alpha`` reacts. Keep it well below 1 / (the number of predictions
             that wait for their labels), or it overshoots and swings.
         window: How many recent scores are kept.
-        seed: The seed for splitting the calibration set, if the score learns from some of it.
+        seed: The seed for the random choices in ``fit``.
         ignore_nan: Skip the regression targets that are NaN.
 
     Example:

@@ -37,12 +37,11 @@ class QuantileTracker(StreamRule):
     After a miss, ``update`` raises the threshold by η · (1 − α). After a hit, it lowers it by η ·
     α. Unlike with ``AdaptiveConformal``, an interval is never infinite.
 
-    The step size is η = rate · (largest − min(0, median)), where the largest and the median are
-    those of the previous ``window`` scores. For ``Residual`` that is simply ``rate`` times the
-    largest recent error. For ``LAC``, this formula uses the score −log(probability).
+    With ``Residual``, the step size η is ``rate`` times the largest of the previous ``window``
+    errors. Other scores likewise take steps in proportion to their recent values.
 
     The miss rate converges to α, unless the errors keep growing or shrinking. It can stay lower if
-    many predictions are exact. That says nothing about any one sample. ``update`` is thread-safe.
+    many predictions are exact. Nothing is promised about any one sample. ``update`` is thread-safe.
 
     If a classifier often gives true classes the probability 0, the rule sometimes returns all
     classes, since that is the only way to cover those samples.
@@ -53,7 +52,7 @@ class QuantileTracker(StreamRule):
         rate: How fast the threshold reacts. Keep it below about 2 / (the number of predictions that
             wait for their labels), or the threshold overshoots and swings.
         window: How many recent scores set the size of a step.
-        seed: The seed for splitting the calibration set, if the score learns from some of it.
+        seed: The seed for the random choices in ``fit``.
         ignore_nan: Skip the regression targets that are NaN.
 
     Example:
