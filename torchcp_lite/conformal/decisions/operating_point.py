@@ -53,8 +53,8 @@ class OperatingPoint(DecisionRule):
     To apply the threshold in your own code, use the attribute ``log_odds``, and not ``threshold``.
     Despite its name, ``log_odds`` is in the same units as the numbers that you fitted the rule on.
     But if the rule is in a wrapper with a calibrator or ``from_logits=False``, compare ``log_odds``
-    with the result's ``"logits"``. Both attributes have one value for each group and label, in that
-    order of axes.
+    with the result's ``"logits"``. With groups and several labels, both attributes have the shape
+    ``(groups, labels)``.
 
     For a multi-label model, each label gets its own threshold. With probability 1 − δ the guarantee
     holds for all the labels at once, and so for their micro-average too.
