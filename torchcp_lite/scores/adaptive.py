@@ -34,9 +34,9 @@ class APS(ClassScore):
     probability. Here u is a random number between 0 and 1. A class of probability 0 has an infinite
     score.
 
-    A rule's ``threshold`` is such a total probability. But if you call the score or its ``region``
-    directly, subtract 1 from scores and thresholds, so that 0.8 becomes -0.2. That scale is
-    numerically more accurate.
+    A rule's ``threshold`` is such a total probability. But calling the score directly returns that
+    total minus 1, which is numerically more accurate, and ``region`` expects its threshold on the
+    same scale: -0.2 for a total of 0.8.
 
     Args:
         randomized: If True, u is a hash of the logits, so the same logits always get the same set.

@@ -22,7 +22,7 @@ class SelectivePrediction(DecisionRule):
     It learns a threshold on the top class's probability, so that at most a share α of the accepted
     predictions is wrong. That holds with probability 1 − δ over the draw of the calibration
     samples, which must be independent. It uses 10% of them to choose which thresholds to test, and
-    the rest to test them.
+    the other 90% for the tests.
 
     If no threshold passes, you get a warning and nothing is accepted. The same goes for a group
     that is unseen or too small.
