@@ -70,7 +70,7 @@ def test_a_slice_is_found_in_a_column_of_any_usual_form(form, wrapped):
     others = {"empty": [None] * N, "constant": np.ones(N), "id": list(map(str, range(N)))}
     report = model_report(wrapped, *SAMPLES, columns={"it": values, **others}, progress=False)
     assert report.weak_slices == [(f"it is {words}", "it", 100, 0.5, 0.002)]
-    assert "calibrate by that group" in " ".join(str(report).split())
+    assert "can form groups by it" in " ".join(str(report).split())
 
 
 def test_the_weakest_comes_first_and_a_data_frame_goes_with_a_data_set(wrapped):

@@ -185,7 +185,7 @@ class Subsets:
         columns = dict.fromkeys(str(weak.column) for weak in self._measured.weak_slices)
         if self._has_own_guarantee("group"):
             return (
-                "To keep the promise there too, an engineer can calibrate by that group. If it is "
+                "To get the guarantee there too, an engineer can calibrate by that group. If it is "
                 "one of the present groups, it needs more calibration samples."
             )
         how = "give each sample's group, both in calibration and in use (the argument groups=)"
@@ -194,6 +194,6 @@ class Subsets:
         if not self._rule._accepts_groups:
             how = "fit a calibration of its own for each group"
         return (
-            "To keep the promise there too, an engineer can calibrate by that group: divide the "
-            f"samples by {list_in_words(list(columns), most=_MOST_NAMED)}, and {how}."
+            "To get the guarantee there too, an engineer can "
+            f"form groups by {list_in_words(list(columns), most=_MOST_NAMED)}, and {how}."
         )

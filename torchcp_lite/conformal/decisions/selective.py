@@ -21,11 +21,12 @@ class SelectivePrediction(DecisionRule):
 
     It learns a threshold on the top class's probability, so that at most a share α of the accepted
     predictions is wrong. That holds with probability 1 − δ over the draw of the calibration
-    samples, which must be independent. It uses 10% of them to choose which thresholds to test, and
-    the other 90% for the tests.
+    samples, which must be independent. It picks candidate thresholds from 10% of the samples. On
+    the other 90%, it counts each candidate's errors, and keeps the most lenient one whose error
+    rate is significantly below α.
 
-    If no threshold passes, you get a warning and nothing is accepted. The same goes for a group
-    that is unseen or too small.
+    If there is no such threshold, you get a warning and nothing is accepted. The same goes for a
+    group that is unseen or too small.
 
     Args:
         alpha: The highest allowed error rate among the accepted samples.
