@@ -18,7 +18,7 @@ class NotFittedError(RuntimeError):
 
 
 class StaleCalibrationError(RuntimeError):
-    """The model, the rule or the calibrator has changed since the calibration was made."""
+    """The model has changed since calibration, or its rule or calibrator was refitted alone."""
 
 
 class NoSamplesError(ValueError):
