@@ -40,9 +40,10 @@ class TemperatureScaling(Calibrator):
     Args:
         multilabel: True for independent yes-or-no labels, with a sigmoid for each logit.
         ignore_index: A target value to leave out of the fit.
-        padded: True if each sample has its own candidates, as in ``SplitConformal``. In a wrapper
-            or callback, it is enough to pass this to the rule. The probabilities assume that one
-            candidate is right, so samples with a target of -1 are left out of the fit.
+        padded: True for multiple choice or reranking, where each sample has its own options and the
+            logits are padded with -inf. In a wrapper or callback, it is enough to pass this to the
+            rule. The probabilities assume that one option is right, so samples with none (a target
+            of -1) are left out of the fit.
 
     Example:
         >>> logits = [[8.0, 0.0]] * 100  # 99.97% sure of class 0, but right only 80% of the time

@@ -221,7 +221,8 @@ class Rule(FittedModule, ABC):
         """Calibrate on the outputs of samples that the model was not trained on.
 
         Args:
-            output: The model's outputs: logits, predictions or quantiles, as the score expects.
+            output: The model's outputs: a classifier's logits or, for a rule that makes intervals,
+                a regressor's predictions.
             target: The true label or value of each sample.
             groups: An integer or a name for each sample, for a guarantee within each group.
                 ``AdaptiveConformal`` and ``QuantileTracker`` do not take groups.

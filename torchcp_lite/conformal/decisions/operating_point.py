@@ -71,7 +71,7 @@ class OperatingPoint(DecisionRule):
         false_positive_rate: At most this share of the negatives is flagged.
         delta: The allowed chance that the guarantee fails. With ``groups``, it applies to each
             group separately.
-        seed: For ``precision``, candidate thresholds are picked from a random 10% of the
+        seed: For ``precision``, possible thresholds are picked from a random 10% of the
             calibration samples, and their precision is measured on the rest. This is the seed for
             that split.
 

@@ -21,9 +21,9 @@ class SelectivePrediction(DecisionRule):
 
     It learns a threshold on the top class's probability, so that at most a share α of the accepted
     predictions is wrong. That holds with probability 1 − δ over the draw of the calibration
-    samples, which must be independent. It picks candidate thresholds from 10% of the samples. On
-    the other 90%, it counts each candidate's errors, and keeps the most lenient one whose error
-    rate is significantly below α.
+    samples, which must be independent. It picks some possible thresholds from 10% of the samples.
+    On the other 90%, it counts the errors at each threshold, and keeps the most lenient one whose
+    error rate is significantly below α.
 
     If there is no such threshold, you get a warning and nothing is accepted. The same goes for a
     group that is unseen or too small.
@@ -33,8 +33,9 @@ class SelectivePrediction(DecisionRule):
         delta: The allowed chance that the guarantee fails. With ``groups``, it applies to each
             group separately.
         seed: The seed for choosing those 10%.
-        padded: True if each sample has its own candidates, as in ``SplitConformal``. A target of -1
-            makes the prediction wrong, and a sample without candidates is never accepted.
+        padded: True for multiple choice or reranking, where each sample has its own options and the
+            logits are padded with -inf. A target of -1 means that no option is right, so the
+            prediction is wrong. A sample without options is never accepted.
 
     Example:
         >>> import torch

@@ -91,8 +91,9 @@ class RiskControl(GroupedRule):
         by_class: Give each class or label its own threshold, and so its own guarantee over the
             samples that contain it. With ``delta``, that applies to each class separately.
         ignore_nan: Leave out the regression targets that are NaN.
-        padded: True if each sample has its own candidates, as in ``SplitConformal``. With
-            ``MultiLabel``, a true label whose logit is -inf counts as missed.
+        padded: True for multiple choice or reranking, where each sample has its own options and the
+            logits are padded with -inf. With ``MultiLabel``, a true label whose logit is -inf
+            counts as missed.
 
     Example:
         >>> from torchcp_lite import MultiLabel, false_negative_rate
