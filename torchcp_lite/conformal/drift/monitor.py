@@ -82,7 +82,7 @@ class DriftMonitor(FittedModule):
 
     For a classifier, it watches the confidence, the predicted class, and the size of the logits
     (their log-sum-exp). For a regressor, it watches the predictions. Given labels, it also watches
-    the errors.
+    the probability of the true class, or a regressor's residual.
 
     Args:
         false_alarm_rate: The allowed chance of ever raising an alarm if nothing changes.

@@ -74,7 +74,8 @@ class RiskControl(GroupedRule):
 
     Args:
         score: ``MultiLabel()`` for labels and binary masks, ``LAC()`` for a class at each pixel or
-            token, or any other score without ``symmetric=False``.
+            token, or any other score. Scores for intervals must keep their default
+            ``symmetric=True``.
         loss: A function ``loss(region, target)`` that returns ``(N,)`` values between 0 and 1. They
             must never rise as the region grows. A loss of your own is called up to 257 times per
             batch, with your targets unchanged.
