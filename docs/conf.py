@@ -9,7 +9,7 @@ import textwrap
 from pathlib import Path
 
 from docutils import nodes
-from sphinx.addnodes import pending_xref
+from sphinx.addnodes import literal_emphasis, pending_xref
 
 import torchcp_lite
 
@@ -138,6 +138,17 @@ def link_names(app, page: nodes.document) -> None:
         code[:] = [link]
 
 
+def correct_any_arguments(app, doctree: nodes.document, name: str) -> None:
+    """Remove the brackets that Sphinx puts around the dots of ``Callable[..., Any]``."""
+    for dots in list(doctree.findall(literal_emphasis)):
+        if dots.astext() != "...":
+            continue
+        before, after = dots.previous_sibling(), dots.next_node(descend=False, siblings=True)
+        if (before.astext(), after.astext()) == ("[", "]"):
+            dots.parent.remove(before)
+            dots.parent.remove(after)
+
+
 ARRAY_LIKE = type("ArrayLike", (), {"__module__": "builtins"})
 
 
@@ -171,6 +182,7 @@ def setup(app) -> None:
     app.connect("source-read", add_navigation)
     app.connect("source-read", keep_numbers_whole)
     app.connect("doctree-read", link_names)
+    app.connect("doctree-resolved", correct_any_arguments)
     app.connect("autodoc-before-process-signature", keep_alias)
     app.connect("autodoc-process-signature", hide_constructor_signature, priority=0)
     app.connect("autodoc-process-docstring", hide_constructor_arguments, priority=0)

@@ -44,11 +44,13 @@ class Example(NamedTuple):
     def page(self) -> str:
         """Give its page, which is to lie in docs/generated."""
         source = self.path.relative_to(ROOT).as_posix()
+        configs = dict.fromkeys(re.findall(r"configs/\w+\.yaml", self.commands))
+        listings = "\n".join(listing(name) for name in (source, *configs))
         return (
             f"# {self.title}\n\n{self.summary}\n\n"
             f"![A plot from the example: {self.title}](../images/gallery/{self.name}.png)\n\n"
             f"```sh\n{self.commands}\n```\n\n"
-            f"```{{literalinclude}} /{source}\n:language: python\n:caption: {source}\n```\n"
+            f"{listings}"
         )
 
     def card(self) -> str:
@@ -65,6 +67,12 @@ class Example(NamedTuple):
         subprocess.run([sys.executable, *shlex.split(command)[1:]], cwd=ROOT, check=True)
         few_colours = Image.open(ROOT / picture[1]).convert("RGB").quantize()
         few_colours.save(PICTURES / f"{self.name}.png", optimize=True)
+
+
+def listing(name: str) -> str:
+    """Give the Markdown that shows a Python or YAML file of the repository."""
+    language = Path(name).suffix.removeprefix(".")
+    return f"```{{literalinclude}} /{name}\n:language: {language}\n:caption: {name}\n```\n"
 
 
 def docstring(path: Path) -> str:

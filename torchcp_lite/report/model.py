@@ -13,6 +13,7 @@ from .._data.loaders import is_indexed
 from .._inputs.arguments import check_instance
 from .._running.given_inputs import BATCH_SIZE, Given, refuse_other_index_order
 from .._torch.tensors import ArrayLike
+from ..wrappers import CalibratedModel, ConformalModel
 from ..wrappers.info import facts_of
 from ..wrappers.wrapper import Wrapper
 from .columns import Column, named_columns, read_column
@@ -86,7 +87,7 @@ class ModelReport:
 
 
 def model_report(
-    wrapped: Wrapper,
+    wrapped: ConformalModel | CalibratedModel,
     loader_or_inputs: Any,
     targets: ArrayLike | None = None,
     *,
