@@ -37,7 +37,8 @@ class IsotonicCalibration(StepFit):
         ignore_index: A target value to leave out of the fit.
 
     References:
-        Zadrozny and Elkan (2002).
+        Zadrozny and Elkan (2002). Transforming Classifier Scores into Accurate Multiclass
+        Probability Estimates.
     """
 
     #: ``(C, W)``: for each of C columns, the log-odds at its knots. The last one repeats up to W.

@@ -44,7 +44,8 @@ class PlattScaling(OneAgainstRest):
         [0.75]
 
     References:
-        Platt (1999).
+        Platt (1999). Probabilistic Outputs for Support Vector Machines and Comparisons to
+        Regularized Likelihood Methods.
     """
 
     #: ``(C,)`` each: one line for each column.

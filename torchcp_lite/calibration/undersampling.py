@@ -30,7 +30,8 @@ class UndersamplingCorrection(Calibrator):
         [0.0909]
 
     References:
-        Dal Pozzolo, Caelen, Johnson and Bontempi (2015).
+        Dal Pozzolo, Caelen, Johnson and Bontempi (2015). Calibrating Probability with Undersampling
+        for Unbalanced Classification.
     """
 
     def __init__(

@@ -41,7 +41,7 @@ class VectorScaling(Calibrator):
         ignore_index: A target value to leave out.
 
     References:
-        Guo, Pleiss, Sun and Weinberger (2017).
+        Guo, Pleiss, Sun and Weinberger (2017). On Calibration of Modern Neural Networks.
     """
 
     #: 1 / T, without axes.

@@ -50,7 +50,9 @@ class VennAbers(StepFit):
         tensor([[0.6700, 1.0000]], dtype=torch.float64)
 
     References:
-        Vovk, Petej and Fedorova (2015).
+        Vovk, Petej and Fedorova (2015). Large-scale probabilistic predictors with and without
+        guarantees of validity.
+        https://arxiv.org/abs/1511.00213
     """
 
     fit_metadata: VennAbersMetadata

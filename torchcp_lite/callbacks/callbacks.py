@@ -48,7 +48,8 @@ class CalibrationCallback(PipelineCallback):
             the same inputs and targets as the callback.
         log_validation: Whether to log ``<name>/val_ece``, ``<name>/val_brier`` and
             ``<name>/val_log_loss`` at each validation epoch, for ``EarlyStopping`` or
-            ``ModelCheckpoint`` to monitor.
+            ``ModelCheckpoint`` to monitor. They measure the uncalibrated model on the validation
+            samples.
         class_names: A name for each column of the output. Targets may then be these names.
         class_axis: The output's axis of classes. Pass -1 for the ``(N, L, K)`` logits of tokens;
             labels of -100 are then left out as padding.
@@ -149,7 +150,8 @@ class ConformalCallback(PipelineCallback):
             the same inputs and targets as the callback.
         log_validation: Whether to log ``<name>/val_ece``, ``<name>/val_set_size`` and similar
             metrics at each validation epoch, for ``EarlyStopping`` or ``ModelCheckpoint`` to
-            monitor.
+            monitor. They use only the validation samples; see "Test metrics" in the Lightning
+            guide.
         class_names: A name for each column of the output. Targets may then be these names.
         class_axis: The output's axis of classes. Pass -1 for the ``(N, L, K)`` logits of tokens;
             labels of -100 are then left out as padding.

@@ -155,7 +155,9 @@ def estimate_class_weights(logits: ArrayLike, target: ArrayLike, new_logits: Arr
         new_logits: Its logits on unlabelled new samples.
 
     References:
-        Lipton, Wang and Smola (2018).
+        Lipton, Wang and Smola (2018). Detecting and Correcting for Label Shift with Black Box
+        Predictors.
+        https://arxiv.org/abs/1802.03916
     """
     from scipy.optimize import nnls
 

@@ -50,7 +50,7 @@ class FullConformal(Resampler):
         progress: Show a progress bar in long runs.
 
     References:
-        Vovk, Gammerman and Shafer (2005).
+        Vovk, Gammerman and Shafer (2005). Algorithmic Learning in a Random World.
     """
 
     #: Copies of the training samples, since every call refits on them.

@@ -88,8 +88,9 @@ class Score(FittedModule, ABC):
 
         Args:
             output: The model's outputs.
-            threshold: The highest score to include, on the scale that calling the score returns. A
-                rule's ``threshold`` may be on a different scale; see ``LAC`` and ``APS``.
+            threshold: The highest score to include, on the scale that calling the score returns. Do
+                not pass a rule's ``threshold``, which some scores convert for display; to apply a
+                fitted rule, call the rule.
             u: Your own random number between 0 and 1 for each sample, for a randomised score such
                 as ``APS``. By default it is a hash of the output. Other scores ignore it.
         """
@@ -210,7 +211,7 @@ class ClassScore(SetScore):
     """The base class of the scores for classification with one true class per sample.
 
     To write your own, or to change a built-in one, define :meth:`all_scores`. The rule's guarantee
-    holds with any score.
+    holds with any score. The manual's recipes have an example, under "Ordered classes".
     """
 
     def all_scores(self, logits: Tensor, u: Tensor) -> Tensor:
@@ -294,7 +295,8 @@ class ClassScore(SetScore):
         Args:
             output: The model's logits.
             threshold: A number, ``(K,)``, ``(N, 1)`` or ``(N, K)``, on the scale that calling the
-                score returns. A rule's ``threshold`` may be on a different scale.
+                score returns. Do not pass a rule's ``threshold``, which ``LAC`` and ``APS`` convert
+                for display; to apply a fitted rule, call the rule.
             u: Your own random number between 0 and 1 for each sample, for a randomised score such
                 as ``APS``. By default it is a hash of the output. Other scores ignore it.
         """

@@ -81,7 +81,8 @@ class ScaledResidual(RegressionScore):
         bounds: The lowest and highest possible target. Intervals are clipped to them.
 
     References:
-        Papadopoulos, Gammerman and Vovk (2008).
+        Papadopoulos, Gammerman and Vovk (2008). Normalized Nonconformity Measures for Regression
+        Conformal Prediction.
     """
 
     def __init__(

@@ -187,9 +187,10 @@ class Wrapper(WrapperCore):
             head_loader: A loader to fit the head on, such as the training loader. The head then
                 takes none of the calibration set.
             learn_share: The share of the samples that fits the calibrator, the head, or a score
-                that learns something, such as ``PAS()``. The rest sets the threshold. By default,
-                temperature scaling asks for 0.2 (raised to 100 samples, if that is at most half), a
-                score for 0.25, and anything else for 0.5. The largest request is used.
+                that learns something, such as ``PAS()``. The rest sets the threshold. The default
+                is 0.2 for temperature scaling (at least 100 samples, but never more than half),
+                0.25 for a score, and 0.5 for anything else. If several of these apply, the largest
+                is used.
             max_values: The most numbers (logits or features) to keep in memory for the calibrator
                 or head. If there are more, a random subset of the samples is used, and the loader
                 is read twice.

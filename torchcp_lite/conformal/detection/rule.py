@@ -66,9 +66,9 @@ class DetectionControl(Rule):
     So on average at most ``alpha + box_alpha`` of an image's objects is missed or sticks out.
 
     The threshold is learnt from the same images as the margin, which could make the margin look
-    better than it is. To rule that out, the margin must also work for a small range of nearby
-    thresholds: all that would result from replacing one calibration image. That makes outer boxes
-    slightly larger.
+    better than it is. So ``fit`` picks a margin that also works for the nearby thresholds that it
+    could have learnt, had any one calibration image been different. That makes outer boxes slightly
+    larger.
 
     Args:
         alpha: The highest allowed mean share of missed objects.
@@ -86,6 +86,10 @@ class DetectionControl(Rule):
         >>> found = [{**truth[0], "scores": [k / 100]} for k in range(1, 100)]
         >>> round(float(DetectionControl(alpha=0.1).fit(found, truth).threshold), 2)
         0.1
+
+    References:
+        Angelopoulos, Bates, Fisch, Lei and Schuster (2024). Conformal Risk Control.
+        https://arxiv.org/abs/2208.02814
     """
 
     answer_key = "detections"

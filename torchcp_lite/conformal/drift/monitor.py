@@ -93,6 +93,9 @@ class DriftMonitor(FittedModule):
         >>> monitor = DriftMonitor().fit(outputs[:1000])
         >>> monitor.update(outputs[1000:]).alarm, monitor.update(outputs[:200] + 2).alarm
         (False, True)
+
+    References:
+        Vovk, Nouretdinov and Gammerman (2003). Testing Exchangeability On-Line.
     """
 
     fit_metadata: DriftMetadata

@@ -68,9 +68,9 @@ class RiskControl(GroupedRule):
     With n calibration samples, it takes the lowest threshold for which (total loss + 1) / (n + 1) ≤
     α. The two built-in losses are ``false_negative_rate`` and ``miscoverage_rate``.
 
-    A sample's loss can change at each of its pixels or tokens as the threshold rises. To save
-    memory, at most 256 of those changes are stored, and the loss is rounded up between them, so the
-    guarantee still holds. For the built-in losses, the rounding is less than 1/256.
+    To save memory, each sample's loss is stored at no more than 256 thresholds. In between it is
+    rounded up, so the guarantee still holds. For the built-in losses, the rounding is less than
+    1/256.
 
     Args:
         score: ``MultiLabel()`` for labels and binary masks, ``LAC()`` for a class at each pixel or

@@ -95,7 +95,7 @@ class SplitConformal(Rule):
         18.0
 
     References:
-        Vovk, Gammerman and Shafer (2005).
+        Vovk, Gammerman and Shafer (2005). Algorithmic Learning in a Random World.
     """
 
     fit_metadata: SplitMetadata
