@@ -120,6 +120,12 @@ def test_each_example_has_a_picture_two_sentences_and_its_command():
         assert len(re.findall(r"\.(?:\s|$)", example.summary)) == 2, example.name
 
 
+def test_the_config_in_the_lightning_guide_is_the_file_that_it_names():
+    page = (ROOT / "docs" / "lightning.md").read_text(encoding="utf-8")
+    (shown,) = re.findall(r"^```yaml\n(.*?)^```", page, re.S | re.M)
+    assert shown == (ROOT / "configs" / "lac.yaml").read_text(encoding="utf-8")
+
+
 def test_the_changelog_begins_with_this_version():
     changelog = (ROOT / "CHANGELOG.md").read_text(encoding="utf-8")
     assert re.search(r"^## (.*)", changelog, re.M)[1] == cp.__version__
