@@ -14,6 +14,7 @@ from tests.support.assertions import refused
 from tests.support.data import calibrated_logits, multilabel_logits, quantiles, seeded, with_gaps
 from tests.support.detections import scenes
 from torchcp_lite.report import model_report
+from torchcp_lite.report.wording import percent
 
 LOGITS, LABELS = calibrated_logits(1200, 4)
 IMAGES = LOGITS.view(-1, 1, 2, 2).repeat_interleave(4, 2).repeat_interleave(4, 3)
@@ -198,3 +199,10 @@ def test_examples_can_be_left_out_and_matplotlib_is_not_needed(tmp_path, monkeyp
     page = Page(report, tmp_path)
     assert page.sources == []
     assert "(a miss)" in page.texts
+
+
+def test_a_percentage_has_the_digits_that_a_warning_prints():
+    for count in range(20, 1980):  # every other share lies halfway between two roundings
+        share = count / 2000
+        digits = percent(share).removesuffix("%").replace(".", "")
+        assert int(digits) == int(f"{share:.3f}".replace(".", ""))

@@ -85,4 +85,7 @@ def _regions(pipeline: Pipeline, *, is_dense: bool) -> tuple[str, str]:
 def percent(share: float) -> str:
     """Write a share with one decimal, or with two if it is near 0 or 1."""
     is_extreme = 0 < min(share, 1 - share) < 0.01
-    return f"{share:.2%}" if is_extreme else f"{share:.1%}"
+    if is_extreme:
+        return f"{share:.2%}"
+    # Rounded before it is multiplied by 100, so that a tie has the same digits as in a warning.
+    return f"{round(float(share), 3):.1%}"
