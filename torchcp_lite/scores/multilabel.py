@@ -19,8 +19,9 @@ class MultiLabel(SetScore):
     *all* of a sample's true labels with probability 1 − α. With ``RiskControl``, it contains on
     average a share 1 − α of them.
 
-    A sample's score is 1 − the lowest probability of any true label. If you call the score or its
-    ``region`` directly, scores and thresholds are negated logits instead.
+    A sample's score is 1 − the lowest probability of any true label. A rule's ``threshold`` is on
+    that scale too, so its sets have the labels with a probability of at least 1 − ``threshold``.
+    Only if you call the score or its ``region`` directly are scores and thresholds negated logits.
 
     Example:
         >>> MultiLabel().region([[2.0, -0.5, -3.0]], threshold=1.0)  # a logit of at least -1

@@ -66,9 +66,8 @@ class DetectionControl(Rule):
     So on average at most ``alpha + box_alpha`` of an image's objects is missed or sticks out.
 
     The threshold is learnt from the same images as the margin, which could make the margin look
-    better than it is. So ``fit`` picks a margin that also works for the nearby thresholds that it
-    could have learnt, had any one calibration image been different. That makes outer boxes slightly
-    larger.
+    better than it is. So ``fit`` also checks the margin at nearby thresholds: those that changing
+    one calibration image could give. That makes outer boxes slightly larger.
 
     Args:
         alpha: The highest allowed mean share of missed objects.

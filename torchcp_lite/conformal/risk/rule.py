@@ -68,9 +68,9 @@ class RiskControl(GroupedRule):
     With n calibration samples, it takes the lowest threshold for which (total loss + 1) / (n + 1) ≤
     α. The two built-in losses are ``false_negative_rate`` and ``miscoverage_rate``.
 
-    To save memory, each sample's loss is stored at no more than 256 thresholds. In between it is
-    rounded up, so the guarantee still holds. For the built-in losses, the rounding is less than
-    1/256.
+    To save memory, ``fit`` records each sample's loss at up to 256 thresholds. Between them it
+    assumes the higher loss, so the guarantee still holds. For the built-in losses, that overstates
+    the loss by less than 1/256.
 
     Args:
         score: ``MultiLabel()`` for labels and binary masks, ``LAC()`` for a class at each pixel or
