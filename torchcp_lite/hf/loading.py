@@ -55,8 +55,8 @@ def pipeline(
     **Truncation.** Suppose that the longest calibration text had L tokens. If three or more texts
     had exactly L tokens, the pipeline assumes that they were truncated, and truncates new texts to
     L. It logs when it does so. For token classification, truncating loses entities, so the pipeline
-    wants more evidence: with m texts of L tokens and k texts of L − 1 tokens, it truncates only if
-    m − k > 2 √(m + k). If you pass a ``stride``, long texts are split into chunks of L tokens
+    wants more evidence: there must be clearly more texts of L tokens (m) than of L − 1 tokens (k),
+    with m − k > 2 √(m + k). If you pass a ``stride``, long texts are split into chunks of L tokens
     instead of being truncated.
 
     **One logit.** With ``id2label={0: "toxic"}``, every result has the label ``"toxic"`` and its
@@ -65,10 +65,10 @@ def pipeline(
 
     **Named entities.** Entities are formed as in transformers, from the calibrated probabilities.
     You also get the doubtful words: those whose likeliest tag is "O" (no entity), but whose set
-    also has another tag. An entity's set is the union of its tokens' sets, and the guarantee is
-    about tokens, not whole entities. A word of several tokens gets only its first token's set if
-    you pass ``aggregation_strategy="first"``. The same happens if the calibration set labelled only
-    the first token of each word.
+    also has another tag. They keep the tag "O", so you can tell them from entities. An entity's set
+    is the union of its tokens' sets, and the guarantee is about tokens, not whole entities. A word
+    of several tokens gets only its first token's set if you pass ``aggregation_strategy="first"``.
+    The same happens if the calibration set labelled only the first token of each word.
 
     Args:
         task: "text-classification", "image-classification" or "token-classification".

@@ -66,8 +66,8 @@ class DetectionControl(Rule):
     So on average at most ``alpha + box_alpha`` of an image's objects is missed or sticks out.
 
     The threshold is learnt from the same images as the margin, which could make the margin look
-    better than it is. So ``fit`` also checks the margin at nearby thresholds: those that changing
-    one calibration image could give. That makes outer boxes slightly larger.
+    better than it is. So ``fit`` makes the margin large enough for slightly higher and lower
+    thresholds too. That makes outer boxes slightly larger.
 
     Args:
         alpha: The highest allowed mean share of missed objects.

@@ -25,8 +25,9 @@ class AdaptiveConformal(StreamRule):
     contain everything. Above 1, sets are empty and intervals are points.
 
     In the long run, the observed miss rate is at most α on any sequence. After T labels it is
-    within (1 + B · step) / (T · step) of α, where B is the most predictions that were ever waiting
-    for their labels. That says nothing about any one sample.
+    within (1 + B · step) / (T · step) of α, where B is the most predictions of one output column
+    that were ever waiting for their labels. A daily forecast for 14 days ahead has B = 14. That
+    says nothing about any one sample.
 
     There is one exception, in which the miss rate stays lower: if many predictions are exact, even
     a point interval seldom misses. ``current_alpha`` does not keep rising then, so that it can
@@ -35,8 +36,8 @@ class AdaptiveConformal(StreamRule):
     Args:
         score: Any score.
         alpha: The long-run share of samples that may be missed.
-        step: How fast ``current_alpha`` reacts. Keep it well below 1 / (the number of predictions
-            that wait for their labels), or it overshoots and swings.
+        step: How fast ``current_alpha`` reacts. Keep it well below 1 / B, or it overshoots and
+            swings.
         window: How many recent scores are kept.
         seed: The seed for the random choices in ``fit``.
         ignore_nan: Skip the regression targets that are NaN.

@@ -49,8 +49,9 @@ class QuantileTracker(StreamRule):
     Args:
         score: Any score.
         alpha: The long-run share of samples that may be missed.
-        rate: How fast the threshold reacts. Keep it below about 2 / (the number of predictions that
-            wait for their labels), or the threshold overshoots and swings.
+        rate: How fast the threshold reacts. If B predictions are made before the first one's label
+            arrives, keep it below about 2 / B, or the threshold overshoots and swings. Count the
+            predictions of one output column: a daily forecast for 14 days ahead has B = 14.
         window: How many recent scores set the size of a step.
         seed: The seed for the random choices in ``fit``.
         ignore_nan: Skip the regression targets that are NaN.
