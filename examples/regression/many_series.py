@@ -45,7 +45,8 @@ class Forecaster(nn.Module):
         return level * (1 + self.net(past / level - 1))
 
 
-# The last week is the test. The three before it calibrate, and do not overlap. Training ends there.
+# The last week is the test, and the three before it calibrate.
+# Training uses only the days before those.
 test_origin = N_DAYS - HORIZON
 first_origin = test_origin - N_WINDOWS * HORIZON
 past, future, _ = windows(range(LOOKBACK, first_origin - HORIZON + 1, 10))

@@ -44,8 +44,8 @@ class CalibrationCallback(PipelineCallback):
             weights, as in ``ConformalModel``. Pass False for a module that changes its own weights
             or attributes as it runs.
         check_data: False skips the checks on the calibration set. They look for training samples,
-            repeated samples and random augmentation, and make sure that your validation step uses
-            the same inputs and targets as the callback.
+            repeated samples, a changed random split and random augmentation, and make sure that
+            your validation step uses the same inputs and targets as the callback.
         log_validation: Whether to log ``<name>/val_ece``, ``<name>/val_brier`` and
             ``<name>/val_log_loss`` at each validation epoch, for ``EarlyStopping`` or
             ``ModelCheckpoint`` to monitor. They measure the uncalibrated model on the validation
@@ -146,8 +146,8 @@ class ConformalCallback(PipelineCallback):
             weights, as in ``ConformalModel``. Pass False for a module that changes its own weights
             or attributes as it runs.
         check_data: False skips the checks on the calibration set. They look for training samples,
-            repeated samples and random augmentation, and make sure that your validation step uses
-            the same inputs and targets as the callback.
+            repeated samples, a changed random split and random augmentation, and make sure that
+            your validation step uses the same inputs and targets as the callback.
         log_validation: Whether to log ``<name>/val_ece``, ``<name>/val_set_size`` and similar
             metrics at each validation epoch, for ``EarlyStopping`` or ``ModelCheckpoint`` to
             monitor. They use only the validation samples; see "Test metrics" in the Lightning

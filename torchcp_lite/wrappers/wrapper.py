@@ -176,7 +176,7 @@ class Wrapper(WrapperCore):
                 of batches.
             targets: The true label or value for each input.
             groups: If you pass ``targets``, an integer or a name for each sample, for a guarantee
-                within each group.
+                within each group (or, with ``scale_by_group``, on average over the groups).
             weights: If you pass ``targets``, each sample's weight for covariate shift, as in
                 ``SplitConformal.fit``.
             batch_size: How many samples of a ``Dataset`` or of the inputs a module gets at once. A

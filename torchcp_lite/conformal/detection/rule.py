@@ -65,9 +65,8 @@ class DetectionControl(Rule):
 
     So on average at most ``alpha + box_alpha`` of an image's objects is missed or sticks out.
 
-    The threshold is learnt from the same images as the margin, which could make the margin look
-    better than it is. So ``fit`` makes the margin large enough for slightly higher and lower
-    thresholds too. That makes outer boxes slightly larger.
+    The same calibration images serve for both the threshold and the margin. To keep both guarantees
+    despite that, ``fit`` picks a slightly larger margin than those images need.
 
     Args:
         alpha: The highest allowed mean share of missed objects.

@@ -41,8 +41,9 @@ class ConformalDistribution(Rule):
     intervals.
 
     With ``CQR``, a spread is never taken to be less than about an eighth of the mean spread in the
-    calibration set, rounded down to a power of two. The guarantee is exact unless changing one
-    calibration sample could change that minimum, which is rare.
+    calibration set, rounded down to a power of two. The rounding keeps that minimum from depending
+    on any one sample, which the guarantee needs. In the rare case that the mean spread lies right
+    at a power of two, the guarantee is only approximate.
 
     Args:
         score: ``Residual()`` for a point prediction, ``ScaledResidual()`` for a mean and a standard

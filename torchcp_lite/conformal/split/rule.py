@@ -84,9 +84,9 @@ class SplitConformal(Rule):
             means that no candidate is right, and counts as a miss.
         scale_by_group: For ``Residual`` with many ``groups`` that have few samples each (at least
             two) and errors of different magnitudes, such as sales series. A group's *scale* is its
-            mean error. Errors are divided by their scale, and all groups share one threshold.
-            Coverage is guaranteed on average over groups, each counting equally. A scale of 0 is
-            replaced by the 10th percentile of the other groups' scales.
+            mean error. Errors are divided by their scale, and all groups share the thresholds (one
+            for each target). Coverage is guaranteed on average over groups, each counting equally.
+            A scale of 0 is replaced by the 10th percentile of the other groups' scales.
 
     Example:
         >>> from torchcp_lite import Residual
