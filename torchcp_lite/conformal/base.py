@@ -225,8 +225,8 @@ class Rule(FittedModule, ABC):
                 a regressor's predictions.
             target: The true label or value of each sample.
             groups: An integer or a name for each sample, for a guarantee within each group. With
-                ``scale_by_group``, the guarantee is instead an average over the groups.
-                ``AdaptiveConformal`` and ``QuantileTracker`` do not take groups.
+                ``scale_by_group`` in ``SplitConformal``, the guarantee is instead an average over
+                the groups. ``AdaptiveConformal`` and ``QuantileTracker`` do not take groups.
             weights: For covariate shift, how many times more common each sample's kind of input is
                 in the new data than in the calibration set. ``DensityRatio`` estimates that. Only
                 ``SplitConformal`` and ``ConformalDistribution`` take weights.

@@ -88,9 +88,9 @@ class Score(FittedModule, ABC):
 
         Args:
             output: The model's outputs.
-            threshold: The highest score to include, on the scale that calling the score returns. Do
-                not pass a rule's ``threshold``, which some scores convert for display; to apply a
-                fitted rule, call the rule.
+            threshold: The highest score to include, on the scale that calling the score returns. To
+                apply a fitted rule, call the rule instead, since its ``threshold`` may be in other
+                units.
             u: Your own random number between 0 and 1 for each sample, for a randomised score such
                 as ``APS``. By default it is a hash of the output. Other scores ignore it.
         """
@@ -295,8 +295,8 @@ class ClassScore(SetScore):
         Args:
             output: The model's logits.
             threshold: A number, ``(K,)``, ``(N, 1)`` or ``(N, K)``, on the scale that calling the
-                score returns. Do not pass a rule's ``threshold``, which ``LAC`` and ``APS`` convert
-                for display; to apply a fitted rule, call the rule.
+                score returns. To apply a fitted rule, call the rule instead, since its
+                ``threshold`` may be in other units.
             u: Your own random number between 0 and 1 for each sample, for a randomised score such
                 as ``APS``. By default it is a hash of the output. Other scores ignore it.
         """

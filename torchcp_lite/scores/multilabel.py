@@ -21,7 +21,8 @@ class MultiLabel(SetScore):
 
     A sample's score is 1 − the lowest probability of any true label. A rule's ``threshold`` is on
     that scale too, so its sets have the labels with a probability of at least 1 − ``threshold``.
-    But the score itself and its ``region`` work with negated logits.
+    If you call ``MultiLabel()`` or its ``region`` yourself, you get and pass negated logits
+    instead, which rank the labels in the same order.
 
     Example:
         >>> MultiLabel().region([[2.0, -0.5, -3.0]], threshold=1.0)  # a logit of at least -1
