@@ -36,7 +36,9 @@ def arguments(item):
     is_error = inspect.isclass(item) and issubclass(item, Exception)
     if is_error or isinstance(item, property):
         return []
-    return [name for name in inspect.signature(item).parameters if name != "self"]
+    stars = {inspect.Parameter.VAR_POSITIONAL: "*", inspect.Parameter.VAR_KEYWORD: "**"}
+    parameters = inspect.signature(item).parameters.values()
+    return [stars.get(each.kind, "") + each.name for each in parameters if each.name != "self"]
 
 
 def messages():
@@ -68,7 +70,7 @@ def test_every_public_argument_is_described():
         (name, argument)
         for name, item in DOCUMENTED.items()
         for argument in arguments(item)
-        if not re.search(rf"^ +\**{argument}: \S", inspect.getdoc(item), re.M)
+        if not re.search(rf"^ +{re.escape(argument)}: \S", inspect.getdoc(item), re.M)
     ]
     assert missing == []
 
