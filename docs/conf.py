@@ -1,6 +1,7 @@
 """Sphinx's settings. The source is the whole repository, so that links work as in Markdown."""
 
 import ast
+import functools
 import importlib
 import inspect
 import re
@@ -46,7 +47,7 @@ HOOKS = {
     "PredictiveDistribution": ["cdf", "icdf", "sample"],
 }
 #: Only the library builds these, so the reference leaves their constructors out.
-BUILT_FOR_USERS = ("CalibrationReport", "Comparison", "ModelReport", "PredictiveDistribution")
+PRIVATE_CONSTRUCTORS = ("CalibrationReport", "Comparison", "ModelReport", "PredictiveDistribution")
 #: The methods that the guides name without their class.
 WRAPPER_METHODS = re.findall(
     r"\w+",
@@ -97,6 +98,7 @@ def keep_numbers_whole(app, name: str, source: list[str]) -> None:
         source[0] = re.sub(r"(?<=\d) (?=(µs|ms|s|MB)\b|×)|(?<= ×) ", "\N{NBSP}", source[0])
 
 
+@functools.cache
 def reference_targets() -> dict[str, str]:
     """Give the full name for each way in which the guides write a public name."""
     targets = {name: f"{project}.ConformalModel.{name}" for name in WRAPPER_METHODS}
@@ -110,8 +112,8 @@ def reference_targets() -> dict[str, str]:
             target = f"{project}.{prefix}{name}"
             targets[f"{prefix}{name}"] = targets[f"cp.{prefix}{name}"] = target
             # A bare "coverage" or "pipeline" is more often a key or another library's name.
-            is_distinct = name[0].isupper() or name.endswith("_curve")
-            if is_distinct or module not in ("metrics", "hf"):
+            is_unambiguous = name[0].isupper() or name.endswith("_curve")
+            if is_unambiguous or module not in ("metrics", "hf"):
                 targets[name] = target
     return targets
 
@@ -138,7 +140,7 @@ def link_names(app, page: nodes.document) -> None:
         code[:] = [link]
 
 
-def correct_any_arguments(app, doctree: nodes.document, name: str) -> None:
+def remove_brackets_around_dots(app, doctree: nodes.document, name: str) -> None:
     """Remove the brackets that Sphinx puts around the dots of ``Callable[..., Any]``."""
     for dots in list(doctree.findall(literal_emphasis)):
         if dots.astext() != "...":
@@ -167,13 +169,15 @@ def keep_alias(app, function, is_bound: bool) -> None:
 
 
 def hide_constructor_signature(app, kind: str, name: str, *others) -> tuple[str, None] | None:
-    if name.endswith(BUILT_FOR_USERS):
+    """Show no signature for a class that users never construct."""
+    if name.endswith(PRIVATE_CONSTRUCTORS):
         return "", None
     return None
 
 
 def hide_constructor_arguments(app, kind: str, name: str, item, options, lines: list[str]) -> None:
-    if name.endswith(BUILT_FOR_USERS):
+    """Cut the arguments from the docstring of a class that users never construct."""
+    if name.endswith(PRIVATE_CONSTRUCTORS):
         del lines[lines.index("Args:") :]
 
 
@@ -182,7 +186,7 @@ def setup(app) -> None:
     app.connect("source-read", add_navigation)
     app.connect("source-read", keep_numbers_whole)
     app.connect("doctree-read", link_names)
-    app.connect("doctree-resolved", correct_any_arguments)
+    app.connect("doctree-resolved", remove_brackets_around_dots)
     app.connect("autodoc-before-process-signature", keep_alias)
     app.connect("autodoc-process-signature", hide_constructor_signature, priority=0)
     app.connect("autodoc-process-docstring", hide_constructor_arguments, priority=0)

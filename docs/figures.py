@@ -2,7 +2,7 @@
 
 python docs/figures.py [PAGE ...]
 
-The pages' own code draws most of them. docs/development.md says where the others come from.
+The pages' own code draws most of them. docs/gallery.py says where the others come from.
 """
 
 import contextlib

@@ -49,8 +49,7 @@ class Example(NamedTuple):
         return (
             f"# {self.title}\n\n{self.summary}\n\n"
             f"![A plot from the example: {self.title}](../images/gallery/{self.name}.png)\n\n"
-            f"```sh\n{self.commands}\n```\n\n"
-            f"{listings}"
+            f"```sh\n{self.commands}\n```\n\n{listings}"
         )
 
     def card(self) -> str:
