@@ -15,8 +15,8 @@ class LogitsProcessor(transformers.LogitsProcessor):
     """Make ``generate`` choose from the prediction set. The likeliest token is always allowed.
 
     The guarantee is about the true next token of real text like the calibration set, as in teacher
-    forcing. Nothing is guaranteed once the model continues its own text. It is a sampling cut-off
-    that was measured on real text.
+    forcing. Nothing is guaranteed once the model continues its own text. The processor is a
+    sampling cut-off that was measured on real text.
 
     Args:
         wrapped: A fitted ``ConformalModel`` around the language model, with ``class_axis=-1``.

@@ -26,8 +26,8 @@ class AdaptiveConformal(StreamRule):
 
     In the long run, the observed miss rate is at most α on any sequence. After T labels it is
     within (1 + B · step) / (T · step) of α, where B is the most predictions of one output column
-    that were ever waiting for their labels. A daily forecast for 14 days ahead has B = 14. That
-    says nothing about any one sample.
+    that were ever waiting for their labels. A daily forecast for 14 days ahead has B = 14. Nothing
+    is promised about any one sample.
 
     There is one exception, in which the miss rate stays lower: if many predictions are exact, even
     a point interval seldom misses. ``current_alpha`` does not keep rising then, so that it can
